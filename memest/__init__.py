@@ -1,0 +1,1 @@
+"""How much GPU memory a network needs, where it goes, and what fits."""

@@ -1,0 +1,80 @@
+"""A graph with a concrete shape and dtype on every tensor. No protobuf gets past this point."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Shape = tuple[int, ...]
+
+# A dtype is its numpy or ml_dtypes name.
+DTYPE_BITS: dict[str, int] = {
+    **dict.fromkeys(("complex128",), 128),
+    **dict.fromkeys(("float64", "int64", "uint64", "complex64"), 64),
+    **dict.fromkeys(("float32", "int32", "uint32"), 32),
+    **dict.fromkeys(("float16", "bfloat16", "int16", "uint16"), 16),
+    **dict.fromkeys(("bool", "int8", "uint8", "float8_e8m0fnu"), 8),
+    **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"), 8),
+    **dict.fromkeys(("int4", "uint4", "float4_e2m1fn"), 4),
+    **dict.fromkeys(("int2", "uint2"), 2),
+    "string": 0,  # strings never leave the host
+}
+
+
+def byte_size(shape: Shape, dtype: str) -> int:
+    return (prod(shape) * DTYPE_BITS[dtype] + 7) // 8
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype
+
+
+@dataclass(slots=True)
+class Tensor:
+    name: str
+    shape: Shape
+    dtype: str
+    # "initializer" is a stored tensor, wherever the file keeps it; "constant" comes from a small Constant node.
+    origin: Literal["input", "initializer", "constant", "computed"]
+    # False for whatever follows from stored tensors and shapes alone.
+    depends_on_input: bool = False
+    # Known for small stored tensors, and for small tensors computed from those and from shapes.
+    value: NDArray[Any] | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def bytes(self) -> int:
+        return byte_size(self.shape, self.dtype)
+
+
+@dataclass(slots=True)
+class Node:
+    name: str  # never empty
+    op: str
+    inputs: tuple[str, ...]  # "" stands for an optional input that is left out
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)  # plain Python values; lists are tuples
+    domain: str = ""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Graph:
+    """Nodes are in running order. Constant nodes are tensors; local functions and decided branches are inlined."""
+
+    nodes: list[Node]
+    tensors: dict[str, Tensor]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    batch: int
+    opset: int
+    producer: str = ""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    assumptions: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    incomplete: bool = False  # an operator is unknown, so memory may be missing from the count

@@ -1,0 +1,1 @@
+"""GPUs: the catalogue, live readings, and what their libraries take."""

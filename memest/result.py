@@ -1,0 +1,189 @@
+"""The frozen results of the public API. Every size is in bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# What memory is used for. "gradients" are those of the weights and those flowing backward between layers.
+KINDS = ("weights", "optimizer", "inputs", "activations", "gradients", "workspace")
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """The geometry of a convolution or pooling layer, and the receptive field of any layer; one value per axis."""
+
+    support: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: tuple[int, ...]  # all the starts, then all the ends
+    filter_depth: int | None = None
+    filters: int | None = None
+    field_size: tuple[float, ...] = ()
+    field_offset: tuple[float, ...] = ()
+    field_stride: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class LayerMemory:
+    name: str
+    type: str
+    outputs: tuple[TensorInfo, ...]
+    activation: int = 0  # new memory for its outputs: 0 for a view or in place
+    saved: int = 0  # what it keeps for backward; shared storage counts once
+    weights: int = 0
+    gradient: int = 0  # of its weights and outputs
+    workspace: int = 0  # its largest scratch buffer
+    module: str = ""  # the dotted path of the module that ran it, where the file tells
+    window: Window | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    activation: int
+    saved: int
+    weights: int
+    gradient: int
+    workspace: int  # the largest, since one is alive at a time
+    optimizer: int
+    inputs: int = 0
+    kv_cache: int = 0  # the past and present keys and values of a decoder, part of the inputs and activations
+
+
+class Moment(NamedTuple):
+    """The fullest point while one layer runs in one phase."""
+
+    layer: int  # an index into the layers, or -1 outside them
+    phase: str  # setup, forward, loss, backward or optimizer
+    by_kind: tuple[int, ...]  # in the order of KINDS
+
+    @property
+    def allocated(self) -> int:
+        return sum(self.by_kind)
+
+
+@dataclass(frozen=True, slots=True)
+class Peak:
+    allocated: int
+    reserved: int
+    process: int
+    layer: str
+    phase: str
+    breakdown: Mapping[str, int]  # by kind; adds up to `allocated`
+    layer_index: int = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """What was estimated, with every default settled."""
+
+    runtime: str
+    mode: str
+    precision: str
+    optimizer: str
+    loss: str | None
+    gpu: str
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """Whether the step runs in the memory that it is given."""
+
+    fits: bool
+    memory: int  # free for this process
+    context: int  # the part of it that the CUDA context takes
+    margin: float  # the share of the rest that is held back
+    headroom: int  # what is left past the margin; negative when it doesn't fit
+    tight: bool = False  # it runs on paper, but only inside the margin
+
+
+@dataclass(frozen=True, slots=True)
+class Advice:
+    change: str  # in words
+    flags: str  # the options that estimate it
+    allocated: int  # the peak with this change
+    batch: int  # the largest batch that then fits
+    note: str = ""  # what it costs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    model: str
+    step: Step
+    batch: int
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    layers: tuple[LayerMemory, ...]
+    totals: Totals
+    peak: Peak
+    per_sample: int
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...]
+    incomplete: bool = False
+    verdict: Verdict | None = None
+    advice: tuple[Advice, ...] = ()
+    moments: tuple[Moment, ...] = ()  # memory over the step
+    peak_by_batch: tuple[tuple[int, int, int], ...] = ()  # (batch, allocated, process); filled for plots
+
+
+@dataclass(frozen=True, slots=True)
+class Preallocation:
+    """Which fractions of the card's total memory a framework may take up front."""
+
+    total: int
+    lowest: float  # the pool must hold the step
+    highest: float  # the pool must leave room for the context and the libraries; below `lowest` when none works
+    settings: Mapping[str, str]  # framework -> the line that sets a working fraction
+    asked: float | None = None
+    works: bool | None = None
+    reason: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit(Estimate):
+    """The estimate at the pick. When nothing fits, `batch` is 0 and the figures are those of the smallest try."""
+
+    solved: str = "batch"  # or "size"
+    size: int | None = None  # the image side or sequence length, when that was solved for
+    batch_multiple_of_8: int = 0
+    limited_by: str = "memory"  # or "max-batch", or "model" when the network takes nothing larger
+    gpu_mem_limit: int | None = None  # for ONNX Runtime
+    preallocation: Preallocation | None = None
+    confirmed: bool | None = None  # whether the pick ran on the GPU, when that was asked for
+
+
+@dataclass(frozen=True, slots=True)
+class LayerCheck:
+    """The most that is allocated while one layer runs."""
+
+    name: str
+    phase: str
+    estimated: int
+    measured: int
+
+
+@dataclass(frozen=True, slots=True)
+class OutOfMemory:
+    layer: str
+    phase: str
+    requested: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification(Estimate):
+    measured: Peak  # up to the failure, when it ran out of memory
+    measured_on: str  # the GPU and the versions
+    source: str  # "graph", "module" or "onnxruntime"
+    errors: Mapping[str, float]  # allocated, reserved, process -> estimated / measured - 1
+    tolerance: float  # on the error of `allocated`
+    passed: bool
+    layer_checks: tuple[LayerCheck, ...] = ()  # the largest differences first
+    out_of_memory: OutOfMemory | None = None

@@ -1,0 +1,1 @@
+"""Each runtime turns a model into the allocations and frees of one step, and brings its allocator."""

@@ -1,0 +1,119 @@
+"""The allocations and frees of a job, in order, and their replay through an allocator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from memest.result import KINDS, LayerMemory, Moment
+
+
+@dataclass(slots=True, eq=False)
+class Buffer:
+    size: int
+    kind: str  # one of KINDS
+    optional: bool = False  # a workspace that the runtime does without when memory is short
+
+
+# (allocate or free, the buffer, the index of the layer's row or -1, the phase)
+Event = tuple[bool, Buffer, int, str]
+
+
+@dataclass(slots=True)
+class Timeline:
+    """Steps may share one list of events: replay skips allocating a live buffer and freeing a dead one.
+
+    So what a job makes once and keeps, such as optimizer state, is simply never freed.
+    """
+
+    setup: list[Event]
+    steps: list[list[Event]]
+
+
+class Block(Protocol):
+    size: int
+
+
+class Allocator(Protocol):
+    allocated: int
+    reserved: int
+
+    def allocate(self, size: int) -> Block | None:
+        """Returns None when the request can't be met under the allocator's cap."""
+
+    def free(self, block: Any) -> None: ...
+
+    def end_step(self) -> None: ...
+
+
+@dataclass(slots=True)
+class Simulation:
+    """What a runtime makes of one model at one input size."""
+
+    timeline: Timeline
+    layers: list[LayerMemory]
+    context: int  # the CUDA context with the libraries that this job loads, as measured on the reference GPU
+    assumptions: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    incomplete: bool = False
+
+
+@dataclass(slots=True)
+class Usage:
+    """The readings of one replay."""
+
+    allocated: int = 0
+    reserved: int = 0
+    peak: Moment = field(default_factory=lambda: Moment(-1, "setup", (0,) * len(KINDS)))
+    moments: list[Moment] = field(default_factory=list)  # the fullest moment of each layer, in the fullest step
+    refused: Event | None = None  # the request that ran out of memory, which ended the replay
+    skipped_workspaces: int = 0
+
+
+def replay(timeline: Timeline, allocator: Allocator) -> Usage:
+    usage = Usage()
+    live: dict[Buffer, Block] = {}
+    by_kind = dict.fromkeys(KINDS, 0)
+    for events in (timeline.setup, *timeline.steps):
+        moments = _replay_step(events, allocator, live, by_kind, usage)
+        fullest = max(moments, key=lambda moment: moment.allocated, default=None)
+        if fullest and fullest.allocated >= usage.allocated:
+            usage.allocated, usage.peak, usage.moments = fullest.allocated, fullest, moments
+        if usage.refused:
+            break
+        allocator.end_step()
+    return usage
+
+
+def _replay_step(
+    events: Sequence[Event], allocator: Allocator, live: dict[Buffer, Block], by_kind: dict[str, int], usage: Usage
+) -> list[Moment]:
+    fullest: list[tuple[int, str, tuple[int, ...]]] = []
+    place, most = None, 0
+    for event in events:
+        allocates, buffer, layer, phase = event
+        if not allocates:
+            if block := live.pop(buffer, None):
+                by_kind[buffer.kind] -= block.size
+                allocator.free(block)
+            continue
+        if buffer in live or not buffer.size:
+            continue
+        if (block := allocator.allocate(buffer.size)) is None:
+            if not buffer.optional:
+                usage.refused = event
+                break
+            usage.skipped_workspaces += 1
+            continue
+        live[buffer] = block
+        by_kind[buffer.kind] += block.size
+        if allocator.reserved > usage.reserved:
+            usage.reserved = allocator.reserved
+        if place != (layer, phase):
+            place, most = (layer, phase), allocator.allocated
+            fullest.append((layer, phase, tuple(by_kind.values())))
+        elif allocator.allocated > most:
+            most = allocator.allocated
+            fullest[-1] = (layer, phase, tuple(by_kind.values()))
+    return [Moment(*moment) for moment in fullest]
