@@ -1,0 +1,1 @@
+"""Small weightless example graphs, and the code that makes them."""
