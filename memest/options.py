@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypedDict, Unpack
+
+from memest import parsing
+from memest.errors import OptionError
+from memest.units import MIB, format_size, parse_share, parse_size
 
 MODES = ("train", "infer")
 RUNTIMES = ("torch", "onnxruntime", "keep-all")
@@ -13,6 +19,57 @@ LOSSES = ("cross-entropy", "mse", "mean")
 ALLOCATORS = ("default", "expandable-segments")
 ARENAS = ("next-power-of-two", "same-as-requested")
 ATTENTIONS = ("auto", "fused", "eager")
+
+# What the frameworks themselves call the same choices.
+_ALIASES = {
+    "training": "train",
+    **dict.fromkeys(("inference", "eval"), "infer"),
+    "pytorch": "torch",
+    "ort": "onnxruntime",
+    **dict.fromkeys(("float32", "torch.float32"), "fp32"),
+    **dict.fromkeys(("float16", "torch.float16", "half"), "fp16"),
+    **dict.fromkeys(("bfloat16", "torch.bfloat16"), "bf16"),
+    "16-mixed": "amp-fp16",
+    "bf16-mixed": "amp-bf16",
+    "kNextPowerOfTwo": "next-power-of-two",
+    "kSameAsRequested": "same-as-requested",
+    "sdpa": "fused",
+}
+
+ShapeLike = str | Sequence[int]
+# One shape, several, or a mapping by name. A shape is text, a sequence of sizes, or an example tensor.
+Inputs = Any
+
+
+class Settings(TypedDict, total=False):
+    """The keywords of `estimate`, `fit` and `verify`. None stands for the default."""
+
+    batch: int | None
+    dims: Mapping[str, int] | Iterable[str] | None
+    values: Mapping[str, float | Sequence[float]] | Iterable[str] | None
+    shapes: Mapping[str, ShapeLike] | Iterable[str] | None
+    mode: str | None
+    runtime: str | None
+    precision: str | None
+    optimizer: str | None
+    loss: str | None
+    freeze: str | Iterable[str] | None
+    checkpoint: str | Iterable[str] | None
+    accumulate: bool | None
+    tied_embeddings: bool | None
+    dropout: bool | None
+    inplace: bool | None
+    folded_batch_norm: bool | None
+    attention: str | None
+    torch_version: str | tuple[int, int] | None
+    allocator: str | None
+    workspace_limit: int | str | None
+    arena: str | None
+    im2col: bool | None
+    gpu: str | int | None
+    memory: int | str | None
+    context: int | str | None
+    margin: float | str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,3 +106,84 @@ class Options:
     memory: int | None = None
     context: int | None = None
     margin: float | None = None
+
+    @classmethod
+    def of(cls, inputs: Inputs = None, **settings: Unpack[Settings]) -> Options:
+        """Reads the settings as people write them, and raises OptionError for one that means nothing."""
+        for name in settings:
+            if name not in _PARSERS:
+                hint = parsing.nearest(name, ["inputs", *_PARSERS]) or f" The settings are {', '.join(_PARSERS)}."
+                raise OptionError(f"There is no setting {name!r}.{hint}")
+        parsed = {name: _PARSERS[name](given, flag_of(name)) for name, given in settings.items() if given is not None}
+        options = cls(inputs={} if inputs is None else parsing.parse_inputs(inputs), **parsed)
+        _check_together(options)
+        return options
+
+
+def flag_of(setting: str) -> str:
+    """The command line's name for a setting."""
+    singular = setting.removesuffix("s") if setting in ("dims", "values", "shapes") else setting
+    return "--" + singular.replace("_", "-")
+
+
+def _one_of(choices: Sequence[str]) -> Callable[[object, str], str]:
+    return partial(parsing.parse_choice, choices=choices, aliases=_ALIASES)
+
+
+def _parse_memory(given: object, option: str) -> int:
+    if (memory := parse_size(given, option)) < MIB:
+        raise OptionError(f"{option}: no GPU works in {memory} bytes. Give what is free with its unit, such as 6GiB.")
+    return memory
+
+
+_PARSERS: dict[str, Callable[[object, str], Any]] = {
+    "batch": parsing.parse_count,
+    "dims": partial(parsing.parse_pairs, parse=partial(parsing.parse_count, least=0), example="sequence_length=128"),
+    "values": partial(parsing.parse_pairs, parse=parsing.parse_value, example="sr=16000"),
+    "shapes": partial(parsing.parse_pairs, parse=parsing.parse_shape, example="boxes=4x100x4"),
+    "mode": _one_of(MODES),
+    "runtime": _one_of(RUNTIMES),
+    "precision": _one_of(PRECISIONS),
+    "optimizer": _one_of(OPTIMIZERS),
+    "loss": _one_of(LOSSES),
+    "freeze": parsing.parse_patterns,
+    "checkpoint": parsing.parse_patterns,
+    "accumulate": parsing.parse_switch,
+    "tied_embeddings": parsing.parse_switch,
+    "dropout": parsing.parse_switch,
+    "inplace": parsing.parse_switch,
+    "folded_batch_norm": parsing.parse_switch,
+    "attention": _one_of(ATTENTIONS),
+    "torch_version": parsing.parse_version,
+    "allocator": _one_of(ALLOCATORS),
+    "workspace_limit": parse_size,
+    "arena": _one_of(ARENAS),
+    "im2col": parsing.parse_switch,
+    "gpu": parsing.parse_gpu,
+    "memory": _parse_memory,
+    "context": parse_size,
+    "margin": parse_share,
+}
+
+
+def _check_together(options: Options) -> None:
+    """Refuses settings that the chosen runtime could only ignore."""
+    needs = [
+        (options.im2col, "--im2col", ("keep-all",)),
+        (options.arena != ARENAS[0], f"--arena {options.arena}", ("onnxruntime",)),
+        (options.allocator != ALLOCATORS[0], f"--allocator {options.allocator}", ("torch",)),
+        (bool(options.checkpoint), "--checkpoint", ("torch",)),
+        (options.mode == "train", "--mode train", ("torch", "keep-all")),
+        (str(options.precision).startswith("amp"), f"--precision {options.precision}", ("torch", "keep-all")),
+    ]
+    for given, setting, runtimes in needs:
+        if given and options.runtime not in runtimes:
+            raise OptionError(
+                f"{setting} doesn't apply to the {options.runtime} runtime. "
+                f"Leave it out, or pass --runtime {' or '.join(runtimes)}."
+            )
+    if options.memory and options.context and options.context >= options.memory:
+        raise OptionError(
+            f"--context ({format_size(options.context)}) is a part of --memory ({format_size(options.memory)}), "
+            "so it must be smaller."
+        )

@@ -1,0 +1,34 @@
+"""The command line: arguments in, the public API, a report out."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from memest.cli.arguments import parse
+from memest.cli.commands import COMMANDS
+from memest.cli.streams import tell
+from memest.errors import MemestError
+
+BAD_INPUT = 2
+INTERRUPTED = 130  # 128 + SIGINT, as shells report it
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0 done, 1 it does not fit or is out of tolerance, 2 bad input."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        command, arguments = parse(words)
+        return COMMANDS[command](arguments)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception as error:
+        if "--debug" in words:
+            raise
+        # Python's own status for a crash is 1, which a script would read as "it does not fit".
+        tell(f"memest: error: {error if isinstance(error, MemestError) else _describe_bug(error)}")
+        return BAD_INPUT
+
+
+def _describe_bug(error: Exception) -> str:
+    return f"internal error, {type(error).__name__}: {error}. This is a bug in memest; --debug shows where."

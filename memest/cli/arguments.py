@@ -1,0 +1,132 @@
+"""From the words of a command line to a command and its arguments."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NoReturn
+
+from memest.cli import flags
+from memest.errors import OptionError
+from memest.parsing import nearest
+from memest.units import UNIT, quote
+
+_OVERVIEW = """\
+How much GPU memory a network needs, where it goes, and what fits. No GPU or weights are needed.
+
+  memest MODEL.onnx [options]          per-layer table and the peak
+  memest fit MODEL.onnx [options]      the largest batch that fits
+  memest verify MODEL.onnx [options]   the estimate beside a real CUDA pass
+  memest gpus                          this machine's GPUs and the catalogue"""
+
+# command -> its description, an example, and its groups of options
+_COMMANDS: dict[str, tuple[str, str, Sequence[Callable[[argparse.ArgumentParser], None]]]] = {
+    "estimate": (
+        _OVERVIEW,
+        "memest vgg16.onnx --input 4x3x512x512 --gpu rtx4090",
+        (flags.add_model, flags.add_step, flags.add_advice, flags.add_output),
+    ),
+    "fit": (
+        "The largest batch, image side or sequence length that fits a GPU.",
+        "memest fit resnet50.onnx --gpu t4 --precision amp-fp16",
+        (flags.add_model, flags.add_fit, flags.add_step, flags.add_advice, flags.add_output),
+    ),
+    "verify": (
+        "Runs the step on the GPU, and shows the estimate beside what was measured.",
+        "memest verify resnet50.onnx --batch 32 --module torchvision.models:resnet50",
+        (flags.add_model, flags.add_verify, flags.add_step, flags.add_output),
+    ),
+    "gpus": (
+        "This machine's GPUs with who holds their memory, and the catalogue of cards that --gpu takes.",
+        "memest gpus --format json",
+        (partial(flags.add_output, layers=False),),
+    ),
+}
+_STATUS = "exit status: 0 done; 1 it does not fit, or verify is out of tolerance; 2 bad input"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(f"{message}. See `{self.prog} --help`.")
+
+    @property
+    def flags(self) -> list[str]:
+        return list(self._option_string_actions)
+
+
+def parse(words: Sequence[str]) -> tuple[str, argparse.Namespace]:
+    words = _mend(words)
+    if words[:1] == ["help"]:
+        words = [*words[1:2], "--help"]
+    if {"--version", "-V"} & set(words):
+        return "version", argparse.Namespace()
+    if not words:
+        raise OptionError("no model was given. Try `memest MODEL.onnx --input 4x3x224x224`, or `memest --help`.")
+    _refuse_mistyped(words[0])
+    command, words = (words[0], words[1:]) if words[0] in _COMMANDS else ("estimate", words)
+    parser = _parser(command)
+    arguments, unknown = parser.parse_known_args(words)
+    if unknown:
+        _refuse_unknown(unknown, getattr(arguments, "model", ""), parser)
+    return command, arguments
+
+
+def _parser(command: str) -> _Parser:
+    description, example, groups = _COMMANDS[command]
+    parser = _Parser(
+        prog="memest" if command == "estimate" else f"memest {command}",
+        usage="%(prog)s [options]" if command == "gpus" else "%(prog)s MODEL.onnx [options]",
+        description=description,
+        epilog=f"example: {example}\n{_STATUS}",
+        # A fixed width spares argparse a look at the terminal for every option that is added.
+        formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=30, width=100),
+        add_help=False,
+        allow_abbrev=False,
+    )
+    for add_group in groups:
+        add_group(parser)
+    return parser
+
+
+def _mend(words: Sequence[str]) -> list[str]:
+    """Joins what the shell split (`6 GB`, `[4, 3, 8, 8]`), and keeps `-1x3` from being read as an option."""
+    mended: list[str] = []
+    for word in words:
+        last = mended[-1] if mended else ""
+        if re.fullmatch(r"--[\w-]+", last) and re.match(r"-\.?\d", word):
+            mended[-1] += f"={word}"
+        elif _continues(last, word):
+            mended[-1] += f" {word}"
+        elif word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            mended.append(flag.replace("_", "-") + equals + value)
+        else:
+            mended.append(word)
+    return mended
+
+
+def _continues(last: str, word: str) -> bool:
+    if re.search(r"(^|[:=\[(])[\d., x×]*\d$", last):
+        return bool(word and re.fullmatch(rf"{UNIT}|%|[x×\])]", word, re.IGNORECASE))
+    return bool(re.search(r"(\d,|\d [x×]|[\[(])$", last) and re.fullmatch(r"\d+[,\])]?", word))
+
+
+def _refuse_mistyped(word: str) -> None:
+    if word not in _COMMANDS and word.isalpha() and not os.path.exists(word):
+        hint = nearest(word.lower(), _COMMANDS) or " The commands are fit, verify and gpus; see `memest --help`."
+        raise OptionError(f"{quote(word)} is neither a command nor a file.{hint}")
+
+
+def _refuse_unknown(unknown: Sequence[str], model: str, parser: _Parser) -> NoReturn:
+    if command := next((word for word in (model, unknown[0]) if word in _COMMANDS), None):
+        raise OptionError(f"the command comes first: `memest {command} ...`.")
+    flag = unknown[0].partition("=")[0]
+    if not flag.startswith(("-", "–", "—")):
+        parser.error(f"{quote(unknown[0])} is one word too many: give one model, and each value after its own option")
+    if owners := [other.prog for other in map(_parser, _COMMANDS) if flag in other.flags]:
+        raise OptionError(f"{flag} is an option of `{owners[0]}`, not of `{parser.prog}`.")
+    hint = nearest(f"--{flag.lstrip('-–—').lower()}", parser.flags) or f" See `{parser.prog} --help`."
+    raise OptionError(f"there is no option {quote(flag)}.{hint}")

@@ -1,0 +1,75 @@
+"""Which GPU an estimate is for."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from memest.errors import OptionError
+from memest.hardware.catalogue import CARDS, find_card
+from memest.hardware.gpu import Gpu
+from memest.hardware.nvml import read_gpus
+from memest.parsing import parse_gpu
+from memest.units import format_size, quote
+
+DEFAULT_CARD = "H100"  # the card that memest was measured on
+
+
+class Choice(NamedTuple):
+    gpu: Gpu
+    assumptions: tuple[str, ...]  # why this card, and who else holds memory
+
+
+def gpus() -> tuple[Gpu, ...]:
+    """This machine's visible GPUs, then the catalogue's, whose `index` is None."""
+    return (*read_gpus().gpus, *(card.gpu for card in CARDS))
+
+
+def select_gpu(spec: str | int | None) -> Gpu:
+    """A name is an empty catalogue card, and an index or a UUID a live one. None is the freest, or the default."""
+    return choose_gpu(spec).gpu
+
+
+def choose_gpu(spec: str | int | None) -> Choice:
+    """Like `select_gpu`, with what the result should say about the choice."""
+    spec = None if spec is None else parse_gpu(spec)
+    if isinstance(spec, str) and not spec.startswith(("GPU-", "MIG-")):
+        return _from_catalogue(spec)
+    live, notes = read_gpus()
+    if spec is None and not live:
+        default = find_card(DEFAULT_CARD).gpu
+        why = f"No GPU is visible here, so the card is taken to be an {default.name}; --gpu names another."
+        return Choice(default, (" ".join((*notes, why)),))
+    if spec is None:
+        gpu = freest(live)
+        picked = [f"GPU {gpu.index} has the most memory free; --gpu picks another."] if len(live) > 1 else []
+        return Choice(gpu, (*picked, *map(_state, live), *notes))
+    found = [gpu for gpu in live if gpu.index == spec or (isinstance(spec, str) and str(gpu.uuid).startswith(spec))]
+    if len(found) != 1:
+        visible = ", ".join(f"{gpu.index} ({gpu.name})" for gpu in live) or "none"
+        cause = f"--gpu: {quote(spec)} is not one of this machine's GPUs. Visible: {visible}."
+        raise OptionError(" ".join((cause, *notes, "Give a visible index, or a name such as --gpu rtx4090.")))
+    return Choice(found[0], (_state(found[0]), *notes))
+
+
+def freest(live: tuple[Gpu, ...]) -> Gpu:
+    return max(live, key=lambda gpu: gpu.free)
+
+
+def _from_catalogue(name: str) -> Choice:
+    card = find_card(name)
+    others = [other.gpu.name for other in CARDS if other.model == card.model and other != card]
+    if others and not name.rstrip().lower().endswith(("g", "gb", "gib")):
+        return Choice(card.gpu, (f"The card is taken to be the {card.gpu.name}; --gpu '{others[0]}' is the other.",))
+    return Choice(card.gpu, ())
+
+
+def _state(gpu: Gpu) -> str:
+    held = f" It is used by {describe_users(gpu)}." if gpu.users else ""
+    return f"GPU {gpu.index} ({gpu.name}) has {format_size(gpu.free)} of {format_size(gpu.total)} free now.{held}"
+
+
+def describe_users(gpu: Gpu) -> str:
+    return ", ".join(
+        f"{user.name} (pid {user.pid}{'' if user.used is None else f', {format_size(user.used)}'})"
+        for user in gpu.users
+    )

@@ -1,0 +1,47 @@
+"""Results as text, JSON, CSV, LaTeX and HTML. Nothing here estimates."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from memest.parsing import parse_choice, parse_count
+
+if TYPE_CHECKING:
+    from memest.result import Estimate
+
+PAGE_WIDTH = 100
+FORMATS = ("table", "simplenn", "markdown", "csv", "latex", "json", "html")
+ALIASES = {"txt": "table", "text": "table", "md": "markdown", "tex": "latex", "htm": "html"}
+
+
+def render(
+    result: Estimate,
+    format: str = "table",
+    *,
+    depth: int | None = None,
+    top: int | None = None,
+    width: int | None = None,
+) -> str:
+    """An estimate, a fit or a verification in one of FORMATS.
+
+    `depth` folds the layers into their modules, `top` keeps the largest rows, and `width` is the terminal's.
+    """
+    from memest.report.view import View
+
+    view = View.of(
+        result,
+        depth=None if depth is None else parse_count(depth, "--depth"),
+        top=None if top is None else parse_count(top, "--top"),
+        width=width or PAGE_WIDTH,
+    )
+    # A format's module is loaded only when it is asked for: tabulate alone takes 35 ms.
+    writer = import_module(f"{__name__}.as_{parse_choice(format, '--format', FORMATS, ALIASES)}")
+    return str(writer.write(view))
+
+
+def notebook_html(result: Estimate) -> str:
+    """A fragment for Jupyter: no script, and a style that reaches nothing outside it."""
+    from memest.report.notebook import write
+
+    return write(result)

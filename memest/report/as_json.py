@@ -1,0 +1,42 @@
+"""The whole result as JSON, with bytes as integers."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+from memest.report.view import View
+
+_FOR_PICTURES = ("moments", "window")  # they would more than double the text; the Python result has them
+
+
+def write(view: View) -> str:
+    result = view.result
+    return dump(replace(result, layers=tuple(view.rows), peak=replace(result.peak, layer_index=view.peak_row)))
+
+
+def dump(value: object) -> str:
+    """One field to a line, and one item to a line in a list: it greps well, and `indent` is five times slower."""
+    lines = []
+    for name, field in _plain(value).items():
+        if isinstance(field, list) and field:
+            items = ",\n".join(f"    {json.dumps(item)}" for item in field)
+            lines.append(f'  "{name}": [\n{items}\n  ]')
+        else:
+            lines.append(f'  "{name}": {json.dumps(field)}')
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str | int | None):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None  # JSON has no infinity
+    if is_dataclass(value):
+        return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if f.name not in _FOR_PICTURES}
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, tuple | list) else int(value)

@@ -1,0 +1,105 @@
+"""Results built by hand, so that the reports are tested apart from the estimator."""
+
+from dataclasses import fields, replace
+
+from memest.result import (
+    KINDS,
+    Advice,
+    Estimate,
+    Fit,
+    LayerCheck,
+    LayerMemory,
+    Moment,
+    Peak,
+    Preallocation,
+    Step,
+    TensorInfo,
+    Totals,
+    Verdict,
+    Verification,
+    Window,
+)
+
+MIB, GIB = 2**20, 2**30
+
+
+def _layer(name, kind, shape, mebibytes, window=None):
+    outputs = (TensorInfo(f"{name}_out", shape, "float32"),)
+    return LayerMemory(name, kind, outputs, *(int(size * MIB) for size in mebibytes), module=name, window=window)
+
+
+def _window(support, stride, pad, field, depth=None, filters=None):
+    size, offset, step = ((value,) * 2 for value in field)
+    return Window((support,) * 2, (stride,) * 2, (1, 1), (pad,) * 4, depth, filters, size, offset, step)
+
+
+LAYERS = (
+    _layer("stem.conv", "Conv", (4, 64, 512, 512), (256, 12, 0.01, 256, 268), _window(3, 1, 1, (3, 1, 1), 3, 64)),
+    _layer("stem.relu", "Relu", (4, 64, 512, 512), (0, 256, 0, 256, 0), _window(1, 1, 0, (3, 1, 1))),
+    _layer("body.0.pool", "MaxPool", (4, 64, 256, 256), (64, 128, 0, 64, 0), _window(2, 2, 0, (4, 1.5, 2))),
+    _layer("body.0.conv", "Conv", (4, 32, 256, 256), (32, 64, 2, 34, 96), _window(3, 1, 1, (8, 1.5, 2), 64, 32)),
+    _layer("body.1.mean", "ReduceMean", (4, 32), (1, 0, 0, 1, 4)),
+    _layer("head", "Linear", (4, 1000), (1, 1, 100, 101, 0)),
+)
+_ALIVE = [
+    (-1, "setup", (102, 204, 12, 0, 0, 0)),
+    (0, "forward", (102, 204, 12, 256, 0, 268)),
+    (2, "forward", (102, 204, 12, 448, 0, 0)),
+    (5, "forward", (102, 204, 12, 450, 0, 0)),
+    (-1, "loss", (102, 204, 12, 451, 1, 0)),
+    (3, "backward", (102, 204, 12, 448, 200, 96)),
+    (0, "backward", (102, 204, 12, 1, 358, 268)),
+    (-1, "optimizer", (102, 306, 12, 1, 102, 0)),
+]
+MOMENTS = tuple(Moment(layer, phase, tuple(size * MIB for size in sizes)) for layer, phase, sizes in _ALIVE)
+PEAK = Peak(1062 * MIB, 1280 * MIB, 1980 * MIB, "body.0.conv", "backward", dict(zip(KINDS, MOMENTS[5].by_kind)), 3)
+FITS = Verdict(True, 6 * GIB, 700 * MIB, 0.03, 4000 * MIB)
+SHORT = Verdict(False, GIB, 700 * MIB, 0.03, -750 * MIB)
+ADVICE = (
+    Advice("Train in mixed precision", "--precision amp-bf16", 700 * MIB, 2),
+    Advice("Checkpoint the blocks that save most", "--checkpoint 'body.?'", 900 * MIB, 1, "a third more time"),
+)
+POOL = Preallocation(8 * GIB, 0.1563, 0.7439, {"JAX": "XLA_PYTHON_CLIENT_MEM_FRACTION=0.74"}, 1.0, False, "Too much.")
+
+ESTIMATE = Estimate(
+    model="net.onnx",
+    step=Step("torch", "train", "fp32", "adamw", "cross-entropy", "H100 80GB"),
+    batch=4,
+    inputs=(TensorInfo("input", (4, 3, 512, 512), "float32"),),
+    outputs=LAYERS[-1].outputs,
+    layers=LAYERS,
+    totals=Totals(*(size * MIB for size in (354, 461, 102, 712, 268, 204, 12))),
+    peak=PEAK,
+    per_sample=160 * MIB,
+    assumptions=("Activations run in place; --no-inplace says otherwise.",),
+    warnings=(),
+    moments=MOMENTS,
+    peak_by_batch=tuple((batch, (422 + 160 * batch) * MIB, (1220 + 190 * batch) * MIB) for batch in (1, 4, 16, 32)),
+)
+_SHARED = {field.name: getattr(ESTIMATE, field.name) for field in fields(Estimate)}
+FIT = Fit(**_SHARED | {"batch": 27, "verdict": FITS}, batch_multiple_of_8=24)
+NO_FIT = replace(FIT, batch=0, batch_multiple_of_8=0, verdict=SHORT, advice=ADVICE)
+VERIFICATION = Verification(
+    **_SHARED,
+    measured=replace(PEAK, allocated=1050 * MIB, process=2000 * MIB),
+    measured_on="NVIDIA H100 80GB HBM3, torch 2.11.0",
+    source="graph",
+    errors={"allocated": 1062 / 1050 - 1, "reserved": 0.0, "process": -0.01},
+    tolerance=0.05,
+    passed=True,
+    layer_checks=(
+        LayerCheck("body.0.conv", "backward", 1062 * MIB, 1050 * MIB),
+        LayerCheck("stem.conv", "forward", 842 * MIB, 843 * MIB),
+    ),
+)
+
+
+def named(name, result=ESTIMATE):
+    """The result with `name` in every place that text from a model file can reach."""
+    tensor = TensorInfo(name, (4, 3, 8, 8), "float32")
+    layers = tuple(replace(layer, name=name, type=name, module=name, outputs=(tensor,)) for layer in result.layers)
+    changes = {"model": name, "inputs": (tensor,), "layers": layers, "peak": replace(result.peak, layer=name)}
+    changes |= {"assumptions": (name,), "warnings": (name,), "advice": (Advice(name, name, MIB, 1, name),)}
+    if isinstance(result, Verification):
+        changes["layer_checks"] = (LayerCheck(name, "forward", MIB, MIB),)
+    return replace(result, **changes)
