@@ -14,7 +14,6 @@ T = TypeVar("T")
 Shape = tuple[int, ...]
 
 OLDEST_TORCH = (2, 11)
-_BRACKETED = re.compile(r"(?:torch\.Size)?[\[({]*\s*(.*?)[\s,]*[\])}]*", re.DOTALL)
 _SEPARATOR = re.compile(r"\s*[xX×*,;]\s*|\s+")
 _TRUTH = {"true": 1, "false": 0}
 
@@ -97,7 +96,7 @@ def parse_shape(given: object, option: str) -> Shape:
 
 
 def _split(text: str) -> list[str]:
-    inner = _BRACKETED.sub(r"\1", text.strip(), count=1)
+    inner = " ".join(text.split()).removeprefix("torch.Size").lstrip("[({ ").rstrip("])}, ")
     return _SEPARATOR.split(inner) if inner else []
 
 

@@ -7,7 +7,7 @@ import math
 from memest.report import sections
 from memest.report.document import Section, Table
 from memest.report.text import counted
-from memest.report.view import View
+from memest.report.view import PEAKS, View
 from memest.result import Estimate, Fit, Preallocation, Verification
 from memest.units import MIB, format_size
 
@@ -118,7 +118,7 @@ def _percent(error: float | None) -> str:
 
 def _comparison(check: Verification) -> Section:
     rows = []
-    for name in ("allocated", "reserved", "process"):
+    for name in PEAKS:
         estimated, measured = getattr(check.peak, name), getattr(check.measured, name)
         found = (format_size(measured), _percent(check.errors.get(name))) if measured else ("not read", "")
         rows.append((name, format_size(estimated), *found))

@@ -74,7 +74,8 @@ def layers(view: View) -> Section:
     return Section("Layers, in MiB", table=table, notes=[f"The total of workspace is the largest.{left_out}"])
 
 
-def peak(result: Estimate) -> Section:
+def figures(result: Estimate) -> list[tuple[str, int, str]]:
+    """The main figures, each with its name and meaning."""
     allocated, reserved = _MEANINGS[result.step.runtime]
     rows = [
         ("allocated", result.peak.allocated, allocated),
@@ -86,13 +87,20 @@ def peak(result: Estimate) -> Section:
         rows.append(("optimizer state", result.totals.optimizer, "part of allocated"))
     if result.totals.kv_cache:
         rows.append(("key/value cache", result.totals.kv_cache, "past and present, part of allocated"))
-    table = Table((), [(name, format_size(size), meaning) for name, size, meaning in rows], "lrl")
+    return rows
+
+
+def peak(result: Estimate) -> Section:
+    table = Table((), [(name, format_size(size), meaning) for name, size, meaning in figures(result)], "lrl")
     return Section(f"Peak, {place_text(result.peak)}", table=table)
 
 
-def breakdown(result: Estimate, title: str = "Alive at the peak") -> Section:
-    alive = sorted(result.peak.breakdown.items(), key=lambda item: -item[1])
-    rows = [(kind, format_size(size), f"{size / result.peak.allocated:.0%}") for kind, size in alive if size]
+def alive(result: Estimate) -> list[tuple[str, int]]:
+    return sorted(((kind, size) for kind, size in result.peak.breakdown.items() if size), key=lambda item: -item[1])
+
+
+def breakdown(result: Estimate, title: str) -> Section:
+    rows = [(kind, format_size(size), f"{size / result.peak.allocated:.0%}") for kind, size in alive(result)]
     return Section(title, table=Table((), rows, "lrr") if rows else None)
 
 

@@ -9,6 +9,8 @@ from memest.report.text import counted
 from memest.result import Estimate, LayerMemory
 
 COLUMNS = ("activation", "saved", "weights", "gradient", "workspace")
+PEAKS = ("allocated", "reserved", "process")
+_DEEPEST = 16  # levels of modules in a tree
 
 
 class View(NamedTuple):
@@ -64,3 +66,28 @@ def _group(layers: Sequence[LayerMemory], depth: int | None) -> list[tuple[str, 
         path = module_path(layer) if depth else []
         groups.setdefault(".".join(path[:depth]) if depth and len(path) >= depth else index, []).append(index)
     return [(str(key), members) for key, members in groups.items()]
+
+
+class Branch(NamedTuple):
+    row: LayerMemory
+    parent: int  # the index of its module's branch, or -1
+    members: list[int]  # the indices of its layers
+
+
+def tree(layers: Sequence[LayerMemory]) -> list[Branch]:
+    """Every module of two layers or more, each followed by what it holds."""
+    branches: list[Branch] = []
+
+    def grow(members: list[int], depth: int, parent: int) -> None:
+        groups = _group([layers[index] for index in members], depth if depth <= _DEEPEST else None)
+        for name, places in groups:
+            inside = [members[place] for place in places]
+            if len(inside) == len(members) > 1:  # a level with one module says nothing
+                grow(inside, depth + 1, parent)
+                continue
+            branches.append(Branch(merge(name, [layers[index] for index in inside]), parent, inside))
+            if len(inside) > 1:
+                grow(inside, depth + 1, len(branches) - 1)
+
+    grow(list(range(len(layers))), 1, -1)
+    return branches

@@ -1,0 +1,56 @@
+"""One table of bytes: the layers of an estimate, the pick of a fit, or the comparison of a verification."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+
+from memest.report.text import printable, shape_text
+from memest.report.view import COLUMNS, PEAKS, View
+from memest.result import Fit, Verification
+
+Row = Sequence[str | int | None]
+
+# A spreadsheet runs a cell that starts like a formula. In many locales it also splits cells at a semicolon.
+_FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-+=@＝＋－＠])""")
+
+
+def write(view: View) -> str:
+    result = view.result
+    if isinstance(result, Fit):
+        rows = _pick(result)
+    elif isinstance(result, Verification):
+        rows = _comparison(result, view.top)
+    else:
+        rows = _layers(view)
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in rows)
+    return text.getvalue()
+
+
+def _inert(cell: str | int | None) -> str | int | None:
+    return _FORMULA.sub(r"\1'", printable(cell)) if isinstance(cell, str) else cell
+
+
+def _layers(view: View) -> Iterator[Row]:
+    yield ("name", "type", "output", *COLUMNS, "peak")
+    for index, row in enumerate(view.rows):
+        shapes = " ".join(shape_text(output.shape) for output in row.outputs)
+        yield (row.name, row.type, shapes, *(getattr(row, column) for column in COLUMNS), int(index == view.peak_row))
+
+
+def _pick(fit: Fit) -> Iterator[Row]:
+    yield ("model", "gpu", "batch", "size", "multiple_of_8", "headroom", *PEAKS, "per_sample", "gpu_mem_limit")
+    pick = (fit.batch, fit.size, fit.batch_multiple_of_8, fit.verdict.headroom if fit.verdict else None)
+    peaks = (getattr(fit.peak, name) for name in PEAKS)
+    yield (fit.model, fit.step.gpu, *pick, *peaks, fit.per_sample, fit.gpu_mem_limit)
+
+
+def _comparison(check: Verification, top: int | None) -> Iterator[Row]:
+    yield ("name", "phase", "estimated", "measured")
+    for name in PEAKS:
+        yield (name, "peak", getattr(check.peak, name), getattr(check.measured, name))
+    for row in check.layer_checks[:top]:
+        yield (row.name, row.phase, row.estimated, row.measured)

@@ -1,0 +1,1 @@
+"""The parts of the HTML page: its plots, its table of layers, its style and its script."""
