@@ -1,0 +1,150 @@
+"""Which kernel serves scaled_dot_product_attention, and its scratch, as recorded on an H100 with torch 2.11.
+
+Before any back end, a bool mask becomes an additive one: two scalars, the new mask, the scalars freed. Efficient then
+copies a mask whose rows aren't a multiple of 8 long, padded, and frees the unpadded one if it made it. Flash pads q, k
+and v by copy to a head size that is a multiple of 8; backward then pads dy and slices the three gradients by copy.
+Numbers are bytes; s0, s1, ... are the scratch sizes in the order returned; lse is fp32.
+
+cudnn
+    forward   8, 8 (seed and offset), y, lse [B, H, L] if a gradient is needed, s0, free s0
+    backward  dq, dk, dv, s0, free s0; dy is taken in any layout
+    layout    y, dq, dk and dv are dense, with their axes in the order of q's, k's and v's strides
+flash
+    forward   y, lse [B, H, L], s0 and s1 if keys are split, 16, 8 (generator state), free s0, s1;
+              with dropout keys are never split, and another 16 come last and are freed at once
+    backward  copies of dy and then y, each unless contiguous as [B, L, H, D]; dq, dk, dv, the scratch in order,
+              the scratch freed in reverse, the copies freed in reverse
+    layout    as cudnn
+efficient
+    forward   y, lse [B, H, L rounded up to 32] if a gradient is needed, s0 if any, free s0
+    backward  copy of dy unless contiguous as [B, L, H, D]; dq, dk, dv; the mask's gradient, if it needs one, as
+              [B, H, L, S rounded up to 16]; then
+              half: s0, s1, free s0, s1;  fp32: s0, s1, s2, free s1, s0, then s3, free s2, s3
+              (with one head or one query fp32 has no copy: s0, s1, free s0, s2, free s1, s2); last, free the copy of dy
+    layout    y, dq, dk and dv are always contiguous as [B, L, H, D]
+
+The small tensors and lse are saved for backward, or else freed on return.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+Backend = Literal["cudnn", "flash", "efficient", "math"]
+Version = tuple[int, int]
+
+_PREFERS_CUDNN = ((9, 0), (10, 0), (10, 3))
+_CUDNN_HEADER = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    batch: int
+    heads: int
+    key_heads: int  # fewer than heads with enable_gqa
+    queries: int
+    keys: int
+    head_size: int
+    dtype: str
+    mask: bool = False
+    causal: bool = False
+    dropout: float = 0.0
+    needs_gradient: bool = False
+    mask_needs_gradient: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.heads * self.queries
+
+    @property
+    def half(self) -> bool:
+        return self.dtype in ("float16", "bfloat16")
+
+
+def attention_backend(att: Attention, capability: Version = (9, 0), torch_version: Version = (2, 11)) -> Backend:
+    """The choice of sdp_utils.cpp, for operands of rank 4 with a last stride of 1 and equal head sizes."""
+    if capability in _PREFERS_CUDNN and torch_version >= (2, 9) and _cudnn_accepts(att, capability, torch_version):
+        return "cudnn"
+    if _flash_accepts(att, capability):
+        return "flash"
+    return "efficient" if _efficient_accepts(att, capability, torch_version) else "math"
+
+
+def _cudnn_accepts(att: Attention, capability: Version, torch_version: Version) -> bool:
+    if torch_version >= (2, 14) and att.dropout * 16 % 1:
+        return False
+    head_fits = att.head_size % 8 == 0 and att.head_size <= (256 if capability == (9, 0) else 128)
+    return att.half and head_fits and att.keys > 1 and not att.mask_needs_gradient
+
+
+def _flash_accepts(att: Attention, capability: Version) -> bool:
+    small_shared_memory = (8, 6) <= capability <= (8, 9) or capability >= (12, 0)
+    if small_shared_memory and att.needs_gradient and att.head_size > 192 and (att.head_size <= 224 or att.dropout):
+        return False
+    masks_as_flash_does = not att.mask and (not att.causal or att.queries == att.keys)
+    return att.half and capability >= (8, 0) and att.head_size <= 256 and masks_as_flash_does
+
+
+def _efficient_accepts(att: Attention, capability: Version, torch_version: Version) -> bool:
+    if capability < (5, 0) or att.dtype == "float64" or (att.dtype == "bfloat16" and capability < (8, 0)):
+        return False
+    alignment = 8 if att.half and capability >= (7, 0) else 4 if capability >= (8, 0) else 1
+    return att.head_size % alignment == 0 and (att.key_heads == att.heads or torch_version >= (2, 14))
+
+
+def attention_forward_scratch(att: Attention, backend: Backend, multiprocessors: int = 132) -> tuple[int, ...]:
+    """For a fused back end. The math one is made of ordinary operators."""
+    if backend == "cudnn":
+        return (_CUDNN_HEADER,)
+    if backend == "efficient":  # an fp32 accumulator, once the output no longer fits in registers
+        return (4 * att.rows * att.head_size,) if att.half and att.head_size > 128 else ()
+    splits = 1 if att.dropout else _flash_key_splits(att, multiprocessors)
+    return (4 * splits * att.rows, 4 * splits * att.rows * _flash_head_size(att)) if splits > 1 else ()
+
+
+def attention_backward_scratch(att: Attention, backend: Backend) -> tuple[int, ...]:
+    """For a fused back end: mostly fp32 row sums and an fp32 dq, plus dk and dv per query head if heads are grouped."""
+    ungrouped = (2 * att.batch * att.heads * att.keys * _up(att.head_size, 8),) * 2 * (att.key_heads != att.heads)
+    if backend == "cudnn":
+        return (_CUDNN_HEADER + 4 * att.rows * (att.head_size + 1) + sum(ungrouped),)
+    if backend == "flash":
+        rows = att.batch * att.heads * _up(att.queries, 128)
+        return 4 * rows, 4 * rows * _flash_head_size(att), *ungrouped
+    sums = 4 * att.rows
+    if att.half:
+        return sums, _efficient_tiles(att)
+    transposed = (sums,) if att.heads > 1 and att.queries > 1 else ()
+    return sums * att.head_size, sums, *transposed, _efficient_tiles(att)
+
+
+def _efficient_tiles(att: Attention) -> int:
+    """workspace_size in kernel_backward.h: fp32 tiles of dq with a lock each, and of dk and dv for large half heads."""
+    height, width = (64, 64) if att.head_size <= 64 else (128, 128) if att.half and att.head_size <= 128 else (128, 64)
+    dq = math.ceil(att.queries / height) * math.ceil(att.head_size / width) * (4 * height * width + 16)
+    dk = 4 * width * _up(att.head_size, height) if att.half and att.head_size > 128 else 0
+    return att.batch * att.heads * (dq + 2 * dk)
+
+
+def _flash_head_size(att: Attention) -> int:
+    return _up(att.head_size, 32 if att.head_size <= 128 else 64)
+
+
+def _flash_key_splits(att: Attention, multiprocessors: int) -> int:
+    """num_splits_heuristic in flash_api.cpp: the fewest splits that fill the GPU nearly as well as the best."""
+    slots, blocks = 2 * multiprocessors, att.batch * att.heads * math.ceil(att.queries / 64)
+    if not 0 < blocks < 0.8 * slots:
+        return 1
+    key_blocks = math.ceil(att.keys / (256 if att.head_size <= 64 else 128 if att.head_size <= 128 else 64))
+    filling = {
+        splits: blocks * splits / _up(blocks * splits, slots)
+        for splits in range(1, max(1, min(128, slots, key_blocks)) + 1)
+        if splits == 1 or math.ceil(key_blocks / splits) != math.ceil(key_blocks / (splits - 1))
+    }
+    enough = 0.85 * max(filling.values())
+    return next(splits for splits, share in filling.items() if share >= enough)
+
+
+def _up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

@@ -1,0 +1,105 @@
+"""Buffers of cuDNN's LSTM, GRU and plain RNN, as recorded on an H100 with torch 2.11 and cuDNN 9.19.
+
+c, dc and their zeros exist only for an LSTM. A "copy" is made only of a tensor that isn't contiguous in time-major
+order, as with batch_first. y and dx are time-major in memory: with batch_first they are transposed views.
+
+Forward:
+1. zeros for h0 and c0, if none are given; in the process's first call with dropout, DROPOUT_STATE, kept for good;
+2. copy of x; y, h, c;
+3. a flat copy of the weights if they are bf16, which PyTorch doesn't flatten (autocast makes its own before step 2);
+4. workspace; reserve, in training;
+5. free the workspace and the copy of x; in inference then the flat copy, h0 and c0.
+
+Backward:
+1. a clone of the reserve, only with retain_graph; zeros for dh and dc, if they have no gradient;
+2. copy of x, copy of dy; dx, dh0, dc0; workspace; free the workspace, the copy of dy, the copy of x;
+3. copy of x; one flat dw, which the weights' gradients view; workspace; free the workspace and the copy of x;
+4. free the zeros (dc first), then dh0 and dc0 unless they are needed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Cell = Literal["RNN", "GRU", "LSTM"]
+
+DROPOUT_STATE = 6_488_064  # random-number states; 49,152 bytes for each of the H100's 132 multiprocessors
+_MATMUL_WORKSPACE = 8 << 20  # for each layer and direction
+_MOST_STEPS_AT_ONCE = 256
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+
+# The rest count values per hidden unit. Pairs are for one direction and for two.
+_RESERVED = {"RNN": 1, "GRU": 6, "LSTM": 5}
+_FORWARD_STATES = {"RNN": (3, 10), "GRU": (5, 14), "LSTM": (10, 24)}
+_PERSISTENT_FORWARD_STATES = {"RNN": (4, 10), "GRU": (4, 10), "LSTM": (8, 18)}
+_BACKWARD_STATES = {"RNN": (5, 14), "GRU": (5, 14), "LSTM": (11, 26)}
+_PERSISTENT_BACKWARD = {"RNN": 9, "GRU": 14, "LSTM": 12}
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrent:
+    """A whole nn.LSTM, nn.GRU or nn.RNN: all its layers run in one call."""
+
+    cell: Cell
+    batch: int
+    steps: int
+    input_size: int
+    hidden_size: int
+    layers: int = 1
+    directions: int = 1
+    dropout: bool = False
+    dtype: str = "float32"
+
+    @property
+    def element_size(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+
+def recurrent_reserve(rnn: Recurrent) -> int:
+    """What a training forward keeps for backward: each layer's gates, the outputs between layers and their masks."""
+    outputs = rnn.steps * rnn.batch * rnn.hidden_size * rnn.directions
+    masks = (rnn.layers - 1) * rnn.directions * outputs // 8 if rnn.dropout else 0
+    return 256 + outputs * rnn.element_size * (rnn.layers * (_RESERVED[rnn.cell] + 1) - 1) + masks
+
+
+def recurrent_workspace(rnn: Recurrent, phase: Literal["inference", "forward", "backward"]) -> int:
+    """The backward phase asks for this twice in turn: for the data gradient and for the weights'."""
+    # use_rnn_persist_small_h in RNN.cpp
+    forward_limit, backward_limit = (384, 256) if rnn.cell == "RNN" else (192, 128)
+    persistent = rnn.dtype != "bfloat16" and rnn.hidden_size <= (
+        backward_limit if phase == "backward" else forward_limit
+    )
+    values = _forward_values(rnn, persistent)
+    if phase != "inference":  # one size serves both passes
+        dropped = rnn.steps * rnn.hidden_size if rnn.dropout and rnn.directions == 1 else 0
+        values = max(values + dropped, _backward_values(rnn, persistent))
+    inputs = rnn.input_size + rnn.hidden_size + (rnn.layers - 1) * (rnn.directions + 1) * rnn.hidden_size
+    weights = rnn.directions * _GATES[rnn.cell] * rnn.hidden_size * inputs
+    fixed = rnn.layers * rnn.directions * _MATMUL_WORKSPACE + 256 + 8 * rnn.batch
+    return fixed + rnn.element_size * (weights + rnn.batch * values)
+
+
+def _forward_values(rnn: Recurrent, persistent: bool) -> int:
+    """Per batch element: a copy of the input, then gates, outputs and states."""
+    if persistent:
+        gate_steps = (rnn.directions + 4) * rnn.steps
+    else:
+        gate_steps = min(rnn.steps, _MOST_STEPS_AT_ONCE) if rnn.directions == 1 else 2 * rnn.steps
+    outputs = rnn.steps * (1 if rnn.directions == 1 else 6)
+    states = (_PERSISTENT_FORWARD_STATES if persistent else _FORWARD_STATES)[rnn.cell][rnn.directions - 1]
+    return rnn.steps * rnn.input_size + rnn.hidden_size * (
+        _GATES[rnn.cell] * gate_steps + outputs + rnn.layers * states
+    )
+
+
+def _backward_values(rnn: Recurrent, persistent: bool) -> int:
+    inputs = 2 * rnn.input_size + rnn.directions**2 * max(rnn.input_size, rnn.hidden_size)
+    gradients = rnn.steps * rnn.directions * (3 if rnn.layers == 1 else 4)
+    states = _BACKWARD_STATES[rnn.cell][rnn.directions - 1]
+    if persistent:
+        gradients += rnn.steps * _PERSISTENT_BACKWARD[rnn.cell]
+        states += rnn.directions == 1
+    elif rnn.directions == 1 and rnn.layers > 1:
+        gradients = 2 * rnn.steps + min(rnn.steps, 16 * (rnn.layers - 1))  # layers overlap, in chunks of about 16 steps
+    return rnn.steps * inputs + rnn.hidden_size * (gradients + rnn.layers * states)
