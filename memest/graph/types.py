@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -20,6 +20,7 @@ DTYPE_BITS: dict[str, int] = {
     **dict.fromkeys(("float16", "bfloat16", "int16", "uint16"), 16),
     **dict.fromkeys(("bool", "int8", "uint8", "float8_e8m0fnu"), 8),
     **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"), 8),
+    **dict.fromkeys(("float6_e2m3fn", "float6_e3m2fn"), 6),
     **dict.fromkeys(("int4", "uint4", "float4_e2m1fn"), 4),
     **dict.fromkeys(("int2", "uint2"), 2),
     "string": 0,  # strings never leave the host
@@ -34,6 +35,23 @@ def is_float(dtype: str) -> bool:
     return "float" in dtype
 
 
+@dataclass(frozen=True, slots=True)
+class Declared:
+    """An input or output as the file states it. A dim is a size, a symbol, or None for a nameless free one."""
+
+    name: str
+    dtype: str
+    dims: tuple[int | str | None, ...] | None  # None when even the rank is left open
+
+
+class StoredValues(Protocol):
+    """The values of stored tensors, fetched on demand. None means that they are not on this disk."""
+
+    def read(self, name: str) -> NDArray[Any] | None: ...
+
+    def sample(self, name: str, flat_indices: Sequence[int]) -> NDArray[Any] | None: ...
+
+
 @dataclass(slots=True)
 class Tensor:
     name: str
@@ -46,6 +64,7 @@ class Tensor:
     # Known for small stored tensors, and for small tensors computed from those and from shapes.
     value: NDArray[Any] | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
+    constant_node: str = ""  # the name of the Constant node that held it, whatever its size
 
     @property
     def bytes(self) -> int:
@@ -65,7 +84,12 @@ class Node:
 
 @dataclass(slots=True)
 class Graph:
-    """Nodes are in running order. Constant nodes are tensors; local functions and decided branches are inlined."""
+    """Nodes are in running order. Constant nodes are tensors; local functions and decided branches are inlined.
+
+    Loop, Scan and an undecided If hold their bodies as Graphs in their attributes, the loops with a `trip_count`,
+    and list the outer tensors that those read after their own inputs. A sequence is one flat tensor of all its items.
+    Graphs of one model share their nodes and stored tensors: treat them as read-only.
+    """
 
     nodes: list[Node]
     tensors: dict[str, Tensor]
@@ -78,3 +102,7 @@ class Graph:
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     incomplete: bool = False  # an operator is unknown, so memory may be missing from the count
+    batch_axes: Mapping[str, int | None] = field(default_factory=dict)  # by input; None for one without a batch
+    untrainable: str | None = None  # why the graph can only be run for inference
+    kv_cache: tuple[str, ...] = ()  # the inputs and outputs that carry keys and values from call to call
+    stored: StoredValues | None = None
