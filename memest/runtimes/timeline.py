@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
 
 from memest.result import KINDS, LayerMemory, Moment
 
@@ -47,6 +48,26 @@ class Allocator(Protocol):
     def end_step(self) -> None: ...
 
 
+class ExactAllocator:
+    """Takes from the device just what is asked for."""
+
+    def __init__(self, cap: int | None = None) -> None:
+        self.allocated = self.reserved = 0
+        self._cap = cap
+
+    def allocate(self, size: int) -> Block | None:
+        if self._cap is not None and self.allocated + size > self._cap:
+            return None
+        self.allocated = self.reserved = self.allocated + size
+        return Buffer(size, "")
+
+    def free(self, block: Block) -> None:
+        self.allocated = self.reserved = self.allocated - block.size
+
+    def end_step(self) -> None:
+        """Nothing is cached."""
+
+
 @dataclass(slots=True)
 class Simulation:
     """What a runtime makes of one model at one input size."""
@@ -57,6 +78,9 @@ class Simulation:
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     incomplete: bool = False
+    loss: str | None = None
+    optimizer_state: int = 0
+    guesses: frozenset[str] = frozenset()  # what the export hides, as in Network.guesses
 
 
 @dataclass(slots=True)
@@ -68,7 +92,32 @@ class Usage:
     peak: Moment = field(default_factory=lambda: Moment(-1, "setup", (0,) * len(KINDS)))
     moments: list[Moment] = field(default_factory=list)  # the fullest moment of each layer, in the fullest step
     refused: Event | None = None  # the request that ran out of memory, which ended the replay
-    skipped_workspaces: int = 0
+    wanted: int = 0  # what the allocator would have had to hold to meet it
+    skipped: set[Buffer] = field(default_factory=set)  # the optional workspaces that it went without
+
+
+class Demand(NamedTuple):
+    """The most bytes that are asked for at once, whatever the allocator."""
+
+    full: int
+    lean: int  # without the optional workspaces: no allocator runs the job in less
+
+
+def demand(timeline: Timeline) -> Demand:
+    live: set[Buffer] = set()
+    needed = full = lean = 0
+    for allocates, buffer, _, _ in chain(timeline.setup, *timeline.steps[:2]):
+        if buffer.optional:
+            full = max(full, needed + buffer.size) if allocates else full
+        elif allocates and buffer not in live:
+            live.add(buffer)
+            needed += buffer.size
+            if needed > lean:
+                lean = needed
+        elif not allocates and buffer in live:
+            live.remove(buffer)
+            needed -= buffer.size
+    return Demand(max(full, lean), lean)
 
 
 def replay(timeline: Timeline, allocator: Allocator) -> Usage:
@@ -98,13 +147,13 @@ def _replay_step(
                 by_kind[buffer.kind] -= block.size
                 allocator.free(block)
             continue
-        if buffer in live or not buffer.size:
+        if buffer in live or not buffer.size or (buffer.optional and buffer in usage.skipped):
             continue
         if (block := allocator.allocate(buffer.size)) is None:
             if not buffer.optional:
-                usage.refused = event
+                usage.refused, usage.wanted = event, allocator.reserved + buffer.size
                 break
-            usage.skipped_workspaces += 1
+            usage.skipped.add(buffer)  # the leaner plan is cached, so later steps don't try again
             continue
         live[buffer] = block
         by_kind[buffer.kind] += block.size

@@ -1,0 +1,118 @@
+"""PyTorch's CUDA caching allocator, after c10/cuda/CUDACachingAllocator.cpp, with its default settings."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass
+
+MIB = 1 << 20
+SMALLEST_BLOCK = 512
+SMALL_REQUEST = MIB
+SMALL_SEGMENT = 2 * MIB
+LARGE_SEGMENT = 20 * MIB
+OWN_SEGMENT_FROM = 10 * MIB
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    size: int
+    address: int
+    small: bool
+    free: bool = False
+    mapped: bool = True
+    previous: Block | None = None
+    next: Block | None = None
+
+    def split(self, size: int) -> Block:
+        """Keeps the first `size` bytes and returns the rest."""
+        rest = Block(self.size - size, self.address + size, self.small, self.free, self.mapped, self, self.next)
+        if self.next:
+            self.next.previous = rest
+        self.size, self.next = size, rest
+        return rest
+
+    def absorb(self, following: Block) -> None:
+        self.size += following.size
+        self.next = following.next
+        if self.next:
+            self.next.previous = self
+
+
+class CachingAllocator:
+    """`cap` bounds the reserved bytes. Equal fits go to the lowest address, which `newest_first` makes the newest."""
+
+    def __init__(self, cap: int | None = None, newest_first: bool = False) -> None:
+        self.allocated = self.reserved = 0
+        self._cap, self._newest_first = cap, newest_first
+        self._next_address = 0
+        self._pools: tuple[list[tuple[int, int, Block]], ...] = ([], [])  # the free blocks: large, small
+
+    def allocate(self, size: int) -> Block | None:
+        size = round_up(size, SMALLEST_BLOCK)
+        small = size <= SMALL_REQUEST
+        block = self._take_cached(size, small) or self._grow(size, small)
+        if block is None:
+            self._release_cache()
+            if (block := self._grow(size, small)) is None:
+                return None
+        if self._worth_splitting(block.size - size, small):
+            self._cache(block.split(size))
+        block.free = False
+        self.allocated += block.size
+        return block
+
+    def free(self, block: Block) -> None:
+        self.allocated -= block.size
+        self._cache(self._merged(block))
+
+    def end_step(self) -> None:
+        """The cache outlives a step."""
+
+    def _worth_splitting(self, leftover: int, small: bool) -> bool:
+        return leftover >= SMALLEST_BLOCK if small else leftover > SMALL_REQUEST
+
+    def _take_cached(self, size: int, small: bool) -> Block | None:
+        pool = self._pools[small]
+        index = bisect_left(pool, (size,))
+        return pool.pop(index)[2] if index < len(pool) else None
+
+    def _grow(self, size: int, small: bool) -> Block | None:
+        size = SMALL_SEGMENT if small else LARGE_SEGMENT if size < OWN_SEGMENT_FROM else round_up(size, 2 * MIB)
+        if not self._reserve(size):
+            return None
+        self._next_address += size
+        return Block(size, -self._next_address if self._newest_first else self._next_address - size, small)
+
+    def _reserve(self, size: int) -> bool:
+        fits = self._cap is None or self.reserved + size <= self._cap
+        self.reserved += size if fits else 0
+        return fits
+
+    def _release_cache(self) -> None:
+        """Only a wholly free segment can go back to the driver."""
+        for pool in self._pools:
+            self.reserved -= sum(size for size, _, block in pool if not block.previous and not block.next)
+            pool[:] = [entry for entry in pool if entry[2].previous or entry[2].next]
+
+    def _merged(self, block: Block) -> Block:
+        if (after := block.next) and after.free:
+            self._uncache(after)
+            block.absorb(after)
+        if (before := block.previous) and before.free:
+            self._uncache(before)
+            before.absorb(block)
+            return before
+        return block
+
+    def _cache(self, block: Block) -> None:
+        block.free = True
+        insort(self._pools[block.small], (block.size, block.address, block))
+
+    def _uncache(self, block: Block) -> None:
+        pool = self._pools[block.small]
+        del pool[bisect_left(pool, (block.size, block.address))]
+        block.free = False

@@ -1,0 +1,46 @@
+"""What the PyTorch timeline assumed, and what it could not count."""
+
+from __future__ import annotations
+
+from memest.layers import Network
+from memest.runtimes.pytorch.device import Device
+from memest.runtimes.pytorch.ops import RULES
+
+_MEASURED_TORCH = (2, 11)
+_CONTROL_FLOW = ("Loop", "Scan", "If")
+
+
+def assumptions_of(device: Device) -> list[str]:
+    options, gpu = device.options, device.gpu
+    assumptions = sorted(device.notes)
+    unmeasured = [] if "H100" in gpu.name else [f"the {gpu.name}"]
+    if options.torch_version != _MEASURED_TORCH:
+        unmeasured.append("torch {}.{}".format(*options.torch_version))
+    measured = "Workspaces and the CUDA context were measured on an H100 with torch 2.11 and default settings"
+    assumptions.append(
+        f"{measured}; for {' and '.join(unmeasured)} they are carried over, adjusted by PyTorch's source, not measured."
+        if unmeasured
+        else f"{measured}."
+    )
+    if options.workspace_limit is not None:
+        assumptions.append("A convolution whose workspace is past the limit is taken to run without one.")
+    return assumptions
+
+
+def warnings_of(network: Network, device: Device) -> tuple[list[str], bool]:
+    """The warnings, and whether memory may be missing from the count."""
+    warnings = []
+    unruled = sorted({layer.op for layer in network.layers} - RULES.keys())
+    if plain := [op for op in unruled if op not in _CONTROL_FLOW]:
+        saving = ", and their inputs as saved for backward" if device.training else ""
+        warnings.append(
+            f"memest has no PyTorch rule for {', '.join(plain)}: their outputs are counted{saving}, "
+            "but no memory that they use inside."
+        )
+    if control := [op for op in unruled if op in _CONTROL_FLOW]:
+        warnings.append(
+            f"What runs inside {' and '.join(control)} is not counted for PyTorch; --runtime onnxruntime counts it."
+        )
+    if "bf16" in (device.options.precision or "") and device.gpu.capability < (8, 0):
+        warnings.append(f"The {device.gpu.name} has no bfloat16 units, so PyTorch emulates or refuses it; use fp16.")
+    return warnings, bool(unruled)

@@ -1,0 +1,99 @@
+"""The tensor methods that operators are built from: views, copies and casts, each with its backward."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from memest.graph.types import Shape, is_float
+from memest.runtimes.pytorch.autograd import Gradients, Wanted, record
+from memest.runtimes.pytorch.device import Tensor
+from memest.runtimes.pytorch.layout import (
+    dense,
+    elementwise,
+    expanded,
+    formatted,
+    is_contiguous,
+    like,
+    permuted,
+    viewed,
+)
+
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
+
+
+def pass_through(wanted: Wanted, grad: Tensor) -> Gradients:
+    """The engine then sums over broadcast axes and casts, where an input needs it."""
+    return [grad] * len(wanted)
+
+
+def pointwise(first: Tensor, *others: Tensor) -> Tensor:
+    """An untracked elementwise result of the first operand's shape and dtype."""
+    return first.new(elementwise(first.shape, first.dtype, first.layout, *(x.layout for x in others)))
+
+
+def contiguous(x: Tensor, channels_last: bool = False) -> Tensor:
+    if is_contiguous(x.layout, channels_last):
+        return x
+    return record(x.new(formatted(x.shape, x.dtype, channels_last)), (x,), pass_through)
+
+
+def packed(x: Tensor, channels_last: bool = False) -> Tensor:
+    """`contiguous` inside a kernel, where autograd doesn't see it."""
+    return x if is_contiguous(x.layout, channels_last) else x.new(formatted(x.shape, x.dtype, channels_last))
+
+
+def reshape(x: Tensor, shape: Shape) -> Tensor:
+    layout = viewed(x.layout, shape)
+    return record(x.view(layout) if layout else x.new(dense(shape, x.dtype)), (x,), _reshape_backward)
+
+
+def _reshape_backward(wanted: Wanted, grad: Tensor) -> Gradients:
+    return [layout and reshape(grad, layout.shape) for layout in wanted]
+
+
+def permute(x: Tensor, order: Shape) -> Tensor:
+    def backward(_: Wanted, grad: Tensor) -> Gradients:
+        return [permute(grad, tuple(sorted(range(len(order)), key=order.__getitem__)))]
+
+    return record(x.view(permuted(x.layout, order)), (x,), backward)
+
+
+def swap_last_two(x: Tensor) -> Tensor:
+    rank = len(x.shape)
+    return permute(x, (*range(rank - 2), rank - 1, rank - 2))
+
+
+def expand(x: Tensor, shape: Shape) -> Tensor:
+    return x if x.shape == shape else record(x.view(expanded(x.layout, shape)), (x,), pass_through)
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    if x.dtype == dtype:
+        return x
+    result = x.new(like(x.layout, dtype))
+    return record(result, (x,), pass_through) if is_float(dtype) else result
+
+
+def to_low_precision(x: MaybeTensor) -> MaybeTensor:
+    """What autocast does to the arguments of products. A trained weight is cast once a step."""
+    if x is None or not (dtype := x.device.autocast) or not is_float(x.dtype) or x.dtype == "float64":
+        return x
+    if not x.edge or x.edge[0].backward:
+        return cast(x, dtype)
+    cache = x.device.cast_weights
+    if x not in cache:
+        cache[x] = cast(x, dtype)
+    return cache[x]
+
+
+def to_full_precision(x: Tensor) -> Tensor:
+    """What autocast does to the arguments of operators that need range."""
+    return cast(x, "float32") if x.device.autocast and x.dtype in ("float16", "bfloat16") else x
+
+
+def promoted(default: str, *operands: Tensor) -> str:
+    """The dtype of arithmetic on these operands; `default` where it isn't floating-point, or none of them is."""
+    floats = {x.dtype for x in operands if is_float(x.dtype) and not x.on_host}
+    if not floats or not is_float(default):
+        return default
+    return floats.pop() if len(floats) == 1 else "float64" if "float64" in floats else "float32"
