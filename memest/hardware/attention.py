@@ -123,7 +123,8 @@ def _efficient_tiles(att: Attention) -> int:
     """workspace_size in kernel_backward.h: fp32 tiles of dq with a lock each, and of dk and dv for large half heads."""
     height, width = (64, 64) if att.head_size <= 64 else (128, 128) if att.half and att.head_size <= 128 else (128, 64)
     dq = math.ceil(att.queries / height) * math.ceil(att.head_size / width) * (4 * height * width + 16)
-    dk = 4 * width * _up(att.head_size, height) if att.half and att.head_size > 128 else 0
+    key_splits = max(1, min(math.ceil(att.keys / width), 200 // max(1, att.batch * att.heads)))
+    dk = 4 * key_splits * width * _up(att.head_size, height) if att.half and att.head_size > 128 else 0
     return att.batch * att.heads * (dq + 2 * dk)
 
 

@@ -1,0 +1,190 @@
+"""The large buffers in the workspace of each family of cuDNN convolution engines.
+
+Tensor-core engines read channels-last tensors whose channels fill whole 16-byte vectors, so most of a workspace is copies
+of the input (x), the output (y) and the weights (w) in that form.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+Direction = Literal["forward", "data", "weight"]
+_MOST_INDEXED = 2**31 - 1
+
+
+class Problem(NamedTuple):
+    """A convolution as cuDNN gets it: never transposed, and 1-D as 2-D of height 1. Channels are per group."""
+
+    batch: int
+    groups: int
+    in_channels: int
+    out_channels: int
+    input: tuple[int, ...]
+    output: tuple[int, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    dtype: str
+    channels_last: bool
+
+    @property
+    def element_size(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def activation_bytes(self) -> int:
+        per_group = self.in_channels * math.prod(self.input) + self.out_channels * math.prod(self.output)
+        return self.batch * self.groups * per_group * self.element_size
+
+    @property
+    def weights(self) -> int:
+        return self.groups * self.in_channels * self.out_channels * math.prod(self.kernel)
+
+
+Plan = Callable[[Problem, Direction], int]
+PLANS: dict[str, Plan] = {}
+
+
+def plan(function: Plan) -> Plan:
+    PLANS[function.__name__] = function
+    return function
+
+
+def _up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def _padded(p: Problem) -> tuple[int, int]:
+    return _up(p.in_channels, 16 // p.element_size), _up(p.out_channels, 16 // p.element_size)
+
+
+def _sizes(p: Problem, in_channels: int, out_channels: int) -> tuple[int, int, int]:
+    """Bytes of x, y and w at these widths. A batch past 32-bit indexing is run in parts."""
+    x, y = p.groups * in_channels * math.prod(p.input), p.groups * out_channels * math.prod(p.output)
+    batch = min(p.batch, max(1, _MOST_INDEXED // max(x, y)))
+    w = p.groups * in_channels * out_channels * math.prod(p.kernel)
+    return batch * x * p.element_size, batch * y * p.element_size, w * p.element_size
+
+
+def _copies(p: Problem, in_channels: int, out_channels: int) -> tuple[int, int, int]:
+    """As _sizes, but 0 for a tensor that already is channels-last and of that width."""
+    x, y, w = _sizes(p, in_channels, out_channels)
+    pads_x, pads_y, transposes = in_channels != p.in_channels, out_channels != p.out_channels, not p.channels_last
+    return (
+        x * (pads_x or (transposes and math.prod(p.input) > 1)),
+        y * (pads_y or (transposes and math.prod(p.output) > 1)),
+        w * (pads_x or pads_y or (transposes and math.prod(p.kernel) > 1)),
+    )
+
+
+@plan
+def nothing(p: Problem, direction: Direction) -> int:
+    return 0
+
+
+@plan
+def channels_last(p: Problem, direction: Direction) -> int:
+    return sum(_copies(p, *_padded(p)))
+
+
+@plan
+def channels_first_output(p: Problem, direction: Direction) -> int:
+    x, _, w = _copies(p, *_padded(p))
+    return x + w
+
+
+@plan
+def rounded_operands(p: Problem, direction: Direction) -> int:
+    """Older TF32 engines round the two tensors that they read into copies, whatever their layout."""
+    result = ("data", "forward", "weight").index(direction)
+    return sum(_sizes(p, *_padded(p))) - _sizes(p, *_padded(p))[result] + _copies(p, *_padded(p))[result]
+
+
+@plan
+def rounded_operands_channels_first_output(p: Problem, direction: Direction) -> int:
+    x, _, w = _sizes(p, *_padded(p))
+    return x + w
+
+
+@plan
+def eight_groups_at_a_time(p: Problem, direction: Direction) -> int:
+    return sum(_sizes(p, *_padded(p))) * min(p.groups, 8) // p.groups
+
+
+@plan
+def eight_groups_without_weights(p: Problem, direction: Direction) -> int:
+    """Channels-last groups are gathered from x and y; each group's weights are contiguous already."""
+    return sum(_sizes(p, *_padded(p))[:2]) * min(p.groups, 8) // p.groups
+
+
+@plan
+def square_groups(p: Problem, direction: Direction) -> int:
+    """Kernels for narrow groups need as many channels in as out, and a power of two."""
+    width = max(4, 1 << (max(p.in_channels, p.out_channels) - 1).bit_length())
+    return sum(_copies(p, width, width))
+
+
+@plan
+def four_channels(p: Problem, direction: Direction) -> int:
+    """Kernels for a network's first layer pad its few channels less, or (below) not at all."""
+    return sum(_copies(p, _up(p.in_channels, 4), _padded(p)[1]))
+
+
+@plan
+def unpadded_input(p: Problem, direction: Direction) -> int:
+    width = _padded(p)[1]
+    x, _, w = _sizes(p, p.in_channels, width)
+    return x + _copies(p, p.in_channels, width)[1] + w
+
+
+@plan
+def unpadded(p: Problem, direction: Direction) -> int:
+    return sum(_copies(p, p.in_channels, p.out_channels))
+
+
+@plan
+def other_layout(p: Problem, direction: Direction) -> int:
+    """Everything is transposed and nothing padded, as when a channels-first engine serves channels-last tensors."""
+    return sum(_sizes(p, p.in_channels, p.out_channels))
+
+
+@plan
+def activations_only(p: Problem, direction: Direction) -> int:
+    return sum(_sizes(p, p.in_channels, p.out_channels)[:2])
+
+
+@plan
+def in_float32(p: Problem, direction: Direction) -> int:
+    wide = p._replace(dtype="float32")
+    return sum(_sizes(wide, *_padded(wide)))
+
+
+@plan
+def folded_stride(p: Problem, direction: Direction) -> int:
+    """The stride moves into the channels, which leaves a smaller kernel of stride 1."""
+    kernel = tuple(-(-k // s) for k, s in zip(p.kernel, p.stride))
+    size = tuple(o + k - 1 for o, k in zip(p.output, kernel))
+    folded = p._replace(in_channels=p.in_channels * math.prod(p.stride), input=size, kernel=kernel)
+    x, _, w = _sizes(folded, *_padded(folded))
+    return x + _copies(p, *_padded(p))[1] + w
+
+
+@plan
+def gradient_per_sample(p: Problem, direction: Direction) -> int:
+    """A 1x1 weight gradient as a batched matrix product in fp32, summed afterwards."""
+    return 4 * p.batch * p.weights
+
+
+@plan
+def depthwise_partial_sums(p: Problem, direction: Direction) -> int:
+    return 4 * 8 * p.batch * _up(p.groups, 32) * math.prod(p.kernel)
+
+
+@plan
+def winograd(p: Problem, direction: Direction) -> int:
+    """A 6x6 fp32 transform of each filter and of each 4x4 tile of x and y."""
+    tiles = p.batch * math.prod(-(-size // 4) for size in (p.input if direction == "data" else p.output))
+    return 4 * 36 * p.groups * (tiles * (p.in_channels + p.out_channels) + p.in_channels * p.out_channels)
