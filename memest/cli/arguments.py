@@ -10,6 +10,7 @@ from functools import partial
 from typing import NoReturn
 
 from memest.cli import flags
+from memest.cli.streams import deliver
 from memest.errors import OptionError
 from memest.parsing import nearest
 from memest.units import UNIT, quote
@@ -51,6 +52,9 @@ _STATUS = "exit status: 0 done; 1 it does not fit, or verify is out of tolerance
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{message}. See `{self.prog} --help`.")
+
+    def print_help(self, file: object = None) -> None:
+        deliver(self.format_help(), None)
 
     @property
     def flags(self) -> list[str]:

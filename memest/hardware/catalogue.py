@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from memest.errors import OptionError
@@ -114,14 +115,17 @@ def generation(capability: tuple[int, int]) -> str:
     return next((name for first, name in reversed(_GENERATIONS.items()) if capability >= first), "Fermi")
 
 
-def match_card(name: str) -> Card | None:
+def matching_cards(name: str) -> Iterator[Card]:
     key = _key(name)
     # The longest model first, so that "H100 PCIe" is not taken for the H100.
     for card in sorted(CARDS, key=lambda card: -len(card.model)):
         model = _key(card.model)
         if key.startswith(model) and re.fullmatch(rf"{_FORM}({card.gigabytes}(gi?b?)?)?{_FORM}", key[len(model) :]):
-            return card
-    return None
+            yield card
+
+
+def match_card(name: str) -> Card | None:
+    return next(matching_cards(name), None)
 
 
 def find_card(name: str) -> Card:

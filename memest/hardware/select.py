@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from memest.errors import OptionError
-from memest.hardware.catalogue import CARDS, find_card
+from memest.hardware.catalogue import CARDS, find_card, matching_cards
 from memest.hardware.gpu import Gpu
 from memest.hardware.nvml import read_gpus
 from memest.parsing import parse_gpu
@@ -37,7 +37,7 @@ def choose_gpu(spec: str | int | None) -> Choice:
     live, notes = read_gpus()
     if spec is None and not live:
         default = find_card(DEFAULT_CARD).gpu
-        why = f"No GPU is visible here, so the card is taken to be an {default.name}; --gpu names another."
+        why = f"With no GPU visible, the card is taken to be an {default.name}; --gpu names another."
         return Choice(default, (" ".join((*notes, why)),))
     if spec is None:
         gpu = freest(live)
@@ -57,10 +57,9 @@ def freest(live: tuple[Gpu, ...]) -> Gpu:
 
 def _from_catalogue(name: str) -> Choice:
     card = find_card(name)
-    others = [other.gpu.name for other in CARDS if other.model == card.model and other != card]
-    if others and not name.rstrip().lower().endswith(("g", "gb", "gib")):
-        return Choice(card.gpu, (f"The card is taken to be the {card.gpu.name}; --gpu '{others[0]}' is the other.",))
-    return Choice(card.gpu, ())
+    others = [other.gpu.name for other in matching_cards(name) if other.model == card.model and other != card]
+    stated = [f"The card is taken to be the {card.gpu.name}; --gpu '{other}' names the larger." for other in others]
+    return Choice(card.gpu, tuple(stated))
 
 
 def _state(gpu: Gpu) -> str:

@@ -10,6 +10,7 @@ from memest.report import outline, page, sections
 from memest.report.markup import escape, section_html
 from memest.report.page.layers import layer_table
 from memest.report.page.plots import batch_plot, step_plot
+from memest.report.text import share_text
 from memest.report.view import View
 from memest.result import KINDS, Estimate, Fit, Verification
 from memest.units import format_size
@@ -96,10 +97,10 @@ def _panel(title: str, series: Iterable[str], plot: str) -> str:
 
 
 def _breakdown(result: Estimate) -> str:
-    alive = sections.alive(result)
+    alive, whole = sections.alive(result), result.peak.allocated
     bars = "".join(
         f'<tr class="{escape(kind)}"><td>{escape(kind)}</td><td><i style="width:{size / alive[0][1]:.1%}"></i></td>'
-        f'<td class="r">{format_size(size)}</td><td class="r note">{size / result.peak.allocated:.0%}</td></tr>'
+        f'<td class="r">{format_size(size)}</td><td class="r note">{escape(share_text(size, whole))}</td></tr>'
         for kind, size in alive
     )
     notes = [f"The peak comes {sections.place_text(result.peak)}."]

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from memest.report.document import Section, Table
 from memest.report.outline import outline
-from memest.report.text import elide
 from memest.report.view import View
 
 _ROWS_ON_A_PAGE = 40
@@ -44,9 +43,7 @@ def _blocks(section: Section) -> list[str]:
 
 
 def _table(table: Table) -> str:
-    rows = table.marked_rows(" (peak)")
-    if table.elided:
-        rows = [[elide(row[0], _LONGEST_NAME, keep_end=True), *row[1:]] for row in rows]
+    rows = table.marked_rows(" (peak)", _LONGEST_NAME)
     long = len(rows) > _ROWS_ON_A_PAGE
     lines = [_row(row) for row in rows]
     if table.total:
@@ -56,7 +53,7 @@ def _table(table: Table) -> str:
     widths = [max(map(len, column)) for column in zip(*rows)]
     spec = "".join(r"p{0.4\linewidth}" if width > _WIDE_COLUMN else side for side, width in zip(table.align, widths))
     kind = "longtable" if long else "tabular"
-    size = r"\scriptsize\setlength{\tabcolsep}{3pt}" if table.elided else r"\small\noindent"
+    size = r"\scriptsize\setlength{\tabcolsep}{3pt}" if table.short_names else r"\small\noindent"
     return "\n".join([f"{{{size}", rf"\begin{{{kind}}}{{{spec}}}", r"\hline", *lines, r"\hline", rf"\end{{{kind}}}}}"])
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from memest.report import sections
 from memest.report.as_table import write_sections
 from memest.report.outline import findings, memory
-from memest.report.text import elide, printable
+from memest.report.text import elide, printable, short_name
 from memest.report.view import View
 from memest.result import LayerMemory
 from memest.units import format_size
@@ -46,7 +46,7 @@ def _column(number: int, layer: LayerMemory) -> Column:
     column = {
         "layer": str(number),
         "type": elide(printable(layer.type), _LONGEST_NAME),
-        "name": elide(printable(layer.name), _LONGEST_NAME, keep_end=True),
+        "name": elide(printable(short_name(layer)), _LONGEST_NAME, keep_end=True),
     }
     sizes = (layer.activation, layer.weights, layer.saved, layer.gradient, layer.workspace)
     column |= zip(_GROUPS[-1], map(_size, sizes))

@@ -47,11 +47,11 @@ def _wrap(paragraphs: Iterable[str], width: int, bullet: str = "") -> list[str]:
 
 
 def _table(table: Table, width: int) -> list[str]:
-    rows = [row for row in (table.headers, *table.rows, table.total) if row]
-    gap = 1 if len(table.align) > 6 and table.elided and width < 120 else 2
-    widths = _share_width(rows, table, width - len(_INDENT) - gap * (len(table.align) - 1))
-    if table.elided:
-        rows = [[elide(row[0], widths[0], keep_end=True), *map(elide, row[1:], widths[1:])] for row in rows]
+    gap = 1 if len(table.align) > 6 and width < 120 else 2
+    widths = _share_width(table, width - len(_INDENT) - gap * (len(table.align) - 1))
+    rows = [row for row in (table.headers, *table.rows_within(widths[0]), table.total) if row]
+    if table.short_names:
+        rows = [list(map(elide, row, widths)) for row in rows]
     else:
         rows = [line for row in rows for line in _wrap_row(row, widths)]
     lines = [_INDENT + line for line in columns(rows, table.align, gap)]
@@ -66,11 +66,12 @@ def _table(table: Table, width: int) -> list[str]:
     return lines
 
 
-def _share_width(rows: Sequence[Sequence[str]], table: Table, room: int) -> list[int]:
+def _share_width(table: Table, room: int) -> list[int]:
     """Narrows the text columns until the table fits. Figures are never cut, and names keep the largest share."""
+    rows = filter(None, (table.headers, *table.rows, table.total))
     widths = [min(max(map(len, column)), 200) for column in zip(*rows)]
     claims = {index: 1.0 for index, side in enumerate(table.align) if side == "l"}
-    if table.elided:
+    if table.short_names:
         claims |= {0: 2.4} | ({2: 1.6} if 2 in claims else {})  # the name, and the output's shape
     while sum(widths) > room:
         widest = max(claims, key=lambda index: widths[index] / claims[index])

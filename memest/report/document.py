@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from memest.report.text import printable
+from memest.report.text import elide, printable
 
 
 class Table:
@@ -16,19 +16,29 @@ class Table:
         *,
         total: Sequence[str] = (),
         marked: int = -1,
-        elided: bool = False,
+        short_names: Sequence[str] = (),
     ) -> None:
         self.headers = headers  # none for a list of facts
         self.rows = [[printable(cell) for cell in row] for row in rows]
         self.align = align  # l or r for each column
         self.total = total
         self.marked = marked  # the row of the peak
-        self.elided = elided  # the first column holds layer names, which a narrow page cuts rather than wraps
+        # Given for a table of layers, whose cells a narrow page cuts rather than wraps.
+        self.short_names = [printable(name) for name in short_names]
 
-    def marked_rows(self, mark: str) -> list[Sequence[str]]:
+    def rows_within(self, name_width: int | None) -> list[list[str]]:
+        """If any layer's name is wider than this, all give way to the ends of their short names."""
+        if name_width is None or not self.short_names or all(len(row[0]) <= name_width for row in self.rows):
+            return self.rows
+        return [[elide(name, name_width, keep_end=True), *row[1:]] for name, row in zip(self.short_names, self.rows)]
+
+    def marked_rows(self, mark: str, name_width: int | None = None) -> list[Sequence[str]]:
         """The rows and the total, for a format that can mark the peak only in words."""
-        rows = [[row[0] + mark, *row[1:]] if index == self.marked else row for index, row in enumerate(self.rows)]
-        return [*rows, self.total] if self.total else [*rows]
+        rows: list[Sequence[str]] = [*self.rows_within(name_width)]
+        if self.marked >= 0:
+            name, *rest = rows[self.marked]
+            rows[self.marked] = [name + mark, *rest]
+        return [*rows, self.total] if self.total else rows
 
 
 class Section:

@@ -137,7 +137,8 @@ def _layer_checks(check: Verification, count: int) -> Section:
         (row.name, row.phase, mib(row.estimated), mib(row.measured), _signed(row.estimated - row.measured))
         for row in shown
     ]
-    table = Table(("layer", "phase", "estimated", "measured", "difference"), rows, "llrrr", elided=True)
+    headers = ("layer", "phase", "estimated", "measured", "difference")
+    table = Table(headers, rows, "llrrr", short_names=[row.name for row in shown])
     rest = len(check.layer_checks) - len(shown)
     notes = [f"--top shows more of the other {counted(rest, 'row')}."] if rest else []
     return Section("Allocated while each layer runs, in MiB, largest differences first", table=table, notes=notes)

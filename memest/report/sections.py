@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from memest.report.document import Section, Table
-from memest.report.text import counted, output_text, shape_text
+from memest.report.text import counted, output_text, shape_text, share_text, short_name
 from memest.report.view import COLUMNS, View
 from memest.result import Estimate, Peak, Verdict
 from memest.units import MIB, format_size
 
 _MOST_INPUTS = 4  # a decoder has two for each of its layers
 _MEANINGS = {
-    "torch": ("tensors, as torch.cuda.max_memory_allocated", "with the allocator's cache, as max_memory_reserved"),
+    "torch": ("tensors, as PyTorch's max_memory_allocated", "with the allocator's cache, as max_memory_reserved"),
     "onnxruntime": ("in use in the arena", "held by the arena"),
     "keep-all": ("tensors", "held by the framework"),
 }
@@ -67,9 +67,9 @@ def layers(view: View) -> Section:
         for row in view.rows
     ]
     total = ["total", "", "", *map(mib, totals)]
-    table = Table(
-        ("layer", "type", "output", *COLUMNS), rows, "lllrrrrr", total=total, marked=view.peak_row, elided=True
-    )
+    names = [short_name(row) for row in view.rows]
+    headers = ("layer", "type", "output", *COLUMNS)
+    table = Table(headers, rows, "lllrrrrr", total=total, marked=view.peak_row, short_names=names)
     left_out = f" It counts the {counted(view.hidden, 'smaller row')} left out." if view.hidden else ""
     return Section("Layers, in MiB", table=table, notes=[f"The total of workspace is the largest.{left_out}"])
 
@@ -100,7 +100,7 @@ def alive(result: Estimate) -> list[tuple[str, int]]:
 
 
 def breakdown(result: Estimate, title: str) -> Section:
-    rows = [(kind, format_size(size), f"{size / result.peak.allocated:.0%}") for kind, size in alive(result)]
+    rows = [(kind, format_size(size), share_text(size, result.peak.allocated)) for kind, size in alive(result)]
     return Section(title, table=Table((), rows, "lrr") if rows else None)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from memest.result import TensorInfo
+from memest.result import LayerMemory, TensorInfo
 
 
 def printable(text: str) -> str:
@@ -18,6 +18,15 @@ def elide(text: str, width: int, *, keep_end: bool = False) -> str:
     if len(text) <= width:
         return text
     return "…" + text[1 - width :] if keep_end else text[: width - 1] + "…"
+
+
+def short_name(layer: LayerMemory) -> str:
+    """A name like /features/features.0/Conv only repeats the module's path and the type."""
+    return layer.module if layer.module and layer.name.startswith("/") else layer.name
+
+
+def share_text(part: int, whole: int) -> str:
+    return f"{part / whole:.0%}" if part * 200 > whole else "<1%"
 
 
 def shape_text(shape: Sequence[int]) -> str:
