@@ -48,4 +48,4 @@ def build(program: Program, trace: Trace, batch: int, scale: Callable[[Fact], Fa
 
 
 def _outer_stored(trace: Trace, name: str) -> Tensor | None:
-    return trace.stored.get(name) or (trace.outer and _outer_stored(trace.outer, name))
+    return trace.stored.get(name) or (_outer_stored(trace.outer, name) if trace.outer else None)

@@ -68,7 +68,8 @@ def _channels(x: Fact, weight: Fact, *_: Fact, **__: Any) -> None:
 
 @CHECKS.register("Gemm")
 def _gemm(a: Fact, b: Fact, *_: Fact, transA: int = 0, transB: int = 0, **__: Any) -> None:
-    _expect("features", b.shape[1 if transB else 0], a, 0 if transA else -1)
+    if len(a.shape) == len(b.shape) == 2:
+        _expect("features", b.shape[1 if transB else 0], a, 0 if transA else 1)
 
 
 @CHECKS.register("MatMul", "MatMulInteger")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from memest.errors import ModelError, ShapeError
 from memest.graph import gaps
-from memest.graph.facts import NOTHING, Contradiction, Fact, Facts, Registry, known, sequence
+from memest.graph.facts import NOTHING, Contradiction, Fact, Facts, NodeError, Registry, known, sequence
 from memest.graph.limits import MAX_UNROLLED_NODES, MAX_UNROLLED_TRIPS
 from memest.graph.program import Block, Step
 from memest.graph.rules import items_of
@@ -21,6 +21,7 @@ RULES = Registry()
 Outcome = tuple[Facts, dict[str, Any]]  # the outputs, and the attributes to add
 _ENDLESS = 2**31 - 1  # exporters write `while` as a loop of at least this many trips
 _TRIPS_TO_SETTLE = 3
+_SHORT = 64  # a loop of known values up to this long is followed to its end, since they may be sizes
 
 
 def run(walk: Walk, trace: Trace, step: Step, inputs: Facts) -> None:
@@ -61,11 +62,17 @@ def _sliced(fact: Fact, axis: int) -> Fact:
     return _reshaped(fact, lambda sizes: sizes.pop(axis))
 
 
-def _inline(walk: Walk, trace: Trace, node: Node, branch: Block) -> None:
+def _inline(walk: Walk, trace: Trace, node: Node, branch: Block, idle: Block) -> None:
     walk.extend(trace, branch)
+    walk.idle_bytes += 0 if trace.outer else _stored_bytes(idle)
     for index, (result, output) in enumerate(zip(branch.outputs, node.outputs, strict=True)):
         name = f"{node.name}/result_{index}"
         walk.record(trace, Node(name, "Identity", (result,), (output,), metadata=node.metadata), (trace.facts[result],))
+
+
+def _stored_bytes(block: Block) -> int:
+    inner = (body for step in block.steps for body in step.bodies.values())
+    return sum(tensor.bytes for tensor in block.stored.values()) + sum(map(_stored_bytes, inner))
 
 
 @RULES.register("If")
@@ -73,65 +80,55 @@ def _if(
     walk: Walk, trace: Trace, node: Node, condition: Fact, *, then_branch: Block, else_branch: Block
 ) -> Outcome | None:
     if condition.scalar is not None:
-        return _inline(walk, trace, node, then_branch if condition.scalar else else_branch)  # type: ignore[func-returns-value]
-    steering = gaps.steering_input(trace, node.inputs[0])
-    cure = f"; --value {steering}=V decides it." if steering else "."
+        _inline(walk, trace, node, *((then_branch, else_branch) if condition.scalar else (else_branch, then_branch)))
+        return None
     ran, failures = {}, []
     for name, branch in (("then_branch", then_branch), ("else_branch", else_branch)):
         attempt = walk.attempt()
         try:
             ran[name] = attempt.body(branch, trace, ())
             walk.adopt(attempt)
-        except ShapeError as failure:
-            if "--" in str(failure):  # not a contradiction: the user can supply what is missing
-                raise
+        except NodeError as failure:
             failures.append(failure)
+            walk.idle_bytes += 0 if trace.outer else _stored_bytes(branch)
     if not ran:
         raise failures[0]
-    if failures:
-        walk.assumptions[f"If '{node.name}' takes the one branch that accepts these shapes{cure}"] = None
-    else:
-        walk.assumptions[f"If '{node.name}' depends on the data, so its larger outputs are counted{cure}"] = None
-    choices = zip(*(branch.results for branch in ran.values()), strict=True)
-    outputs = tuple(
-        facts[0] if len(set(facts)) == 1 else _shape_only(max(facts, key=lambda fact: fact.size)) for facts in choices
-    )
-    return outputs, ran
+    steering = gaps.steering_input(trace, node.inputs[0])
+    choice = "takes the one branch that accepts these shapes" if failures else "is counted with its larger outputs"
+    cure = f"; --value {steering}=V decides it." if steering else "."
+    walk.assumptions[f"If '{node.name}' depends on the data and {choice}{cure}"] = None
+    return tuple(map(_larger, zip(*(branch.results for branch in ran.values()), strict=True))), ran
+
+
+def _larger(choices: Facts) -> Fact:
+    return choices[0] if len(set(choices)) == 1 else _shape_only(max(choices, key=lambda fact: fact.size))
 
 
 @RULES.register("Loop")
 def _loop(walk: Walk, trace: Trace, node: Node, limit: Fact, go_on: Fact, *carried: Fact, body: Block) -> Outcome:
-    name = gaps.dim_name(node.name)
-    trips = limit.scalar if limit.scalar is not None and limit.scalar < _ENDLESS else None
-    if name in walk.dims:
-        walk.used.add(name)
-        trips = walk.dims[name]
-    always = go_on == NOTHING
-    go_on = known(True, "bool") if always else go_on
-
-    def trip(index: int, state: Facts) -> Trace:
-        walk.unrolled += len(body.steps) + 1
-        if (index >= MAX_UNROLLED_TRIPS and not steady) or walk.unrolled > MAX_UNROLLED_NODES:
-            raise _too_long(node)
-        return walk.body(body, trace, (known(index, "int64"), go_on, *state))
-
-    done, steady, repeats = 0, False, 0
-    last = trip(0, carried)  # even a loop of no trips needs the shapes of what it would stack
-    while done != max(trips or 0, 0) or trips is None:
-        if go_on.scalar is not None and not go_on.scalar:
-            break
-        before, last = last, trip(done, carried) if done else last
+    """Follows a loop until its shapes repeat. One that grows, or counts its own trips, is followed to its end."""
+    name, is_for_loop = gaps.dim_name(node.name), go_on == NOTHING
+    trips = walk.dims.get(name, limit.scalar if limit.scalar is not None and limit.scalar < _ENDLESS else None)
+    walk.used.add(name)
+    go_on = known(True, "bool") if is_for_loop else go_on
+    done = repeats = 0
+    last = _trip(walk, trace, node, body, (known(0, "int64"), go_on, *carried))  # no trips still stack an empty shape
+    while not _is_false(go_on) and (trips is None or done < trips):
+        if done:
+            before, last = last, _trip(walk, trace, node, body, (known(done, "int64"), go_on, *carried))
+            repeats = repeats + 1 if _shapes(before) == _shapes(last) else 0
         done += 1
-        counts = not always and last.results[0].scalar is not None and _is_computed(last, last.outputs[0])
-        go_on, carried = go_on if always else last.results[0], last.results[1 : 1 + len(carried)]
-        if trips is None and not counts and go_on.scalar != False:  # noqa: E712
+        go_on, carried = go_on if is_for_loop else last.results[0], last.results[1 : 1 + len(carried)]
+        counts = not is_for_loop and go_on.scalar is not None and _is_computed(last, last.outputs[0])
+        if trips is None and not counts and not _is_false(go_on):
             raise ShapeError(_open_ended(trace, node, limit, name))
-        repeats = repeats + 1 if _shapes(before) == _shapes(last) else 0
-        if trips is not None and done < trips and repeats >= _TRIPS_TO_SETTLE and not counts and go_on.scalar != False:  # noqa: E712
-            # Values still change from trip to trip, so a short loop over known ones is followed to its end.
-            if trips > 64 or all(fact.data is None for fact in carried):
-                steady, done, carried = True, trips, tuple(map(_shape_only, carried))
-        if trips is not None and trips > MAX_UNROLLED_TRIPS and not counts and done > 8 and not steady:
+        if trips is None or _is_false(go_on):
+            continue
+        has_values = trips <= _SHORT and any(fact.data is not None for fact in carried)
+        if repeats >= _TRIPS_TO_SETTLE and not has_values and (not counts or trips > MAX_UNROLLED_TRIPS):
+            done, carried = trips, tuple(map(_shape_only, carried))
+            go_on = Fact((), "bool") if counts else go_on
+        elif trips > MAX_UNROLLED_TRIPS and done > _SHORT and not counts:
             raise _too_long(node)
     if go_on.scalar is None and name not in walk.dims:
         walk.assumptions[f"Loop '{node.name}' runs all of its {done} trips; --dim {name}=N sets fewer."] = None
@@ -139,11 +136,23 @@ def _loop(walk: Walk, trace: Trace, node: Node, limit: Fact, go_on: Fact, *carri
     return (*carried, *stacks), {"body": last, "trip_count": done}
 
 
+def _trip(walk: Walk, trace: Trace, node: Node, body: Block, inputs: Facts) -> Trace:
+    walk.unrolled += len(body.steps) + len(body.inputs)
+    if inputs[0].scalar >= MAX_UNROLLED_TRIPS or walk.unrolled > MAX_UNROLLED_NODES:
+        raise _too_long(node)
+    return walk.body(body, trace, inputs)
+
+
+def _is_false(condition: Fact) -> bool:
+    return condition.scalar is not None and not condition.scalar
+
+
 def _is_computed(body: Trace, name: str) -> bool:
     """Whether the body works its condition out, as `i < n`, or only hands it on."""
-    while (node := body.maker(name)) and node.op in ("Identity", "Cast"):
-        name = node.inputs[0]
-    return node is not None and node in body.nodes
+    makers = {output: node for node in body.nodes for output in node.outputs}
+    while name in makers and makers[name].op in ("Identity", "Cast"):
+        name = makers[name].inputs[0]
+    return name in makers
 
 
 def _shapes(body: Trace) -> list[tuple[int, ...]]:

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from memest.errors import ShapeError
 from memest.graph.limits import MAX_VALUE_ELEMENTS
 from memest.graph.types import Shape
 
@@ -87,7 +88,11 @@ class Operator:
 
 
 class Contradiction(Exception):
-    """The inputs don't suit an operator. The walk adds the node's name and the cure."""
+    """The inputs don't suit an operator. The walk adds the node's name."""
+
+
+class NodeError(ShapeError):
+    """A contradiction at a named node. The model adds the cure."""
 
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])

@@ -10,7 +10,7 @@ from memest.graph import batch
 from memest.graph.facts import NOTHING, Fact, Facts, known
 from memest.graph.program import declared
 from memest.graph.rules import resized
-from memest.graph.types import Node, Shape, is_float
+from memest.graph.types import Declared, Node, Shape, is_float
 from memest.graph.values import ELEMENTWISE, RESHAPES
 
 if TYPE_CHECKING:
@@ -26,9 +26,17 @@ def dim_name(tensor: str) -> str:
     return re.sub(r"[^\w./:-]", "_", tensor)
 
 
+def _stated(walk: Walk, tensor: str) -> Declared | None:
+    return declared(walk.program.value_info[tensor]) if tensor in walk.program.value_info else None
+
+
 def apply_dims(walk: Walk, node: Node, outputs: Facts) -> Facts:
     """Puts the user's size in place of an upper bound, or of a length that the graph computes from its data."""
-    first, name = outputs[0], dim_name(next(filter(None, node.outputs), node.name))
+    first, tensor = outputs[0], next(filter(None, node.outputs), node.name)
+    name, stated = dim_name(tensor), _stated(walk, tensor)
+    if first.bound_axis is not None and stated and len(stated.dims or ()) == len(first.shape) and stated.dims:
+        symbol = str(stated.dims[first.bound_axis])  # the file's own name for the size serves too
+        name = symbol if symbol in walk.dims else name
     if name not in walk.dims:
         if first.bound_axis is not None:
             walk.bounded[name] = None
@@ -48,13 +56,14 @@ def fill(walk: Walk, trace: Trace, node: Node, inputs: Facts, dtypes: tuple[str,
     op = f"{node.domain}.{node.op}".lstrip(".")
     if dtypes is None:
         walk.unknown[op] = None
-    outputs, missing = [], []
+    outputs, missing, symbols = [], [], {**walk.symbols, **walk.dims}
     for index, name in enumerate(node.outputs):
-        stated = declared(walk.program.value_info[name]) if name in walk.program.value_info else None
+        stated = _stated(walk, name)
         dtype = (dtypes and dtypes[index]) or (stated and stated.dtype) or (inputs and inputs[0].dtype) or "float32"
         shape = _given(walk, name, inputs)
         if shape is None and dtypes is None and stated and stated.dims is not None and walk.trusts_declared:
-            sizes = [walk.dims.get(dim) if isinstance(dim, str) else dim for dim in stated.dims]
+            sizes = [symbols.get(dim) if isinstance(dim, str) else dim for dim in stated.dims]
+            walk.used.update(dim for dim in stated.dims if isinstance(dim, str))
             shape = None if None in sizes else tuple(size or 0 for size in sizes)
         if shape is None and name:
             missing.append(name)

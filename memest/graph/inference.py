@@ -9,7 +9,18 @@ from functools import lru_cache
 import onnx
 
 from memest.graph.checks import CHECKS
-from memest.graph.facts import DTYPE_CODES, DTYPE_NAMES, MEMO_SIZE, NOTHING, Contradiction, Fact, Facts, Operator, text
+from memest.graph.dialects import standardized
+from memest.graph.facts import (
+    DTYPE_CODES,
+    DTYPE_NAMES,
+    MEMO_SIZE,
+    NOTHING,
+    Contradiction,
+    Fact,
+    Facts,
+    Operator,
+    text,
+)
 from memest.graph.limits import MAX_RANK
 from memest.graph.rules import RULES
 from memest.graph.types import is_float
@@ -37,7 +48,8 @@ def infer(operator: Operator, inputs: Facts) -> Facts:
             CHECKS[operator.op](*inputs, **operator.attributes)
         if ours and operator.op in RULES and (outputs := RULES[operator.op](*inputs, **operator.attributes)):
             return _sane(operator, outputs[: len(operator.outputs)])
-        outputs = _from_libraries(operator, tuple(_essence(operator, fact) for fact in inputs))
+        standard, arguments = standardized(operator, inputs)
+        outputs = _from_libraries(standard, tuple(_essence(standard, fact) for fact in arguments))
         return with_values(operator, inputs, outputs)
     except _MALFORMED as error:
         raise Contradiction(f"it can't take {_listed(inputs)} ({error})") from None
@@ -65,9 +77,8 @@ def _from_libraries(operator: Operator, inputs: Facts) -> Facts:
         for name, fact in zip(node.input, inputs)
         if fact.value is not None
     }
-    found, refusal = {}, None
-    if is_standard := onnx.defs.has(operator.op, operator.version, operator.domain):
-        schema = onnx.defs.get_schema(operator.op, operator.version, operator.domain)
+    found, refusal, schema = {}, None, _schema(operator)
+    if schema:
         opsets = [onnx.helper.make_opsetid(operator.domain, operator.version)]
         try:
             found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
@@ -75,7 +86,9 @@ def _from_libraries(operator: Operator, inputs: Facts) -> Facts:
             raise Contradiction(f"it can't take {_listed(inputs)} ({_reason(error)})") from None
         except onnx.checker.ValidationError as error:  # exporters bend the rules on dtypes and attributes
             refusal = _reason(error)
-    if (outputs := _concrete(node, found)) is None and operator.domain in _RUNTIME_DOMAINS:
+    # Where onnx gave up for want of a value, so would the second library, after a slow import.
+    lacks_value = found and any(fact.data is None and len(fact.shape) < 2 and "int" in fact.dtype for fact in inputs)
+    if (outputs := _concrete(node, found)) is None and operator.domain in _RUNTIME_DOMAINS and not lacks_value:
         second = _from_second_library(node, operator.version, types, data)
         found, outputs = found or second, _concrete(node, second)
     if outputs is not None:
@@ -85,7 +98,17 @@ def _from_libraries(operator: Operator, inputs: Facts) -> Facts:
     dtypes = tuple(
         DTYPE_NAMES.get(found[name].tensor_type.elem_type, "") if name in found else "" for name in node.output
     )
-    raise Undetermined(dtypes if is_standard or any(dtypes) else None)
+    raise Undetermined(dtypes if schema or any(dtypes) else None)
+
+
+def _schema(operator: Operator) -> onnx.defs.OpSchema | None:
+    if not onnx.defs.has(operator.op, operator.version, operator.domain):
+        return None
+    schema = onnx.defs.get_schema(operator.op, operator.version, operator.domain)
+    # Some operators got their rule only in a later opset.
+    return (
+        schema if schema.has_type_and_shape_inference_function else onnx.defs.get_schema(operator.op, operator.domain)
+    )
 
 
 def _from_second_library(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -19,6 +19,7 @@ from memest.options import Options
 Dim = int | str | None
 _BATCH = re.compile(r"(?i)batch|^(n|b|bs|bsz)$")
 _GENERATED = re.compile(r"(?i)^(unk_*|[su]|dim_?)\d+$|dynamic|_dim_?\d+$")  # made up by an exporter
+_DERIVED = re.compile(r"(?i)past|total|\+")  # lengths that follow from the others
 _PAST = re.compile(r"(?i)past|cache")
 
 
@@ -50,8 +51,8 @@ def find_batch_axes(inputs: Sequence[Declared], time_major: Iterable[str]) -> di
     return axes
 
 
-def _first(dims: Sequence[Dim] | None, test: object) -> int | None:
-    return next((axis for axis, dim in enumerate(dims or ()) if test(dim)), None)  # type: ignore[operator]
+def _first(dims: Sequence[Dim] | None, test: Callable[[Dim], object]) -> int | None:
+    return next((axis for axis, dim in enumerate(dims or ()) if test(dim)), None)
 
 
 def _is_lone_image(each: Declared) -> bool:
@@ -98,7 +99,10 @@ def describe(inputs: Sequence[Declared]) -> str:
     return ", ".join(shown) + (f" and {len(inputs) - 8} more" if len(inputs) > 8 else "") or "no inputs"
 
 
-def resolve(inputs: Sequence[Declared], axes: Mapping[str, int | None], options: Options) -> Feed:
+def resolve(
+    inputs: Sequence[Declared], axes: Mapping[str, int | None], options: Options, open_size: int | None = None
+) -> Feed:
+    """`open_size` stands in for every size that neither the file nor the options give."""
     given = given_shapes(inputs, options)
     for name in options.values:
         _input_name(name, inputs, "--value")
@@ -123,12 +127,17 @@ def resolve(inputs: Sequence[Declared], axes: Mapping[str, int | None], options:
     for each in inputs:
         if (axis := axes[each.name]) is not None and each.dims and isinstance(symbol := each.dims[axis], str):
             symbols[symbol] = batch
-    assumptions = _derive(inputs, given, symbols)
+    if open_size:
+        named = (dim for each in inputs for dim in each.dims or () if isinstance(dim, str))
+        symbols = {dim: open_size for dim in named if not _DERIVED.search(dim)} | symbols
+    assumptions = _derive(inputs, symbols)
     shapes = {}
     for each in inputs:
         dims = given.get(each.name, each.dims)
         if each.name in options.values and each.name not in given and _is_open(each.dims, symbols):
             dims = np.shape(options.values[each.name]) or (1,) * len(each.dims or ())
+        if open_size and dims:
+            dims = tuple(open_size if dim is None else dim for dim in dims)
         shapes[each.name] = _filled(each, dims, axes[each.name], batch, symbols, inputs)
     return Feed(shapes, batch, next(iter(batches.values()), None), symbols, assumptions)
 
@@ -198,7 +207,7 @@ def baked_batch(inputs: Sequence[Declared], axes: Mapping[str, int | None]) -> i
     return next((size for size in sizes if isinstance(size, int) and size), None)
 
 
-def _derive(inputs: Sequence[Declared], given: Mapping[str, Shape], symbols: dict[str, int]) -> list[str]:
+def _derive(inputs: Sequence[Declared], symbols: dict[str, int]) -> list[str]:
     """A decoder's lengths follow from one another: the total is the past plus the new tokens."""
     names = list(dict.fromkeys(dim for each in inputs for dim in each.dims or () if isinstance(dim, str)))
     sums = {name: [term.strip() for term in name.split("+")] for name in names if "+" in name}
@@ -242,7 +251,7 @@ def _filled(
     cure = f"--input {each.name}:{text([size if isinstance(size, int) else 'N' for size in sizes])}"
     if None not in sizes:
         named = (dim for other in inputs for dim in other.dims or () if isinstance(dim, str) and dim not in symbols)
-        flags = [f"--dim {dim}=N" for dim in dict.fromkeys(named) if dim in sizes or not re.search(r"total|\+", dim)]
+        flags = [f"--dim {dim}=N" for dim in dict.fromkeys(named) if dim in sizes or not _DERIVED.search(dim)]
         cure = f"{' '.join(flags[:6])}, or {cure}"
     raise ShapeError(f"The input '{each.name}' has sizes that the file leaves open ({text(dims)}). Give {cure}.")
 

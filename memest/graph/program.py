@@ -1,4 +1,7 @@
-"""Protobuf to plain steps, once per model: sorted, uniquely named, with local functions inlined."""
+"""Protobuf to plain steps, once per model: sorted, uniquely named, with local functions inlined.
+
+Protobuf hands over a string that is not UTF-8 as bytes, so every name goes through `str` or an f-string.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +55,7 @@ class _Scope:
 class Program:
     def __init__(self, model: onnx.ModelProto, store: Store) -> None:
         graph = model.graph
-        self.store, self.producer = store, model.producer_name
+        self.store, self.producer = store, str(model.producer_name)
         self.metadata = _properties([*model.metadata_props, *graph.metadata_props])
         self.opsets = {"": 1} | _opsets(model.opset_import)
         self.tensor_metadata: dict[str, Mapping[str, str]] = {}
@@ -68,8 +71,6 @@ class Program:
         self.main = self._block(graph, _Scope({"": ""}, self.opsets))
         self.inputs = tuple(declared(self.value_info[name]) for name in self.main.inputs)
         self.outputs = tuple(map(declared, graph.output))
-        # Protobuf hands over a name that is not UTF-8 as bytes, which fails here.
-        "".join([self.producer, *self._tensor_names, *self._node_names])
 
     def _block(self, graph: onnx.GraphProto, scope: _Scope) -> Block:
         block = Block()
@@ -78,7 +79,8 @@ class Program:
         for name, proto in weights.items():
             self._store(block, self._define(name, scope), proto, "initializer")
         # Old files list their weights as inputs too.
-        block.inputs = tuple(self._define(v.name, scope) for v in graph.input if v.name not in weights)
+        fed = dict.fromkeys(value.name for value in graph.input if value.name not in weights)
+        block.inputs = tuple(self._define(name, scope) for name in fed)
         self._add_nodes(block, graph.node, scope)
         block.outputs = _look_up([value.name for value in graph.output], scope, "The graph's output")
 
@@ -97,7 +99,7 @@ class Program:
         return block
 
     def _define(self, name: str, scope: _Scope) -> str:
-        scope.names[name] = _unique(scope.prefix + name, self._tensor_names)
+        scope.names[name] = _unique(f"{scope.prefix}{name}", self._tensor_names)
         return scope.names[name]
 
     def _add_nodes(
@@ -115,8 +117,8 @@ class Program:
             self._add_node(block, proto, tuple([scope.names[name] for name in names]), scope)
 
     def _add_node(self, block: Block, proto: onnx.NodeProto, outputs: tuple[str, ...], scope: _Scope) -> None:
-        op, domain = proto.op_type, _domain(proto.domain)
-        name = _unique(scope.prefix + (proto.name or f"{op}_{len(self._node_names)}"), self._node_names)
+        op, domain = str(proto.op_type), _domain(proto.domain)
+        name = _unique(scope.prefix + str(proto.name or f"{op}_{len(self._node_names)}"), self._node_names)
         attributes = _bind(proto.attribute, scope.arguments) if scope.prefix else proto.attribute[:]
         if op == "Constant" and not domain:
             return self._add_constant(block, name, outputs[0], attributes[0])
@@ -127,9 +129,7 @@ class Program:
             arguments = {a.name: a for a in [*function.attribute_proto, *attributes]}
             inner = _Scope(names, {**scope.opsets, **_opsets(function.opset_import)}, f"{name}/", arguments, metadata)
             return self._inline(block, function, inner, outputs)
-        bodies = {
-            a.name: self._block(a.g, _nested(scope)) for a in attributes if a.type == AttributeProto.GRAPH
-        }  # fmt: skip
+        bodies = {str(a.name): self._block(a.g, _nested(scope)) for a in attributes if a.type == a.GRAPH}
         if bodies:
             attributes = [a for a in attributes if a.name not in bodies]
         operator = self._operator(op, domain, scope.opsets.get(domain, 1), attributes, tuple(map(bool, outputs)))
@@ -150,9 +150,9 @@ class Program:
     ) -> Operator:
         key = (op, domain, version, outputs, *[a.SerializeToString() for a in attributes])
         if key not in self._operators:
-            values = {"" + a.name: self._plain(onnx.helper.get_attribute_value(a)) for a in attributes}
+            values = {str(a.name): self._plain(onnx.helper.get_attribute_value(a)) for a in attributes}
             copies = tuple(map(AttributeProto.FromString, key[4:]))  # the memo must not keep the model alive
-            self._operators[key] = Operator("" + op, "" + domain, version, values, copies, outputs)
+            self._operators[key] = Operator(op, domain, version, values, copies, outputs)
         return self._operators[key]
 
     def _plain(self, value: Any) -> Any:
@@ -194,14 +194,17 @@ class Program:
         self, block: Block, name: str, proto: onnx.TensorProto, origin: Literal["initializer", "constant"]
     ) -> Tensor:
         shape, dtype = _checked(proto.dims[:]), DTYPE_NAMES[proto.data_type]
-        if not is_small(shape, dtype):
-            fact = Fact(shape, dtype)
-        elif not (fact := self._facts.get(key := proto.SerializeToString())):  # type: ignore[assignment]
-            value = self.store.decode(proto)
-            fact = self._facts[key] = Fact(shape, dtype, None if value is None else value.tobytes())
+        fact = self._small_fact(proto, shape, dtype) if is_small(shape, dtype) else Fact(shape, dtype)
         self.store.protos[name], block.facts[name] = proto, fact
         block.stored[name] = Tensor(name, shape, dtype, origin, value=fact.value)
         return block.stored[name]
+
+    def _small_fact(self, proto: onnx.TensorProto, shape: tuple[int, ...], dtype: str) -> Fact:
+        """Thousands of Constant nodes hold the same few values."""
+        if (key := proto.SerializeToString()) not in self._facts:
+            value = self.store.decode(proto)
+            self._facts[key] = Fact(shape, dtype, None if value is None else value.tobytes())
+        return self._facts[key]
 
 
 def declared(value: onnx.ValueInfoProto) -> Declared:
@@ -209,13 +212,13 @@ def declared(value: onnx.ValueInfoProto) -> Declared:
     kind = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
     tensor = kind.tensor_type
     dims = tuple(map(_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return Declared(value.name, DTYPE_NAMES.get(tensor.elem_type, ""), dims)
+    return Declared(str(value.name), DTYPE_NAMES.get(tensor.elem_type, ""), dims)
 
 
 def _dim(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
-    symbol: str = "" + dim.dim_param.strip()
+    symbol = str(dim.dim_param).strip()
     if symbol.isdecimal():
         return int(symbol)
     return None if symbol in ("", "?", "-1", "*", "None") else symbol
@@ -233,7 +236,7 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
 
 
 def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+    return "" if name == "ai.onnx" else str(name)
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -241,7 +244,7 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 
 def _properties(entries: Iterable[onnx.StringStringEntryProto]) -> dict[str, str]:
-    return {"" + entry.key: "" + entry.value for entry in entries}
+    return {str(entry.key): str(entry.value) for entry in entries}
 
 
 def _unique(name: str, taken: dict[str, int]) -> str:

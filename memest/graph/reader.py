@@ -50,7 +50,8 @@ def read_model(path: Path) -> onnx.ModelProto:
             file.seek(0)
             _refuse_impostor(path, head)
             whole = status.st_size < _PARSE_WHOLE_BELOW
-            model = onnx.ModelProto.FromString(file.read() if whole else without_weights(file, status.st_size))
+            model = onnx.ModelProto()
+            model.ParseFromString(file.read() if whole else without_weights(file, status.st_size))
     except FileNotFoundError:
         raise ModelError(f"{path} does not exist. Give an .onnx file{_example(path.parent, path.name)}.") from None
     except (OSError, ValueError) as error:

@@ -20,7 +20,7 @@ class Refit:
     exported: Trace
     producer: str
     as_it_is: bool  # the file itself is run, not the network that it came from
-    assumptions: dict[str, None] = field(default_factory=dict)
+    assumptions: dict[str, None]
     # What the shapes, and the spatial sizes, of the tensors so far have turned into.
     _shapes: dict[Shape, Shape] = field(default_factory=dict)
     _sides: dict[Shape, Shape] = field(default_factory=dict)

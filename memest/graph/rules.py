@@ -77,6 +77,25 @@ def _has_element(x: Fact = NOTHING) -> Facts:
     return (known(x != NOTHING and x.items != (), "bool"),)
 
 
+@RULES.register("DynamicQuantizeLSTM")
+def _quantized_lstm(x: Fact, weight: Fact, *_: Fact, hidden_size: int, **__: Any) -> Facts:
+    state = Fact((weight.shape[0], x.shape[1], hidden_size), x.dtype)
+    return Fact((x.shape[0], *state.shape), x.dtype), state, state
+
+
+@RULES.register("MatMulBnb4")
+def _packed_matmul(x: Fact, *_: Fact, N: int, **__: Any) -> Facts:
+    return (Fact(resized(x.shape, -1, N), x.dtype),)
+
+
+@RULES.register("GatherBlockQuantized")
+def _packed_gather(
+    table: Fact, indices: Fact, scales: Fact, *_: Fact, gather_axis: int = 0, bits: int = 4, **__: Any
+) -> Facts:
+    shape = resized(table.shape, -1, table.shape[-1] * 8 // bits) if table.dtype == "uint8" else table.shape
+    return (Fact((*shape[:gather_axis], *indices.shape, *shape[gather_axis:][1:]), scales.dtype),)
+
+
 def items_of(fact: Fact) -> Facts:
     if fact.items is None:
         raise Contradiction(f"it takes a sequence, but gets a {text(fact.shape)} tensor")

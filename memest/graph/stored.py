@@ -70,7 +70,8 @@ class Store:
         except (KeyError, OSError, RuntimeError, TypeError, ValueError):
             return None
         file = self._files[location]
-        return file and (file, wire.RAW_DATA, offset, byte_size(tuple(proto.dims), DTYPE_NAMES[proto.data_type]))
+        length = byte_size(tuple(proto.dims), DTYPE_NAMES[proto.data_type])
+        return (file, wire.RAW_DATA, offset, length) if file else None
 
 
 def _inside(model: Path, location: str) -> Path | None:

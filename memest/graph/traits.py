@@ -28,12 +28,14 @@ def all_nodes(block: Block) -> Iterator[Node]:
             yield from all_nodes(body)
 
 
-def why_untrainable(program: Program) -> str | None:
+def why_untrainable(program: Program, cache: tuple[str, ...]) -> str | None:
     ops = sorted({(node.op, node.domain) for node in all_nodes(program.main)})
-    if quantized := [op for op, _ in ops if _QUANTIZED.search(op)]:
+    if quantized := [op for op, domain in ops if domain in ("", "com.microsoft") and _QUANTIZED.search(op)]:
         return f"it is quantized ({', '.join(quantized[:3])})"
     if classical := [op for op, domain in ops if domain == "ai.onnx.ml"]:
         return f"it is a classical model without gradients ({', '.join(classical[:3])})"
+    if set(cache) & set(program.main.inputs):
+        return "it is one step of a decoder, with a key/value cache"
     if program.outputs and all(each.dtype and not is_float(each.dtype) for each in program.outputs):
         return "none of its outputs is floating point"
     return None
@@ -50,7 +52,6 @@ def kv_cache(program: Program) -> tuple[str, ...]:
         if places := _CACHE_PLACES.get((node.domain, node.op)):
             found.update(name for index, name in enumerate(node.inputs) if index in places[0])
             found.update(name for index, name in enumerate(node.outputs) if index in places[1])
-        elif attends and node.op == "Concat" and node.inputs[:1] and node.inputs[0] in inputs:
-            if outputs.intersection(node.outputs):
-                found.update((node.inputs[0], *node.outputs))
+        elif attends and node.op == "Concat" and inputs & {*node.inputs[:1]} and outputs & {*node.outputs}:
+            found.update((node.inputs[0], *node.outputs))
     return tuple(dict.fromkeys(each.name for each in ends if each.name in found))

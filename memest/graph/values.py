@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from memest.graph.facts import Array, Fact, Facts, Operator, Registry, is_small, known
-from memest.graph.types import Shape
+from memest.graph.types import DTYPE_BITS, Shape
 
 RULES = Registry()
 RESHAPES = frozenset({"Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
@@ -45,7 +45,14 @@ def with_values(operator: Operator, inputs: Facts, outputs: Facts) -> Facts:
     if op == "Size":
         return (known(inputs[0].size, "int64"),) if inputs[0].size < 2**63 else outputs
     needed = inputs[:1] if op == "CastLike" else inputs
-    if op in RULES and is_small(first.shape, first.dtype) and all(fact.data is not None for fact in needed):
+    is_plain = first.dtype == "bool" or DTYPE_BITS[first.dtype or "string"] > 8 or first.dtype.endswith("int8")
+    # Narrower types round and saturate by rules of their own, and never hold a size.
+    if (
+        op in RULES
+        and is_plain
+        and is_small(first.shape, first.dtype)
+        and all(fact.data is not None for fact in needed)
+    ):
         try:
             with np.errstate(all="ignore"):
                 result = RULES[op](*(fact.value for fact in needed), **operator.attributes, shape=first.shape)
@@ -98,9 +105,7 @@ _register_families()
 
 
 @RULES.register(*RESHAPES)
-def _same_elements(x: Array, *_: Array, **attributes: Any) -> Array:
-    if x.dtype.kind == "V" or attributes.get("to", 0) > 16:
-        raise TypeError("8-bit and narrower floats round by rules of their own")
+def _same_elements(x: Array, *_: Array, **__: Any) -> Array:
     return x
 
 
@@ -163,8 +168,8 @@ def _scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "n
 
 
 @RULES.register("Slice")
-def _slice(x: Array, *given: Any, shape: Shape, **attributes: Sequence[int]) -> Array:
-    starts, ends, axes, steps = (*(given or map(attributes.get, ("starts", "ends", "axes"))), None, None)[:4]
+def _slice(x: Array, *given: Any, shape: Shape, starts: Any = (), ends: Any = (), axes: Any = None) -> Array:
+    starts, ends, axes, steps = (*(given or (starts, ends, axes)), None, None)[:4]
     index = [slice(None)] * x.ndim
     for i, axis in enumerate(range(len(starts)) if axes is None else axes):
         index[axis] = slice(int(starts[i]), int(ends[i]), 1 if steps is None else int(steps[i]))

@@ -6,19 +6,14 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from memest.errors import ShapeError
 from memest.graph import batch, control, gaps
-from memest.graph.facts import NOTHING, Contradiction, Fact, Facts
+from memest.graph.facts import NOTHING, Contradiction, Fact, Facts, NodeError
 from memest.graph.inference import Undetermined, infer
 from memest.graph.program import Block, Program, Step
 from memest.graph.types import Node, Tensor
 
 # Gets a node's inputs and may settle it in place of its rule: the node to record and its outputs.
 Guide = Callable[["Step", Facts, "Trace"], tuple[Node, Facts] | None]
-
-
-class NodeError(ShapeError):
-    """A node can't take its inputs. The message gives the cause; the model adds the cure."""
 
 
 @dataclass(slots=True)
@@ -39,13 +34,14 @@ class Trace:
 
     def maker(self, tensor: str) -> Node | None:
         node = next((node for node in reversed(self.nodes) if tensor in node.outputs), None)
-        return node or (self.outer and self.outer.maker(tensor))
+        return node or (self.outer.maker(tensor) if self.outer else None)
 
 
 @dataclass
 class Walk:
     program: Program
-    dims: Mapping[str, int]  # --dim, and the symbols that the inputs bind
+    symbols: Mapping[str, int]  # the named sizes of the inputs
+    dims: Mapping[str, int]  # the rest of --dim
     shapes: Mapping[str, tuple[int, ...]]
     batch: int  # the one it runs at
     stated_batch: int | None  # a --shape that starts with this size follows the batch; None for any size
@@ -57,7 +53,8 @@ class Walk:
     bounded: dict[str, None] = field(default_factory=dict)  # the --dim names of sizes taken at their upper bound
     unknown: dict[str, None] = field(default_factory=dict)  # operators
     used: set[str] = field(default_factory=set)  # names in --dim and --shape that meant something
-    unrolled: int = 0
+    unrolled: int = 0  # nodes walked inside loops
+    idle_bytes: int = 0  # stored in branches that are not taken
 
     def run(self, inputs: Mapping[str, Fact]) -> Trace:
         main = self.program.main
@@ -98,7 +95,7 @@ class Walk:
             return step.node, gaps.fill(self, trace, step.node, inputs, gap.dtypes)
         if self.follows_batch:
             outputs = batch.follow(step.operator, inputs, outputs, self.batch)
-        if outputs[0].bound_axis is not None or (self.dims and outputs[0].size == 1):
+        if outputs[0].bound_axis is not None or (self.dims and outputs[0].size == 1 and outputs[0].data is None):
             outputs = gaps.apply_dims(self, node, outputs)
         return node, outputs
 
@@ -117,4 +114,4 @@ class Walk:
         self.assumptions |= other.assumptions
         self.bounded |= other.bounded
         self.unknown |= other.unknown
-        self.unrolled = other.unrolled
+        self.unrolled, self.idle_bytes = other.unrolled, other.idle_bytes
