@@ -13,7 +13,7 @@ from memest.graph import Model
 from memest.graph.types import Graph, byte_size
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
-from memest.margin import default_margin
+from memest.margin import fixed_margins, on_the_safe_side
 from memest.options import Options
 from memest.result import KINDS, Estimate, Peak, Step, TensorInfo, Totals, Verdict
 from memest.runtimes.precision import model_dtypes, precision_of
@@ -73,16 +73,32 @@ class Job:
         return self.simulation.context if self.options.context is None else self.options.context
 
     @property
+    def card_total(self) -> int:
+        """Given only --memory on a machine without a GPU, that is all there is to go by."""
+        known = self.options.gpu is not None or self.gpu.index is not None
+        return max(self.gpu.total, self.memory) if known else self.memory
+
+    @property
+    def least_margin(self) -> float:
+        given = self.options.margin
+        return round(sum(fixed_margins(self.options, self.gpu).values()), 2) if given is None else given
+
+    @cached_property
     def margin(self) -> float:
+        """Wider by what the step takes if every guess is wrong, in whole percent."""
         if self.options.margin is not None:
             return self.options.margin
-        return default_margin(self.options, self.simulation, self.gpu)[0]
+        worst = self.under(on_the_safe_side(self.options, self.simulation.guesses)).demand.lean
+        return round(self.least_margin + max(0, 1 - self.demand.lean / max(worst, 1)), 2)
 
     @property
     def cap(self) -> int:
+        return self.cap_with(self.margin)
+
+    def cap_with(self, margin: float) -> int:
         """What the allocator may reserve once the context and the margin are set aside."""
         room = self.memory - self.context
-        return room - int(max(room, 0) * self.margin)
+        return room - int(max(room, 0) * margin)
 
     def usage(self, cap: int | None = None) -> Usage:
         if cap not in self._usages:
@@ -104,7 +120,7 @@ class Job:
         if usage.skipped:
             assumptions.append(f"For lack of memory, {len(usage.skipped)} convolution calls take a leaner plan.")
         if judged and options.margin is None:
-            assumptions.append(default_margin(options, simulation, self.gpu)[1])
+            assumptions.append(self._margin_explained())
         optimizer = options.optimizer if options.mode == "train" else "none"
         precision = options.precision or precision_of(graph)
         return Estimate(
@@ -139,6 +155,14 @@ class Job:
         # Where the tensors would fit but their blocks don't, it is short by what the refused request lacked.
         headroom = self.cap - usage.allocated if fits else min(self.cap - max(self.demand.lean, usage.wanted), -1)
         return Verdict(fits, self.memory, self.context, self.margin, headroom, tight)
+
+    def _margin_explained(self) -> str:
+        parts = fixed_margins(self.options, self.gpu)
+        if self.margin > self.least_margin:
+            parts[f"what the export hides ({', '.join(sorted(self.simulation.guesses))})"] = (
+                self.margin - self.least_margin
+            )
+        return f"The margin is {', '.join(f'{share:.0%} for {why}' for why, share in parts.items())}; --margin sets it."
 
     def _per_sample(self) -> tuple[int, list[str]]:
         """From the bytes asked for, because the allocator's rounding would drown the difference."""

@@ -1,19 +1,31 @@
-"""The share of memory that is held back: small where memest knows the step, wider for each thing it guessed."""
+"""The share of memory that is held back: small where memest knows the step, wider for each thing it had to guess."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from memest.hardware.gpu import Gpu
 from memest.options import Options
-from memest.runtimes.timeline import Simulation
 
-# Fragmentation is chaotic: one workspace of another size moves every later block.
-_BASE = 0.04
-_FOR_GUESS = {"dropout": 0.04}
+# The side of each guess that takes more memory.
+_SAFE_SIDES: dict[str, dict[str, bool]] = {
+    "dropout": {"dropout": True},
+    "inplace": {"inplace": False},
+    "tied embeddings": {"tied_embeddings": False},
+    "skip connections": {"hold_skips": True},
+}
 
 
-def default_margin(options: Options, simulation: Simulation, gpu: Gpu) -> tuple[float, str]:
-    """The margin, and the sentence that accounts for it."""
-    parts = {"fragmentation": _BASE}
-    parts |= {f"unknown {guess}": share for guess, share in _FOR_GUESS.items() if guess in simulation.guesses}
-    account = ", ".join(f"{share:.0%} for {reason}" for reason, share in parts.items())
-    return round(sum(parts.values()), 2), f"The margin is {account}; --margin sets it."
+def fixed_margins(options: Options, gpu: Gpu) -> dict[str, float]:
+    """By reason. Fragmentation is chaotic: one workspace of another size moves every later block."""
+    margins = {"fragmentation": 0.04}
+    if options.mode == "infer" and options.runtime == "torch":
+        margins["tensors that Python variables hold"] = 0.06
+    if not gpu.is_measured:
+        margins["a card that wasn't measured"] = 0.01
+    return margins
+
+
+def on_the_safe_side(options: Options, guesses: frozenset[str]) -> Options:
+    settings = {name: value for guess in guesses for name, value in _SAFE_SIDES.get(guess, {}).items()}
+    return replace(options, **settings)  # type: ignore[arg-type]

@@ -22,3 +22,8 @@ class Gpu:
     index: int | None = None  # as CUDA counts; None for a catalogue card
     uuid: str | None = None
     users: tuple[GpuUser, ...] = ()
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether memest's workspaces and context were measured on this kind of card."""
+        return "H100" in self.name

@@ -1,18 +1,17 @@
-"""Puts back what exports lose: BatchNorm folded into its convolution, Dropout, and inplace=True."""
+"""Puts back what exports lose: BatchNorm folded into its convolution, and inplace=True."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import replace
 
-from memest.layers.draft import Draft, other_input
+from memest.layers.draft import Draft
 from memest.layers.types import Layer
 
 _NORMS = ("BatchNorm", "LayerNorm", "GroupNorm", "RMSNorm", "InstanceNormalization", "LRN")
 _BATCH_NORM_NAME = re.compile(r"batch_?norm|(^|[^a-z])bn([^a-z]|$)", re.IGNORECASE)
 # What convolutional networks customarily build with inplace=True.
 _USUALLY_IN_PLACE = ("Relu", "Clip", "Silu", "HardSwish", "LeakyRelu")
-_USUAL_DROPOUT = 0.1
 
 
 def unfold_batch_norm(draft: Draft, folded: bool | None) -> None:
@@ -72,48 +71,6 @@ def _unfold(draft: Draft, layer: Layer) -> None:
     norm = Layer(f"{layer.name}_bn", "BatchNorm", (between, *weights), layer.outputs, {"folded": True})
     norm.scope = norm_scope if layer.scope else ()
     draft.replace(layer, first, norm)
-
-
-def restore_dropout(draft: Draft, dropout: bool | None) -> None:
-    """Places Dropout where transformers and classifiers customarily have it, unless the file shows its own."""
-    kept = any(draft.each("Dropout", "RandomUniformLike", "Bernoulli"))
-    kept |= any(layer.attributes.get("dropout") for layer in draft.each("Attention", "LSTM", "GRU", "RNN"))
-    if dropout is False or kept or not (sites := _dropout_sites(draft)):
-        return
-    # Models of text or sound with LayerNorm train with dropout; those of images or with RMSNorm mostly don't.
-    takes_images = any(len(draft.shape(name)) > 3 for name in draft.network.graph.inputs)
-    likely = any(draft.each("LayerNorm")) and not takes_images
-    if dropout is None:
-        draft.network.guesses.add("dropout")
-        guess = f"assumed after {len(sites)} layers; --no-dropout removes" if likely else "left out; --dropout adds"
-        draft.network.assumptions.append(
-            f"The file has no Dropout, which exports in eval mode lose. It is {guess} it, "
-            "and an export in training mode settles it."
-        )
-    if not (dropout or likely):
-        return
-    for layer in draft.each("Attention"):
-        layer.attributes = {**layer.attributes, "dropout": _USUAL_DROPOUT}
-    for layer in sites:
-        kept_values = draft.add_tensor(layer.outputs[0], "before_dropout")
-        drop = Layer(f"{layer.name}_dropout", "Dropout", (kept_values,), layer.outputs, {"ratio": _USUAL_DROPOUT})
-        drop.scope = (*layer.scope[:-1], f"{layer.module}_dropout") if layer.scope else ()
-        draft.replace(layer, replace(layer, outputs=(kept_values,)), drop)
-
-
-def _dropout_sites(draft: Draft) -> list[Layer]:
-    """Projections into a residual sum, hand-written attention weights, and hidden layers of a classifier."""
-    sites = [layer for layer in draft.each("Softmax") if draft.next(layer, "MatMul")]
-    for linear in draft.each("Linear"):
-        last = linear
-        while view := draft.next(last, "Reshape", "Transpose"):
-            last = view
-        total, activation = draft.next(last, "Add"), draft.next(linear, "Relu", "Tanh", "HardSwish")
-        if total and draft.tensors[other_input(total, last)].depends_on_input:
-            sites.append(last)
-        elif activation and len(draft.shape(linear.outputs[0])) == 2 and draft.next(activation, "Linear"):
-            sites.append(activation)
-    return sites
 
 
 def mark_in_place(draft: Draft, inplace: bool | None) -> None:

@@ -76,12 +76,12 @@ def _fuse_by_variance(draft: Draft, mean: Layer) -> None:
 
 
 def _fuse_group_norm(draft: Draft, norm: Layer) -> None:
-    """An instance norm between a reshape to [batch, groups, -1] and one back."""
+    """An instance norm between a reshape to [batch, groups, -1] and one back; either may be optimised away."""
     grouped, restored = draft.maker(norm.inputs[0], "Reshape"), draft.next(norm, "Reshape")
-    if not grouped or not restored or draft.roles.get(norm.inputs[1]) == "parameter":
+    x, last = grouped.inputs[0] if grouped and restored else norm.inputs[0], restored if grouped and restored else norm
+    if len(draft.shape(norm.inputs[0])) != 3 or draft.shape(x) != draft.shape(last.outputs[0]):
         return
-    x = grouped.inputs[0]
-    if draft.shape(x) == draft.shape(restored.outputs[0]) and len(draft.shape(norm.inputs[0])) == 3:
-        last, weights = _affine(draft, restored, draft.shape(x)[1], "Mul", "Add")
+    scaled, weights = _affine(draft, last, draft.shape(x)[1], "Mul", "Add")
+    if weights or last is restored:
         groups = draft.shape(norm.inputs[0])[1]
-        draft.fuse(last, "GroupNorm", (x, *weights), groups=groups, epsilon=norm.attributes.get("epsilon", 1e-5))
+        draft.fuse(scaled, "GroupNorm", (x, *weights), groups=groups, epsilon=norm.attributes.get("epsilon", 1e-5))

@@ -14,7 +14,10 @@ A layer is an ONNX node with the same meaning, or one of these, which the export
                                           ONNX's attributes and `dropout`; y is [steps, batch, directions * hidden]
                                           or, if its rank is 4, as in ONNX
     Gelu, Silu, Mish, HardSwish, Rsqrt    (x)
+    Contiguous     (x)
     Roll           (x)                    `shift`, `axis`
+
+`any_strides` marks a layer that is part of a fused kernel, and so never copies its input.
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ _CONTROL_FLOW = ("Loop", "Scan", "If")
 def assumptions_of(device: Device) -> list[str]:
     options, gpu = device.options, device.gpu
     assumptions = sorted(device.notes)
-    unmeasured = [] if "H100" in gpu.name else [f"the {gpu.name}"]
+    unmeasured = [] if gpu.is_measured else [f"the {gpu.name}"]
     if options.torch_version != _MEASURED_TORCH:
         unmeasured.append("torch {}.{}".format(*options.torch_version))
     measured = "Workspaces and the CUDA context were measured on an H100 with torch 2.11 and default settings"

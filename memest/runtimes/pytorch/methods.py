@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TypeVar
 
 from memest.graph.types import Shape, is_float
-from memest.runtimes.pytorch.autograd import Gradients, Wanted, record
+from memest.runtimes.pytorch.autograd import Backward, Gradients, Wanted, record
 from memest.runtimes.pytorch.device import Tensor
 from memest.runtimes.pytorch.layout import (
     dense,
@@ -29,6 +29,18 @@ def pass_through(wanted: Wanted, grad: Tensor) -> Gradients:
 def pointwise(first: Tensor, *others: Tensor) -> Tensor:
     """An untracked elementwise result of the first operand's shape and dtype."""
     return first.new(elementwise(first.shape, first.dtype, first.layout, *(x.layout for x in others)))
+
+
+def in_place(x: Tensor, others: tuple[Tensor, ...], backward: Backward, saved: Tensor | None = None) -> Tensor:
+    """Overwriting a view rewrites its base's history: backward then goes through as_strided and CopySlices."""
+
+    def through_base(wanted: Wanted, grad: Tensor) -> Gradients:
+        copies = [pointwise(grad) for _ in range(2)]  # the base's gradient, and a clone of the view's part of it
+        return [copies[0], *backward(wanted, copies[1])[1:]]
+
+    result = Tensor(x.storage, x.layout, x.is_view)
+    record(result, (x, *others), through_base if x.is_view else backward, saved=(saved,))
+    return record(result.view(x.layout), (result,)) if x.is_view else result
 
 
 def contiguous(x: Tensor, channels_last: bool = False) -> Tensor:

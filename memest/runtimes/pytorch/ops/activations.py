@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from memest.runtimes.pytorch.autograd import Backward, Gradients, Wanted, record
 from memest.runtimes.pytorch.device import Tensor
 from memest.runtimes.pytorch.layout import dense, like
 from memest.runtimes.pytorch.methods import (
     cast,
+    in_place,
     packed,
     pointwise,
     to_full_precision,
@@ -28,7 +27,7 @@ def formula(temporaries: int) -> Backward:
     return backward
 
 
-def _unary(call: Call, x: Tensor) -> tuple[Tensor, Callable[..., Gradients]]:
+def _unary(call: Call, x: Tensor) -> tuple[Tensor, Backward]:
     op = call.layer.op
     return to_full_precision(x) if op in _FULL_PRECISION else x, formula(_BACKWARD_TEMPORARIES.get(op, 0))
 
@@ -36,7 +35,9 @@ def _unary(call: Call, x: Tensor) -> tuple[Tensor, Callable[..., Gradients]]:
 @rule("Relu", "Sigmoid", "Tanh", "Exp", "Sqrt", "Rsqrt", "Reciprocal", "Tan")
 def saves_output(call: Call, x: Tensor) -> Tensor:
     x, backward = _unary(call, x)
-    y = Tensor(x.storage, x.layout) if call.layer.inplace else pointwise(x)
+    if call.layer.inplace:
+        return in_place(x, (), backward, saved=x)
+    y = pointwise(x)
     return record(y, (x,), backward, saved=(y,))
 
 
@@ -47,7 +48,7 @@ def saves_input(call: Call, x: Tensor) -> Tensor:
     if not call.layer.inplace:
         return record(pointwise(x), (x,), backward, saved=(x,))
     # In place, autograd first clones the input that it needs.
-    return record(Tensor(x.storage, x.layout), (x,), backward, saved=(x.edge and pointwise(x),))
+    return in_place(x, (), backward, saved=x.edge and pointwise(x))
 
 
 @rule("LeakyRelu", "Elu", "Selu", "Celu", "ThresholdedRelu")

@@ -8,7 +8,7 @@ from memest.graph.types import Shape, is_float
 from memest.runtimes.pytorch.autograd import Gradients, Wanted, record
 from memest.runtimes.pytorch.device import Tensor
 from memest.runtimes.pytorch.layout import dense, elementwise
-from memest.runtimes.pytorch.methods import cast, pass_through, pointwise, promoted, to_full_precision
+from memest.runtimes.pytorch.methods import cast, in_place, pass_through, pointwise, promoted, to_full_precision
 from memest.runtimes.pytorch.ops.activations import formula
 from memest.runtimes.pytorch.ops.registry import Call, rule
 
@@ -20,8 +20,9 @@ def _result(shape: Shape, dtype: str, *operands: Tensor) -> Tensor:
 @rule("Add", "Sum", "Mean")
 def add(call: Call, first: Tensor, *others: Tensor) -> Tensor:
     def add_two(a: Tensor, b: Tensor) -> Tensor:
-        total = Tensor(a.storage, a.layout) if call.layer.inplace else _result(call.shape, call.dtype, a, b)
-        return record(total, (a, b), pass_through)
+        if call.layer.inplace:
+            return in_place(a, (b,), pass_through)
+        return record(_result(call.shape, call.dtype, a, b), (a, b), pass_through)
 
     return reduce(add_two, others, first)
 

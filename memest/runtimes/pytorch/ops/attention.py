@@ -55,6 +55,7 @@ def attention(
         mask_needs_gradient=bool(mask and mask.edge),
     )
     fusable = not eager and all(len(x.shape) == 4 and x.layout.strides[-1] == 1 for x in (q, k, v))
+    fusable &= mask is None or mask.layout.strides[-1:] == (1,) or problem.keys == 1
     backend = attention_backend(problem, device.gpu.capability, device.options.torch_version) if fusable else "math"
     if backend == "math":
         return _math(call, problem, q, k, v, mask)

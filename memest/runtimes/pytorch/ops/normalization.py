@@ -15,7 +15,15 @@ from memest.runtimes.pytorch.autograd import Backward, Gradients, Wanted, record
 from memest.runtimes.pytorch.device import Tensor
 from memest.runtimes.pytorch.layout import Layout, dense, formatted, is_channels_last, is_contiguous, like
 from memest.runtimes.pytorch.libraries import use_cudnn
-from memest.runtimes.pytorch.methods import cast, contiguous, packed, pass_through, pointwise, to_full_precision
+from memest.runtimes.pytorch.methods import (
+    cast,
+    contiguous,
+    packed,
+    pass_through,
+    pointwise,
+    reshape,
+    to_full_precision,
+)
 from memest.runtimes.pytorch.ops.activations import formula
 from memest.runtimes.pytorch.ops.arithmetic import multiply, power
 from memest.runtimes.pytorch.ops.reductions import summed
@@ -71,7 +79,8 @@ def _normalised(x: Tensor, affine: tuple[Tensor | None, ...], rows: int, statist
 @rule("InstanceNormalization")
 def instance_norm(call: Call, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Batch norm on a contiguous view that has a channel for every sample and channel."""
-    return _normalised(contiguous(x), (weight, bias), prod(x.shape[:2]))
+    use_cudnn(call.device)
+    return reshape(_normalised(contiguous(x), (weight, bias), prod(x.shape[:2])), x.shape)
 
 
 @rule("LayerNorm")

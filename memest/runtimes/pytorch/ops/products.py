@@ -45,7 +45,16 @@ def _rows(x: Tensor) -> Tensor:
 
 
 @rule("Linear")
-def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, transposed: bool = False) -> Tensor:
+def linear(
+    call: Call,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    transposed: bool = False,
+    any_strides: bool = False,
+) -> Tensor:
+    x = x.view(dense(x.shape, x.dtype)) if any_strides else x
     bias, weight, x = to_low_precision(bias), to_low_precision(weight), to_low_precision(x)
     weight = weight if transposed else swap_last_two(weight)
     shape = (prod(x.shape[:-1]), weight.shape[1])

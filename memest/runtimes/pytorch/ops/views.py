@@ -25,8 +25,13 @@ def identity(call: Call, x: Tensor) -> Tensor:
 
 
 @rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-def reshape(call: Call, x: Tensor) -> Tensor:
-    return methods.reshape(x, call.shape)
+def reshape(call: Call, x: Tensor, *, any_strides: bool = False) -> Tensor:
+    return methods.reshape(x.view(dense(x.shape, x.dtype)) if any_strides else x, call.shape)
+
+
+@rule("Contiguous")
+def contiguous(call: Call, x: Tensor) -> Tensor:
+    return methods.contiguous(x)
 
 
 @rule("Transpose")

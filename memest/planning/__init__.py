@@ -1,0 +1,1 @@
+"""The largest batch or size that fits, and what to change."""

@@ -1,0 +1,112 @@
+"""Changes that save memory, each estimated afresh and ranked by the batch that it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from shlex import quote
+from typing import Any, NamedTuple
+
+from memest.errors import MemestError
+from memest.estimator import Job
+from memest.options import Options
+from memest.planning.blocks import early_modules, repeated_blocks
+from memest.planning.search import largest_batch
+from memest.result import Advice
+from memest.runtimes.precision import precision_of
+
+_WORTH_SAYING = 0.99  # a change must save a hundredth of the peak, or raise the batch
+
+
+class _Change(NamedTuple):
+    words: str
+    flags: str
+    options: Options
+    cost: str
+
+
+def advice_for(job: Job, target_batch: int | None) -> tuple[Advice, ...]:
+    peak, batch = job.usage().allocated, largest_batch(job).count
+    helpful = []
+    for change in _changes(job):
+        changed = job.under(change.options)
+        try:
+            advice = Advice(
+                change.words, change.flags, changed.usage().allocated, largest_batch(changed).count, change.cost
+            )
+        except MemestError:  # the model doesn't allow it
+            continue
+        if advice.batch > batch or (advice.batch == batch and advice.allocated < _WORTH_SAYING * peak):
+            helpful.append(advice)
+    helpful.sort(key=lambda advice: (-advice.batch, advice.allocated))
+    return (*helpful, *_accumulation(job, target_batch or job.graph.batch, batch))
+
+
+def _changes(job: Job) -> Iterator[_Change]:
+    options = job.options
+
+    def change(words: str, cost: str, **setting: Any) -> _Change:
+        ((name, value),) = setting.items()
+        values = value if isinstance(value, tuple) else (value,)
+        flags = " ".join(f"--{name} {quote(each)}" for each in values)
+        return _Change(words, flags, replace(options, **setting), cost)
+
+    training, rows = options.mode == "train", job.simulation.layers
+    if options.runtime != "onnxruntime" and (options.precision or precision_of(job.graph)) == "fp32":
+        half = "bf16" if job.gpu.capability >= (8, 0) else "fp16"
+        words, precision = ("Mixed precision", f"amp-{half}") if training else ("Half precision", half)
+        yield change(words, "less precise arithmetic", precision=precision)
+    if training and not options.freeze and (early := early_modules(rows)):
+        yield change("Freeze the first half", "those layers don't learn", freeze=tuple(early))
+    if training and options.optimizer in ("adamw", "adam", "sgd-momentum"):
+        leaner = "sgd" if options.optimizer == "sgd-momentum" else "sgd-momentum"
+        yield change("A leaner optimizer", "needs retuning", optimizer=leaner)
+    if options.runtime == "torch":
+        if training and not options.checkpoint:
+            tries = [
+                change("Checkpoint the blocks", "a second forward pass", checkpoint=(b,)) for b in repeated_blocks(rows)
+            ]
+            yield from sorted(tries, key=lambda each: job.under(each.options).demand.full)[:1]
+        if options.attention != "fused" and (
+            options.attention == "eager" or any(row.type == "Softmax" for row in rows)
+        ):
+            yield change("Fused attention", "use scaled_dot_product_attention", attention="fused")
+        if options.allocator == "default":
+            cost = "set PYTORCH_ALLOC_CONF=expandable_segments:True"
+            yield change("Expandable segments", cost, allocator="expandable-segments")
+    if options.runtime == "onnxruntime" and options.arena != "same-as-requested":
+        yield change("An arena that grows exactly", "set arena_extend_strategy", arena="same-as-requested")
+    yield from _smaller_input(job)
+
+
+def _smaller_input(job: Job) -> Iterator[_Change]:
+    """The first round size that the network accepts, from three quarters of the present one down."""
+    try:
+        size = job.model.size(job.options)
+    except MemestError:
+        return
+    for smaller in dict.fromkeys((size * 3 // 4 // 32 * 32, size * 3 // 4, size // 2)):
+        try:
+            graph = job.under(options := job.model.with_size(job.options, max(smaller, 1))).graph
+        except MemestError:
+            continue
+        if smaller:
+            shapes = {name: "x".join(map(str, graph.tensors[name].shape)) for name in graph.inputs}
+            named = (shape if len(shapes) == 1 else f"{name}:{shape}" for name, shape in shapes.items() if shape)
+            yield _Change(
+                f"A smaller input, {smaller}", " ".join(f"--input {quote(n)}" for n in named), options, "less detail"
+            )
+            return
+
+
+def _accumulation(job: Job, wanted: int, fitting: int) -> Iterator[Advice]:
+    """Even passes that add up to the wanted batch. Gradients then stay through every forward pass."""
+    if job.options.mode != "train" or not 0 < fitting < wanted:
+        return
+    accumulating = job.under(replace(job.options, accumulate=True))
+    if most := largest_batch(accumulating, wanted).count:
+        passes = -(-wanted // most)
+        each = -(-wanted // passes)
+        words = f"Accumulate {passes} passes of {each} for a batch of {passes * each}"
+        allocated = accumulating.at_batch(each).usage().allocated
+        yield Advice(words, f"--accumulate --batch {each}", allocated, each, "BatchNorm sees one pass at a time")

@@ -1,0 +1,55 @@
+"""Frameworks that take a pool up front size it as a fraction of the card's total memory, not of what is free."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+
+from memest.estimator import Job
+from memest.result import Preallocation
+from memest.units import format_size
+
+
+def pool_size(job: Job, fraction: float) -> int:
+    return int(fraction * job.card_total)
+
+
+def preallocation_for(job: Job, asked: float | None) -> Preallocation:
+    """`job` is the step that the pool must hold. Fractions come in hundredths."""
+
+    def holds_step(fraction: float) -> bool:
+        pool = pool_size(job, fraction)
+        return job.runs_within(pool - int(pool * job.least_margin))
+
+    highest = max(0, (job.memory - job.context) * 100 // job.card_total) / 100
+    # No pool under what is asked for at once can do, and most that are a little larger will.
+    least = min(job.demand.lean * 100 // job.card_total + 1, 101)
+    above = 0 if holds_step(least / 100) else bisect_left(range(least, 101), True, key=lambda n: holds_step(n / 100))
+    lowest = (least + above) / 100
+    if asked is None:
+        return Preallocation(job.card_total, lowest, highest, _settings(job, highest) if lowest <= highest else {})
+    pool, left = pool_size(job, asked), job.memory - pool_size(job, asked)
+    takes = f"{asked:g} of the card's total {format_size(job.card_total)} is {format_size(pool)}"
+    works = left >= job.context and holds_step(asked)
+    if left < 0:
+        reason = f"{takes}, but only {format_size(job.memory)} is free."
+    elif left < job.context:
+        reason = (
+            f"{takes}. That leaves {format_size(left)} of what is free, and the CUDA context with cuDNN and cuBLAS "
+            f"needs {format_size(job.context)} outside the pool."
+        )
+    elif not works:
+        reason = f"{takes}, too little for the step, whose tensors alone take {format_size(job.demand.lean)}."
+    else:
+        reason = f"{takes}, which holds the step and leaves {format_size(left)} for the CUDA context and libraries."
+    settings = _settings(job, asked if works else highest) if works or lowest <= highest else {}
+    return Preallocation(job.card_total, lowest, highest, settings, asked, works, reason)
+
+
+def _settings(job: Job, fraction: float) -> dict[str, str]:
+    return {
+        "PyTorch": f"torch.cuda.set_per_process_memory_fraction({fraction:g})",
+        "ONNX Runtime": f'("CUDAExecutionProvider", {{"gpu_mem_limit": {pool_size(job, fraction)}}})',
+        "TensorFlow": f"tf.compat.v1.GPUOptions(per_process_gpu_memory_fraction={fraction:g})",
+        "JAX": f"XLA_PYTHON_CLIENT_MEM_FRACTION={fraction:g}",
+        "Theano": f"THEANO_FLAGS=gpuarray.preallocate={fraction:g}",
+    }
