@@ -100,7 +100,7 @@ def _mend(words: Sequence[str]) -> list[str]:
     mended: list[str] = []
     for word in words:
         last = mended[-1] if mended else ""
-        if re.fullmatch(r"--[\w-]+", last) and re.match(r"-\.?\d", word):
+        if re.fullmatch(r"--?[a-z][\w-]*", last) and re.match(r"-\.?\d", word):
             mended[-1] += f"={word}"
         elif _continues(last, word):
             mended[-1] += f" {word}"

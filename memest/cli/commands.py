@@ -75,7 +75,8 @@ def _fit(arguments: Namespace) -> int:
 
 def _verify(arguments: Namespace) -> int:
     report = _Report(arguments)
-    keywords = _settings(arguments) | {"tolerance": parse_share(arguments.tolerance, "--tolerance")}
+    keywords = _settings(arguments)
+    keywords["tolerance"] = parse_share(arguments.tolerance, "--tolerance")
     result = memest.verify(arguments.model, arguments.input, module=arguments.module, progress=tell, **keywords)
     report.show(result)
     return int(not result.passed)

@@ -35,10 +35,11 @@ def _inert(cell: str | int | None) -> str | int | None:
 
 
 def _layers(view: View) -> Iterator[Row]:
-    yield ("name", "type", "output", *COLUMNS, "peak")
+    yield ("name", "type", "output", *COLUMNS, "peak", "module")
     for index, row in enumerate(view.rows):
         shapes = " ".join(shape_text(output.shape) for output in row.outputs)
-        yield (row.name, row.type, shapes, *(getattr(row, column) for column in COLUMNS), int(index == view.peak_row))
+        sizes = (getattr(row, column) for column in COLUMNS)
+        yield (row.name, row.type, shapes, *sizes, int(index == view.peak_row), row.module)
 
 
 def _pick(fit: Fit) -> Iterator[Row]:

@@ -103,7 +103,7 @@ def _breakdown(result: Estimate) -> str:
         f'<td class="r">{format_size(size)}</td><td class="r note">{escape(share_text(size, whole))}</td></tr>'
         for kind, size in alive
     )
-    notes = [f"The peak comes {sections.place_text(result.peak)}."]
+    notes = [f"The peak comes {sections.place_text(result, result.peak)}."]
     notes += [sections.budget_text(result.verdict)] if result.verdict else []
     below = f'<p class="note">{escape(" ".join(notes))}</p>'
     return f'<section><h2>Alive at the peak</h2><table class="bars">{bars}</table>{below}</section>'

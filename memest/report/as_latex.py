@@ -9,7 +9,7 @@ from memest.report.outline import outline
 from memest.report.view import View
 
 _ROWS_ON_A_PAGE = 40
-_LONGEST_NAME = 32
+_LONGEST_NAME = 24
 _WIDE_COLUMN = 45  # characters past which a column of prose wraps
 _ESCAPES = str.maketrans(
     {char: f"\\{char}" for char in "&%$#_{}"}

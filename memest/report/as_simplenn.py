@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from memest.report import sections
 from memest.report.as_table import write_sections
 from memest.report.outline import findings, memory
-from memest.report.text import elide, printable, short_name
+from memest.report.text import display_name, elide, printable, short_name
 from memest.report.view import View
 from memest.result import LayerMemory
 from memest.units import format_size
@@ -27,9 +27,11 @@ Column = dict[str, str]  # row label -> cell
 
 def write(view: View) -> str:
     result, totals = view.result, view.result.totals
-    name = ",".join(tensor.name for tensor in result.inputs)
-    first = LayerMemory(name, "input", result.inputs, activation=totals.inputs)
-    columns = [_column(number, layer) for number, layer in enumerate([first, *view.rows])]
+    first = LayerMemory(
+        ",".join(tensor.name for tensor in result.inputs), "input", result.inputs, activation=totals.inputs
+    )
+    name = display_name if all(len(row.name) <= _LONGEST_NAME for row in view.rows) else short_name
+    columns = [_column(number, name(layer), layer) for number, layer in enumerate([first, *view.rows])]
     blocks = [_block(page) for page in _pages(columns, view.width)]
     batch = f" (for batch size {result.batch})" if result.batch else ""
     sums = {
@@ -42,11 +44,11 @@ def write(view: View) -> str:
     return "\n\n".join([*blocks, write_sections(filter(None, rest), view.width)])
 
 
-def _column(number: int, layer: LayerMemory) -> Column:
+def _column(number: int, name: str, layer: LayerMemory) -> Column:
     column = {
         "layer": str(number),
         "type": elide(printable(layer.type), _LONGEST_NAME),
-        "name": elide(printable(short_name(layer)), _LONGEST_NAME, keep_end=True),
+        "name": elide(printable(name), _LONGEST_NAME, keep_end=True),
     }
     sizes = (layer.activation, layer.weights, layer.saved, layer.gradient, layer.workspace)
     column |= zip(_GROUPS[-1], map(_size, sizes))

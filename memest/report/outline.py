@@ -6,9 +6,9 @@ import math
 
 from memest.report import sections
 from memest.report.document import Section, Table
-from memest.report.text import counted
+from memest.report.text import counted, display_name, short_name
 from memest.report.view import PEAKS, View
-from memest.result import Estimate, Fit, Preallocation, Verification
+from memest.result import Estimate, Fit, LayerMemory, Preallocation, Verification
 from memest.units import MIB, format_size
 
 _LAYER_CHECKS = 15  # shown unless --top says otherwise
@@ -122,9 +122,9 @@ def _comparison(check: Verification) -> Section:
         estimated, measured = getattr(check.peak, name), getattr(check.measured, name)
         found = (format_size(measured), _percent(check.errors.get(name))) if measured else ("not read", "")
         rows.append((name, format_size(estimated), *found))
-    places = f"The estimate peaks {sections.place_text(check.peak)}"
+    places = f"The estimate peaks {sections.place_text(check, check.peak)}"
     if check.measured.phase:
-        places += f"; the real pass {sections.place_text(check.measured)}"
+        places += f"; the real pass {sections.place_text(check, check.measured)}"
     table = Table(("peak", "estimated", "measured", "error"), rows, "lrrr")
     return Section(f"Measured on {check.measured_on}", table=table, notes=[f"{places}.", _SOURCES[check.source]])
 
@@ -133,12 +133,14 @@ def _layer_checks(check: Verification, count: int) -> Section:
     if not (shown := check.layer_checks[:count]):
         return Section()
     mib = sections.mib_writer(max(max(row.estimated, row.measured) for row in shown))
+    layers = {layer.name: layer for layer in check.layers}
+    named = [layers.get(row.name) or LayerMemory(row.name, "", ()) for row in shown]
     rows = [
-        (row.name, row.phase, mib(row.estimated), mib(row.measured), _signed(row.estimated - row.measured))
-        for row in shown
+        (display_name(layer), row.phase, mib(row.estimated), mib(row.measured), _signed(row.estimated - row.measured))
+        for layer, row in zip(named, shown)
     ]
     headers = ("layer", "phase", "estimated", "measured", "difference")
-    table = Table(headers, rows, "llrrr", short_names=[row.name for row in shown])
+    table = Table(headers, rows, "llrrr", short_names=[short_name(layer) for layer in named])
     rest = len(check.layer_checks) - len(shown)
     notes = [f"--top shows more of the other {counted(rest, 'row')}."] if rest else []
     return Section("Allocated while each layer runs, in MiB, largest differences first", table=table, notes=notes)

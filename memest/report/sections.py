@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from memest.report.document import Section, Table
-from memest.report.text import counted, output_text, shape_text, share_text, short_name
+from memest.report.text import counted, display_name, output_text, shape_text, share_text, short_name
 from memest.report.view import COLUMNS, View
 from memest.result import Estimate, Peak, Verdict
 from memest.units import MIB, format_size
@@ -32,9 +32,12 @@ def inputs_text(result: Estimate) -> str:
     return (", ".join(shown) or "none") + (f", and {more} more" if more else "")
 
 
-def place_text(peak: Peak) -> str:
+def place_text(result: Estimate, peak: Peak) -> str:
     phase = {"setup": "set-up", "loss": "the loss", "optimizer": "the optimizer step"}.get(peak.phase, peak.phase)
-    return f"in {phase}, at {peak.layer}" if peak.layer not in ("", peak.phase) else f"in {phase}"
+    if peak.layer not in ("", peak.phase):
+        names = (display_name(layer) for layer in result.layers if layer.name == peak.layer)
+        return f"in {phase}, at {next(names, peak.layer)}"
+    return "in backward, at the loss" if phase == "backward" else f"in {phase}"
 
 
 def heading(result: Estimate) -> Section:
@@ -63,15 +66,18 @@ def layers(view: View) -> Section:
     totals = [getattr(view.result.totals, column) for column in COLUMNS]
     mib = mib_writer(max(totals))
     rows = [
-        [row.name, row.type, output_text(row.outputs), *(mib(getattr(row, column)) for column in COLUMNS)]
+        [display_name(row), row.type, output_text(row.outputs), *(mib(getattr(row, column)) for column in COLUMNS)]
         for row in view.rows
     ]
     total = ["total", "", "", *map(mib, totals)]
     names = [short_name(row) for row in view.rows]
     headers = ("layer", "type", "output", *COLUMNS)
     table = Table(headers, rows, "lllrrrrr", total=total, marked=view.peak_row, short_names=names)
-    left_out = f" It counts the {counted(view.hidden, 'smaller row')} left out." if view.hidden else ""
-    return Section("Layers, in MiB", table=table, notes=[f"The total of workspace is the largest.{left_out}"])
+    left_out = f" Totals count the {counted(view.hidden, 'smaller row')} left out." if view.hidden else ""
+    notes = [f"The total of workspace is the largest.{left_out}"]
+    if view.peak_row < 0:
+        notes.append(f"No row is marked: the peak comes {place_text(view.result, view.result.peak)}.")
+    return Section("Layers, in MiB", table=table, notes=notes)
 
 
 def figures(result: Estimate) -> list[tuple[str, int, str]]:
@@ -92,7 +98,7 @@ def figures(result: Estimate) -> list[tuple[str, int, str]]:
 
 def peak(result: Estimate) -> Section:
     table = Table((), [(name, format_size(size), meaning) for name, size, meaning in figures(result)], "lrl")
-    return Section(f"Peak, {place_text(result.peak)}", table=table)
+    return Section(f"Peak, {place_text(result, result.peak)}", table=table)
 
 
 def alive(result: Estimate) -> list[tuple[str, int]]:

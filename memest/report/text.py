@@ -20,9 +20,14 @@ def elide(text: str, width: int, *, keep_end: bool = False) -> str:
     return "…" + text[1 - width :] if keep_end else text[: width - 1] + "…"
 
 
+def display_name(layer: LayerMemory) -> str:
+    """The torch.export exporter only numbers its nodes, as in node_linear_210; their modules say more."""
+    return layer.module if layer.module and layer.name.startswith("node_") else layer.name
+
+
 def short_name(layer: LayerMemory) -> str:
     """A name like /features/features.0/Conv only repeats the module's path and the type."""
-    return layer.module if layer.module and layer.name.startswith("/") else layer.name
+    return layer.module if layer.module and layer.name.startswith("/") else display_name(layer)
 
 
 def share_text(part: int, whole: int) -> str:

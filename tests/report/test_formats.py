@@ -82,6 +82,14 @@ def test_scoped_names_give_way_to_module_paths_only_when_they_are_too_long():
     assert "* /model/backbone/trunk/body.0.conv/Conv " in render(result, width=140)
 
 
+def test_numbered_nodes_are_shown_by_module_but_keep_their_names_in_data():
+    layers = tuple(replace(row, name=f"node_op_{index}") for index, row in enumerate(LAYERS))
+    result = replace(ESTIMATE, layers=layers, peak=replace(ESTIMATE.peak, layer="node_op_3"))
+    for format in FORMATS:
+        assert ("node_op_3" in render(result, format)) == (format in ("csv", "json"))
+        assert "body.0.conv" in render(result, format)
+
+
 def test_json_has_the_documented_shape():
     report = json.loads(render(VERIFICATION, "json"))
     assert report["inputs"] == [{"name": "input", "shape": [4, 3, 512, 512], "dtype": "float32"}]
@@ -122,7 +130,8 @@ def test_depth_folds_by_scope_where_there_are_no_modules():
 def test_top_keeps_the_largest_and_says_what_it_left_out():
     rows = csv.DictReader(render(ESTIMATE, "csv", top=2).splitlines())
     assert [(row["name"], row["peak"]) for row in rows] == [("stem.conv", "0"), ("stem.relu", "0")]
-    assert "4 smaller rows left out" in render(ESTIMATE, top=2)
+    table = render(ESTIMATE, top=2)
+    assert "4 smaller rows left out" in table and "the peak comes in backward, at body.0.conv" in table
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from memest.report.markup import escape
 from memest.report.sections import mib_writer
-from memest.report.text import counted, output_text
+from memest.report.text import counted, display_name, output_text
 from memest.report.view import COLUMNS, Branch, View, tree
 
 
@@ -19,7 +19,7 @@ def layer_table(view: View) -> str:
         f'<th class="{"r" if name in COLUMNS else "l"}"><button>{name}</button></th>'
         for name in ("layer", "type", "output", *COLUMNS)
     )
-    body = "\n".join(_row(branch, view.peak_row in branch.members, largest, mib) for branch in branches)
+    body = "\n".join(_row(branch, view, largest, mib) for branch in branches)
     foot = "".join(f'<td class="r">{mib(total)}</td>' for total in totals)
     left_out = f" The totals count the {counted(view.hidden, 'smaller row')} left out." if view.hidden else ""
     return f"""<section id="layers"><header><h2>Layers, in MiB</h2>
@@ -31,14 +31,16 @@ def layer_table(view: View) -> str:
 </section>"""
 
 
-def _row(branch: Branch, peak: bool, largest: Sequence[int], mib: Callable[[int], str]) -> str:
+def _row(branch: Branch, view: View, largest: Sequence[int], mib: Callable[[int], str]) -> str:
     row, is_module = branch.row, len(branch.members) > 1
-    name = f"<button>{escape(row.name)}</button>" if is_module else escape(row.name)
+    name = f"<button>{escape(display_name(row))}</button>" if is_module else escape(display_name(row))
     cells = f'<td class="name">{name}</td><td>{escape(row.type)}</td><td>{output_text(row.outputs)}</td>'
     for column, most in zip(COLUMNS, largest):
         size = getattr(row, column)
         bar = f' style="--bar:{size / most:.0%}"' if size > most / 200 and not is_module else ""
         cells += f'<td class="r" data-bytes="{size}"{bar}>{escape(mib(size))}</td>'
-    classes = " ".join(["module" if is_module else "layer", *(["peak"] if peak else [])])
+    peak = view.peak_row in branch.members
+    starts_open = is_module and (peak or 2 * len(branch.members) > len(view.rows))
+    classes = ("module" if is_module else "layer") + " peak" * peak + " open" * starts_open
     place = f'data-parent="{branch.parent}" data-order="{branch.members[0]}"'
     return f'<tr class="{classes}" {place}{" hidden" if is_module else ""}>{cells}</tr>'

@@ -25,7 +25,7 @@ function runTable() {
   const headings = [...document.querySelectorAll("#layers th")];
   const fold = document.getElementById("fold");
   const root = { children: [] };
-  const nodes = [...body.rows].map((row) => ({ row, children: [], open: row.classList.contains("peak") }));
+  const nodes = [...body.rows].map((row) => ({ row, children: [], open: row.classList.contains("open") }));
   for (const node of nodes) (nodes[node.row.dataset.parent] ?? root).children.push(node);
   const layers = nodes.filter((node) => !node.children.length);
   const collator = new Intl.Collator("en", { numeric: true });

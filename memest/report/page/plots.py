@@ -7,7 +7,8 @@ from itertools import groupby
 from math import ceil
 
 from memest.report.page.axes import Axes, label, round_step
-from memest.report.text import elide, printable
+from memest.report.sections import place_text
+from memest.report.text import display_name, elide, printable, short_name
 from memest.result import KINDS, Estimate, Moment
 from memest.units import format_size
 
@@ -16,19 +17,27 @@ _CHARACTER = 7  # pixels
 
 
 def step_plot(result: Estimate, limit: int | None) -> str:
-    moments = _thinned(result.moments)
+    moments = _strips(result.moments)
     axes = Axes(1080, 340, len(moments), max(moment.allocated for moment in moments), limit)
     bands = [_band(axes, moments, level) for level in reversed(range(len(KINDS)))]
     hovers = [axes.hover(place, place + 1, _describe(result, moment)) for place, moment in enumerate(moments)]
     marks = [*_phases(axes, moments), axes.limit_line("limit, less the context"), _peak_mark(axes, result, moments)]
-    return axes.svg("Memory over the step", [*bands, *marks, *hovers])
+    return axes.svg("Memory over the step", [*bands, *hovers, *marks])
 
 
-def _thinned(moments: Sequence[Moment]) -> list[Moment]:
-    """The fullest of each run of moments, so that no spike is lost."""
+def _strips(moments: Sequence[Moment]) -> list[Moment]:
+    """The fullest of each run of layers, so that no spike is lost.
+
+    The loss and the optimizer are one moment each, and often the peak. They are drawn wide enough to see.
+    """
     run = ceil(len(moments) / _MOST_STRIPS)
-    starts = range(0, len(moments), run)
-    return [max(moments[start : start + run], key=lambda moment: moment.allocated) for start in starts]
+    strips: list[Moment] = []
+    for (_, outside), group in groupby(moments, key=lambda moment: (moment.phase, moment.layer < 0)):
+        alike = list(group)
+        for start in range(0, len(alike), run):
+            fullest = max(alike[start : start + run], key=lambda moment: moment.allocated)
+            strips += [fullest] * (ceil(len(moments) / run / 70) if outside else 1)
+    return strips
 
 
 def _band(axes: Axes, moments: Sequence[Moment], level: int) -> str:
@@ -58,18 +67,22 @@ def _peak_mark(axes: Axes, result: Estimate, moments: Sequence[Moment]) -> str:
         return moment.allocated, (moment.layer, moment.phase) == (result.peak.layer_index, result.peak.phase)
 
     place = max(range(len(moments)), key=rank)
-    x, y = axes.x(place + 0.5), axes.y(moments[place].allocated)
-    where = elide(printable(result.peak.layer or result.peak.phase), 48, keep_end=True)
-    text = f"peak {format_size(result.peak.allocated)} · {where}"
+    middle = place + moments.count(moments[place]) / 2
+    x, y = axes.x(middle), axes.y(moments[place].allocated)
+    index = result.peak.layer_index
+    where = short_name(result.layers[index]) if index >= 0 else place_text(result, result.peak)
+    text = f"peak {format_size(result.peak.allocated)} · {elide(printable(where), 48, keep_end=True)}"
     half = _CHARACTER * len(text) / 2
     centre = min(max(x, axes.left + half), axes.right - half)
-    return f'<circle class="peak" cx="{x}" cy="{y}" r="4.5"/>' + label(centre, y - 10, text, kind="peak")
+    reach = len(moments) / 250  # as wide as the dot, where a strip is thinner
+    hover = axes.hover(middle - reach, middle + reach, _describe(result, moments[place]))
+    return f'<circle class="peak" cx="{x}" cy="{y}" r="4.5"/>' + label(centre, y - 10, text, kind="peak") + hover
 
 
 def _describe(result: Estimate, moment: Moment) -> list[str]:
     layer = result.layers[moment.layer] if 0 <= moment.layer < len(result.layers) else None
     parts = [f"{kind}: {format_size(size)}" for kind, size in zip(KINDS, moment.by_kind) if size]
-    name = f"{layer.name} ({layer.type})" if layer else moment.phase
+    name = f"{display_name(layer)} ({layer.type})" if layer else moment.phase
     return [name, f"{moment.phase}: {format_size(moment.allocated)}", *reversed(parts)]
 
 
