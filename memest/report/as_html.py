@@ -79,7 +79,8 @@ def _plots(result: Estimate) -> str:
         kinds = [kind for index, kind in enumerate(KINDS) if any(moment.by_kind[index] for moment in result.moments)]
         over_step = _panel("Memory over the step", kinds, step_plot(result, memory and memory - context))
     if result.peak_by_batch:
-        by_batch = _panel("Peak against batch size", ("process", "allocated"), batch_plot(result, memory))
+        note = '<p class="note">Drawn with memory to spare. Near the limit, the process can make do with less.</p>'
+        by_batch = _panel("Peak against batch size", ("process", "allocated"), batch_plot(result, memory) + note)
     return f'{over_step}<div class="pair">{by_batch}{_breakdown(result)}</div>'
 
 

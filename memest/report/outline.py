@@ -8,7 +8,7 @@ from memest.report import sections
 from memest.report.document import Section, Table
 from memest.report.text import counted, display_name, short_name
 from memest.report.view import PEAKS, View
-from memest.result import Estimate, Fit, LayerMemory, Preallocation, Verification
+from memest.result import Estimate, Fit, LayerMemory, Verification
 from memest.units import MIB, format_size
 
 _LAYER_CHECKS = 15  # shown unless --top says otherwise
@@ -50,7 +50,7 @@ def findings(view: View) -> list[Section]:
     """What a fit or a verification adds to its estimate."""
     result = view.result
     if isinstance(result, Fit):
-        return [_pick(result), *([_preallocation(result.preallocation)] if result.preallocation else [])]
+        return [_pick(result), _preallocation(result)]
     if isinstance(result, Verification):
         return [_comparison(result), _layer_checks(result, view.top or _LAYER_CHECKS)]
     return []
@@ -87,18 +87,23 @@ def _pick(fit: Fit) -> Section:
     return Section(lead=[_pick_text(fit)], table=Table((), rows, "ll") if rows else None, notes=notes)
 
 
-def _preallocation(pool: Preallocation) -> Section:
+def _preallocation(fit: Fit) -> Section:
+    if (pool := fit.preallocation) is None:
+        return Section()
     lead = []
     if pool.asked is not None:
-        lead.append(f"A fraction of {pool.asked:g} {'works' if pool.works else 'fails'}. {pool.reason}".strip())
-    # Rounded inward, so that both ends work as they are printed.
-    lowest, highest = math.ceil(round(pool.lowest * 1000, 6)) / 1000, math.floor(round(pool.highest * 1000, 6)) / 1000
+        lead.append(f"A fraction of {pool.asked:g} {'works' if pool.works else 'fails'}: {pool.reason}")
+    step = "batch 1" if fit.solved == "batch" else "this size"
     total = f"the card's total of {format_size(pool.total)}"
     if pool.lowest > pool.highest:
-        lead.append(f"No fraction works: the step needs {lowest:g} of {total}, and {max(highest, 0):g} can be taken.")
-        return Section("Preallocation", lead=lead)
-    span = f"Fractions from {lowest:g} to {highest:g}" if lowest < highest else f"Only fractions near {pool.lowest:.4g}"
-    lead.append(f"{span} of {total} work.")
+        needs = "more than" if pool.lowest > 1 else f"{pool.lowest:g} of"
+        lead.append(f"No fraction works: {step} needs {needs} {total}, and at most {pool.highest:g} can be taken.")
+    elif pool.lowest == pool.highest:
+        lead.append(f"Only a fraction of {pool.lowest:g} of {total} works for {step}.")
+    else:
+        lead.append(
+            f"Fractions from {pool.lowest:g} to {pool.highest:g} of {total} work; the lowest just holds {step}."
+        )
     return Section("Preallocation", lead=lead, items=[f"{name}: {line}" for name, line in pool.settings.items()])
 
 

@@ -59,7 +59,7 @@ ADVICE = (
     Advice("Train in mixed precision", "--precision amp-bf16", 700 * MIB, 2),
     Advice("Checkpoint the blocks that save most", "--checkpoint 'body.?'", 900 * MIB, 1, "a third more time"),
 )
-POOL = Preallocation(8 * GIB, 0.1563, 0.7439, {"JAX": "XLA_PYTHON_CLIENT_MEM_FRACTION=0.74"}, 1.0, False, "Too much.")
+POOL = Preallocation(8 * GIB, 0.16, 0.74, {"JAX": "XLA_PYTHON_CLIENT_MEM_FRACTION=0.74"}, 1.0, False, "it is too much.")
 
 ESTIMATE = Estimate(
     model="net.onnx",

@@ -143,7 +143,8 @@ def test_top_keeps_the_largest_and_says_what_it_left_out():
         (replace(FIT, gpu_mem_limit=5 * GIB), "gpu_mem_limit 5368709120"),
         (replace(FIT, limited_by="max-batch"), "limited by --max-batch"),
         (replace(FIT, confirmed=False), "REFUTED"),
-        (replace(FIT, preallocation=replace(POOL, lowest=0.9)), "No fraction works"),
+        (replace(FIT, preallocation=replace(POOL, lowest=0.9)), "No fraction works: batch 1 needs 0.9 of"),
+        (replace(FIT, preallocation=replace(POOL, lowest=1.01)), "needs more than the card's total"),
         (replace(VERIFICATION, out_of_memory=OutOfMemory("head", "backward", GIB)), "at head, asking for 1.00 GiB"),
     ],
 )

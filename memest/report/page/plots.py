@@ -98,9 +98,10 @@ def batch_plot(result: Estimate, limit: int | None) -> str:
         parts.append(f'<polyline class="curve {name}" points="{line}"/>')
     parts.append(axes.limit_line("limit"))
     if result.batch:
-        x, y = axes.x(result.batch), axes.y(min(result.peak.process, axes.ceiling))
+        x, y = axes.x(result.batch), axes.y(result.peak.allocated)
         parts.append(f'<circle class="peak" cx="{x}" cy="{y}" r="4.5"/>')
-        parts.append(label(x, y - 10, f"batch {result.batch}", "end" if result.batch > span / 8 else "start", "peak"))
+        side = "start" if result.batch < span * 0.85 else "end"
+        parts.append(label(x, y + 18, f"batch {result.batch}", side, "peak"))
     edges = [0, *((low + high) / 2 for low, high in zip(batches, batches[1:])), span]
     for start, end, (batch, allocated, process) in zip(edges, edges[1:], points):
         lines = [f"batch {batch}", f"process: {format_size(process)}", f"allocated: {format_size(allocated)}"]
