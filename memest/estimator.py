@@ -159,9 +159,8 @@ class Job:
     def _margin_explained(self) -> str:
         parts = fixed_margins(self.options, self.gpu)
         if self.margin > self.least_margin:
-            parts[f"what the export hides ({', '.join(sorted(self.simulation.guesses))})"] = (
-                self.margin - self.least_margin
-            )
+            guesses = ", ".join(sorted(self.simulation.guesses))
+            parts[f"what the export hides ({guesses})"] = self.margin - self.least_margin
         return f"The margin is {', '.join(f'{share:.0%} for {why}' for why, share in parts.items())}; --margin sets it."
 
     def _per_sample(self) -> tuple[int, list[str]]:

@@ -114,7 +114,7 @@ class Advice:
     note: str = ""  # what it costs
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Estimate:
     model: str
     step: Step
@@ -133,6 +133,20 @@ class Estimate:
     moments: tuple[Moment, ...] = ()  # memory over the step
     peak_by_batch: tuple[tuple[int, int, int], ...] = ()  # (batch, allocated, process); filled for plots
 
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={getattr(self.peak, name)}" for name in ("allocated", "reserved", "process"))
+        return f"<{type(self).__name__} of {self.model!r}: batch={self.batch}, {shown}>"
+
+    def __str__(self) -> str:
+        from memest.report import render
+
+        return render(self, "table")
+
+    def _repr_html_(self) -> str:
+        from memest.report import notebook_html
+
+        return notebook_html(self)
+
 
 @dataclass(frozen=True, slots=True)
 class Preallocation:
@@ -147,7 +161,7 @@ class Preallocation:
     reason: str = ""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Fit(Estimate):
     """The estimate at the pick. When nothing fits, `batch` is 0 and the figures are those of the smallest try."""
 
@@ -177,7 +191,7 @@ class OutOfMemory:
     requested: int | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Verification(Estimate):
     measured: Peak  # up to the failure, when it ran out of memory
     measured_on: str  # the GPU and the versions

@@ -16,6 +16,7 @@ from memest.layers.roles import find_roles
 from memest.layers.scopes import Scopes, fill_missing_scopes
 from memest.layers.stock_attention import mark_stock_attention
 from memest.layers.types import Layer, Network
+from memest.layers.variables import mark_variables
 from memest.layers.weights import split_merged_vectors, tie_embeddings
 from memest.options import Options
 
@@ -43,6 +44,7 @@ def lift(graph: Graph, options: Options) -> Network:
     restore_dropout(draft, options.dropout if training else False)
     draft.commit()
     mark_in_place(draft, options.inplace)
+    mark_variables(draft, options.hold_skips, training)
     network = draft.network
     network.roles = {name: role for name, role in network.roles.items() if draft.readers(name) or name in graph.outputs}
     return network

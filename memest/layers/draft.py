@@ -91,11 +91,13 @@ class Draft:
             name = maker.inputs[0]
         return name if name in self.roles else None
 
-    def add_tensor(self, like: str, suffix: str, **changes: Any) -> str:
+    def add_tensor(self, like: str, suffix: str, shape: Shape | None = None) -> str:
+        """A twin of a tensor, under the same ONNX name unless its shape differs."""
         key = f"{like}:{suffix}"
         while key in self.tensors:
             key += "'"
-        self.tensors[key] = replace(self.tensors[like], **({"name": key} if changes else {}), **changes)
+        twin = self.tensors[like]
+        self.tensors[key] = twin if shape is None else replace(twin, name=key, shape=shape)
         return key
 
     def add_weight(self, name: str, shape: Shape, dtype: str, trained: bool) -> str:

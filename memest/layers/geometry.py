@@ -47,7 +47,8 @@ def windows(network: Network) -> list[Window | None]:
         field = arriving[0] if len(arriving) == 1 else tuple(map(_joined, zip(*arriving)))
         window, field = _through(layer, network, field)
         fields.update(dict.fromkeys(layer.outputs, field))
-        result.append(replace(window, **dict(zip(("field_size", "field_offset", "field_stride"), zip(*field)))))
+        sizes, offsets, strides = zip(*field)
+        result.append(replace(window, field_size=sizes, field_offset=offsets, field_stride=strides))
     return result
 
 

@@ -43,6 +43,8 @@ class Layer:
     scope: tuple[str, ...] = ()  # the paths of the modules that are running, outermost first
     origin: str = ""  # the ATen operator that the exporter names, such as "linear"
     inplace: bool | None = None  # it overwrites its first input; None where nothing tells
+    variables: tuple[str, ...] = ()  # inputs that a variable holds until the function that has them returns
+    holds: tuple[str, ...] = ()  # other tensors that stay as long as its inputs do
 
     @property
     def module(self) -> str:
@@ -67,5 +69,5 @@ class Network:
     # Of every tensor that is read but is neither an input nor a layer's output. The graph may compute its value.
     roles: dict[str, Role]
     assumptions: list[str] = field(default_factory=list)
-    # What the export hides and memest had to guess: "dropout", "inplace", "batch norm", "tied embeddings".
+    # What the export hides and memest had to guess: "dropout", "inplace", "tied embeddings" and so on.
     guesses: set[str] = field(default_factory=set)

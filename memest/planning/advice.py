@@ -26,13 +26,13 @@ class _Change(NamedTuple):
 
 
 def advice_for(job: Job, target_batch: int | None) -> tuple[Advice, ...]:
-    peak, batch = job.usage().allocated, largest_batch(job).count
+    peak, batch = job.usage().allocated, largest_batch(job).pick
     helpful = []
     for change in _changes(job):
         changed = job.under(change.options)
         try:
             advice = Advice(
-                change.words, change.flags, changed.usage().allocated, largest_batch(changed).count, change.cost
+                change.words, change.flags, changed.usage().allocated, largest_batch(changed).pick, change.cost
             )
         except MemestError:  # the model doesn't allow it
             continue
@@ -104,7 +104,7 @@ def _accumulation(job: Job, wanted: int, fitting: int) -> Iterator[Advice]:
     if job.options.mode != "train" or not 0 < fitting < wanted:
         return
     accumulating = job.under(replace(job.options, accumulate=True))
-    if most := largest_batch(accumulating, wanted).count:
+    if most := largest_batch(accumulating, wanted).pick:
         passes = -(-wanted // most)
         each = -(-wanted // passes)
         words = f"Accumulate {passes} passes of {each} for a batch of {passes * each}"

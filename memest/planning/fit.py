@@ -24,11 +24,11 @@ def pick(job: Job, solve: str, max_batch: int | None, fraction: float | None) ->
         within = pool_size(found.job, fraction) + found.job.context
         found = search(job.under(replace(job.options, memory=within)))
     estimate = found.job.estimate(judged=True)
-    batch = estimate.batch if found.count else 0
+    batch = estimate.batch if found.pick else 0
     result = Fit(
         **{**{field.name: getattr(estimate, field.name) for field in fields(estimate)}, "batch": batch},
         solved=solve,
-        size=found.count if solve == "size" else None,
+        size=found.pick if solve == "size" else None,
         batch_multiple_of_8=batch // 8 * 8,
         limited_by=found.limited_by,
         gpu_mem_limit=found.job.memory - found.job.context if batch and job.options.runtime == "onnxruntime" else None,

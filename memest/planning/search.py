@@ -15,18 +15,18 @@ _LARGEST = 1 << 31  # tensors index their axes with 32 bits in most kernels
 
 
 class Found(NamedTuple):
-    count: int  # 0 when nothing fits
+    pick: int  # 0 when nothing fits
     job: Job  # at the pick, or else at the smallest try
     limited_by: str
 
 
 def largest_batch(job: Job, most: int | None = None) -> Found:
     found = _largest(job.at_batch, most or _LARGEST)
-    return found._replace(limited_by="max-batch") if found.count == most else found
+    return found._replace(limited_by="max-batch") if found.pick == most else found
 
 
 def largest_size(job: Job) -> Found:
-    """The count is the image's longest side, or the sequence's length."""
+    """The pick is the image's longest side, or the sequence's length."""
     current = job.model.size(job.options)
 
     @cache
@@ -48,7 +48,7 @@ def largest_size(job: Job) -> Found:
         low, high = (low, middle) if accepts(current + middle * step) else (middle, high)
     start = current + (high - 1) * step
     found = _largest(lambda count: at(start + count * step), _LARGEST // step)
-    return found._replace(count=found.count and start + found.count * step)
+    return found._replace(pick=found.pick and start + found.pick * step)
 
 
 def _accepted(job: Job) -> bool:

@@ -51,7 +51,7 @@ def simulate_network(network: Network, options: Options, gpu: Gpu) -> Simulation
     else:
         cause = "--freeze takes every parameter" if options.freeze else "The model has no parameters"
         raise OptionError(f"{cause}, so there is nothing to train. Pass --mode infer.")
-    device.events = []  # the weights are never freed
+    device.new_events()  # the weights are never freed
     warnings, incomplete = warnings_of(network, device)
     return Simulation(
         Timeline(setup, [step] * _STEPS),

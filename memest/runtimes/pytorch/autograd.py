@@ -62,7 +62,7 @@ def record_many(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor | None], backward: Backward, saved: Gradients
 ) -> None:
     device = outputs[0].storage.device
-    if not device.training or not any(edges := [x and x.edge for x in inputs]):
+    if not device.training or not any(edges := [x.edge if x else None for x in inputs]):
         return
     wanted = [x.layout if x and x.edge else None for x in inputs]
     kept = [x.storage for x in saved if x and x.storage is not device.host]

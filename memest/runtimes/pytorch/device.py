@@ -113,6 +113,11 @@ class Device:
                 storage.counted_as_saved = True
                 self.tallies[self.layer].saved += storage.buffer.size
 
+    def new_events(self) -> list[Event]:
+        """The list that takes the notes from now on."""
+        self.events = []
+        return self.events
+
     def enter(self, phase: str, kind: str) -> None:
         self.layer, self.phase, self.kind = -1, phase, kind
 

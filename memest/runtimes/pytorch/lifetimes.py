@@ -6,14 +6,19 @@ from memest.layers import Layer
 
 
 def last_references(layers: list[Layer]) -> list[list[str]]:
-    """For each layer, the tensors whose last variable goes once it has run."""
+    """For each layer, the tensors whose last variable goes once it has run.
+
+    Most variables are reassigned as the result moves on. An argument stays until the module that took it returns.
+    """
     returns = _returns(layers)
     made_in: dict[str, tuple[str, ...]] = {}
     last: dict[str, int] = {}
     for index, layer in enumerate(layers):
-        for name in layer.inputs:
+        ends = returns[index]  # of the model's forward, then of each module around the layer, then of the layer
+        for name in (*layer.inputs, *layer.holds):
             if name in made_in:
-                last[name] = max(last[name], _held_until(layer, index, made_in[name], returns[index]))
+                depth = _shared_depth(made_in[name], layer.scope)
+                last[name] = max(last[name], ends[depth if name in layer.variables else depth + 1])
         for name in layer.outputs:
             made_in[name], last[name] = layer.scope, index
         made_in.pop("", None)
@@ -23,26 +28,23 @@ def last_references(layers: list[Layer]) -> list[list[str]]:
     return released
 
 
-def _held_until(reader: Layer, index: int, made_in: tuple[str, ...], returns: tuple[int, ...]) -> int:
-    shared = 0
-    while shared < min(len(made_in), len(reader.scope)) and made_in[shared] == reader.scope[shared]:
-        shared += 1
-    if shared < len(reader.scope):
-        return returns[shared]  # an argument, which its caller holds until the module returns
-    # Most variables are reassigned as the result moves on. Queries, keys, values and joined branches have their own.
-    has_own_variable = reader.op == "Attention" or (reader.op == "Concat" and len(made_in) > shared)
-    return returns[-1] if has_own_variable and returns else index
+def _shared_depth(a: tuple[str, ...], b: tuple[str, ...]) -> int:
+    depth = min(len(a), len(b))
+    while depth and a[depth - 1] != b[depth - 1]:
+        depth -= 1
+    return depth
 
 
 def _returns(layers: list[Layer]) -> list[tuple[int, ...]]:
-    """For each layer and each module around it, the last layer of that call."""
     returns: list[tuple[int, ...]] = []
     scope: tuple[str, ...] = ()
     ends: tuple[int, ...] = ()
+    has_modules = any(layer.scope for layer in layers)
     for index in reversed(range(len(layers))):
         own = layers[index].scope
         if own != scope:
-            ends = tuple(ends[d] if d < len(scope) and scope[d] == path else index for d, path in enumerate(own))
-            scope = own
-        returns.append(ends)
+            shared = _shared_depth(own, scope)
+            scope, ends = own, (*ends[:shared], *[index] * (len(own) - shared))
+        # Without module paths nothing tells where a function ends, and all of the network would be one.
+        returns.append((len(layers) - 1 if has_modules else index, *ends, index))
     return returns[::-1]

@@ -87,7 +87,7 @@ class Model:
     def _count(self, index: int, outputs: Sequence[Tensor | None], nodes: list[Node]) -> None:
         fresh = {y.storage: y for y in outputs if y and y.storage.layer == index and y.storage.buffer.kind != "weights"}
         tally = self.device.tallies[index]
-        tally.dtypes = tuple(y and y.dtype for y in outputs)
+        tally.dtypes = tuple(y.dtype if y else None for y in outputs)
         tally.activation = sum(storage.buffer.size for storage in fresh)
         tally.gradient += sum(size_of(y.layout) for y in fresh.values() if y.edge and is_float(y.dtype))
         for node in nodes:

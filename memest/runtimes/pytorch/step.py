@@ -13,7 +13,7 @@ from memest.runtimes.timeline import Event
 
 def infer(model: Model, autocast: str | None) -> list[Event]:
     device = model.device
-    device.events = events = []
+    events = device.new_events()
     device.enter("forward", "activations")
     with device.autocasting(autocast):
         model.forward()
@@ -23,7 +23,7 @@ def infer(model: Model, autocast: str | None) -> list[Event]:
 def train(model: Model, autocast: str | None, loss: str) -> tuple[list[Event], int]:
     """The events of a step, and the bytes of the optimizer's state."""
     device = model.device
-    device.events = events = []
+    events = device.new_events()
     if device.options.accumulate:  # a pass that leaves its gradients for the next
         _forward_and_backward(model, autocast, loss)
     held = _forward_and_backward(model, autocast, loss)
@@ -31,7 +31,7 @@ def train(model: Model, autocast: str | None, loss: str) -> tuple[list[Event], i
     del held
 
     # zero_grad opens the next step, so it frees what this one made.
-    device.events = zero_grad = []
+    zero_grad = device.new_events()
     device.enter("forward", "activations")
     for parameter in model.parameters:
         parameter.grad = None
