@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from memest.errors import ModelError, ShapeError
 from memest.graph import gaps
-from memest.graph.facts import NOTHING, Contradiction, Fact, Facts, NodeError, Registry, known, sequence
+from memest.graph.facts import MALFORMED, NOTHING, Contradiction, Fact, Facts, NodeError, Registry, known, sequence
 from memest.graph.limits import MAX_UNROLLED_NODES, MAX_UNROLLED_TRIPS
 from memest.graph.program import Block, Step
 from memest.graph.rules import items_of
@@ -27,7 +27,7 @@ _SHORT = 64  # a loop of known values up to this long is followed to its end, si
 def run(walk: Walk, trace: Trace, step: Step, inputs: Facts) -> None:
     try:
         outcome = RULES[step.node.op](walk, trace, step.node, *inputs, **step.bodies, **step.node.attributes)
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+    except MALFORMED as error:
         raise Contradiction(f"it is not valid ONNX ({error})") from None
     if outcome:
         outputs, attributes = outcome

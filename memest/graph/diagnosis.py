@@ -123,5 +123,8 @@ def _other_sizes(model: Model, options: Options, works: Callable[[Options], bool
             for step in (8, 16, 32, 64, 128)
         ]
         candidates = [each for each in rounded if works(replace(options, inputs={lead.name: each}))][:1]
-    listed = ", ".join(text([each[axis] for axis in axes]) for each in candidates)
-    return f"The nearest sizes that work: {listed}. Try --input {lead.name}:{text(candidates[-1])}." if listed else None
+    if not candidates:
+        return None
+    listed, flag = ", ".join(text([each[axis] for axis in axes]) for each in candidates), f"--input {lead.name}:"
+    export = ", or export the model at the size you want" if candidates == [own] else ""
+    return f"The nearest sizes that work: {listed}. Try {flag}{text(candidates[-1])}{export}."

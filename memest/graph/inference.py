@@ -117,6 +117,8 @@ def _from_second_library(
     import onnx_ir
     import onnx_shape_inference
 
+    for library in ("onnx_ir.serde", "onnx_shape_inference"):  # what they would warn of, memest reports itself
+        logging.getLogger(library).setLevel(logging.ERROR)
     graph = onnx.GraphProto(
         node=[node],
         input=[onnx.ValueInfoProto(name=name, type=kind) for name, kind in types.items() if name not in data],
@@ -125,7 +127,6 @@ def _from_second_library(
     )
     opsets = [onnx.helper.make_opsetid(*pair) for pair in {"": 21, node.domain: version}.items()]
     model = onnx_ir.from_proto(onnx.ModelProto(graph=graph, opset_import=opsets, ir_version=onnx.IR_VERSION))
-    logging.getLogger("onnx_shape_inference").setLevel(logging.ERROR)
     onnx_shape_inference.infer_symbolic_shapes(model, warn_on_missing=False)
     return {
         value.name: onnx_ir.serde.serialize_value(value).type
@@ -169,4 +170,5 @@ def _listed(inputs: Facts) -> str:
 
 
 def _reason(error: Exception) -> str:
-    return re.sub(r"\[\w+Error\]|\(op_type:[^)]*\):?", "", str(error)).strip().partition("\n")[0].rstrip(".")
+    reason = re.sub(r"\[\w+Error\]|\(op_type:[^)]*\):?", "", str(error)).strip().partition("\n")[0].rstrip(".")
+    return re.sub(r"Can't merge shape info.*Dimension=", "they differ on axis ", reason)

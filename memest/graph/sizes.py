@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from memest.graph.types import Declared, Shape, is_float
@@ -46,8 +47,10 @@ def with_size(
         if isinstance(dim, str):
             shared = dim in symbols
         else:
-            in_place = axis in axes or (len(axes) > 1 and axis - len(shapes[each.name]) + len(old) in axes)
-            shared = in_place and axis != batch_axes[each.name] and len(shapes[each.name]) <= len(old)
+            # A mask or a depth map has all of the sides, with or without channels.
+            theirs = [size for at, size in enumerate(shapes[each.name]) if at != batch_axes[each.name]]
+            has_all = Counter(old[at] for at in axes) <= Counter(theirs) and len(shapes[each.name]) <= len(old)
+            shared = has_all and axis - len(shapes[each.name]) + len(old) in axes and axis != batch_axes[each.name]
         return sides.get(current, current) if shared else current
 
     return {
@@ -68,8 +71,9 @@ def nearest(size: int, works: Callable[[int], bool], tries: int) -> list[int]:
                 return candidate
         return None
 
-    below = first([(size - 1) // step * step for step in (8, 16, 32, 64, 128)] + [1 << size.bit_length() >> 1, 512])
+    powers = [1 << bits for bits in range((size - 1).bit_length() - 1, 4, -1)]  # where position tables end
+    below = first([(size - 1) // step * step for step in (8, 16, 32, 64, 128)] + powers)
     above = first([(size // step + 1) * step for step in (8, 16, 32, 64, 128, 256)])
-    closer_above = first(range(size + 1, min(above or size, size + _REACH)))
-    closer_below = first(range(size - 1, max(below or size, size - _REACH), -1))
+    closer_below = first(range(size - 1, max(below or 0, size - _REACH), -1))
+    closer_above = first(range(size + 1, min(above or size + _REACH, size + _REACH)))
     return sorted({each for each in (below, closer_below, closer_above, above) if each})
