@@ -7,6 +7,7 @@ from math import prod
 from typing import Any
 
 from memest.graph.facts import NOTHING, Contradiction, Fact, Registry, text
+from memest.graph.limits import MAX_SIZE
 from memest.graph.values import largest
 
 CHECKS = Registry()
@@ -17,10 +18,17 @@ def _expect(what: str, expected: int, x: Fact, axis: int) -> None:
         raise Contradiction(f"it takes {expected} {what}, but its input {text(x.shape)} has {x.shape[axis]}")
 
 
+@CHECKS.register("Flatten")
+def _countable(x: Fact, **_: Any) -> None:
+    if x.size > MAX_SIZE:
+        raise Contradiction(f"its input {text(x.shape)} has more than 2^63 elements, the most that ONNX can count")
+
+
 @CHECKS.register("Reshape")
 def _reshape(x: Fact, target: Fact = NOTHING, *, allowzero: int = 0, **_: Any) -> None:
     if target.value is None:
         return
+    _countable(x)
     wanted = target.value.tolist()
     sizes = [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(wanted)]
     fixed = prod(size for size in sizes if size != -1)

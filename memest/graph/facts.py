@@ -91,6 +91,10 @@ class Contradiction(Exception):
     """The inputs don't suit an operator. The walk adds the node's name."""
 
 
+# What a rule raises when a damaged node lacks an input, an axis or an attribute.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
 class NodeError(ShapeError):
     """A contradiction at a named node. The model adds the cure."""
 

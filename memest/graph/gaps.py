@@ -26,6 +26,10 @@ def dim_name(tensor: str) -> str:
     return re.sub(r"[^\w./:-]", "_", tensor)
 
 
+def is_unknown_number(fact: Fact) -> bool:
+    return fact.data is None and fact.size == 1 and fact.dtype != "string"
+
+
 def _stated(walk: Walk, tensor: str) -> Declared | None:
     return declared(walk.program.value_info[tensor]) if tensor in walk.program.value_info else None
 
@@ -129,7 +133,7 @@ def cure_for_value(trace: Trace, name: str) -> str | None:
     fact = trace.facts[source]
     if not trace.maker(source) and not trace.live.get(source):
         return f"depends on '{source}', whose values are not in the file. Put the model's external data file beside it."
-    if fact.size == 1 and trace.maker(source):
+    if is_unknown_number(fact) and trace.maker(source):
         what = "value" if is_float(fact.dtype) else "size"
         return f"depends on the data. Give the largest {what} that you expect with --dim {dim_name(source)}=N."
     return None

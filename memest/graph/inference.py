@@ -13,6 +13,7 @@ from memest.graph.dialects import standardized
 from memest.graph.facts import (
     DTYPE_CODES,
     DTYPE_NAMES,
+    MALFORMED,
     MEMO_SIZE,
     NOTHING,
     Contradiction,
@@ -28,9 +29,8 @@ from memest.graph.values import ELEMENTWISE, with_values
 
 _RUNTIME_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
 _SHAPE_IGNORES_VALUES = ELEMENTWISE | {"Cast", "Concat", "Gather", "Shape", "Transpose", "Conv", "Gemm", "MatMul"}
+_SIZED_BY_A_LIST = ("Reshape", "Expand", "ConstantOfShape")  # onnx would make an axis for each entry
 _MAX_FLOAT_ARGUMENT = 16  # scales and limits may set a shape; a longer float tensor is a weight
-# What a rule raises when a damaged node lacks an input, an axis or an attribute.
-_MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 class Undetermined(Exception):
@@ -48,10 +48,12 @@ def infer(operator: Operator, inputs: Facts) -> Facts:
             CHECKS[operator.op](*inputs, **operator.attributes)
         if ours and operator.op in RULES and (outputs := RULES[operator.op](*inputs, **operator.attributes)):
             return _sane(operator, outputs[: len(operator.outputs)])
+        if operator.op in _SIZED_BY_A_LIST and operator.version > 4 and inputs[-1].size > MAX_RANK:
+            raise Contradiction(f"its output would have more than {MAX_RANK} axes, which is memest's limit")
         standard, arguments = standardized(operator, inputs)
         outputs = _from_libraries(standard, tuple(_essence(standard, fact) for fact in arguments))
         return with_values(operator, inputs, outputs)
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise Contradiction(f"it can't take {_listed(inputs)} ({error})") from None
 
 

@@ -35,8 +35,8 @@ def load(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
         proto, name = read_model(path), path.name
     else:
         raise ModelError(f"A model is a path or an onnx.ModelProto, not {type(source).__name__}.")
-    if not proto.graph.output:
-        raise ModelError(f"{name} has no outputs, so it is empty or damaged. Export the model again.")
+    if not proto.graph.output or not all(output.name for output in proto.graph.output):
+        raise ModelError(f"{name} has no named outputs, so it is empty or damaged. Export the model again.")
     try:
         return Model(name, Program(proto, Store(path)))
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:

@@ -95,7 +95,7 @@ class Walk:
             return step.node, gaps.fill(self, trace, step.node, inputs, gap.dtypes)
         if self.follows_batch:
             outputs = batch.follow(step.operator, inputs, outputs, self.batch)
-        if outputs[0].bound_axis is not None or (self.dims and outputs[0].size == 1 and outputs[0].data is None):
+        if outputs[0].bound_axis is not None or (self.dims and gaps.is_unknown_number(outputs[0])):
             outputs = gaps.apply_dims(self, node, outputs)
         return node, outputs
 

@@ -97,6 +97,11 @@ def test_a_huge_declared_tensor_is_only_arithmetic(dtype, size):
     assert graph_of(model).tensors["y"].bytes == size
 
 
+def test_a_huge_list_of_sizes_is_refused_unexpanded():
+    with pytest.raises(ShapeError, match="more than 32 axes"):
+        graph_of(parse("g (int64[2000000000] sizes) => (y) { y = ConstantOfShape(sizes) }"))
+
+
 def test_what_the_file_says_of_its_nodes_and_tensors_is_kept():
     model = parse(
         "g (float[N,2] x) => (y) <float[2] w> { w = Constant<value_floats=[1.0,2.0]>()  same = Identity(w)"
