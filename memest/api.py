@@ -58,7 +58,7 @@ def fit(
     solve = parse_choice(solve, "--solve", ("batch", "size"))
     most = None if max_batch is None else parse_count(max_batch, "--max-batch")
     fraction = None if preallocate is None else parse_share(preallocate, "--preallocate", whole=True)
-    result, job = pick(_job(model, inputs, settings), solve, most, fraction)
+    result, job = pick(_job(model, inputs, settings, any_size=solve == "size"), solve, most, fraction)
     if verify and result.batch:
         from memest.measure import confirm
 
@@ -81,13 +81,19 @@ def verify(
     return measure.verify(_job(model, inputs, settings), model, module, parse_share(tolerance, "--tolerance"), progress)
 
 
-def _job(model: Any, inputs: Inputs, settings: Settings) -> Job:
+def _job(model: Any, inputs: Inputs, settings: Settings, any_size: bool = False) -> Job:
     if hasattr(model, "named_parameters"):
         from memest.measure.export import export_module
 
-        return Job.of(*export_module(model, inputs, settings))
-    options = Options.of(inputs, **settings)
-    return Job.of(load(model), options)
+        loaded, options = export_module(model, inputs, settings)
+    else:
+        options = Options.of(inputs, **settings)
+        loaded = load(model)
+    if any_size:
+        from memest.planning.search import at_a_working_size
+
+        options = at_a_working_size(loaded, options)
+    return Job.of(loaded, options)
 
 
 def _with_extras(result: Result, job: Job, advise: bool, target_batch: int | None, curve: bool) -> Result:

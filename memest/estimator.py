@@ -13,11 +13,11 @@ from memest.graph import Model
 from memest.graph.types import Graph, byte_size
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
-from memest.margin import fixed_margins, on_the_safe_side
+from memest.margin import fixed_margins, on_the_safe_side, with_other_workspaces
 from memest.options import Options
 from memest.result import KINDS, Estimate, Peak, Step, TensorInfo, Totals, Verdict
 from memest.runtimes.precision import model_dtypes, precision_of
-from memest.runtimes.timeline import Allocator, Demand, Simulation, Usage, demand, replay
+from memest.runtimes.timeline import Allocator, Demand, Simulation, Timeline, Usage, demand, replay
 
 _RUNTIME_MODULES = {"torch": "pytorch", "onnxruntime": "onnxruntime", "keep-all": "keep_all"}
 
@@ -40,17 +40,20 @@ class Job:
     @classmethod
     def of(cls, model: Model, options: Options) -> Job:
         gpu, assumptions = choose_gpu(options.gpu)
-        untrainable = model.graph(options).untrainable if options.runtime != "onnxruntime" else None
+        graph = model.graph(options)
+        untrainable = graph.untrainable if options.runtime != "onnxruntime" else None
         if untrainable and options.mode != "infer":
             assumptions += (f"This graph can't be trained ({untrainable}), so the estimate is for inference.",)
         mode = "infer" if untrainable or options.runtime == "onnxruntime" else options.mode or "train"
-        return cls(model, replace(options, mode=mode), gpu, assumptions)
+        job = cls(model, replace(options, mode=mode), gpu, assumptions)
+        vars(job)["graph"] = graph  # fills the cached property
+        return job
 
     def under(self, options: Options) -> Job:
         return self if options == self.options else replace(self, options=options)
 
     def at_batch(self, batch: int) -> Job:
-        return self.under(replace(self.options, batch=batch))
+        return self if batch == self.graph.batch else self.under(replace(self.options, batch=batch))
 
     @cached_property
     def graph(self) -> Graph:
@@ -71,6 +74,11 @@ class Job:
     @property
     def context(self) -> int:
         return self.simulation.context if self.options.context is None else self.options.context
+
+    @property
+    def budget(self) -> int:
+        """What the allocator can get."""
+        return self.memory - self.context
 
     @property
     def card_total(self) -> int:
@@ -97,22 +105,29 @@ class Job:
 
     def cap_with(self, margin: float) -> int:
         """What the allocator may reserve once the context and the margin are set aside."""
-        room = self.memory - self.context
-        return room - int(max(room, 0) * margin)
+        return self.budget - int(max(self.budget, 0) * margin)
 
     def usage(self, cap: int | None = None) -> Usage:
         if cap not in self._usages:
-            self._usages[cap] = replay(self.simulation.timeline, self._runtime.make_allocator(self.options, cap))
+            self._usages[cap] = self._replay(self.simulation.timeline, cap)
         return self._usages[cap]
 
     def runs_within(self, cap: int) -> bool:
         return self.demand.lean <= cap and not self.usage(cap).refused
 
+    @cached_property
+    def fits(self) -> bool:
+        """A higher cap moves the blocks too, so the job must also run in all of the memory, whatever cuDNN picks."""
+        if not self.runs_within(self.cap) or not self.runs_within(self.budget):
+            return False
+        timelines = with_other_workspaces(self.simulation.timeline) if self.margin else ()
+        return not any(self._replay(timeline, self.budget).refused for timeline in timelines)
+
     def estimate(self, judged: bool) -> Estimate:
         """`judged`: end with a verdict on the memory that the job is given, and report what happens within it."""
         simulation, graph, options = self.simulation, self.graph, self.options
         verdict = self._verdict() if judged else None
-        usage = self.usage(self.memory - self.context if verdict and (verdict.fits or verdict.tight) else None)
+        usage = self.usage(self.budget if judged and self.runs_within(self.budget) else None)
         per_sample, unknown = self._per_sample()
         assumptions = [*graph.assumptions, *simulation.assumptions, *self.assumptions]
         if simulation.loss and not options.loss:
@@ -129,7 +144,7 @@ class Job:
             batch=graph.batch,
             inputs=self._described(graph.inputs),
             outputs=self._described(graph.outputs),
-            layers=tuple(simulation.layers),
+            layers=simulation.layers,
             totals=self._totals(),
             peak=self._peak(usage),
             per_sample=per_sample,
@@ -148,12 +163,15 @@ class Job:
     def _usages(self) -> dict[int | None, Usage]:
         return {}
 
+    def _replay(self, timeline: Timeline, cap: int | None) -> Usage:
+        return replay(timeline, self._runtime.make_allocator(self.options, cap))
+
     def _verdict(self) -> Verdict:
-        fits = self.runs_within(self.cap)
-        tight = not fits and self.runs_within(self.memory - self.context)
+        fits = self.fits
+        tight = not fits and (self.runs_within(self.budget) or self.runs_within(self.cap))
         usage = self.usage(self.cap) if self.demand.lean <= self.cap else Usage()
         # Where the tensors would fit but their blocks don't, it is short by what the refused request lacked.
-        headroom = self.cap - usage.allocated if fits else min(self.cap - max(self.demand.lean, usage.wanted), -1)
+        headroom = self.cap - usage.reserved if fits else min(self.cap - max(self.demand.lean, usage.wanted), -1)
         return Verdict(fits, self.memory, self.context, self.margin, headroom, tight)
 
     def _margin_explained(self) -> str:

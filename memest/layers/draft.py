@@ -25,14 +25,17 @@ class Draft:
     def commit(self) -> None:
         """Applies the replacements, and drops the layers that no output needs any more."""
         kept: list[Layer] = []
-        readers: dict[str, list[Layer]] = defaultdict(list, {name: [] for name in self.network.graph.outputs})
+        readers: dict[str, list[Layer]] = defaultdict(list)
+        roles, needed = self.roles, set(self.network.graph.outputs) - self.roles.keys()
         for old in reversed(self.network.layers):
             for layer in reversed(self._replaced.get(old, (old,))):
-                if any(name in readers and name not in self.roles for name in layer.outputs):
+                if not needed.isdisjoint(layer.outputs):
                     kept.append(layer)
                     for name in layer.inputs:
                         readers[name].append(layer)
-                    readers.pop("", None)
+                        if name and name not in roles:
+                            needed.add(name)
+        readers.pop("", None)
         self.network.layers = kept[::-1]
         self._replaced, self._readers = {}, dict(readers)
         self._makers = {name: layer for layer in kept for name in layer.outputs}

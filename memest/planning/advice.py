@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 from shlex import quote
 from typing import Any, NamedTuple
 
@@ -27,19 +28,33 @@ class _Change(NamedTuple):
 
 def advice_for(job: Job, target_batch: int | None) -> tuple[Advice, ...]:
     peak, batch = job.usage().allocated, largest_batch(job).pick
-    helpful = []
-    for change in _changes(job):
-        changed = job.under(change.options)
-        try:
-            advice = Advice(
-                change.words, change.flags, changed.usage().allocated, largest_batch(changed).pick, change.cost
-            )
-        except MemestError:  # the model doesn't allow it
-            continue
-        if advice.batch > batch or (advice.batch == batch and advice.allocated < _WORTH_SAYING * peak):
-            helpful.append(advice)
+    helpful = [
+        advice
+        for advice in (_estimated(job, change) for change in _changes(job))
+        if advice.batch > batch or (advice.batch == batch and advice.allocated < _WORTH_SAYING * peak)
+    ]
+    if not batch and not any(advice.batch for advice in helpful):
+        helpful += _combination(job)
     helpful.sort(key=lambda advice: (-advice.batch, advice.allocated))
     return (*helpful, *_accumulation(job, target_batch or job.graph.batch, batch))
+
+
+def _estimated(job: Job, change: _Change) -> Advice:
+    changed = job.under(change.options)
+    return Advice(change.words, change.flags, changed.usage().allocated, largest_batch(changed).pick, change.cost)
+
+
+def _combination(job: Job) -> Iterator[Advice]:
+    """When no one change is enough: the one that saves most, again and again, until batch 1 fits."""
+    flags: dict[str, str] = {}
+    options = job.options
+    while not (least := job.under(options).at_batch(1)).fits:
+        tries = [(job.under(change.options).at_batch(1).demand.lean, change) for change in _changes(job.under(options))]
+        size, best = min(tries, key=itemgetter(0), default=(least.demand.lean, None))
+        if best is None or size > _WORTH_SAYING * least.demand.lean:
+            return
+        options, flags[best.flags.split()[0]] = best.options, best.flags
+    yield _estimated(job, _Change("Several changes together", " ".join(flags.values()), options, ""))
 
 
 def _changes(job: Job) -> Iterator[_Change]:

@@ -31,7 +31,7 @@ def pick(job: Job, solve: str, max_batch: int | None, fraction: float | None) ->
         size=found.pick if solve == "size" else None,
         batch_multiple_of_8=batch // 8 * 8,
         limited_by=found.limited_by,
-        gpu_mem_limit=found.job.memory - found.job.context if batch and job.options.runtime == "onnxruntime" else None,
+        gpu_mem_limit=found.job.budget if batch and job.options.runtime == "onnxruntime" else None,
         preallocation=preallocation,
     )
     return result, found.job

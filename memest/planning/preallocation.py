@@ -20,7 +20,7 @@ def preallocation_for(job: Job, asked: float | None) -> Preallocation:
         pool = pool_size(job, fraction)
         return job.runs_within(pool - int(pool * job.least_margin))
 
-    highest = max(0, (job.memory - job.context) * 100 // job.card_total) / 100
+    highest = max(0, job.budget * 100 // job.card_total) / 100
     # No pool under what is asked for at once can do, and most that are a little larger will.
     least = min(job.demand.lean * 100 // job.card_total + 1, 101)
     above = 0 if holds_step(least / 100) else bisect_left(range(least, 101), True, key=lambda n: holds_step(n / 100))

@@ -8,9 +8,13 @@ from typing import NamedTuple
 
 from memest.errors import ShapeError
 from memest.estimator import Job
+from memest.graph import Model
+from memest.options import Options
 
 # Networks accept sizes on a grid, set by their strides and patches.
 _GRIDS = (1, 2, 4, 7, 8, 14, 16, 28, 32, 56, 64, 112, 128, 224, 256)
+_USUAL_SIZES = (256, 224, 64, 16, 512)
+_FIRST_STEP_DOWN = 128  # as a fraction of the count
 _LARGEST = 1 << 31  # tensors index their axes with 32 bits in most kernels
 
 
@@ -23,6 +27,19 @@ class Found(NamedTuple):
 def largest_batch(job: Job, most: int | None = None) -> Found:
     found = _largest(job.at_batch, most or _LARGEST)
     return found._replace(limited_by="max-batch") if found.pick == most else found
+
+
+def at_a_working_size(model: Model, options: Options) -> Options:
+    """A search for the size needs one to start from, which the file may leave open and the user may get wrong."""
+    errors = []
+    for size in (None, *_USUAL_SIZES):
+        try:
+            model.graph(sized := model.with_size(options, size) if size else options)
+        except ShapeError as error:
+            errors.append(error)
+        else:
+            return sized
+    raise errors[0]
 
 
 def largest_size(job: Job) -> Found:
@@ -41,7 +58,7 @@ def largest_size(job: Job) -> Found:
 
     step = next(filter(is_grid, _GRIDS), None)
     if step is None:
-        return Found(current if job.runs_within(job.cap) else 0, job, "model")
+        return Found(current if job.fits else 0, job, "model")
     low, high = -(current // step) - 1, 0  # in steps from the current size: too small for the network, and not
     while high - low > 1:
         middle = (low + high) // 2
@@ -59,42 +76,44 @@ def _accepted(job: Job) -> bool:
 
 
 def _largest(job_at: Callable[[int], Job], most: int) -> Found:
-    """The margin costs a second estimate, so it is held fixed during a search and checked at the pick."""
+    """Three tests, each stricter and dearer than the last, and each searched downward from where the last ended."""
     job_at = cache(job_at)
-    margin = job_at(1).least_margin
-    while True:
-        count, limited_by = _search(job_at, most, margin)
-        job = job_at(count or 1)
-        if not count or job.margin <= margin or job.runs_within(job.cap):
-            return Found(count, job, limited_by)
-        margin, most = job.margin, count
+    cap = job_at(1).cap_with(job_at(1).least_margin)
+    if job_at(1).demand.lean > cap:
+        return Found(0, job_at(1), "memory")
+    beyond = _past_the_tensors(job_at, most, cap)
+    pick = _descend(lambda count: _accepted(job_at(count)) and job_at(count).runs_within(cap), beyond - 1)
+    pick = _descend(lambda count: _accepted(job_at(count)) and job_at(count).fits, pick)
+    limited_by = "memory" if pick < most and _accepted(job_at(pick + 1)) else "model"
+    return Found(pick, job_at(pick or 1), limited_by)
 
 
-def _search(job_at: Callable[[int], Job], most: int, margin: float) -> tuple[int, str]:
-    """Narrows a bracket: along the line through the bytes asked for while that helps, then by halves."""
-    first = job_at(1)
-    cap = first.cap_with(margin)
-    if not first.runs_within(cap):
-        return 0, "memory"
-    low, high, limited_by = 1, most + 1, "model"
-    points = [(0, 0), (1, first.demand.lean)]  # (count, bytes)
-    target = cap
+def _descend(passes: Callable[[int], bool], top: int) -> int:
+    """A count that passes while the next does not, or `top`: down in doubling steps, then by halves."""
+    low, high, step = 0, top + 1, 1
     while high - low > 1:
-        (x0, y0), (x1, y1) = points[-2:]
-        guess = x1 + (target - y1) * (x1 - x0) // (y1 - y0) if (y1 - y0) * (x1 - x0) > 0 else 2 * x1
-        if high > most:
-            guess = min(max(guess, low + 1), most, 1024 * low)
-        elif not low <= guess <= high or len(points) > 8:
-            guess = (low + high) // 2
-        job = job_at(count := min(max(guess, low + 1), high - 1))
-        if not _accepted(job):
-            high, limited_by = count, "model"
-            continue
-        points.append((count, job.demand.lean))
-        if job.runs_within(cap):
-            low = count
+        count = max(high - step, (low + high) // 2)
+        if passes(count):
+            low, step = count, top
         else:
-            high, limited_by = count, "memory"
-            if job.demand.lean <= cap:  # the tensors fit, but their blocks don't: aim lower by what was lacking
-                target = job.demand.lean - (job.usage(cap).wanted - cap) // 2
-    return low, limited_by
+            high, step = count, max(2 * step, top // _FIRST_STEP_DOWN)
+    return low
+
+
+def _past_the_tensors(job_at: Callable[[int], Job], most: int, cap: int) -> int:
+    """A count whose tensors alone exceed the cap, close to the least such. The secant method needs no replay."""
+    (x0, y0), (x1, y1) = (0, 0), (1, job_at(1).demand.lean)
+    high = most + 1
+    while True:
+        guess = x1 + (cap - y1) * (x1 - x0) // (y1 - y0) + 1 if (y1 - y0) * (x1 - x0) > 0 else 2 * x1
+        if y1 <= cap:
+            guess = max(guess, x1 + 1, x1 + x1 // _FIRST_STEP_DOWN)
+        if high <= most and guess >= high - high // _FIRST_STEP_DOWN:
+            return high
+        if x1 == most and y1 <= cap:
+            return high
+        guess = max(2, min(guess, most))
+        if guess == x1 or not _accepted(job := job_at(guess)):
+            return guess
+        (x0, y0), (x1, y1) = (x1, y1), (guess, job.demand.lean)
+        high = guess if y1 > cap else high

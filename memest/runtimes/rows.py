@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from memest.layers import Network
@@ -22,8 +22,8 @@ class Tally:
     dtypes: tuple[str | None, ...] = ()  # of its outputs as they ran, where that can differ from the file
 
 
-def layer_rows(network: Network, tallies: Mapping[int, Tally]) -> list[LayerMemory]:
-    rows = []
+def layer_rows(network: Network, tallies: Mapping[int, Tally]) -> Iterator[LayerMemory]:
+    """Lazily: a search simulates many batches and reports one."""
     for index, (layer, window) in enumerate(zip(network.layers, windows(network))):
         tally = tallies[index]
         outputs = tuple(
@@ -32,5 +32,4 @@ def layer_rows(network: Network, tallies: Mapping[int, Tally]) -> list[LayerMemo
             if (tensor := network.tensors.get(name))
         )
         sizes = (tally.activation, tally.saved, tally.weights, tally.gradient, tally.workspace)
-        rows.append(LayerMemory(layer.name, layer.op, outputs, *sizes, module=layer.module, window=window))
-    return rows
+        yield LayerMemory(layer.name, layer.op, outputs, *sizes, module=layer.module, window=window)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
@@ -68,12 +69,12 @@ class ExactAllocator:
         """Nothing is cached."""
 
 
-@dataclass(slots=True)
+@dataclass
 class Simulation:
     """What a runtime makes of one model at one input size."""
 
     timeline: Timeline
-    layers: list[LayerMemory]
+    rows: Iterable[LayerMemory]
     context: int  # the CUDA context with the libraries that this job loads, as measured on the reference GPU
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -81,6 +82,10 @@ class Simulation:
     loss: str | None = None
     optimizer_state: int = 0
     guesses: frozenset[str] = frozenset()  # what the export hides, as in Network.guesses
+
+    @cached_property
+    def layers(self) -> tuple[LayerMemory, ...]:
+        return tuple(self.rows)
 
 
 @dataclass(slots=True)

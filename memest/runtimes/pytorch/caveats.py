@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from math import prod
+
+from memest.graph.types import Tensor
 from memest.layers import Network
 from memest.runtimes.pytorch.device import Device
 from memest.runtimes.pytorch.ops import RULES
 
 _MEASURED_TORCH = (2, 11)
+_INDEX_LIMIT = 1 << 31
 _CONTROL_FLOW = ("Loop", "Scan", "If")
 
 
@@ -41,6 +46,16 @@ def warnings_of(network: Network, device: Device) -> tuple[list[str], bool]:
         warnings.append(
             f"What runs inside {' and '.join(control)} is not counted for PyTorch; --runtime onnxruntime counts it."
         )
+    if any(prod(tensor.shape) >= _INDEX_LIMIT for tensor in _convolved(network)):
+        warnings.append(
+            "A convolution has a tensor of 2³¹ elements or more. PyTorch then splits the batch or leaves cuDNN, "
+            "which may take more memory than is shown, and some kernels refuse such tensors."
+        )
     if "bf16" in (device.options.precision or "") and device.gpu.capability < (8, 0):
         warnings.append(f"The {device.gpu.name} has no bfloat16 units, so PyTorch emulates or refuses it; use fp16.")
     return warnings, bool(unruled)
+
+
+def _convolved(network: Network) -> Iterator[Tensor]:
+    convolutions = (layer for layer in network.layers if layer.op in ("Conv", "ConvTranspose"))
+    return (network.tensors[name] for layer in convolutions for name in (layer.inputs[0], layer.outputs[0]))
