@@ -91,7 +91,7 @@ def _fuse(
         mask = choice.inputs[0]
     # transformers builds its mask from boolean conditions when it is traced, and passes none when it runs.
     made_from = ancestry(mask) if mask else set()
-    traced_mask = not made_from.isdisjoint(("And", "GreaterOrEqual", "ge", "bitwise"))
+    traced_mask = not made_from.isdisjoint(("And", "GreaterOrEqual", "ge", "LessOrEqual", "le", "bitwise"))
     if traced_mask or "Trilu" in made_from:
         mask, causal = "", not made_from.isdisjoint(("Trilu", "LessOrEqual", "le"))
     steps, keys = _keys(draft, scores)
