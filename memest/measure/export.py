@@ -1,0 +1,103 @@
+"""An nn.Module to a model that keeps what an ordinary export loses: Dropout, BatchNorm, in-place and frozen weights."""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import keystr, tree_leaves, tree_map_with_path
+
+from memest.errors import OptionError
+from memest.graph import Graph, Model
+from memest.graph.program import Program
+from memest.graph.stored import Store
+from memest.layers import Network, lift
+from memest.measure.request import Arguments, Slot
+from memest.measure.tracing import trace
+from memest.options import Options, Settings
+from memest.parsing import parse_inputs
+
+
+class ExportedModel(Model):
+    def __init__(self, name: str, proto: onnx.ModelProto, arguments: Arguments, notes: list[str]) -> None:
+        super().__init__(name, Program(proto, Store(None)))
+        self.arguments, self.notes = arguments, notes
+
+    def graph(self, options: Options) -> Graph:
+        graph = super().graph(options)
+        graph.warnings += self.notes
+        return graph
+
+
+def export_module(module: nn.Module, inputs: Any, settings: Settings) -> tuple[Model, Options]:
+    """Leaves the module as it is, and reads none of its weights."""
+    options = Options.of(None, **settings)
+    example = _example(module, inputs)
+    slots: Arguments = tree_map_with_path(_slot, example)
+    shapes = {s.name: tuple(x.shape) for s, x in zip(tree_leaves(slots), tree_leaves(example)) if isinstance(s, Slot)}
+    training = options.mode != "infer" and options.runtime != "onnxruntime"
+    proto, notes = trace(module, example, list(shapes), training, marks_inplace=options.inplace is None)
+    model = ExportedModel(type(module).__name__, proto, slots, notes)
+
+    # The module has settled these, so nothing is to be guessed unless the user asks.
+    hidden = ("dropout", "tied_embeddings", "folded_batch_norm")
+    settled: dict[str, Any] = {name: False for name in hidden if getattr(options, name) is None}
+    options = replace(options, inputs={each.name: shapes[each.name] for each in model.inputs}, **settled)
+    if training and not all(parameter.requires_grad for parameter in module.parameters()):
+        frozen = _frozen(module, "", lift(model.graph(options), options))
+        options = replace(options, freeze=(*options.freeze, *map(glob.escape, frozen)))
+    return model, options
+
+
+def _example(module: nn.Module, inputs: Any) -> Arguments:
+    """Tensors stay as they are given; shapes become tensors without storage."""
+    if inputs is None:
+        raise OptionError("An nn.Module needs example inputs: a tensor, a tuple or dict of them, or a shape.")
+    inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs  # a tokenizer's output is no plain dict
+    if any(isinstance(leaf, Tensor) for leaf in tree_leaves(inputs)):
+        if isinstance(inputs, dict):
+            return Arguments((), inputs)
+        return Arguments((inputs,) if isinstance(inputs, Tensor) else tuple(inputs), {})
+    floats = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
+    embeds = any(isinstance(part, nn.Embedding) for part in module.modules())
+    tensors = {
+        key: torch.empty(shape, dtype=torch.int64 if embeds and len(shape) <= 2 else floats, device="meta")
+        for key, shape in parse_inputs(inputs).items()
+    }
+    keywords = {key: x for key, x in tensors.items() if isinstance(key, str)}
+    return Arguments(tuple(x for key, x in tensors.items() if key not in keywords), keywords)
+
+
+def _slot(path: tuple[Any, ...], value: object) -> object:
+    """A keyword names its tensor; the others are `input`, `input_1` and so on."""
+    if not isinstance(value, Tensor):
+        return value
+    _, place, *inner = path
+    name = place.key if hasattr(place, "key") else f"input_{place.idx}".removesuffix("_0")
+    return Slot(name + keystr(tuple(inner)))
+
+
+def _frozen(module: nn.Module, path: str, network: Network) -> Iterator[str]:
+    """The fewest names that cover the frozen parameters which the network uses."""
+    parameters = list(module.parameters())
+    whole = path and parameters and not any(parameter.requires_grad for parameter in parameters)
+    if whole and any(path in layer.paths() for layer in network.layers):
+        yield path
+        yield from _read_elsewhere(module, path, network)
+        return
+    for name, parameter in module.named_parameters(path, recurse=False):
+        if not parameter.requires_grad and name in network.roles:
+            yield name
+    for name, child in module.named_children():
+        yield from _frozen(child, f"{path}.{name}".lstrip("."), network)
+
+
+def _read_elsewhere(module: nn.Module, path: str, network: Network) -> list[str]:
+    """Parameters that only layers outside their module read, as a parent does with `self.table.weight`."""
+    inside = {name for layer in network.layers if path in layer.paths() for name in layer.inputs}
+    return [name for name, _ in module.named_parameters(path) if name in network.roles and name not in inside]

@@ -1,0 +1,117 @@
+"""Starts the real pass of a job on a live GPU, in a child process."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from memest.errors import MeasureError, OptionError
+from memest.estimator import Job
+from memest.hardware.select import choose_gpu
+from memest.layers import lift
+from memest.measure.child import run_in_child
+from memest.measure.request import STEPS, Place, Progress, Reading, Request
+from memest.parsing import parse_version
+from memest.units import MIB, quote
+
+ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING")
+_FACTORY = re.compile(r"[\w.]+:[\w.]+")
+
+
+def module_to_run(job: Job, model: Any, module: Any) -> Any:
+    """An nn.Module, the name of its factory, or None for the graph. Refuses what no real pass can follow."""
+    runtime = job.options.runtime
+    if module is None and _is_module(model):
+        module = model
+    if runtime == "keep-all":
+        raise OptionError("keep-all models frameworks that memest can't run. Verify with --runtime torch.")
+    if module is not None and runtime != "torch":
+        raise OptionError("ONNX Runtime runs a file, not a module. Give the .onnx file alone, or --runtime torch.")
+    if isinstance(module, str):
+        path, colon, factory = module.strip().removesuffix("()").rpartition(":")
+        module = re.sub(r"[/\\]", ".", path.removesuffix(".py")).lstrip(".") + colon + factory
+    if not (module is None or _is_module(module) or (isinstance(module, str) and _FACTORY.fullmatch(module))):
+        raise OptionError(f"--module: {quote(module)} is not package.module:factory, as in torchvision.models:vgg16.")
+    return module
+
+
+def on_this_machine(job: Job) -> Job:
+    """The job on a live GPU, and with the installed torch's version."""
+    options, lacks = job.options, []
+    if options.runtime == "torch":
+        try:
+            options = replace(options, torch_version=parse_version(metadata.version("torch"), "The installed torch"))
+        except (metadata.PackageNotFoundError, OptionError):
+            lacks.append('A real pass needs torch 2.11 or later: pip install "memest[torch]".')
+    gpu = job.gpu if job.gpu.index is not None else choose_gpu(None).gpu
+    if gpu.index is None:
+        lacks.append(
+            "No NVIDIA GPU is visible for a real pass; `memest gpus` shows what was found. "
+            "Run this on a machine with one, or take the estimate alone, which needs none."
+        )
+    if lacks:
+        raise MeasureError(" ".join(lacks))
+    return replace(job, options=options, gpu=gpu, assumptions=job.assumptions if gpu is job.gpu else ())
+
+
+def run(job: Job, model: Any, module: Any, cap: int | None, progress: Progress) -> Reading:
+    progress(f"Starting {job.options.runtime} on GPU {job.gpu.index} ({job.gpu.name})")
+    reading: Reading
+    if job.options.runtime == "onnxruntime":
+        with tempfile.TemporaryDirectory(prefix="memest-") as folder:
+            shapes = {name: job.graph.tensors[name].shape for name in job.graph.inputs}
+            order = (_file_of(model, Path(folder)), shapes, job.options.values, job.options.arena, cap)
+            reading = run_in_child(f"{__name__}:on_onnxruntime", order, environment(job), progress)
+        return reading
+    network = lift(job.graph, job.options)
+    if module is not None:  # it has its own weights
+        network.graph = replace(network.graph, stored=None)
+    if _is_module(module):
+        from memest.measure.native import saved
+
+        module = saved(module)
+    request = Request(network, job.options, job.simulation.loss, cap, module, getattr(job.model, "arguments", None))
+    reading = run_in_child("memest.measure.torch_pass:measure", (request,), environment(job), progress)
+    return reading
+
+
+def environment(job: Job) -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if name not in ALLOCATOR_VARIABLES}
+    variables["CUDA_VISIBLE_DEVICES"] = str(job.gpu.uuid)
+    if job.options.allocator == "expandable-segments":
+        variables["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    if job.options.workspace_limit is not None:
+        variables["CUDNN_CONV_WSCAP_DBG"] = str(job.options.workspace_limit // MIB)
+    return variables
+
+
+def on_onnxruntime(path: Path, shapes: Any, values: Any, arena: str, cap: int | None, progress: Progress) -> Reading:
+    """Runs in the child."""
+    from memest.measure import onnxruntime_pass
+
+    progress(f"Running the model {STEPS} times")
+    found = onnxruntime_pass.measure(path, shapes, values, arena=arena, gpu_mem_limit=cap)
+    fullest = next((node["name"] for node in found["nodes"] if node["peak"] == found["allocated"]), None)
+    versions = f"onnxruntime {found['versions']['onnxruntime']}"
+    reading = Reading(found["allocated"], found["reserved"], found["process"], Place(fullest, "forward"), versions)
+    if refusal := found["out_of_memory"]:
+        return replace(reading, failed_at=Place(refusal["node"], refusal["phase"]), requested=refusal["requested"])
+    return reading
+
+
+def _file_of(model: Any, folder: Path) -> Path:
+    if not isinstance(model, onnx.ModelProto):
+        return Path(model).expanduser().absolute()
+    onnx.save(model, folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+def _is_module(model: object) -> bool:
+    return hasattr(model, "named_parameters")

@@ -1,0 +1,121 @@
+"""The user's own nn.Module, set up for the step."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import partial, wraps
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from memest.errors import MeasureError, OptionError
+from memest.measure.ops.registry import torch_dtype
+from memest.measure.probe import Probe
+from memest.measure.request import Arguments, Slot
+from memest.measure.values import fill
+from memest.options import Options
+from memest.runtimes.precision import model_dtypes
+
+
+def saved(module: nn.Module) -> bytes:
+    """By value, because the child can't import a class from a script or a notebook."""
+    try:
+        import cloudpickle
+
+        torch.save(module, buffer := io.BytesIO(), pickle_module=cloudpickle)
+    except Exception as error:
+        raise MeasureError(
+            f"{type(module).__name__} can't be sent to the process that measures it ({error}). "
+            'Give a function that builds it, as module="package.module:factory".'
+        ) from error
+    return buffer.getvalue()
+
+
+def build(source: str | bytes) -> nn.Module:
+    """From a saved module, or from the name of a function that takes no arguments."""
+    if isinstance(source, bytes):
+        module: nn.Module = torch.load(io.BytesIO(source), map_location="cpu", weights_only=False)
+        return module
+    sys.path.insert(0, os.getcwd())
+    try:
+        found = pkgutil.resolve_name(source)
+        module = found if isinstance(found, nn.Module) else found()
+    except Exception as error:
+        raise MeasureError(
+            f"--module {source} failed with {type(error).__name__}: {error}. Name a function that can be imported "
+            "from the current folder, takes no arguments and returns the nn.Module."
+        ) from error
+    if not isinstance(module, nn.Module):
+        raise MeasureError(f"--module {source} returned a {type(module).__name__}. It must return the nn.Module.")
+    return module
+
+
+def set_up(module: nn.Module, options: Options, device: torch.device, probe: Probe) -> nn.Module:
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.is_meta:
+            trained = isinstance(tensor, nn.Parameter)
+            real = fill(torch.empty_like(tensor, device="cpu"), trained)
+            torch.utils.swap_tensors(tensor, nn.Parameter(real, tensor.requires_grad) if trained else real)
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    parts = dict(module.named_modules())
+    _check_patterns("--freeze", options.freeze, [*parameters, *parts])
+    _check_patterns("--checkpoint", options.checkpoint, list(parts))
+    for name, parameter in parameters.items():
+        if _outermost_match(name, options.freeze):
+            parameter.requires_grad_(False)
+    for path, part in parts.items():
+        is_region = options.mode != "infer" and _outermost_match(path, options.checkpoint) == path
+        if is_region and isinstance(part, nn.ModuleList | nn.ModuleDict):
+            raise OptionError(f"--checkpoint: {path} is a list of modules and is never called. Pass '{path}.*'.")
+        if not isinstance(part, torch.jit.ScriptModule):
+            # Forward hooks would turn off the fast path of nn.TransformerEncoderLayer.
+            watched = _watched(part.forward, path, probe)
+            part.forward = partial(checkpoint, watched, use_reentrant=False) if is_region else watched
+    if dtypes := model_dtypes(options.precision):
+        module.to(torch_dtype("float32", dtypes))
+    return module.to(device)
+
+
+def bind(module: nn.Module, inputs: Mapping[str, Tensor], example: Arguments | None) -> Arguments:
+    """As in the example; else by name, if `forward` has every input's; else in the graph's order."""
+    if example:
+        return Arguments(*tree_map_only(Slot, lambda slot: inputs[slot.name], tuple(example)))
+    if inputs.keys() <= inspect.signature(module.forward).parameters.keys():
+        return Arguments((), inputs)
+    return Arguments(tuple(inputs.values()), {})
+
+
+def _watched(forward: Callable[..., Any], path: str, probe: Probe) -> Callable[..., Any]:
+    @wraps(forward)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        probe.claim((args, kwargs))  # what led up to the call is the caller's
+        with probe.running(path):
+            output = forward(*args, **kwargs)
+            probe.claim(output)
+        return output
+
+    return watched
+
+
+def _outermost_match(name: str, patterns: Sequence[str]) -> str | None:
+    paths = accumulate(name.split("."), "{}.{}".format)
+    return next((path for path in paths if path and any(fnmatchcase(path, glob) for glob in patterns)), None)
+
+
+def _check_patterns(flag: str, patterns: Sequence[str], names: list[str]) -> None:
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise OptionError(
+                f"{flag} {pattern!r} matches the graph but nothing in the module, whose paths look like "
+                f"{', '.join([name for name in names if name][:3])}. Give the module that the file was exported from."
+            )

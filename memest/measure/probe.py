@@ -1,0 +1,91 @@
+"""Follows a step from layer to layer, forward and backward, and notes the most that each has allocated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from memest.measure.request import Place
+
+
+class Interval(NamedTuple):
+    """What the allocator saw since it was last asked."""
+
+    allocated: int
+    reserved: int
+    requests: int
+
+
+def read_cuda() -> Interval:
+    stats = torch.cuda.memory_stats_as_nested_dict()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.reset_accumulated_memory_stats()
+    allocated, reserved = (stats[name]["all"]["peak"] for name in ("allocated_bytes", "reserved_bytes"))
+    return Interval(allocated, reserved, stats["allocation"]["all"]["allocated"])
+
+
+class Probe:
+    """Holds no tensor and no autograd node, so it changes no lifetime."""
+
+    def __init__(self, read: Callable[[], Interval]) -> None:
+        self.place = self.fullest = Place(None, "setup")
+        self.allocated = self.reserved = 0
+        self.by_place: dict[Place, int] = {}
+        self._read = read
+
+    def enter(self, layer: int | str | None, phase: str) -> None:
+        allocated, reserved, requests = self._read()
+        self.reserved = max(self.reserved, reserved)
+        if requests:
+            self.by_place[self.place] = max(self.by_place.get(self.place, 0), allocated)
+        if allocated > self.allocated:
+            self.allocated, self.fullest = allocated, self.place
+        self.place = Place(layer, phase)
+
+    @contextmanager
+    def running(self, layer: int | str) -> Iterator[None]:
+        """After a failure the probe stays where it happened."""
+        outer = self.place
+        self.enter(layer, outer.phase)
+        try:
+            yield
+        except Exception as error:
+            if type(error).__module__ == torch.utils.checkpoint.__name__:  # how a recomputation stops early
+                self.enter(*outer)
+            raise
+        self.enter(*outer)
+
+    def claim(self, results: object) -> None:
+        """The autograd nodes behind these tensors that have no layer yet are the running layer's."""
+        if self.place.phase != "forward":
+            return
+        pending: list[Any] = [tensor.grad_fn for tensor in tensors_in(results)]
+        while pending:
+            node = pending.pop()
+            if node is not None and node.next_functions and "memest" not in node.metadata:
+                node.metadata["memest"] = True
+                node.register_prehook(partial(self._before_backward, self.place.layer))
+                pending += [earlier for earlier, _ in node.next_functions]
+
+    def _before_backward(self, layer: int | str | None, _: object) -> None:
+        if self.place != (layer, "backward"):
+            self.enter(layer, "backward")
+
+
+def tensors_in(value: object, objects: bool = False) -> list[Tensor]:
+    """Through tuples, lists, dicts and dataclasses; with `objects` through any other, such as a key/value cache."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif hasattr(value, "__dataclass_fields__"):
+        value = [getattr(value, name) for name in value.__dataclass_fields__]
+    elif objects and hasattr(value, "__dict__") and not callable(value):
+        value = list(vars(value).values())
+    return [x for item in value for x in tensors_in(item, objects)] if isinstance(value, tuple | list) else []

@@ -1,0 +1,52 @@
+"""What the parent asks of the child process, and what comes back. Neither needs torch to read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from memest.layers import Network
+from memest.options import Options
+
+STEPS = 3
+Progress = Callable[[str], None]
+
+
+class Place(NamedTuple):
+    layer: int | str | None  # a layer's index, a module's path or a node's name; None outside them
+    phase: str
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for one of the graph's inputs among a module's arguments."""
+
+    name: str
+
+
+class Arguments(NamedTuple):
+    positional: Sequence[Any]
+    keywords: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    network: Network
+    options: Options
+    loss: str | None
+    cap: int | None = None  # the most that the allocator may reserve
+    module: str | bytes | None = None  # "package.module:factory" or a saved module; None runs the network
+    arguments: Arguments | None = None  # how the module was called when it was exported
+
+
+@dataclass(frozen=True)
+class Reading:
+    allocated: int
+    reserved: int
+    process: int | None  # None where NVML doesn't tell
+    fullest: Place
+    versions: str
+    by_place: Mapping[Place, int] = field(default_factory=dict)  # the most allocated there, in the last step
+    failed_at: Place | None = None  # where memory ran out
+    requested: int | None = None

@@ -1,0 +1,208 @@
+"""Exports a weightless stand-in for a module through torch.export, in the mode that it will run in."""
+
+from __future__ import annotations
+
+import copy
+import io
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from memest.errors import ModelError
+from memest.measure.probe import tensors_in
+from memest.measure.request import Arguments
+from memest.units import MIB, format_size
+
+_TRACED_BATCH = 2  # a size of 1 would be taken for a constant
+_LARGEST_FOLDED = 16  # shapes are folded; masks and tables are computed in every pass, as the module does
+_LARGEST_COPIED = MIB  # of a buffer's bytes; its values may be indices or steer a shape
+
+
+def trace(
+    module: nn.Module, example: Arguments, names: list[str], training: bool, marks_inplace: bool
+) -> tuple[onnx.ModelProto, list[str]]:
+    """The graph, whose inputs have these names, and warnings about what it lacks."""
+    try:
+        with _quietly(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            twin = _stand_in(module, training)
+            program, notes = _capture(twin, example)
+            onnx_program = torch.onnx.export(program, input_names=names, optimize=False, verbose=False)
+            proto = _finish(onnx_program, twin, marks_inplace)
+    except Exception as error:
+        while isinstance(error.__cause__, Exception) and type(error).__module__.startswith("torch.onnx"):
+            error = error.__cause__
+        cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:300]
+        cure = (
+            'Run: pip install "memest[torch]"'
+            if isinstance(error, ModuleNotFoundError)
+            else "Check that it runs on the example inputs; if so, export it to ONNX yourself and give the file."
+        )
+        raise ModelError(f"{type(module).__name__} can't be exported ({cause}). {cure}") from error
+    if unused := _unused_bytes(twin, program):
+        notes.append(f"{format_size(unused)} of parameters take no part in the pass, and are not counted.")
+    return proto, notes
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of training mode and absent packages, and prints whole graphs when it fails."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _stand_in(module: nn.Module, training: bool) -> nn.Module:
+    """A copy on the CPU. Its weights are never written, so they take addresses but no memory."""
+    module = getattr(module, "_orig_mod", module)  # what torch.compile wraps
+    replacements: dict[int, Any] = {}
+    for parameter in module.parameters():
+        replacements[id(parameter)] = nn.Parameter(torch.empty_like(parameter, device="cpu"), parameter.requires_grad)
+    attributes = (value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor))
+    for tensor in (*module.buffers(), *attributes):
+        is_copied = not tensor.is_meta and tensor.nbytes <= _LARGEST_COPIED
+        replacements[id(tensor)] = tensor.detach().to("cpu", copy=True) if is_copied else _blank(tensor)
+    twin = copy.deepcopy(module, replacements).train(training)
+    for part in twin.modules():
+        if isinstance(part, nn.modules.batchnorm._BatchNorm):
+            part.eval()  # one node, where training adds the arithmetic of the running statistics
+        elif isinstance(part, nn.Dropout):
+            part.inplace = False  # or it is spelled out
+    twin.register_forward_hook(lambda _, __, output: tuple(tensors_in(output, objects=not training)))
+    return twin
+
+
+def _blank(tensor: Tensor, batch_axis: int | None = None) -> Tensor:
+    shape = [_TRACED_BATCH if axis == batch_axis else size for axis, size in enumerate(tensor.shape)]
+    return torch.empty(shape, dtype=tensor.dtype)
+
+
+def _capture(twin: nn.Module, example: Arguments) -> tuple[ExportedProgram, list[str]]:
+    """With a free batch if the module allows, else at the example's."""
+    notes: list[str] = []
+    while True:
+        try:
+            try:
+                return _export(twin, example, _batch_axis(twin)), notes
+            except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode:
+                raise
+            except Exception:
+                return _export(twin, example, None), notes
+        except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode as error:
+            # Training code that branches on a random number, as LayerDrop does, goes straight on in eval mode.
+            owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+            paths = {id(part): path for path, part in twin.named_modules()}
+            branching = [owner for owner in owners if id(owner) in paths][-1:]
+            if not branching or not branching[0] or not branching[0].training:
+                raise
+            branching[0].training = False
+            notes.append(
+                f"The forward of {paths[id(branching[0])] or 'the module'} branches on data when it trains, so it is "
+                "taken as in eval mode; its submodules still train."
+            )
+
+
+def _batch_axis(module: nn.Module) -> int:
+    """torch's own sequence modules take time first unless they are told otherwise."""
+    flags = (part.batch_first for part in module.modules() if hasattr(part, "batch_first"))
+    return int(
+        type(module).__module__.startswith("torch.nn")
+        and not isinstance(module, nn.Sequential)
+        and not next(flags, True)
+    )
+
+
+def _export(twin: nn.Module, example: Arguments, batch_axis: int | None) -> ExportedProgram:
+    tensors = [leaf for leaf in tree_leaves(example) if isinstance(leaf, Tensor)]
+
+    def axis_of(x: Tensor) -> int | None:
+        has_batch = batch_axis is not None and min(x.dim(), tensors[0].dim()) > batch_axis
+        return batch_axis if has_batch and x.shape[batch_axis or 0] == tensors[0].shape[batch_axis or 0] else None
+
+    shapes = torch.export.ShapesCollection()
+
+    def traced(x: Tensor) -> Tensor:
+        blank = _blank(x, axis := axis_of(x))
+        if axis is not None:
+            shapes[blank] = {axis: Dim.DYNAMIC}
+        return blank
+
+    positional, keywords = tree_map_only(Tensor, traced, (tuple(example.positional), dict(example.keywords)))
+    free = shapes.dynamic_shapes(twin, positional, keywords)
+    return torch.export.export(twin, positional, keywords, dynamic_shapes=free, strict=False)
+
+
+def _finish(onnx_program: Any, twin: nn.Module, marks_inplace: bool) -> onnx.ModelProto:
+    """Optimises with the weights as inputs, so that none is folded, merged or read."""
+    from onnxscript import ir, optimizer
+
+    graph = onnx_program.model.graph
+    roles = {name: "buffer" for name, _ in twin.named_buffers(remove_duplicate=False)}
+    roles |= {name: "parameter" for name, _ in twin.named_parameters(remove_duplicate=False)}
+    for value in graph.inputs:
+        for axis, size in enumerate(value.shape):
+            if not isinstance(size, int):
+                value.shape = ir.Shape([*value.shape[:axis], "batch", *value.shape[axis + 1 :]])
+    count = len(graph.inputs)
+    weights = [value for name, value in graph.initializers.items() if name in roles]
+    values = {value.name: value.const_value for value in weights}
+    for value in weights:
+        del graph.initializers[value.name]
+        value.const_value = None
+        graph.inputs.append(value)
+    for node in [node for node in graph if node.op_type == "Dropout" and len(node.inputs) < 3]:
+        # Attention's dropout is exported without the flag, and the optimiser would take it out.
+        graph.insert_before(node, on := ir.node("Constant", [], {"value": ir.tensor(True)}))
+        node.resize_inputs(3)
+        node.replace_input_with(2, on.outputs[0])
+    optimizer.optimize_ir(onnx_program.model, input_size_limit=_LARGEST_FOLDED, output_size_limit=_LARGEST_FOLDED)
+    _mark_inplace(graph, onnx_program.exported_program, marks_inplace)
+    for value in list(graph.inputs)[count:]:
+        graph.inputs.remove(value)
+        if value.uses() or value.is_graph_output():
+            tensor, role = values[value.name], roles[value.name]
+            absent = ir.ExternalTensor("absent", 0, None, tensor.dtype, shape=tensor.shape, name=value.name)
+            original = twin.get_buffer(value.name) if role == "buffer" else None
+            is_known = original is not None and not original.is_floating_point() and original.nbytes <= _LARGEST_COPIED
+            value.const_value = tensor if is_known else absent
+            value.metadata_props["memest.role"] = role
+            graph.register_initializer(value)
+    proto: onnx.ModelProto = onnx_program.model_proto
+    return proto
+
+
+def _mark_inplace(graph: Any, program: ExportedProgram, marks: bool) -> None:
+    """The exporter turns `relu_` into `relu`, but each node remembers the calls that it came from."""
+
+    def overwrites(sources: list[Any]) -> bool:
+        return any(_is_inplace(source.target) or overwrites(source.from_node) for source in sources)
+
+    inplace = {node.name for node in program.graph.nodes if overwrites(node.meta.get("from_node", []))}
+    calls = {node: node.metadata_props.get("namespace", "").rpartition("/")[2].partition(":")[0] for node in graph}
+    last = {call: node for node, call in calls.items()}
+    for node, call in calls.items() if marks else ():
+        node.metadata_props["memest.inplace"] = str(int(call in inplace and last[call] is node))
+
+
+def _is_inplace(target: str) -> bool:
+    return target.startswith("aten.") and target.split(".")[1].endswith("_")
+
+
+def _unused_bytes(twin: nn.Module, program: ExportedProgram) -> int:
+    names = program.graph_signature.inputs_to_parameters
+    used = {
+        id(twin.get_parameter(names[node.name])) for node in program.graph.nodes if node.name in names and node.users
+    }
+    return sum(parameter.nbytes for parameter in twin.parameters() if id(parameter) not in used)

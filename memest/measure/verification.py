@@ -1,0 +1,125 @@
+"""Sets a real pass beside its estimate."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any
+
+from memest.estimator import Job
+from memest.measure import launch
+from memest.measure.request import STEPS, Place, Progress, Reading
+from memest.result import Estimate, Fit, LayerCheck, OutOfMemory, Peak, Verification
+from memest.units import MIB, format_size
+
+
+def verify(job: Job, model: Any, module: Any, tolerance: float, progress: Progress | None) -> Verification:
+    module, progress = launch.module_to_run(job, model, module), progress or _silent
+    live = launch.on_this_machine(job)
+    room = live.memory - live.context
+    cap = None if live.options.memory is None else room
+    estimate = live.estimate(judged=cap is not None)
+    if not live.runs_within(room):
+        progress(
+            f"The estimate says that this can't fit: it needs {format_size(estimate.peak.process)} and has "
+            f"{format_size(live.memory)}. Trying anyway, to find where it fails."
+        )
+    reading = launch.run(live, model, module, cap, progress)
+
+    place, failure = reading.fullest, reading.failed_at
+    figures = {"allocated": reading.allocated, "reserved": reading.reserved, "process": reading.process or 0}
+    # A pass that was cut short has no peak to compare with.
+    errors = {name: getattr(estimate.peak, name) / size - 1 for name, size in figures.items() if size and not failure}
+    name, index = _name(place, estimate) or place.phase, place.layer if isinstance(place.layer, int) else -1
+    assumptions = (*estimate.assumptions, _what_ran(live, module, cap), *_limits(live))
+    warnings = (*estimate.warnings, *_warnings(job, live, reading))
+    return Verification(
+        **vars(replace(estimate, assumptions=assumptions, warnings=warnings)),
+        measured=Peak(**figures, layer=name, phase=place.phase, breakdown=MappingProxyType({}), layer_index=index),
+        measured_on=f"{live.gpu.name}, {reading.versions}",
+        source="onnxruntime" if live.options.runtime == "onnxruntime" else "graph" if module is None else "module",
+        errors=MappingProxyType(errors),
+        tolerance=tolerance,
+        passed="allocated" in errors and abs(errors["allocated"]) <= tolerance,
+        layer_checks=() if failure else layer_checks(estimate, reading, by_module=module is not None),
+        out_of_memory=failure and OutOfMemory(_name(failure, estimate), failure.phase, reading.requested),
+    )
+
+
+def confirm(result: Fit, job: Job, model: Any) -> Fit:
+    """Runs the pick, which `job` holds, in the memory that it was picked for."""
+    module, live = launch.module_to_run(job, model, None), launch.on_this_machine(job)
+    cap = result.gpu_mem_limit or job.memory - job.context
+    reading = launch.run(live, model, module, cap, _silent)
+    ran = f"{_what_ran(live, module, cap)} It ran on the {live.gpu.name} with {reading.versions}"
+    warnings = [*result.warnings, *_ignored_variables()]
+    if live.gpu.name != job.gpu.name:
+        warnings.append(f"The pick is for the {job.gpu.name}, whose workspaces may differ from the {live.gpu.name}'s.")
+    if not (failure := reading.failed_at):
+        assumptions = (*result.assumptions, f"{ran} and took {format_size(reading.allocated)}.", *_limits(live))
+        return replace(result, confirmed=True, assumptions=assumptions, warnings=tuple(warnings))
+    where = f" at {name}" if (name := _name(failure, result)) else ""
+    warnings.append(f"{ran} and ran out of memory in {failure.phase}{where}.")
+    if starved := live.gpu.free < job.memory:
+        warnings.append(f"That settles nothing: the card has only {format_size(live.gpu.free)} free.")
+    return replace(result, confirmed=None if starved else False, warnings=tuple(warnings))
+
+
+def layer_checks(estimate: Estimate, reading: Reading, by_module: bool) -> tuple[LayerCheck, ...]:
+    """Wherever both allocate. A module counts for what it runs itself, and for the fullest of its calls."""
+    estimated: dict[Place, int] = {}
+    for moment in estimate.moments:
+        own = estimate.layers[moment.layer].module if by_module else moment.layer
+        place = Place(None if moment.layer < 0 else own, moment.phase)
+        estimated[place] = max(estimated.get(place, 0), moment.allocated)
+    checks = [
+        LayerCheck(_name(place, estimate) or _outside(place), place.phase, size, reading.by_place[place])
+        for place, size in estimated.items()
+        if place in reading.by_place
+    ]
+    return tuple(sorted(checks, key=lambda check: -abs(check.estimated - check.measured)))
+
+
+def _name(place: Place, estimate: Estimate) -> str:
+    return estimate.layers[place.layer].name if isinstance(place.layer, int) else place.layer or ""
+
+
+def _outside(place: Place) -> str:
+    return "(model)" if place.layer == "" else "(optimizer)" if place.phase == "optimizer" else "(loss)"
+
+
+def _what_ran(job: Job, module: Any, cap: int | None) -> str:
+    capped = "" if cap is None else f", capped at {format_size(max(cap, 0))}"
+    if job.options.runtime == "onnxruntime":
+        return f"The real pass is {STEPS} runs of the file in ONNX Runtime{capped}; it has no reading by layer."
+    if module is not None:
+        return f"The real pass is {STEPS} steps of your module on made-up inputs{capped}."
+    return (
+        f"The real pass is {STEPS} steps rebuilt from the graph{capped}, so it shares the estimate's guesses; "
+        "verify --module measures your own nn.Module instead."
+    )
+
+
+def _limits(job: Job) -> Iterator[str]:
+    if (limit := job.options.workspace_limit) is not None:
+        yield f"The workspace limit went to cuDNN as CUDNN_CONV_WSCAP_DBG={limit // MIB}, which is in whole MiB."
+
+
+def _warnings(asked: Job, live: Job, reading: Reading) -> Iterator[str]:
+    if asked.gpu is not live.gpu:
+        yield f"--gpu names a catalogue card; the estimate and the pass are both for this machine's {live.gpu.name}."
+    if reading.process is None:
+        yield "The process's memory was not measured: NVML doesn't list it, as in many containers and on Windows."
+    yield from _ignored_variables()
+
+
+def _ignored_variables() -> Iterator[str]:
+    for name in launch.ALLOCATOR_VARIABLES:
+        if os.environ.get(name):
+            yield f"The real pass ran without your {name}, to match the estimate; --allocator sets both."
+
+
+def _silent(_: str) -> None:
+    """Progress that nobody asked for."""
