@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +19,11 @@ import onnx
 import onnxruntime
 
 from memest.errors import ShapeError
-from memest.graph import Graph, Model, load
+from memest.graph import Graph, Model, Tensor, load
 from memest.graph.gaps import dim_name
 from memest.options import Options
 
 RAPIDOCR, SILERO = "rapidocr==3.10.0", "silero-vad==6.3.*"
-SPEECH = {"input_lengths": 20, "scales": (0, 1, 0)}  # no noise, so that the length is the same on every run
 # Where the file comes from (a Hugging Face repository, or a requirement), its name there, and the options.
 CASES = [
     ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", Options(inputs={0: (4, 37)})),
@@ -45,7 +45,7 @@ CASES = [
     ("basic-pitch==0.4.0", "nmp.onnx", Options(batch=2)),  # TensorFlow, channels last
     ("nudenet==3.4.2", "320n.onnx", Options(inputs={0: (2, 3, 320, 256)})),  # YOLOv8
 ]
-FEEDS = {"sr": 16000, **SPEECH}
+FEEDS = {"sr": 16000, "input_lengths": 20, "scales": (0, 1, 0)}  # other inputs are ones; speech runs without noise
 
 
 def fetch(source: str, name: str, cache: Path) -> Path:
@@ -81,29 +81,37 @@ def follow_advice(model: Model, options: Options, real: dict[str, np.ndarray]) -
     by_flag, dims = {dim_name(name): value for name, value in real.items()}, {}
     while True:
         try:
-            return model.graph(Options(**{**vars(options), "dims": {**options.dims, **dims}})), dims
+            return model.graph(replace(options, dims={**options.dims, **dims})), dims
         except ShapeError as error:
             if not (asked := re.search(r"--dim (\S+)=N", str(error))) or asked[1] in dims:
                 raise
             dims[asked[1]] = int(by_flag[asked[1]].item())
 
 
-def compare(path: Path, options: Options) -> bool:
+def covers(ours: Tensor, real: np.ndarray) -> bool:
+    alike = ours.dtype == real.dtype.name and len(ours.shape) == real.ndim
+    return alike and all(np.greater_equal(ours.shape, real.shape))
+
+
+def compare(label: str, path: Path, options: Options) -> bool:
     model = load(path)
     real = run_with_every_output(path, model, options)
     graph, dims = follow_advice(model, options, real)
     pairs = [(graph.tensors[name], value) for name, value in real.items() if isinstance(value, np.ndarray)]
     wrong = [(ours, value) for ours, value in pairs if (ours.shape, ours.dtype) != (value.shape, value.dtype.name)]
+    has_bounds = any("upper bound" in assumption for assumption in graph.assumptions)
+    exact, wrong = len(pairs) - len(wrong), [pair for pair in wrong if not (has_bounds and covers(*pair))]
     asked = "".join(f" --dim {name}={size}" for name, size in dims.items())
-    print(f"{path.parent.name}/{path.name}{asked}: {len(pairs) - len(wrong)} of {len(pairs)} tensors agree")
+    bounded = len(pairs) - exact - len(wrong)
+    print(f"{label}{asked}: {exact} tensors exact, {bounded} at an upper bound, {len(wrong)} wrong")
     for ours, value in wrong[:5]:
         print(f"    {ours.name}: {ours.shape} {ours.dtype}, but onnxruntime has {value.shape} {value.dtype}")
     return not wrong
 
 
-def decoder_cases(path: Path) -> list[tuple[Path, Options]]:
+def decoder_options(path: Path) -> list[Options]:
     past = next(dim for each in load(path).inputs for dim in each.dims or () if "past" in str(dim))
-    return [(path, Options(inputs={0: (2, new)}, dims={str(past): old})) for new, old in ((5, 0), (1, 7))]
+    return [Options(inputs={0: (2, new)}, dims={str(past): old}) for new, old in ((5, 0), (1, 7))]
 
 
 def main() -> int:
@@ -112,11 +120,9 @@ def main() -> int:
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "memest")
     parser.add_argument("--only", default="", help="run the cases whose source or name holds this text")
     args = parser.parse_args()
-    cases = [
-        (fetch(source, name, args.cache), options) for source, name, options in CASES if args.only in source + name
-    ]
-    cases += [case for path in args.decoders for case in decoder_cases(path)]
-    agreed = [compare(path, options) for path, options in cases]
+    chosen = [case for case in CASES if args.only in case[0] + case[1]]
+    agreed = [compare(f"{source} {name}", fetch(source, name, args.cache), options) for source, name, options in chosen]
+    agreed += [compare(path.name, path, options) for path in args.decoders for options in decoder_options(path)]
     return 0 if all(agreed) else 1
 
 

@@ -187,7 +187,7 @@ def _scan(
     if has_batch := walk.program.opsets[""] < 9:  # the first Scan took sequence lengths, and a batch on everything
         batch, inputs = inputs[1].shape[0], tuple(_sliced(fact, 0) for fact in inputs[1:])
     state, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
-    axes = scan_input_axes or [0] * num_scan_inputs
+    axes = scan_input_axes or [0] * len(scanned)
     lengths = {fact.shape[axis] for fact, axis in zip(scanned, axes)}
     if len(lengths) > 1:
         raise Contradiction(f"its inputs differ in length: {sorted(lengths)}")

@@ -134,12 +134,25 @@ def resolve(
     shapes = {}
     for each in inputs:
         dims = given.get(each.name, each.dims)
+        if each.name not in given and (twin := _twin(each, inputs, given, axes[each.name])):
+            dims = given[twin]
+            assumptions.append(f"'{each.name}' has the shape of '{twin}'; --input {each.name}:SHAPE sets another.")
         if each.name in options.values and each.name not in given and _is_open(each.dims, symbols):
             dims = np.shape(options.values[each.name]) or (1,) * len(each.dims or ())
         if open_size and dims:
             dims = tuple(open_size if dim is None else dim for dim in dims)
         shapes[each.name] = _filled(each, dims, axes[each.name], batch, symbols, inputs)
     return Feed(shapes, batch, next(iter(batches.values()), None), symbols, assumptions)
+
+
+def _twin(each: Declared, inputs: Sequence[Declared], given: Mapping[str, Shape], axis: int | None) -> str | None:
+    """An input that is declared just like this one, as a mask is like its tokens, and was given other sizes."""
+    for other in inputs:
+        if other.name in given and other.dims == each.dims and each.dims:
+            sizes = enumerate(zip(each.dims, given[other.name]))
+            if any(at != axis and not isinstance(dim, str) and dim != size for at, (dim, size) in sizes):
+                return other.name
+    return None
 
 
 def _is_open(dims: Sequence[Dim] | None, symbols: Mapping[str, int]) -> bool:
@@ -214,6 +227,8 @@ def _derive(inputs: Sequence[Declared], symbols: dict[str, int]) -> list[str]:
     pasts = [name for name in names if "past" in name.lower() and name not in sums]
     new = inputs[0].dims[1] if inputs and len(inputs[0].dims or ()) > 1 and inputs[0].dims else None
     totals = [name for name in names if "total" in name.lower() and pasts and new is not None and name != new]
+    # Some exporters write "past + 1" whatever the number of new tokens.
+    totals += [name for name, terms in sums.items() if new is not None and terms == [*pasts[:1], "1"]]
     sums |= {name: [pasts[0], str(new)] for name in totals}
 
     def size(term: str) -> int | None:
