@@ -13,6 +13,7 @@ from memest.graph import Model
 from memest.graph.types import Graph, byte_size
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
+from memest.layers.roles import has_parameters
 from memest.margin import fixed_margins, on_the_safe_side, with_other_workspaces
 from memest.options import Options
 from memest.result import KINDS, Estimate, Peak, Step, TensorInfo, Totals, Verdict
@@ -41,10 +42,10 @@ class Job:
     def of(cls, model: Model, options: Options) -> Job:
         gpu, assumptions = choose_gpu(options.gpu)
         graph = model.graph(options)
-        untrainable = graph.untrainable if options.runtime != "onnxruntime" else None
-        if untrainable and options.mode != "infer":
-            assumptions += (f"This graph can't be trained ({untrainable}), so the estimate is for inference.",)
-        mode = "infer" if untrainable or options.runtime == "onnxruntime" else options.mode or "train"
+        mode = "infer" if options.runtime == "onnxruntime" else options.mode or "train"
+        if mode == "train" and (why := graph.untrainable or ("" if has_parameters(graph) else "it has no parameters")):
+            assumptions += (f"This graph can't be trained ({why}), so the estimate is for inference.",)
+            mode = "infer"
         job = cls(model, replace(options, mode=mode), gpu, assumptions)
         vars(job)["graph"] = graph  # fills the cached property
         return job

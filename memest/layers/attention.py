@@ -26,7 +26,8 @@ def fuse_attention(draft: Draft, choice: str) -> None:
     ancestry = cache(lambda name: _constant_ancestry(draft, name))
     eager = dropped_masks = 0
     for node in draft.each("Attention"):
-        if all(len(draft.shape(name)) == 4 for name in node.inputs[:3]) and not any(node.inputs[4:]):
+        has_heads = all(len(draft.shape(name)) == 4 for name in node.inputs[:3])
+        if has_heads and not any(node.inputs[4:]) and not draft.has_side_outputs(node):
             causal, scale = bool(node.attributes.get("is_causal")), node.attributes.get("scale")
             draft.fuse(node, "Attention", node.inputs[:4], scale=scale, causal=causal, eager=choice == "eager")
         else:

@@ -51,6 +51,10 @@ class Draft:
     def readers(self, name: str) -> list[Layer]:
         return self._readers.get(name, [])
 
+    def has_side_outputs(self, layer: Layer) -> bool:
+        """Whether anything uses an output past the first, which a PyTorch module wouldn't return."""
+        return any(self.readers(name) or name in self.network.graph.outputs for name in layer.outputs[1:])
+
     def next(self, layer: Layer | None, *ops: str) -> Layer | None:
         """The only reader of the layer's output, if it is one of `ops`."""
         if layer is None or layer.outputs[0] in self.network.graph.outputs:

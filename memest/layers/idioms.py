@@ -12,7 +12,9 @@ def remove_no_ops(draft: Draft) -> None:
     for layer in draft.network.layers:
         if same:
             layer.inputs = tuple(same.get(name, name) for name in layer.inputs)
-        if layer.op == "Dropout":
+        if layer.op == "Dropout" and draft.has_side_outputs(layer):
+            layer.op = "ai.onnx.Dropout"
+        elif layer.op == "Dropout":
             ratio = draft.scalar(layer.inputs[1]) if len(layer.inputs) > 1 else layer.attributes.get("ratio")
             layer.attributes = {"ratio": 0.5 if ratio is None else ratio}
             layer.op, layer.inputs = "Dropout" if layer.attributes["ratio"] else "Identity", layer.inputs[:1]

@@ -18,7 +18,7 @@ _SINGLE_NODES = {
 
 def fuse_normalization(draft: Draft) -> None:
     for layer in draft.each(*_SINGLE_NODES):
-        if not any(draft.readers(name) for name in layer.outputs[1:] if name):
+        if not draft.has_side_outputs(layer):
             op, attributes = _SINGLE_NODES[layer.op], {"epsilon": layer.attributes.get("epsilon", 1e-5)}
             if op == "GroupNorm":
                 attributes["groups"] = layer.attributes["num_groups"]

@@ -61,6 +61,11 @@ def find_roles(graph: Graph) -> tuple[dict[str, Role], list[Node]]:
     return roles, working
 
 
+def has_parameters(graph: Graph) -> bool:
+    plainly = any(t.origin == "initializer" and t.name.endswith(".weight") for t in graph.tensors.values())
+    return plainly or "parameter" in find_roles(graph)[0].values()
+
+
 def _signature(graph: Graph) -> str:
     return graph.metadata.get("pkg.torch.export.ExportedProgram.graph_signature", "")
 

@@ -52,14 +52,12 @@ def simulate_network(network: Network, options: Options, gpu: Gpu) -> Simulation
         cause = "--freeze takes every parameter" if options.freeze else "The model has no parameters"
         raise OptionError(f"{cause}, so there is nothing to train. Pass --mode infer.")
     device.new_events()  # the weights are never freed
-    warnings, incomplete = warnings_of(network, device)
     return Simulation(
         Timeline(setup, [step] * _STEPS),
         layer_rows(network, device.tallies),
         context_bytes(gpu, (library for library, _ in device.handles)),
         assumptions=[*network.assumptions, *assumptions_of(device)],
-        warnings=warnings,
-        incomplete=incomplete,
+        warnings=warnings_of(network, device),
         loss=loss,
         optimizer_state=state,
         guesses=frozenset(network.guesses),

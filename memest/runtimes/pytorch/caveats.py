@@ -12,7 +12,6 @@ from memest.runtimes.pytorch.ops import RULES
 
 _MEASURED_TORCH = (2, 11)
 _INDEX_LIMIT = 1 << 31
-_CONTROL_FLOW = ("Loop", "Scan", "If")
 
 
 def assumptions_of(device: Device) -> list[str]:
@@ -32,19 +31,13 @@ def assumptions_of(device: Device) -> list[str]:
     return assumptions
 
 
-def warnings_of(network: Network, device: Device) -> tuple[list[str], bool]:
-    """The warnings, and whether memory may be missing from the count."""
+def warnings_of(network: Network, device: Device) -> list[str]:
     warnings = []
-    unruled = sorted({layer.op for layer in network.layers} - RULES.keys())
-    if plain := [op for op in unruled if op not in _CONTROL_FLOW]:
-        saving = ", and their inputs as saved for backward" if device.training else ""
+    if unruled := sorted({layer.op for layer in network.layers} - RULES.keys()):
+        saving = ", and saved for backward with the inputs" if device.training else ""
         warnings.append(
-            f"memest has no PyTorch rule for {', '.join(plain)}: their outputs are counted{saving}, "
-            "but no memory that they use inside."
-        )
-    if control := [op for op in unruled if op in _CONTROL_FLOW]:
-        warnings.append(
-            f"What runs inside {' and '.join(control)} is not counted for PyTorch; --runtime onnxruntime counts it."
+            f"memest has no PyTorch rule for {', '.join(unruled)}. Each is taken to be one kernel: its outputs are "
+            f"counted{saving}, but no memory that it uses inside."
         )
     if any(prod(tensor.shape) >= _INDEX_LIMIT for tensor in _convolved(network)):
         warnings.append(
@@ -53,7 +46,7 @@ def warnings_of(network: Network, device: Device) -> tuple[list[str], bool]:
         )
     if "bf16" in (device.options.precision or "") and device.gpu.capability < (8, 0):
         warnings.append(f"The {device.gpu.name} has no bfloat16 units, so PyTorch emulates or refuses it; use fp16.")
-    return warnings, bool(unruled)
+    return warnings
 
 
 def _convolved(network: Network) -> Iterator[Tensor]:

@@ -67,6 +67,10 @@ class Model:
                 if device.training and network.roles[name] == "parameter" and name not in frozen:
                     self.parameters.append(require_grad(tensor))
                     tally.gradient += size_of(tensor.layout)
+        if network.graph.idle_bytes:  # the module holds the weights of the branches that it doesn't take, too
+            device.keep("idle weights", network.graph.idle_bytes, "weights")
+            device.tallies[0].weights += network.graph.idle_bytes
+            device.notes.add("The weights of branches that aren't taken are counted in the first row, as untrained.")
         device.layer = -1
         for name in (*network.graph.inputs, *(network.roles.keys() - self.resident.keys())):
             self._place(name, "inputs")

@@ -4,6 +4,7 @@ from memest.runtimes.pytorch.ops import (  # noqa: F401  (importing a module reg
     activations,
     arithmetic,
     attention,
+    control,
     convolution,
     fallback,
     indexing,
