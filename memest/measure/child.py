@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import pickle
 import pkgutil
+import shutil
 import signal
 import subprocess
 import sys
@@ -29,7 +30,7 @@ def run_in_child(
     order = pickle.dumps((sys.path, function, pickle.dumps(arguments)))
     with tempfile.TemporaryDirectory(prefix="memest-") as folder, open(Path(folder, "log"), "w+b") as log:
         child = subprocess.Popen(
-            [sys.executable, "-P", "-X", "faulthandler", __file__],
+            [sys.executable, "-P", "-X", "faulthandler", __file__, folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -86,13 +87,13 @@ def _obituary(status: int, log: str) -> str:
     return f"{cause} {where and f'It was at {where}. '}Check that a small model runs on this GPU."
 
 
-def _serve() -> None:
+def _serve(folder: str) -> None:
     # The pipes move aside, so that code which prints or reads can't get at them.
     orders, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.path[:], function, arguments = pickle.load(orders)
-    threading.Thread(target=_end_with_parent, args=(orders,), daemon=True).start()
+    threading.Thread(target=_end_with_parent, args=(orders, folder), daemon=True).start()
 
     from memest.errors import MeasureError, MemestError
 
@@ -109,11 +110,12 @@ def _serve() -> None:
         send("error", raised)
 
 
-def _end_with_parent(orders: IO[bytes]) -> None:
+def _end_with_parent(orders: IO[bytes], folder: str) -> None:
     """The pipe closes however the parent dies."""
     os.read(orders.fileno(), 1)
+    shutil.rmtree(folder, ignore_errors=True)
     _kill(os.getpid())
 
 
 if __name__ == "__main__":
-    _serve()
+    _serve(sys.argv[1])

@@ -12,13 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_leaves, tree_map_with_path
 
-from memest.errors import OptionError
+from memest.errors import ModelError, OptionError
 from memest.graph import Graph, Model
 from memest.graph.program import Program
 from memest.graph.stored import Store
 from memest.layers import Network, lift
 from memest.measure.request import Arguments, Slot
-from memest.measure.tracing import trace
 from memest.options import Options, Settings
 from memest.parsing import parse_inputs
 
@@ -36,6 +35,10 @@ class ExportedModel(Model):
 
 def export_module(module: nn.Module, inputs: Any, settings: Settings) -> tuple[Model, Options]:
     """Leaves the module as it is, and reads none of its weights."""
+    try:
+        from memest.measure.tracing import trace
+    except ModuleNotFoundError as error:
+        raise ModelError(f'Exporting an nn.Module needs {error.name}. Run: pip install "memest[torch]"') from error
     options = Options.of(None, **settings)
     example = _example(module, inputs)
     slots: Arguments = tree_map_with_path(_slot, example)

@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx
 
@@ -63,13 +63,11 @@ def on_this_machine(job: Job) -> Job:
 
 def run(job: Job, model: Any, module: Any, cap: int | None, progress: Progress) -> Reading:
     progress(f"Starting {job.options.runtime} on GPU {job.gpu.index} ({job.gpu.name})")
-    reading: Reading
     if job.options.runtime == "onnxruntime":
         with tempfile.TemporaryDirectory(prefix="memest-") as folder:
             shapes = {name: job.graph.tensors[name].shape for name in job.graph.inputs}
             order = (_file_of(model, Path(folder)), shapes, job.options.values, job.options.arena, cap)
-            reading = run_in_child(f"{__name__}:on_onnxruntime", order, environment(job), progress)
-        return reading
+            return cast(Reading, run_in_child(f"{__name__}:on_onnxruntime", order, environment(job), progress))
     network = lift(job.graph, job.options)
     if module is not None:  # it has its own weights
         network.graph = replace(network.graph, stored=None)
@@ -78,8 +76,7 @@ def run(job: Job, model: Any, module: Any, cap: int | None, progress: Progress) 
 
         module = saved(module)
     request = Request(network, job.options, job.simulation.loss, cap, module, getattr(job.model, "arguments", None))
-    reading = run_in_child("memest.measure.torch_pass:measure", (request,), environment(job), progress)
-    return reading
+    return cast(Reading, run_in_child("memest.measure.torch_pass:measure", (request,), environment(job), progress))
 
 
 def environment(job: Job) -> dict[str, str]:

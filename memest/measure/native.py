@@ -65,7 +65,8 @@ def set_up(module: nn.Module, options: Options, device: torch.device, probe: Pro
         if tensor.is_meta:
             trained = isinstance(tensor, nn.Parameter)
             real = fill(torch.empty_like(tensor, device="cpu"), trained)
-            torch.utils.swap_tensors(tensor, nn.Parameter(real, tensor.requires_grad) if trained else real)
+            real = nn.Parameter(real, tensor.requires_grad) if trained else real
+            torch.utils.swap_tensors(tensor, real)  # type: ignore[no-untyped-call]  # in place, so ties hold
     parameters = dict(module.named_parameters(remove_duplicate=False))
     parts = dict(module.named_modules())
     _check_patterns("--freeze", options.freeze, [*parameters, *parts])

@@ -30,7 +30,7 @@ class Step:
         self._model, self._arguments, self._loss, self._probe = model, arguments, loss, probe
         self._passes = 2 if options.accumulate else 1
         low = autocast_dtype(options.precision)
-        self._autocast = partial(torch.autocast, device, low and getattr(torch, low), enabled=bool(low))
+        self._autocast = partial(torch.autocast, device, getattr(torch, low) if low else None, enabled=bool(low))
         model.train(options.mode != "infer")
         make = _OPTIMIZERS.get(options.optimizer) if model.training else None
         self._optimizer = make(model.parameters()) if make else None

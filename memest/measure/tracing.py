@@ -13,8 +13,10 @@ from typing import Any
 
 import onnx
 import torch
+from onnxscript import ir, optimizer
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from memest.errors import ModelError
@@ -23,7 +25,6 @@ from memest.measure.request import Arguments
 from memest.units import MIB, format_size
 
 _TRACED_BATCH = 2  # a size of 1 would be taken for a constant
-_LARGEST_FOLDED = 16  # shapes are folded; masks and tables are computed in every pass, as the module does
 _LARGEST_COPIED = MIB  # of a buffer's bytes; its values may be indices or steer a shape
 
 
@@ -41,11 +42,7 @@ def trace(
         while isinstance(error.__cause__, Exception) and type(error).__module__.startswith("torch.onnx"):
             error = error.__cause__
         cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:300]
-        cure = (
-            'Run: pip install "memest[torch]"'
-            if isinstance(error, ModuleNotFoundError)
-            else "Check that it runs on the example inputs; if so, export it to ONNX yourself and give the file."
-        )
+        cure = "Check that it runs on the example inputs; if so, export it to ONNX yourself and give the file."
         raise ModelError(f"{type(module).__name__} can't be exported ({cause}). {cure}") from error
     if unused := _unused_bytes(twin, program):
         notes.append(f"{format_size(unused)} of parameters take no part in the pass, and are not counted.")
@@ -86,32 +83,36 @@ def _stand_in(module: nn.Module, training: bool) -> nn.Module:
 
 def _blank(tensor: Tensor, batch_axis: int | None = None) -> Tensor:
     shape = [_TRACED_BATCH if axis == batch_axis else size for axis, size in enumerate(tensor.shape)]
-    return torch.empty(shape, dtype=tensor.dtype)
+    return (torch.empty if tensor.is_floating_point() else torch.zeros)(shape, dtype=tensor.dtype)
 
 
 def _capture(twin: nn.Module, example: Arguments) -> tuple[ExportedProgram, list[str]]:
     """With a free batch if the module allows, else at the example's."""
     notes: list[str] = []
+    batch_axis: int | None = _batch_axis(twin)
     while True:
         try:
-            try:
-                return _export(twin, example, _batch_axis(twin)), notes
-            except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode:
-                raise
-            except Exception:
-                return _export(twin, example, None), notes
-        except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode as error:
+            return _export(twin, example, batch_axis), notes
+        except GuardOnDataDependentSymNode as error:
             # Training code that branches on a random number, as LayerDrop does, goes straight on in eval mode.
-            owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-            paths = {id(part): path for path, part in twin.named_modules()}
-            branching = [owner for owner in owners if id(owner) in paths][-1:]
-            if not branching or not branching[0] or not branching[0].training:
+            path = _innermost_module(twin, error)
+            if not twin.get_submodule(path).training:
                 raise
-            branching[0].training = False
+            twin.get_submodule(path).training = False
             notes.append(
-                f"The forward of {paths[id(branching[0])] or 'the module'} branches on data when it trains, so it is "
-                "taken as in eval mode; its submodules still train."
+                f"The forward of {path or 'the module'} branches on data when it trains, so it is taken as in eval "
+                "mode; its submodules still train."
             )
+        except Exception:
+            if batch_axis is None:
+                raise
+            batch_axis = None
+
+
+def _innermost_module(twin: nn.Module, error: Exception) -> str:
+    paths = {id(part): path for path, part in twin.named_modules()}
+    owners = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((paths[owner] for owner in reversed(owners) if owner in paths), "")
 
 
 def _batch_axis(module: nn.Module) -> int:
@@ -131,7 +132,7 @@ def _export(twin: nn.Module, example: Arguments, batch_axis: int | None) -> Expo
         has_batch = batch_axis is not None and min(x.dim(), tensors[0].dim()) > batch_axis
         return batch_axis if has_batch and x.shape[batch_axis or 0] == tensors[0].shape[batch_axis or 0] else None
 
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
 
     def traced(x: Tensor) -> Tensor:
         blank = _blank(x, axis := axis_of(x))
@@ -145,45 +146,50 @@ def _export(twin: nn.Module, example: Arguments, batch_axis: int | None) -> Expo
 
 
 def _finish(onnx_program: Any, twin: nn.Module, marks_inplace: bool) -> onnx.ModelProto:
-    """Optimises with the weights as inputs, so that none is folded, merged or read."""
-    from onnxscript import ir, optimizer
-
     graph = onnx_program.model.graph
-    roles = {name: "buffer" for name, _ in twin.named_buffers(remove_duplicate=False)}
-    roles |= {name: "parameter" for name, _ in twin.named_parameters(remove_duplicate=False)}
     for value in graph.inputs:
-        for axis, size in enumerate(value.shape):
-            if not isinstance(size, int):
-                value.shape = ir.Shape([*value.shape[:axis], "batch", *value.shape[axis + 1 :]])
-    count = len(graph.inputs)
-    weights = [value for name, value in graph.initializers.items() if name in roles]
-    values = {value.name: value.const_value for value in weights}
-    for value in weights:
-        del graph.initializers[value.name]
-        value.const_value = None
-        graph.inputs.append(value)
+        value.shape = ir.Shape([size if isinstance(size, int) else "batch" for size in value.shape])
     for node in [node for node in graph if node.op_type == "Dropout" and len(node.inputs) < 3]:
         # Attention's dropout is exported without the flag, and the optimiser would take it out.
         graph.insert_before(node, on := ir.node("Constant", [], {"value": ir.tensor(True)}))
         node.resize_inputs(3)
         node.replace_input_with(2, on.outputs[0])
-    optimizer.optimize_ir(onnx_program.model, input_size_limit=_LARGEST_FOLDED, output_size_limit=_LARGEST_FOLDED)
-    _mark_inplace(graph, onnx_program.exported_program, marks_inplace)
-    for value in list(graph.inputs)[count:]:
-        graph.inputs.remove(value)
-        if value.uses() or value.is_graph_output():
-            tensor, role = values[value.name], roles[value.name]
-            absent = ir.ExternalTensor("absent", 0, None, tensor.dtype, shape=tensor.shape, name=value.name)
-            original = twin.get_buffer(value.name) if role == "buffer" else None
-            is_known = original is not None and not original.is_floating_point() and original.nbytes <= _LARGEST_COPIED
-            value.const_value = tensor if is_known else absent
-            value.metadata_props["memest.role"] = role
-            graph.register_initializer(value)
+    with _weights_hidden(graph, twin):
+        optimizer.optimize_ir(onnx_program.model, should_fold=_may_fold)
+    if marks_inplace:
+        _mark_inplace(graph, onnx_program.exported_program)
     proto: onnx.ModelProto = onnx_program.model_proto
     return proto
 
 
-def _mark_inplace(graph: Any, program: ExportedProgram, marks: bool) -> None:
+@contextmanager
+def _weights_hidden(graph: Any, twin: nn.Module) -> Iterator[None]:
+    """Makes them inputs for a while, so that none is folded, merged or read. Only indices come back with values."""
+    buffers = dict(twin.named_buffers(remove_duplicate=False))
+    names = {*buffers, *dict(twin.named_parameters(remove_duplicate=False))}
+    tensors = {value: value.const_value for name, value in graph.initializers.items() if name in names}
+    for value in tensors:
+        del graph.initializers[value.name]
+        value.const_value = None
+        graph.inputs.append(value)
+    yield
+    for value, tensor in tensors.items():
+        graph.inputs.remove(value)
+        if value.uses() or value.is_graph_output():
+            buffer = buffers.get(value.name)
+            is_known = buffer is not None and not buffer.is_floating_point() and buffer.nbytes <= _LARGEST_COPIED
+            absent = ir.ExternalTensor("absent", 0, None, tensor.dtype, shape=tensor.shape, name=value.name)
+            value.const_value = tensor if is_known else absent
+            value.metadata_props["memest.role"] = "parameter" if buffer is None else "buffer"
+            graph.register_initializer(value)
+
+
+def _may_fold(node: Any) -> bool | None:
+    """Shapes and blank biases may be folded. Masks and tables are made in every pass, as the module does."""
+    return False if len(node.outputs[0].shape or ()) > 1 else None
+
+
+def _mark_inplace(graph: Any, program: ExportedProgram) -> None:
     """The exporter turns `relu_` into `relu`, but each node remembers the calls that it came from."""
 
     def overwrites(sources: list[Any]) -> bool:
@@ -192,7 +198,7 @@ def _mark_inplace(graph: Any, program: ExportedProgram, marks: bool) -> None:
     inplace = {node.name for node in program.graph.nodes if overwrites(node.meta.get("from_node", []))}
     calls = {node: node.metadata_props.get("namespace", "").rpartition("/")[2].partition(":")[0] for node in graph}
     last = {call: node for node, call in calls.items()}
-    for node, call in calls.items() if marks else ():
+    for node, call in calls.items():
         node.metadata_props["memest.inplace"] = str(int(call in inplace and last[call] is node))
 
 

@@ -29,7 +29,9 @@ class Values:
         dtype = torch_dtype(tensor.dtype, self._dtypes)
         if (value := tensor.value) is None and tensor.origin == "computed":
             return self._evaluate(self._makers[tensor.name])[tensor.name].contiguous().to(device, copy=True)
-        if value is None and (value := store and store.read(tensor.name)) is None:
+        if value is None and store:
+            value = store.read(tensor.name)
+        if value is None:
             trained = self._network.roles.get(name) == "parameter"
             return fill(torch.empty(tensor.shape, dtype=dtype, device=device), trained)
         return _from_numpy(value, dtype).to(device)

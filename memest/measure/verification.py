@@ -33,7 +33,7 @@ def verify(job: Job, model: Any, module: Any, tolerance: float, progress: Progre
     # A pass that was cut short has no peak to compare with.
     errors = {name: getattr(estimate.peak, name) / size - 1 for name, size in figures.items() if size and not failure}
     name, index = _name(place, estimate) or place.phase, place.layer if isinstance(place.layer, int) else -1
-    assumptions = (*estimate.assumptions, _what_ran(live, module, cap), *_limits(live))
+    assumptions = (*estimate.assumptions, _what_ran(live, module, cap))
     warnings = (*estimate.warnings, *_warnings(job, live, reading))
     return Verification(
         **vars(replace(estimate, assumptions=assumptions, warnings=warnings)),
@@ -54,11 +54,11 @@ def confirm(result: Fit, job: Job, model: Any) -> Fit:
     cap = result.gpu_mem_limit or job.memory - job.context
     reading = launch.run(live, model, module, cap, _silent)
     ran = f"{_what_ran(live, module, cap)} It ran on the {live.gpu.name} with {reading.versions}"
-    warnings = [*result.warnings, *_ignored_variables()]
+    warnings = [*result.warnings, *_unfollowed(live)]
     if live.gpu.name != job.gpu.name:
         warnings.append(f"The pick is for the {job.gpu.name}, whose workspaces may differ from the {live.gpu.name}'s.")
     if not (failure := reading.failed_at):
-        assumptions = (*result.assumptions, f"{ran} and took {format_size(reading.allocated)}.", *_limits(live))
+        assumptions = (*result.assumptions, f"{ran} and took {format_size(reading.allocated)}.")
         return replace(result, confirmed=True, assumptions=assumptions, warnings=tuple(warnings))
     where = f" at {name}" if (name := _name(failure, result)) else ""
     warnings.append(f"{ran} and ran out of memory in {failure.phase}{where}.")
@@ -102,20 +102,21 @@ def _what_ran(job: Job, module: Any, cap: int | None) -> str:
     )
 
 
-def _limits(job: Job) -> Iterator[str]:
-    if (limit := job.options.workspace_limit) is not None:
-        yield f"The workspace limit went to cuDNN as CUDNN_CONV_WSCAP_DBG={limit // MIB}, which is in whole MiB."
-
-
 def _warnings(asked: Job, live: Job, reading: Reading) -> Iterator[str]:
     if asked.gpu is not live.gpu:
         yield f"--gpu names a catalogue card; the estimate and the pass are both for this machine's {live.gpu.name}."
     if reading.process is None:
         yield "The process's memory was not measured: NVML doesn't list it, as in many containers and on Windows."
-    yield from _ignored_variables()
+    yield from _unfollowed(live)
 
 
-def _ignored_variables() -> Iterator[str]:
+def _unfollowed(job: Job) -> Iterator[str]:
+    """Settings that the real pass may not have run under."""
+    if (limit := job.options.workspace_limit) is not None:
+        yield (
+            f"torch has no workspace limit. The real pass ran with CUDNN_CONV_WSCAP_DBG={limit // MIB}, which "
+            "cuDNN 9.19 ignored on an H100, so its workspaces may be larger than the estimate's."
+        )
     for name in launch.ALLOCATOR_VARIABLES:
         if os.environ.get(name):
             yield f"The real pass ran without your {name}, to match the estimate; --allocator sets both."

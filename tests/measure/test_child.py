@@ -73,6 +73,7 @@ def test_the_parents_death_ends_them_too(tmp_path):
         pids = parent.stdout.readline().decode().split()
         parent.kill()
     assert_ended(pids)
+    assert not any(tmp_path.iterdir())
 
 
 def test_the_parent_never_imports_torch_or_onnxruntime():

@@ -1,5 +1,6 @@
 """Whole steps on the CPU, of the graph and of a module."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -30,7 +31,10 @@ def counting_probe():
 
 
 def memory_events(step):
+    """The bytes of every allocation and free in two steps."""
+    gc.collect()  # or an earlier test's tensors may be freed meanwhile
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        step()
         step()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return [event.nbytes() for event in events if event.name() == "[memory]"]
@@ -62,7 +66,6 @@ def test_watching_a_module_changes_no_allocation_and_no_lifetime(checkpoint):
             forward = module.block.forward
             module.block.forward = lambda x: torch.utils.checkpoint.checkpoint(forward, x, use_reentrant=False)
         step = Step(module, Arguments(images(2), {}), options, "mse", "cpu", probe)
-        step()
         return memory_events(step)
 
     plain = events(watched=False)
@@ -73,7 +76,6 @@ def test_watching_a_module_changes_no_allocation_and_no_lifetime(checkpoint):
 def test_the_graph_peaks_as_its_module_does(unet, settings):
     def peak(module):
         step = prepare(request_for(unet, module, inputs="16x3x8x8", **settings), "cpu", idle_probe())
-        step()
         return torch.tensor(memory_events(step)).cumsum(0).max().item()
 
     assert peak(None) == pytest.approx(peak(f"{NETWORKS}:UNet"), rel=0.02)

@@ -9,7 +9,7 @@ import memest
 from memest import estimator
 from memest.errors import MeasureError, OptionError
 from memest.hardware.select import Choice, choose_gpu
-from memest.measure import launch
+from memest.measure import launch, onnxruntime_pass
 from memest.measure.request import Place, Reading
 from memest.report import render
 from memest.result import OutOfMemory
@@ -56,6 +56,7 @@ def test_the_options_reach_the_child(unet, child, monkeypatch):
     assert child.environment["CUDA_VISIBLE_DEVICES"] == "GPU-1234" and child.environment["CUDNN_CONV_WSCAP_DBG"] == "64"
     assert child.environment["PYTORCH_ALLOC_CONF"] == "expandable_segments:True"
     assert "PYTORCH_CUDA_ALLOC_CONF" not in child.environment and "PYTORCH_CUDA_ALLOC_CONF" in result.warnings[-1]
+    assert "no workspace limit" in result.warnings[-2]
 
 
 def test_a_module_is_matched_by_its_paths(unet, child):
@@ -117,3 +118,14 @@ def test_without_torch_or_a_gpu_it_says_what_to_do(unet, monkeypatch):
     monkeypatch.setattr(metadata, "version", absent)
     with pytest.raises(MeasureError, match=r'pip install "memest\[torch\]".*No NVIDIA GPU'):
         memest.verify(unet)
+
+
+def test_what_onnxruntime_read_becomes_a_reading(monkeypatch):
+    nodes = [{"name": name, "peak": peak} for name, peak in (("conv", 5), ("pool", 9), ("head", 9))]
+    refusal = {"node": "head", "phase": "forward", "requested": 7}
+    found = {"allocated": 9, "reserved": 16, "process": None, "nodes": nodes, "out_of_memory": refusal}
+    monkeypatch.setattr(onnxruntime_pass, "measure", lambda *_, **__: found | {"versions": {"onnxruntime": "1.30"}})
+    reading = launch.on_onnxruntime("model.onnx", {}, {}, "next-power-of-two", None, print)
+    assert reading == Reading(
+        9, 16, None, Place("pool", "forward"), "onnxruntime 1.30", {}, Place("head", "forward"), 7
+    )

@@ -23,7 +23,8 @@ def gather(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         return x.select(axis, min(index, x.shape[axis] - 1))
     if axis == 0 and x.dim() == 2 and call.network.roles.get(call.layer.inputs[0]) == "parameter":
         return F.embedding(_from_start(call, indices, x.shape[0]), x)
-    return x[(*[slice(None)] * axis, indices.long())]
+    key: list[slice | Tensor] = [*[slice(None)] * axis, indices.long()]
+    return x[tuple(key)]
 
 
 @operator("GatherElements")

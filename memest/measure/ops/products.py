@@ -83,7 +83,7 @@ def rotary_embedding(
     interleaved: int = 0,
     num_heads: int = 0,
 ) -> Tensor:
-    heads = x if x.dim() == 4 else x.unflatten(-1, (num_heads, -1))
+    heads = x if x.dim() == 4 else torch.unflatten(x, -1, (num_heads, -1))
     cos, sin = ((table if at is None else table[at]).unsqueeze(1 if x.dim() == 4 else 2) for table in (cos, sin))
     turned, rest = heads.tensor_split([2 * cos.shape[-1]], -1)
     a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, -1)

@@ -41,7 +41,7 @@ def recurrent_module(layer: Layer, value_of: Callable[[str], Tensor]) -> nn.RNNB
     for depth, (inward, across, *biases) in enumerate(weights):
         parts = (inward, across, *(biases[0].chunk(2, 1) if module.bias else ()))
         for name, part in zip(("weight_ih", "weight_hh", "bias_ih", "bias_hh"), parts):
-            in_order = part.unflatten(1, (-1, hidden))[:, _GATES[layer.op]].flatten(1, 2)
+            in_order = torch.unflatten(part, 1, (-1, hidden))[:, _GATES[layer.op]].flatten(1, 2)
             for suffix, values in zip(("", "_reverse"), in_order):
                 getattr(module, f"{name}_l{depth}{suffix}").data.copy_(values)
     return module
