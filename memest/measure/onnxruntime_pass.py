@@ -24,6 +24,7 @@ INSTALL = 'pip uninstall onnxruntime && pip install "memest[onnxruntime]"'
 # The first is the arena at gpu_mem_limit; the second is a full device.
 REFUSAL = re.compile(r"smaller than requested bytes of (\d+)|requested buffer of size (\d+)|out of memory|ALLOC_FAILED")
 
+Provider = tuple[str, Mapping[str, Any]]  # its name and its options
 Shapes = Mapping[str, Sequence[int]]
 Values = Mapping[str, float | Sequence[float]]
 
@@ -55,6 +56,7 @@ def measure(
 
 
 def load_onnxruntime() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the call below comes too late for the events of the import
     try:
         import onnxruntime as ort
     except ImportError as error:
@@ -66,9 +68,7 @@ def load_onnxruntime() -> Any:
     return ort
 
 
-def profile_runs(
-    ort: Any, model: Path, shapes: Shapes, values: Values, provider: tuple[str, Mapping[str, Any]]
-) -> dict[str, Any]:
+def profile_runs(ort: Any, model: Path, shapes: Shapes, values: Values, provider: Provider) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="memest-") as folder:
         runnable = with_weights(model, Path(folder))
         session, refusal = None, None
@@ -98,12 +98,14 @@ def profile_runs(
         }
 
 
-def open_session(ort: Any, model: Path, provider: tuple[str, Mapping[str, Any]], folder: Path) -> Any:
+def open_session(ort: Any, model: Path, provider: Provider, folder: Path, disabled: Sequence[str] = ()) -> Any:
     options = ort.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
     options.log_severity_level = 4  # a failure is raised as well as logged
     options.intra_op_num_threads = 1
-    session = ort.InferenceSession(str(model), options, [provider], enable_fallback=0)
+    session = ort.InferenceSession(
+        str(model), options, [provider], enable_fallback=0, disabled_optimizers=set(disabled)
+    )
     if session.get_providers()[0] != provider[0]:
         raise MeasureError(
             "ONNX Runtime fell back to the CPU, because its CUDA provider didn't load. Check that nvidia-smi shows a "

@@ -1,0 +1,66 @@
+"""Record what ONNX Runtime's CUDA provider takes for each case, each in a fresh process.
+
+    python -m calibration.ort_record CASES.jsonl OUT.jsonl --graphs FOLDER --workers 8
+
+A case has `graph`, `shapes` and `arena`, and may have `values`, `gpu_mem_limit`, and `trace` for every request.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from calibration.ort_trace import trace
+from memest.measure.onnxruntime_pass import STRATEGIES, measure
+
+ARENAS = {strategy: arena for arena, strategy in STRATEGIES.items()}
+
+
+def record(case: dict, graphs: Path, answer: Connection) -> None:
+    model, values, start = graphs / case["graph"], case.get("values", {}), time.monotonic()
+    try:
+        limit = case.get("gpu_mem_limit")
+        case |= measure(model, case["shapes"], values, arena=ARENAS[case["arena"]], gpu_mem_limit=limit)
+        if case.get("trace"):
+            case["trace"] = trace(model, case["shapes"], values)
+    except Exception as error:
+        case["error"] = repr(error)[:500]
+    answer.send(case | {"seconds": round(time.monotonic() - start, 1)})
+
+
+def in_fresh_process(graphs: Path, out: Path, case: dict) -> None:
+    context = get_context("forkserver")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=record, args=(case, graphs, sender))
+    process.start()
+    sender.close()
+    try:
+        result = receiver.recv()
+    except EOFError:
+        result = case | {"error": "the process died"}
+    with out.open("ab", buffering=0) as lines:
+        lines.write(json.dumps(result, separators=(",", ":")).encode() + b"\n")
+    process.join()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--graphs", type=Path, default=Path())
+    parser.add_argument("--workers", type=int, default=8)
+    arguments = parser.parse_args()
+    get_context("forkserver").set_forkserver_preload(["calibration.ort_trace"])
+    cases = map(json.loads, arguments.cases.read_text().splitlines())
+    with ThreadPoolExecutor(arguments.workers) as pool:
+        list(pool.map(partial(in_fresh_process, arguments.graphs, arguments.out), cases))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""The workspace of the cuDNN plan that ONNX Runtime picks. Its heuristic is not PyTorch's, so it has its own trees."""
+
+from __future__ import annotations
+
+import json
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+from memest.hardware.convolution import Convolution, as_problem
+from memest.hardware.convolution_plans import Problem
+from memest.hardware.convolution_trees import predict
+
+TREES = Path(__file__).with_name("convolution_h100.json")  # grown by calibration/ort_fit_convolution.py
+
+
+def as_run(conv: Convolution) -> Problem:
+    """ONNX Runtime runs 1-D as 2-D of width 1, where PyTorch takes height 1."""
+    problem = as_problem(conv)
+    geometry = ("input", "output", "kernel", "stride", "padding", "dilation") if len(conv.input) == 1 else ()
+    return problem._replace(**{name: getattr(problem, name)[::-1] for name in geometry})
+
+
+@lru_cache(maxsize=4096)
+def workspace(conv: Convolution) -> int:
+    return predict(_trees(), as_run(conv), "data" if conv.transposed else "forward")
+
+
+@cache
+def _trees() -> Any:
+    return json.loads(TREES.read_bytes())
