@@ -1,4 +1,8 @@
-"""The workspace that PyTorch asks of the caching allocator for a convolution, as on an H100 with cuDNN 9.19."""
+"""The workspace that PyTorch asks of the caching allocator for a convolution, as on an H100 with cuDNN 9.19.
+
+Forward allocates y, then a workspace. Backward allocates dx and a workspace, then dw and a workspace. Each workspace is
+freed at once. PyTorch's own depthwise kernels take none, and allocate dw before dx.
+"""
 
 from __future__ import annotations
 

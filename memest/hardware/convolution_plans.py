@@ -1,7 +1,7 @@
 """The large buffers in the workspace of each family of cuDNN convolution engines.
 
-Tensor-core engines read channels-last tensors whose channels fill whole 16-byte vectors, so most of a workspace is copies
-of the input (x), the output (y) and the weights (w) in that form.
+Tensor-core engines read channels-last tensors whose channels fill whole 16-byte vectors, so most of a workspace is
+copies of the input (x), the output (y) and the weights (w) in that form.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class Problem(NamedTuple):
 
     @property
     def element_size(self) -> int:
-        return 4 if self.dtype == "float32" else 2
+        return {"float16": 2, "bfloat16": 2, "float64": 8}.get(self.dtype, 4)
 
     @property
     def activation_bytes(self) -> int:
@@ -48,9 +48,20 @@ Plan = Callable[[Problem, Direction], int]
 PLANS: dict[str, Plan] = {}
 
 
-def plan(function: Plan) -> Plan:
-    PLANS[function.__name__] = function
-    return function
+def plan(when: Callable[[Problem, Direction], bool] = lambda p, direction: True) -> Callable[[Plan], Plan]:
+    """Register a plan. Where it can't apply, the commonest one stands in, so that no tree can pick nonsense."""
+
+    def register(function: Plan) -> Plan:
+        PLANS[function.__name__] = lambda p, direction: (function if when(p, direction) else channels_last)(
+            p, direction
+        )
+        return function
+
+    return register
+
+
+def _grouped(p: Problem, direction: Direction) -> bool:
+    return p.groups > 1
 
 
 def _up(number: int, multiple: int) -> int:
@@ -80,89 +91,89 @@ def _copies(p: Problem, in_channels: int, out_channels: int) -> tuple[int, int, 
     )
 
 
-@plan
+@plan()
 def nothing(p: Problem, direction: Direction) -> int:
     return 0
 
 
-@plan
+@plan()
 def channels_last(p: Problem, direction: Direction) -> int:
     return sum(_copies(p, *_padded(p)))
 
 
-@plan
+@plan(lambda p, direction: direction == "forward")
 def channels_first_output(p: Problem, direction: Direction) -> int:
     x, _, w = _copies(p, *_padded(p))
     return x + w
 
 
-@plan
+@plan(lambda p, direction: p.dtype == "float32")
 def rounded_operands(p: Problem, direction: Direction) -> int:
     """Older TF32 engines round the two tensors that they read into copies, whatever their layout."""
     result = ("data", "forward", "weight").index(direction)
     return sum(_sizes(p, *_padded(p))) - _sizes(p, *_padded(p))[result] + _copies(p, *_padded(p))[result]
 
 
-@plan
+@plan(lambda p, direction: direction == "forward" and p.dtype == "float32")
 def rounded_operands_channels_first_output(p: Problem, direction: Direction) -> int:
     x, _, w = _sizes(p, *_padded(p))
     return x + w
 
 
-@plan
+@plan(_grouped)
 def eight_groups_at_a_time(p: Problem, direction: Direction) -> int:
     return sum(_sizes(p, *_padded(p))) * min(p.groups, 8) // p.groups
 
 
-@plan
+@plan(_grouped)
 def eight_groups_without_weights(p: Problem, direction: Direction) -> int:
     """Channels-last groups are gathered from x and y; each group's weights are contiguous already."""
     return sum(_sizes(p, *_padded(p))[:2]) * min(p.groups, 8) // p.groups
 
 
-@plan
+@plan(_grouped)
 def square_groups(p: Problem, direction: Direction) -> int:
     """Kernels for narrow groups need as many channels in as out, and a power of two."""
     width = max(4, 1 << (max(p.in_channels, p.out_channels) - 1).bit_length())
     return sum(_copies(p, width, width))
 
 
-@plan
+@plan(lambda p, direction: p.in_channels <= 4)
 def four_channels(p: Problem, direction: Direction) -> int:
     """Kernels for a network's first layer pad its few channels less, or (below) not at all."""
     return sum(_copies(p, _up(p.in_channels, 4), _padded(p)[1]))
 
 
-@plan
+@plan()
 def unpadded_input(p: Problem, direction: Direction) -> int:
     width = _padded(p)[1]
     x, _, w = _sizes(p, p.in_channels, width)
     return x + _copies(p, p.in_channels, width)[1] + w
 
 
-@plan
+@plan()
 def unpadded(p: Problem, direction: Direction) -> int:
     return sum(_copies(p, p.in_channels, p.out_channels))
 
 
-@plan
+@plan()
 def other_layout(p: Problem, direction: Direction) -> int:
     """Everything is transposed and nothing padded, as when a channels-first engine serves channels-last tensors."""
     return sum(_sizes(p, p.in_channels, p.out_channels))
 
 
-@plan
+@plan(_grouped)
 def activations_only(p: Problem, direction: Direction) -> int:
     return sum(_sizes(p, p.in_channels, p.out_channels)[:2])
 
 
-@plan
+@plan(lambda p, direction: p.dtype != "float32")
 def in_float32(p: Problem, direction: Direction) -> int:
     wide = p._replace(dtype="float32")
     return sum(_sizes(wide, *_padded(wide)))
 
 
-@plan
+@plan(lambda p, direction: direction == "data" and max(p.stride) > 1)
 def folded_stride(p: Problem, direction: Direction) -> int:
     """The stride moves into the channels, which leaves a smaller kernel of stride 1."""
     kernel = tuple(-(-k // s) for k, s in zip(p.kernel, p.stride))
@@ -172,18 +183,18 @@ def folded_stride(p: Problem, direction: Direction) -> int:
     return x + _copies(p, *_padded(p))[1] + w
 
 
-@plan
+@plan(lambda p, direction: direction == "weight" and max(p.kernel) == 1)
 def gradient_per_sample(p: Problem, direction: Direction) -> int:
     """A 1x1 weight gradient as a batched matrix product in fp32, summed afterwards."""
     return 4 * p.batch * p.weights
 
 
-@plan
+@plan(lambda p, direction: direction == "weight" and p.in_channels == 1 < p.groups)
 def depthwise_partial_sums(p: Problem, direction: Direction) -> int:
     return 4 * 8 * p.batch * _up(p.groups, 32) * math.prod(p.kernel)
 
 
-@plan
+@plan(lambda p, direction: p.kernel in ((3, 3), (5, 5)) and max(p.stride) == 1)
 def winograd(p: Problem, direction: Direction) -> int:
     """A 6x6 fp32 transform of each filter and of each 4x4 tile of x and y."""
     tiles = p.batch * math.prod(-(-size // 4) for size in (p.input if direction == "data" else p.output))

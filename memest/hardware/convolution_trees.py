@@ -11,9 +11,10 @@ from typing import Any
 from memest.hardware.convolution_plans import PLANS, Direction, Problem
 
 TREES = Path(__file__).with_name("convolution_h100.json")
-_DTYPES = ("float32", "float16", "bfloat16")
+_HALVES = {"float16": 1, "bfloat16": 2}
 
 # A leaf, or [feature, threshold, subtree for at most the threshold, subtree for more]. A leaf is never a list of four.
+# Deep subtrees stay JSON text until first reached, since parsing them all would slow every start.
 Tree = Any
 
 
@@ -24,7 +25,7 @@ def features(p: Problem) -> list[int]:
     rows, depth = p.batch * pixels_out, c * taps
     x, y = p.batch * pixels_in * p.groups * c, rows * p.groups * k
     return [
-        *(_DTYPES.index(p.dtype), p.channels_last, len(p.input), p.batch, p.groups, c, k, p.groups * c, p.groups * k),
+        *(_HALVES.get(p.dtype, 0), p.channels_last, len(p.input), p.batch, p.groups, c, k, p.groups * c, p.groups * k),
         *(p.input[-2], p.input[-1], p.output[-1], p.kernel[0], p.kernel[-1], taps, pixels_in, pixels_out),
         *(max(p.stride), math.prod(p.stride), max(p.dilation), max(p.padding), 16 * taps // math.prod(p.stride)),
         # The sides of the matrix products, and the work.
@@ -43,7 +44,10 @@ def features(p: Problem) -> list[int]:
 
 def leaf_of(tree: Tree, values: list[int]) -> Any:
     while isinstance(tree, list) and len(tree) == 4:
-        tree = tree[2] if values[tree[0]] <= tree[1] else tree[3]
+        side = 2 if values[tree[0]] <= tree[1] else 3
+        if isinstance(tree[side], str):
+            tree[side] = json.loads(tree[side])
+        tree = tree[side]
     return tree
 
 

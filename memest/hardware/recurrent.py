@@ -53,7 +53,7 @@ class Recurrent:
 
     @property
     def element_size(self) -> int:
-        return 4 if self.dtype == "float32" else 2
+        return {"float16": 2, "bfloat16": 2, "float64": 8}.get(self.dtype, 4)
 
 
 def recurrent_reserve(rnn: Recurrent) -> int:

@@ -1,0 +1,133 @@
+"""Random convolutions: mostly layers of real networks at other batches, sizes and widths."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import math
+from functools import cache
+from pathlib import Path
+from random import Random
+from typing import NamedTuple
+
+from memest.hardware.convolution import Convolution
+
+DATA = Path(__file__).parent / "data"
+DTYPES = ["float32"] * 5 + ["bfloat16"] * 3 + ["float16"] * 2
+SCALES = [
+    1 / 7,
+    2 / 7,
+    3 / 7,
+    1 / 2,
+    4 / 7,
+    5 / 7,
+    6 / 7,
+    8 / 7,
+    8 / 7,
+    9 / 7,
+    10 / 7,
+    12 / 7,
+    2,
+    16 / 7,
+    20 / 7,
+    32 / 7,
+]
+
+
+class Shape(NamedTuple):
+    """A plain convolution as cuDNN sees it: 1-D is 2-D of height 1."""
+
+    batch: int
+    in_channels: int
+    out_channels: int
+    input: tuple[int, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    dtype: str
+    channels_last: bool
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        axes = zip(self.input, self.kernel, self.stride, self.padding, self.dilation)
+        return tuple((i + 2 * p - d * (k - 1) - 1) // s + 1 for i, k, s, p, d in axes)
+
+    @property
+    def tensors(self) -> tuple[tuple[int, ...], ...]:
+        return (
+            (self.batch, self.in_channels, *self.input),
+            (self.out_channels, self.in_channels // self.groups, *self.kernel),
+            (self.batch, self.out_channels, *self.output),
+        )
+
+    def convolution(self, transposed: bool = False) -> Convolution:
+        """As memest describes it, or the transposed convolution whose forward pass is this one's data gradient."""
+        order = -1 if transposed else 1
+        ends = *(self.in_channels, self.out_channels)[::order], *(self.input, self.output)[::order]
+        geometry = self.kernel, self.stride, self.padding, self.dilation
+        return Convolution(self.batch, *ends, *geometry, self.groups, transposed, self.dtype, self.channels_last)
+
+
+@cache
+def real_models() -> list[dict]:
+    with gzip.open(DATA / "layers.jsonl.gz", "rt") as lines:
+        return [model for model in map(json.loads, lines) if model["layers"]]
+
+
+def log_uniform(rng: Random, low: int, high: int) -> int:
+    return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+
+def random_batch(rng: Random) -> int:
+    return (
+        rng.choice([1, 2, 4, 8, 8, 16, 16, 32, 32, 64, 64, 128, 256, 512])
+        if rng.random() < 0.6
+        else log_uniform(rng, 1, 1024)
+    )
+
+
+def varied_layer(rng: Random, layer: list) -> list:
+    c, k, size, *geometry, groups = layer
+    if rng.random() < 0.45:
+        scale = rng.choice(SCALES) if rng.random() < 0.75 else 2 ** rng.uniform(-2, 2)
+        aspect = rng.choice([1, 1, 1, 1, 1, 4 / 3, 2])
+        size = [s if s == 1 else math.ceil(s * scale - 1e-6) for s in (*size[:-1], size[-1] * aspect)]
+    if rng.random() < 0.25:
+        scale, step = (
+            rng.choice([0.25, 0.5, 0.5, 0.75, 1.25, 1.5, 2, 2]),
+            rng.choice([8, 8, 8, 2]) if groups == 1 else 8,
+        )
+        if groups == 1:
+            c, k = (n if n < 8 else math.ceil(n * scale / step) * step for n in (c, k))
+        else:
+            scaled = max(2, round(groups * scale))
+            c, k, groups = c // groups * scaled, k // groups * scaled, scaled
+    return [c, k, size, *geometry, groups]
+
+
+def random_layer(rng: Random) -> list:
+    rank = rng.choice([1, 2, 2, 2, 3])
+    c, k = (rng.choice([log_uniform(rng, 1, 600), 8 * log_uniform(rng, 1, 256), 2 ** rng.randint(4, 10)]) for _ in "ck")
+    groups = rng.choice([1] * 12 + [2, 4, 8, 32, c, c])
+    c, k = (c, c * rng.choice([1, 1, 1, 2])) if groups == c > 1 else (-(-n // groups) * groups for n in (c, k))
+    size = log_uniform(rng, 4, [0, 50000, 600, 128][rank])
+    kernel = rng.choice([1, 1, 2, 3, 3, 3, 3, 4, 5, 5, 7, 9] + [11, 15, 16, 31] * (rank == 1))
+    stride = rng.choice([1, 1, 1, 1, 2, 2, kernel, min(kernel, 4)])
+    dilation = rng.choice([1, 1, 1, 1, 2, 4, 12]) if stride == 1 < kernel else 1
+    padding = rng.choice([0, 1, 1, 1]) * dilation * ((kernel - 1) // 2)
+    return [c, k, *([n] * rank for n in (size, kernel, stride, padding, dilation)), groups]
+
+
+def random_shape(rng: Random, most_elements: int) -> tuple[str, Shape]:
+    """A shape, with the name of the model that it came from."""
+    while True:
+        model = rng.choice(real_models()) if rng.random() < 0.85 else None
+        c, k, *geometry, groups = varied_layer(rng, rng.choice(model["layers"])) if model else random_layer(rng)
+        channels_last = len(geometry[0]) > 1 and rng.random() < (0.5 if groups == c > 1 else 0.17)
+        if len(geometry[0]) == 1:
+            geometry = [[fill, *values] for fill, values in zip((1, 1, 1, 0, 1), geometry)]
+        shape = Shape(random_batch(rng), c, k, *map(tuple, geometry), groups, rng.choice(DTYPES), channels_last)
+        if min(shape.output) > 0 and sum(map(math.prod, shape.tensors)) <= most_elements:
+            return model["model"] if model else "random", shape
