@@ -43,8 +43,9 @@ class Job:
         gpu, assumptions = choose_gpu(options.gpu)
         graph = model.graph(options)
         mode = "infer" if options.runtime == "onnxruntime" else options.mode or "train"
-        if mode == "train" and (why := graph.untrainable or ("" if has_parameters(graph) else "it has no parameters")):
-            assumptions += (f"This graph can't be trained ({why}), so the estimate is for inference.",)
+        if mode == "train" and (graph.untrainable or not has_parameters(graph)):
+            why = graph.untrainable or "it has no parameters, or only inside Loop or an undecided If"
+            assumptions += (f"The estimate is for inference. This graph can't be trained: {why}.",)
             mode = "infer"
         job = cls(model, replace(options, mode=mode), gpu, assumptions)
         vars(job)["graph"] = graph  # fills the cached property

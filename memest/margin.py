@@ -16,6 +16,7 @@ _PARTIAL_SUMS = 4 << 20  # about how far off the size of a known engine's worksp
 # The side of each guess that takes more memory.
 _SAFE_SIDES: dict[str, dict[str, bool]] = {
     "dropout": {"dropout": True},
+    "batch norm": {"folded_batch_norm": True},
     "inplace": {"inplace": False},
     "tied embeddings": {"tied_embeddings": False},
     "skip connections": {"hold_skips": True},

@@ -22,8 +22,9 @@ class _Site(NamedTuple):
 def restore_dropout(draft: Draft, dropout: bool | None) -> None:
     kept = any(draft.each("Dropout", "RandomUniformLike", "Bernoulli"))
     kept |= any(layer.attributes.get("dropout") for layer in draft.each("Attention", "LSTM", "GRU", "RNN"))
-    if dropout is False or kept or not (sites := _where_it_was(draft, list(_possible_sites(draft)))):
+    if dropout is False or kept or not (sites := list(_possible_sites(draft))):
         return
+    sites = _where_it_was(draft, sites)
     if dropout is None:
         sites = [site for site in sites if site.customary] if _usually_has_dropout(draft) else []
         guess = f"assumed after {len(sites)} layers; --no-dropout removes" if sites else "left out; --dropout adds"
@@ -64,8 +65,6 @@ def _possible_sites(draft: Draft) -> Iterator[_Site]:
 
 
 def _where_it_was(draft: Draft, sites: list[_Site]) -> list[_Site]:
-    """torch.export leaves a trace of a Dropout, though not of its ratio: the next call's argument is a clone."""
-    if not any(site.reader.origin for site in sites):
-        return sites
+    """torch.export 2.11 leaves a trace of a Dropout, though not of its ratio: the next call's argument is a clone."""
     calls = {node.name: node.metadata.get("pkg.torch.onnx.fx_node", "") for node in draft.network.graph.nodes}
-    return [site._replace(customary=True) for site in sites if "%clone" in calls.get(site.reader.name, "")]
+    return [site._replace(customary=True) for site in sites if "%clone" in calls.get(site.reader.name, "")] or sites

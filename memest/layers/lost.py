@@ -10,6 +10,8 @@ from memest.layers.types import Layer
 
 _NORMS = ("BatchNorm", "LayerNorm", "GroupNorm", "RMSNorm", "InstanceNormalization", "LRN")
 _BATCH_NORM_NAME = re.compile(r"batch_?norm|(^|[^a-z])bn([^a-z]|$)", re.IGNORECASE)
+_TOO_DEEP_WITHOUT_NORM = 16
+_CONVOLUTIONS_PER_NORM = 8  # with more, the norms belong to another part of the network
 # What convolutional networks customarily build with inplace=True.
 _USUALLY_IN_PLACE = ("Relu", "Clip", "Silu", "HardSwish", "LeakyRelu")
 
@@ -22,23 +24,48 @@ def unfold_batch_norm(draft: Draft, folded: bool | None) -> None:
     assumptions = draft.network.assumptions
     if marked:
         assumptions.append(f"{len(marked)} BatchNorm layers that the export folded away are put back.")
-    elif not any(draft.each(*_NORMS)) and (unmarked := [c for c in candidates if _may_be_folded(draft, c)]):
-        # PyTorch's exporters leave a mark. Others don't, but a branching network hardly trains without a norm.
-        branches = any(len(draft.readers(name)) > 1 for layer in draft.network.layers for name in layer.outputs)
-        if folded or (branches and draft.network.graph.producer != "pytorch"):
+    elif unmarked := _unnormalised(draft, candidates):
+        needs_norm, likely = _signs_of_a_norm(draft)
+        if folded or likely:
             marked = unmarked
             assumptions.append(
-                f"The file has no normalisation, so a folded BatchNorm is assumed after {len(marked)} convolutions; "
-                "--no-folded-batch-norm leaves them out."
+                f"The convolutions have no normalisation, so a folded BatchNorm is assumed after {len(marked)}; "
+                "--no-folded-batch-norm leaves it out."
             )
-        elif branches:
+        elif needs_norm:
             draft.network.guesses.add("batch norm")
             assumptions.append(
-                "The file has no normalisation. If BatchNorm was fused before the export, training needs "
-                "much more: pass --folded-batch-norm."
+                "The convolutions have no normalisation. If BatchNorm was fused into them before the export, "
+                "training needs much more: pass --folded-batch-norm."
             )
     for layer in marked:
         _unfold(draft, layer)
+
+
+def _unnormalised(draft: Draft, candidates: list[Layer]) -> list[Layer]:
+    """The hidden convolutions, if next to none has a norm. Heads and squeeze-and-excite gates never do."""
+    hidden = [
+        layer
+        for layer in candidates
+        if layer.op != "Linear"
+        and layer.outputs[0] not in draft.network.graph.outputs
+        and not draft.next(layer, "Sigmoid", "Softmax")
+        and max(draft.shape(layer.outputs[0])[2:]) > 1
+    ]
+    return hidden if len(hidden) > _CONVOLUTIONS_PER_NORM * len(list(draft.each(*_NORMS))) else []
+
+
+def _signs_of_a_norm(draft: Draft) -> tuple[bool, bool]:
+    """Whether an image network of this kind is usually trained with BatchNorm, and whether this one likely was."""
+    images = [layer for layer in draft.each("Conv", "Add", "Sum") if len(draft.shape(layer.outputs[0])) > 3]
+    depthwise = any(layer.attributes.get("group", 1) > 1 for layer in images)
+    residual = any(
+        layer.op != "Conv" and all(draft.tensors[x].depends_on_input for x in layer.inputs) for layer in images
+    )
+    # PyTorch's exporters mark what they fold, so there it takes more: plain residual networks upscale images without.
+    modern = depthwise or any(draft.each("Silu", "HardSwish"))
+    needs_norm = (depthwise or residual) and sum(layer.op == "Conv" for layer in images) >= _TOO_DEEP_WITHOUT_NORM
+    return needs_norm, needs_norm and (modern or draft.network.graph.producer != "pytorch")
 
 
 def _shows_folding(draft: Draft, layer: Layer) -> bool:
@@ -50,24 +77,21 @@ def _shows_folding(draft: Draft, layer: Layer) -> bool:
     return bool(named) and not draft.next(layer, "BatchNorm")
 
 
-def _may_be_folded(draft: Draft, layer: Layer) -> bool:
-    """Heads and squeeze-and-excite gates have no norm."""
-    hidden = layer.outputs[0] not in draft.network.graph.outputs and not draft.next(layer, "Sigmoid", "Softmax")
-    return layer.op != "Linear" and hidden and max(draft.shape(layer.outputs[0])[2:]) > 1
-
-
 def _unfold(draft: Draft, layer: Layer) -> None:
-    """The folded bias stays on the convolution, so that the pair computes what the file does."""
+    """The folded bias goes to the norm: a layer before one seldom has its own."""
     output = draft.tensors[layer.outputs[0]]
     between = draft.add_tensor(layer.outputs[0], "unnormalised")
-    first, norm_scope = replace(layer, outputs=(between,)), (*layer.scope[:-1], f"{layer.module}_bn")
+    first, norm_scope = (
+        replace(layer, inputs=layer.inputs[:2], outputs=(between,)),
+        (*layer.scope[:-1], f"{layer.module}_bn"),
+    )
     if layer.origin:  # the node has the norm's module; the weight's name has the convolution's
         norm_scope, first.scope = layer.scope, (*layer.scope[:-1], layer.inputs[1].rpartition(".")[0])
-    first.attributes = {**layer.attributes, "folded_bias": True}
     weights = [
         draft.add_weight(f"{layer.outputs[0]}.{name}", output.shape[1:2], output.dtype, name in ("weight", "bias"))
         for name in ("weight", "bias", "running_mean", "running_var")
     ]
+    weights[1] = layer.inputs[2] if any(layer.inputs[2:]) else weights[1]
     norm = Layer(f"{layer.name}_bn", "BatchNorm", (between, *weights), layer.outputs, {"folded": True})
     norm.scope = norm_scope if layer.scope else ()
     draft.replace(layer, first, norm)

@@ -1,0 +1,92 @@
+"""Times whole processes side by side and checks the targets, which are ratios within this run.
+
+    python -m benchmarks.speed [--python PLAIN_INSTALL] [--peers PYTHON] [--llama FILE] [--runs N]
+
+--python is the interpreter of a plain `pip install .`; --peers is one that has onnx-tool, torch and torchvision.
+--llama is a TorchScript export of a 30-layer Llama with 7,000 nodes; docs/speed.md says how to make it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from tabulate import tabulate
+
+ROOT = Path(__file__).parents[1]
+RESNET = ROOT / "models" / "resnet50.onnx"
+NUMPY = "import numpy"
+MOST_MIB = 200
+
+
+class Work(NamedTuple):
+    command: list[str | Path]
+    most: float | None = None  # times the baseline
+    baseline: str = NUMPY
+    ours: bool = True
+
+
+def work_for(arguments: argparse.Namespace, folder: Path) -> dict[str, Work]:
+    memest = [arguments.python, "-m", "memest"]
+    work = {
+        NUMPY: Work([arguments.python, "-c", NUMPY], ours=False),
+        "estimate, ResNet-50": Work([*memest, RESNET, "--batch=32"], 3.5),
+        "fit, ResNet-50, 80 GB": Work([*memest, "fit", RESNET, "--gpu=h100"], 7),
+        "batch of a million": Work([*memest, RESNET, "--batch=1000000"], 1.15, "estimate, ResNet-50"),
+        "2,000 nodes": Work([*memest, folder / "small.onnx"]),
+        "20,000 nodes": Work([*memest, folder / "large.onnx"], 12, "2,000 nodes"),
+        "320 MiB embedded": Work([*memest, folder / "embedded.onnx"]),
+        "10 GiB external": Work([*memest, folder / "external.onnx"]),
+    }
+    if arguments.llama:
+        work["estimate, Llama"] = Work([*memest, arguments.llama.resolve(), "--input=4x512"], 15)
+        work["fit, Llama, 80 GB"] = Work([*memest, "fit", arguments.llama.resolve(), "--gpu=h100"])
+    if arguments.peers:
+        onnx_tool = ["-m", "onnx_tool", "-i", folder / "resnet50.onnx", "-d", "input:f32:32x3x224x224"]
+        work["onnx-tool, ResNet-50"] = Work([arguments.peers, *onnx_tool], ours=False)
+        work["MemTracker, ResNet-50"] = Work([arguments.peers, ROOT / "benchmarks" / "memtracker.py"], ours=False)
+    return work
+
+
+def run(command: list[str | Path], folder: Path) -> tuple[float, float]:
+    """Seconds, and the peak resident memory in MiB."""
+    start = time.perf_counter()
+    process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"This failed: {' '.join(map(str, command))}")
+    return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--python", type=os.path.abspath, default=sys.executable)
+    parser.add_argument("--peers", type=os.path.abspath)
+    parser.add_argument("--llama", type=Path)
+    parser.add_argument("--runs", type=int, default=9)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        # In a process of its own, because a child's peak memory starts from its parent's.
+        subprocess.run([sys.executable, "-m", "benchmarks.synthetic", folder := Path(name)], cwd=ROOT, check=True)
+        work = work_for(arguments, folder)
+        rounds = [{name: run(each.command, folder) for name, each in work.items()} for _ in range(arguments.runs)]
+    seconds = {name: statistics.median(timings[name][0] for timings in rounds) for name in work}
+    rows, missed = [], False
+    for name, each in work.items():
+        ratio, memory = seconds[name] / seconds[each.baseline], max(timings[name][1] for timings in rounds)
+        misses = ratio > (each.most or ratio) or (each.ours and memory > MOST_MIB)
+        missed |= misses
+        rows.append((name, seconds[name], ratio, each.baseline, each.most, round(memory), "MISSED" if misses else ""))
+    print(tabulate(rows, ("work", "seconds", "times", "of", "target", "MiB", ""), floatfmt=".2f"))
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
