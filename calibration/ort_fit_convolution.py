@@ -13,10 +13,15 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+from sklearn.tree import DecisionTreeRegressor
 
-from calibration.fit_convolution import DIRECTIONS, Sweep, fit, packed, report
+from calibration.fit_convolution import DIRECTIONS, Sweep, fit, packed, report, round_threshold
 from memest.hardware.convolution_plans import PLANS
+from memest.hardware.convolution_trees import Tree
 from memest.runtimes.onnxruntime.convolution import TREES
+
+CAUTIOUS_QUANTILE = 0.9
+MOST_CAUTIOUS = 1.25  # rarer engines take many times the copies, and allowing for them would waste most of a card
 
 
 def sweep_of(records: list[dict], direction: str) -> Sweep:
@@ -26,6 +31,25 @@ def sweep_of(records: list[dict], direction: str) -> Sweep:
             for record in (record for record in records if record["direction"] == direction):
                 print(json.dumps({"probe": "plan", **record, **dict.fromkeys(DIRECTIONS, record["plan"])}), file=out)
         return Sweep([Path(folder)])
+
+
+def cautious_tree(sweep: Sweep, direction: int) -> Tree:
+    """A coarse tree of what few similar convolutions exceed, in percent of channels-last copies of their tensors."""
+    copies = sweep.formulas[direction][:, list(PLANS).index("channels_last")]
+    large = sweep.size > 12 << 20
+    values, share = sweep.features[large], np.minimum(sweep.workspace[direction] / (copies + 1), MOST_CAUTIOUS)[large]
+    grown = DecisionTreeRegressor(min_samples_leaf=40, random_state=0).fit(values, share).tree_
+
+    def converted(node: int, rows: np.ndarray) -> Tree:
+        if grown.children_left[node] < 0:
+            return round(100 * np.quantile(share[rows], CAUTIOUS_QUANTILE))
+        column = values[rows, grown.feature[node]]
+        low = column.astype(np.float32) <= grown.threshold[node]
+        left, right = converted(grown.children_left[node], rows[low]), converted(grown.children_right[node], rows[~low])
+        threshold = round_threshold(column[low].max(), column[~low].min())
+        return left if left == right else [int(grown.feature[node]), threshold, left, right]
+
+    return converted(0, np.arange(len(share)))
 
 
 def main() -> None:
@@ -40,6 +64,7 @@ def main() -> None:
         left_out = np.array([name != "random" and zlib.crc32(name.encode()) % 5 == 0 for name in sweep.models])
         report(sweep, number, fit(sweep, number, np.flatnonzero(~left_out)), np.flatnonzero(left_out))
         model[direction] = {name: packed(tree) for name, tree in fit(sweep, number, np.arange(len(left_out))).items()}
+        model[direction]["cautious"] = packed(cautious_tree(sweep, number))
     TREES.write_text(json.dumps(model, separators=(",", ":")) + "\n")
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from memest.hardware.convolution import Convolution, as_problem
-from memest.hardware.convolution_plans import Problem
-from memest.hardware.convolution_trees import predict
+from memest.hardware.convolution_plans import Direction, Problem, channels_last
+from memest.hardware.convolution_trees import features, leaf_of, predict
+from memest.runtimes.onnxruntime.capped import UncertainSize
 
 TREES = Path(__file__).with_name("convolution_h100.json")  # grown by calibration/ort_fit_convolution.py
 
@@ -22,8 +23,12 @@ def as_run(conv: Convolution) -> Problem:
 
 
 @lru_cache(maxsize=4096)
-def workspace(conv: Convolution) -> int:
-    return predict(_trees(), as_run(conv), "data" if conv.transposed else "forward")
+def workspace(conv: Convolution) -> UncertainSize:
+    problem = as_run(conv)
+    direction: Direction = "data" if conv.transposed else "forward"
+    likely = predict(_trees(), problem, direction)
+    percent = leaf_of(_trees()[direction]["cautious"], features(problem))
+    return UncertainSize.of(likely, max(likely, channels_last(problem, direction) * percent // 100))
 
 
 @cache

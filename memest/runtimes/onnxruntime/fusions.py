@@ -1,4 +1,4 @@
-"""The fusions that ONNX Runtime applies for its CUDA provider. Each looks upstream from the last node of its pattern."""
+"""The fusions that ONNX Runtime applies for its CUDA provider. Each looks upstream from its pattern's last node."""
 
 from __future__ import annotations
 
@@ -65,6 +65,10 @@ def _split_bias(program: Program, name: str) -> tuple[str, str] | None:
     return None
 
 
+def _second_input(program: Program, name: str) -> str:
+    return maker.inputs[1] if (maker := program.maker(name)) else ""
+
+
 def _root_mean_square_of(program: Program, name: str) -> str | None:
     """x, where the tensor is sqrt(mean(x ** 2) + epsilon)."""
     root = program.private_maker(name, "Sqrt")
@@ -98,33 +102,34 @@ def gemm(program: Program, addition: Operation) -> None:
         if len(program.shape(weight)) != 2:
             continue
         if len(rows) == 1 and program.shape(bias) in ((columns,), (1, columns), (*rows, 1), (*rows, columns)):
-            return program.fuse(addition, "Gemm", (x, weight, bias), "")
+            program.fuse(addition, "Gemm", (x, weight, bias), "")
+            return
         if program.foresight[x] == FIXED and program.shape(bias) == (columns,):
             flat = program.new_tensor(x, (prod(rows), program.shape(x)[-1]))
             result = program.new_tensor(name, (prod(rows), columns))
             program.add("Reshape", [x], [flat], product.source)
             program.fuse(addition, "Reshape", [result], "")
             program.add("Gemm", (flat, weight, bias), [result], product.source)
-            return None
-    return None
+            return
 
 
 @fusion(BASIC, "Mul")
 def gelu(program: Program, last: Operation) -> None:
     for x, gate in _gates(program, last):
         if (erf := program.private_maker(gate, "Erf")) and _operand(program, erf.inputs[0], "Div", sqrt(2)) == x:
-            return program.fuse(last, "Gelu", [x])
-    return None
+            program.fuse(last, "Gelu", [x])
+            return
 
 
 @fusion(BASIC, "Add")
 def layer_normalization(program: Program, last: Operation) -> None:
     for scaled, bias in _either_way(last):
         found = _normalized(program, program.private_maker(scaled, "Mul"))
-        if found and (centring := program.maker(found[0], "Sub")) and program.maker(centring.inputs[1], "ReduceMean"):
-            if len(program.shape(bias)) == len(program.shape(found[1])) == 1:
-                return program.fuse(last, "LayerNormalization", (centring.inputs[0], found[1], bias), "")
-    return None
+        if not found or not len(program.shape(bias)) == len(program.shape(found[1])) == 1:
+            continue
+        if (centring := program.maker(found[0], "Sub")) and program.maker(centring.inputs[1], "ReduceMean"):
+            program.fuse(last, "LayerNormalization", (centring.inputs[0], found[1], bias), "")
+            return
 
 
 @fusion(EXTENDED, "Mul")
@@ -172,7 +177,7 @@ def split(program: Program, first: Operation) -> None:
 
 
 def _is_matrix_layout(perm: tuple[int, ...]) -> bool:
-    """Whether cuBLAS reads this by strides: the last two axes swapped, the first axis moved behind the batch, or both."""
+    """Whether cuBLAS reads this by strides: the last two axes swapped, the first moved behind the batch, or both."""
     *batch, rows, columns = range(len(perm))
     moved = [*batch[1:], rows] if batch else []
     return list(perm) in ([*batch, columns, rows], [*moved, 0, columns], [*moved, columns, 0])
@@ -201,13 +206,14 @@ def bias_gelu(program: Program, last: Operation) -> None:
 def skip_layer_normalization(program: Program, last: Operation) -> None:
     addition = program.private_maker(last.inputs[0], "Add")
     if not addition or not all(map(program.form, addition.inputs)):
-        return None
+        return
     first, second = addition.inputs
     if len(program.shape(first)) != 3 or program.form(first) != program.form(second):
-        return None
+        return
     for biased, skip in _either_way(addition):
-        if (found := _split_bias(program, biased)) and program.maker(biased).inputs[1] in program.constants:
-            return program.fuse(last, "SkipLayerNormalization", (found[0], skip, *last.inputs[1:], found[1]))
+        if (found := _split_bias(program, biased)) and _second_input(program, biased) in program.constants:
+            program.fuse(last, "SkipLayerNormalization", (found[0], skip, *last.inputs[1:], found[1]))
+            return
     program.fuse(last, "SkipLayerNormalization", (first, second, *last.inputs[1:]))
 
 
@@ -233,8 +239,8 @@ def quick_gelu(program: Program, last: Operation) -> None:
         if sigmoid := program.private_maker(gate, "Sigmoid"):
             scaling = program.private_maker(sigmoid.inputs[0], "Mul")
             if x in (sigmoid.inputs[0], _unscaled(program, scaling)):
-                return program.fuse(last, "QuickGelu", [x])
-    return None
+                program.fuse(last, "QuickGelu", [x])
+                return
 
 
 @fusion(EXTENDED, "Softmax")
@@ -243,13 +249,14 @@ def bias_softmax(program: Program, last: Operation) -> None:
     addition, shape = program.private_maker(last.inputs[0], "Add"), program.shape(last.inputs[0])
     axis = last.attributes.get("axis", -1 if program.opset >= 13 else 1) % len(shape)
     if not addition or axis != len(shape) - 1 or not all(map(program.form, addition.inputs)):
-        return None
+        return
     for x, bias in _either_way(addition):
         padded = (1,) * (len(shape) - len(program.shape(bias))) + program.shape(bias)
         inner = any(padded == (*shape[:cut], *[1] * (axis - cut), shape[-1]) for cut in range(axis + 1))
         outer = any(padded == (*[1] * cut, *shape[cut:]) for cut in range(axis + 1))
         if program.shape(x) == shape and (inner or outer):
-            return program.fuse(last, "BiasSoftmax", (x, bias))
+            program.fuse(last, "BiasSoftmax", (x, bias))
+            return
 
 
 def _unscaled(program: Program, scaling: Operation | None) -> str | None:
