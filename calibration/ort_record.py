@@ -35,7 +35,7 @@ def record(case: dict, graphs: Path, answer: Connection) -> None:
 
 
 def in_fresh_process(graphs: Path, out: Path, case: dict) -> None:
-    context = get_context("forkserver")
+    context = get_context("spawn")  # forked processes would all load their weights in one order
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=record, args=(case, graphs, sender))
     process.start()
@@ -56,7 +56,6 @@ def main() -> None:
     parser.add_argument("--graphs", type=Path, default=Path())
     parser.add_argument("--workers", type=int, default=8)
     arguments = parser.parse_args()
-    get_context("forkserver").set_forkserver_preload(["calibration.ort_trace"])
     cases = map(json.loads, arguments.cases.read_text().splitlines())
     with ThreadPoolExecutor(arguments.workers) as pool:
         list(pool.map(partial(in_fresh_process, arguments.graphs, arguments.out), cases))

@@ -26,7 +26,7 @@ class PatternSize(int):
 
 
 class UncertainSize(int):
-    """The likeliest size of a workspace. It is never 0, so that the arena gets to see it."""
+    """The likeliest size of a request, with what to allow for it. It is never 0, so that the arena gets to see it."""
 
     cautious: int
 

@@ -156,8 +156,11 @@ def _piece(program: Program, reader: Operation) -> tuple[int, int, int] | None:
 def split(program: Program, first: Operation) -> None:
     """Gathers and Slices that between them take a whole tensor apart."""
     whole = first.inputs[0]
-    readers = [each for each in program.readers(whole) if each.op in ("Gather", "Slice") and each.inputs[0] == whole]
-    if len(program.shape(whole)) < 2 or not program.form(whole) or not (own := _piece(program, first)):
+    cutters = (each for each in program.readers(whole) if each.op in ("Gather", "Slice") and each.inputs[0] == whole)
+    if next(cutters) is not first or len(program.shape(whole)) < 2 or not program.form(whole):
+        return
+    readers = [first, *cutters]
+    if not (own := _piece(program, first)):
         return
     pieces = {piece: each for each in readers if (piece := _piece(program, each)) and piece[0] == own[0]}
     axis, cuts = own[0], sorted(pieces)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from math import prod
 
 from memest.graph.types import Graph
 from memest.hardware.gpu import Gpu
 from memest.runtimes.onnxruntime.foresight import EXPORT_SYMBOLS
-from memest.runtimes.onnxruntime.placement import kernel_table, support
+from memest.runtimes.onnxruntime.placement import device_outputs, kernel_table, support
 from memest.runtimes.onnxruntime.program import Operation, Program
+from memest.runtimes.onnxruntime.schedule import MOST_ELEMENTS
 from memest.runtimes.onnxruntime.scratch import has_unknown_scratch
 from memest.units import format_size
 
@@ -49,9 +51,22 @@ def spread(least: int, most: int) -> list[str]:
     ]
 
 
-def warnings(program: Program, order: Sequence[Operation], unsupported: Sequence[Operation]) -> tuple[list[str], bool]:
+def warnings(
+    graph: Graph, program: Program, order: Sequence[Operation], unsupported: Sequence[Operation]
+) -> tuple[list[str], bool]:
     """The warnings, and whether memory may be missing from the count."""
     notes = []
+    if any(node.op == "BatchNormalization" and node.attributes.get("training_mode") for node in graph.nodes):
+        notes.append(
+            "The CUDA provider refuses BatchNormalization in training mode, so this file won't load there. The "
+            "estimate is for the same network exported in eval mode."
+        )
+    largest = max((prod(program.shape(name)) for each in order for name in device_outputs(each)), default=0)
+    if 2 * largest > MOST_ELEMENTS:
+        notes.append(
+            f"The largest tensor has {largest:,} elements. Many of the CUDA provider's kernels index with 32 bits, so "
+            f"a job with more than {MOST_ELEMENTS:,} in one tensor is taken not to fit, whatever the memory."
+        )
     if on_cpu := _counted(each for each in unsupported if _bytes(program, each) >= NOTICEABLE):
         notes.append(
             f"No CUDA kernel for {on_cpu} at this opset and dtype: they run on the CPU, so their tensors and weights "

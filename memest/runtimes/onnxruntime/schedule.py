@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from math import prod
 
-from memest.graph.types import Graph
+from memest.graph.types import Graph, Tensor
 from memest.layers.scopes import Scopes
 from memest.result import LayerMemory, TensorInfo
-from memest.runtimes.onnxruntime.capped import PatternSize
+from memest.runtimes.onnxruntime.capped import PatternSize, UncertainSize
 from memest.runtimes.onnxruntime.optimizer import optimize
 from memest.runtimes.onnxruntime.placement import device_inputs, device_outputs
 from memest.runtimes.onnxruntime.planner import pattern_size, share_buffers
@@ -18,6 +19,7 @@ from memest.runtimes.onnxruntime.scratch import kept_buffers, scratch
 from memest.runtimes.timeline import Buffer, Event
 
 PHASE = "forward"
+MOST_ELEMENTS = 2**31 - 1  # many CUDA kernels index with 32 bits (CUDA_LONG)
 
 
 @dataclass(slots=True)
@@ -32,7 +34,7 @@ def make_schedule(program: Program, order: Sequence[Operation], loaded: Iterable
     owner = share_buffers(program, order)
     read = {name for operation in order for name in device_inputs(operation)}
     inputs = [Buffer(program.tensors[name].bytes, "inputs") for name in program.inputs if name in read]
-    buffers = {name: Buffer(program.tensors[name].bytes, "activations") for name in owner if owner[name] == name}
+    buffers = {name: Buffer(_request(program.tensors[name]), "activations") for name in owner if owner[name] == name}
     unloaded = program.constants.difference(loaded)
     released = _released_after(program, order, owner)
 
@@ -67,6 +69,11 @@ def make_schedule(program: Program, order: Sequence[Operation], loaded: Iterable
     schedule.first_run = start + events + end
     schedule.later_run = start + _outside(True, [block]) + unplanned + _outside(False, [block]) + end
     return schedule
+
+
+def _request(tensor: Tensor) -> int:
+    """No cap is enough for a tensor that may overflow a kernel's indices."""
+    return tensor.bytes if prod(tensor.shape) <= MOST_ELEMENTS else UncertainSize.of(tensor.bytes, cautious=1 << 200)
 
 
 def _bodies(operation: Operation) -> tuple[list[int], int]:

@@ -183,6 +183,12 @@ def _position_of_extreme(y: Tensor, x: Tensor, *, axis: int = 0, **_: Any) -> li
     return [4 * prod(x.shape) * (_width(x) == 2), 8 * prod(x.shape), 4 * prod(y.shape), 4 * prod(y.shape)]
 
 
+@rule("Loop")
+def _loop(y: Tensor, *inputs: Any, outputs: list[Tensor], **_: Any) -> list[int]:
+    """It holds the results of every trip until it joins them, and the carried values of the trip before."""
+    return [output.bytes for output in outputs]
+
+
 @rule("Einsum")
 def _einsum(y: Tensor, *operands: Tensor, **_: Any) -> list[int]:
     """It copies each operand, may transpose each, and copies the product out."""

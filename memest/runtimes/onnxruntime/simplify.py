@@ -81,7 +81,7 @@ def _merge_duplicate(program: Program, operation: Operation, seen: dict[Hashable
 
 def _fold_into_convolution(program: Program, operation: Operation) -> None:
     """BatchNormalization, or Add or Mul by one constant a channel, goes into the weight and the bias."""
-    if operation.op not in ("BatchNormalization", "Add", "Mul") or any(operation.outputs[1:]):
+    if operation.op not in ("BatchNormalization", "Add", "Mul") or any(map(program.readers, operation.outputs[1:])):
         return
     convolution, operand = program.private_maker(operation.inputs[0], "Conv"), operation.inputs[1]
     if not convolution or not program.constants.issuperset(filter(None, convolution.inputs[1:] + operation.inputs[1:])):

@@ -46,7 +46,7 @@ def simulate(graph: Graph, options: Options, gpu: Gpu, declared: Sequence[Declar
     else:
         timeline = _timeline(schedule, schedule.weights)
         context += sum(aligned(each.size, PAGE) - each.size for each in schedule.weights if 2 * each.size > PAGE)
-    warnings, incomplete = notes.warnings(program, order, unsupported)
+    warnings, incomplete = notes.warnings(graph, program, order, unsupported)
     return Simulation(timeline, schedule.layers, context, assumptions, warnings, incomplete)
 
 
