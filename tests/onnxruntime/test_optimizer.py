@@ -75,6 +75,11 @@ CASES = {
     "scores": (TOKENS, "t = Transpose<perm=[0,2,1]>(x) m = MatMul(x, t) y = Div(m, two)"),
     "slices": (TOKENS, "l = Slice(x, at0, at4, at2) r = Slice(x, at4, at8, at2) y = Mul(l, r)"),
     "gathers": (TOKENS, "h = Reshape(x, halves) l = Gather<axis=2>(h, i0) r = Gather<axis=2>(h, i1) y = Mul(l, r)"),
+    "transposed, then taken apart": (
+        TOKENS,
+        "h = Reshape(x, halves) t = Transpose<perm=[2,0,3,1]>(h) l = Gather(t, i0) r = Gather(t, i1) "
+        "e = Softmax(l) y = Mul(e, r)",
+    ),
     "order of branches": (
         TOKENS,
         "i = Identity(x) e = Exp(i) s = Sin(x) k = Cos(x) t = Tanh(e) u = Sub(t, s) y = Max(k, u)",

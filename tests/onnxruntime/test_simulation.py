@@ -53,8 +53,8 @@ def test_under_a_cap_it_goes_without_the_pattern_but_not_without_a_tensor():
 
 
 def test_a_node_without_a_cuda_kernel_is_named_and_its_result_is_copied_back():
-    simulation = simulated(model(ROWS, "a = Exp(x) b = Hardmax(a) y = Sub(b, a)"), batch=256)
-    assert [row.type for row in simulation.layers] == ["Exp", "MemcpyToHost", "Hardmax (CPU)", "MemcpyFromHost", "Sub"]
+    simulation = simulated(model(ROWS, "a = Exp(x) b = Hardmax(a) y = Sin(b)"), batch=256)
+    assert [row.type for row in simulation.layers] == ["Exp", "MemcpyToHost", "Hardmax (CPU)", "MemcpyFromHost", "Sin"]
     assert "Hardmax" in simulation.warnings[0]
 
 

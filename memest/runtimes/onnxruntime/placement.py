@@ -56,15 +56,16 @@ def device_outputs(operation: Operation) -> list[str]:
 
 def place(program: Program) -> list[Operation]:
     """Sends nodes to the CPU as framework/fallback_cpu_capability.cc does. Returns those that have no CUDA kernel."""
-    on_host: set[str] = set()
+    on_host: set[str] = set()  # what follows from shapes; other results of the CPU go back to the GPU
     unsupported = []
     for operation in program:
+        follows_shapes = not on_host.isdisjoint(operation.inputs)
         if support(program, operation) == "cpu" or _is_refused(program, operation):
             unsupported.append(operation)
             operation.on_gpu = False
-        elif not on_host.isdisjoint(operation.inputs) and _suits_the_host(program, operation, on_host):
+        elif follows_shapes and _suits_the_host(program, operation, on_host):
             operation.on_gpu = False
-        if not device_outputs(operation):
+        if operation.op in HOST_RESULTS or (follows_shapes and not operation.on_gpu):
             on_host.update(operation.outputs)
     return unsupported
 

@@ -30,7 +30,7 @@ BROADCASTING = {
     "Sub",
     "Where",
 }
-MOVABLE = UNARY | BROADCASTING | {"Concat", "Slice"}
+MOVABLE = UNARY | BROADCASTING | {"Concat", "Gather", "Slice"}
 
 
 def permutation(program: Program, transpose: Operation) -> Permutation:
@@ -52,7 +52,7 @@ def move_transposes(program: Program) -> None:
             _compose(program, operation, transpose)
         elif operation.op == "Shape":
             _read_shape_upstream(program, operation, transpose)
-        elif operation.op in MOVABLE and len(program.shape(operation.outputs[0])) == len(perm):
+        elif operation.op in MOVABLE and len(program.shape(operation.outputs[0])) == len(_after(operation, perm)):
             costs = [_cost(program, name, perm) for name in _data(operation)]
             after = 0 if operation.outputs[0] in leads_to_transpose else _rank(program, operation.outputs[0])
             if sum(costs) + after < 0:
@@ -61,6 +61,14 @@ def move_transposes(program: Program) -> None:
 
 def _data(operation: Operation) -> Sequence[str]:
     return operation.inputs if operation.op in BROADCASTING or operation.op == "Concat" else operation.inputs[:1]
+
+
+def _after(operation: Operation, perm: Permutation) -> Permutation:
+    """The permutation once it is past the operation. It gets past a Gather only of one index, which drops an axis."""
+    if operation.op != "Gather":
+        return perm
+    dropped = perm[operation.attributes.get("axis", 0)]
+    return tuple(axis - (axis > dropped) for axis in perm if axis != dropped)
 
 
 def _rank(program: Program, name: str) -> int:
@@ -100,13 +108,16 @@ def _move_past(program: Program, operation: Operation, perm: Permutation) -> Non
         if name not in program.constants:
             program.set_input(operation, position, _untransposed(program, name, perm, operation))
             program.remove_unread([name])
-    if operation.op == "Slice":  # where the axes that its operands name now are
+    result, after = operation.outputs[0], _after(operation, perm)
+    if operation.op == "Gather":
+        operation.attributes = {"axis": perm[operation.attributes.get("axis", 0)]}
+    elif operation.op == "Slice":  # where the axes that its operands name now are
         axes = operation.attributes.get("moved_axes", range(len(perm)))
         operation.attributes = {**operation.attributes, "moved_axes": tuple(perm[axis] for axis in axes)}
-    result = operation.outputs[0]
-    shape = tuple(program.shape(result)[axis] for axis in _inverse(perm))
-    program.set_output(operation, 0, moved := program.new_tensor(result, shape))
-    program.add("Transpose", [moved], [result], operation.source, {"perm": perm})
+    if after != tuple(range(len(after))):
+        shape = tuple(program.shape(result)[axis] for axis in _inverse(after))
+        program.set_output(operation, 0, moved := program.new_tensor(result, shape))
+        program.add("Transpose", [moved], [result], operation.source, {"perm": after})
 
 
 def _untransposed(program: Program, name: str, perm: Permutation, reader: Operation) -> str:
