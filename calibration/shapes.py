@@ -14,6 +14,7 @@ from memest.hardware.convolution import Convolution
 
 DATA = Path(__file__).parent / "data"
 DTYPES = ["float32"] * 5 + ["bfloat16"] * 3 + ["float16"] * 2
+OUTER_SHARE = 0.3
 SCALES = [
     1 / 7,
     2 / 7,
@@ -120,11 +121,35 @@ def random_layer(rng: Random) -> list:
     return [c, k, *([n] * rank for n in (size, kernel, stride, padding, dilation)), groups]
 
 
+def outer_layer(rng: Random) -> list:
+    """Stems, heads, full-resolution and dilated layers: few in any network, but their tensors are its largest."""
+    rank = rng.choice([1, 2, 2, 2, 2, 2, 3])
+    width = rng.choice([16, 24, 32, 32, 48, 64, 64, 96, 128, 256])
+    size = rng.choice([[], [4000, 16000, 48000], [128, 224, 256, 299, 384, 512, 512, 640, 1024], [32, 64, 96, 128]][rank])
+    kernel, stride, dilation = rng.choice([3, 3, 4, 5, 7, 7, 9, 11][: 5 if rank == 3 else None]), 1, 1
+    kind = rng.choice(["stem", "stem", "image", "classes", "body", "body", "dilated"])
+    if kind == "stem":
+        c, k, stride = rng.choice([1, 2, 3, 3, 3, 4, 6]), width, rng.choice([1, 1, 2, 2, min(kernel, 4)])
+    elif kind == "image":
+        c, k = width, rng.choice([1, 2, 3, 3, 4])
+    elif kind == "classes":
+        c, k, kernel = width, log_uniform(rng, 1, 150), 1
+    elif kind == "body":
+        c, k, size = width, max(8, int(width * rng.choice([0.5, 1, 1, 2]))), size // rng.choice([1, 1, 2, 4])
+        kernel, stride = rng.choice([(3, 1), (3, 1), (3, 1), (3, 2), (4, 2), (2, 2), (5, 1), (1, 1)])
+    else:
+        c, k = (rng.choice([128, 256, 256, 320, 512, 960, 1024, 2048]) for _ in "ck")
+        size, kernel, dilation = size // rng.choice([8, 8, 16]), 3, rng.choice([2, 3, 4, 6, 8, 12, 18, 24, 36])
+    padding = rng.choice([0, 1, 1, 1, 1]) * dilation * ((kernel - 1) // 2)
+    return [c, k, *([n] * rank for n in (size, kernel, stride, padding, dilation)), 1]
+
+
 def random_shape(rng: Random, most_elements: int) -> tuple[str, Shape]:
     """A shape, with the name of the model that it came from."""
     while True:
-        model = rng.choice(real_models()) if rng.random() < 0.85 else None
-        c, k, *geometry, groups = varied_layer(rng, rng.choice(model["layers"])) if model else random_layer(rng)
+        draw = outer_layer if rng.random() < OUTER_SHARE else random_layer
+        model = rng.choice(real_models()) if draw is random_layer and rng.random() < 0.85 else None
+        c, k, *geometry, groups = varied_layer(rng, rng.choice(model["layers"])) if model else draw(rng)
         channels_last = len(geometry[0]) > 1 and rng.random() < (0.5 if groups == c > 1 else 0.17)
         if len(geometry[0]) == 1:
             geometry = [[fill, *values] for fill, values in zip((1, 1, 1, 0, 1), geometry)]

@@ -73,7 +73,7 @@ def attention_backend(att: Attention, capability: Version = (9, 0), torch_versio
 
 
 def _cudnn_accepts(att: Attention, capability: Version, torch_version: Version) -> bool:
-    if torch_version >= (2, 14) and att.dropout * 16 % 1:
+    if (torch_version >= (2, 14) and att.dropout * 16 % 1) or (att.queries == 1 and att.dropout):
         return False
     head_fits = att.head_size % 8 == 0 and att.head_size <= (256 if capability == (9, 0) else 128)
     return att.half and head_fits and att.keys > 1 and not att.mask_needs_gradient

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from memest.hardware.gpu import Gpu
 
 _MIB = 1 << 20
-_REFERENCE_CONTEXT = 614 * _MIB  # after the first kernel
+_REFERENCE_CONTEXT = 614 * _MIB  # with the kernels of a step, and the 2 MiB that each library takes once
 _REFERENCE_THREADS = 132 * 2048
 _STACK_PER_THREAD = 1024  # the driver sets this aside for every thread that the card can hold at once
 _HANDLES = {"cudnn": 8 * _MIB, "cublas": 64 * _MIB}  # for each host thread that uses the library

@@ -10,6 +10,7 @@ from memest.layers.draft import Draft
 from memest.layers.types import Layer
 
 _FUSED = "scaled_dot_product_attention"
+_PLAIN_ATTRIBUTES = {"is_causal", "scale", "q_num_heads", "kv_num_heads", "softmax_precision"}
 
 
 @dataclass(slots=True)
@@ -27,7 +28,12 @@ def fuse_attention(draft: Draft, choice: str) -> None:
     eager = dropped_masks = 0
     for node in draft.each("Attention"):
         has_heads = all(len(draft.shape(name)) == 4 for name in node.inputs[:3])
-        if has_heads and not any(node.inputs[4:]) and not draft.has_side_outputs(node):
+        plain = (
+            has_heads
+            and {name for name, value in node.attributes.items() if value} <= _PLAIN_ATTRIBUTES
+            and not any(node.inputs[4:])
+        )
+        if plain and not draft.has_side_outputs(node):
             causal, scale = bool(node.attributes.get("is_causal")), node.attributes.get("scale")
             draft.fuse(node, "Attention", node.inputs[:4], scale=scale, causal=causal, eager=choice == "eager")
         else:
@@ -113,9 +119,9 @@ def _keys(draft: Draft, scores: _Scores) -> tuple[list[Layer], str]:
     op, perm = "Transpose", tuple(range(len(shape)))
     outer = draft.maker(source, "Reshape")
     flip = draft.maker(outer.inputs[0] if outer else source, "Transpose")
-    inner = draft.maker(flip.inputs[0], "Reshape") if flip else None
-    if outer and flip and inner and tuple(flip.attributes.get("perm", ())) == (0, 2, 1):
-        op, source = "Reshape", inner.inputs[0]
+    if outer and flip and tuple(flip.attributes.get("perm", ())) == (0, 2, 1):
+        inner = draft.maker(flip.inputs[0], "Reshape")
+        op, source = "Reshape", (inner or flip).inputs[0]
         if draft.shape(source) == shape:
             return [], source
     elif flip and not outer and "perm" in flip.attributes:

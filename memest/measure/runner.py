@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import groupby
 
 import torch
@@ -45,7 +44,7 @@ class Runner(nn.Module):
         self._numbers: dict[tuple[object, ...], Tensor] = {}
         self._released = last_references(network.layers)
         self._regions = [layer.match(options.checkpoint) for layer in network.layers]
-        self._calls = [self._load(layer) for layer in _with_biases_unfolded(network)]
+        self._calls = [self._load(layer) for layer in network.layers]
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         graph = self._network.graph
@@ -111,14 +110,3 @@ class Runner(nn.Module):
                 self.weights.append(tensor)
             self._resident[name] = tensor
         return Call(layer, self._network, self._device, self._dtypes, module=module)
-
-
-def _with_biases_unfolded(network: Network) -> list[Layer]:
-    """A folded bias goes back to the BatchNorm that it came from. In eval mode the pair computes what the file does."""
-    layers = list(network.layers)
-    for index, norm in enumerate(layers):
-        before = layers[index - 1]
-        if norm.attributes.get("folded") and before.attributes.get("folded_bias") and any(before.inputs[2:]):
-            layers[index - 1] = replace(before, inputs=before.inputs[:2])
-            layers[index] = replace(norm, inputs=(*norm.inputs[:2], before.inputs[2], *norm.inputs[3:]))
-    return layers

@@ -14,8 +14,7 @@ from memest.units import MIB, format_size
 _LAYER_CHECKS = 15  # shown unless --top says otherwise
 _LIMITS = {"max-batch": "--max-batch, not memory", "model": "the network, which takes nothing larger"}
 _SOURCES = {
-    "graph": "The pass was rebuilt from the graph, so it shares the estimate's guesses about what the export lost. "
-    "--module measures your own nn.Module.",
+    "graph": "The pass was rebuilt from the graph: see the assumptions.",
     "module": "The pass ran your own module.",
     "onnxruntime": "The pass ran in ONNX Runtime.",
 }

@@ -87,10 +87,9 @@ def test_cudnn_is_chosen_wherever_it_ran():
     assert {attention_backend(att) for att, _, _ in attention_calls("attention")} == {"cudnn"}
 
 
-def test_choice_among_the_other_back_ends():
-    """These were recorded with cuDNN last in the order, as it is on an A100."""
+def test_choice_of_back_end():
     wrong = [
-        att for att, backend, _ in attention_calls("attention_choice") if attention_backend(att, (8, 0)) != backend
+        att for att, backend, _ in attention_calls("attention_choice") if attention_backend(att) != backend
     ]
     assert wrong == []
 
