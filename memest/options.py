@@ -176,6 +176,7 @@ def _check_together(options: Options) -> None:
         (options.arena != ARENAS[0], f"--arena {options.arena}", ("onnxruntime",)),
         (options.allocator != ALLOCATORS[0], f"--allocator {options.allocator}", ("torch",)),
         (bool(options.checkpoint), "--checkpoint", ("torch",)),
+        (options.workspace_limit is not None, "--workspace-limit", ("torch", "keep-all")),
         (options.mode == "train", "--mode train", ("torch", "keep-all")),
         (str(options.precision).startswith("amp"), f"--precision {options.precision}", ("torch", "keep-all")),
     ]

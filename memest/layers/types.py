@@ -8,7 +8,7 @@ A layer is an ONNX node with the same meaning, or one of these, which the export
     LayerNorm      (x, weight, bias)      `axis`, `epsilon`
     RMSNorm        (x, weight)            `axis`, `epsilon`; `fused` unless the author wrote out its arithmetic
     GroupNorm      (x, weight, bias)      `groups`, `epsilon`; weight and bias hold one value a channel, in any shape
-    BatchNorm      (x, weight, bias, mean, variance)   `epsilon`; `folded`: all but its bias is still in the layer before
+    BatchNorm      (x, weight, bias, mean, variance)   `epsilon`; `folded`: its scale is still in the layer before
     Dropout        (x)                    `ratio`
     LSTM, GRU, RNN (x, then W, R, B, h, c for each stacked layer, as in ONNX) -> (y, then h, c for each layer)
                                           ONNX's attributes and `dropout`; y is [steps, batch, directions * hidden]

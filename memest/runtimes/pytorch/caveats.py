@@ -27,7 +27,10 @@ def assumptions_of(device: Device) -> list[str]:
         else f"{measured}."
     )
     if options.workspace_limit is not None:
-        assumptions.append("A convolution whose workspace is past the limit is taken to run without one.")
+        assumptions.append(
+            "A convolution whose workspace is past the limit is taken to run without one. "
+            "PyTorch has no such setting, but does the same when the workspace can't be had."
+        )
     return assumptions
 
 
