@@ -125,7 +125,9 @@ def outer_layer(rng: Random) -> list:
     """Stems, heads, full-resolution and dilated layers: few in any network, but their tensors are its largest."""
     rank = rng.choice([1, 2, 2, 2, 2, 2, 3])
     width = rng.choice([16, 24, 32, 32, 48, 64, 64, 96, 128, 256])
-    size = rng.choice([[], [4000, 16000, 48000], [128, 224, 256, 299, 384, 512, 512, 640, 1024], [32, 64, 96, 128]][rank])
+    size = rng.choice(
+        [[], [4000, 16000, 48000], [128, 224, 256, 299, 384, 512, 512, 640, 1024], [32, 64, 96, 128]][rank]
+    )
     kernel, stride, dilation = rng.choice([3, 3, 4, 5, 7, 7, 9, 11][: 5 if rank == 3 else None]), 1, 1
     kind = rng.choice(["stem", "stem", "image", "classes", "body", "body", "dilated"])
     if kind == "stem":

@@ -27,13 +27,13 @@ def estimate(
 ) -> Estimate:
     """The memory of one step, layer by layer and at its peak.
 
-    Given `gpu` or `memory`, it ends with a verdict, and with advice if that is no. `advise` asks for advice anyway,
-    toward `target_batch` if given. `curve` adds the peak at other batches.
+    Given `gpu` or `memory`, it ends with a verdict, and with advice if not even batch 1 fits. `advise` asks
+    for advice anyway, toward `target_batch` if given. `curve` adds the peak at other batches.
     """
     job = _job(model, inputs, settings)
     result = job.estimate(judged=job.options.gpu is not None or job.options.memory is not None)
-    failed = result.verdict is not None and not result.verdict.fits
-    return _with_extras(result, job, advise or failed, target_batch, curve)
+    nothing_fits = result.verdict is not None and not result.verdict.fits and not job.at_batch(1).fits
+    return _with_extras(result, job, advise or nothing_fits, target_batch, curve)
 
 
 def fit(

@@ -135,7 +135,9 @@ class Job:
         if simulation.loss and not options.loss:
             assumptions.insert(0, f"The loss is taken to be {simulation.loss}, from the output; --loss sets it.")
         if usage.skipped:
-            assumptions.append(f"For lack of memory, {len(usage.skipped)} convolution calls take a leaner plan.")
+            leaner = f"{len(usage.skipped)} convolution calls take a leaner plan"
+            without = "it runs without its memory pattern" if options.runtime == "onnxruntime" else leaner
+            assumptions.append(f"For lack of memory, {without}.")
         if judged and options.margin is None:
             assumptions.append(self._margin_explained())
         optimizer = options.optimizer if options.mode == "train" else "none"

@@ -15,7 +15,7 @@ from memest.graph import batch, diagnosis, inputs, sizes, traits
 from memest.graph.build import build
 from memest.graph.facts import Array, NodeError
 from memest.graph.inputs import Feed
-from memest.graph.program import Program
+from memest.graph.program import Program, declared
 from memest.graph.reader import read_model
 from memest.graph.refit import Refit
 from memest.graph.stored import Store
@@ -67,6 +67,7 @@ class Model:
         walk, trace = self._walk(feed, options)
         graph = build(self._program, trace, feed.batch, lambda fact: batch.scaled(fact, walk.batch, feed.batch))
         graph.batch_axes, graph.idle_bytes = self.batch_axes, walk.idle_bytes
+        graph.declared = self._declared if options.runtime == "onnxruntime" else ()
         graph.kv_cache, graph.untrainable = self._kv_cache, self._untrainable
         graph.assumptions = [*feed.assumptions, *walk.assumptions]
         if walk.follows_batch:
@@ -115,6 +116,10 @@ class Model:
         resized = sizes.with_size(self.inputs, shapes, *self.size_axes(options), size, self.batch_axes)
         dims = {name: value for name, value in options.dims.items() if name not in self._symbols}
         return replace(options, inputs=dict(resized.items()), dims=dims)
+
+    @cached_property
+    def _declared(self) -> tuple[Declared, ...]:
+        return tuple(map(declared, self._program.value_info.values()))
 
     @cached_property
     def _kv_cache(self) -> tuple[str, ...]:

@@ -105,5 +105,6 @@ class Graph:
     batch_axes: Mapping[str, int | None] = field(default_factory=dict)  # by input; None for one without a batch
     untrainable: str | None = None  # why the graph can only be run for inference
     kv_cache: tuple[str, ...] = ()  # the inputs and outputs that carry keys and values from call to call
+    declared: Sequence[Declared] = ()  # every shape that the file states; filled for ONNX Runtime, which plans by them
     idle_bytes: int = 0  # of stored tensors in branches that are not taken; a runtime that runs the file loads them
     stored: StoredValues | None = None

@@ -38,7 +38,7 @@ def export_module(module: nn.Module, inputs: Any, settings: Settings) -> tuple[M
     try:
         from memest.measure.tracing import trace
     except ModuleNotFoundError as error:
-        raise ModelError(f'Exporting an nn.Module needs {error.name}. Run: pip install onnxscript') from error
+        raise ModelError(f"Exporting an nn.Module needs {error.name}. Run: pip install onnxscript") from error
     options = Options.of(None, **settings)
     example = _example(module, inputs)
     slots: Arguments = tree_map_with_path(_slot, example)

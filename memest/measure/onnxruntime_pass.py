@@ -20,7 +20,7 @@ from memest.graph.types import byte_size
 CUDA = "CUDAExecutionProvider"
 STRATEGIES = {"next-power-of-two": "kNextPowerOfTwo", "same-as-requested": "kSameAsRequested"}
 RUNS = 3  # the second run brings the memory pattern, and the third shows that the arena has settled
-INSTALL = 'pip uninstall onnxruntime && pip install "memest[onnxruntime]"'
+INSTALL = 'pip install "onnxruntime-gpu[cuda,cudnn]"'
 # The first is the arena at gpu_mem_limit; the second is a full device.
 REFUSAL = re.compile(r"smaller than requested bytes of (\d+)|requested buffer of size (\d+)|out of memory|ALLOC_FAILED")
 
@@ -60,10 +60,12 @@ def load_onnxruntime() -> Any:
     try:
         import onnxruntime as ort
     except ImportError as error:
-        raise MeasureError('onnxruntime-gpu is not installed. Run: pip install "memest[onnxruntime]"') from error
+        raise MeasureError(f"onnxruntime-gpu is not installed. Run: {INSTALL}") from error
     ort.disable_telemetry_events()
     if CUDA not in ort.get_available_providers():
-        raise MeasureError(f"The installed onnxruntime {ort.__version__} is the CPU build. Run: {INSTALL}")
+        raise MeasureError(
+            f"The installed onnxruntime {ort.__version__} is the CPU build. Run: pip uninstall onnxruntime && {INSTALL}"
+        )
     ort.preload_dlls()
     return ort
 
@@ -109,7 +111,7 @@ def open_session(ort: Any, model: Path, provider: Provider, folder: Path, disabl
     if session.get_providers()[0] != provider[0]:
         raise MeasureError(
             "ONNX Runtime fell back to the CPU, because its CUDA provider didn't load. Check that nvidia-smi shows a "
-            'GPU, then install the CUDA and cuDNN libraries: pip install "onnxruntime-gpu[cuda,cudnn]"'
+            f"GPU, then install the CUDA and cuDNN libraries: {INSTALL}"
         )
     return session
 
@@ -160,8 +162,18 @@ def with_weights(model: Path, folder: Path) -> Path:
         end += -(-length // 64) * 64
     with open(folder / "zeros.data", "wb") as zeros:
         zeros.truncate(end)  # sparse: it takes no disk
+    _to_eval_mode(proto.graph)
     (copy := folder / "model.onnx").write_bytes(proto.SerializeToString())
     return copy
+
+
+def _to_eval_mode(graph: onnx.GraphProto) -> None:
+    """The CUDA provider won't load BatchNorm in training mode, and the estimate is of the export in eval mode."""
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.name == "training_mode" and node.op_type == "BatchNormalization":
+                attribute.i = 0
+                del node.output[1:]
 
 
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
@@ -176,6 +188,7 @@ def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
 def _refusal(error: Exception, phase: str) -> dict[str, Any]:
     message = str(error).strip()
     if not (found := REFUSAL.search(message)):
+        message += " Export it in eval mode." if "training" in message.lower() else ""
         raise MeasureError(f"ONNX Runtime can't run this model: {message}") from error
     node = re.search(r"Name:'(.*?)' Status", message)
     requested = found[1] or found[2]

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from operator import itemgetter
 from shlex import quote
 from typing import Any, NamedTuple
 
 from memest.errors import MemestError
 from memest.estimator import Job
-from memest.options import Options
 from memest.planning.blocks import early_modules, repeated_blocks
 from memest.planning.search import largest_batch
 from memest.result import Advice
@@ -22,7 +20,7 @@ _WORTH_SAYING = 0.99  # a change must save a hundredth of the peak, or raise the
 class _Change(NamedTuple):
     words: str
     flags: str
-    options: Options
+    settings: dict[str, Any]
     cost: str
 
 
@@ -40,21 +38,23 @@ def advice_for(job: Job, target_batch: int | None) -> tuple[Advice, ...]:
 
 
 def _estimated(job: Job, change: _Change) -> Advice:
-    changed = job.under(change.options)
+    changed = job.under(replace(job.options, **change.settings))
     return Advice(change.words, change.flags, changed.usage().allocated, largest_batch(changed).pick, change.cost)
 
 
 def _combination(job: Job) -> Iterator[Advice]:
-    """When no one change is enough: the one that saves most, again and again, until batch 1 fits."""
+    """When no one change is enough: each that saves something, on top of the last, until batch 1 fits."""
     flags: dict[str, str] = {}
-    options = job.options
-    while not (least := job.under(options).at_batch(1)).fits:
-        tries = [(job.under(change.options).at_batch(1).demand.lean, change) for change in _changes(job.under(options))]
-        size, best = min(tries, key=itemgetter(0), default=(least.demand.lean, None))
-        if best is None or size > _WORTH_SAYING * least.demand.lean:
-            return
-        options, flags[best.flags.split()[0]] = best.options, best.flags
-    yield _estimated(job, _Change("Several changes together", " ".join(flags.values()), options, ""))
+    options, least = job.options, job.at_batch(1)
+    for _ in range(2):  # the optimizer and the input can shrink twice
+        for change in list(_changes(job.under(options))):
+            trial = job.under(replace(options, **change.settings)).at_batch(1)
+            if trial.demand.lean > _WORTH_SAYING * least.demand.lean:
+                continue
+            options, least, flags[change.flags.split()[0]] = replace(options, **change.settings), trial, change.flags
+            if least.fits:
+                yield _estimated(job, _Change("Several changes together", " ".join(flags.values()), vars(options), ""))
+                return
 
 
 def _changes(job: Job) -> Iterator[_Change]:
@@ -64,7 +64,7 @@ def _changes(job: Job) -> Iterator[_Change]:
         ((name, value),) = setting.items()
         values = value if isinstance(value, tuple) else (value,)
         flags = " ".join(f"--{name} {quote(each)}" for each in values)
-        return _Change(words, flags, replace(options, **setting), cost)
+        return _Change(words, flags, setting, cost)
 
     training, rows = options.mode == "train", job.simulation.layers
     if options.runtime != "onnxruntime" and (options.precision or precision_of(job.graph)) == "fp32":
@@ -81,7 +81,7 @@ def _changes(job: Job) -> Iterator[_Change]:
             tries = [
                 change("Checkpoint the blocks", "a second forward pass", checkpoint=(b,)) for b in repeated_blocks(rows)
             ]
-            yield from sorted(tries, key=lambda each: job.under(each.options).demand.full)[:1]
+            yield from sorted(tries, key=lambda each: job.under(replace(options, **each.settings)).demand.full)[:1]
         if options.attention != "fused" and (
             options.attention == "eager" or any(row.type == "Softmax" for row in rows)
         ):
@@ -108,9 +108,9 @@ def _smaller_input(job: Job) -> Iterator[_Change]:
         if smaller:
             shapes = {name: "x".join(map(str, graph.tensors[name].shape)) for name in graph.inputs}
             named = (shape if len(shapes) == 1 else f"{name}:{shape}" for name, shape in shapes.items() if shape)
-            yield _Change(
-                f"A smaller input, {smaller}", " ".join(f"--input {quote(n)}" for n in named), options, "less detail"
-            )
+            flags = " ".join(f"--input {quote(each)}" for each in named)
+            settings = {"inputs": options.inputs, "dims": options.dims}
+            yield _Change(f"A smaller input, {smaller}", flags, settings, "less detail")
             return
 
 

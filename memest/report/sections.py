@@ -129,7 +129,10 @@ def verdict_text(verdict: Verdict) -> str:
 def verdict(result: Estimate) -> Section:
     if result.verdict is None:
         return Section()
-    return Section("Verdict", lead=[budget_text(result.verdict), verdict_text(result.verdict)])
+    lead = [budget_text(result.verdict), verdict_text(result.verdict)]
+    if not result.verdict.fits and not result.advice:
+        lead.append("`memest fit` finds the largest batch that does, and --advise says what else to change.")
+    return Section("Verdict", lead=lead)
 
 
 def advice(result: Estimate) -> Section:

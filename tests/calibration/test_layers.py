@@ -88,9 +88,7 @@ def test_cudnn_is_chosen_wherever_it_ran():
 
 
 def test_choice_of_back_end():
-    wrong = [
-        att for att, backend, _ in attention_calls("attention_choice") if attention_backend(att) != backend
-    ]
+    wrong = [att for att, backend, _ in attention_calls("attention_choice") if attention_backend(att) != backend]
     assert wrong == []
 
 

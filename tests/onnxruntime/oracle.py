@@ -29,7 +29,7 @@ def model(signature, body, opset=17, **weights):
 
 def simulated(source, **options):
     loaded, options = load(source), Options(runtime="onnxruntime", **options)
-    return simulate(loaded.graph(options), options, H100, loaded.inputs)
+    return simulate(loaded.graph(options), options, H100)
 
 
 def optimized_operators(proto, folder):

@@ -8,7 +8,8 @@ import onnxruntime as ort
 import pytest
 
 from memest.errors import MeasureError
-from memest.measure.onnxruntime_pass import CUDA, measure, profile_runs
+from memest.measure.onnxruntime_pass import CUDA, make_feed, measure, profile_runs, with_weights
+from tests.models import example
 from tests.onnxruntime.oracle import model
 
 CPU = ("CPUExecutionProvider", {})
@@ -75,3 +76,11 @@ def test_running_out_of_memory_names_the_node_and_the_bytes():
     result = measure(VGG, {"input": (128, 3, 224, 224)}, arena="same-as-requested", gpu_mem_limit=1 << 30)
     assert "features.0" in result["out_of_memory"]["node"]
     assert result["out_of_memory"]["requested"] == 128 * 64 * 224 * 224 * 4
+
+
+def test_a_weightless_training_export_runs_in_eval_mode(tmp_path):
+    runnable = with_weights(example("unet"), tmp_path)
+    norms = [node for node in onnx.load(runnable, load_external_data=False).graph.node if "BatchNorm" in node.op_type]
+    assert norms and all(len(node.output) == 1 for node in norms)
+    session = ort.InferenceSession(runnable, providers=["CPUExecutionProvider"])
+    assert session.run(None, make_feed(session, {"input": (1, 3, 256, 256)}, {}))[0].shape[2:] == (256, 256)

@@ -1,5 +1,7 @@
 """Sharing of buffers, the memory pattern, placement, and what the result says of itself."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -34,7 +36,7 @@ def test_free_image_sides_stop_the_sharing_unless_the_file_names_them():
     proto = model("(float[N,4,H,W] x) => (float[?,?,?,?] y)", "a = Conv(x, w) b = Relu(a) y = Exp(b)", w=(4, 4, 1, 1))
     loaded, options = load(proto), Options(inputs={"x": (1, 4, 256, 256)})
     named = [Declared(name, "float32", ("N", 4, "H", "W")) for name in "xab"]
-    bare, full = (simulate(loaded.graph(options), options, H100, declared) for declared in (named[:1], named))
+    bare, full = (simulate(replace(loaded.graph(options), declared=each), options, H100) for each in (named[:1], named))
     assert (activations(bare)[1], activations(full)[1]) == (("Relu", 1), ("Relu", 0))
 
 

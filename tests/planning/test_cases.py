@@ -9,7 +9,7 @@ from memest.cli import main
 from tests.gpus.fake_nvml import Device, FakeNvml
 from tests.models import GIB, MIB, example
 
-# VGG-16's trunk at 512 px: (side, input channels, output channels) of each convolution, and (side, channels) of each pool.
+# VGG-16's trunk at 512 px: (side, channels in, channels out) of convolutions, and (side, channels) of pools.
 CONVOLUTIONS = [(512, 3, 64), (512, 64, 64), (256, 64, 128), (256, 128, 128), (128, 128, 256), *[(128, 256, 256)] * 2]
 CONVOLUTIONS += [(64, 256, 512), *[(64, 512, 512)] * 2, *[(32, 512, 512)] * 3]
 POOLS = [(256, 64), (128, 128), (64, 256), (32, 512), (16, 512)]

@@ -6,14 +6,11 @@ buffer only where every size is a number or a name such as "batch", and the name
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from memest.graph.types import Declared, Graph, Node
 
 # The axes whose sizes are names, with those names; None where some size is neither a number nor a name.
 Foresight = tuple[tuple[int, str], ...] | None
 FIXED: Foresight = ()
-NAMED_BATCH: Foresight = ((0, "batch"),)
 
 # The inputs whose values, and not just their shapes, settle the shape of the output.
 SHAPE_OPERANDS = {
@@ -23,12 +20,11 @@ SHAPE_OPERANDS = {
 }
 DATA_DEPENDENT = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 WINDOWED = {"AveragePool", "Conv", "ConvInteger", "ConvTranspose", "MaxPool", "QLinearConv"}
-EXPORT_SYMBOLS = "pkg.torch.export.ExportedProgram.range_constraints"
 
 
-def foresee(graph: Graph, declared: Sequence[Declared]) -> dict[str, Foresight]:
+def foresee(graph: Graph) -> dict[str, Foresight]:
     """From the shapes that the file declares, and past those as far as ONNX's shape inference gets."""
-    stated = _usually_stated(graph) | {each.name: _stated(each) for each in declared}
+    stated = {each.name: _stated(each) for each in graph.declared}
     known = dict.fromkeys(graph.tensors, FIXED) | {name: stated.get(name) for name in graph.inputs}
     varying = set(graph.inputs)  # tensors whose values can't be folded into constants
     for node in graph.nodes:
@@ -45,13 +41,6 @@ def _stated(declared: Declared) -> Foresight:
     if declared.dims is None or None in declared.dims:
         return None
     return tuple((axis, dim) for axis, dim in enumerate(declared.dims) if isinstance(dim, str))
-
-
-def _usually_stated(graph: Graph) -> dict[str, Foresight]:
-    """torch.export declares the result of every ATen call; what a call expands into is named val_N."""
-    symbols = graph.metadata.get(EXPORT_SYMBOLS)
-    results = [name for name in graph.tensors if not name.startswith("val_")] if symbols else []
-    return dict.fromkeys([*graph.inputs, *results], FIXED if symbols == "{}" else NAMED_BATCH)
 
 
 def _inferred(node: Node, graph: Graph, known: dict[str, Foresight], varying: set[str]) -> Foresight:

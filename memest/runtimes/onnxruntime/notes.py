@@ -8,28 +8,21 @@ from math import prod
 
 from memest.graph.types import Graph
 from memest.hardware.gpu import Gpu
-from memest.runtimes.onnxruntime.foresight import EXPORT_SYMBOLS
 from memest.runtimes.onnxruntime.placement import device_outputs, kernel_table, support
 from memest.runtimes.onnxruntime.program import Operation, Program
 from memest.runtimes.onnxruntime.schedule import MOST_ELEMENTS
 from memest.runtimes.onnxruntime.scratch import has_unknown_scratch
 from memest.units import format_size
 
-MEASURED_GENERATION = (9, 0)
 NOTICEABLE = 1 << 20  # a node on the CPU whose tensors are smaller is shape arithmetic or the like
 NOTICEABLE_SPREAD = 0.02
 
 
-def assumptions(graph: Graph, order: Sequence[Operation], gpu: Gpu, has_declared: bool) -> list[str]:
+def assumptions(graph: Graph, order: Sequence[Operation], gpu: Gpu) -> list[str]:
     version = kernel_table()["onnxruntime"]
     notes = [f"ONNX Runtime {version}, default options, inputs and outputs copied from and to the host, three runs."]
-    if gpu.capability != MEASURED_GENERATION:
+    if not gpu.is_measured:
         notes.append(f"ONNX Runtime's workspaces and context were measured on an H100; the {gpu.name} may differ.")
-    if not has_declared and EXPORT_SYMBOLS not in graph.metadata:
-        notes.append(
-            "Buffers are shared as if the batch were the file's only free size. With free image sides ONNX Runtime "
-            "shares fewer, which often takes less."
-        )
     if graph.kv_cache:
         notes.append(
             "The past and the present keys and values are both on the GPU during a run. Binding them to one buffer, as "

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from memest.graph.types import Declared, Graph
+from memest.graph.types import Graph
 from memest.runtimes.onnxruntime import fusions
 from memest.runtimes.onnxruntime.foresight import foresee
 from memest.runtimes.onnxruntime.placement import insert_copies, place
@@ -13,9 +11,9 @@ from memest.runtimes.onnxruntime.simplify import simplify
 from memest.runtimes.onnxruntime.transposes import move_transposes
 
 
-def optimize(graph: Graph, declared: Sequence[Declared]) -> tuple[Program, list[Operation]]:
+def optimize(graph: Graph) -> tuple[Program, list[Operation]]:
     """The program, and those of its operations that have no CUDA kernel."""
-    program = Program(graph, foresee(graph, declared))
+    program = Program(graph, foresee(graph))
     for _ in program.until_settled():
         simplify(program)
         fusions.apply(program, fusions.BASIC)

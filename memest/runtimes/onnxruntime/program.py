@@ -33,7 +33,7 @@ class Operation:
 
 class Program:
     def __init__(self, graph: Graph, foresight: dict[str, Foresight]) -> None:
-        self.opset = graph.opset
+        self.opset, self.idle_bytes = graph.opset, graph.idle_bytes
         self.inputs, self.outputs = graph.inputs, graph.outputs
         self.tensors = dict(graph.tensors)
         self.constants = {

@@ -45,6 +45,8 @@ def make_schedule(program: Program, order: Sequence[Operation], loaded: Iterable
         unloaded.difference_update(names)
         inner_weights, inner_scratch = _bodies(operation)
         sizes = [*(program.tensors[name].bytes for name in names), *kept_buffers(program, operation), *inner_weights]
+        if row == 0 and program.idle_bytes:  # both branches of an If are loaded
+            sizes.append(program.idle_bytes)
         schedule.weights += [Buffer(size, "weights") for size in sizes]
         new = [buffers[name] for name in device_outputs(operation) if name in buffers]
         temporary = [Buffer(size, "workspace") for size in (*scratch(program, operation), inner_scratch) if size]
@@ -80,7 +82,7 @@ def _bodies(operation: Operation) -> tuple[list[int], int]:
     """The weights in the bodies of If, Loop and Scan, and the most that one pass through one body holds."""
     weights, most = [], 0
     for body in (value for value in operation.attributes.values() if isinstance(value, Graph)):
-        program, _ = optimize(body, ())
+        program, _ = optimize(body)
         inner = make_schedule(program, program.execution_order(), loaded=operation.inputs)
         weights += [buffer.size for buffer in inner.weights]
         most = max(most, pattern_size(inner.first_run))

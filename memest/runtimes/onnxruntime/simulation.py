@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from memest.errors import OptionError
-from memest.graph.types import Declared, Graph
+from memest.graph.types import Graph
 from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
 from memest.options import Options
@@ -31,13 +31,12 @@ def make_allocator(options: Options, cap: int | None) -> Allocator:
     return Arena(doubling=doubling) if cap is None else CappedArena(doubling=doubling, cap=cap)
 
 
-def simulate(graph: Graph, options: Options, gpu: Gpu, declared: Sequence[Declared] = ()) -> Simulation:
-    """`declared` is every shape that the file states, value_info included; without it, what is usual is assumed."""
+def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
     _check_precision(graph, options.precision)
-    program, unsupported = optimize(graph, declared)
+    program, unsupported = optimize(graph)
     order = program.execution_order()
     schedule = make_schedule(program, order)
-    assumptions = notes.assumptions(graph, order, gpu, bool(declared))
+    assumptions = notes.assumptions(graph, order, gpu)
     convolves = any(operation.op in ("Conv", "ConvTranspose") for operation in order)
     context = context_bytes(gpu, ()) + PROVIDER + CONVOLUTION_ENGINES * convolves
     if options.arena == "next-power-of-two":
