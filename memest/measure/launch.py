@@ -49,7 +49,7 @@ def on_this_machine(job: Job) -> Job:
         try:
             options = replace(options, torch_version=parse_version(metadata.version("torch"), "The installed torch"))
         except (metadata.PackageNotFoundError, OptionError):
-            lacks.append('A real pass needs torch 2.11 or later: pip install "torch>=2.11" cloudpickle')
+            lacks.append('A real pass needs torch: `pip install "torch>=2.11" cloudpickle`.')
     gpu = job.gpu if job.gpu.index is not None else choose_gpu(None).gpu
     if gpu.index is None:
         lacks.append(

@@ -116,7 +116,7 @@ def test_without_torch_or_a_gpu_it_says_what_to_do(unet, monkeypatch):
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(metadata, "version", absent)
-    with pytest.raises(MeasureError, match=r'pip install "memest\[torch\]".*No NVIDIA GPU'):
+    with pytest.raises(MeasureError, match=r'pip install "torch>=2.11".*No NVIDIA GPU'):
         memest.verify(unet)
 
 

@@ -52,7 +52,7 @@ def test_a_batch_that_the_file_forbids_says_what_to_do(tmp_path):
 
 @pytest.mark.skipif(HAS_CUDA, reason="needs the CPU build")
 def test_the_cpu_build_says_what_to_install(tmp_path):
-    with pytest.raises(MeasureError, match=r"CPU build.*memest\[onnxruntime\]"):
+    with pytest.raises(MeasureError, match=r"CPU build.*onnxruntime-gpu"):
         measure(saved(tmp_path), {"x": (1, 256)})
 
 
