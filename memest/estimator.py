@@ -14,11 +14,11 @@ from memest.graph.types import Graph, byte_size
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
 from memest.layers.roles import has_parameters
-from memest.margin import fixed_margins, on_the_safe_side, with_other_workspaces
+from memest.margin import fixed_margins, on_the_safe_side
 from memest.options import Options
 from memest.result import KINDS, Estimate, Peak, Step, TensorInfo, Totals, Verdict
 from memest.runtimes.precision import model_dtypes, precision_of
-from memest.runtimes.timeline import Allocator, Demand, Simulation, Timeline, Usage, demand, replay
+from memest.runtimes.timeline import Allocator, Demand, Simulation, Usage, demand, replay
 
 _RUNTIME_MODULES = {"torch": "pytorch", "onnxruntime": "onnxruntime", "keep-all": "keep_all"}
 
@@ -98,7 +98,7 @@ class Job:
         """Wider by what the step takes if every guess is wrong, in whole percent."""
         if self.options.margin is not None:
             return self.options.margin
-        worst = self.under(on_the_safe_side(self.options, self.simulation.guesses)).demand.lean
+        worst = self._if_guesses_are_wrong.demand.lean
         return round(self.least_margin + max(0, 1 - self.demand.lean / max(worst, 1)), 2)
 
     @property
@@ -111,7 +111,7 @@ class Job:
 
     def usage(self, cap: int | None = None) -> Usage:
         if cap not in self._usages:
-            self._usages[cap] = self._replay(self.simulation.timeline, cap)
+            self._usages[cap] = replay(self.simulation.timeline, self._runtime.make_allocator(self.options, cap))
         return self._usages[cap]
 
     def runs_within(self, cap: int) -> bool:
@@ -119,11 +119,18 @@ class Job:
 
     @cached_property
     def fits(self) -> bool:
-        """A higher cap moves the blocks too, so the job must also run in all of the memory, whatever cuDNN picks."""
+        """A higher cap moves the blocks too, so it must also run in all of the memory, and if memest guessed wrong."""
         if not self.runs_within(self.cap) or not self.runs_within(self.budget):
             return False
-        timelines = with_other_workspaces(self.simulation.timeline) if self.margin else ()
-        return not any(self._replay(timeline, self.budget).refused for timeline in timelines)
+        if self.options.runtime != "torch" or not self.margin:
+            return True
+        from memest.runtimes.pytorch.surprises import survives_surprises
+
+        worst = self._if_guesses_are_wrong if self.options.margin is None else self
+        return all(
+            survives_surprises(job.simulation.timeline, self.options, self.budget, series)
+            for series, job in enumerate((worst, self))
+        )
 
     def estimate(self, judged: bool) -> Estimate:
         """`judged`: end with a verdict on the memory that the job is given, and report what happens within it."""
@@ -167,8 +174,9 @@ class Job:
     def _usages(self) -> dict[int | None, Usage]:
         return {}
 
-    def _replay(self, timeline: Timeline, cap: int | None) -> Usage:
-        return replay(timeline, self._runtime.make_allocator(self.options, cap))
+    @cached_property
+    def _if_guesses_are_wrong(self) -> Job:
+        return replace(self, options=on_the_safe_side(self.options, self.simulation.guesses))
 
     def _verdict(self) -> Verdict:
         fits = self.fits

@@ -59,7 +59,7 @@ class Settings(TypedDict, total=False):
     tied_embeddings: bool | None
     dropout: bool | None
     inplace: bool | None
-    hold_skips: bool | None
+    hold_variables: bool | None
     folded_batch_norm: bool | None
     attention: str | None
     torch_version: str | tuple[int, int] | None
@@ -94,7 +94,7 @@ class Options:
     tied_embeddings: bool | None = None
     dropout: bool | None = None
     inplace: bool | None = None
-    hold_skips: bool | None = None
+    hold_variables: bool | None = None
     folded_batch_norm: bool | None = None
     attention: str = "auto"
 
@@ -154,7 +154,7 @@ _PARSERS: dict[str, Callable[[object, str], Any]] = {
     "tied_embeddings": parsing.parse_switch,
     "dropout": parsing.parse_switch,
     "inplace": parsing.parse_switch,
-    "hold_skips": parsing.parse_switch,
+    "hold_variables": parsing.parse_switch,
     "folded_batch_norm": parsing.parse_switch,
     "attention": _one_of(ATTENTIONS),
     "torch_version": parsing.parse_version,

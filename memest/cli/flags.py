@@ -36,7 +36,7 @@ def add_step(parser: ArgumentParser) -> None:
     add("--tied-embeddings", action=BooleanOptionalAction, help="the output head shares the embedding's weight")
     add("--dropout", action=BooleanOptionalAction, help="the model has Dropout that the export left out")
     add("--inplace", action=BooleanOptionalAction, help="activations run in place")
-    add("--hold-skips", action=BooleanOptionalAction, help="skip connections stay until forward returns")
+    add("--hold-variables", action=BooleanOptionalAction, help="skips and embeddings stay until forward returns")
     add("--folded-batch-norm", action=BooleanOptionalAction, help="the exporter folded BatchNorm into Conv")
     add("--attention", metavar="KIND", help=f"{_among(options.ATTENTIONS)} (default: auto)")
 

@@ -44,7 +44,7 @@ def lift(graph: Graph, options: Options) -> Network:
     restore_dropout(draft, options.dropout if training else False)
     draft.commit()
     mark_in_place(draft, options.inplace)
-    mark_variables(draft, options.hold_skips, training)
+    mark_variables(draft, options.hold_variables, training)
     network = draft.network
     network.roles = {name: role for name, role in network.roles.items() if draft.readers(name) or name in graph.outputs}
     return network

@@ -14,17 +14,22 @@ def pool_size(job: Job, fraction: float) -> int:
 
 
 def preallocation_for(job: Job, asked: float | None) -> Preallocation:
-    """`job` is the step that the pool must hold. Fractions come in hundredths."""
+    """`job` is the step that the pool must hold. Fractions come in hundredths, unless it takes finer ones."""
 
     def holds_step(fraction: float) -> bool:
         pool = pool_size(job, fraction)
         return job.runs_within(pool - int(pool * job.least_margin))
 
-    highest = max(0, job.budget * 100 // job.card_total) / 100
-    # No pool under what is asked for at once can do, and most that are a little larger will.
-    least = min(job.demand.lean * 100 // job.card_total + 1, 101)
-    above = 0 if holds_step(least / 100) else bisect_left(range(least, 101), True, key=lambda n: holds_step(n / 100))
-    lowest = (least + above) / 100
+    def working_range(parts: int) -> tuple[float, float]:
+        # No pool under what is asked for at once can do, and most that are a little larger will.
+        least = min(job.demand.lean * parts // job.card_total, parts) + 1
+        larger = range(least, least if holds_step(least / parts) else parts + 1)
+        above = bisect_left(larger, True, key=lambda count: holds_step(count / parts))
+        return (least + above) / parts, max(0, job.budget * parts // job.card_total) / parts
+
+    lowest, highest = working_range(100)
+    if lowest > highest and job.fits:
+        lowest, highest = working_range(10_000)
     if asked is None:
         return Preallocation(job.card_total, lowest, highest, _settings(job, highest) if lowest <= highest else {})
     pool, left = pool_size(job, asked), job.memory - pool_size(job, asked)

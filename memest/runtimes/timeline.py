@@ -125,12 +125,13 @@ def demand(timeline: Timeline) -> Demand:
     return Demand(max(full, lean), lean)
 
 
-def replay(timeline: Timeline, allocator: Allocator) -> Usage:
+def replay(timeline: Timeline, allocator: Allocator, watched: bool = True) -> Usage:
+    """Unless `watched`, it only finds out whether the job runs, in half the time."""
     usage = Usage()
     live: dict[Buffer, Block] = {}
     by_kind = dict.fromkeys(KINDS, 0)
     for events in (timeline.setup, *timeline.steps):
-        moments = _replay_step(events, allocator, live, by_kind, usage)
+        moments = _replay_step(events, allocator, live, by_kind if watched else {}, usage)
         fullest = max(moments, key=lambda moment: moment.allocated, default=None)
         if fullest and fullest.allocated >= usage.allocated:
             usage.allocated, usage.peak, usage.moments = fullest.allocated, fullest, moments
@@ -149,7 +150,8 @@ def _replay_step(
         allocates, buffer, layer, phase = event
         if not allocates:
             if block := live.pop(buffer, None):
-                by_kind[buffer.kind] -= block.size
+                if by_kind:
+                    by_kind[buffer.kind] -= block.size
                 allocator.free(block)
             continue
         if buffer in live or not buffer.size or (buffer.optional and buffer in usage.skipped):
@@ -161,6 +163,8 @@ def _replay_step(
             usage.skipped.add(buffer)  # the leaner plan is cached, so later steps don't try again
             continue
         live[buffer] = block
+        if not by_kind:
+            continue
         by_kind[buffer.kind] += block.size
         if allocator.reserved > usage.reserved:
             usage.reserved = allocator.reserved
