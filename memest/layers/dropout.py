@@ -24,6 +24,11 @@ def restore_dropout(draft: Draft, dropout: bool | None) -> None:
     kept |= any(layer.attributes.get("dropout") for layer in draft.each("Attention", "LSTM", "GRU", "RNN"))
     if dropout is False or kept or not (sites := list(_possible_sites(draft))):
         return
+    if dropout is None and _exported_for_training(draft):
+        draft.network.assumptions.append(
+            "The file looks exported in training mode and has no Dropout, so none is assumed; --dropout adds it."
+        )
+        return
     sites = _where_it_was(draft, sites)
     if dropout is None:
         sites = [site for site in sites if site.customary] if _usually_has_dropout(draft) else []
@@ -40,6 +45,16 @@ def restore_dropout(draft: Draft, dropout: bool | None) -> None:
         drop = Layer(f"{layer.name}_dropout", "Dropout", (whole,), layer.outputs, {"ratio": _USUAL_RATIO})
         drop.scope = (*layer.scope[:-1], f"{layer.module}_dropout") if layer.scope else ()
         draft.replace(layer, replace(layer, outputs=(whole,)), drop)
+
+
+def _exported_for_training(draft: Draft) -> bool:
+    """BatchNorm says so. Without one, the sign is that TorchScript left a weight's Transpose unfolded."""
+    graph = draft.network.graph
+    return graph.producer == "pytorch" and any(
+        node.attributes.get("training_mode")
+        or (node.op == "Transpose" and not node.metadata and node.inputs[0].endswith(".weight"))
+        for node in graph.nodes
+    )
 
 
 def _usually_has_dropout(draft: Draft) -> bool:

@@ -110,6 +110,13 @@ def test_each_guess_is_stated_with_the_flag_that_settles_it():
     assert "--no-inplace" in guesses("cnn", "train")
 
 
+def test_a_training_export_without_dropout_gets_none():
+    module = Decoder()
+    module.drop.p = 0.0
+    rows = memest.estimate(export(module, (torch.ones(2, 6, dtype=torch.int64),), "train")).layers
+    assert "Dropout" not in {row.type for row in rows}
+
+
 def stack(depth, groups):
     hidden = (layer for _ in range(depth) for layer in (nn.Conv2d(3, 3, 3, padding=1, groups=groups), nn.ReLU()))
     return nn.Sequential(*hidden, nn.Conv2d(3, 2, 1))

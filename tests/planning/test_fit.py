@@ -72,3 +72,17 @@ def test_the_length_stops_at_the_position_table_and_needs_no_start():
 def test_only_a_given_card_or_memory_gets_a_verdict():
     assert memest.estimate(*UNET).verdict is None
     assert memest.estimate(*UNET, gpu="t4").verdict.fits
+
+
+def test_a_pick_that_fragmentation_broke_on_a_gpu_does_not_fit():
+    """The tensors of both fit under the cap, and both ran out of memory on an H200."""
+    for name, batch, settings in [
+        ("r3d_18", 61, {"memory": "12GiB"}),
+        ("qwen2", 108, {"memory": "6GiB", "mode": "infer"}),
+    ]:
+        assert not memest.estimate(graph(name), batch=batch, context=0, torch_version="2.11", **settings).verdict.fits
+
+
+def test_a_small_share_of_a_large_card_still_has_a_fraction():
+    pool = memest.fit(*UNET, solve="size", gpu="h200", memory="3GiB").preallocation
+    assert 0 < pool.lowest <= pool.highest < 3 * GIB / pool.total
