@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import sys
 from collections.abc import Sequence
@@ -18,8 +19,9 @@ INTERRUPTED = 130  # 128 + SIGINT, as shells report it
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 it does not fit or is out of tolerance, 2 bad input."""
     words = list(sys.argv[1:] if argv is None else argv)
-    # A run makes many small objects and no cycles, and the collector would spend a fifth of it looking for some.
-    gc.set_threshold(200_000)
+    # A run makes many small objects and few cycles. Looking for some, on the way and at exit, would take a third of it.
+    gc.set_threshold(2_000_000)
+    atexit.register(gc.freeze)
     try:
         command, arguments = parse(words)
         return COMMANDS[command](arguments)
