@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -77,7 +76,7 @@ def main() -> int:
         subprocess.run([sys.executable, "-m", "benchmarks.synthetic", folder := Path(name)], cwd=ROOT, check=True)
         work = work_for(arguments, folder)
         rounds = [{name: run(each.command, folder) for name, each in work.items()} for _ in range(arguments.runs)]
-    seconds = {name: statistics.median(timings[name][0] for timings in rounds) for name in work}
+    seconds = {name: min(timings[name][0] for timings in rounds) for name in work}  # noise only ever adds
     rows, missed = [], False
     for name, each in work.items():
         ratio, memory = seconds[name] / seconds[each.baseline], max(timings[name][1] for timings in rounds)

@@ -48,7 +48,8 @@ def score_peaks(graphs: Path) -> None:
             errors[row][f"{mode} process"].append(100 * abs(peak.process / case["process"] - 1))
     columns = ("train", "script", "dynamo", "static", "infer", "train process", "infer process")
     print("Median / 90th percentile of the error in %; `allocated` unless it says `process`.")
-    print(tabulate([(row, *(spread(errors[row][c]) for c in columns)) for row in sorted(errors)], columns, "github"))
+    rows = sorted(errors, key=lambda row: (row in ("developed on", "held out"), row))
+    print(tabulate([(row, *(spread(errors[row][c]) for c in columns)) for row in rows], columns, "github"))
 
 
 def score_picks(graphs: Path) -> None:

@@ -64,7 +64,11 @@ def _usually_has_dropout(draft: Draft) -> bool:
 
 
 def _possible_sites(draft: Draft) -> Iterator[_Site]:
-    """Hand-written attention weights, projections into a residual sum, and activations between two Linears."""
+    """Hand-written attention weights, projections into a residual sum, activations before a Linear or a head."""
+    for head in list(draft.each("Conv", "Linear"))[-1:]:
+        hidden = draft.maker(head.inputs[0], *_ACTIVATIONS)
+        if hidden and draft.next(hidden, "Conv") and draft.shape(head.inputs[1])[2:] == (1, 1):
+            yield _Site(hidden, head, False)
     for softmax in draft.each("Softmax"):
         if product := draft.next(softmax, "MatMul"):
             yield _Site(softmax, product, True)

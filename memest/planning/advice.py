@@ -87,8 +87,7 @@ def _changes(job: Job) -> Iterator[_Change]:
         ):
             yield change("Fused attention", "use scaled_dot_product_attention", attention="fused")
         if options.allocator == "default":
-            cost = "set PYTORCH_ALLOC_CONF=expandable_segments:True"
-            yield change("Expandable segments", cost, allocator="expandable-segments")
+            yield change("Expandable segments", "set in PYTORCH_ALLOC_CONF", allocator="expandable-segments")
     if options.runtime == "onnxruntime" and options.arena != "same-as-requested":
         yield change("An arena that grows exactly", "set arena_extend_strategy", arena="same-as-requested")
     yield from _smaller_input(job)

@@ -122,6 +122,12 @@ def stack(depth, groups):
     return nn.Sequential(*hidden, nn.Conv2d(3, 2, 1))
 
 
+def test_dropout_can_be_put_before_a_segmentation_head():
+    model = export(stack(2, groups=1), (torch.rand(2, 3, 8, 8),), "script")
+    kinds = [[row.type for row in memest.estimate(model, dropout=flag).layers][-2] for flag in (None, True)]
+    assert kinds == ["Relu", "Dropout"]
+
+
 @pytest.mark.parametrize(
     ("module", "settings", "norms"),
     [
