@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
-from types import MappingProxyType
 from typing import Protocol, cast
 
 from memest.errors import OptionError, ShapeError
@@ -16,7 +15,7 @@ from memest.hardware.select import choose_gpu
 from memest.layers.roles import has_parameters
 from memest.margin import fixed_margins, on_the_safe_side
 from memest.options import Options
-from memest.result import KINDS, Estimate, Peak, Step, TensorInfo, Totals, Verdict
+from memest.result import KINDS, Estimate, FrozenDict, Peak, Step, TensorInfo, Totals, Verdict
 from memest.runtimes.precision import model_dtypes, precision_of
 from memest.runtimes.timeline import Allocator, Demand, Simulation, Usage, demand, replay
 
@@ -225,5 +224,5 @@ class Job:
     def _peak(self, usage: Usage) -> Peak:
         index, phase, by_kind = usage.peak
         name = self.simulation.layers[index].name if index >= 0 else phase
-        breakdown = MappingProxyType(dict(zip(KINDS, by_kind)))
+        breakdown = FrozenDict(zip(KINDS, by_kind))
         return Peak(usage.allocated, usage.reserved, usage.reserved + self.context, name, phase, breakdown, index)

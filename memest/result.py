@@ -4,10 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn, TypeVar
+
+Value = TypeVar("Value")
 
 # What memory is used for. "gradients" are those of the weights and those flowing backward between layers.
 KINDS = ("weights", "optimizer", "inputs", "activations", "gradients", "workspace")
+
+
+class FrozenDict(dict[str, Value]):
+    """Unlike MappingProxyType it can be pickled, copied and written as JSON."""
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("A result can't be changed.")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, Value]]]:
+        return type(self), (dict(self),)
 
 
 @dataclass(frozen=True, slots=True)

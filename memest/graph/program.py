@@ -20,6 +20,7 @@ from memest.graph.limits import MAX_RANK
 from memest.graph.stored import Store
 from memest.graph.structure import Functions, check_size, in_running_order
 from memest.graph.types import Declared, Node, Tensor, is_float
+from memest.graph.unstored import weights_among_inputs
 
 _CONSTANT_DTYPES = {"value_int": "int64", "value_float": "float32", "value_string": "object"}
 
@@ -75,7 +76,7 @@ class Program:
     def _block(self, graph: onnx.GraphProto, scope: _Scope) -> Block:
         block = Block()
         sparse = [_dense(tensor) for tensor in graph.sparse_initializer]
-        weights = {proto.name: proto for proto in [*graph.initializer, *sparse]}
+        weights = {proto.name: proto for proto in [*weights_among_inputs(graph), *graph.initializer, *sparse]}
         for name, proto in weights.items():
             self._store(block, self._define(name, scope), proto, "initializer")
         # Old files list their weights as inputs too.

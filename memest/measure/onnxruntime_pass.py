@@ -119,7 +119,7 @@ def open_session(ort: Any, model: Path, provider: Provider, folder: Path, disabl
 def make_feed(session: Any, shapes: Shapes, values: Values) -> dict[str, Any]:
     feed = {}
     for wanted in session.get_inputs():
-        shape = tuple(shapes[wanted.name])
+        shape = tuple(shapes.get(wanted.name, wanted.shape))  # a weight that the file leaves as an input
         if any(isinstance(fixed, int) and 0 <= fixed != size for fixed, size in zip(wanted.shape, shape)):
             raise MeasureError(
                 f"The file fixes input '{wanted.name}' at {wanted.shape}, so ONNX Runtime won't run it at "

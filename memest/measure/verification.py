@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from types import MappingProxyType
 from typing import Any
 
 from memest.estimator import Job
 from memest.measure import launch
 from memest.measure.request import STEPS, Place, Progress, Reading
-from memest.result import Estimate, Fit, LayerCheck, OutOfMemory, Peak, Verification
+from memest.result import Estimate, Fit, FrozenDict, LayerCheck, OutOfMemory, Peak, Verification
 from memest.units import MIB, format_size
 
 
@@ -37,10 +36,10 @@ def verify(job: Job, model: Any, module: Any, tolerance: float, progress: Progre
     warnings = (*estimate.warnings, *_warnings(job, live, reading))
     return Verification(
         **vars(replace(estimate, assumptions=assumptions, warnings=warnings)),
-        measured=Peak(**figures, layer=name, phase=place.phase, breakdown=MappingProxyType({}), layer_index=index),
+        measured=Peak(**figures, layer=name, phase=place.phase, breakdown=FrozenDict(), layer_index=index),
         measured_on=f"{live.gpu.name}, {reading.versions}",
         source="onnxruntime" if live.options.runtime == "onnxruntime" else "graph" if module is None else "module",
-        errors=MappingProxyType(errors),
+        errors=FrozenDict(errors),
         tolerance=tolerance,
         passed="allocated" in errors and abs(errors["allocated"]) <= tolerance,
         layer_checks=() if failure else layer_checks(estimate, reading, by_module=module is not None),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 
 from memest.estimator import Job
-from memest.result import Preallocation
+from memest.result import FrozenDict, Preallocation
 from memest.units import format_size
 
 
@@ -31,7 +31,9 @@ def preallocation_for(job: Job, asked: float | None) -> Preallocation:
     if lowest > highest and job.fits:
         lowest, highest = working_range(10_000)
     if asked is None:
-        return Preallocation(job.card_total, lowest, highest, _settings(job, highest) if lowest <= highest else {})
+        return Preallocation(
+            job.card_total, lowest, highest, _settings(job, highest) if lowest <= highest else FrozenDict()
+        )
     pool, left = pool_size(job, asked), job.memory - pool_size(job, asked)
     takes = f"{asked:g} of the card's total {format_size(job.card_total)} is {format_size(pool)}"
     works = left >= job.context and holds_step(asked)
@@ -46,15 +48,17 @@ def preallocation_for(job: Job, asked: float | None) -> Preallocation:
         reason = f"{takes}, too little for the step, whose tensors alone take {format_size(job.demand.lean)}."
     else:
         reason = f"{takes}, which holds the step and leaves {format_size(left)} for the CUDA context and libraries."
-    settings = _settings(job, asked if works else highest) if works or lowest <= highest else {}
+    settings = _settings(job, asked if works else highest) if works or lowest <= highest else FrozenDict()
     return Preallocation(job.card_total, lowest, highest, settings, asked, works, reason)
 
 
-def _settings(job: Job, fraction: float) -> dict[str, str]:
-    return {
-        "PyTorch": f"torch.cuda.set_per_process_memory_fraction({fraction:g})",
-        "ONNX Runtime": f'("CUDAExecutionProvider", {{"gpu_mem_limit": {pool_size(job, fraction)}}})',
-        "TensorFlow": f"tf.compat.v1.GPUOptions(per_process_gpu_memory_fraction={fraction:g})",
-        "JAX": f"XLA_PYTHON_CLIENT_MEM_FRACTION={fraction:g}",
-        "Theano": f"THEANO_FLAGS=gpuarray.preallocate={fraction:g}",
-    }
+def _settings(job: Job, fraction: float) -> FrozenDict[str]:
+    return FrozenDict(
+        {
+            "PyTorch": f"torch.cuda.set_per_process_memory_fraction({fraction:g})",
+            "ONNX Runtime": f'("CUDAExecutionProvider", {{"gpu_mem_limit": {pool_size(job, fraction)}}})',
+            "TensorFlow": f"tf.compat.v1.GPUOptions(per_process_gpu_memory_fraction={fraction:g})",
+            "JAX": f"XLA_PYTHON_CLIENT_MEM_FRACTION={fraction:g}",
+            "Theano": f"THEANO_FLAGS=gpuarray.preallocate={fraction:g}",
+        }
+    )

@@ -119,8 +119,9 @@ def budget_text(verdict: Verdict) -> str:
 
 def verdict_text(verdict: Verdict) -> str:
     if verdict.tight:
-        short = f", {format_size(-verdict.headroom)} into it" if verdict.headroom < 0 else ""
-        return f"Too tight to count on: it fits only by using the margin{short}."
+        if verdict.headroom > -MIB:
+            return "Too tight to count on: it runs as predicted, but a small difference in the real run would break it."
+        return f"Too tight to count on: it fits only by using the margin, {format_size(-verdict.headroom)} into it."
     if verdict.fits:
         return f"It fits, with {format_size(verdict.headroom)} to spare."
     return f"It does not fit: it is {format_size(-verdict.headroom)} short."

@@ -90,6 +90,16 @@ def test_the_equal_weights_of_an_untrained_model_are_separate(flavour):
     assert trained_bytes(export(module, (torch.rand(2, 8),), flavour)) == parameter_bytes(module)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", NETWORKS)
+def test_an_export_without_parameters_still_has_weights(name, tmp_path):
+    build, example = NETWORKS[name]
+    module = trained(build() if name == "cnn" else Decoder(tied=False))
+    torch.onnx.export(module, (example(2),), path := tmp_path / "m.onnx", dynamo=False, export_params=False)
+    assert trained_bytes(path) == parameter_bytes(module)
+    assert len(memest.estimate(path).inputs) == 1
+
+
 def test_an_output_head_is_compared_with_the_embedding_or_else_guessed(tmp_path):
     separate = export(trained(Decoder(tied=False)), (torch.ones(2, 6, dtype=torch.int64),), "script")
     assert trained_bytes(separate) == parameter_bytes(Decoder(tied=False))

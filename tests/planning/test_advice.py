@@ -1,6 +1,8 @@
 """Each line of advice, passed back as flags, gives the figures that it promised."""
 
+import dataclasses
 import json
+import pickle
 import shlex
 
 import pytest
@@ -60,4 +62,6 @@ def test_results_are_frozen_and_show_themselves():
         result.batch = 2
     with pytest.raises(TypeError):
         result.peak.breakdown["weights"] = 0
+    assert pickle.loads(pickle.dumps(result)) == result
+    assert json.loads(json.dumps(dataclasses.asdict(result)))["peak"]["breakdown"] == result.peak.breakdown
     assert "<table" in result._repr_html_() and "Alive at the peak" in str(result) and len(repr(result)) < 200

@@ -33,10 +33,7 @@ def make_allocator(options: Options, cap: int | None) -> Allocator:
 
 
 def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
-    return simulate_network(lift(graph, options), options, gpu)
-
-
-def simulate_network(network: Network, options: Options, gpu: Gpu) -> Simulation:
+    network = lift(graph, options)
     check_patterns(network, "--freeze", options.freeze)
     check_patterns(network, "--checkpoint", options.checkpoint)
     device = Device(gpu, options, training=options.mode != "infer")

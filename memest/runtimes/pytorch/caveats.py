@@ -44,8 +44,8 @@ def warnings_of(network: Network, device: Device) -> list[str]:
         )
     if any(prod(tensor.shape) >= _INDEX_LIMIT for tensor in _convolved(network)):
         warnings.append(
-            "A convolution has a tensor of 2³¹ elements or more. PyTorch then splits the batch or leaves cuDNN, "
-            "which may take more memory than is shown, and some kernels refuse such tensors."
+            "A convolution has a tensor of 2³¹ elements or more. Some CUDA kernels index with 32 bits and refuse "
+            "such a tensor, whatever the memory; `memest verify` shows whether these do."
         )
     if "bf16" in (device.options.precision or "") and device.gpu.capability < (8, 0):
         warnings.append(f"The {device.gpu.name} has no bfloat16 units, so PyTorch emulates or refuses it; use fp16.")

@@ -9,7 +9,6 @@ from memest.runtimes.pytorch.autograd import Backward, Gradients, Wanted, record
 from memest.runtimes.pytorch.device import Tensor
 from memest.runtimes.pytorch.layout import (
     dense,
-    elementwise,
     expanded,
     formatted,
     is_contiguous,
@@ -26,9 +25,9 @@ def pass_through(wanted: Wanted, grad: Tensor) -> Gradients:
     return [grad] * len(wanted)
 
 
-def pointwise(first: Tensor, *others: Tensor) -> Tensor:
-    """An untracked elementwise result of the first operand's shape and dtype."""
-    return first.new(elementwise(first.shape, first.dtype, first.layout, *(x.layout for x in others)))
+def pointwise(x: Tensor) -> Tensor:
+    """An elementwise result, not yet on the tape."""
+    return x.new(like(x.layout))
 
 
 def in_place(x: Tensor, others: tuple[Tensor, ...], backward: Backward, saved: Tensor | None = None) -> Tensor:
@@ -40,6 +39,7 @@ def in_place(x: Tensor, others: tuple[Tensor, ...], backward: Backward, saved: T
 
     result = Tensor(x.storage, x.layout, x.is_view)
     record(result, (x, *others), through_base if x.is_view else backward, saved=(saved,))
+    # The view is made anew, and its backward scatters into zeros the size of the base.
     return record(result.view(x.layout), (result,)) if x.is_view else result
 
 
