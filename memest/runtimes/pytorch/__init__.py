@@ -6,7 +6,7 @@ from memest.errors import OptionError
 from memest.graph.types import Graph
 from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
-from memest.layers import Network, lift
+from memest.layers import lift
 from memest.layers.loss import likely_loss
 from memest.layers.selection import check_patterns
 from memest.options import Options
