@@ -18,6 +18,10 @@ _SIZE = re.compile(rf"([-+]?[\d.][\d.,_]*(?:e[-+]?\d+)?)\s*({UNIT})", re.IGNOREC
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 
 
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
 def parse_size(given: object, option: str) -> int:
     """A number of bytes, from a number or from text such as `6GiB`, `6 GB`, `6g`, `6144MiB` or `0`."""
     size = _size_of_text(given, option) if isinstance(given, str) else to_number(given)

@@ -32,6 +32,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from memest.units import round_up
+
 Backend = Literal["cudnn", "flash", "efficient", "math"]
 Version = tuple[int, int]
 
@@ -106,11 +108,11 @@ def attention_forward_scratch(att: Attention, backend: Backend, multiprocessors:
 
 def attention_backward_scratch(att: Attention, backend: Backend) -> tuple[int, ...]:
     """For a fused back end: mostly fp32 row sums and an fp32 dq, plus dk and dv per query head if heads are grouped."""
-    ungrouped = (2 * att.batch * att.heads * att.keys * _up(att.head_size, 8),) * 2 * (att.key_heads != att.heads)
+    ungrouped = (2 * att.batch * att.heads * att.keys * round_up(att.head_size, 8),) * 2 * (att.key_heads != att.heads)
     if backend == "cudnn":
         return (_CUDNN_HEADER + 4 * att.rows * (att.head_size + 1) + sum(ungrouped),)
     if backend == "flash":
-        rows = att.batch * att.heads * _up(att.queries, 128)
+        rows = att.batch * att.heads * round_up(att.queries, 128)
         return 4 * rows, 4 * rows * _flash_head_size(att), *ungrouped
     sums = 4 * att.rows
     if att.half:
@@ -124,12 +126,12 @@ def _efficient_tiles(att: Attention) -> int:
     height, width = (64, 64) if att.head_size <= 64 else (128, 128) if att.half and att.head_size <= 128 else (128, 64)
     dq = math.ceil(att.queries / height) * math.ceil(att.head_size / width) * (4 * height * width + 16)
     key_splits = max(1, min(math.ceil(att.keys / width), 200 // max(1, att.batch * att.heads)))
-    dk = 4 * key_splits * width * _up(att.head_size, height) if att.half and att.head_size > 128 else 0
+    dk = 4 * key_splits * width * round_up(att.head_size, height) if att.half and att.head_size > 128 else 0
     return att.batch * att.heads * (dq + 2 * dk)
 
 
 def _flash_head_size(att: Attention) -> int:
-    return _up(att.head_size, 32 if att.head_size <= 128 else 64)
+    return round_up(att.head_size, 32 if att.head_size <= 128 else 64)
 
 
 def _flash_key_splits(att: Attention, multiprocessors: int) -> int:
@@ -139,13 +141,9 @@ def _flash_key_splits(att: Attention, multiprocessors: int) -> int:
         return 1
     key_blocks = math.ceil(att.keys / (256 if att.head_size <= 64 else 128 if att.head_size <= 128 else 64))
     filling = {
-        splits: blocks * splits / _up(blocks * splits, slots)
+        splits: blocks * splits / round_up(blocks * splits, slots)
         for splits in range(1, max(1, min(128, slots, key_blocks)) + 1)
         if splits == 1 or math.ceil(key_blocks / splits) != math.ceil(key_blocks / (splits - 1))
     }
     enough = 0.85 * max(filling.values())
     return next(splits for splits, share in filling.items() if share >= enough)
-
-
-def _up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple

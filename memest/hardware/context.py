@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from memest.hardware.gpu import Gpu
+from memest.units import MIB
 
-_MIB = 1 << 20
-_REFERENCE_CONTEXT = 614 * _MIB  # with the kernels of a step, and the 2 MiB that each library takes once
+_REFERENCE_CONTEXT = 614 * MIB  # with the kernels of a step, and the 2 MiB that each library takes once
 _REFERENCE_THREADS = 132 * 2048
 _STACK_PER_THREAD = 1024  # the driver sets this aside for every thread that the card can hold at once
-_HANDLES = {"cudnn": 8 * _MIB, "cublas": 64 * _MIB}  # for each host thread that uses the library
+_HANDLES = {"cudnn": 8 * MIB, "cublas": 64 * MIB}  # for each host thread that uses the library
 
 
 def resident_threads(gpu: Gpu) -> int:

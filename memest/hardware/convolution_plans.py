@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from memest.units import round_up
+
 Direction = Literal["forward", "data", "weight"]
 _MOST_INDEXED = 2**31 - 1
 
@@ -64,12 +66,8 @@ def _grouped(p: Problem, direction: Direction) -> bool:
     return p.groups > 1
 
 
-def _up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
-
-
 def _padded(p: Problem) -> tuple[int, int]:
-    return _up(p.in_channels, 16 // p.element_size), _up(p.out_channels, 16 // p.element_size)
+    return round_up(p.in_channels, 16 // p.element_size), round_up(p.out_channels, 16 // p.element_size)
 
 
 def _sizes(p: Problem, in_channels: int, out_channels: int) -> tuple[int, int, int]:
@@ -141,7 +139,7 @@ def square_groups(p: Problem, direction: Direction) -> int:
 @plan(lambda p, direction: p.in_channels <= 4)
 def four_channels(p: Problem, direction: Direction) -> int:
     """Kernels for a network's first layer pad its few channels less, or (below) not at all."""
-    return sum(_copies(p, _up(p.in_channels, 4), _padded(p)[1]))
+    return sum(_copies(p, round_up(p.in_channels, 4), _padded(p)[1]))
 
 
 @plan()
@@ -191,7 +189,7 @@ def gradient_per_sample(p: Problem, direction: Direction) -> int:
 
 @plan(lambda p, direction: direction == "weight" and p.in_channels == 1 < p.groups)
 def depthwise_partial_sums(p: Problem, direction: Direction) -> int:
-    return 4 * 8 * p.batch * _up(p.groups, 32) * math.prod(p.kernel)
+    return 4 * 8 * p.batch * round_up(p.groups, 32) * math.prod(p.kernel)
 
 
 @plan(lambda p, direction: p.kernel in ((3, 3), (5, 5)) and max(p.stride) == 1)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from memest.layers.draft import Draft, other_input
+from memest.layers.recurrent import RECURRENT
 from memest.layers.types import Layer
 
 _USUAL_RATIO = 0.1
@@ -21,7 +22,7 @@ class _Site(NamedTuple):
 
 def restore_dropout(draft: Draft, dropout: bool | None) -> None:
     kept = any(draft.each("Dropout", "RandomUniformLike", "Bernoulli"))
-    kept |= any(layer.attributes.get("dropout") for layer in draft.each("Attention", "LSTM", "GRU", "RNN"))
+    kept |= any(layer.attributes.get("dropout") for layer in draft.each("Attention", *RECURRENT))
     if dropout is False or kept or not (sites := list(_possible_sites(draft))):
         return
     if dropout is None and _exported_for_training(draft):

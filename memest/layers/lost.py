@@ -81,10 +81,8 @@ def _unfold(draft: Draft, layer: Layer) -> None:
     """The folded bias goes to the norm: a layer before one seldom has its own."""
     output = draft.tensors[layer.outputs[0]]
     between = draft.add_tensor(layer.outputs[0], "unnormalised")
-    first, norm_scope = (
-        replace(layer, inputs=layer.inputs[:2], outputs=(between,)),
-        (*layer.scope[:-1], f"{layer.module}_bn"),
-    )
+    first = replace(layer, inputs=layer.inputs[:2], outputs=(between,))
+    norm_scope = (*layer.scope[:-1], f"{layer.module}_bn")
     if layer.origin:  # the node has the norm's module; the weight's name has the convolution's
         norm_scope, first.scope = layer.scope, (*layer.scope[:-1], layer.inputs[1].rpartition(".")[0])
     weights = [

@@ -16,6 +16,7 @@ import pynvml
 
 from memest.errors import MeasureError
 from memest.graph.types import byte_size
+from memest.units import round_up
 
 CUDA = "CUDAExecutionProvider"
 STRATEGIES = {"next-power-of-two": "kNextPowerOfTwo", "same-as-requested": "kSameAsRequested"}
@@ -159,7 +160,7 @@ def with_weights(model: Path, folder: Path) -> Path:
         del tensor.external_data[:]
         for key, value in (("location", "zeros.data"), ("offset", end), ("length", length)):
             tensor.external_data.add(key=key, value=str(value))
-        end += -(-length // 64) * 64
+        end += round_up(length, 64)
     with open(folder / "zeros.data", "wb") as zeros:
         zeros.truncate(end)  # sparse: it takes no disk
     _to_eval_mode(proto.graph)

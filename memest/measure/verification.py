@@ -17,10 +17,9 @@ from memest.units import MIB, format_size
 def verify(job: Job, model: Any, module: Any, tolerance: float, progress: Progress | None) -> Verification:
     module, progress = launch.module_to_run(job, model, module), progress or _silent
     live = launch.on_this_machine(job)
-    room = live.memory - live.context
-    cap = None if live.options.memory is None else room
+    cap = None if live.options.memory is None else live.budget
     estimate = live.estimate(judged=cap is not None)
-    if not live.runs_within(room):
+    if not live.runs_within(live.budget):
         progress(
             f"The estimate says that this can't fit: it needs {format_size(estimate.peak.process)} and has "
             f"{format_size(live.memory)}. Trying anyway, to find where it fails."
@@ -50,7 +49,7 @@ def verify(job: Job, model: Any, module: Any, tolerance: float, progress: Progre
 def confirm(result: Fit, job: Job, model: Any) -> Fit:
     """Runs the pick, which `job` holds, in the memory that it was picked for."""
     module, live = launch.module_to_run(job, model, None), launch.on_this_machine(job)
-    cap = result.gpu_mem_limit or job.memory - job.context
+    cap = result.gpu_mem_limit or job.budget
     reading = launch.run(live, model, module, cap, _silent)
     ran = f"{_what_ran(live, module, cap)} It ran on the {live.gpu.name} with {reading.versions}"
     warnings = [*result.warnings, *_unfollowed(live)]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from dataclasses import dataclass
 
+from memest.units import round_up
+
 ALIGNMENT = 256
 FIRST_REGION = 1 << 20
 MOST_DOUBLING = 1 << 30  # a region is larger only for a request that is
@@ -12,7 +14,7 @@ MOST_WASTE = 128 << 20
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
-    return -(-size // alignment) * alignment
+    return round_up(size, alignment)
 
 
 @dataclass(slots=True, eq=False)

@@ -5,16 +5,13 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from dataclasses import dataclass
 
-MIB = 1 << 20
+from memest.units import MIB, round_up
+
 SMALLEST_BLOCK = 512
 SMALL_REQUEST = MIB
 SMALL_SEGMENT = 2 * MIB
 LARGE_SEGMENT = 20 * MIB
 OWN_SEGMENT_FROM = 10 * MIB
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 @dataclass(slots=True, eq=False)

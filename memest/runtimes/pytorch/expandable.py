@@ -10,8 +10,8 @@ from memest.runtimes.pytorch.allocator import (
     SMALLEST_BLOCK,
     Block,
     CachingAllocator,
-    round_up,
 )
+from memest.units import round_up
 
 _ENDLESS = 1 << 200
 _PAGES = (LARGE_SEGMENT, SMALL_SEGMENT)

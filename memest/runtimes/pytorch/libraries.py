@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from memest.runtimes.pytorch.allocator import MIB
 from memest.runtimes.pytorch.device import Device
+from memest.units import MIB
 
 # From ATen/cuda/CublasHandlePool.cpp.
 _LARGE_WORKSPACE, _SMALL_WORKSPACE, _LT_WORKSPACE = 32 * MIB, 8_519_680, MIB

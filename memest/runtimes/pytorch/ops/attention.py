@@ -11,7 +11,6 @@ from memest.hardware.attention import (
     attention_backward_scratch,
     attention_forward_scratch,
 )
-from memest.runtimes.pytorch.allocator import round_up
 from memest.runtimes.pytorch.autograd import Gradients, Wanted, record
 from memest.runtimes.pytorch.device import Tensor
 from memest.runtimes.pytorch.layout import Layout, dense, like, same_strides
@@ -22,6 +21,7 @@ from memest.runtimes.pytorch.ops.activations import formula, normalised_exponent
 from memest.runtimes.pytorch.ops.products import multiply_matrices
 from memest.runtimes.pytorch.ops.registry import Call, rule
 from memest.runtimes.pytorch.reduction import sum_to
+from memest.units import round_up
 
 
 @rule("Attention")
