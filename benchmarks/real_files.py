@@ -19,8 +19,9 @@ import onnx
 import onnxruntime
 
 from memest.errors import ShapeError
-from memest.graph import Graph, Model, Tensor, load
-from memest.graph.gaps import dim_name
+from memest.from_onnx.graph import Graph, Tensor
+from memest.from_onnx.model import Model, load
+from memest.from_onnx.shapes.unknown_sizes import dim_name
 from memest.options import Options
 
 RAPIDOCR, SILERO = "rapidocr==3.10.0", "silero-vad==6.3.*"

@@ -17,9 +17,9 @@ import numpy as np
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from calibration.records import read_records, shape_of
-from memest.hardware.convolution import as_problem
-from memest.hardware.convolution_plans import PLANS, Problem
-from memest.hardware.convolution_trees import TREES, Tree, features, leaf_of, remainder_units
+from memest.kernels.convolution import as_problem
+from memest.kernels.convolution_plans import PLANS, Problem
+from memest.kernels.convolution_trees import TREES, Tree, features, leaf_of, remainder_units
 
 DIRECTIONS = ("forward", "data", "weight")
 NEGLIGIBLE_LAYER = 4 << 20  # errors are relative to a layer's tensors plus this, so tiny layers count for little

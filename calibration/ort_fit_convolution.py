@@ -16,9 +16,9 @@ import numpy as np
 from sklearn.tree import DecisionTreeRegressor
 
 from calibration.fit_convolution import DIRECTIONS, Sweep, fit, packed, report, round_threshold
-from memest.hardware.convolution_plans import PLANS
-from memest.hardware.convolution_trees import Tree
-from memest.runtimes.onnxruntime.convolution import TREES
+from memest.from_onnx.onnxruntime.convolution import TREES
+from memest.kernels.convolution_plans import PLANS
+from memest.kernels.convolution_trees import Tree
 
 CAUTIOUS_QUANTILE = 0.9
 MOST_CAUTIOUS = 1.25  # rarer engines take many times the copies, and allowing for them would waste most of a card

@@ -1,6 +1,6 @@
 """List the operators, opsets and dtypes for which the installed onnxruntime-gpu has a CUDA kernel.
 
-python -m calibration.ort_kernels > memest/runtimes/onnxruntime/kernels.json
+python -m calibration.ort_kernels > memest/from_onnx/onnxruntime/kernels.json
 
 It needs a GPU and TensorRT, because onnxruntime starts every provider of its build to list their kernels.
 """

@@ -10,7 +10,7 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
-from memest.hardware.convolution import Convolution
+from memest.kernels.convolution import Convolution
 
 DATA = Path(__file__).parent / "data"
 DTYPES = ["float32"] * 5 + ["bfloat16"] * 3 + ["float16"] * 2

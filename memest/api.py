@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar, Unpack
 
-from memest.estimator import Job
-from memest.graph import load
+from memest.from_onnx.model import load
 from memest.options import Inputs, Options, Settings
 from memest.parsing import parse_choice, parse_count
+from memest.planning.job import Job
 from memest.result import Estimate, Fit, Verification
 from memest.units import parse_share
 

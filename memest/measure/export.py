@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_leaves, tree_map_with_path
 
 from memest.errors import ModelError, OptionError
-from memest.graph import Graph, Model
-from memest.graph.program import Program
-from memest.graph.stored import Store
-from memest.layers import Network, lift
+from memest.from_onnx.graph import Graph
+from memest.from_onnx.layers import Network, lift
+from memest.from_onnx.model import Model
+from memest.from_onnx.reading.program import Program
+from memest.from_onnx.reading.stored_values import Store
 from memest.measure.request import Arguments, Slot
 from memest.options import Options, Settings
 from memest.parsing import parse_inputs
@@ -36,7 +37,7 @@ class ExportedModel(Model):
 def export_module(module: nn.Module, inputs: Any, settings: Settings) -> tuple[Model, Options]:
     """Leaves the module as it is, and reads none of its weights."""
     try:
-        from memest.measure.tracing import trace
+        from memest.measure.torch_export import trace
     except ModuleNotFoundError as error:
         raise ModelError(f"Exporting an nn.Module needs {error.name}. Run: pip install onnxscript") from error
     options = Options.of(None, **settings)

@@ -13,12 +13,12 @@ from typing import Any, cast
 import onnx
 
 from memest.errors import MeasureError, OptionError
-from memest.estimator import Job
+from memest.from_onnx.layers import lift
 from memest.hardware.select import choose_gpu
-from memest.layers import lift
 from memest.measure.child import run_in_child
 from memest.measure.request import STEPS, Place, Progress, Reading, Request
 from memest.parsing import parse_version
+from memest.planning.job import Job
 from memest.units import MIB, quote
 
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING")

@@ -19,12 +19,12 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from memest.errors import MeasureError, OptionError
+from memest.from_onnx.precision import model_dtypes
 from memest.measure.ops.registry import torch_dtype
 from memest.measure.probe import Probe
 from memest.measure.request import Arguments, Slot
 from memest.measure.values import fill
 from memest.options import Options
-from memest.runtimes.precision import model_dtypes
 
 
 def saved(module: nn.Module) -> bytes:

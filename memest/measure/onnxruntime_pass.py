@@ -15,7 +15,7 @@ import onnx
 import pynvml
 
 from memest.errors import MeasureError
-from memest.graph.types import byte_size
+from memest.from_onnx.graph import byte_size
 from memest.units import round_up
 
 CUDA = "CUDAExecutionProvider"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from memest.layers import Network
+from memest.from_onnx.layers import Network
 from memest.options import Options
 
 STEPS = 3

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from memest.layers import Layer, Network
-from memest.layers.recurrent import RECURRENT
-from memest.layers.selection import frozen_parameters
+from memest.from_onnx.layers import Layer, Network
+from memest.from_onnx.layers.exact.recurrent import RECURRENT
+from memest.from_onnx.layers.selection import frozen_parameters
+from memest.from_onnx.precision import model_dtypes
+from memest.from_onnx.pytorch.lifetimes import last_references
 from memest.measure.ops import OPERATORS, Call
 from memest.measure.ops.normalization import EPSILON
 from memest.measure.ops.recurrent import recurrent_module, weight_names, without_weights
 from memest.measure.probe import Probe
 from memest.measure.values import Values, unsupported
 from memest.options import Options
-from memest.runtimes.precision import model_dtypes
-from memest.runtimes.pytorch.lifetimes import last_references
 
 Variables = dict[str, Tensor]
 

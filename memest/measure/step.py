@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from memest.errors import MeasureError
+from memest.from_onnx.precision import autocast_dtype
 from memest.measure.probe import Probe, tensors_in
 from memest.measure.request import Arguments
 from memest.options import Options
-from memest.runtimes.precision import autocast_dtype
 
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": partial(torch.optim.AdamW, lr=1e-5),

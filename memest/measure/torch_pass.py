@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from memest.errors import MeasureError, MemestError
+from memest.from_onnx.precision import model_dtypes
 from memest.measure import native
 from memest.measure.onnxruntime_pass import process_bytes
 from memest.measure.probe import Probe, read_cuda
@@ -16,7 +17,6 @@ from memest.measure.request import STEPS, Arguments, Progress, Reading, Request
 from memest.measure.runner import Runner, check_operators
 from memest.measure.step import Step
 from memest.measure.values import Values
-from memest.runtimes.precision import model_dtypes
 from memest.units import parse_size
 
 # The libraries allocate outside torch, and have their own words for a full device.

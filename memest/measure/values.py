@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from memest.errors import MeasureError
-from memest.graph.types import Node, is_float
-from memest.layers import Layer, Network
+from memest.from_onnx.graph import Node, is_float
+from memest.from_onnx.layers import Layer, Network
 from memest.measure.ops import OPERATORS, Call
 from memest.measure.ops.registry import torch_dtype
 

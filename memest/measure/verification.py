@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from memest.estimator import Job
 from memest.measure import launch
 from memest.measure.request import STEPS, Place, Progress, Reading
+from memest.planning.job import Job
 from memest.result import Estimate, Fit, FrozenDict, LayerCheck, OutOfMemory, Peak, Verification
 from memest.units import MIB, format_size
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from memest.errors import ShapeError
-from memest.estimator import Job
+from memest.planning.job import Job
 
 _STEPS = 4
 

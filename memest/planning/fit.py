@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import fields, replace
 
 from memest.errors import OptionError
-from memest.estimator import Job
+from memest.planning.job import Job
 from memest.planning.preallocation import pool_size, preallocation_for
 from memest.planning.search import Found, largest_batch, largest_size
 from memest.result import Fit

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 
-from memest.estimator import Job
+from memest.planning.job import Job
 from memest.result import FrozenDict, Preallocation
 from memest.units import format_size
 

@@ -7,9 +7,9 @@ from functools import cache
 from typing import NamedTuple
 
 from memest.errors import ShapeError
-from memest.estimator import Job
-from memest.graph import Model
+from memest.from_onnx.model import Model
 from memest.options import Options
+from memest.planning.job import Job
 
 # Networks accept sizes on a grid, set by their strides and patches.
 _GRIDS = (1, 2, 4, 7, 8, 14, 16, 28, 32, 56, 64, 112, 128, 224, 256)

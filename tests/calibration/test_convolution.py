@@ -8,9 +8,9 @@ import pytest
 
 from calibration.records import RECORDED, read_records, shape_of, temporaries
 from calibration.shapes import random_shape
-from memest.hardware.convolution import Convolution, as_problem, convolution_workspace, uses_cudnn
-from memest.hardware.convolution_plans import PLANS
-from memest.hardware.convolution_trees import TREES
+from memest.kernels.convolution import Convolution, as_problem, convolution_workspace, uses_cudnn
+from memest.kernels.convolution_plans import PLANS
+from memest.kernels.convolution_trees import TREES
 
 DIRECTIONS = ("forward", "data", "weight")
 CALLS = [(shape_of(r).convolution(r["transposed"]), r) for r in read_records([RECORDED], "convolution")]

@@ -6,19 +6,19 @@ from itertools import dropwhile
 import pytest
 
 from calibration.records import RECORDED, read_records, temporaries
-from memest.hardware.attention import (
+from memest.kernels.attention import (
     Attention,
     attention_backend,
     attention_backward_scratch,
     attention_forward_scratch,
 )
-from memest.hardware.normalization import (
+from memest.kernels.normalization import (
     BatchNorm,
     batch_norm_backward_scratch,
     batch_norm_forward_scratch,
     uses_cudnn_batch_norm,
 )
-from memest.hardware.recurrent import DROPOUT_STATE, Recurrent, recurrent_reserve, recurrent_workspace
+from memest.kernels.recurrent import DROPOUT_STATE, Recurrent, recurrent_reserve, recurrent_workspace
 
 BERT = Attention(16, 12, 12, 256, 256, 64, "bfloat16", mask=True, dropout=0.1, needs_gradient=True)
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from memest.graph import load
+from memest.from_onnx.model import load
 from memest.options import Options
 
 

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from memest.errors import ModelError, ShapeError
-from memest.graph import Graph
+from memest.from_onnx.graph import Graph
 from tests.graph.helpers import assert_agrees_with_onnxruntime, graph_of, output_shapes, parse
 
 BRANCHES = """g (float[N,4] x, int64 rate) => (y) {

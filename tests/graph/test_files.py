@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from memest.errors import ModelError, ShapeError
-from memest.graph import load, reader, wire
+from memest.from_onnx.model import load
+from memest.from_onnx.reading import model_file, without_weights
 from memest.options import Options
 from tests.graph.helpers import graph_of, output_shapes, parse
 
@@ -40,7 +41,7 @@ def with_external_data(folder):
 )
 @pytest.mark.parametrize("place", ["initializer", "node", "branch"])
 def test_weights_are_skipped_and_read_on_demand(tmp_path, monkeypatch, place, dtype, raw):
-    monkeypatch.setattr(reader, "_PARSE_WHOLE_BELOW", 0)
+    monkeypatch.setattr(model_file, "_PARSE_WHOLE_BELOW", 0)
     weight = WEIGHT.astype(dtype)
     code = onnx.helper.np_dtype_to_tensor_dtype(weight.dtype)
     tensor = onnx.helper.make_tensor("w", code, weight.shape, weight.tobytes() if raw else weight, raw)
@@ -55,7 +56,7 @@ def test_weights_are_skipped_and_read_on_demand(tmp_path, monkeypatch, place, dt
         (model.graph if place == "initializer" else model.graph.node[0].attribute[0].g).initializer.append(tensor)
     path = saved(model, tmp_path)
     with path.open("rb") as file:
-        assert len(wire.without_weights(file, path.stat().st_size)) < 400
+        assert len(without_weights.without_weights(file, path.stat().st_size)) < 400
     graph = graph_of(path)
     assert (graph.tensors["w"].origin, graph.tensors["w"].bytes) == ("initializer", weight.nbytes)
     np.testing.assert_array_equal(graph.stored.read("w"), weight)
@@ -181,7 +182,7 @@ def test_a_wrong_path_suggests_the_file(tmp_path, name, message):
 
 def test_a_standard_graph_needs_no_slow_import(tmp_path):
     script = (
-        "import sys; from memest.graph import load; from memest.options import Options;"
+        "import sys; from memest.from_onnx.model import load; from memest.options import Options;"
         "load(sys.argv[1]).graph(Options()); print({'onnx_ir', 'sympy', 'onnx.reference'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, saved(linear(), tmp_path)], text=True) == "set()\n"

@@ -1,7 +1,7 @@
 import pytest
 
 from memest.errors import ModelError, ShapeError
-from memest.graph import load
+from memest.from_onnx.model import load
 from memest.options import Options
 from tests.graph.helpers import graph_of, parse
 

@@ -9,7 +9,7 @@ import pytest
 from onnx.backend.test.loader import load_model_tests
 
 from memest.errors import MemestError
-from memest.graph import load
+from memest.from_onnx.model import load
 from memest.options import Options
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from memest.errors import MemestError
-from memest.graph import load, reader
+from memest.from_onnx.model import load
+from memest.from_onnx.reading import model_file
 from memest.options import Options
 from tests.graph import test_control_flow
 from tests.graph.helpers import assert_agrees_with_onnxruntime, graph_of, parse, run
@@ -80,7 +81,7 @@ def survives(path, batch):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_damaged_files_give_a_graph_or_a_named_error(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(reader, "_PARSE_WHOLE_BELOW", seed % 2 * 10**9)
+    monkeypatch.setattr(model_file, "_PARSE_WHOLE_BELOW", seed % 2 * 10**9)
     model = [
         generated(seed, 1),
         generated(seed, 2),

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from memest.errors import ShapeError
-from memest.graph import load
+from memest.from_onnx.model import load
 from memest.options import Options
 from tests.graph.helpers import export, graph_of, output_shapes, parse
 

@@ -7,8 +7,8 @@ import onnx
 import onnxruntime
 import torch
 
-from memest.graph import load
-from memest.layers import lift
+from memest.from_onnx.layers import lift
+from memest.from_onnx.model import load
 from memest.measure.probe import Interval, Probe
 from memest.measure.request import Request
 from memest.measure.runner import Runner

@@ -7,10 +7,10 @@ from torch.nn import functional as F
 
 import memest
 from memest.errors import ModelError, OptionError
-from memest.estimator import Job
-from memest.layers import lift
+from memest.from_onnx.layers import lift
 from memest.measure.export import export_module
 from memest.measure.request import Slot
+from memest.planning.job import Job
 from tests.measure.networks import UNet, images
 
 

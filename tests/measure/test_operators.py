@@ -5,8 +5,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 from memest.errors import MeasureError
+from memest.from_onnx.pytorch.ops import RULES
 from memest.measure.ops import OPERATORS
-from memest.runtimes.pytorch.ops import RULES
 from tests.measure.running import run_in_onnxruntime, run_in_torch
 
 X, ROWS = (2, 4, 6, 6), (3, 4)

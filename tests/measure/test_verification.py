@@ -6,11 +6,11 @@ from importlib import metadata
 import pytest
 
 import memest
-from memest import estimator
 from memest.errors import MeasureError, OptionError
 from memest.hardware.select import Choice, choose_gpu
 from memest.measure import launch, onnxruntime_pass
 from memest.measure.request import Place, Reading
+from memest.planning import job as job_module
 from memest.report import render
 from memest.result import OutOfMemory
 from memest.units import GIB, MIB
@@ -28,7 +28,7 @@ class Child:
 
 @pytest.fixture
 def child(monkeypatch):
-    for home in (estimator, launch):
+    for home in (job_module, launch):
         monkeypatch.setattr(home, "choose_gpu", lambda spec: choose_gpu(spec) if spec else Choice(LIVE, ()))
     monkeypatch.setattr(launch, "run_in_child", stand_in := Child())
     return stand_in

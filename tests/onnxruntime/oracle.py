@@ -5,10 +5,10 @@ import onnx
 import onnxruntime as ort
 from onnx import numpy_helper, parser
 
-from memest.graph import load
+from memest.from_onnx.model import load
+from memest.from_onnx.onnxruntime import simulate
 from memest.hardware.gpu import Gpu
 from memest.options import Options
-from memest.runtimes.onnxruntime import simulate
 
 H100 = Gpu("H100 80GB", 80 << 30, 80 << 30, (9, 0), 132)
 CPU_ONLY_FUSIONS = ["ConvActivationFusion", "GemmActivationFusion"]

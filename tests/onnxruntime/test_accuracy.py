@@ -8,10 +8,10 @@ import pytest
 
 from calibration.ort_sweep import build
 from calibration.shapes import Shape
+from memest.from_onnx.onnxruntime import convolution, make_allocator
 from memest.measure.onnxruntime_pass import STRATEGIES
 from memest.options import Options
-from memest.runtimes.onnxruntime import convolution, make_allocator
-from memest.runtimes.timeline import replay
+from memest.timeline.events import replay
 from tests.onnxruntime.oracle import simulated
 
 RECORDED = json.loads(Path(__file__).with_name("recordings.json").read_bytes())

@@ -2,9 +2,9 @@
 
 from random import Random
 
-from memest.runtimes.onnxruntime.arena import Arena
-from memest.runtimes.onnxruntime.capped import CappedArena, PatternSize, UncertainSize
-from memest.runtimes.timeline import Buffer, Timeline, replay
+from memest.from_onnx.onnxruntime.capped_arena import CappedArena, PatternSize, UncertainSize
+from memest.timeline.arena import Arena
+from memest.timeline.events import Buffer, Timeline, replay
 
 MIB = 1 << 20
 

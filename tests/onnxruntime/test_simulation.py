@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from memest.errors import OptionError
-from memest.graph import Declared, load
+from memest.from_onnx.graph import Declared
+from memest.from_onnx.model import load
+from memest.from_onnx.onnxruntime import make_allocator, simulate
 from memest.options import Options
-from memest.runtimes.onnxruntime import make_allocator, simulate
-from memest.runtimes.timeline import replay
+from memest.timeline.events import replay
 from tests.onnxruntime.oracle import H100, model, simulated
 
 ROWS = "(float[N,1024] x) => (float[?,?] y)"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from memest.runtimes.pytorch.allocator import CachingAllocator
-from memest.runtimes.pytorch.expandable import ExpandableAllocator
+from memest.timeline.caching_allocator import CachingAllocator
+from memest.timeline.expandable_allocator import ExpandableAllocator
 from tests.models import MIB
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
+from memest.from_onnx.pytorch import layout
+from memest.from_onnx.pytorch.reduction import staging_bytes
 from memest.hardware.context import resident_threads
 from memest.hardware.select import select_gpu
-from memest.runtimes.pytorch import layout
-from memest.runtimes.pytorch.reduction import staging_bytes
 
 
 def random_view(choose, shape):

@@ -7,9 +7,9 @@ from onnx import numpy_helper, parser
 from onnx.backend.test.loader import load_model_tests
 
 import memest
-from memest.estimator import Job
-from memest.graph import load
+from memest.from_onnx.model import load
 from memest.options import Options
+from memest.planning.job import Job
 from tests.models import MIB, example
 
 SHAPES = {"resnet50": "4x3x64x64", "unet": "2x3x64x64", "transformer": "2x64", "vgg16": "2x3x224x224"}

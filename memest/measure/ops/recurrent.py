@@ -9,7 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from memest.layers import Layer
+from memest.from_onnx.layers import Layer
 from memest.measure.ops.registry import Call, operator
 
 _PER_LAYER = 5  # W, R, B, h, c

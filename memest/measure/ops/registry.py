@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from memest.errors import MeasureError
-from memest.graph.types import Shape
-from memest.layers import Layer, Network
+from memest.from_onnx.graph import Shape
+from memest.from_onnx.layers import Layer, Network
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from memest.graph.types import Shape
+from memest.from_onnx.graph import Shape
 from memest.measure.ops.registry import Call, fitted, operator
 
 _PAD_MODES = {"edge": "replicate", "wrap": "circular"}

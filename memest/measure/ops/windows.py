@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from memest.graph.types import Shape
-from memest.layers.geometry import padding_of
+from memest.from_onnx.graph import Shape
+from memest.from_onnx.layers.geometry import padding_of
 from memest.measure.ops.registry import Call, operator
 
 _LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}

@@ -1,0 +1,91 @@
+"""Older frameworks such as Caffe, Torch7 and MatConvNet, where every layer owns its buffers for good."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+
+from memest.from_onnx.graph import Graph, byte_size, is_float
+from memest.from_onnx.layers import Layer, Network, lift
+from memest.from_onnx.layers.selection import check_patterns, frozen_parameters
+from memest.from_onnx.precision import autocast_dtype, model_dtypes
+from memest.from_onnx.rows import Tally, layer_rows
+from memest.hardware.context import context_bytes
+from memest.hardware.gpu import Gpu
+from memest.optimizers import STATE_TENSORS
+from memest.options import Options
+from memest.timeline.events import Allocator, Buffer, Event, ExactAllocator, Simulation, Timeline
+
+_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+
+
+def make_allocator(options: Options, cap: int | None) -> Allocator:
+    return ExactAllocator(cap)
+
+
+def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
+    network, training = lift(graph, replace(options, inplace=False, hold_variables=True)), options.mode != "infer"
+    check_patterns(network, "--freeze", options.freeze)
+    frozen, dtypes = frozen_parameters(network, options.freeze), model_dtypes(options.precision)
+
+    def dtype_of(name: str) -> str:
+        stored = network.tensors[name].dtype
+        low = autocast_dtype(options.precision) if is_float(stored) and name not in network.roles else None
+        return low or dtypes.get(stored, stored)
+
+    def size_of(*names: str) -> int:
+        return sum(byte_size(network.tensors[name].shape, dtype_of(name)) for name in names if name in network.tensors)
+
+    tallies, placed, trained_bytes = {}, {"", *(n for n, role in network.roles.items() if role == "host")}, 0
+    for index, layer in enumerate(network.layers):
+        stored = {name for name in layer.inputs if name in network.roles} - placed
+        placed |= stored
+        outputs = [name for name in layer.outputs if name in network.tensors]
+        tally = tallies[index] = Tally(weights=size_of(*stored))
+        tally.dtypes = tuple(dtype_of(name) if name in outputs else None for name in layer.outputs)
+        if layer.op not in _RESHAPES and (training or layer.op != "Dropout"):
+            tally.activation = size_of(*outputs)
+        tally.saved = byte_size((_columns(layer, network),), dtype_of(outputs[0])) if options.im2col else 0
+        if training:
+            trained = size_of(*(name for name in stored - frozen if network.roles[name] == "parameter"))
+            trained_bytes += trained
+            tally.gradient = trained + (tally.activation if is_float(dtype_of(outputs[0])) else 0)
+
+    state = STATE_TENSORS[options.optimizer] * trained_bytes
+    setup = [_event(tally.weights, "weights", index, "setup") for index, tally in tallies.items()]
+    step = [_event(size_of(*graph.inputs), "inputs", -1, "forward"), _event(state, "optimizer", -1, "forward")]
+    for index, tally in tallies.items():
+        step += [
+            _event(tally.activation, "activations", index, "forward"),
+            _event(tally.saved, "workspace", index, "forward"),
+        ]
+    step += [_event(tally.gradient, "gradients", index, "backward") for index, tally in reversed(tallies.items())]
+    workspace = "each convolution keeps a column buffer" if options.im2col else "cuDNN's workspace is not counted"
+    return Simulation(
+        Timeline(setup, [step]),
+        layer_rows(network, tallies),
+        context_bytes(gpu, ("cublas",) if options.im2col else ("cublas", "cudnn")),
+        assumptions=[
+            *network.assumptions,
+            f"Every layer's output stays, nothing is in place, and {workspace}. The loss, pooling indices and other "
+            "private buffers are not counted. This is arithmetic, not a measurement of any framework; "
+            "the CUDA context is PyTorch's, from an H100.",
+        ],
+        optimizer_state=state,
+        guesses=frozenset(network.guesses),
+    )
+
+
+def _event(size: int, kind: str, layer: int, phase: str) -> Event:
+    return True, Buffer(size, kind), layer, phase
+
+
+def _columns(layer: Layer, network: Network) -> int:
+    """im2col lays out one patch for each position of the smaller side. A plain 1×1 convolution needs none."""
+    if layer.op not in ("Conv", "ConvTranspose"):
+        return 0
+    x, kernel, y = (network.tensors[name].shape for name in (*layer.inputs[:2], layer.outputs[0]))
+    patches, positions = (x, y) if layer.op == "Conv" else (y, x)
+    if prod(kernel[2:]) == 1 and x[2:] == y[2:]:
+        return 0
+    return x[0] * patches[1] * prod(kernel[2:]) * prod(positions[2:])

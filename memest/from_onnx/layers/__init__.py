@@ -1,0 +1,62 @@
+"""Graph to the layers that the model's author wrote: undoes what the exporter did."""
+
+from __future__ import annotations
+
+from memest.from_onnx.graph import Graph
+from memest.from_onnx.layers.draft import Draft
+from memest.from_onnx.layers.exact.activations import fuse_activations
+from memest.from_onnx.layers.exact.attention import fuse_attention
+from memest.from_onnx.layers.exact.idioms import fuse_idioms, remove_no_ops
+from memest.from_onnx.layers.exact.linear import fuse_linear
+from memest.from_onnx.layers.exact.normalization import fuse_normalization
+from memest.from_onnx.layers.exact.recurrent import fuse_recurrent
+from memest.from_onnx.layers.exact.stock_attention import mark_stock_attention
+from memest.from_onnx.layers.guesses.dropout import restore_dropout
+from memest.from_onnx.layers.guesses.folded_batch_norm import mark_in_place, unfold_batch_norm
+from memest.from_onnx.layers.guesses.held_variables import mark_variables
+from memest.from_onnx.layers.guesses.shared_weights import split_merged_vectors, tie_embeddings
+from memest.from_onnx.layers.network import Layer, Network
+from memest.from_onnx.layers.roles import find_roles
+from memest.from_onnx.layers.scopes import Scopes, fill_missing_scopes
+from memest.options import Options
+
+__all__ = ["Layer", "Network", "lift"]
+
+
+def lift(graph: Graph, options: Options) -> Network:
+    draft, training = Draft(_as_exported(graph)), options.mode != "infer"
+    # A commit shows the rewrites after it what those before it made.
+    remove_no_ops(draft)
+    draft.commit()
+    fuse_recurrent(draft)
+    fuse_linear(draft)
+    fuse_activations(draft)
+    fuse_idioms(draft)
+    draft.commit()
+    fuse_normalization(draft)
+    fuse_attention(draft, options.attention)
+    tie_embeddings(draft, options.tied_embeddings)
+    draft.commit()
+    split_merged_vectors(draft)
+    mark_stock_attention(draft, fast_path=not training and not str(options.precision).startswith("amp"))
+    unfold_batch_norm(draft, options.folded_batch_norm)
+    draft.commit()
+    restore_dropout(draft, options.dropout if training else False)
+    draft.commit()
+    mark_in_place(draft, options.inplace)
+    mark_variables(draft, options.hold_variables, training)
+    network = draft.network
+    network.roles = {name: role for name, role in network.roles.items() if draft.readers(name) or name in graph.outputs}
+    return network
+
+
+def _as_exported(graph: Graph) -> Network:
+    roles, nodes = find_roles(graph)
+    scopes = Scopes([name for name, role in roles.items() if role == "parameter"])
+    layers = []
+    for node in nodes:
+        op = f"{node.domain}.{node.op}" if node.domain not in ("", "ai.onnx") else node.op
+        inplace = {"0": False, "1": True}.get(node.metadata.get("memest.inplace", ""))
+        layers.append(Layer(node.name, op, node.inputs, node.outputs, node.attributes, *scopes.of(node), inplace))
+    fill_missing_scopes(layers, [bool(node.metadata.get("namespace")) for node in nodes])
+    return Network(graph, layers, dict(graph.tensors), roles)

@@ -1,0 +1,1 @@
+"""Rewrites that recognise a layer from the nodes that an exporter writes for it."""

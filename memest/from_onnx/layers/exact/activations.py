@@ -1,0 +1,70 @@
+"""Activations and other one-kernel functions that the exporters spell out as arithmetic."""
+
+from __future__ import annotations
+
+from math import isclose, pi, sqrt
+
+from memest.from_onnx.layers.draft import Draft, other_input
+from memest.from_onnx.layers.network import Layer
+
+
+def fuse_activations(draft: Draft) -> None:
+    for gate in draft.each("Sigmoid", "HardSigmoid", "Tanh"):
+        _fuse_gated(draft, gate)
+    for curve in draft.each("Erf", "Tanh"):
+        _fuse_gelu(draft, curve)
+    for root in draft.each("Sqrt"):
+        inverse = draft.next(root, "Reciprocal", "Div")
+        if inverse and (inverse.op == "Reciprocal" or draft.scalar(inverse.inputs[0]) == 1):
+            draft.fuse(inverse, "Rsqrt", root.inputs)
+
+
+def _written_by_hand(layer: Layer) -> bool:
+    """Whether the exporter's record shows that the author called this primitive."""
+    return layer.origin in ("sigmoid", "hardsigmoid", "tanh", "erf")
+
+
+def _fuse_gated(draft: Draft, gate: Layer) -> None:
+    """x * sigmoid(x), x * hardsigmoid(x) and x * tanh(softplus(x))."""
+    source: Layer | None = draft.maker(gate.inputs[0], "Softplus") if gate.op == "Tanh" else gate
+    product = draft.next(gate, "Mul")
+    if not source or not product or _written_by_hand(gate) or other_input(product, gate) != source.inputs[0]:
+        return
+    if gate.op != "HardSigmoid" or isclose(gate.attributes.get("alpha", 0.2), 1 / 6, rel_tol=1e-3):
+        draft.fuse(product, {"Sigmoid": "Silu", "HardSigmoid": "HardSwish", "Tanh": "Mish"}[gate.op], source.inputs)
+
+
+def _fuse_gelu(draft: Draft, curve: Layer) -> None:
+    """0.5 x (1 + erf(x / √2)), or with tanh(√(2/π) (x + 0.044715 x³)), in any order of the factors."""
+    x = _gelu_input(draft, curve)
+    shifted = draft.next(curve, "Add")
+    first = draft.next(shifted, "Mul")
+    if x is None or not shifted or not first or _written_by_hand(curve):
+        return
+    if draft.scalar(other_input(shifted, curve)) != 1:
+        return
+    factor = other_input(first, shifted)
+    last: Layer | None = first
+    if draft.scaled(draft.maker(factor)) != (x, 0.5):
+        last = draft.next(first, "Mul")
+        factors = (factor, other_input(last, first)) if last else ()
+        if x not in factors or 0.5 not in map(draft.scalar, factors):
+            return
+    if last:
+        draft.fuse(last, "Gelu", (x,), approximate="tanh" if curve.op == "Tanh" else "none")
+
+
+def _gelu_input(draft: Draft, curve: Layer) -> str | None:
+    scaled = draft.scaled(draft.maker(curve.inputs[0]))
+    if not scaled or not isclose(scaled[1], sqrt(0.5 if curve.op == "Erf" else 2 / pi), rel_tol=1e-3):
+        return None
+    if curve.op == "Erf":
+        return scaled[0]
+    total = draft.maker(scaled[0], "Add")
+    for x in total.inputs if total else ():
+        term = total and draft.scaled(draft.maker(other_input(total, x)))
+        # The exporter cubes by multiplying. A Pow shows that the author wrote the formula, which then runs as written.
+        cube = draft.maker(term[0], "Pow" if curve.origin == "gelu" else "Mul") if term else None
+        if cube and x in cube.inputs:
+            return x
+    return None

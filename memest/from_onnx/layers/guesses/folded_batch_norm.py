@@ -1,0 +1,118 @@
+"""Puts back what exports lose: BatchNorm folded into its convolution, and inplace=True."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from memest.from_onnx.layers.draft import Draft
+from memest.from_onnx.layers.network import Layer
+
+_NORMS = ("BatchNorm", "LayerNorm", "GroupNorm", "RMSNorm", "InstanceNormalization", "LRN")
+_BATCH_NORM_NAME = re.compile(r"batch_?norm|(^|[^a-z])bn([^a-z]|$)", re.IGNORECASE)
+_TOO_DEEP_WITHOUT_NORM = 16
+_CONVOLUTIONS_PER_NORM = 8  # with more, the norms belong to another part of the network
+# What convolutional networks customarily build with inplace=True.
+_USUALLY_IN_PLACE = ("Relu", "Clip", "Silu", "HardSwish", "LeakyRelu")
+
+
+def unfold_batch_norm(draft: Draft, folded: bool | None) -> None:
+    if folded is False:
+        return
+    candidates = [layer for layer in draft.each("Conv", "ConvTranspose", "Linear") if layer.inputs[1] in draft.roles]
+    marked = [layer for layer in candidates if _shows_folding(draft, layer)]
+    assumptions = draft.network.assumptions
+    if marked:
+        assumptions.append(f"{len(marked)} BatchNorm layers that the export folded away are put back.")
+    elif unmarked := _unnormalised(draft, candidates):
+        needs_norm, likely = _signs_of_a_norm(draft)
+        if folded or likely:
+            marked = unmarked
+            assumptions.append(
+                f"The convolutions have no normalisation, so a folded BatchNorm is assumed after {len(marked)}; "
+                "--no-folded-batch-norm leaves it out."
+            )
+        elif needs_norm:
+            draft.network.guesses.add("batch norm")
+            assumptions.append(
+                "The convolutions have no normalisation. If BatchNorm was fused into them before the export, "
+                "training needs much more: pass --folded-batch-norm."
+            )
+    for layer in marked:
+        _unfold(draft, layer)
+
+
+def _unnormalised(draft: Draft, candidates: list[Layer]) -> list[Layer]:
+    """The hidden convolutions, if next to none has a norm. Heads and squeeze-and-excite gates never do."""
+    hidden = [
+        layer
+        for layer in candidates
+        if layer.op != "Linear"
+        and layer.outputs[0] not in draft.network.graph.outputs
+        and not draft.next(layer, "Sigmoid", "Softmax")
+        and max(draft.shape(layer.outputs[0])[2:]) > 1
+    ]
+    return hidden if len(hidden) > _CONVOLUTIONS_PER_NORM * len(list(draft.each(*_NORMS))) else []
+
+
+def _signs_of_a_norm(draft: Draft) -> tuple[bool, bool]:
+    """Whether an image network of this kind is usually trained with BatchNorm, and whether this one likely was."""
+    images = [layer for layer in draft.each("Conv", "Add", "Sum") if len(draft.shape(layer.outputs[0])) > 3]
+    depthwise = any(layer.attributes.get("group", 1) > 1 for layer in images)
+    residual = any(
+        layer.op != "Conv" and all(draft.tensors[x].depends_on_input for x in layer.inputs) for layer in images
+    )
+    # PyTorch's exporters mark what they fold, so there it takes more: plain residual networks upscale images without.
+    modern = depthwise or any(draft.each("Silu", "HardSwish"))
+    needs_norm = (depthwise or residual) and sum(layer.op == "Conv" for layer in images) >= _TOO_DEEP_WITHOUT_NORM
+    return needs_norm, needs_norm and (modern or draft.network.graph.producer != "pytorch")
+
+
+def _shows_folding(draft: Draft, layer: Layer) -> bool:
+    if layer.origin:
+        return "batch_norm" in layer.origin
+    if draft.network.graph.producer == "pytorch":
+        return len(layer.inputs) == 3 and all(name.startswith("onnx::Conv_") for name in layer.inputs[1:])
+    named = layer.op != "Linear" and _BATCH_NORM_NAME.search(f"{layer.name} {layer.outputs[0]} {layer.inputs[1]}")
+    return bool(named) and not draft.next(layer, "BatchNorm")
+
+
+def _unfold(draft: Draft, layer: Layer) -> None:
+    """The folded bias goes to the norm: a layer before one seldom has its own."""
+    output = draft.tensors[layer.outputs[0]]
+    between = draft.add_tensor(layer.outputs[0], "unnormalised")
+    first = replace(layer, inputs=layer.inputs[:2], outputs=(between,))
+    norm_scope = (*layer.scope[:-1], f"{layer.module}_bn")
+    if layer.origin:  # the node has the norm's module; the weight's name has the convolution's
+        norm_scope, first.scope = layer.scope, (*layer.scope[:-1], layer.inputs[1].rpartition(".")[0])
+    weights = [
+        draft.add_weight(f"{layer.outputs[0]}.{name}", output.shape[1:2], output.dtype, name in ("weight", "bias"))
+        for name in ("weight", "bias", "running_mean", "running_var")
+    ]
+    weights[1] = layer.inputs[2] if any(layer.inputs[2:]) else weights[1]
+    norm = Layer(f"{layer.name}_bn", "BatchNorm", (between, *weights), layer.outputs, {"folded": True})
+    norm.scope = norm_scope if layer.scope else ()
+    draft.replace(layer, first, norm)
+
+
+def mark_in_place(draft: Draft, inplace: bool | None) -> None:
+    """An activation may overwrite a fresh result that nothing else reads; so may the sum before a ReLU."""
+    if inplace is False:
+        return
+    marked = 0
+    for layer in draft.each("Add", *_USUALLY_IN_PLACE, *(("Elu", "Selu", "HardSigmoid") if inplace else ())):
+        source = draft.maker(layer.inputs[0], "Conv", "ConvTranspose", "Linear", "Add", *_NORMS)
+        if layer.inplace is not None or not source or draft.next(source, layer.op) is not layer:
+            continue
+        shape = draft.shape(layer.outputs[0])
+        if shape != draft.shape(source.outputs[0]) or (layer.op == "Add" and not draft.next(layer, "Relu")):
+            continue
+        in_transformer = source.op in ("Linear", "LayerNorm", "RMSNorm") and len(shape) > 2
+        layer.inplace = bool(inplace) or not in_transformer
+        marked += layer.inplace
+    if marked and inplace is None:
+        draft.network.guesses.add("inplace")
+        draft.network.assumptions.append(
+            f"{marked} activations and sums are taken to work in place, which no export records; "
+            "--no-inplace says otherwise."
+        )

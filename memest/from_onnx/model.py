@@ -1,0 +1,174 @@
+"""A model that is parsed once and then gives its graph at any input shapes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import onnx
+
+from memest.errors import ModelError, ShapeError
+from memest.from_onnx import diagnosis
+from memest.from_onnx.graph import Declared, Graph, Shape
+from memest.from_onnx.reading import graph_kind
+from memest.from_onnx.reading.facts import Array, NodeError
+from memest.from_onnx.reading.model_file import read_model
+from memest.from_onnx.reading.program import Program, declared
+from memest.from_onnx.reading.stored_values import Store
+from memest.from_onnx.shapes import baked_batch, inputs, size_axes
+from memest.from_onnx.shapes.exported_size import Refit
+from memest.from_onnx.shapes.graph_builder import build
+from memest.from_onnx.shapes.inputs import Feed
+from memest.from_onnx.shapes.walk import Trace, Walk
+from memest.options import Options
+
+_ANY_SIZE = 64  # stands in for a size that is still to be chosen
+
+
+def load(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
+    """Reads a model's structure. Its weights stay on disk, and may be absent."""
+    if isinstance(source, onnx.ModelProto):
+        proto, path, name = source, None, str(source.graph.name or "model")
+    elif isinstance(source, str | os.PathLike):
+        path = Path(os.path.expanduser(source))
+        proto, name = read_model(path), path.name
+    else:
+        raise ModelError(f"A model is a path or an onnx.ModelProto, not {type(source).__name__}.")
+    if not proto.graph.output or not all(output.name for output in proto.graph.output):
+        raise ModelError(f"{name} has no named outputs, so it is empty or damaged. Export the model again.")
+    try:
+        return Model(name, Program(proto, Store(path)))
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0][:120]
+        raise ModelError(f"{name} is damaged ({reason}). Download or export it again.") from None
+
+
+class Model:
+    def __init__(self, name: str, program: Program) -> None:
+        self.name, self._program = name, program
+        self.inputs: tuple[Declared, ...] = program.inputs
+        self.outputs: tuple[Declared, ...] = program.outputs
+        self._readers = {
+            (step.node.op, step.node.inputs[0])
+            for step in program.main.steps
+            if step.node.inputs
+            and step.node.inputs[0] in program.main.inputs
+            and not step.node.attributes.get("layout")
+        }
+        time_major = {name for op, name in self._readers if op in ("LSTM", "GRU", "RNN")}
+        self.batch_axes = inputs.find_batch_axes(self.inputs, time_major)
+        self.baked_batch = inputs.baked_batch(self.inputs, self.batch_axes)
+        self._symbols = {dim for each in self.inputs for dim in each.dims or () if isinstance(dim, str)}
+        self._last: tuple[object, tuple[Walk, Trace]] | None = None
+
+    def graph(self, options: Options) -> Graph:
+        feed = inputs.resolve(self.inputs, self.batch_axes, options)
+        walk, trace = self._walk(feed, options)
+        graph = build(self._program, trace, feed.batch, lambda fact: baked_batch.scaled(fact, walk.batch, feed.batch))
+        graph.batch_axes, graph.idle_bytes = self.batch_axes, walk.idle_bytes
+        graph.declared = self._declared if options.runtime == "onnxruntime" else ()
+        graph.kv_cache, graph.untrainable = self._kv_cache, self._untrainable
+        graph.assumptions = [*feed.assumptions, *walk.assumptions]
+        if walk.follows_batch:
+            graph.assumptions.append(
+                f"The file is fixed at batch {walk.batch}; its shapes are scaled along the batch axis. "
+                "Export with a dynamic batch to be sure."
+            )
+        if walk.bounded:
+            flags = diagnosis.bound_flags(walk)
+            graph.assumptions.append(f"Sizes that depend on the data are at their upper bound; set them: {flags}.")
+        graph.warnings = [
+            f"Unknown operator {op}: only its outputs are counted, so the estimate is incomplete."
+            for op in walk.unknown
+        ]
+        graph.incomplete = bool(walk.unknown)
+        return graph
+
+    def input_shapes(self, options: Options) -> dict[str, Shape]:
+        return inputs.resolve(self.inputs, self.batch_axes, options).shapes
+
+    def read(self, name: str) -> Array | None:
+        """A whole stored tensor, or None if its values are not at hand."""
+        return self._program.store.read(name)
+
+    def sample(self, name: str, flat_indices: Sequence[int]) -> Array | None:
+        """A few values of a stored tensor, or None if they are not at hand."""
+        return self._program.store.sample(name, flat_indices)
+
+    def size_axes(self, options: Options) -> tuple[Declared, list[int]]:
+        """The input that has the image's sides or the sequence's length, and the axes that hold them."""
+        shapes = inputs.resolve(self.inputs, self.batch_axes, options, _ANY_SIZE).shapes
+        for each in sorted(self.inputs, key=lambda each: each.name in self._kv_cache):
+            is_convolved = ("Conv", each.name) in self._readers
+            if axes := size_axes.size_axes(each, shapes[each.name], self.batch_axes[each.name], is_convolved):
+                return each, axes
+        raise ShapeError(f"No input has an image side or a length: the model has {inputs.describe(self.inputs)}.")
+
+    def size(self, options: Options) -> int:
+        """The longest image side, or the sequence length."""
+        lead, axes = self.size_axes(options)
+        return max(self.input_shapes(options)[lead.name][axis] for axis in axes)
+
+    def with_size(self, options: Options, size: int) -> Options:
+        """The same options at another image side or sequence length. An oblong image keeps its proportions."""
+        shapes = inputs.resolve(self.inputs, self.batch_axes, options, _ANY_SIZE).shapes
+        resized = size_axes.with_size(self.inputs, shapes, *self.size_axes(options), size, self.batch_axes)
+        dims = {name: value for name, value in options.dims.items() if name not in self._symbols}
+        return replace(options, inputs=dict(resized.items()), dims=dims)
+
+    @cached_property
+    def _declared(self) -> tuple[Declared, ...]:
+        return tuple(map(declared, self._program.value_info.values()))
+
+    @cached_property
+    def _kv_cache(self) -> tuple[str, ...]:
+        return graph_kind.kv_cache(self._program)
+
+    @cached_property
+    def _untrainable(self) -> str | None:
+        return graph_kind.why_untrainable(self._program, self._kv_cache)
+
+    def _walk(self, feed: Feed, options: Options) -> tuple[Walk, Trace]:
+        """A file with a baked batch is walked at that batch, so one walk serves every other."""
+        at = self.baked_batch or feed.batch
+        follows = at != feed.batch
+        shapes = inputs.at_batch(feed.shapes, self.batch_axes, at) if follows else feed.shapes
+        stated = (feed.batch if options.batch is None else feed.stated_batch) if options.shapes else None
+        key = repr((shapes, options.dims, options.values, options.shapes, stated, follows, options.runtime))
+        if self._last and self._last[0] == key:
+            return self._last[1]
+        dims = {name: size for name, size in options.dims.items() if name not in self._symbols}
+        symbols = {name: size for name, size in feed.symbols.items() if name in self._symbols}
+        walk = Walk(self._program, symbols, dims, options.shapes, at, stated, follows)
+        exported = shapes | {
+            each.name: tuple(dim if isinstance(dim, int) else size for dim, size in zip(each.dims, shapes[each.name]))
+            for each in self.inputs
+            if each.dims
+        }
+        walk.trusts_declared = exported == shapes
+        if exported != shapes and (base := self._at_exported_sizes(walk, exported, options)):
+            walk.guide = Refit(base, self._program.producer, options.runtime == "onnxruntime", walk.assumptions)
+        try:
+            trace = self._run(walk, shapes, options)
+            diagnosis.check_batch(trace, at, self.inputs, self.outputs, self.batch_axes)
+        except NodeError as error:
+            raise diagnosis.Refusal(str(error), lambda: diagnosis.cure(self, options, walk)) from None
+        diagnosis.check_names(walk)
+        self._last = key, (walk, trace)
+        return walk, trace
+
+    def _at_exported_sizes(self, walk: Walk, shapes: Mapping[str, Shape], options: Options) -> Trace | None:
+        try:
+            return self._run(replace(walk.attempt(), follows_batch=False, trusts_declared=True), shapes, options)
+        except ShapeError:  # the file's declared sizes are wrong, so they tell nothing
+            return None
+
+    def _run(self, walk: Walk, shapes: Mapping[str, Shape], options: Options) -> Trace:
+        facts = {each.name: inputs.input_fact(each, shapes[each.name], options) for each in self.inputs}
+        for name, axis in self.batch_axes.items():
+            if walk.follows_batch and axis is not None and facts[name].shape:
+                facts[name] = baked_batch.batched(facts[name], axis)
+        return walk.run(facts)

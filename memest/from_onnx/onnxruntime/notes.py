@@ -1,0 +1,81 @@
+"""What an estimate for ONNX Runtime takes for granted, and what it can't vouch for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from math import prod
+
+from memest.from_onnx.graph import Graph
+from memest.from_onnx.onnxruntime.placement import device_outputs, kernel_table, support
+from memest.from_onnx.onnxruntime.program import Operation, Program
+from memest.from_onnx.onnxruntime.schedule import MOST_ELEMENTS
+from memest.from_onnx.onnxruntime.scratch import has_unknown_scratch
+from memest.hardware.gpu import Gpu
+from memest.units import format_size
+
+NOTICEABLE = 1 << 20  # a node on the CPU whose tensors are smaller is shape arithmetic or the like
+NOTICEABLE_SPREAD = 0.02
+
+
+def assumptions(graph: Graph, order: Sequence[Operation], gpu: Gpu) -> list[str]:
+    version = kernel_table()["onnxruntime"]
+    notes = [f"ONNX Runtime {version}, default options, inputs and outputs copied from and to the host, three runs."]
+    if not gpu.is_measured:
+        notes.append(f"ONNX Runtime's workspaces and context were measured on an H100; the {gpu.name} may differ.")
+    if graph.kv_cache:
+        notes.append(
+            "The past and the present keys and values are both on the GPU during a run. Binding them to one buffer, as "
+            "onnxruntime-genai does, saves the past's bytes."
+        )
+    if flow := _counted(each for each in order if any(isinstance(value, Graph) for value in each.attributes.values())):
+        notes.append(f"{flow}: the most that one pass through the body holds is counted as the node's workspace.")
+    if any(operation.op == "DequantizeLinear" and operation.on_gpu for operation in order):
+        notes.append("The CUDA provider fuses no DequantizeLinear: each makes its full-size result in every run.")
+    return notes
+
+
+def spread(least: int, most: int) -> list[str]:
+    if most <= least * (1 + NOTICEABLE_SPREAD):
+        return []
+    return [
+        f"The order in which weights load changes from start to start, and with it the arena: {format_size(least)} to "
+        f"{format_size(most)} in the orders tried. This is the median; --arena same-as-requested doesn't vary."
+    ]
+
+
+def warnings(
+    graph: Graph, program: Program, order: Sequence[Operation], unsupported: Sequence[Operation]
+) -> tuple[list[str], bool]:
+    """The warnings, and whether memory may be missing from the count."""
+    notes = []
+    if any(node.op == "BatchNormalization" and node.attributes.get("training_mode") for node in graph.nodes):
+        notes.append(
+            "The CUDA provider refuses BatchNormalization in training mode, so this file won't load there. The "
+            "estimate is for the same network exported in eval mode."
+        )
+    largest = max((prod(program.shape(name)) for each in order for name in device_outputs(each)), default=0)
+    if 2 * largest > MOST_ELEMENTS:
+        notes.append(
+            f"The largest tensor has {largest:,} elements. Many of the CUDA provider's kernels index with 32 bits, so "
+            f"a job with more than {MOST_ELEMENTS:,} in one tensor is taken not to fit, whatever the memory."
+        )
+    if on_cpu := _counted(each for each in unsupported if _bytes(program, each) >= NOTICEABLE):
+        notes.append(
+            f"No CUDA kernel for {on_cpu} at this opset and dtype: they run on the CPU, so their tensors and weights "
+            "are counted only where they are copied to the GPU."
+        )
+    on_gpu = [operation for operation in order if operation.on_gpu]
+    vague = (each for each in on_gpu if has_unknown_scratch(each) or support(program, each) in ("function", "unknown"))
+    if unknown := _counted(vague):
+        notes.append(f"The scratch memory of {unknown} is unknown and not counted, so the estimate is incomplete.")
+    return notes, bool(unknown)
+
+
+def _bytes(program: Program, operation: Operation) -> int:
+    return sum(program.tensors[name].bytes for name in (*operation.inputs, *operation.outputs) if name)
+
+
+def _counted(operations: Iterable[Operation]) -> str:
+    counts = Counter(operation.op for operation in operations)
+    return ", ".join(op if count == 1 else f"{op} ({count} nodes)" for op, count in counts.items())

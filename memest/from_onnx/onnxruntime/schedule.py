@@ -1,0 +1,121 @@
+"""What the CUDA provider asks of its arena: the weights, the first run, and the runs that have a memory pattern."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+
+from memest.from_onnx.graph import Graph, Tensor
+from memest.from_onnx.layers.scopes import Scopes
+from memest.from_onnx.onnxruntime.capped_arena import PatternSize, UncertainSize
+from memest.from_onnx.onnxruntime.optimizer import optimize
+from memest.from_onnx.onnxruntime.placement import device_inputs, device_outputs
+from memest.from_onnx.onnxruntime.planner import pattern_size, share_buffers
+from memest.from_onnx.onnxruntime.program import Operation, Program
+from memest.from_onnx.onnxruntime.scratch import kept_buffers, scratch
+from memest.result import LayerMemory, TensorInfo
+from memest.timeline.events import Buffer, Event
+
+PHASE = "forward"
+MOST_ELEMENTS = 2**31 - 1  # many CUDA kernels index with 32 bits (CUDA_LONG)
+
+
+@dataclass(slots=True)
+class Schedule:
+    weights: list[Buffer] = field(default_factory=list)
+    first_run: list[Event] = field(default_factory=list)
+    later_run: list[Event] = field(default_factory=list)
+    layers: list[LayerMemory] = field(default_factory=list)
+
+
+def make_schedule(program: Program, order: Sequence[Operation], loaded: Iterable[str] = ()) -> Schedule:
+    owner = share_buffers(program, order)
+    read = {name for operation in order for name in device_inputs(operation)}
+    inputs = [Buffer(program.tensors[name].bytes, "inputs") for name in program.inputs if name in read]
+    buffers = {name: Buffer(_request(program.tensors[name]), "activations") for name in owner if owner[name] == name}
+    unloaded = program.constants.difference(loaded)
+    released = _released_after(program, order, owner)
+
+    schedule, scopes = Schedule(), Scopes(sorted(program.constants))
+    events: list[Event] = []
+    for row, operation in enumerate(order):
+        names = [name for name in dict.fromkeys(device_inputs(operation)) if name in unloaded]
+        unloaded.difference_update(names)
+        inner_weights, inner_scratch = _bodies(operation)
+        sizes = [*(program.tensors[name].bytes for name in names), *kept_buffers(program, operation), *inner_weights]
+        if row == 0 and program.idle_bytes:  # both branches of an If are loaded
+            sizes.append(program.idle_bytes)
+        schedule.weights += [Buffer(size, "weights") for size in sizes]
+        new = [buffers[name] for name in device_outputs(operation) if name in buffers]
+        temporary = [Buffer(size, "workspace") for size in (*scratch(program, operation), inner_scratch) if size]
+        events += [(True, buffer, row, PHASE) for buffer in new + temporary]
+        events += [
+            (False, buffer, row, PHASE) for buffer in temporary[::-1] + [buffers[name] for name in released[row]]
+        ]
+        schedule.layers.append(
+            replace(
+                _row(program, operation, scopes),
+                activation=_total(new),
+                weights=sum(sizes),
+                workspace=_total(temporary),
+            )
+        )
+
+    outputs = [buffers[name] for name in dict.fromkeys(program.outputs) if name in buffers]
+    planned = set(buffers.values()).difference(outputs)
+    block = Buffer(PatternSize(pattern_size(e for e in events if e[1] in planned)), "activations", optional=True)
+    unplanned = [event for event in events if event[1] not in planned]
+    start, end = _outside(True, inputs), _outside(False, outputs + inputs)
+    schedule.first_run = start + events + end
+    schedule.later_run = start + _outside(True, [block]) + unplanned + _outside(False, [block]) + end
+    return schedule
+
+
+def _request(tensor: Tensor) -> int:
+    """No cap is enough for a tensor that may overflow a kernel's indices."""
+    return tensor.bytes if prod(tensor.shape) <= MOST_ELEMENTS else UncertainSize.of(tensor.bytes, cautious=1 << 200)
+
+
+def _bodies(operation: Operation) -> tuple[list[int], int]:
+    """The weights in the bodies of If, Loop and Scan, and the most that one pass through one body holds."""
+    weights, most = [], 0
+    for body in (value for value in operation.attributes.values() if isinstance(value, Graph)):
+        program, _ = optimize(body)
+        inner = make_schedule(program, program.execution_order(), loaded=operation.inputs)
+        weights += [buffer.size for buffer in inner.weights]
+        most = max(most, pattern_size(inner.first_run))
+    return weights, most
+
+
+def _released_after(program: Program, order: Sequence[Operation], owner: dict[str, str]) -> dict[int, list[str]]:
+    """A buffer goes after the last reader of its last tenant; if nothing reads that, after the last row."""
+    last: dict[str, int] = {}
+    for row, operation in enumerate(order):
+        last.update((owner[name], row) for name in device_inputs(operation) if name in owner)
+        last.update((owner[name], len(order) - 1) for name in device_outputs(operation) if not program.readers(name))
+    released = defaultdict(list)
+    for name, row in last.items():
+        if name in owner and name not in program.outputs:
+            released[row].append(name)
+    return released
+
+
+def _outside(allocates: bool, buffers: list[Buffer]) -> list[Event]:
+    return [(allocates, buffer, -1, PHASE) for buffer in buffers]
+
+
+def _total(buffers: list[Buffer]) -> int:
+    return sum(buffer.size for buffer in buffers)
+
+
+def _row(program: Program, operation: Operation, scopes: Scopes) -> LayerMemory:
+    outputs = (program.tensors[name] for name in operation.outputs if name)
+    modules, _ = scopes.of(operation.source)
+    return LayerMemory(
+        name=operation.source.name,
+        type=operation.op if operation.on_gpu else f"{operation.op} (CPU)",
+        outputs=tuple(TensorInfo(tensor.name, tensor.shape, tensor.dtype) for tensor in outputs),
+        module=modules[-1] if modules else "",
+    )

@@ -1,0 +1,270 @@
+"""What CUDA kernels take from the arena besides their outputs, as calibration/ort_sweep.py recorded it on an H100.
+
+A rule gets the node's inputs (None where one is left out), its first output and its attributes, and gives the sizes of
+buffers that are all alive at once. Tables of a few bytes count too: each may cut a large free chunk in two.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+from memest.from_onnx.graph import DTYPE_BITS, Shape, Tensor
+from memest.from_onnx.onnxruntime import convolution
+from memest.from_onnx.onnxruntime.program import MICROSOFT, Operation, Program
+from memest.kernels.convolution import Convolution
+from memest.kernels.recurrent import DROPOUT_STATE
+
+Rule = Callable[..., Sequence[int]]
+RULES: dict[str, Rule] = {}
+
+RECURRENT_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+# Most standard operators need no scratch, so the exceptions without a rule are listed; for others, the reverse.
+STANDARD_WITHOUT_RULE = {"Compress", "DeformConv", "DFT", "NonMaxSuppression", "STFT"}
+MICROSOFT_WITHOUT_SCRATCH = {
+    *("BiasAdd", "BiasGelu", "BiasSoftmax", "BiasSplitGelu", "DequantizeLinear", "EmbedLayerNormalization", "FastGelu"),
+    *("GatherBlockQuantized", "Gelu", "GridSample", "QuantizeLinear", "QuickGelu", "RotaryEmbedding"),
+    *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "Trilu"),
+}
+MOST_PASSED_BY_VALUE = 32  # tensors of a Concat or a Split
+SHORTEST_FUSED_FP32 = 256  # kDefaultMinSeqLenForEfficientAttentionFp32
+
+
+def rule(*ops: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def scratch(program: Program, operation: Operation) -> Sequence[int]:
+    found = RULES.get(operation.kernel) if operation.on_gpu else None
+    outputs = [program.tensors[name] for name in operation.outputs if name]
+    if not found or not outputs or not outputs[0].bytes:
+        return ()
+    inputs = [program.tensors[name] if name else None for name in operation.inputs]
+    facts = {"op": operation.op, "outputs": outputs, "opset": program.opset}
+    return found(outputs[0], *inputs, **{**operation.attributes, **facts})
+
+
+def kept_buffers(program: Program, operation: Operation) -> Sequence[int]:
+    """A recurrent kernel keeps random-number states that it never uses, and the weights again in cuDNN's layout."""
+    if operation.op not in RECURRENT_GATES or not operation.on_gpu:
+        return ()
+    weights = [program.tensors[name] for name in operation.inputs[1:3]]
+    return DROPOUT_STATE, sum(each.bytes + each.bytes // each.shape[-1] for each in weights)  # a bias for each
+
+
+def has_unknown_scratch(operation: Operation) -> bool:
+    if operation.domain == MICROSOFT:
+        return operation.kernel not in RULES and operation.op not in MICROSOFT_WITHOUT_SCRATCH
+    return operation.op in STANDARD_WITHOUT_RULE
+
+
+def _width(tensor: Tensor) -> int:
+    return DTYPE_BITS[tensor.dtype] // 8
+
+
+@rule("Conv", "ConvTranspose", "com.microsoft.FusedConv")
+def _convolution(
+    y: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    addend: Tensor | None = None,
+    *,
+    op: str,
+    strides: Shape = (),
+    dilations: Shape = (),
+    pads: Shape = (),
+    auto_pad: str = "NOTSET",
+    group: int = 1,
+    **_: Any,
+) -> list[int]:
+    (batch, channels, *before), (filters, *after), kernel = x.shape, y.shape[1:], weight.shape[2:]
+    strides, dilations = strides or (1,) * len(kernel), dilations or (1,) * len(kernel)
+    padding = tuple(map(max, pads, pads[len(kernel) :])) or (0,) * len(kernel)
+    if auto_pad.startswith("SAME"):
+        padding = tuple(dilation * (size - 1) // 2 for size, dilation in zip(kernel, dilations))
+    geometry = (tuple(before), tuple(after), kernel, strides, padding, dilations)
+    dtype = "float16" if _width(x) == 2 else "float32"
+    conv = Convolution(batch, channels, filters, *geometry, group, op == "ConvTranspose", dtype)
+    return [convolution.workspace(conv)] if x.bytes else []
+
+
+@rule(*RECURRENT_GATES)
+def _recurrence(
+    y: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    state_weight: Tensor,
+    *rest: Any,
+    op: str,
+    direction: str = "forward",
+    **_: Any,
+) -> list[int]:
+    """cuDNN's standard algorithm: the weights, the input, and the gates, outputs and states of each direction."""
+    (steps, batch, _size), (sides, _gates, hidden) = x.shape, state_weight.shape
+    gates = RECURRENT_GATES[op] * (min(steps, 256) if sides == 1 else 2 * steps)
+    states = {"RNN": (3, 10), "GRU": (5, 14), "LSTM": (10, 24)}[op][sides - 1]
+    per_step = batch * hidden * _width(x)
+    copies = weight.bytes + state_weight.bytes + x.bytes
+    workspace = sides * (8 << 20) + 256 + 8 * batch + copies + per_step * (gates + steps * (5 * sides - 4) + states)
+    return [
+        4 * batch,
+        x.bytes * (direction == "reverse"),
+        workspace,
+        per_step * steps * sides * (direction != "forward"),
+    ]
+
+
+def _piece_tables(pieces: Sequence[Tensor], whole: Tensor) -> list[int]:
+    """Unequal pieces need their sizes, their offsets, the piece of each index along the axis, and their addresses."""
+    axes = [axis for axis, sizes in enumerate(zip(*(piece.shape for piece in pieces))) if len(set(sizes)) > 1]
+    table = 8 * len(pieces)
+    return [table, table, 8 * whole.shape[axes[0]], table] if axes else [table * (len(pieces) > MOST_PASSED_BY_VALUE)]
+
+
+@rule("Concat")
+def _concat(y: Tensor, *pieces: Tensor, **_: Any) -> list[int]:
+    return _piece_tables(pieces, y)
+
+
+@rule("Split")
+def _split(y: Tensor, x: Tensor, *sizes: Any, outputs: list[Tensor], **_: Any) -> list[int]:
+    return _piece_tables(outputs, x)
+
+
+@rule("Resize", "Upsample")
+def _resize(y: Tensor, *inputs: Any, mode: str = "nearest", **_: Any) -> list[int]:
+    """Where each output index reads."""
+    return [8 * sum(y.shape) + 32 if mode == "nearest" else 12 * sum(y.shape[2:])]
+
+
+@rule("InstanceNormalization")
+def _instance_normalization(y: Tensor, *inputs: Any, **_: Any) -> list[int]:
+    return [4 * prod(y.shape[:2])] * 4 * (y.shape[0] > 1 or _width(y) == 2)
+
+
+@rule("BatchNormalization")
+def _batch_normalization(y: Tensor, x: Tensor, scale: Tensor, *rest: Any, **_: Any) -> list[int]:
+    return [4 * prod(scale.shape)] * 4 * (_width(scale) == 2)
+
+
+@rule("Softmax", "LogSoftmax")
+def _softmax(y: Tensor, x: Tensor, *, opset: int, axis: int = -1, **_: Any) -> list[int]:
+    """Off the last axis it transposes there and back."""
+    return [x.bytes] * 2 * (opset >= 13 and axis % len(x.shape) != len(x.shape) - 1)
+
+
+@rule(
+    *(f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"))
+)
+def _reduction(y: Tensor, x: Tensor, listed: Tensor | None = None, *, op: str, axes: Shape = (), **_: Any) -> list[int]:
+    """Sums over the first or the last axes have kernels of their own. cuDNN does the rest, with 4 bytes an element."""
+    named = listed.value.flat if listed and listed.value is not None else axes
+    reduced = {axis % len(x.shape) for axis in named} or range(len(x.shape))
+    pattern = [axis in reduced for axis, size in enumerate(x.shape) if size > 1]
+    copies = {"ReduceSumSquare": [x.bytes], "ReduceLogSumExp": [x.bytes, y.bytes]}.get(op, [])
+    if op in ("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceLogSum"):
+        if pattern == sorted(pattern, reverse=True):
+            return copies
+        if pattern == sorted(pattern):
+            return [*copies, 8 * prod(y.shape) + 15]
+    return [4 * prod(x.shape), *copies]
+
+
+@rule("ArgMax", "ArgMin")
+def _position_of_extreme(y: Tensor, x: Tensor, *, axis: int = 0, **_: Any) -> list[int]:
+    if axis % len(x.shape) == len(x.shape) - 1:
+        return []
+    return [4 * prod(x.shape) * (_width(x) == 2), 8 * prod(x.shape), 4 * prod(y.shape), 4 * prod(y.shape)]
+
+
+@rule("Loop")
+def _loop(y: Tensor, *inputs: Any, outputs: list[Tensor], **_: Any) -> list[int]:
+    """It holds the results of every trip until it joins them, and the carried values of the trip before."""
+    return [output.bytes for output in outputs]
+
+
+@rule("Einsum")
+def _einsum(y: Tensor, *operands: Tensor, **_: Any) -> list[int]:
+    """It copies each operand, may transpose each, and copies the product out."""
+    return [*(operand.bytes for operand in operands), max(operand.bytes for operand in operands), y.bytes]
+
+
+@rule("MatMul", "com.microsoft.FusedMatMul")
+def _product(y: Tensor, left: Tensor, right: Tensor, **_: Any) -> list[int]:
+    """A broadcast that strides can't express takes three arrays of addresses."""
+    counts = {prod(each.shape[:-2]) for each in (left, right)} - {1, prod(y.shape[:-2])}
+    return [8 * prod(y.shape[:-2])] * 3 * bool(counts)
+
+
+@rule("MatMulInteger")
+def _integer_product(y: Tensor, left: Tensor, right: Tensor, *zero_points: Any, **_: Any) -> list[int]:
+    """At most: both operands padded to cuBLAS's alignment."""
+    return [each.bytes for each in (left, right) if each.shape[-1] % 32]
+
+
+@rule("com.microsoft.MatMulNBits")
+def _packed_product(y: Tensor, x: Tensor, *rest: Any, bits: int = 4, **_: Any) -> list[int]:
+    """Past a few rows, the whole weight is dequantized for the call."""
+    return [x.shape[-1] * y.shape[-1] * _width(x)] * (prod(x.shape[:-1]) > (16 if bits == 4 else 4))
+
+
+def _heads_workspace(y: Tensor, heads: int, keys: int, masked: bool) -> int:
+    """The scores and their softmax, where no fused kernel serves."""
+    fused = not masked and (_width(y) == 2 or max(y.shape[1], keys) >= SHORTEST_FUSED_FP32)
+    return 0 if fused else 2 * prod(y.shape[:2]) * heads * keys * _width(y)
+
+
+@rule("com.microsoft.Attention")
+def _projected_attention(
+    y: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    past: Tensor | None = None,
+    *rest: Any,
+    num_heads: int,
+    unidirectional: int = 0,
+    **_: Any,
+) -> list[int]:
+    projected, keys = prod(x.shape[:2]) * weight.shape[1] * _width(x), x.shape[1] + (past.shape[3] if past else 0)
+    return [projected, projected + _heads_workspace(y, num_heads, keys, bool(mask or past or unidirectional))]
+
+
+@rule("com.microsoft.MultiHeadAttention")
+def _multi_head_attention(y: Tensor, query: Tensor, *rest: Tensor | None, num_heads: int, **_: Any) -> list[int]:
+    key, value, bias, mask, _bias, past = (*rest, *[None] * 6)[:6]
+    keys = ((key or query).shape[2 if key and len(key.shape) == 4 else 1]) + (past.shape[2] if past else 0)
+    scores = _heads_workspace(y, num_heads, keys, mask is not None)
+    copied = sum(each.bytes for each in (query, key, value) if each) if scores or past or bias else 0
+    return [copied + scores]
+
+
+@rule("com.microsoft.GroupQueryAttention")
+def _grouped_attention(
+    y: Tensor, query: Tensor, key: Tensor | None, *rest: Any, do_rotary: int = 0, **_: Any
+) -> list[int]:
+    """The lengths, and a copy of the queries if they must be rotated or unpacked."""
+    return [12 * y.shape[0], y.bytes * (do_rotary or not key), 256]
+
+
+@rule("Attention")
+def _standard_attention(
+    y: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Tensor | None, q_num_heads: int = 0, **_: Any
+) -> list[int]:
+    mask, past = (*rest, None, None)[:2]
+    heads, keys = q_num_heads or query.shape[1], key.shape[-2] + (past.shape[2] if past else 0)
+    rows, repeats = (
+        query.shape[0] * heads * query.shape[-2],
+        query.bytes // query.shape[-2] * key.shape[-2] // key.bytes,
+    )
+    if (mask and keys % 4) or (repeats > 1 and _width(y) == 4):
+        return [8 * rows * keys]  # the scores and their softmax, in fp32
+    transposed = [query.bytes, y.bytes] * (len(query.shape) == 4)
+    return [4 * rows, *transposed] if not mask else [*transposed, *[key.bytes * repeats] * 2 * (repeats > 1)]

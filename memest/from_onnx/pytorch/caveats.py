@@ -1,0 +1,57 @@
+"""What the PyTorch timeline assumed, and what it could not count."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+
+from memest.from_onnx.graph import Tensor
+from memest.from_onnx.layers import Network
+from memest.from_onnx.pytorch.device import Device
+from memest.from_onnx.pytorch.ops import RULES
+
+_MEASURED_TORCH = (2, 11)
+_INDEX_LIMIT = 1 << 31
+
+
+def assumptions_of(device: Device) -> list[str]:
+    options, gpu = device.options, device.gpu
+    assumptions = sorted(device.notes)
+    unmeasured = [] if gpu.is_measured else [f"the {gpu.name}"]
+    if options.torch_version != _MEASURED_TORCH:
+        unmeasured.append("torch {}.{}".format(*options.torch_version))
+    measured = "Workspaces and the CUDA context were measured on an H100 with torch 2.11 and default settings"
+    assumptions.append(
+        f"{measured}; for {' and '.join(unmeasured)} they are carried over, adjusted by PyTorch's source, not measured."
+        if unmeasured
+        else f"{measured}."
+    )
+    if options.workspace_limit is not None:
+        assumptions.append(
+            "A convolution whose workspace is past the limit is taken to run without one. "
+            "PyTorch has no such setting, but does the same when the workspace can't be had."
+        )
+    return assumptions
+
+
+def warnings_of(network: Network, device: Device) -> list[str]:
+    warnings = []
+    if unruled := sorted({layer.op for layer in network.layers} - RULES.keys()):
+        saving = ", and saved for backward with the inputs" if device.training else ""
+        warnings.append(
+            f"memest has no PyTorch rule for {', '.join(unruled)}. Each is taken to be one kernel: its outputs are "
+            f"counted{saving}, but no memory that it uses inside."
+        )
+    if any(prod(tensor.shape) >= _INDEX_LIMIT for tensor in _convolved(network)):
+        warnings.append(
+            "A convolution has a tensor of 2³¹ elements or more. Some CUDA kernels index with 32 bits and refuse "
+            "such a tensor, whatever the memory; `memest verify` shows whether these do."
+        )
+    if "bf16" in (device.options.precision or "") and device.gpu.capability < (8, 0):
+        warnings.append(f"The {device.gpu.name} has no bfloat16 units, so PyTorch emulates or refuses it; use fp16.")
+    return warnings
+
+
+def _convolved(network: Network) -> Iterator[Tensor]:
+    convolutions = (layer for layer in network.layers if layer.op in ("Conv", "ConvTranspose"))
+    return (network.tensors[name] for layer in convolutions for name in (layer.inputs[0], layer.outputs[0]))

@@ -1,0 +1,137 @@
+"""A network on the device: its weights, and its forward pass with or without checkpointing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+from memest.from_onnx.graph import is_float
+from memest.from_onnx.layers import Network
+from memest.from_onnx.layers.exact.recurrent import RECURRENT
+from memest.from_onnx.layers.selection import frozen_parameters
+from memest.from_onnx.pytorch.autograd import Node, require_grad
+from memest.from_onnx.pytorch.device import Device, Tensor
+from memest.from_onnx.pytorch.layout import dense, size_of
+from memest.from_onnx.pytorch.lifetimes import last_references
+from memest.from_onnx.pytorch.ops import RULES, Call
+from memest.from_onnx.pytorch.ops.fallback import FALLBACK
+
+Variables = dict[str, Tensor]
+
+
+class Model:
+    def __init__(self, network: Network, device: Device, dtypes: dict[str, str]) -> None:
+        self.network, self.device = network, device
+        self.calls = [Call(layer, network, device, dtypes) for layer in network.layers]
+        self.resident: Variables = {}
+        self.parameters: list[Node] = []  # those that are trained
+        self._dtypes = dtypes
+        self._released = last_references(network.layers)
+        self._load()
+
+    def forward(self) -> list[Tensor]:
+        variables: Variables = {}
+        patterns = self.device.options.checkpoint if self.device.training else ()
+        regions = groupby(range(len(self.calls)), lambda index: patterns and self.calls[index].layer.match(patterns))
+        for checkpointed, indices in regions:
+            if checkpointed:
+                self._run_checkpointed(list(indices), variables)
+                continue
+            for index in indices:
+                self._run(index, variables)
+        return [variables.get(name) or self.resident[name] for name in self.network.graph.outputs]
+
+    def _place(self, name: str, kind: str) -> Tensor:
+        tensor = self.network.tensors[name]
+        layout = dense(tensor.shape, self._dtypes.get(tensor.dtype, tensor.dtype))
+        on_host = self.network.roles.get(name) == "host"
+        self.resident[name] = Tensor(self.device.host, layout) if on_host else self.device.empty(layout, kind)
+        return self.resident[name]
+
+    def _load(self) -> None:
+        """model.cuda(), then the inputs."""
+        network, device = self.network, self.device
+        frozen = frozen_parameters(network, device.options.freeze)
+        for index, layer in enumerate(network.layers):
+            device.layer, tally = index, device.tallies[index]
+            names = [
+                name for name in dict.fromkeys(layer.inputs) if name in network.roles and name not in self.resident
+            ]
+            tensors = [self._place(name, "weights") for name in names]
+            tally.weights = sum(tensor.storage.buffer.size for tensor in tensors)
+            if layer.op in RECURRENT:  # flatten_parameters moves them into one buffer
+                flat = device.raw(tally.weights).storage
+                for tensor in tensors:
+                    tensor.storage = flat
+            for name, tensor in zip(names, tensors):
+                if device.training and network.roles[name] == "parameter" and name not in frozen:
+                    self.parameters.append(require_grad(tensor))
+                    tally.gradient += size_of(tensor.layout)
+        if network.graph.idle_bytes:  # the module holds the weights of the branches that it doesn't take, too
+            device.keep("idle weights", network.graph.idle_bytes, "weights")
+            device.tallies[0].weights += network.graph.idle_bytes
+            device.notes.add("The weights of branches that aren't taken are counted in the first row, as untrained.")
+        device.layer = -1
+        for name in (*network.graph.inputs, *(network.roles.keys() - self.resident.keys())):
+            self._place(name, "inputs")
+
+    def _run(self, index: int, variables: Variables) -> None:
+        device, call = self.device, self.calls[index]
+        device.layer, recorded = index, len(device.tape)
+        inputs = [variables.get(name) or self.resident.get(name) for name in call.layer.inputs]
+        outputs = (RULES.get(call.layer.op) or RULES[FALLBACK]).apply(call, inputs)
+        variables.update((name, y) for name, y in zip(call.layer.outputs, outputs) if name and y)
+        if device.phase == "forward":
+            self._count(index, outputs, device.tape[recorded:])
+        del inputs, outputs
+        for name in self._released[index]:
+            if name not in self.network.graph.outputs:
+                variables.pop(name, None)
+
+    def _count(self, index: int, outputs: Sequence[Tensor | None], nodes: list[Node]) -> None:
+        fresh = {y.storage: y for y in outputs if y and y.storage.layer == index and y.storage.buffer.kind != "weights"}
+        tally = self.device.tallies[index]
+        tally.dtypes = tuple(y.dtype if y else None for y in outputs)
+        tally.activation = sum(storage.buffer.size for storage in fresh)
+        tally.gradient += sum(size_of(y.layout) for y in fresh.values() if y.edge and is_float(y.dtype))
+        for node in nodes:
+            self.device.count_as_saved(node.saved)
+
+    def _run_checkpointed(self, indices: list[int], variables: Variables) -> None:
+        """torch.utils.checkpoint: keep the arguments, save nothing, and run again when backward gets here."""
+        device = self.device
+        names = (name for index in indices for name in self.calls[index].layer.inputs)
+        arguments = {name: variables[name] for name in names if name in variables}
+        start = len(device.tape)
+        device.layer = indices[0]
+        device.count_as_saved([x.storage for x in arguments.values()])
+        device.discards_saved = True
+        for index in indices:
+            self._run(index, variables)
+        device.discards_saved = False
+        nodes = device.tape[start:]
+        if saving := [node for node in nodes if node.saves]:
+            # The second run stops at the last tensor that backward needs.
+            recompute = self._second_run(indices[: indices.index(saving[-1].layer) + 1], arguments, nodes)
+            for node in saving:
+                node.recompute = recompute
+
+    def _second_run(self, indices: list[int], arguments: Variables, nodes: list[Node]) -> Callable[[], None]:
+        device, autocast = self.device, self.device.autocast
+
+        def recompute() -> None:
+            if not nodes:
+                return
+            tape, layer = device.tape, device.layer
+            device.tape, device.kind, variables = [], "activations", dict(arguments)
+            with device.autocasting(autocast):
+                for index in indices:
+                    self._run(index, variables)
+            for node, again in zip((n for n in nodes if n.saves), (n for n in device.tape if n.saves)):
+                node.saved, again.saved = again.saved, []
+            for again in device.tape:
+                again.discard()
+            device.tape, device.layer, device.kind = tape, layer, "gradients"
+            nodes.clear()
+
+        return recompute

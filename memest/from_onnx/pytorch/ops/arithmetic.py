@@ -1,0 +1,121 @@
+"""Functions of several tensors, with broadcasting."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from memest.from_onnx.graph import Shape, is_float
+from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record
+from memest.from_onnx.pytorch.device import Tensor
+from memest.from_onnx.pytorch.layout import dense, elementwise
+from memest.from_onnx.pytorch.methods import cast, in_place, pass_through, pointwise, promoted, to_full_precision
+from memest.from_onnx.pytorch.ops.activations import formula
+from memest.from_onnx.pytorch.ops.registry import Call, rule
+
+
+def _result(shape: Shape, dtype: str, *operands: Tensor) -> Tensor:
+    return operands[0].new(elementwise(shape, promoted(dtype, *operands), *(x.layout for x in operands)))
+
+
+@rule("Add", "Sum", "Mean")
+def add(call: Call, first: Tensor, *others: Tensor) -> Tensor:
+    def add_two(a: Tensor, b: Tensor) -> Tensor:
+        if call.layer.inplace:
+            return in_place(a, (b,), pass_through)
+        return record(_result(call.shape, call.dtype, a, b), (a, b), pass_through)
+
+    return reduce(add_two, others, first)
+
+
+@rule("Sub")
+def subtract(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    def backward(wanted: Wanted, grad: Tensor) -> Gradients:
+        return [grad, wanted[1] and pointwise(grad)]
+
+    return record(_result(call.shape, call.dtype, a, b), (a, b), backward)
+
+
+@rule("Mul")
+def mul(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return multiply(a, b, call.shape, call.dtype)
+
+
+def multiply(a: Tensor, b: Tensor, shape: Shape, dtype: str) -> Tensor:
+    """Each operand is saved only if the other needs a gradient."""
+    layouts = (a.layout, b.layout)
+
+    def backward(wanted: Wanted, grad: Tensor) -> Gradients:
+        def product(side: int) -> Tensor | None:
+            own = wanted[side]
+            return own and cast(grad.new(elementwise(shape, grad.dtype, grad.layout, layouts[1 - side])), own.dtype)
+
+        return [product(1), product(0)][::-1]
+
+    return record(_result(shape, dtype, a, b), (a, b), backward, saved=(b.edge and a, a.edge and b))
+
+
+@rule("Div")
+def divide(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    def backward(wanted: Wanted, grad: Tensor) -> Gradients:
+        of_divisor = formula(3)(wanted, grad)[0] if wanted[1] else None  # -grad * ((a / b) / b)
+        return [wanted[0] and pointwise(grad), of_divisor]
+
+    return record(_result(call.shape, call.dtype, a, b), (a, b), backward, saved=(b.edge and a, b))
+
+
+@rule("Pow")
+def pow_(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
+    if exponent.on_host and x.shape == call.shape:
+        return power(x)
+    x, exponent = to_full_precision(x), to_full_precision(exponent)
+    y = _result(call.shape, call.dtype, x, exponent)
+
+    def backward(wanted: Wanted, grad: Tensor) -> Gradients:
+        return [layout and formula(3)(wanted, grad)[0] for layout in wanted]
+
+    return record(y, (x, exponent), backward, saved=(x, exponent, exponent.edge and y))
+
+
+def power(x: Tensor) -> Tensor:
+    """Its derivative is grad * (n * x ** (n - 1))."""
+    x = to_full_precision(x)
+    return record(pointwise(x), (x,), formula(2), saved=(x,))
+
+
+def _each_at_full_size(wanted: Wanted, grad: Tensor) -> Gradients:
+    return [layout and pointwise(grad) for layout in wanted]
+
+
+@rule("Max", "Min", "Mod")
+def extreme(call: Call, *operands: Tensor) -> Tensor:
+    return record(_result(call.shape, call.dtype, *operands), operands, _each_at_full_size, saved=operands)
+
+
+@rule("Where")
+def where(call: Call, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    y = a.new(elementwise(call.shape, promoted(call.dtype, a, b), condition.layout, a.layout, b.layout))
+    return record(y, (a, b), _each_at_full_size, saved=(condition,))
+
+
+@rule("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Xor", "Not", "IsNaN", "IsInf")
+@rule("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitwiseNot", "BitShift")
+def compare(call: Call, *operands: Tensor) -> Tensor:
+    return _result(call.shape, call.dtype, *operands)
+
+
+@rule("Cast")
+def convert(call: Call, x: Tensor) -> Tensor:
+    return cast(x, call.dtype)
+
+
+@rule("ConstantOfShape", "Range", "EyeLike", "OneHot", "Bernoulli", "Multinomial", "Shape", "Size")
+@rule("RandomUniform", "RandomNormal", "RandomUniformLike", "RandomNormalLike", "ArgMax", "ArgMin", "NonZero")
+def create(call: Call) -> Tensor:
+    return call.device.empty(dense(call.shape, call.dtype))
+
+
+@rule("CumSum")
+def cumulative_sum(call: Call, x: Tensor) -> Tensor:
+    """Its backward is flip, cumsum, flip."""
+    x = to_full_precision(x) if is_float(x.dtype) else x
+    return record(pointwise(x), (x,), formula(2))

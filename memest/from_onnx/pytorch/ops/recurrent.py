@@ -1,0 +1,73 @@
+"""nn.LSTM, nn.GRU and nn.RNN on cuDNN. memest.kernels.recurrent documents the order of their allocations."""
+
+from __future__ import annotations
+
+from itertools import chain, repeat
+from math import prod
+from typing import cast as as_type
+
+from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record_many
+from memest.from_onnx.pytorch.device import Tensor
+from memest.from_onnx.pytorch.layout import dense, is_contiguous
+from memest.from_onnx.pytorch.libraries import use_cublas_handle, use_cudnn
+from memest.from_onnx.pytorch.methods import cast, packed, permute, reshape
+from memest.from_onnx.pytorch.ops.registry import Call, rule
+from memest.kernels.recurrent import DROPOUT_STATE, Cell, Recurrent, recurrent_reserve, recurrent_workspace
+
+_PER_LAYER = 5  # W, R, B, h, c
+
+
+@rule("LSTM", "GRU", "RNN")
+def recurrent(call: Call, x: Tensor, *per_layer: Tensor | None, dropout: float = 0.0, layout: int = 0) -> Gradients:
+    device, layers = call.device, len(per_layer) // _PER_LAYER
+    weights = [w for index, w in enumerate(per_layer) if w and index % _PER_LAYER < 3]
+    given_states = [h for index, h in enumerate(per_layer) if h and index % _PER_LAYER >= 3]
+    x = permute(x, (1, 0, 2)) if layout else x
+    (steps, batch, width), (directions, _, hidden) = x.shape, weights[1].shape
+    dtype = "float16" if device.autocast else weights[0].dtype  # cuDNN's RNN autocasts to fp16 even under bf16
+    cell, drops = as_type(Cell, call.layer.op), bool(dropout and device.training)
+    rnn = Recurrent(cell, batch, steps, width, hidden, layers, directions, drops, dtype)
+    state = dense((layers * directions, batch, hidden), dtype)
+    flat = dense((sum(prod(w.shape) for w in weights),), dtype)
+    state_count = 2 if cell == "LSTM" else 1
+
+    initial = given_states or [x.new(state) for _ in range(state_count)]
+    if drops:
+        device.keep("dropout state", DROPOUT_STATE)
+    flat_copy = x.new(flat) if device.autocast or dtype == "bfloat16" else None
+    x = cast(x, dtype)
+    source, x_layout = packed(x), x.layout
+    y = x.new(dense((steps, batch, directions * hidden), dtype))
+    finals = [x.new(state) for _ in range(state_count)]
+    use_cudnn(device)
+    use_cublas_handle(device)
+    workspace = device.scratch(recurrent_workspace(rnn, "forward" if device.training else "inference"))
+    reserve = device.raw(recurrent_reserve(rnn)) if device.training else None
+    del workspace, source
+    y_layout, weight_count = y.layout, len(weights)
+
+    def backward(wanted: Wanted, of_y: Tensor | None, *_: Tensor | None) -> Gradients:
+        def input_copy() -> Tensor | None:
+            return None if is_contiguous(x_layout) else device.empty(dense(x_layout.shape, dtype))
+
+        use_cudnn(device)
+        use_cublas_handle(device)
+        of_states = [device.empty(state) for _ in range(2 * state_count)]
+        copies = [input_copy(), packed(of_y) if of_y else device.empty(y_layout)]
+        of_x = device.empty(dense(x_layout.shape, dtype))
+        device.scratch(recurrent_workspace(rnn, "backward"))
+        copies.clear()
+        copies.append(input_copy())
+        of_weights = device.empty(flat)
+        device.scratch(recurrent_workspace(rnn, "backward"))
+        copies.clear()
+        holders = chain([of_weights] * weight_count, repeat(of_states[-1]))
+        return [of_x, *(w and holder.view(dense(w.shape, dtype)) for w, holder in zip(wanted[1:], holders))]
+
+    one_layer = dense((directions, batch, hidden), dtype)
+    states = [finals[kind].view(one_layer) if kind < state_count else None for _ in range(layers) for kind in (0, 1)]
+    outputs = [y, *(h for h in states if h)]
+    record_many(outputs, (x, *weights, *given_states), backward, (*initial, x, y, reserve, flat_copy))
+    if call.layer.outputs[0] and len(call.shape) == 4:
+        y = permute(reshape(y, (steps, batch, directions, hidden)), (1, 0, 2, 3) if layout else (0, 2, 1, 3))
+    return [y, *states]

@@ -1,0 +1,60 @@
+"""Sums, means and extremes over axes."""
+
+from __future__ import annotations
+
+from memest.from_onnx.graph import Shape
+from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record
+from memest.from_onnx.pytorch.device import Tensor
+from memest.from_onnx.pytorch.layout import dense, expanded
+from memest.from_onnx.pytorch.methods import pointwise, reshape, to_full_precision
+from memest.from_onnx.pytorch.ops.registry import Call, rule
+from memest.from_onnx.pytorch.ops.views import into_zeros
+from memest.from_onnx.pytorch.reduction import reduce
+
+
+def _axes(call: Call, x: Tensor) -> Shape:
+    rank = len(x.shape)
+    if call.layer.op.startswith("Global"):
+        return tuple(range(2, rank))
+    return tuple(axis % rank for axis in call.layer.attributes.get("axes") or call.values(1) or range(rank))
+
+
+def summed(x: Tensor, axes: Shape, shape: Shape, mean: bool, dtype: str | None = None) -> Tensor:
+    """A sum's gradient is a broadcast view; a mean's is that view divided, which makes it real."""
+    whole = x.shape
+
+    def backward(_: Wanted, grad: Tensor) -> Gradients:
+        grad = reshape(grad, tuple(1 if axis in axes else size for axis, size in enumerate(whole)))
+        spread = grad.view(expanded(grad.layout, whole))
+        return [pointwise(spread) if mean else spread]
+
+    return record(reduce(x, axes, shape, dtype), (x,), backward)
+
+
+@rule("ReduceMean", "GlobalAveragePool")
+def mean(call: Call, x: Tensor) -> Tensor:
+    return summed(x, _axes(call, x), call.shape, mean=True)
+
+
+@rule("ReduceSum")
+def sum_(call: Call, x: Tensor) -> Tensor:
+    half = call.device.autocast and x.dtype in ("float16", "bfloat16")
+    return summed(x, _axes(call, x), call.shape, mean=False, dtype="float32" if half else None)
+
+
+@rule("ReduceMax", "ReduceMin", "GlobalMaxPool")
+def extreme(call: Call, x: Tensor) -> Tensor:
+    y = reduce(x, _axes(call, x), call.shape)
+    if call.layer.origin in ("amax", "amin"):
+        return record(y, (x,), into_zeros, saved=(x, y))
+    return record(y, (x,), into_zeros, saved=(x.new(dense(call.shape, "int64")),))
+
+
+@rule("ReduceL1", "ReduceL2", "ReduceProd", "ReduceLogSumExp", "ReduceLogSum", "ReduceSumSquare", "GlobalLpPool")
+def norm(call: Call, x: Tensor) -> Tensor:
+    def backward(wanted: Wanted, grad: Tensor) -> Gradients:
+        return [into_zeros(wanted, grad) for _ in range(2)][-1]  # grad * (x / norm)
+
+    x = to_full_precision(x)
+    y = reduce(x, _axes(call, x), call.shape)
+    return record(y, (x,), backward, saved=(x, y))

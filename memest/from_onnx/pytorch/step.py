@@ -1,0 +1,67 @@
+"""One step of training or inference: gradients set to None, forward, loss, backward, optimizer."""
+
+from __future__ import annotations
+
+from memest.from_onnx.pytorch.autograd import run_backward
+from memest.from_onnx.pytorch.device import Tensor
+from memest.from_onnx.pytorch.layout import size_of
+from memest.from_onnx.pytorch.losses import compute_loss
+from memest.from_onnx.pytorch.model import Model
+from memest.optimizers import STATE_TENSORS
+from memest.timeline.events import Event
+
+
+def infer(model: Model, autocast: str | None) -> list[Event]:
+    device = model.device
+    events = device.new_events()
+    device.enter("forward", "activations")
+    with device.autocasting(autocast):
+        model.forward()
+    return events
+
+
+def train(model: Model, autocast: str | None, loss: str) -> tuple[list[Event], int]:
+    """The events of a step, and the bytes of the optimizer's state."""
+    device = model.device
+    events = device.new_events()
+    if device.options.accumulate:  # a pass that leaves its gradients for the next
+        _forward_and_backward(model, autocast, loss)
+    held = _forward_and_backward(model, autocast, loss)
+    state = _optimize(model)
+    del held
+
+    # zero_grad opens the next step, so it frees what this one made.
+    zero_grad = device.new_events()
+    device.enter("forward", "activations")
+    for parameter in model.parameters:
+        parameter.grad = None
+    return zero_grad + events, state
+
+
+def _forward_and_backward(model: Model, autocast: str | None, kind: str) -> list[Tensor | None]:
+    """Returns the outputs and the loss, which the training loop holds to the end of the step."""
+    device = model.device
+    device.enter("forward", "activations")
+    with device.autocasting(autocast):
+        outputs = model.forward()
+        device.enter("loss", "activations")
+        loss = compute_loss(outputs, kind)
+    if loss:
+        device.enter("backward", "gradients")
+        run_backward(loss)
+    return [*outputs, loss]
+
+
+def _optimize(model: Model) -> int:
+    """The foreach form, which is the default on CUDA. State is made in the first step."""
+    device = model.device
+    device.enter("optimizer", "optimizer")
+    copies = STATE_TENSORS[device.options.optimizer]
+    layouts = [parameter.grad.layout for parameter in model.parameters if parameter.grad]
+    for index, layout in enumerate(layouts):
+        for copy in range(copies):
+            device.keep(f"state {index} {copy}", size_of(layout), "optimizer")
+    if device.options.optimizer in ("adam", "adamw"):
+        square_roots = [device.empty(layout) for layout in layouts]
+        square_roots.clear()
+    return copies * sum(map(size_of, layouts))

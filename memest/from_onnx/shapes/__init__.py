@@ -1,0 +1,1 @@
+"""Gives every tensor a concrete shape and dtype."""

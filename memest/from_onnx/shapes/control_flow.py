@@ -1,0 +1,222 @@
+"""If, Loop, Scan and SequenceMap: their bodies are walked with the shapes that they really get."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from memest.errors import ModelError, ShapeError
+from memest.from_onnx.graph import Node
+from memest.from_onnx.reading.facts import (
+    MALFORMED,
+    NOTHING,
+    Contradiction,
+    Fact,
+    Facts,
+    NodeError,
+    Registry,
+    known,
+    sequence,
+)
+from memest.from_onnx.reading.limits import MAX_UNROLLED_NODES, MAX_UNROLLED_TRIPS
+from memest.from_onnx.reading.program import Block, Step
+from memest.from_onnx.shapes import unknown_sizes
+from memest.from_onnx.shapes.rules import items_of
+
+if TYPE_CHECKING:
+    from memest.from_onnx.shapes.walk import Trace, Walk
+
+RULES = Registry()
+Outcome = tuple[Facts, dict[str, Any]]  # the outputs, and the attributes to add
+_ENDLESS = 2**31 - 1  # exporters write `while` as a loop of at least this many trips
+_TRIPS_TO_SETTLE = 3
+_SHORT = 64  # a loop of known values up to this long is followed to its end, since they may be sizes
+
+
+def run(walk: Walk, trace: Trace, step: Step, inputs: Facts) -> None:
+    try:
+        outcome = RULES[step.node.op](walk, trace, step.node, *inputs, **step.bodies, **step.node.attributes)
+    except MALFORMED as error:
+        raise Contradiction(f"it is not valid ONNX ({error})") from None
+    if outcome:
+        outputs, attributes = outcome
+        if len(outputs) < len(step.node.outputs):
+            raise Contradiction("its body has too few outputs")
+        captured = dict.fromkeys(name for body in step.bodies.values() for name in body.captured)
+        node = replace(
+            step.node, inputs=(*step.node.inputs, *captured), attributes={**step.node.attributes, **attributes}
+        )
+        walk.record(trace, node, outputs)
+
+
+def _shape_only(fact: Fact) -> Fact:
+    items = None if fact.items is None else tuple(map(_shape_only, fact.items))
+    probe = fact.probe if fact.probe and fact.probe.shape != fact.shape else None
+    return Fact(fact.shape, fact.dtype, items=items, probe=probe and _shape_only(probe), batch_step=fact.batch_step)
+
+
+def _reshaped(fact: Fact, change: Callable[[list[int]], Any]) -> Fact:
+    """The fact and its probe, with `change` applied to the list of their sizes."""
+    change(sizes := list(fact.shape))
+    return Fact(
+        tuple(sizes), fact.dtype, probe=fact.probe and _reshaped(fact.probe, change), batch_step=fact.batch_step
+    )
+
+
+def _stacked(fact: Fact, count: int, axis: int = 0) -> Fact:
+    return _reshaped(fact, lambda sizes: sizes.insert(axis % (len(sizes) + 1), count))
+
+
+def _sliced(fact: Fact, axis: int) -> Fact:
+    return _reshaped(fact, lambda sizes: sizes.pop(axis))
+
+
+def _inline(walk: Walk, trace: Trace, node: Node, branch: Block, idle: Block) -> None:
+    walk.extend(trace, branch)
+    walk.idle_bytes += 0 if trace.outer else _stored_bytes(idle)
+    for index, (result, output) in enumerate(zip(branch.outputs, node.outputs, strict=True)):
+        name = f"{node.name}/result_{index}"
+        walk.record(trace, Node(name, "Identity", (result,), (output,), metadata=node.metadata), (trace.facts[result],))
+
+
+def _stored_bytes(block: Block) -> int:
+    inner = (body for step in block.steps for body in step.bodies.values())
+    return sum(tensor.bytes for tensor in block.stored.values()) + sum(map(_stored_bytes, inner))
+
+
+@RULES.register("If")
+def _if(
+    walk: Walk, trace: Trace, node: Node, condition: Fact, *, then_branch: Block, else_branch: Block
+) -> Outcome | None:
+    if condition.scalar is not None:
+        _inline(walk, trace, node, *((then_branch, else_branch) if condition.scalar else (else_branch, then_branch)))
+        return None
+    ran, failures = {}, []
+    for name, branch in (("then_branch", then_branch), ("else_branch", else_branch)):
+        attempt = walk.attempt()
+        try:
+            ran[name] = attempt.body(branch, trace, ())
+            walk.adopt(attempt)
+        except NodeError as failure:
+            failures.append(failure)
+            walk.idle_bytes += 0 if trace.outer else _stored_bytes(branch)
+    if not ran:
+        raise failures[0]
+    steering = unknown_sizes.steering_input(trace, node.inputs[0])
+    choice = "takes the one branch that accepts these shapes" if failures else "is counted with its larger outputs"
+    cure = f"; --value {steering}=V decides it." if steering else "."
+    walk.assumptions[f"If '{node.name}' depends on the data and {choice}{cure}"] = None
+    return tuple(map(_larger, zip(*(branch.results for branch in ran.values()), strict=True))), ran
+
+
+def _larger(choices: Facts) -> Fact:
+    return choices[0] if len(set(choices)) == 1 else _shape_only(max(choices, key=lambda fact: fact.size))
+
+
+@RULES.register("Loop")
+def _loop(walk: Walk, trace: Trace, node: Node, limit: Fact, go_on: Fact, *carried: Fact, body: Block) -> Outcome:
+    """Follows a loop until its shapes repeat. One that grows, or counts its own trips, is followed to its end."""
+    name, is_for_loop = unknown_sizes.dim_name(node.name), go_on == NOTHING
+    trips = walk.dims.get(name, limit.scalar if limit.scalar is not None and limit.scalar < _ENDLESS else None)
+    walk.used.add(name)
+    go_on = known(True, "bool") if is_for_loop else go_on
+    done = repeats = 0
+    last = _trip(walk, trace, node, body, (known(0, "int64"), go_on, *carried))  # no trips still stack an empty shape
+    while not _is_false(go_on) and (trips is None or done < trips):
+        if done:
+            before, last = last, _trip(walk, trace, node, body, (known(done, "int64"), go_on, *carried))
+            repeats = repeats + 1 if _shapes(before) == _shapes(last) else 0
+        done += 1
+        go_on, carried = go_on if is_for_loop else last.results[0], last.results[1 : 1 + len(carried)]
+        counts = not is_for_loop and go_on.scalar is not None and _is_computed(last, last.outputs[0])
+        if trips is None and not counts and not _is_false(go_on):
+            raise ShapeError(_open_ended(trace, node, limit, name))
+        if trips is None or _is_false(go_on):
+            continue
+        has_values = trips <= _SHORT and any(fact.data is not None for fact in carried)
+        if repeats >= _TRIPS_TO_SETTLE and not has_values and (not counts or trips > MAX_UNROLLED_TRIPS):
+            done, carried = trips, tuple(map(_shape_only, carried))
+            go_on = Fact((), "bool") if counts else go_on
+        elif trips > MAX_UNROLLED_TRIPS and done > _SHORT and not counts:
+            raise _too_long(node)
+    if go_on.scalar is None and name not in walk.dims:
+        walk.assumptions[f"Loop '{node.name}' runs all of its {done} trips; --dim {name}=N sets fewer."] = None
+    stacks = (_stacked(fact, done) for fact in last.results[1 + len(carried) :])
+    return (*carried, *stacks), {"body": last, "trip_count": done}
+
+
+def _trip(walk: Walk, trace: Trace, node: Node, body: Block, inputs: Facts) -> Trace:
+    walk.unrolled += len(body.steps) + len(body.inputs)
+    if inputs[0].scalar >= MAX_UNROLLED_TRIPS or walk.unrolled > MAX_UNROLLED_NODES:
+        raise _too_long(node)
+    return walk.body(body, trace, inputs)
+
+
+def _is_false(condition: Fact) -> bool:
+    return condition.scalar is not None and not condition.scalar
+
+
+def _is_computed(body: Trace, name: str) -> bool:
+    """Whether the body works its condition out, as `i < n`, or only hands it on."""
+    makers = {output: node for node in body.nodes for output in node.outputs}
+    while name in makers and makers[name].op in ("Identity", "Cast"):
+        name = makers[name].inputs[0]
+    return name in makers
+
+
+def _shapes(body: Trace) -> list[tuple[int, ...]]:
+    return [body.facts[name].shape for names in (body.inputs, *(node.outputs for node in body.nodes)) for name in names]
+
+
+def _too_long(node: Node) -> ModelError:
+    return ModelError(
+        f"Loop '{node.name}' must be followed trip by trip and is past memest's limit of {MAX_UNROLLED_TRIPS:,} trips "
+        f"or {MAX_UNROLLED_NODES:,} nodes in all. Give fewer trips with --dim {unknown_sizes.dim_name(node.name)}=N."
+    )
+
+
+def _open_ended(trace: Trace, node: Node, limit: Fact, name: str) -> str:
+    steering = unknown_sizes.steering_input(trace, node.inputs[0]) if limit.data is None else None
+    flag = f"--value {steering}=N" if steering else f"--dim {name}=N"
+    return f"The number of trips of Loop '{node.name}' has no limit in the file. Give the most with {flag}."
+
+
+@RULES.register("Scan")
+def _scan(
+    walk: Walk,
+    trace: Trace,
+    node: Node,
+    *inputs: Fact,
+    body: Block,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    **_: Any,
+) -> Outcome:
+    if has_batch := walk.program.opsets[""] < 9:  # the first Scan took sequence lengths, and a batch on everything
+        batch, inputs = inputs[1].shape[0], tuple(_sliced(fact, 0) for fact in inputs[1:])
+    state, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
+    axes = scan_input_axes or [0] * len(scanned)
+    lengths = {fact.shape[axis] for fact, axis in zip(scanned, axes)}
+    if len(lengths) > 1:
+        raise Contradiction(f"its inputs differ in length: {sorted(lengths)}")
+    trips = lengths.pop()
+    ran = walk.body(body, trace, (*map(_shape_only, state), *map(_sliced, scanned, axes)))
+    slices = ran.results[len(state) :]
+    stacks = (_stacked(fact, trips, axis) for fact, axis in zip(slices, scan_output_axes or [0] * len(slices)))
+    outputs = (*map(_shape_only, ran.results[: len(state)]), *stacks)
+    if has_batch:
+        outputs = tuple(_stacked(fact, batch) for fact in outputs)
+    return outputs, {"body": ran, "trip_count": trips}
+
+
+@RULES.register("SequenceMap")
+def _map(walk: Walk, trace: Trace, node: Node, *inputs: Fact, body: Block) -> Outcome:
+    count = len(items_of(inputs[0]))
+    walk.unrolled += count * len(body.steps)
+    if count > MAX_UNROLLED_TRIPS or walk.unrolled > MAX_UNROLLED_NODES:
+        raise _too_long(node)
+    runs = [walk.body(body, trace, [fact.items[i] if fact.items else fact for fact in inputs]) for i in range(count)]
+    outputs = tuple(sequence(items, items[0].dtype) for items in zip(*(ran.results for ran in runs)))
+    return outputs, {"body": runs[-1], "trip_count": count}

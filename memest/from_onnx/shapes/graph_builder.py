@@ -1,0 +1,51 @@
+"""A finished walk to the public Graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from memest.from_onnx.graph import Graph, Node, Tensor
+from memest.from_onnx.reading.facts import Fact
+from memest.from_onnx.reading.program import Program
+from memest.from_onnx.shapes.walk import Trace
+
+_NO_METADATA: dict[str, str] = {}
+
+
+def build(program: Program, trace: Trace, batch: int, scale: Callable[[Fact], Fact]) -> Graph:
+    """`scale` takes a tensor from the batch of the walk to the one asked for."""
+    metadata = program.tensor_metadata
+
+    def tensor(name: str, is_input: bool = False) -> Tensor:
+        fact = trace.facts[name]
+        if fact.probe:
+            fact = scale(fact)
+        origin, is_live = "input" if is_input else "computed", trace.live.get(name, False)
+        return Tensor(name, fact.shape, fact.dtype, origin, is_live, fact.value, metadata.get(name, _NO_METADATA))  # type: ignore[arg-type]
+
+    def with_bodies(node: Node) -> Node:
+        bodies = {k: build(program, v, batch, scale) for k, v in node.attributes.items() if isinstance(v, Trace)}
+        return replace(node, attributes={**node.attributes, **bodies}) if bodies else node
+
+    tensors = {name: tensor(name, is_input=True) for name in trace.inputs} | trace.stored
+    tensors.update({name: tensor(name) for node in trace.nodes for name in node.outputs if name})
+    if trace.outer:
+        reads = {*trace.outputs, *(name for node in trace.nodes for name in node.inputs if name)}
+        tensors.update({name: _outer_stored(trace, name) or tensor(name) for name in sorted(reads - tensors.keys())})
+    nodes = [with_bodies(node) if node.op in ("If", "Loop", "Scan", "SequenceMap") else node for node in trace.nodes]
+    return Graph(
+        nodes,
+        tensors,
+        trace.inputs,
+        trace.outputs,
+        batch,
+        program.opsets[""],
+        program.producer,
+        program.metadata,
+        stored=program.store,
+    )
+
+
+def _outer_stored(trace: Trace, name: str) -> Tensor | None:
+    return trace.stored.get(name) or (_outer_stored(trace.outer, name) if trace.outer else None)

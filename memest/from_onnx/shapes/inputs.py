@@ -1,0 +1,292 @@
+"""The options and the file's declarations to one concrete shape for each input."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from memest.errors import ModelError, ShapeError
+from memest.from_onnx.graph import Declared, Shape, is_float
+from memest.from_onnx.reading.facts import Fact, is_small, known, text
+from memest.from_onnx.reading.limits import MAX_RANK, MAX_SIZE
+from memest.from_onnx.shapes.rules import resized
+from memest.options import Options
+
+Dim = int | str | None
+_BATCH = re.compile(r"(?i)batch|^(n|b|bs|bsz)$")
+_GENERATED = re.compile(r"(?i)^(unk_*|[su]|dim_?)\d+$|dynamic|_dim_?\d+$")  # made up by an exporter
+_DERIVED = re.compile(r"(?i)past|total|\+")  # lengths that follow from the others
+_PAST = re.compile(r"(?i)past|cache")
+
+
+@dataclass(frozen=True)
+class Feed:
+    shapes: dict[str, Shape]
+    batch: int
+    stated_batch: int | None  # of the --input shapes, before --batch
+    symbols: dict[str, int]
+    assumptions: list[str]
+
+
+def find_batch_axes(inputs: Sequence[Declared], time_major: Iterable[str]) -> dict[str, int | None]:
+    """By the symbol's name where it has one, else as the first input has it: axis 0, or 1 in a recurrent state."""
+    axes = {each.name: _first(each.dims, lambda dim: isinstance(dim, str) and _BATCH.search(dim)) for each in inputs}
+    shaped = [each for each in inputs if each.dims != ()]
+    if not shaped:
+        return axes
+    lead = next((each for each in shaped if axes[each.name] is not None), None)
+    if lead is None:
+        lead = next((each for each in shaped if len(each.dims or "..") > 1), shaped[0])
+        if _is_lone_image(lead):
+            return axes
+        axes[lead.name] = int(lead.name in time_major and len(lead.dims or ()) == 3)
+    batch = lead.dims[axes[lead.name] or 0] if lead.dims else None
+    for each in shaped:
+        if axes[each.name] is None:
+            axes[each.name] = _axis_of(batch, each.dims)
+    return axes
+
+
+def _first(dims: Sequence[Dim] | None, test: Callable[[Dim], object]) -> int | None:
+    return next((axis for axis, dim in enumerate(dims or ()) if test(dim)), None)
+
+
+def _is_lone_image(each: Declared) -> bool:
+    dims = each.dims or ()
+    free_sides = len(dims) == 3 and not any(isinstance(dim, int) for dim in dims[1:])
+    return free_sides and dims[0] == 3 and is_float(each.dtype)
+
+
+def _axis_of(batch: Dim, dims: tuple[Dim, ...] | None) -> int | None:
+    if dims is None:
+        return 0
+    if isinstance(batch, str) and batch in dims:
+        return dims.index(batch)
+    leading = dims[: 2 if len(dims) > 2 else 1]
+    if isinstance(batch, int) and batch in leading:
+        return leading.index(batch)
+    return _first(leading, lambda dim: dim is None or (isinstance(dim, str) and _GENERATED.search(dim)))
+
+
+def given_shapes(inputs: Sequence[Declared], options: Options) -> dict[str, Shape]:
+    """Shapes by position go, in order, to the inputs that no name has claimed."""
+    names = [each.name for each in inputs]
+    given = {
+        _input_name(key, inputs, "--input"): shape for key, shape in options.inputs.items() if isinstance(key, str)
+    }
+    positions = sorted(key for key in options.inputs if isinstance(key, int))
+    if positions and (len(options.inputs) > len(names) or not 0 <= positions[0] <= positions[-1] < len(names)):
+        raise ShapeError(f"There are more --input shapes than inputs. The model has {describe(inputs)}.")
+    free = [name for name in names if name not in given]
+    collide = any(names[position] in given for position in positions)
+    for order, position in enumerate(positions):
+        given[free[order] if collide else names[position]] = options.inputs[position]
+    return {name: tuple(map(int, shape)) for name, shape in given.items()}
+
+
+def _input_name(name: str, inputs: Sequence[Declared], flag: str) -> str:
+    if all(each.name != name for each in inputs):
+        raise ShapeError(f"{flag} names '{name}', but the model has no such input. It has {describe(inputs)}.")
+    return name
+
+
+def describe(inputs: Sequence[Declared]) -> str:
+    shown = [f"'{each.name}' ({'any shape' if each.dims is None else text(each.dims)})" for each in inputs[:8]]
+    return ", ".join(shown) + (f" and {len(inputs) - 8} more" if len(inputs) > 8 else "") or "no inputs"
+
+
+def resolve(
+    inputs: Sequence[Declared], axes: Mapping[str, int | None], options: Options, open_size: int | None = None
+) -> Feed:
+    """`open_size` stands in for every size that neither the file nor the options give."""
+    given = given_shapes(inputs, options)
+    for name in options.values:
+        _input_name(name, inputs, "--value")
+    for name, size in options.dims.items():
+        _check_size(size, f"--dim {name}={size}", may_be_empty=bool(_PAST.search(name)))
+    for name, shape in options.shapes.items():
+        for size in shape:
+            _check_size(size, f"--shape {name}={text(shape)}")
+    symbols, batches = dict(options.dims), {}
+    for each in inputs:
+        if not each.dtype:
+            raise ModelError(f"The input '{each.name}' is not a tensor. Export the model with tensors as inputs.")
+        axis = axes[each.name]
+        if each.name in given:
+            _check_given(each, given[each.name], axis)
+            _bind(each, given[each.name], axis, symbols, options)
+            if axis is not None and given[each.name]:
+                batches[f"--input {each.name}:{text(given[each.name])}"] = given[each.name][axis]
+        if axis is not None and each.dims and (symbol := each.dims[axis]) in options.dims:
+            batches[f"--dim {symbol}={options.dims[str(symbol)]}"] = options.dims[str(symbol)]
+    batch = _batch(inputs, axes, batches, options.batch)
+    for each in inputs:
+        if (axis := axes[each.name]) is not None and each.dims and isinstance(symbol := each.dims[axis], str):
+            symbols[symbol] = batch
+    if open_size:
+        named = (dim for each in inputs for dim in each.dims or () if isinstance(dim, str))
+        symbols = {dim: open_size for dim in named if not _DERIVED.search(dim)} | symbols
+    assumptions = _derive(inputs, symbols)
+    shapes = {}
+    for each in inputs:
+        dims = given.get(each.name, each.dims)
+        if each.name not in given and (twin := _twin(each, inputs, given, axes[each.name])):
+            dims = given[twin]
+            assumptions.append(f"'{each.name}' has the shape of '{twin}'; --input {each.name}:SHAPE sets another.")
+        if each.name in options.values and each.name not in given and _is_open(each.dims, symbols):
+            dims = np.shape(options.values[each.name]) or (1,) * len(each.dims or ())
+        if open_size and dims:
+            dims = tuple(open_size if dim is None else dim for dim in dims)
+        shapes[each.name] = _filled(each, dims, axes[each.name], batch, symbols, inputs)
+    return Feed(shapes, batch, next(iter(batches.values()), None), symbols, assumptions)
+
+
+def _twin(each: Declared, inputs: Sequence[Declared], given: Mapping[str, Shape], axis: int | None) -> str | None:
+    """An input that is declared just like this one, as a mask is like its tokens, and was given other sizes."""
+    for other in inputs:
+        if other.name in given and other.dims == each.dims and each.dims:
+            sizes = enumerate(zip(each.dims, given[other.name]))
+            if any(at != axis and not isinstance(dim, str) and dim != size for at, (dim, size) in sizes):
+                return other.name
+    return None
+
+
+def _is_open(dims: Sequence[Dim] | None, symbols: Mapping[str, int]) -> bool:
+    return dims is None or any(not isinstance(dim, int) and dim not in symbols for dim in dims)
+
+
+def _check_size(size: int, where: str, may_be_empty: bool = False) -> None:
+    if size < (0 if may_be_empty else 1):
+        raise ShapeError(f"{where} has a size of {size}. Give sizes of 1 or more; only a cache's past may be 0.")
+    if size > MAX_SIZE:
+        raise ShapeError(f"{where} has a size past 2^63, the most that ONNX can hold. Give a smaller one.")
+
+
+def _check_given(each: Declared, shape: Shape, batch_axis: int | None) -> None:
+    dims, flag = each.dims, f"--input {each.name}:{text(shape)}"
+    if len(shape) > MAX_RANK:
+        raise ShapeError(f"The shape for '{each.name}' has more than {MAX_RANK} axes, which is memest's limit.")
+    if dims is not None and len(shape) != len(dims):
+        lacks_batch = batch_axis == 0 and len(shape) == len(dims) - 1
+        cure = f"Put the batch first: --input {text((1, *shape))}." if lacks_batch else f"Give {len(dims)} sizes."
+        raise ShapeError(
+            f"The input '{each.name}' has {len(dims)} axes ({text(dims)}), but {text(shape)} has {len(shape)}. {cure}"
+        )
+    for axis, size in enumerate(shape):
+        dim = dims[axis] if dims else None
+        is_past = axis != batch_axis and not isinstance(dim, int) and bool(_PAST.search(f"{each.name} {dim}"))
+        _check_size(size, flag, may_be_empty=is_past or dim == 0)
+    if not dims or len(dims) < 3 or batch_axis != 0:
+        return
+    first, last = (shape[0], shape[-1], *shape[1:-1]), (shape[0], *shape[2:], shape[1])
+    for axis, wanted, where, other in ((1, first, "first", "last"), (-1, last, "last", "first")):
+        channels = dims[axis]
+        if isinstance(channels, int) and shape[axis] != channels == wanted[axis] and channels <= min(shape[1:]):
+            raise ShapeError(
+                f"The input '{each.name}' takes its channels {where} ({text(dims)}), but {text(shape)} has them "
+                f"{other}. Give --input {text(wanted)}."
+            )
+
+
+def _bind(each: Declared, shape: Shape, batch_axis: int | None, symbols: dict[str, int], options: Options) -> None:
+    for axis, (dim, size) in enumerate(zip(each.dims or (), shape)):
+        if isinstance(dim, str) and axis != batch_axis:
+            if options.dims.get(dim, size) != size:
+                raise ShapeError(
+                    f"--dim {dim}={options.dims[dim]} contradicts --input {each.name}:{text(shape)}. Drop one of them."
+                )
+            symbols.setdefault(dim, size)
+
+
+def _batch(
+    inputs: Sequence[Declared], axes: Mapping[str, int | None], stated: Mapping[str, int], override: int | None
+) -> int:
+    if override is not None:
+        _check_size(override, f"--batch {override}")
+        if override != 1 and all(axis is None for axis in axes.values()):
+            raise ShapeError(f"No input has a batch axis: the model has {describe(inputs)}. Leave out --batch.")
+        return override
+    if len(set(stated.values())) > 1:
+        raise ShapeError(f"The batch differs between {' and '.join(stated)}. Give every input the same batch.")
+    return next(iter(stated.values()), baked_batch(inputs, axes) or 1)
+
+
+def baked_batch(inputs: Sequence[Declared], axes: Mapping[str, int | None]) -> int | None:
+    sizes = [each.dims[axis] for each in inputs if each.dims and (axis := axes[each.name]) is not None]
+    return next((size for size in sizes if isinstance(size, int) and size), None)
+
+
+def _derive(inputs: Sequence[Declared], symbols: dict[str, int]) -> list[str]:
+    """A decoder's lengths follow from one another: the total is the past plus the new tokens."""
+    names = list(dict.fromkeys(dim for each in inputs for dim in each.dims or () if isinstance(dim, str)))
+    sums = {name: [term.strip() for term in name.split("+")] for name in names if "+" in name}
+    pasts = [name for name in names if "past" in name.lower() and name not in sums]
+    new = inputs[0].dims[1] if inputs and len(inputs[0].dims or ()) > 1 and inputs[0].dims else None
+    totals = [name for name in names if "total" in name.lower() and pasts and new is not None and name != new]
+    # Some exporters write "past + 1" whatever the number of new tokens.
+    totals += [name for name, terms in sums.items() if new is not None and terms == [*pasts[:1], "1"]]
+    sums |= {name: [pasts[0], str(new)] for name in totals}
+
+    def size(term: str) -> int | None:
+        return int(term) if term.isdecimal() else symbols.get(term)
+
+    for name, terms in sums.items():
+        missing = [term for term in terms if size(term) is None]
+        if name in symbols and len(missing) == 1:
+            symbols[missing[0]] = symbols[name] - sum(size(term) or 0 for term in terms)
+            if symbols[missing[0]] < 0:
+                raise ShapeError(f"{name} is {symbols[name]}, less than a part of it. Give {' + '.join(terms)}.")
+    empty = [name for name in pasts if name not in symbols]
+    symbols.update(dict.fromkeys(empty, 0))
+    for name, terms in sums.items():
+        if None not in map(size, terms):
+            symbols.setdefault(name, sum(size(term) or 0 for term in terms))
+    return [f"The key/value cache starts empty; --dim {name}=N sets its length." for name in empty]
+
+
+def _filled(
+    each: Declared,
+    dims: Sequence[Dim] | None,
+    batch_axis: int | None,
+    batch: int,
+    symbols: Mapping[str, int],
+    inputs: Sequence[Declared],
+) -> Shape:
+    if dims is None:
+        raise ShapeError(f"The file gives no shape for the input '{each.name}'. Give it: --input {each.name}:SHAPE.")
+    sizes = [symbols.get(dim, dim) if isinstance(dim, str) else dim for dim in dims]
+    if batch_axis is not None and sizes and sizes[batch_axis] != 0:
+        sizes[batch_axis] = batch
+    if all(isinstance(size, int) for size in sizes):
+        return tuple(size for size in sizes if isinstance(size, int))
+    cure = f"--input {each.name}:{text([size if isinstance(size, int) else 'N' for size in sizes])}"
+    if None not in sizes:
+        named = (dim for other in inputs for dim in other.dims or () if isinstance(dim, str) and dim not in symbols)
+        flags = [f"--dim {dim}=N" for dim in dict.fromkeys(named) if dim in sizes or not _DERIVED.search(dim)]
+        cure = f"{' '.join(flags[:6])}, or {cure}"
+    raise ShapeError(f"The input '{each.name}' has sizes that the file leaves open ({text(dims)}). Give {cure}.")
+
+
+def input_fact(each: Declared, shape: Shape, options: Options) -> Fact:
+    if each.name not in options.values:
+        return Fact(shape, each.dtype)
+    value = np.ravel(options.values[each.name])
+    if not is_small(shape, each.dtype):
+        raise ShapeError(f"--value is for small inputs that steer the graph, not '{each.name}' ({text(shape)}).")
+    if value.size not in (1, prod(shape)):
+        raise ShapeError(f"The input '{each.name}' holds {prod(shape)} values, but --value gives {value.size}.")
+    with np.errstate(invalid="ignore"):
+        if not is_float(each.dtype) and np.any(value.astype(each.dtype) != value):
+            raise ShapeError(f"The input '{each.name}' is {each.dtype}, so --value must give a whole number in range.")
+    return known(np.resize(value, shape), each.dtype)
+
+
+def at_batch(shapes: Mapping[str, Shape], axes: Mapping[str, int | None], batch: int) -> dict[str, Shape]:
+    return {
+        name: shape if (axis := axes[name]) is None or not shape else resized(shape, axis, batch)
+        for name, shape in shapes.items()
+    }

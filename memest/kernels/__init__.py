@@ -1,0 +1,1 @@
+"""What each CUDA kernel allocates, and in which order. Both front ends call these rules."""

@@ -1,5 +1,0 @@
-"""Inference on ONNX Runtime's CUDA provider, with its default settings."""
-
-from memest.runtimes.onnxruntime.simulation import make_allocator, simulate
-
-__all__ = ["make_allocator", "simulate"]

@@ -1,0 +1,85 @@
+"""The caching allocator under `expandable_segments:True`: one address range a pool, mapped page by page."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+
+from memest.timeline.caching_allocator import (
+    LARGE_SEGMENT,
+    SMALL_SEGMENT,
+    SMALLEST_BLOCK,
+    Block,
+    CachingAllocator,
+)
+from memest.units import round_up
+
+_ENDLESS = 1 << 200
+_PAGES = (LARGE_SEGMENT, SMALL_SEGMENT)
+
+
+class ExpandableAllocator(CachingAllocator):
+    def __init__(self, cap: int | None = None) -> None:
+        super().__init__(cap)
+        self._holes = tuple([Block(_ENDLESS, 0, small, mapped=False)] for small in (False, True))
+
+    def _worth_splitting(self, leftover: int, small: bool) -> bool:
+        return leftover >= SMALLEST_BLOCK
+
+    def _take_cached(self, size: int, small: bool) -> Block | None:
+        """A block that borders on unmapped space ranks by the size that it could grow to."""
+        pool = self._pools[small]
+        index = bisect_left(pool, (size,))
+        while index + 1 < len(pool) and _potential(pool[index + 1][2]) < _potential(pool[index][2]):
+            index += 1
+        return pool.pop(index)[2] if index < len(pool) else None
+
+    def _grow(self, size: int, small: bool) -> Block | None:
+        holes = self._holes[small]
+        starts = (hole.previous if hole.previous and hole.previous.free else hole for hole in holes)
+        block = next(start for start in starts if _room(start) >= size)
+        while not (block.mapped and block.size >= size):
+            hole = block.next if block.mapped and block.next else block
+            missing = min(hole.size, round_up(size - block.size * block.mapped, _PAGES[small]))
+            if not self._reserve(missing):
+                return None
+            index = holes.index(hole)
+            holes[index : index + 1] = [hole.split(missing)] if missing < hole.size else []
+            hole.mapped = True
+            self._cache(block := self._merged(hole))
+        self._uncache(block)
+        return block
+
+    def _release_cache(self) -> None:
+        """Every wholly free page is unmapped."""
+        for pool, holes, page in zip(self._pools, self._holes, _PAGES):
+            for size, address, block in list(pool):
+                start, end = round_up(address, page), (address + size) // page * page
+                if start >= end:
+                    continue
+                self._uncache(block)
+                if address < start:
+                    head, block = block, block.split(start - address)
+                    self._cache(head)
+                if end < address + size:
+                    self._cache(block.split(end - start))
+                self.reserved -= block.size
+                block.mapped = False
+                if (after := block.next) and not after.mapped:
+                    holes.remove(after)
+                    block.absorb(after)
+                if (before := block.previous) and not before.mapped:
+                    before.absorb(block)
+                else:
+                    holes.append(block)
+            holes.sort(key=lambda hole: hole.address)
+
+
+def _potential(block: Block) -> int:
+    return block.size + (block.next.size if block.next and not block.next.mapped else 0)
+
+
+def _room(block: Block | None) -> int:
+    room = 0
+    while block and (block.free or not block.mapped):
+        room, block = room + block.size, block.next
+    return room
