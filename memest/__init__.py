@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from memest.api import estimate, fit, verify
     from memest.hardware.select import gpus
     from memest.result import Estimate, Fit, Verification
+    from memest.script import Script
 
 __all__ = [
     "Estimate",
@@ -19,6 +20,7 @@ __all__ = [
     "MemestError",
     "ModelError",
     "OptionError",
+    "Script",
     "ShapeError",
     "Verification",
     "estimate",
@@ -31,6 +33,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("estimate", "fit", "verify"), "api"),
     **dict.fromkeys(("Estimate", "Fit", "Verification"), "result"),
+    "Script": "script",
     "gpus": "hardware.select",
 }
 

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar, Unpack
 
-from memest.from_onnx.model import load
-from memest.options import Inputs, Options, Settings
+from memest.front_ends import open_model
+from memest.options import Inputs, Settings
 from memest.parsing import parse_choice, parse_count
+from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
+from memest.planning.verdict import fits
 from memest.result import Estimate, Fit, Verification
 from memest.units import parse_share
 
@@ -31,8 +33,8 @@ def estimate(
     for advice anyway, toward `target_batch` if given. `curve` adds the peak at other batches.
     """
     job = _job(model, inputs, settings)
-    result = job.estimate(judged=job.options.gpu is not None or job.options.memory is not None)
-    nothing_fits = result.verdict is not None and not result.verdict.fits and not job.at_batch(1).fits
+    result = estimate_of(job, judged=job.options.gpu is not None or job.options.memory is not None)
+    nothing_fits = result.verdict is not None and not result.verdict.fits and not fits(job.at_batch(1))
     return _with_extras(result, job, advise or nothing_fits, target_batch, curve)
 
 
@@ -82,18 +84,12 @@ def verify(
 
 
 def _job(model: Any, inputs: Inputs, settings: Settings, any_size: bool = False) -> Job:
-    if hasattr(model, "named_parameters"):
-        from memest.measure.export import export_module
-
-        loaded, options = export_module(model, inputs, settings)
-    else:
-        options = Options.of(inputs, **settings)
-        loaded = load(model)
+    front_end, options = open_model(model, inputs, settings)
     if any_size:
         from memest.planning.search import at_a_working_size
 
-        options = at_a_working_size(loaded, options)
-    return Job.of(loaded, options)
+        options = at_a_working_size(front_end, options)
+    return Job.of(front_end, options)
 
 
 def _with_extras(result: Result, job: Job, advise: bool, target_batch: int | None, curve: bool) -> Result:

@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, TypedDict, Unpack
 
-from memest import parsing
+from memest import optimizers, parsing
 from memest.errors import OptionError
 from memest.units import MIB, format_size, parse_share, parse_size
 
 MODES = ("train", "infer")
 RUNTIMES = ("torch", "onnxruntime", "keep-all")
 PRECISIONS = ("fp32", "fp16", "bf16", "amp-fp16", "amp-bf16")
-OPTIMIZERS = ("adamw", "adam", "sgd-momentum", "sgd", "none")
-LOSSES = ("cross-entropy", "mse", "mean")
+OPTIMIZERS = tuple(optimizers.OPTIMIZERS)
+LOSSES = ("cross-entropy", "mse", "mean", "causal-lm")
 ALLOCATORS = ("default", "expandable-segments")
 ARENAS = ("next-power-of-two", "same-as-requested")
 ATTENTIONS = ("auto", "fused", "eager")
+MEMORY_FORMATS = ("contiguous", "channels-last")
+QUANTIZATIONS = ("nf4", "int8")
+PARALLELISMS = ("ddp", "fsdp")
+
+# The settings that need the model's code, and those that only make up for what an ONNX file leaves out.
+FOR_CODE = frozenset(
+    ("lora", "lora_targets", "quantize", "devices", "parallel", "generate", "steps", "trust_remote_code")
+)
+FOR_FILES = frozenset(
+    ("dims", "values", "shapes", "tied_embeddings", "dropout", "inplace", "hold_variables", "folded_batch_norm")
+)
 
 # What the frameworks themselves call the same choices.
 _ALIASES = {
@@ -34,6 +45,14 @@ _ALIASES = {
     "kNextPowerOfTwo": "next-power-of-two",
     "kSameAsRequested": "same-as-requested",
     "sdpa": "fused",
+    "nhwc": "channels-last",
+    "torch.channels_last": "channels-last",
+    "4bit": "nf4",
+    "8bit": "int8",
+    "fsdp2": "fsdp",
+    "adamw_torch": "adamw",
+    "adamw_torch_fused": "adamw-fused",
+    "adamw_bnb_8bit": "adamw-8bit",
 }
 
 ShapeLike = str | Sequence[int]
@@ -56,6 +75,16 @@ class Settings(TypedDict, total=False):
     freeze: str | Iterable[str] | None
     checkpoint: str | Iterable[str] | None
     accumulate: bool | None
+    memory_format: str | None
+    ema: bool | None
+    lora: int | None
+    lora_targets: str | Iterable[str] | None
+    quantize: str | None
+    devices: int | None
+    parallel: str | None
+    generate: int | None
+    steps: int | None
+    trust_remote_code: bool | None
     tied_embeddings: bool | None
     dropout: bool | None
     inplace: bool | None
@@ -89,6 +118,17 @@ class Options:
     freeze: tuple[str, ...] = ()
     checkpoint: tuple[str, ...] = ()
     accumulate: bool = False  # gradients stay between passes
+    memory_format: str = "contiguous"
+    ema: bool = False
+    lora: int | None = None  # the rank
+    lora_targets: tuple[str, ...] = ()
+    quantize: str | None = None
+    devices: int = 1
+    parallel: str | None = None
+    generate: int | None = None  # new tokens
+    steps: int | None = None  # the least that a script's loops run
+    trust_remote_code: bool = False
+    script_size: int | None = None  # what {size} stands for in a script's arguments
 
     # What an export hides; None leaves it to memest, which then states its guess.
     tied_embeddings: bool | None = None
@@ -109,6 +149,8 @@ class Options:
     context: int | None = None
     margin: float | None = None
 
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # the settings that the user named
+
     @classmethod
     def of(cls, inputs: Inputs = None, **settings: Unpack[Settings]) -> Options:
         """Reads the settings as people write them, and raises OptionError for one that means nothing."""
@@ -117,7 +159,7 @@ class Options:
                 hint = parsing.nearest(name, ["inputs", *_PARSERS]) or f" The settings are {', '.join(_PARSERS)}."
                 raise OptionError(f"There is no setting {name!r}.{hint}")
         parsed = {name: _PARSERS[name](given, flag_of(name)) for name, given in settings.items() if given is not None}
-        options = cls(inputs={} if inputs is None else parsing.parse_inputs(inputs), **parsed)
+        options = cls(inputs={} if inputs is None else parsing.parse_inputs(inputs), given=frozenset(parsed), **parsed)
         _check_together(options)
         return options
 
@@ -128,6 +170,21 @@ def flag_of(setting: str) -> str:
     return "--" + singular.replace("_", "-")
 
 
+def settings_of(options: Options) -> dict[str, Any]:
+    """The settings that the user named or that differ from their defaults, as the keywords that would give them."""
+    defaults = Options(mode=options.mode, batch=options.batch)  # every report states these two anyway
+    values = {each.name: getattr(options, each.name) for each in fields(options) if each.name in _PARSERS}
+    return {name: value for name, value in values.items() if name in options.given or value != getattr(defaults, name)}
+
+
+def refuse(options: Options, settings: Iterable[str], what: str) -> None:
+    """Raises OptionError if one of these settings is in use. `what` names the kind of model and the cure."""
+    defaults = Options()
+    for name in sorted(settings):
+        if getattr(options, name) != getattr(defaults, name):
+            raise OptionError(f"{flag_of(name)} doesn't apply to {what}.")
+
+
 def _one_of(choices: Sequence[str]) -> Callable[[object, str], str]:
     return partial(parsing.parse_choice, choices=choices, aliases=_ALIASES)
 
@@ -136,6 +193,20 @@ def _parse_memory(given: object, option: str) -> int:
     if (memory := parse_size(given, option)) < MIB:
         raise OptionError(f"{option}: no GPU works in {memory} bytes. Give what is free with its unit, such as 6GiB.")
     return memory
+
+
+def _parse_names(given: object, option: str) -> tuple[str, ...]:
+    return tuple(name for each in parsing.parse_patterns(given, option) for name in each.replace(",", " ").split())
+
+
+def _parse_parallel(given: object, option: str) -> str:
+    try:
+        return _one_of(PARALLELISMS)(given, option)
+    except OptionError:
+        raise OptionError(
+            f"{option} {given} is not modelled. memest models ddp, and fsdp, which shards as DeepSpeed's ZeRO stage 3 "
+            "does. It doesn't model tensor, pipeline, sequence or expert parallelism, or DeepSpeed itself."
+        ) from None
 
 
 _PARSERS: dict[str, Callable[[object, str], Any]] = {
@@ -151,6 +222,16 @@ _PARSERS: dict[str, Callable[[object, str], Any]] = {
     "freeze": parsing.parse_patterns,
     "checkpoint": parsing.parse_patterns,
     "accumulate": parsing.parse_switch,
+    "memory_format": _one_of(MEMORY_FORMATS),
+    "ema": parsing.parse_switch,
+    "lora": parsing.parse_count,
+    "lora_targets": _parse_names,
+    "quantize": _one_of(QUANTIZATIONS),
+    "devices": parsing.parse_count,
+    "parallel": _parse_parallel,
+    "generate": parsing.parse_count,
+    "steps": parsing.parse_count,
+    "trust_remote_code": parsing.parse_switch,
     "tied_embeddings": parsing.parse_switch,
     "dropout": parsing.parse_switch,
     "inplace": parsing.parse_switch,
@@ -186,6 +267,10 @@ def _check_together(options: Options) -> None:
                 f"{setting} doesn't apply to the {options.runtime} runtime. "
                 f"Leave it out, or pass --runtime {' or '.join(runtimes)}."
             )
+    if options.lora_targets and not options.lora:
+        raise OptionError("--lora-targets needs a rank. Add one, such as --lora 16.")
+    if options.generate and options.mode == "train":
+        raise OptionError("--generate is inference. Leave out --mode train.")
     if options.memory and options.context and options.context >= options.memory:
         raise OptionError(
             f"--context ({format_size(options.context)}) is a part of --memory ({format_size(options.memory)}), "

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple, NoReturn, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 Value = TypeVar("Value")
 
@@ -93,6 +93,45 @@ class Peak:
     phase: str
     breakdown: Mapping[str, int]  # by kind; adds up to `allocated`
     layer_index: int = -1
+    source: str = ""  # for code, the user's file and line
+
+
+@dataclass(frozen=True, slots=True)
+class StepPeak:
+    kind: str  # such as "set-up", "first step", "training", "validation" or "generation"
+    allocated: int
+    source: str = ""  # the user's file and line
+
+
+@dataclass(frozen=True, slots=True)
+class LiveTensor:
+    """A tensor that is alive at the peak."""
+
+    size: int
+    kind: str  # one of KINDS
+    source: str = ""  # the user's file and line that made it
+    operator: str = ""
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Leak:
+    """Memory that grows with each step."""
+
+    per_step: int
+    source: str  # the user's file and line that made what is kept
+    steps_seen: int
+    out_of_memory_step: int | None = None  # extrapolated, for the memory that the job is given
+
+
+@dataclass(frozen=True, slots=True)
+class Coverage:
+    """How far a script was run."""
+
+    steps: int
+    summary: str  # in sentences: where its loops were cut, and what the run may not have seen
+    error: str = ""  # the traceback of the script's own exception, if that ended the run
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +165,8 @@ class Advice:
     allocated: int  # the peak with this change
     batch: int  # the largest batch that then fits
     note: str = ""  # what it costs
+    reaches_goal: bool = False  # with this change, the batch that was asked for fits
+    estimated: bool = True  # False for a change to a script that memest can't try; the two figures are then 0
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -146,6 +187,14 @@ class Estimate:
     advice: tuple[Advice, ...] = ()
     moments: tuple[Moment, ...] = ()  # memory over the step
     peak_by_batch: tuple[tuple[int, int, int], ...] = ()  # (batch, allocated, process); filled for plots
+    kind: str = "onnx"  # what was read: "onnx", "module", "config" or "script"
+    settings: Mapping[str, Any] = field(default_factory=FrozenDict)  # those that shaped it and aren't the default
+    step_peaks: tuple[StepPeak, ...] = ()  # for code, the fullest step of each kind
+    run: tuple[StepPeak, ...] = ()  # for code, every step in order
+    largest_tensors: tuple[LiveTensor, ...] = ()  # for code, of those alive at the peak
+    leak: Leak | None = None
+    coverage: Coverage | None = None
+    fitting_batch: int | None = None  # when it doesn't fit, the largest batch that does; 0 if none, None if unknown
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={getattr(self.peak, name)}" for name in ("allocated", "reserved", "process"))
@@ -186,6 +235,26 @@ class Fit(Estimate):
     gpu_mem_limit: int | None = None  # for ONNX Runtime
     preallocation: Preallocation | None = None
     confirmed: bool | None = None  # whether the pick ran on the GPU, when that was asked for
+
+
+@dataclass(frozen=True, slots=True)
+class CardFit:
+    """How one card serves a job."""
+
+    gpu: str
+    memory: int  # what is free on it
+    fits: bool
+    allocated: int
+    process: int
+    needed: int  # the least memory in which the job fits, with the CUDA context and the margin
+    largest_batch: int | None  # None when the batch can't be changed
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Comparison(Estimate):
+    """A row for each card, smallest first. The other fields are for the first card that fits, or else the last."""
+
+    cards: tuple[CardFit, ...]
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ from memest.cli import flags
 from memest.cli.streams import deliver
 from memest.errors import OptionError
 from memest.parsing import nearest
+from memest.script import Script
 from memest.units import UNIT, quote
 
 _OVERVIEW = """\
@@ -62,6 +63,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(words: Sequence[str]) -> tuple[str, argparse.Namespace]:
+    words, script_arguments = _split_at_dashes(words)
     words = _mend(words)
     if words[:1] == ["help"]:
         words = [*words[1:2], "--help"]
@@ -75,7 +77,20 @@ def parse(words: Sequence[str]) -> tuple[str, argparse.Namespace]:
     arguments, unknown = parser.parse_known_args(words)
     if unknown:
         _refuse_unknown(unknown, getattr(arguments, "model", ""), parser)
+    if script_arguments:
+        if not getattr(arguments, "model", "").lower().endswith(".py"):
+            raise OptionError("the words after `--` are a script's own arguments, and the model is not a .py file.")
+        arguments.model = Script(arguments.model, script_arguments)
     return command, arguments
+
+
+def _split_at_dashes(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """After a script, `--` starts its own arguments. Before the model, it only marks a name that starts with a dash."""
+    at = words.index("--") if "--" in words else 0
+    names_model = (
+        len(words) == at + 2 and os.path.exists(words[-1]) and not any(w.lower().endswith(".py") for w in words[:at])
+    )
+    return (words[:at], words[at + 1 :]) if at and not names_model else (words, ())
 
 
 def _parser(command: str) -> _Parser:

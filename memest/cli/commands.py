@@ -22,7 +22,8 @@ class _Report:
 
     def __init__(self, arguments: Namespace, formats: tuple[str, ...] = FORMATS) -> None:
         given = vars(arguments)
-        self.path = output_path(arguments.output, given.get("model"))
+        model = given.get("model")
+        self.path = output_path(arguments.output, getattr(model, "path", model))
         suffix = os.path.splitext(arguments.output or "")[1][1:].lower()
         implied = suffix if suffix in (*FORMATS, *ALIASES) else "table"
         self.format = parse_choice(arguments.format or implied, "--format", formats, ALIASES)

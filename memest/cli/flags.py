@@ -30,7 +30,30 @@ def add_step(parser: ArgumentParser) -> None:
     add("--loss", metavar="NAME", help=f"{_among(options.LOSSES)} (default: by the output's shape)")
     add("--freeze", action="append", metavar="PATTERN", help="modules that don't train, by glob: 'layer[12]'")
     add("--checkpoint", action="append", metavar="PATTERN", help="modules recomputed in backward, by glob: 'layer?'")
-    add("--accumulate", action="store_true", default=None, help="gradients stay between passes")
+    add(
+        "--accumulate",
+        action="store_true",
+        default=None,
+        help="gradients stay alive through forward: with gradient accumulation, or when a loop calls zero_grad() "
+        "after forward, which often measures about 5%% more",
+    )
+    add("--memory-format", metavar="NAME", help="channels-last converts the model and its image inputs")
+    add("--ema", action="store_true", default=None, help="a second copy of the weights stays on the GPU")
+
+    add = parser.add_argument_group("for PyTorch code and Hugging Face models").add_argument
+    add("--lora", metavar="RANK", help="train LoRA adapters of this rank, as peft does, and freeze the rest")
+    add(
+        "--lora-targets",
+        action="append",
+        metavar="NAMES",
+        help="such as q_proj,v_proj (default: every Linear but the head)",
+    )
+    add("--quantize", metavar="NAME", help=f"bitsandbytes weights: {_among(options.QUANTIZATIONS)}")
+    add("--devices", metavar="N", help="estimate one of N GPUs; a script starts as it would from torchrun")
+    add("--parallel", metavar="NAME", help=f"how the GPUs share the model: {_among(options.PARALLELISMS)}")
+    add("--generate", metavar="N", help="generate N new tokens after the --input prompt")
+    add("--steps", metavar="N", help="run a script's loops for at least N steps")
+    add("--trust-remote-code", action="store_true", default=None, help="run the model's own code from the hub")
 
     add = parser.add_argument_group("what an export hides (left out, memest guesses and says so)").add_argument
     add("--tied-embeddings", action=BooleanOptionalAction, help="the output head shares the embedding's weight")

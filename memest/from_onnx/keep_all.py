@@ -14,7 +14,9 @@ from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
 from memest.optimizers import STATE_TENSORS
 from memest.options import Options
-from memest.timeline.events import Allocator, Buffer, Event, ExactAllocator, Simulation, Timeline
+from memest.timeline.allocator import Allocator, ExactAllocator
+from memest.timeline.events import Buffer, Event, Timeline
+from memest.timeline.front_end import Simulation
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 

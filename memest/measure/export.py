@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_leaves, tree_map_with_path
 
 from memest.errors import ModelError, OptionError
+from memest.from_onnx.front_end import OnnxFrontEnd
 from memest.from_onnx.graph import Graph
 from memest.from_onnx.layers import Network, lift
 from memest.from_onnx.model import Model
@@ -32,6 +33,11 @@ class ExportedModel(Model):
         graph = super().graph(options)
         graph.warnings += self.notes
         return graph
+
+
+def open_export(module: nn.Module, inputs: Any, settings: Settings) -> tuple[OnnxFrontEnd, Options]:
+    model, options = export_module(module, inputs, settings)
+    return OnnxFrontEnd(model), options
 
 
 def export_module(module: nn.Module, inputs: Any, settings: Settings) -> tuple[Model, Options]:

@@ -13,6 +13,7 @@ from typing import Any, cast
 import onnx
 
 from memest.errors import MeasureError, OptionError
+from memest.from_onnx.front_end import OnnxFrontEnd
 from memest.from_onnx.layers import lift
 from memest.hardware.select import choose_gpu
 from memest.measure.child import run_in_child
@@ -65,17 +66,20 @@ def run(job: Job, model: Any, module: Any, cap: int | None, progress: Progress) 
     progress(f"Starting {job.options.runtime} on GPU {job.gpu.index} ({job.gpu.name})")
     if job.options.runtime == "onnxruntime":
         with tempfile.TemporaryDirectory(prefix="memest-") as folder:
-            shapes = {name: job.graph.tensors[name].shape for name in job.graph.inputs}
+            shapes = {each.name: each.shape for each in job.workload.inputs}
             order = (_file_of(model, Path(folder)), shapes, job.options.values, job.options.arena, cap)
             return cast(Reading, run_in_child(f"{__name__}:on_onnxruntime", order, environment(job), progress))
-    network = lift(job.graph, job.options)
+    front_end = cast(OnnxFrontEnd, job.front_end)
+    network = lift(front_end.graph(job.options), job.options)
     if module is not None:  # it has its own weights
         network.graph = replace(network.graph, stored=None)
     if _is_module(module):
         from memest.measure.native import saved
 
         module = saved(module)
-    request = Request(network, job.options, job.simulation.loss, cap, module, getattr(job.model, "arguments", None))
+    request = Request(
+        network, job.options, job.simulation.loss, cap, module, getattr(front_end.model, "arguments", None)
+    )
     return cast(Reading, run_in_child("memest.measure.torch_pass:measure", (request,), environment(job), progress))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from memest.measure import launch
 from memest.measure.request import STEPS, Place, Progress, Reading
+from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
 from memest.result import Estimate, Fit, FrozenDict, LayerCheck, OutOfMemory, Peak, Verification
 from memest.units import MIB, format_size
@@ -18,7 +19,7 @@ def verify(job: Job, model: Any, module: Any, tolerance: float, progress: Progre
     module, progress = launch.module_to_run(job, model, module), progress or _silent
     live = launch.on_this_machine(job)
     cap = None if live.options.memory is None else live.budget
-    estimate = live.estimate(judged=cap is not None)
+    estimate = estimate_of(live, judged=cap is not None)
     if not live.runs_within(live.budget):
         progress(
             f"The estimate says that this can't fit: it needs {format_size(estimate.peak.process)} and has "

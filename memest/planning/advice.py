@@ -8,10 +8,10 @@ from shlex import quote
 from typing import Any, NamedTuple
 
 from memest.errors import MemestError
-from memest.from_onnx.precision import precision_of
 from memest.planning.blocks import early_modules, repeated_blocks
 from memest.planning.job import Job
 from memest.planning.search import largest_batch
+from memest.planning.verdict import fits
 from memest.result import Advice
 
 _WORTH_SAYING = 0.99  # a change must save a hundredth of the peak, or raise the batch
@@ -34,11 +34,11 @@ def advice_for(job: Job, target_batch: int | None) -> tuple[Advice, ...]:
     if not batch and not any(advice.batch for advice in helpful):
         helpful += _combination(job)
     helpful.sort(key=lambda advice: (-advice.batch, advice.allocated))
-    return (*helpful, *_accumulation(job, target_batch or job.graph.batch, batch))
+    return (*helpful, *_accumulation(job, target_batch or job.batch, batch))
 
 
 def _estimated(job: Job, change: _Change) -> Advice:
-    changed = job.under(replace(job.options, **change.settings))
+    changed = job.with_options(replace(job.options, **change.settings))
     return Advice(change.words, change.flags, changed.usage().allocated, largest_batch(changed).pick, change.cost)
 
 
@@ -47,12 +47,12 @@ def _combination(job: Job) -> Iterator[Advice]:
     flags: dict[str, str] = {}
     options, least = job.options, job.at_batch(1)
     for _ in range(2):  # the optimizer and the input can shrink twice
-        for change in list(_changes(job.under(options))):
-            trial = job.under(replace(options, **change.settings)).at_batch(1)
-            if trial.demand.lean > _WORTH_SAYING * least.demand.lean:
+        for change in list(_changes(job.with_options(options))):
+            trial = job.with_options(replace(options, **change.settings)).at_batch(1)
+            if trial.demand.without_workspaces > _WORTH_SAYING * least.demand.without_workspaces:
                 continue
             options, least, flags[change.flags.split()[0]] = replace(options, **change.settings), trial, change.flags
-            if least.fits:
+            if fits(least):
                 yield _estimated(job, _Change("Several changes together", " ".join(flags.values()), vars(options), ""))
                 return
 
@@ -67,7 +67,7 @@ def _changes(job: Job) -> Iterator[_Change]:
         return _Change(words, flags, setting, cost)
 
     training, rows = options.mode == "train", job.simulation.layers
-    if options.runtime != "onnxruntime" and (options.precision or precision_of(job.graph)) == "fp32":
+    if options.runtime != "onnxruntime" and job.workload.precision == "fp32":
         half = "bf16" if job.gpu.capability >= (8, 0) else "fp16"
         words, precision = ("Mixed precision", f"amp-{half}") if training else ("Half precision", half)
         yield change(words, "less precise arithmetic", precision=precision)
@@ -81,7 +81,9 @@ def _changes(job: Job) -> Iterator[_Change]:
             tries = [
                 change("Checkpoint the blocks", "a second forward pass", checkpoint=(b,)) for b in repeated_blocks(rows)
             ]
-            yield from sorted(tries, key=lambda each: job.under(replace(options, **each.settings)).demand.full)[:1]
+            yield from sorted(tries, key=lambda each: job.with_options(replace(options, **each.settings)).demand.full)[
+                :1
+            ]
         if options.attention != "fused" and (
             options.attention == "eager" or any(row.type == "Softmax" for row in rows)
         ):
@@ -96,16 +98,16 @@ def _changes(job: Job) -> Iterator[_Change]:
 def _smaller_input(job: Job) -> Iterator[_Change]:
     """The first round size that the network accepts, from three quarters of the present one down."""
     try:
-        size = job.model.size(job.options)
+        size = job.front_end.size(job.options)
     except MemestError:
         return
     for smaller in dict.fromkeys((size * 3 // 4 // 32 * 32, size * 3 // 4, size // 2)):
         try:
-            graph = job.under(options := job.model.with_size(job.options, max(smaller, 1))).graph
+            workload = job.with_options(options := job.front_end.with_size(job.options, max(smaller, 1))).workload
         except MemestError:
             continue
         if smaller:
-            shapes = {name: "x".join(map(str, graph.tensors[name].shape)) for name in graph.inputs}
+            shapes = {each.name: "x".join(map(str, each.shape)) for each in workload.inputs}
             named = (shape if len(shapes) == 1 else f"{name}:{shape}" for name, shape in shapes.items() if shape)
             flags = " ".join(f"--input {quote(each)}" for each in named)
             settings = {"inputs": options.inputs, "dims": options.dims}
@@ -117,7 +119,7 @@ def _accumulation(job: Job, wanted: int, fitting: int) -> Iterator[Advice]:
     """Even passes that add up to the wanted batch. Gradients then stay through every forward pass."""
     if job.options.mode != "train" or not 0 < fitting < wanted:
         return
-    accumulating = job.under(replace(job.options, accumulate=True))
+    accumulating = job.with_options(replace(job.options, accumulate=True))
     if most := largest_batch(accumulating, wanted).pick:
         passes = -(-wanted // most)
         each = -(-wanted // passes)

@@ -10,7 +10,7 @@ _STEPS = 4
 
 def peak_by_batch(job: Job) -> tuple[tuple[int, int, int], ...]:
     """(batch, allocated, process) with memory to spare: from 1 to twice the batch, or to past a given card."""
-    batch = job.graph.batch
+    batch = job.batch
     filling = batch * job.memory // max(job.usage().reserved + job.context, 1)
     top = max(2 * batch, _STEPS, filling * 5 // 4 if job.options.gpu or job.options.memory else 0)
     points = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import fields, replace
 
 from memest.errors import OptionError
+from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
 from memest.planning.preallocation import pool_size, preallocation_for
 from memest.planning.search import Found, largest_batch, largest_size
@@ -22,8 +23,8 @@ def pick(job: Job, solve: str, max_batch: int | None, fraction: float | None) ->
     preallocation = preallocation_for(found.job if solve == "size" else job.at_batch(1), fraction)
     if fraction is not None and preallocation.works:  # the pick must then fit in that pool
         within = pool_size(found.job, fraction) + found.job.context
-        found = search(job.under(replace(job.options, memory=within)))
-    estimate = found.job.estimate(judged=True)
+        found = search(job.with_options(replace(job.options, memory=within)))
+    estimate = estimate_of(found.job, judged=True)
     batch = estimate.batch if found.pick else 0
     result = Fit(
         **{**{field.name: getattr(estimate, field.name) for field in fields(estimate)}, "batch": batch},

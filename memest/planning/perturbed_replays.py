@@ -6,14 +6,15 @@ later block, and one block in the wrong place pins a segment. So one replay that
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, chain
 from random import Random
 
 from memest.options import Options
 from memest.timeline.caching_allocator import SMALL_REQUEST, SMALL_SEGMENT, CachingAllocator
-from memest.timeline.events import Buffer, Event, Timeline, demand, replay
+from memest.timeline.events import Buffer, Event, Timeline, demand
 from memest.timeline.expandable_allocator import ExpandableAllocator
+from memest.timeline.replay import replay
 
 _TRIES = 12
 _OTHER_ENGINE = 0.1  # about the share of convolutions whose plan is mispredicted
@@ -24,19 +25,25 @@ _LOST_MEMORY = 0.03  # the most of the cap that goes to something unforeseen
 
 def survives_surprises(timeline: Timeline, options: Options, cap: int, series: int) -> bool:
     """The small pool keeps to itself, so only its total is set aside."""
-    step, steps = timeline.steps[-1], len(timeline.steps)
-    small = [[event for event in events if event[1].size <= SMALL_REQUEST] for events in (timeline.setup, step)]
-    setup, step = ([event for event in events if event[1].size > SMALL_REQUEST] for events in (timeline.setup, step))
-    cap -= demand(Timeline(small[0], [small[1]] * steps)).full + SMALL_SEGMENT
+    small = _edited(timeline, lambda events: [event for event in events if event[1].size <= SMALL_REQUEST])
+    large = _edited(timeline, lambda events: [event for event in events if not 0 < event[1].size <= SMALL_REQUEST])
+    cap -= demand(small).full + SMALL_SEGMENT
     for seed in range(series * _TRIES, (series + 1) * _TRIES):
         random = Random(seed)
         room = int(cap * (1 - _LOST_MEMORY * random.random()))
         expandable = options.allocator == "expandable-segments"
         allocator = ExpandableAllocator(room) if expandable else CachingAllocator(room, newest_first=seed % 2 == 0)
-        other = list(_held_longer(_other_workspaces(step, random), random))
-        if replay(Timeline(setup, [other] * steps), allocator, watched=False).refused:
+        others = {id(step): step for step in large.steps}
+        others = {key: list(_held_longer(_other_workspaces(step, random), random)) for key, step in others.items()}
+        if replay(Timeline(large.setup, [others[id(step)] for step in large.steps]), allocator, watched=False).refused:
             return False
     return True
+
+
+def _edited(timeline: Timeline, edit: Callable[[list[Event]], list[Event]]) -> Timeline:
+    """Steps that share a list of events still do afterwards."""
+    edited = {key: edit(step) for key, step in {id(step): step for step in timeline.steps}.items()}
+    return Timeline(edit(timeline.setup), [edited[id(step)] for step in timeline.steps])
 
 
 def _other_workspaces(step: list[Event], random: Random) -> list[Event]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 
 from memest.planning.job import Job
+from memest.planning.verdict import Judge, fits
 from memest.result import FrozenDict, Preallocation
 from memest.units import format_size
 
@@ -18,17 +19,17 @@ def preallocation_for(job: Job, asked: float | None) -> Preallocation:
 
     def holds_step(fraction: float) -> bool:
         pool = pool_size(job, fraction)
-        return job.runs_within(pool - int(pool * job.least_margin))
+        return job.runs_within(pool - int(pool * Judge(job).least_margin))
 
     def working_range(parts: int) -> tuple[float, float]:
         # No pool under what is asked for at once can do, and most that are a little larger will.
-        least = min(job.demand.lean * parts // job.card_total, parts) + 1
+        least = min(job.demand.without_workspaces * parts // job.card_total, parts) + 1
         larger = range(least, least if holds_step(least / parts) else parts + 1)
         above = bisect_left(larger, True, key=lambda count: holds_step(count / parts))
         return (least + above) / parts, max(0, job.budget * parts // job.card_total) / parts
 
     lowest, highest = working_range(100)
-    if lowest > highest and job.fits:
+    if lowest > highest and fits(job):
         lowest, highest = working_range(10_000)
     if asked is None:
         return Preallocation(
@@ -45,7 +46,9 @@ def preallocation_for(job: Job, asked: float | None) -> Preallocation:
             f"needs {format_size(job.context)} outside the pool."
         )
     elif not works:
-        reason = f"{takes}, too little for the step, whose tensors alone take {format_size(job.demand.lean)}."
+        reason = (
+            f"{takes}, too little for the step, whose tensors alone take {format_size(job.demand.without_workspaces)}."
+        )
     else:
         reason = f"{takes}, which holds the step and leaves {format_size(left)} for the CUDA context and libraries."
     settings = _settings(job, asked if works else highest) if works or lowest <= highest else FrozenDict()

@@ -7,9 +7,11 @@ from functools import cache
 from typing import NamedTuple
 
 from memest.errors import ShapeError
-from memest.from_onnx.model import Model
+from memest.hardware.select import choose_gpu
 from memest.options import Options
 from memest.planning.job import Job
+from memest.planning.verdict import Judge, fits
+from memest.timeline.front_end import FrontEnd
 
 # Networks accept sizes on a grid, set by their strides and patches.
 _GRIDS = (1, 2, 4, 7, 8, 14, 16, 28, 32, 56, 64, 112, 128, 224, 256)
@@ -29,12 +31,12 @@ def largest_batch(job: Job, most: int | None = None) -> Found:
     return found._replace(limited_by="max-batch") if found.pick == most else found
 
 
-def at_a_working_size(model: Model, options: Options) -> Options:
+def at_a_working_size(front_end: FrontEnd, options: Options) -> Options:
     """A search for the size needs one to start from, which the file may leave open and the user may get wrong."""
-    errors = []
+    errors, gpu = [], choose_gpu(options.gpu).gpu
     for size in (None, *_USUAL_SIZES):
         try:
-            model.graph(sized := model.with_size(options, size) if size else options)
+            front_end.workload(sized := front_end.with_size(options, size) if size else options, gpu)
         except ShapeError as error:
             errors.append(error)
         else:
@@ -44,11 +46,11 @@ def at_a_working_size(model: Model, options: Options) -> Options:
 
 def largest_size(job: Job) -> Found:
     """The pick is the image's longest side, or the sequence's length."""
-    current = job.model.size(job.options)
+    current = job.front_end.size(job.options)
 
     @cache
     def at(size: int) -> Job:
-        return job.under(job.model.with_size(job.options, size))
+        return job.with_options(job.front_end.with_size(job.options, size))
 
     def accepts(size: int) -> bool:
         return size > 0 and _accepted(at(size))
@@ -58,7 +60,7 @@ def largest_size(job: Job) -> Found:
 
     step = next(filter(is_grid, _GRIDS), None)
     if step is None:
-        return Found(current if job.fits else 0, job, "model")
+        return Found(current if fits(job) else 0, job, "model")
     low, high = -(current // step) - 1, 0  # in steps from the current size: too small for the network, and not
     while high - low > 1:
         middle = (low + high) // 2
@@ -70,7 +72,7 @@ def largest_size(job: Job) -> Found:
 
 def _accepted(job: Job) -> bool:
     try:
-        return job.graph is not None
+        return job.workload is not None
     except ShapeError:
         return False
 
@@ -78,12 +80,13 @@ def _accepted(job: Job) -> bool:
 def _largest(job_at: Callable[[int], Job], most: int) -> Found:
     """Three tests, each stricter and dearer than the last, and each searched downward from where the last ended."""
     job_at = cache(job_at)
-    cap = job_at(1).cap_with(job_at(1).least_margin)
-    if job_at(1).demand.lean > cap:
+    judge = Judge(job_at(1))
+    cap = judge.cap_with(judge.least_margin)
+    if job_at(1).demand.without_workspaces > cap:
         return Found(0, job_at(1), "memory")
     beyond = _past_the_tensors(job_at, most, cap)
     pick = _descend(lambda count: _accepted(job_at(count)) and job_at(count).runs_within(cap), beyond - 1)
-    pick = _descend(lambda count: _accepted(job_at(count)) and job_at(count).fits, pick)
+    pick = _descend(lambda count: _accepted(job_at(count)) and fits(job_at(count)), pick)
     limited_by = "memory" if pick < most and _accepted(job_at(pick + 1)) else "model"
     return Found(pick, job_at(pick or 1), limited_by)
 
@@ -102,7 +105,7 @@ def _descend(passes: Callable[[int], bool], top: int) -> int:
 
 def _past_the_tensors(job_at: Callable[[int], Job], most: int, cap: int) -> int:
     """A count whose tensors alone exceed the cap, close to the least such. The secant method needs no replay."""
-    (x0, y0), (x1, y1) = (0, 0), (1, job_at(1).demand.lean)
+    (x0, y0), (x1, y1) = (0, 0), (1, job_at(1).demand.without_workspaces)
     high = most + 1
     while True:
         guess = x1 + (cap - y1) * (x1 - x0) // (y1 - y0) + 1 if (y1 - y0) * (x1 - x0) > 0 else 2 * x1
@@ -115,5 +118,5 @@ def _past_the_tensors(job_at: Callable[[int], Job], most: int, cap: int) -> int:
         guess = max(2, min(guess, most))
         if guess == x1 or not _accepted(job := job_at(guess)):
             return guess
-        (x0, y0), (x1, y1) = (x1, y1), (guess, job.demand.lean)
+        (x0, y0), (x1, y1) = (x1, y1), (guess, job.demand.without_workspaces)
         high = guess if y1 > cap else high

@@ -10,7 +10,7 @@ from typing import Any
 
 from memest.report.view import View
 
-_FOR_PICTURES = ("moments", "window")  # they would more than double the text; the Python result has them
+_FOR_PICTURES = ("moments", "window", "run")  # they would more than double the text; the Python result has them
 
 
 def write(view: View) -> str:

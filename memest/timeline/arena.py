@@ -37,7 +37,7 @@ class Arena:
         self._regions: list[Chunk] = []  # the first chunk of each
         self._free: list[tuple[int, int, Chunk]] = []  # by size, then address
 
-    def allocate(self, size: int) -> Chunk | None:
+    def allocate(self, size: int, stream: int = 0) -> Chunk | None:
         size = aligned(size)
         place = bisect_left(self._free, (size,))
         chunk = self._free.pop(place)[2] if place < len(self._free) else self._extend(size)
@@ -64,6 +64,9 @@ class Arena:
             _absorb(before, block)
             block = before
         self._list(block)
+
+    def empty_cache(self) -> None:
+        """An arena never gives a region back."""
 
     def end_step(self) -> None:
         """The end of a run clears the tags, so that free neighbours merge at last."""

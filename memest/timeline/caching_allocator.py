@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
+from collections import defaultdict
 from dataclasses import dataclass
 
 from memest.units import MIB, round_up
@@ -18,7 +19,7 @@ OWN_SEGMENT_FROM = 10 * MIB
 class Block:
     size: int
     address: int
-    small: bool
+    pool: int  # twice the stream's number, and one more for the small pool
     free: bool = False
     mapped: bool = True
     previous: Block | None = None
@@ -26,7 +27,7 @@ class Block:
 
     def split(self, size: int) -> Block:
         """Keeps the first `size` bytes and returns the rest."""
-        rest = Block(self.size - size, self.address + size, self.small, self.free, self.mapped, self, self.next)
+        rest = Block(self.size - size, self.address + size, self.pool, self.free, self.mapped, self, self.next)
         if self.next:
             self.next.previous = rest
         self.size, self.next = size, rest
@@ -46,15 +47,16 @@ class CachingAllocator:
         self.allocated = self.reserved = 0
         self._cap, self._newest_first = cap, newest_first
         self._next_address = 0
-        self._pools: tuple[list[tuple[int, int, Block]], ...] = ([], [])  # the free blocks: large, small
+        self._pools: dict[int, list[tuple[int, int, Block]]] = defaultdict(list)  # the free blocks of each
 
-    def allocate(self, size: int) -> Block | None:
+    def allocate(self, size: int, stream: int = 0) -> Block | None:
         size = round_up(size, SMALLEST_BLOCK)
         small = size <= SMALL_REQUEST
-        block = self._take_cached(size, small) or self._grow(size, small)
+        pool = 2 * stream + small
+        block = self._take_cached(size, pool) or self._grow(size, pool)
         if block is None:
-            self._release_cache()
-            if (block := self._grow(size, small)) is None:
+            self.empty_cache()
+            if (block := self._grow(size, pool)) is None:
                 return None
         if self._worth_splitting(block.size - size, small):
             self._cache(block.split(size))
@@ -72,26 +74,26 @@ class CachingAllocator:
     def _worth_splitting(self, leftover: int, small: bool) -> bool:
         return leftover >= SMALLEST_BLOCK if small else leftover > SMALL_REQUEST
 
-    def _take_cached(self, size: int, small: bool) -> Block | None:
-        pool = self._pools[small]
-        index = bisect_left(pool, (size,))
-        return pool.pop(index)[2] if index < len(pool) else None
+    def _take_cached(self, size: int, pool: int) -> Block | None:
+        cached = self._pools[pool]
+        index = bisect_left(cached, (size,))
+        return cached.pop(index)[2] if index < len(cached) else None
 
-    def _grow(self, size: int, small: bool) -> Block | None:
-        size = SMALL_SEGMENT if small else LARGE_SEGMENT if size < OWN_SEGMENT_FROM else round_up(size, 2 * MIB)
+    def _grow(self, size: int, pool: int) -> Block | None:
+        size = SMALL_SEGMENT if pool % 2 else LARGE_SEGMENT if size < OWN_SEGMENT_FROM else round_up(size, 2 * MIB)
         if not self._reserve(size):
             return None
         self._next_address += size
-        return Block(size, -self._next_address if self._newest_first else self._next_address - size, small)
+        return Block(size, -self._next_address if self._newest_first else self._next_address - size, pool)
 
     def _reserve(self, size: int) -> bool:
         fits = self._cap is None or self.reserved + size <= self._cap
         self.reserved += size if fits else 0
         return fits
 
-    def _release_cache(self) -> None:
+    def empty_cache(self) -> None:
         """Only a wholly free segment can go back to the driver."""
-        for pool in self._pools:
+        for pool in self._pools.values():
             self.reserved -= sum(size for size, _, block in pool if not block.previous and not block.next)
             pool[:] = [entry for entry in pool if entry[2].previous or entry[2].next]
 
@@ -107,9 +109,9 @@ class CachingAllocator:
 
     def _cache(self, block: Block) -> None:
         block.free = True
-        insort(self._pools[block.small], (block.size, block.address, block))
+        insort(self._pools[block.pool], (block.size, block.address, block))
 
     def _uncache(self, block: Block) -> None:
-        pool = self._pools[block.small]
+        pool = self._pools[block.pool]
         del pool[bisect_left(pool, (block.size, block.address))]
         block.free = False

@@ -20,26 +20,26 @@ _PAGES = (LARGE_SEGMENT, SMALL_SEGMENT)
 class ExpandableAllocator(CachingAllocator):
     def __init__(self, cap: int | None = None) -> None:
         super().__init__(cap)
-        self._holes = tuple([Block(_ENDLESS, 0, small, mapped=False)] for small in (False, True))
+        self._holes: dict[int, list[Block]] = {}  # the unmapped ranges of each pool
 
     def _worth_splitting(self, leftover: int, small: bool) -> bool:
         return leftover >= SMALLEST_BLOCK
 
-    def _take_cached(self, size: int, small: bool) -> Block | None:
+    def _take_cached(self, size: int, pool: int) -> Block | None:
         """A block that borders on unmapped space ranks by the size that it could grow to."""
-        pool = self._pools[small]
-        index = bisect_left(pool, (size,))
-        while index + 1 < len(pool) and _potential(pool[index + 1][2]) < _potential(pool[index][2]):
+        cached = self._pools[pool]
+        index = bisect_left(cached, (size,))
+        while index + 1 < len(cached) and _potential(cached[index + 1][2]) < _potential(cached[index][2]):
             index += 1
-        return pool.pop(index)[2] if index < len(pool) else None
+        return cached.pop(index)[2] if index < len(cached) else None
 
-    def _grow(self, size: int, small: bool) -> Block | None:
-        holes = self._holes[small]
+    def _grow(self, size: int, pool: int) -> Block | None:
+        holes = self._holes.setdefault(pool, [Block(_ENDLESS, 0, pool, mapped=False)])
         starts = (hole.previous if hole.previous and hole.previous.free else hole for hole in holes)
         block = next(start for start in starts if _room(start) >= size)
         while not (block.mapped and block.size >= size):
             hole = block.next if block.mapped and block.next else block
-            missing = min(hole.size, round_up(size - block.size * block.mapped, _PAGES[small]))
+            missing = min(hole.size, round_up(size - block.size * block.mapped, _PAGES[pool % 2]))
             if not self._reserve(missing):
                 return None
             index = holes.index(hole)
@@ -49,10 +49,11 @@ class ExpandableAllocator(CachingAllocator):
         self._uncache(block)
         return block
 
-    def _release_cache(self) -> None:
+    def empty_cache(self) -> None:
         """Every wholly free page is unmapped."""
-        for pool, holes, page in zip(self._pools, self._holes, _PAGES):
-            for size, address, block in list(pool):
+        for pool, holes in self._holes.items():
+            page = _PAGES[pool % 2]
+            for size, address, block in list(self._pools[pool]):
                 start, end = round_up(address, page), (address + size) // page * page
                 if start >= end:
                     continue

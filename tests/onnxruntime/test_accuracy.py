@@ -11,7 +11,7 @@ from calibration.shapes import Shape
 from memest.from_onnx.onnxruntime import convolution, make_allocator
 from memest.measure.onnxruntime_pass import STRATEGIES
 from memest.options import Options
-from memest.timeline.events import replay
+from memest.timeline.replay import replay
 from tests.onnxruntime.oracle import simulated
 
 RECORDED = json.loads(Path(__file__).with_name("recordings.json").read_bytes())

@@ -4,7 +4,8 @@ from random import Random
 
 from memest.from_onnx.onnxruntime.capped_arena import CappedArena, PatternSize, UncertainSize
 from memest.timeline.arena import Arena
-from memest.timeline.events import Buffer, Timeline, replay
+from memest.timeline.events import Buffer, Timeline
+from memest.timeline.replay import replay
 
 MIB = 1 << 20
 

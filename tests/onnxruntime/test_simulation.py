@@ -10,7 +10,7 @@ from memest.from_onnx.graph import Declared
 from memest.from_onnx.model import load
 from memest.from_onnx.onnxruntime import make_allocator, simulate
 from memest.options import Options
-from memest.timeline.events import replay
+from memest.timeline.replay import replay
 from tests.onnxruntime.oracle import H100, model, simulated
 
 ROWS = "(float[N,1024] x) => (float[?,?] y)"

@@ -78,7 +78,7 @@ def test_blocks_never_overlap_and_all_memory_comes_back(make, seed):
         elif block := allocator.allocate(int(2 ** choose.uniform(8, 27))):
             live.append(block)
         assert sum(block.size for block in live) == allocator.allocated <= allocator.reserved <= cap
-        spans = sorted((block.small, block.address, block.address + block.size) for block in live)
+        spans = sorted((block.pool, block.address, block.address + block.size) for block in live)
         assert all(a[0] != b[0] or a[2] <= b[1] for a, b in zip(spans, spans[1:]))
     for block in live:
         allocator.free(block)

@@ -7,6 +7,7 @@ from onnx import numpy_helper, parser
 from onnx.backend.test.loader import load_model_tests
 
 import memest
+from memest.from_onnx.front_end import OnnxFrontEnd
 from memest.from_onnx.model import load
 from memest.options import Options
 from memest.planning.job import Job
@@ -25,7 +26,7 @@ def estimate(name, **settings):
 )
 def test_no_activation_outlives_a_step(name, settings):
     """A backward function that closed over a tensor would keep it."""
-    timeline = Job.of(load(example(name)), Options.of(SHAPES[name], **settings)).simulation.timeline
+    timeline = Job.of(OnnxFrontEnd(load(example(name))), Options.of(SHAPES[name], **settings)).simulation.timeline
     live = set()
     for allocates, buffer, _, _ in timeline.steps[0]:
         (live.add if allocates else live.discard)(buffer)
@@ -58,7 +59,9 @@ def test_per_sample_predicts_the_next_batch():
     [("h100", "2.11", 33 * MIB), ("h100", "2.14", 32 * MIB), ("a100", "2.14", 8_519_680), ("h100", "2.15", 0)],
 )
 def test_the_cublas_workspace_follows_the_card_and_the_version(gpu, version, kept):
-    job = Job.of(load(example("transformer")), Options.of("1x8", mode="infer", gpu=gpu, torch_version=version))
+    job = Job.of(
+        OnnxFrontEnd(load(example("transformer"))), Options.of("1x8", mode="infer", gpu=gpu, torch_version=version)
+    )
     events = job.simulation.timeline.steps[0]
     never_freed = {buffer for allocates, buffer, *_ in events if allocates} - {b for a, b, *_ in events if not a}
     assert sum(buffer.size for buffer in never_freed) == kept

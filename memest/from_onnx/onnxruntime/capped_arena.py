@@ -48,7 +48,7 @@ class CappedArena(Arena):
         self._serials: dict[Chunk, int] = {}
         self._may_fail = False
 
-    def allocate(self, size: int) -> Chunk | None:
+    def allocate(self, size: int, stream: int = 0) -> Chunk | None:
         serial = len(self._logs[-1])
         self._logs[-1].append((serial, size))
         chunk = None if self._may_fail else super().allocate(size)

@@ -14,8 +14,11 @@ from memest.from_onnx.precision import precision_of
 from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
 from memest.options import Options
+from memest.timeline.allocator import Allocator
 from memest.timeline.arena import Arena, aligned
-from memest.timeline.events import Allocator, Buffer, Simulation, Timeline, replay
+from memest.timeline.events import Buffer, Timeline
+from memest.timeline.front_end import Simulation
+from memest.timeline.replay import replay
 
 # What the provider adds to a bare CUDA context, as calibration/ort_record.py shows it on an H100: its own kernels with
 # the cuBLAS and cuDNN handles that it always makes, and the code of the convolution engines that most networks load.

@@ -16,20 +16,14 @@ from memest.from_onnx.rows import layer_rows
 from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
 from memest.options import Options
-from memest.timeline.caching_allocator import CachingAllocator
-from memest.timeline.events import Allocator, Simulation, Timeline
-from memest.timeline.expandable_allocator import ExpandableAllocator
+from memest.timeline.events import Timeline
+from memest.timeline.front_end import Simulation
+from memest.timeline.torch_allocator import torch_allocator
 
 # The second step is the first with optimizer state; the third is the first to start from its cache.
 _STEPS = 3
-# Until then the allocator compared raw addresses, and the driver hands those out in falling order.
-_TIES_TO_OLDEST_FROM = (2, 13)
 
-
-def make_allocator(options: Options, cap: int | None) -> Allocator:
-    if options.allocator == "expandable-segments":
-        return ExpandableAllocator(cap)
-    return CachingAllocator(cap, newest_first=options.torch_version < _TIES_TO_OLDEST_FROM)
+make_allocator = torch_allocator
 
 
 def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:

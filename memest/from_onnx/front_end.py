@@ -1,0 +1,98 @@
+"""The front end for an ONNX file."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from importlib import import_module
+from typing import Protocol, cast
+
+from memest.from_onnx.graph import Graph, byte_size
+from memest.from_onnx.layers.roles import has_parameters
+from memest.from_onnx.model import Model
+from memest.from_onnx.precision import model_dtypes, precision_of
+from memest.hardware.gpu import Gpu
+from memest.options import FOR_CODE, Options, Settings, refuse
+from memest.result import TensorInfo
+from memest.timeline.allocator import Allocator
+from memest.timeline.front_end import Settled, Simulation, Workload
+
+_RUNTIME_MODULES = {"torch": "pytorch", "onnxruntime": "onnxruntime", "keep-all": "keep_all"}
+_NEEDS_CODE = "an ONNX file, because it needs the model's code. Give hf:ORG/NAME, package.module:factory or a script"
+
+
+class Runtime(Protocol):
+    def simulate(self, graph: Graph, options: Options, gpu: Gpu) -> Simulation: ...
+
+    def make_allocator(self, options: Options, cap: int | None) -> Allocator: ...
+
+
+class OnnxFrontEnd:
+    kind = "onnx"
+    is_traced = False
+    honours = frozenset(Settings.__annotations__) - FOR_CODE
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.name = model, model.name
+        self._last: tuple[Options, Graph] | None = None
+
+    def graph(self, options: Options) -> Graph:
+        """The last graph is kept, since a job asks for its workload and its timeline in turn."""
+        options = replace(options, mode=None)  # the mode changes no shape
+        if self._last is None or self._last[0] != options:
+            self._last = options, self.model.graph(options)
+        return self._last[1]
+
+    def settle(self, options: Options) -> Settled:
+        refuse(options, FOR_CODE, _NEEDS_CODE)
+        graph = self.graph(options)
+        mode = "infer" if options.runtime == "onnxruntime" else options.mode or "train"
+        if mode == "train" and (graph.untrainable or not has_parameters(graph)):
+            why = graph.untrainable or "it has no parameters"
+            said = (f"The estimate is for inference. This graph can't be trained: {why}.",)
+            return Settled(replace(options, mode="infer"), *(((), said) if options.mode else (said, ())))
+        return Settled(replace(options, mode=mode))
+
+    def workload(self, options: Options, gpu: Gpu) -> Workload:
+        graph, dtypes = self.graph(options), model_dtypes(options.precision)
+
+        def described(names: tuple[str, ...]) -> tuple[TensorInfo, ...]:
+            tensors = (graph.tensors[name] for name in names)
+            return tuple(TensorInfo(t.name, t.shape, dtypes.get(t.dtype, t.dtype)) for t in tensors)
+
+        def size_of(names: tuple[str, ...]) -> int:
+            return sum(byte_size(tensor.shape, tensor.dtype) for tensor in described(names))
+
+        return Workload(
+            batch=graph.batch,
+            inputs=described(graph.inputs),
+            outputs=described(graph.outputs),
+            mode=options.mode or "",
+            precision=options.precision or precision_of(graph),
+            optimizer=options.optimizer if options.mode == "train" else "none",
+            input_bytes=size_of(graph.inputs),
+            kv_cache=size_of(graph.kv_cache),
+        )
+
+    def simulate(self, options: Options, gpu: Gpu) -> Simulation:
+        graph = self.graph(options)
+        simulation = _runtime(options).simulate(graph, options, gpu)
+        simulation.assumptions[:0] = graph.assumptions
+        if simulation.loss and not options.loss:
+            guessed = f"The loss is taken to be {simulation.loss}, from the output; --loss sets it."
+            simulation.assumptions.insert(0, guessed)
+        simulation.warnings[:0] = graph.warnings
+        simulation.incomplete |= graph.incomplete
+        return simulation
+
+    def make_allocator(self, options: Options, cap: int | None) -> Allocator:
+        return _runtime(options).make_allocator(options, cap)
+
+    def size(self, options: Options) -> int:
+        return self.model.size(options)
+
+    def with_size(self, options: Options, size: int) -> Options:
+        return self.model.with_size(options, size)
+
+
+def _runtime(options: Options) -> Runtime:
+    return cast(Runtime, import_module(f"memest.from_onnx.{_RUNTIME_MODULES[options.runtime]}"))

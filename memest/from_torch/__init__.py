@@ -1,0 +1,1 @@
+"""Turns PyTorch code into a timeline, by running it on tensors without data."""

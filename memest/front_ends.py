@@ -1,0 +1,55 @@
+"""Chooses the front end for whatever was given as the model."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, cast
+
+from memest.errors import ModelError
+from memest.options import Inputs, Options, Settings
+from memest.script import Script
+from memest.timeline.front_end import FrontEnd
+
+Opened = tuple[FrontEnd, Options]
+
+_FACTORY = re.compile(r"(.+\.py|[\w./\\]{2,}):[A-Za-z_][\w.]*(\(\))?")
+
+
+def kind_of(model: Any) -> str:
+    """One of "onnx", "module", "config" and "script"."""
+    if hasattr(model, "named_parameters"):
+        return "module"
+    if isinstance(model, Script) or callable(model):
+        return "script"
+    if not isinstance(model, str | os.PathLike):
+        return "onnx"
+    name = os.path.expanduser(os.fsdecode(model))
+    if name.lower().startswith("hf:") or os.path.isfile(os.path.join(name, "config.json")):
+        return "config"
+    if _FACTORY.fullmatch(name.strip()) and not os.path.exists(name) and not name.lower().endswith(".onnx"):
+        return "module"
+    return {".py": "script", ".json": "config"}.get(os.path.splitext(name)[1].lower(), "onnx")
+
+
+def open_model(model: Any, inputs: Inputs, settings: Settings) -> Opened:
+    kind = kind_of(model)
+    if kind == "onnx":
+        options = Options.of(inputs, **settings)  # a mistyped option is refused before onnx is imported
+        from memest.from_onnx.front_end import OnnxFrontEnd
+        from memest.from_onnx.model import load
+
+        return OnnxFrontEnd(load(model)), options
+    if find_spec("torch") is None:
+        raise ModelError('Reading PyTorch code needs torch. Any build will do: pip install "torch>=2.11"')
+    if kind == "module" and Options.of(None, **settings).runtime != "torch":
+        from memest.measure.export import open_export
+
+        return open_export(model, inputs, settings)
+    if kind == "script" and isinstance(model, str | os.PathLike):
+        model = Script(model)
+    opener = getattr(import_module(f"memest.from_torch.{kind}.front_end"), f"open_{kind}")
+    return cast(Callable[[Any, Inputs, Settings], Opened], opener)(model, inputs, settings)

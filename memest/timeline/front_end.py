@@ -1,0 +1,88 @@
+"""The protocol between a front end, which turns a model into a timeline, and everything that reads timelines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from memest.options import Options
+from memest.result import Coverage, LayerMemory, Leak, TensorInfo
+from memest.timeline.allocator import Allocator
+from memest.timeline.events import Timeline
+
+if TYPE_CHECKING:
+    from memest.hardware.gpu import Gpu
+
+
+class Settled(NamedTuple):
+    """The options with the front end's defaults filled in, and what the result should say about them."""
+
+    options: Options
+    assumptions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    """What a model is given under one set of options."""
+
+    batch: int
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    mode: str
+    precision: str
+    optimizer: str
+    input_bytes: int = 0
+    kv_cache: int = 0
+
+
+@dataclass
+class Simulation:
+    """What a runtime makes of one model at one input size."""
+
+    timeline: Timeline
+    rows: Iterable[LayerMemory]  # an event's layer is an index into these
+    context: int  # the CUDA context with the libraries that this job loads
+    assumptions: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    incomplete: bool = False
+    loss: str | None = None
+    optimizer_state: int = 0
+    guesses: frozenset[str] = frozenset()  # what an export hides, as in Network.guesses
+    rows_by_step: Mapping[int, Sequence[LayerMemory]] = field(default_factory=dict)  # for steps with other rows
+    leak: Leak | None = None
+    coverage: Coverage | None = None
+
+    @cached_property
+    def layers(self) -> tuple[LayerMemory, ...]:
+        return tuple(self.rows)
+
+    def layers_of(self, step: int) -> tuple[LayerMemory, ...]:
+        return tuple(self.rows_by_step[step]) if step in self.rows_by_step else self.layers
+
+
+class FrontEnd(Protocol):
+    """A model that has been opened. To ask again at another batch, pass options with another `batch`."""
+
+    name: str
+    kind: str  # "onnx", "module", "config" or "script"
+    honours: frozenset[str]  # the settings that change its timeline; "batch" is absent when the batch is fixed
+    is_traced: bool  # each simulation runs the user's code: it takes seconds, and it needs no guesses
+
+    def settle(self, options: Options) -> Settled:
+        """Raises OptionError for an option that it can't honour, with the way to get that answer."""
+
+    def workload(self, options: Options, gpu: Gpu) -> Workload:
+        """Raises ShapeError when the model doesn't take these sizes."""
+
+    def simulate(self, options: Options, gpu: Gpu) -> Simulation: ...
+
+    def make_allocator(self, options: Options, cap: int | None) -> Allocator: ...
+
+    def size(self, options: Options) -> int:
+        """The longest image side, or the sequence length. Raises ShapeError when the model has neither."""
+
+    def with_size(self, options: Options, size: int) -> Options:
+        """The same options at another image side or sequence length."""

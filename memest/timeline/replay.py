@@ -1,0 +1,103 @@
+"""Replays a timeline through an allocator, and reads the peaks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from memest.result import KINDS, Moment
+from memest.timeline.allocator import Allocation, Allocator
+from memest.timeline.events import EMPTY_CACHE, Buffer, Event, Timeline
+
+_COLUMNS = {kind: column for column, kind in enumerate(KINDS)}
+_OTHER = _COLUMNS["workspace"]
+_SAME_PEAK = 0.99  # the allocator's rounding makes the same peak differ a little from step to step
+
+
+class Fullest(NamedTuple):
+    """The most that one step has allocated, and the position of the event that reaches it."""
+
+    allocated: int
+    position: int
+
+
+@dataclass(slots=True)
+class Usage:
+    """The readings of one replay. Step -1 is the set-up."""
+
+    allocated: int = 0
+    reserved: int = 0
+    peak: Moment = field(default_factory=lambda: Moment(-1, "setup", (0,) * len(KINDS)))
+    peak_step: int = -1
+    by_step: dict[int, Fullest] = field(default_factory=dict)  # a step that allocates nothing is left out
+    moments: list[Moment] = field(default_factory=list)  # the fullest moment of each layer, in the peak's step
+    refused: Event | None = None  # the request that ran out of memory, which ended the replay
+    wanted: int = 0  # what the allocator would have had to hold to meet it
+    skipped: set[Buffer] = field(default_factory=set)  # the optional workspaces that it went without
+
+
+def replay(timeline: Timeline, allocator: Allocator, watched: bool = True) -> Usage:
+    """Unless `watched`, it only finds out whether the job runs, in half the time."""
+    usage = Usage()
+    live: dict[Buffer, Allocation] = {}
+    by_kind = [0] * len(KINDS) if watched else []
+    for step, events in enumerate(timeline.parts, -1):
+        moments, positions = _replay_step(events, allocator, live, by_kind, usage)
+        if moments:
+            _note_step(usage, step, moments, positions)
+        if usage.refused:
+            break
+        allocator.end_step()
+    return usage
+
+
+def _note_step(usage: Usage, step: int, moments: list[Moment], positions: list[int]) -> None:
+    at = max(range(len(moments)), key=lambda index: moments[index].allocated)
+    fullest = moments[at]
+    usage.by_step[step] = Fullest(fullest.allocated, positions[at])
+    if fullest.allocated >= usage.allocated:
+        usage.allocated, usage.peak, usage.peak_step, usage.moments = fullest.allocated, fullest, step, moments
+    elif fullest[:2] == usage.peak[:2] and fullest.allocated >= _SAME_PEAK * usage.allocated:
+        # The later step is the one to show, since the first has no optimizer state until its end.
+        usage.moments = [*moments[:at], usage.peak, *moments[at + 1 :]]
+
+
+def _replay_step(
+    events: Sequence[Event], allocator: Allocator, live: dict[Buffer, Allocation], by_kind: list[int], usage: Usage
+) -> tuple[list[Moment], list[int]]:
+    """Returns the fullest moment of each layer in each phase, and the position of each among the events."""
+    fullest: list[tuple[int, str, tuple[int, ...]]] = []
+    positions: list[int] = []
+    place, most = None, 0
+    for position, (allocates, buffer, layer, phase) in enumerate(events):
+        if not allocates:
+            if block := live.pop(buffer, None):
+                if by_kind:
+                    by_kind[_COLUMNS.get(buffer.kind, _OTHER)] -= block.size
+                allocator.free(block)
+            elif buffer.kind == EMPTY_CACHE:
+                allocator.empty_cache()
+            continue
+        if buffer in live or not buffer.size or (buffer.optional and buffer in usage.skipped):
+            continue
+        if (block := allocator.allocate(buffer.size, buffer.stream)) is None:
+            if not buffer.optional:
+                usage.refused, usage.wanted = events[position], allocator.reserved + buffer.size
+                break
+            usage.skipped.add(buffer)  # the leaner plan is cached, so later steps don't try again
+            continue
+        live[buffer] = block
+        if not by_kind:
+            continue
+        by_kind[_COLUMNS.get(buffer.kind, _OTHER)] += block.size
+        if allocator.reserved > usage.reserved:
+            usage.reserved = allocator.reserved
+        if place != (layer, phase):
+            place, most = (layer, phase), allocator.allocated
+            fullest.append((layer, phase, tuple(by_kind)))
+            positions.append(position)
+        elif allocator.allocated > most:
+            most = allocator.allocated
+            fullest[-1], positions[-1] = (layer, phase, tuple(by_kind)), position
+    return [Moment(*moment) for moment in fullest], positions
