@@ -154,8 +154,27 @@ class Verdict:
     memory: int  # free for this process
     context: int  # the part of it that the CUDA context takes
     margin: float  # the share of the rest that is held back
-    headroom: int  # what is left past the margin; negative when it doesn't fit
-    tight: bool = False  # it runs on paper, but only inside the margin
+    headroom: int  # what is left after the margin; when it doesn't fit, minus the memory that would make it fit
+    tight: bool = False  # it would run, but only by using the margin
+
+
+@dataclass(frozen=True, slots=True)
+class BatchPoint:
+    """The job at one batch, judged as `fit` judges it."""
+
+    batch: int
+    allocated: int
+    needed: int  # the least memory in which it fits, with the CUDA context and the margin
+    fits: bool
+
+
+@dataclass(frozen=True, slots=True)
+class BatchCurve:
+    """The memory that each batch needs, from 1 to past the largest that fits."""
+
+    points: tuple[BatchPoint, ...]
+    memory: int  # what is free on the card, whether that was named or assumed
+    pick: int  # the batch that `fit` picks; 0 if none fits
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,6 +206,8 @@ class Estimate:
     advice: tuple[Advice, ...] = ()
     moments: tuple[Moment, ...] = ()  # memory over the step
     peak_by_batch: tuple[tuple[int, int, int], ...] = ()  # (batch, allocated, process); filled for plots
+    batch_curve: BatchCurve | None = None  # filled for plots
+    arguments: tuple[str, ...] = ()  # those that a script ran with
     kind: str = "onnx"  # what was read: "onnx", "module", "config" or "script"
     settings: Mapping[str, Any] = field(default_factory=FrozenDict)  # those that shaped it and aren't the default
     step_peaks: tuple[StepPeak, ...] = ()  # for code, the fullest step of each kind
@@ -278,7 +299,7 @@ class OutOfMemory:
 class Verification(Estimate):
     measured: Peak  # up to the failure, when it ran out of memory
     measured_on: str  # the GPU and the versions
-    source: str  # "graph", "module" or "onnxruntime"
+    source: str  # what really ran: "graph" (a pass rebuilt from the file), "module", "config", "script" or "onnxruntime"
     errors: Mapping[str, float]  # allocated, reserved, process -> estimated / measured - 1
     tolerance: float  # on the error of `allocated`
     passed: bool
