@@ -6,11 +6,13 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Protocol, cast
 
+from memest.from_onnx.checkpoints import settle_checkpoints
 from memest.from_onnx.graph import Graph, byte_size
 from memest.from_onnx.layers.roles import has_parameters
 from memest.from_onnx.model import Model
 from memest.from_onnx.precision import model_dtypes, precision_of
 from memest.hardware.gpu import Gpu
+from memest.hardware.select import DEFAULT_CARD, select_gpu
 from memest.options import FOR_CODE, Options, Settings, refuse
 from memest.result import TensorInfo
 from memest.timeline.allocator import Allocator
@@ -47,10 +49,18 @@ class OnnxFrontEnd:
         graph = self.graph(options)
         mode = "infer" if options.runtime == "onnxruntime" else options.mode or "train"
         if mode == "train" and (graph.untrainable or not has_parameters(graph)):
-            why = graph.untrainable or "it has no parameters"
-            said = (f"The estimate is for inference. This graph can't be trained: {why}.",)
-            return Settled(replace(options, mode="infer"), *(((), said) if options.mode else (said, ())))
-        return Settled(replace(options, mode=mode))
+            why = f"this graph can't be trained: {graph.untrainable or 'it has no parameters'}."
+            inference = replace(options, mode="infer")
+            if options.mode:
+                return Settled(
+                    inference, warnings=(f"--mode train has no effect, because {why} It is run for inference.",)
+                )
+            return Settled(inference, assumptions=(f"The estimate is for inference, because {why}",))
+        options = replace(options, mode=mode)
+        if mode == "train" and options.checkpoint:
+            gpu = select_gpu(DEFAULT_CARD)  # the card changes no activation that a checkpoint drops
+            return settle_checkpoints(options, lambda other: _runtime(other).simulate(graph, other, gpu))
+        return Settled(options)
 
     def workload(self, options: Options, gpu: Gpu) -> Workload:
         graph, dtypes = self.graph(options), model_dtypes(options.precision)

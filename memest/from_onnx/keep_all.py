@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
-from memest.from_onnx.graph import Graph, byte_size, is_float
+from memest.from_onnx.graph import DTYPE_BITS, Graph, byte_size, is_float
 from memest.from_onnx.layers import Layer, Network, lift
 from memest.from_onnx.layers.selection import check_patterns, frozen_parameters
 from memest.from_onnx.precision import autocast_dtype, model_dtypes
 from memest.from_onnx.rows import Tally, layer_rows
 from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
-from memest.optimizers import STATE_TENSORS
+from memest.optimizers import OPTIMIZERS, Parameter
 from memest.options import Options
 from memest.timeline.allocator import Allocator, ExactAllocator
 from memest.timeline.events import Buffer, Event, Timeline
@@ -38,7 +38,11 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
     def size_of(*names: str) -> int:
         return sum(byte_size(network.tensors[name].shape, dtype_of(name)) for name in names if name in network.tensors)
 
-    tallies, placed, trained_bytes = {}, {"", *(n for n, role in network.roles.items() if role == "host")}, 0
+    def state_of(name: str) -> int:
+        parameter = Parameter(network.tensors[name].shape, DTYPE_BITS[dtype_of(name)] // 8)
+        return sum(OPTIMIZERS[options.optimizer].state(parameter))
+
+    tallies, placed, state = {}, {"", *(n for n, role in network.roles.items() if role == "host")}, 0
     for index, layer in enumerate(network.layers):
         stored = {name for name in layer.inputs if name in network.roles} - placed
         placed |= stored
@@ -49,12 +53,13 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
             tally.activation = size_of(*outputs)
         tally.saved = byte_size((_columns(layer, network),), dtype_of(outputs[0])) if options.im2col else 0
         if training:
-            trained = size_of(*(name for name in stored - frozen if network.roles[name] == "parameter"))
-            trained_bytes += trained
-            tally.gradient = trained + (tally.activation if is_float(dtype_of(outputs[0])) else 0)
+            trained = [name for name in stored - frozen if network.roles[name] == "parameter"]
+            state += sum(map(state_of, trained))
+            tally.gradient = size_of(*trained) + (tally.activation if is_float(dtype_of(outputs[0])) else 0)
 
-    state = STATE_TENSORS[options.optimizer] * trained_bytes
     setup = [_event(tally.weights, "weights", index, "setup") for index, tally in tallies.items()]
+    if training and options.ema:
+        setup.append(_event(sum(tally.weights for tally in tallies.values()), "weights", -1, "setup"))
     step = [_event(size_of(*graph.inputs), "inputs", -1, "forward"), _event(state, "optimizer", -1, "forward")]
     for index, tally in tallies.items():
         step += [

@@ -8,11 +8,11 @@ from shlex import quote
 from typing import Any, NamedTuple
 
 from memest.errors import MemestError
-from memest.planning.blocks import early_modules, repeated_blocks
 from memest.planning.job import Job
 from memest.planning.search import largest_batch
 from memest.planning.verdict import fits
 from memest.result import Advice
+from memest.timeline.blocks import early_modules, repeated_blocks
 
 _WORTH_SAYING = 0.99  # a change must save a hundredth of the peak, or raise the batch
 

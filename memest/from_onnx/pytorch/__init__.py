@@ -29,7 +29,7 @@ make_allocator = torch_allocator
 def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
     network = lift(graph, options)
     check_patterns(network, "--freeze", options.freeze)
-    check_patterns(network, "--checkpoint", options.checkpoint)
+    check_patterns(network, "--checkpoint", options.checkpoint if options.mode != "infer" else ())
     device = Device(gpu, options, training=options.mode != "infer")
     setup = device.events
     model = Model(network, device, model_dtypes(options.precision))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from memest.errors import OptionError
 from memest.from_onnx.pytorch.autograd import record
 from memest.from_onnx.pytorch.device import Tensor
 from memest.from_onnx.pytorch.layout import dense, size_of
-from memest.from_onnx.pytorch.methods import pass_through, pointwise, reshape, to_full_precision
+from memest.from_onnx.pytorch.methods import cast, pass_through, pointwise, reshape, to_full_precision
 from memest.from_onnx.pytorch.ops.activations import normalised_exponentials
 from memest.from_onnx.pytorch.ops.reductions import summed
 from memest.from_onnx.pytorch.ops.views import into_zeros
@@ -34,6 +35,20 @@ def _cross_entropy(y: Tensor) -> Tensor:
     return record(loss, (log_probabilities,), into_zeros, saved=(log_probabilities, labels))
 
 
+def _causal_language_model(y: Tensor) -> Tensor:
+    """transformers' ForCausalLMLoss: the logits are raised to fp32, and the labels are padded and then shifted."""
+    if len(y.shape) != 3:
+        raise OptionError(
+            f"--loss causal-lm needs logits of the shape batch x tokens x vocabulary, but the output has "
+            f"{len(y.shape)} axes. Export the model with its language-model head, or choose another --loss."
+        )
+    logits = cast(y, "float32")
+    padded_labels = y.device.empty(dense((y.shape[0], y.shape[1] + 1), "int64"), "inputs")
+    loss = _cross_entropy(logits)
+    del padded_labels
+    return loss
+
+
 def _mean_squared_error(y: Tensor) -> Tensor:
     """The result is reduced in place, so it keeps the storage of the elementwise errors."""
     y = to_full_precision(y)
@@ -41,4 +56,9 @@ def _mean_squared_error(y: Tensor) -> Tensor:
     return record(Tensor(pointwise(y).storage, dense((), y.dtype)), (y,), into_zeros, saved=(y,))
 
 
-LOSSES = {"mean": _mean, "cross-entropy": _cross_entropy, "mse": _mean_squared_error}
+LOSSES = {
+    "mean": _mean,
+    "cross-entropy": _cross_entropy,
+    "mse": _mean_squared_error,
+    "causal-lm": _causal_language_model,
+}

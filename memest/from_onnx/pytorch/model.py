@@ -11,7 +11,7 @@ from memest.from_onnx.layers.exact.recurrent import RECURRENT
 from memest.from_onnx.layers.selection import frozen_parameters
 from memest.from_onnx.pytorch.autograd import Node, require_grad
 from memest.from_onnx.pytorch.device import Device, Tensor
-from memest.from_onnx.pytorch.layout import dense, size_of
+from memest.from_onnx.pytorch.layout import dense, formatted, size_of
 from memest.from_onnx.pytorch.lifetimes import last_references
 from memest.from_onnx.pytorch.ops import RULES, Call
 from memest.from_onnx.pytorch.ops.fallback import FALLBACK
@@ -28,6 +28,10 @@ class Model:
         self._dtypes = dtypes
         self._released = last_references(network.layers)
         self._load()
+        if device.options.memory_format == "channels-last":
+            self._to_channels_last()
+        if device.options.ema and device.training:
+            self._copy_weights()
 
     def forward(self) -> list[Tensor]:
         variables: Variables = {}
@@ -74,6 +78,27 @@ class Model:
         device.layer = -1
         for name in (*network.graph.inputs, *(network.roles.keys() - self.resident.keys())):
             self._place(name, "inputs")
+
+    def _to_channels_last(self) -> None:
+        """Copies each image-shaped weight and input. An input that the network transposes is in that order already."""
+        transposed = {layer.inputs[0] for layer in self.network.layers if layer.op == "Transpose"}
+        for name, tensor in self.resident.items():
+            if len(tensor.shape) not in (4, 5) or tensor.on_host or not is_float(tensor.dtype):
+                continue
+            if name in self.network.roles or name not in transposed:
+                self.device.layer = tensor.storage.layer
+                tensor.layout = formatted(tensor.shape, tensor.dtype, channels_last=True)
+                tensor.storage = self.device.empty(tensor.layout, tensor.storage.buffer.kind).storage
+                if tensor.edge:
+                    tensor.edge[0].wanted = (tensor.layout,)
+
+    def _copy_weights(self) -> None:
+        """An exponential moving average is a deep copy of the model, which is updated in place."""
+        self.device.layer = -1
+        storages = dict.fromkeys(tensor.storage for tensor in self.resident.values())
+        sizes = [storage.buffer.size for storage in storages if storage.buffer.kind == "weights"]
+        for index, size in enumerate([*sizes, self.network.graph.idle_bytes]):
+            self.device.keep(f"average {index}", size, "weights")
 
     def _run(self, index: int, variables: Variables) -> None:
         device, call = self.device, self.calls[index]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from memest.from_onnx.graph import DTYPE_BITS
 from memest.from_onnx.pytorch.autograd import run_backward
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.layout import size_of
+from memest.from_onnx.pytorch.libraries import use_cublas
 from memest.from_onnx.pytorch.losses import compute_loss
 from memest.from_onnx.pytorch.model import Model
-from memest.optimizers import STATE_TENSORS
+from memest.optimizers import OPTIMIZERS, Parameter
 from memest.timeline.events import Event
 
 
@@ -46,6 +47,8 @@ def _forward_and_backward(model: Model, autocast: str | None, kind: str) -> list
         outputs = model.forward()
         device.enter("loss", "activations")
         loss = compute_loss(outputs, kind)
+    if kind == "causal-lm":  # the loop calls `model(...).loss`, and so lets go of the logits
+        outputs.clear()
     if loss:
         device.enter("backward", "gradients")
         run_backward(loss)
@@ -53,15 +56,16 @@ def _forward_and_backward(model: Model, autocast: str | None, kind: str) -> list
 
 
 def _optimize(model: Model) -> int:
-    """The foreach form, which is the default on CUDA. State is made in the first step."""
+    """Runs the optimizer's step, and returns the bytes of its state, which the first step makes."""
     device = model.device
     device.enter("optimizer", "optimizer")
-    copies = STATE_TENSORS[device.options.optimizer]
-    layouts = [parameter.grad.layout for parameter in model.parameters if parameter.grad]
-    for index, layout in enumerate(layouts):
-        for copy in range(copies):
-            device.keep(f"state {index} {copy}", size_of(layout), "optimizer")
-    if device.options.optimizer in ("adam", "adamw"):
-        square_roots = [device.empty(layout) for layout in layouts]
-        square_roots.clear()
-    return copies * sum(map(size_of, layouts))
+    optimizer = OPTIMIZERS[device.options.optimizer]
+    gradients = [parameter.grad for parameter in model.parameters if parameter.grad]
+    parameters = [Parameter(grad.shape, DTYPE_BITS[grad.dtype] // 8) for grad in gradients]
+    state = [size for parameter in parameters for size in optimizer.state(parameter)]
+    for index, size in enumerate(state):
+        device.keep(f"state {index}", size, "optimizer")
+    if optimizer.multiplies_matrices:
+        use_cublas(device)
+    optimizer.update(parameters, device.raw)
+    return sum(state)
