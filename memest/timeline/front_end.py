@@ -36,6 +36,7 @@ class Workload:
     optimizer: str
     input_bytes: int = 0
     kv_cache: int = 0
+    runs_only_at_batch: int | None = None  # the model runs as it is, and any other batch needs a new export
 
 
 @dataclass
@@ -54,6 +55,7 @@ class Simulation:
     rows_by_step: Mapping[int, Sequence[LayerMemory]] = field(default_factory=dict)  # for steps with other rows
     leak: Leak | None = None
     coverage: Coverage | None = None
+    cannot_run: str = ""  # a sentence that says why the job fails at this size, whatever the memory
 
     @cached_property
     def layers(self) -> tuple[LayerMemory, ...]:

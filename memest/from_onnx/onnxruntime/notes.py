@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from math import prod
 
 from memest.from_onnx.graph import Graph
-from memest.from_onnx.onnxruntime.placement import device_outputs, kernel_table, support
+from memest.from_onnx.onnxruntime.placement import kernel_table, support
 from memest.from_onnx.onnxruntime.program import Operation, Program
-from memest.from_onnx.onnxruntime.schedule import MOST_ELEMENTS
+from memest.from_onnx.onnxruntime.schedule import Schedule
 from memest.from_onnx.onnxruntime.scratch import has_unknown_scratch
 from memest.hardware.gpu import Gpu
 from memest.units import format_size
 
+MOST_ELEMENTS = 2**31 - 1  # many CUDA kernels index with 32 bits (CUDA_LONG)
 NOTICEABLE = 1 << 20  # a node on the CPU whose tensors are smaller is shape arithmetic or the like
 NOTICEABLE_SPREAD = 0.02
 
@@ -54,12 +54,6 @@ def warnings(
             "The CUDA provider refuses BatchNormalization in training mode, so this file won't load there. The "
             "estimate is for the same network exported in eval mode."
         )
-    largest = max((prod(program.shape(name)) for each in order for name in device_outputs(each)), default=0)
-    if 2 * largest > MOST_ELEMENTS:
-        notes.append(
-            f"The largest tensor has {largest:,} elements. Many of the CUDA provider's kernels index with 32 bits, so "
-            f"a job with more than {MOST_ELEMENTS:,} in one tensor is taken not to fit, whatever the memory."
-        )
     if on_cpu := _counted(each for each in unsupported if _bytes(program, each) >= NOTICEABLE):
         notes.append(
             f"No CUDA kernel for {on_cpu} at this opset and dtype: they run on the CPU, so their tensors and weights "
@@ -70,6 +64,15 @@ def warnings(
     if unknown := _counted(vague):
         notes.append(f"The scratch memory of {unknown} is unknown and not counted, so the estimate is incomplete.")
     return notes, bool(unknown)
+
+
+def past_index_limit(schedule: Schedule) -> str:
+    if schedule.most_elements <= MOST_ELEMENTS:
+        return ""
+    return (
+        f"The largest tensor has {schedule.most_elements:,} elements. Many of ONNX Runtime's CUDA kernels index with "
+        f"32 bits, so a job with more than {MOST_ELEMENTS:,} in one tensor is taken not to fit, whatever the memory."
+    )
 
 
 def _bytes(program: Program, operation: Operation) -> int:

@@ -28,6 +28,7 @@ class Schedule:
     first_run: list[Event] = field(default_factory=list)
     later_run: list[Event] = field(default_factory=list)
     layers: list[LayerMemory] = field(default_factory=list)
+    most_elements: int = 0  # of any tensor on the GPU
 
 
 def make_schedule(program: Program, order: Sequence[Operation], loaded: Iterable[str] = ()) -> Schedule:
@@ -39,6 +40,9 @@ def make_schedule(program: Program, order: Sequence[Operation], loaded: Iterable
     released = _released_after(program, order, owner)
 
     schedule, scopes = Schedule(), Scopes(sorted(program.constants))
+    schedule.most_elements = max(
+        (prod(program.shape(name)) for name in (read - program.constants) | owner.keys()), default=0
+    )
     events: list[Event] = []
     for row, operation in enumerate(order):
         names = [name for name in dict.fromkeys(device_inputs(operation)) if name in unloaded]

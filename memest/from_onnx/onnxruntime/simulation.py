@@ -49,7 +49,9 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
         timeline = _timeline(schedule, schedule.weights)
         context += sum(aligned(each.size, PAGE) - each.size for each in schedule.weights if 2 * each.size > PAGE)
     warnings, incomplete = notes.warnings(graph, program, order, unsupported)
-    return Simulation(timeline, schedule.layers, context, assumptions, warnings, incomplete)
+    if cannot_run := notes.past_index_limit(schedule):
+        warnings.append(cannot_run)
+    return Simulation(timeline, schedule.layers, context, assumptions, warnings, incomplete, cannot_run=cannot_run)
 
 
 def _check_precision(graph: Graph, precision: str | None) -> None:
