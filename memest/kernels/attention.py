@@ -1,29 +1,6 @@
 """Which kernel serves scaled_dot_product_attention, and its scratch, as recorded on an H100 with torch 2.11.
 
-Before any back end, a bool mask becomes an additive one: two scalars, the new mask, the scalars freed. Efficient then
-copies a mask whose rows aren't a multiple of 8 long, padded, and frees the unpadded one if it made it. Flash pads q, k
-and v by copy to a head size that is a multiple of 8; backward then pads dy and slices the three gradients by copy.
-Numbers are bytes; s0, s1, ... are the scratch sizes in the order returned; lse is fp32.
-
-cudnn
-    forward   8, 8 (seed and offset), y, lse [B, H, L] if a gradient is needed, s0, free s0
-    backward  dq, dk, dv, s0, free s0; dy is taken in any layout
-    layout    y, dq, dk and dv are dense, with their axes in the order of q's, k's and v's strides
-flash
-    forward   y, lse [B, H, L], s0 and s1 if keys are split, 16, 8 (generator state), free s0, s1;
-              with dropout keys are never split, and another 16 come last and are freed at once
-    backward  copies of dy and then y, each unless contiguous as [B, L, H, D]; dq, dk, dv, the scratch in order,
-              the scratch freed in reverse, the copies freed in reverse
-    layout    as cudnn
-efficient
-    forward   y, lse [B, H, L rounded up to 32] if a gradient is needed, s0 if any, free s0
-    backward  copy of dy unless contiguous as [B, L, H, D]; dq, dk, dv; the mask's gradient, if it needs one, as
-              [B, H, L, S rounded up to 16]; then
-              half: s0, s1, free s0, s1;  fp32: s0, s1, s2, free s1, s0, then s3, free s2, s3
-              (with one head or one query fp32 has no copy: s0, s1, free s0, s2, free s1, s2); last, free the copy of dy
-    layout    y, dq, dk and dv are always contiguous as [B, L, H, D]
-
-The small tensors and lse are saved for backward, or else freed on return.
+The choice on other cards and versions follows ATen/native/transformers/cuda/sdp_utils.cpp.
 """
 
 from __future__ import annotations
@@ -39,6 +16,8 @@ Version = tuple[int, int]
 
 _PREFERS_CUDNN = ((9, 0), (10, 0), (10, 3))
 _CUDNN_HEADER = 256
+_MOST_CUDNN_BATCH = 65535
+BACKENDS: tuple[Backend, ...] = ("flash", "efficient", "math", "cudnn")  # in PyTorch's usual order of preference
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +34,7 @@ class Attention:
     dropout: float = 0.0
     needs_gradient: bool = False
     mask_needs_gradient: bool = False
+    value_size: int = 0  # the head size of the values, where it differs from that of the queries and keys
 
     @property
     def rows(self) -> int:
@@ -65,19 +45,36 @@ class Attention:
         return self.dtype in ("float16", "bfloat16")
 
 
-def attention_backend(att: Attention, capability: Version = (9, 0), torch_version: Version = (2, 11)) -> Backend:
-    """The choice of sdp_utils.cpp, for operands of rank 4 with a last stride of 1 and equal head sizes."""
-    if capability in _PREFERS_CUDNN and torch_version >= (2, 9) and _cudnn_accepts(att, capability, torch_version):
-        return "cudnn"
-    if _flash_accepts(att, capability):
-        return "flash"
-    return "efficient" if _efficient_accepts(att, capability, torch_version) else "math"
+def fuses_rank(rank: int, torch_version: Version) -> bool:
+    """The fused kernels take operands of rank 4. From torch 2.14, those of rank 3 are given a batch axis."""
+    return rank == 4 or (rank == 3 and torch_version >= (2, 14))
+
+
+def attention_backend(
+    att: Attention,
+    capability: Version = (9, 0),
+    torch_version: Version = (2, 11),
+    allowed: tuple[Backend, ...] = BACKENDS,
+) -> Backend:
+    """For operands of a rank that is fused, with a last stride of 1. `allowed` is what sdpa_kernel leaves on."""
+    accepts = {
+        "cudnn": _cudnn_accepts(att, capability, torch_version),
+        "flash": _flash_accepts(att, capability),
+        "efficient": _efficient_accepts(att, capability, torch_version),
+        "math": True,
+    }
+    if capability in _PREFERS_CUDNN and torch_version >= (2, 9) and "cudnn" in allowed:
+        allowed = ("cudnn", *allowed)
+    return next((backend for backend in allowed if accepts[backend]), "math")
 
 
 def _cudnn_accepts(att: Attention, capability: Version, torch_version: Version) -> bool:
     if (torch_version >= (2, 14) and att.dropout * 16 % 1) or (att.queries == 1 and att.dropout):
         return False
-    head_fits = att.head_size % 8 == 0 and att.head_size <= (256 if capability == (9, 0) else 128)
+    if capability < (8, 0) or max(att.batch, att.heads) > _MOST_CUDNN_BATCH:
+        return False
+    widest = 256 if capability == (9, 0) else 128
+    head_fits = all(size % 8 == 0 and size <= widest for size in (att.head_size, att.value_size))
     return att.half and head_fits and att.keys > 1 and not att.mask_needs_gradient
 
 
@@ -86,14 +83,15 @@ def _flash_accepts(att: Attention, capability: Version) -> bool:
     if small_shared_memory and att.needs_gradient and att.head_size > 192 and (att.head_size <= 224 or att.dropout):
         return False
     masks_as_flash_does = not att.mask and (not att.causal or att.queries == att.keys)
-    return att.half and capability >= (8, 0) and att.head_size <= 256 and masks_as_flash_does
+    return att.half and capability >= (8, 0) and att.head_size <= 256 and not att.value_size and masks_as_flash_does
 
 
 def _efficient_accepts(att: Attention, capability: Version, torch_version: Version) -> bool:
     if capability < (5, 0) or att.dtype == "float64" or (att.dtype == "bfloat16" and capability < (8, 0)):
         return False
     alignment = 8 if att.half and capability >= (7, 0) else 4 if capability >= (8, 0) else 1
-    return att.head_size % alignment == 0 and (att.key_heads == att.heads or torch_version >= (2, 14))
+    aligned = att.head_size % alignment == 0 and att.value_size % alignment == 0
+    return aligned and (att.key_heads == att.heads or torch_version >= (2, 14))
 
 
 def attention_forward_scratch(att: Attention, backend: Backend, multiprocessors: int = 132) -> tuple[int, ...]:

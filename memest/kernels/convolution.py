@@ -1,19 +1,21 @@
-"""The workspace that PyTorch asks of the caching allocator for a convolution, as on an H100 with cuDNN 9.19.
+"""What a convolution allocates, after ATen/native/Convolution.cpp and cudnn/ConvShared.cpp.
 
-Forward allocates y, then a workspace. Backward allocates dx and a workspace, then dw and a workspace. Each workspace is
-freed at once. PyTorch's own depthwise kernels take none, and allocate dw before dx.
+The sizes of cuDNN's workspaces are those of an H100 with cuDNN 9.19.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
+from math import prod
 
 from memest.kernels.convolution_plans import Direction, Problem
 from memest.kernels.convolution_trees import measured_model, predict
+from memest.kernels.layout import Layout, dense, formatted, is_channels_last, size_of
+from memest.kernels.memory import Memory, Result, copy_size, holding
+from memest.kernels.reduction import run_reduction
 
-__all__ = ["Convolution", "Direction", "as_problem", "convolution_workspace", "uses_cudnn"]
-
+_MOST_INDEXED = 2**31 - 1
 _TRANSPOSED: dict[Direction, Direction] = {"forward": "data", "data": "forward", "weight": "weight"}
 
 
@@ -36,11 +38,74 @@ class Convolution:
     channels_last: bool = False
 
 
-def uses_cudnn(conv: Convolution) -> bool:
-    """PyTorch has its own kernels, with no workspace, for channels-first depthwise convolutions (Convolution.cpp)."""
+def runs_channels_last(x: Layout, weight: Layout) -> bool:
+    """Either tensor decides. A 1-D convolution runs as 2-D of height 1, on an input that is made contiguous."""
+    if len(weight.shape) == 3:
+        (k, c, taps), (of_k, of_c, of_taps) = weight.shape, weight.strides
+        return is_channels_last(Layout((k, c, 1, taps), (of_k, of_c, taps * of_taps, of_taps), weight.dtype))
+    return x.dtype != "float64" and (is_channels_last(x) or is_channels_last(weight))
+
+
+def convolution_forward(memory: Memory[Result], conv: Convolution, x: Layout, weight: Layout) -> Result:
+    """The bias is added in place."""
+    y = formatted((conv.batch, conv.out_channels, *conv.output), x.dtype, conv.channels_last)
+    with holding(memory, copy_size(x, conv.channels_last)):
+        return _run(memory, conv, "forward", y, copy_size(weight, conv.channels_last))
+
+
+def convolution_backward(
+    memory: Memory[Result], conv: Convolution, dy: Layout, x: Layout, weight: Layout, wanted: tuple[bool, ...]
+) -> list[Result | None]:
+    """The gradients of the input, the weight and the bias, for those that are wanted."""
+    last = conv.channels_last
+    dx, dw = formatted(x.shape, x.dtype, last), formatted(weight.shape, weight.dtype, last)
+    x_copy, dy_copy, weight_copy = (copy_size(layout, last) for layout in (x, dy, weight))
+    results: list[Result | None] = [None, None, None]
+    if not uses_cudnn(conv, memory.gpu.capability):
+        with holding(memory, dy_copy):
+            if wanted[1]:
+                with holding(memory, x_copy):
+                    results[1] = memory.empty(dw)
+            results[0] = _run(memory, conv, "data", dx, weight_copy) if wanted[0] else None
+    else:
+        copies_x = wanted[1] or len(x.shape) == 3
+        # A gradient in the other format is converted once. One that only has gaps is copied for each kernel.
+        once = conv.transposed or is_channels_last(dy) != (last if copies_x else is_channels_last(x))
+        shared, each = (size_of(dy) if dy_copy else 0, 0) if once else (0, dy_copy)
+        with holding(memory, x_copy * copies_x, shared):
+            results[0] = _run(memory, conv, "data", dx, weight_copy, each) if wanted[0] else None
+            if wanted[1]:
+                with holding(memory, each):
+                    results[1] = _run(memory, conv, "weight", dw)
+    if wanted[2]:
+        results[2] = memory.empty(dense((conv.out_channels,), dy.dtype))
+        run_reduction(memory, dy, (0, *range(2, len(dy.shape))))
+    return results
+
+
+def _run(memory: Memory[Result], conv: Convolution, direction: Direction, layout: Layout, *copies: int) -> Result:
+    result = memory.empty(layout)
+    with holding(memory, *copies):
+        if uses_cudnn(conv, memory.gpu.capability):
+            memory.use_library("cudnn")
+            size, limit = convolution_workspace(conv, direction), memory.options.workspace_limit
+            # Past the limit, or out of memory, cuDNN falls back to a plan that needs next to nothing.
+            memory.scratch(size if limit is None or size <= limit else 0, optional=True)
+    return result
+
+
+def uses_cudnn(conv: Convolution, capability: tuple[int, int] = (9, 0)) -> bool:
+    """PyTorch has its own kernels, with no workspace, for channels-first depthwise convolutions.
+
+    It has them for bf16 too before Ampere. Those unfold one sample at a time, which is not counted.
+    """
+    if conv.dtype == "bfloat16" and capability < (8, 0):
+        return False
     if conv.transposed or conv.channels_last or not conv.groups == conv.in_channels > 1:
         return True
-    return conv.dtype == "float16" and _cudnn_is_faster_depthwise(as_problem(conv))
+    if conv.batch * conv.in_channels * prod(conv.input) > _MOST_INDEXED:
+        return True
+    return conv.dtype == "float16" and capability >= (7, 0) and _cudnn_is_faster_depthwise(as_problem(conv))
 
 
 def _cudnn_is_faster_depthwise(p: Problem) -> bool:

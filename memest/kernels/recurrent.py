@@ -1,26 +1,15 @@
-"""Buffers of cuDNN's LSTM, GRU and plain RNN, as recorded on an H100 with torch 2.11 and cuDNN 9.19.
+"""What cuDNN's LSTM, GRU and plain RNN allocate, as recorded on an H100 with torch 2.11 and cuDNN 9.19.
 
-c, dc and their zeros exist only for an LSTM. A "copy" is made only of a tensor that isn't contiguous in time-major
-order, as with batch_first. y and dx are time-major in memory: with batch_first they are transposed views.
-
-Forward:
-1. zeros for h0 and c0, if none are given; in the process's first call with dropout, DROPOUT_STATE, kept for good;
-2. copy of x; y, h, c;
-3. a flat copy of the weights if they are bf16, which PyTorch doesn't flatten (autocast makes its own before step 2);
-4. workspace; reserve, in training;
-5. free the workspace and the copy of x; in inference then the flat copy, h0 and c0.
-
-Backward:
-1. a clone of the reserve, only with retain_graph; zeros for dh and dc, if they have no gradient;
-2. copy of x, copy of dy; dx, dh0, dc0; workspace; free the workspace, the copy of dy, the copy of x;
-3. copy of x; one flat dw, which the weights' gradients view; workspace; free the workspace and the copy of x;
-4. free the zeros (dc first), then dh0 and dc0 unless they are needed.
+Sequences are time-major here. With batch_first the caller passes transposed layouts, which are then copied.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Generic, Literal, NamedTuple
+
+from memest.kernels.layout import Layout, dense, size_of
+from memest.kernels.memory import Memory, Result, copy_size, holding
 
 Cell = Literal["RNN", "GRU", "LSTM"]
 
@@ -54,6 +43,58 @@ class Recurrent:
     @property
     def element_size(self) -> int:
         return {"float16": 2, "bfloat16": 2, "float64": 8}.get(self.dtype, 4)
+
+
+class Recurred(NamedTuple, Generic[Result]):
+    output: Result
+    final_states: list[Result]  # the hidden state, and an LSTM's cell state
+    flat_weights: Result | None  # a copy, made only if the weights aren't in one buffer
+    reserve: Result | None  # kept for backward
+
+
+def recurrent_forward(
+    memory: Memory[Result],
+    rnn: Recurrent,
+    x: Layout,
+    y: Layout,
+    states: list[Layout],
+    flatten: Layout | None,
+    training: bool,
+) -> Recurred[Result]:
+    _use_libraries(memory)
+    with holding(memory, copy_size(x)):
+        output, final_states = memory.empty(y), [memory.empty(state) for state in states]
+        flat_weights = flatten and memory.empty(flatten)
+        with holding(memory, recurrent_workspace(rnn, "forward" if training else "inference")):
+            reserve = memory.empty(dense((recurrent_reserve(rnn),), "uint8")) if training else None
+    return Recurred(output, final_states, flat_weights, reserve)
+
+
+def recurrent_backward(
+    memory: Memory[Result], rnn: Recurrent, x: Layout, dy: Layout, states: list[Layout], flat: Layout | None, zeros: int
+) -> tuple[Result, list[Result], Result | None]:
+    """The gradients of the input, of the first states, and of all the weights in one buffer if `flat` is given.
+
+    `zeros` is how many of the final states have no gradient, for which zeros stand in.
+    """
+    _use_libraries(memory)
+    workspace = recurrent_workspace(rnn, "backward")
+    with holding(memory, *map(size_of, states[:zeros])):
+        with holding(memory, copy_size(x), copy_size(dy)):
+            of_x, of_states = memory.empty(dense(x.shape, x.dtype)), [memory.empty(state) for state in states]
+            memory.scratch(workspace)
+        if flat is None:
+            return of_x, of_states, None
+        with holding(memory, copy_size(x)):
+            of_weights = memory.empty(flat)
+            memory.scratch(workspace)
+    return of_x, of_states, of_weights
+
+
+def _use_libraries(memory: Memory[object]) -> None:
+    """cuDNN's RNN has a cuBLAS handle of its own, which takes no workspace from PyTorch."""
+    memory.use_library("cudnn")
+    memory.use_library("cublas")
 
 
 def recurrent_reserve(rnn: Recurrent) -> int:

@@ -12,7 +12,7 @@ from memest.kernels.attention import (
     attention_backward_scratch,
     attention_forward_scratch,
 )
-from memest.kernels.normalization import (
+from memest.kernels.batch_norm import (
     BatchNorm,
     batch_norm_backward_scratch,
     batch_norm_forward_scratch,

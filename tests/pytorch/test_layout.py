@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
-from memest.from_onnx.pytorch import layout
-from memest.from_onnx.pytorch.reduction import staging_bytes
 from memest.hardware.context import resident_threads
 from memest.hardware.select import select_gpu
+from memest.kernels import layout
+from memest.kernels.reduction import staging_buffers
 
 
 def random_view(choose, shape):
@@ -54,4 +54,4 @@ def test_agrees_with_torch(seed):
     ],
 )
 def test_reductions_take_the_staging_buffer_recorded_on_an_h100(shape, dtype, axes, recorded):
-    assert staging_bytes(layout.dense(shape, dtype), axes, resident_threads(select_gpu("h100"))) == recorded
+    assert sum(staging_buffers(layout.dense(shape, dtype), axes, resident_threads(select_gpu("h100")))[:1]) == recorded

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from sys import getrefcount
 
 from memest.from_onnx.pytorch.device import Storage, Tensor
-from memest.from_onnx.pytorch.layout import Layout, elementwise, is_dense, like, same_strides
 from memest.from_onnx.pytorch.reduction import sum_to
+from memest.kernels.layout import Layout, elementwise, is_dense, like, same_strides
 
 # The layout of each input that needs a gradient, else None.
 Wanted = Sequence[Layout | None]

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from memest.from_onnx.graph import Shape
-from memest.from_onnx.pytorch.layout import Layout, dense, size_of
 from memest.from_onnx.rows import Tally
 from memest.hardware.gpu import Gpu
+from memest.kernels.layout import Layout, dense, size_of
 from memest.options import Options
 from memest.timeline.events import Buffer, Event
 
@@ -68,6 +68,8 @@ class Tensor:
 
 
 class Device:
+    """Meets memest.kernels.memory.Memory, so the kernels' shared rules allocate on it."""
+
     def __init__(self, gpu: Gpu, options: Options, training: bool) -> None:
         self.gpu, self.options, self.training = gpu, options, training
         self.events: list[Event] = []
@@ -96,10 +98,12 @@ class Device:
         tally.workspace = max(tally.workspace, size)
         return Storage(self, Buffer(size, "workspace", optional))
 
-    def scratches(self, sizes: tuple[int, ...]) -> None:
-        """Several workspaces that are alive together."""
-        held = [self.scratch(size) for size in sizes]
-        held.clear()
+    @property
+    def thread(self) -> str:
+        return "backward" if self.phase == "backward" else "main"
+
+    def use_library(self, name: str) -> None:
+        self.handles.add((name, self.thread))
 
     def keep(self, name: str, size: int, kind: str = "workspace") -> None:
         """Allocates on first use, for the rest of the process."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 from memest.errors import OptionError
 from memest.from_onnx.pytorch.autograd import record
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.layout import dense, size_of
 from memest.from_onnx.pytorch.methods import cast, pass_through, pointwise, reshape, to_full_precision
 from memest.from_onnx.pytorch.ops.activations import normalised_exponentials
 from memest.from_onnx.pytorch.ops.reductions import summed
 from memest.from_onnx.pytorch.ops.views import into_zeros
+from memest.kernels.layout import dense, size_of
 
 
 def compute_loss(outputs: list[Tensor], kind: str) -> Tensor | None:

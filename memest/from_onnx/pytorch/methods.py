@@ -7,7 +7,7 @@ from typing import TypeVar
 from memest.from_onnx.graph import Shape, is_float
 from memest.from_onnx.pytorch.autograd import Backward, Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.layout import (
+from memest.kernels.layout import (
     dense,
     expanded,
     formatted,
@@ -101,6 +101,11 @@ def to_low_precision(x: MaybeTensor) -> MaybeTensor:
 def to_full_precision(x: Tensor) -> Tensor:
     """What autocast does to the arguments of operators that need range."""
     return cast(x, "float32") if x.device.autocast and x.dtype in ("float16", "bfloat16") else x
+
+
+def to_widest(*operands: Tensor) -> list[Tensor]:
+    """What autocast does to the arguments of operators that need them all in one dtype."""
+    return [to_full_precision(x) if any(y.dtype == "float32" for y in operands) else x for x in operands]
 
 
 def promoted(default: str, *operands: Tensor) -> str:

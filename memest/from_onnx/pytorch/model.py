@@ -11,10 +11,10 @@ from memest.from_onnx.layers.exact.recurrent import RECURRENT
 from memest.from_onnx.layers.selection import frozen_parameters
 from memest.from_onnx.pytorch.autograd import Node, require_grad
 from memest.from_onnx.pytorch.device import Device, Tensor
-from memest.from_onnx.pytorch.layout import dense, formatted, size_of
 from memest.from_onnx.pytorch.lifetimes import last_references
 from memest.from_onnx.pytorch.ops import RULES, Call
 from memest.from_onnx.pytorch.ops.fallback import FALLBACK
+from memest.kernels.layout import dense, formatted, size_of
 
 Variables = dict[str, Tensor]
 

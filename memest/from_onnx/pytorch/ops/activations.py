@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from memest.from_onnx.pytorch.autograd import Backward, Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.layout import dense, like
 from memest.from_onnx.pytorch.methods import (
     cast,
     in_place,
@@ -14,6 +13,7 @@ from memest.from_onnx.pytorch.methods import (
     to_low_precision,
 )
 from memest.from_onnx.pytorch.ops.registry import Call, rule
+from memest.kernels.layout import dense, like
 
 _FULL_PRECISION = {"Exp", "Log", "Rsqrt", "Reciprocal", "Softplus", "Tan", "Acos", "Asin", "Cosh", "Sinh"}
 # A derivative with no kernel of its own is a formula, whose intermediate results stay until it is done.

@@ -7,10 +7,10 @@ from functools import reduce
 from memest.from_onnx.graph import Shape, is_float
 from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.layout import dense, elementwise
 from memest.from_onnx.pytorch.methods import cast, in_place, pass_through, pointwise, promoted, to_full_precision
 from memest.from_onnx.pytorch.ops.activations import formula
 from memest.from_onnx.pytorch.ops.registry import Call, rule
+from memest.kernels.layout import dense, elementwise
 
 
 def _result(shape: Shape, dtype: str, *operands: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""scaled_dot_product_attention. memest.kernels.attention picks the back end and documents its allocations."""
+"""scaled_dot_product_attention. memest.kernels.attention picks the back end."""
 
 from __future__ import annotations
 
@@ -6,21 +6,15 @@ from math import prod
 
 from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.layout import Layout, dense, like, same_strides
-from memest.from_onnx.pytorch.libraries import use_cudnn
 from memest.from_onnx.pytorch.methods import cast, pass_through, pointwise, swap_last_two, to_low_precision
 from memest.from_onnx.pytorch.ops.activations import dropout as apply_dropout
 from memest.from_onnx.pytorch.ops.activations import formula, normalised_exponentials
 from memest.from_onnx.pytorch.ops.products import multiply_matrices
 from memest.from_onnx.pytorch.ops.registry import Call, rule
 from memest.from_onnx.pytorch.reduction import sum_to
-from memest.kernels.attention import (
-    Attention,
-    Backend,
-    attention_backend,
-    attention_backward_scratch,
-    attention_forward_scratch,
-)
+from memest.kernels.attention import Attention, Backend, attention_backend, fuses_rank
+from memest.kernels.fused_attention import attention_backward, attention_forward
+from memest.kernels.layout import Layout, dense
 from memest.units import round_up
 
 
@@ -53,8 +47,10 @@ def attention(
         dropout=dropout if device.training else 0.0,
         needs_gradient=any(x and x.edge for x in (q, k, v, mask)),
         mask_needs_gradient=bool(mask and mask.edge),
+        value_size=call.shape[-1] if call.shape[-1] != q.shape[-1] else 0,
     )
-    fusable = not eager and all(len(x.shape) == 4 and x.layout.strides[-1] == 1 for x in (q, k, v))
+    fusable = not eager and fuses_rank(len(q.shape), device.options.torch_version)
+    fusable &= all(len(x.shape) == len(q.shape) and x.layout.strides[-1] == 1 for x in (q, k, v))
     fusable &= mask is None or mask.layout.strides[-1:] == (1,) or problem.keys == 1
     backend = attention_backend(problem, device.gpu.capability, device.options.torch_version) if fusable else "math"
     if backend == "math":
@@ -69,41 +65,28 @@ def _mask_shape(mask: Tensor, q: Tensor) -> tuple[int, ...]:
     return (*mask.shape[:-2], q.shape[-2], mask.shape[-1]) if len(mask.shape) == 4 else mask.shape
 
 
-def _heads_inside(layout: Layout) -> Layout:
-    """[batch, heads, length, size], stored as [batch, length, heads, size]."""
-    return dense(layout.shape, layout.dtype, (3, 1, 2, 0))
-
-
 def _fused(
     call: Call, problem: Attention, backend: Backend, operands: tuple[Tensor, ...], mask: Tensor | None
 ) -> Tensor:
-    device, q = call.device, operands[0]
-    arranged = _heads_inside if backend == "efficient" else like
-    layouts = [arranged(x.layout) for x in operands]
-    scores = dense((problem.batch, problem.heads, problem.queries, round_up(problem.keys, 16)), q.dtype)
+    layouts, device = [_with_batch_axis(x.layout) for x in operands], call.device
+    y, log_sums, random_state = attention_forward(device, problem, backend, layouts[0])
+    y_layout, lacks_batch_axis = y.layout, len(call.shape) == 3
+
+    def as_given(x: Tensor) -> Tensor:
+        return x.view(Layout(x.shape[1:], x.layout.strides[1:], x.dtype)) if lacks_batch_axis else x
 
     def backward(wanted: Wanted, grad: Tensor) -> Gradients:
-        if backend == "cudnn":
-            use_cudnn(device)
-        elif not same_strides(grad.layout, _heads_inside(grad.layout)):
-            grad = grad.new(_heads_inside(grad.layout))
-        results: list[Tensor | None] = [grad.new(layout) for layout in layouts]
-        of_mask = wanted[3] and grad.new(scores)
-        sizes = attention_backward_scratch(problem, backend)
-        if backend == "efficient" and not problem.half:  # the product with the output goes before the kernel runs
-            device.scratches(sizes[:-1])
-            sizes = sizes[-2:]
-        device.scratches(sizes)
-        return [*results, of_mask and wanted[3] and sum_to(of_mask, wanted[3].shape)]
+        results = attention_backward(device, problem, backend, _with_batch_axis(grad.layout), y_layout, layouts)
+        return [*map(as_given, results[:3]), wanted[3] and sum_to(results[3], wanted[3].shape)]
 
-    if backend == "cudnn":
-        use_cudnn(device)
-    y = q.new(arranged(q.layout._replace(shape=call.shape)))
-    queries = round_up(problem.queries, 32) if backend == "efficient" else problem.queries
-    needs_sums = problem.needs_gradient or backend == "flash"
-    log_sums = q.new(dense((problem.batch, problem.heads, queries), "float32")) if needs_sums else None
-    device.scratches(attention_forward_scratch(problem, backend, device.gpu.multiprocessors or 132))
-    return record(y, (*operands, mask), backward, saved=(mask, *operands, log_sums, y))
+    saved = (mask, *operands, log_sums, *random_state, y)
+    return record(as_given(y), (*operands, mask), backward, saved=saved)
+
+
+def _with_batch_axis(layout: Layout) -> Layout:
+    if len(layout.shape) == 4:
+        return layout
+    return Layout((1, *layout.shape), (layout.shape[0] * layout.strides[0], *layout.strides), layout.dtype)
 
 
 def _math(call: Call, problem: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from memest.from_onnx.graph import is_float
 from memest.from_onnx.pytorch.autograd import Gradients, Wanted, fresh_gradients, record_many
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.layout import dense
 from memest.from_onnx.pytorch.methods import promoted
 from memest.from_onnx.pytorch.ops.registry import Call, rule
+from memest.kernels.layout import dense
 
 FALLBACK = "*"
 

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from math import prod
-
 from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.layout import Layout, dense, like
-from memest.from_onnx.pytorch.methods import packed
+from memest.from_onnx.pytorch.methods import to_widest
 from memest.from_onnx.pytorch.ops.registry import Call, rule
 from memest.from_onnx.pytorch.ops.views import into_zeros
-
-# From ATen/native/cuda/Embedding.cu and EmbeddingBackwardKernel.cu.
-_MOST_UNSORTED_INDICES = 3072
-_ROWS_PER_PARTIAL_SUM = 10
+from memest.kernels.embedding import embedding_backward
+from memest.kernels.layout import Layout, dense, like
 
 
 @rule("Gather")
@@ -28,14 +23,10 @@ def gather(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 def _embedding(call: Call, table: Tensor, indices: Tensor) -> Tensor:
-    (rows, width), count, dtype = table.shape, prod(indices.shape), table.dtype
+    rows, dtype, looked_up = table.shape[0], table.dtype, indices.layout
 
     def backward(_: Wanted, grad: Tensor) -> Gradients:
-        grad = packed(grad)
-        result = grad.new(dense((rows, width), dtype))
-        if count > _MOST_UNSORTED_INDICES:  # sorted, then summed in runs, in fp32
-            grad.device.scratch((count // _ROWS_PER_PARTIAL_SUM + min(count, rows)) * width * 4)
-        return [result]
+        return [embedding_backward(grad.device, grad.layout, looked_up, rows)]
 
     return record(table.new(dense(call.shape, dtype)), (table,), backward, saved=(indices,))
 
@@ -51,7 +42,9 @@ def gather_elements(call: Call, x: Tensor, indices: Tensor) -> Tensor:
 
 
 @rule("ScatterND", "ScatterElements", "Scatter")
-def scatter(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+def scatter(call: Call, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    if call.layer.op == "ScatterND" or reduction == "add":  # index_put and scatter_add
+        updates, x = to_widest(updates, x)
     return record(x.new(like(x.layout)), (x, updates), saved=(indices,))
 
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 from math import prod
 
 from memest.from_onnx.graph import Shape
-from memest.from_onnx.pytorch.autograd import Backward, Gradients, Wanted, record
+from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.layout import Layout, dense, formatted, is_channels_last, is_contiguous, like
-from memest.from_onnx.pytorch.libraries import use_cudnn
 from memest.from_onnx.pytorch.methods import (
     cast,
     contiguous,
@@ -22,64 +20,41 @@ from memest.from_onnx.pytorch.ops.activations import formula
 from memest.from_onnx.pytorch.ops.arithmetic import multiply, power
 from memest.from_onnx.pytorch.ops.reductions import summed
 from memest.from_onnx.pytorch.ops.registry import Call, rule
-from memest.kernels.normalization import (
-    BatchNorm,
-    batch_norm_backward_scratch,
-    batch_norm_forward_scratch,
-    uses_cudnn_batch_norm,
-)
-
-
-def _statistics(x: Tensor, count: int, how_many: int = 2) -> list[Tensor]:
-    """Means and inverse deviations."""
-    return [x.new(dense((count,), "float32")) for _ in range(how_many)]
+from memest.kernels.batch_norm import BatchNorm, batch_norm_backward, batch_norm_forward, uses_cudnn_batch_norm
+from memest.kernels.layer_norm import layer_norm_backward, layer_norm_forward
+from memest.kernels.layout import dense, is_channels_last
 
 
 @rule("BatchNorm")
 def batch_norm(call: Call, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    channels_last, training = is_channels_last(x.layout), call.device.training
-    norm = BatchNorm(x.shape, x.dtype, weight.dtype, channels_last, training)
+    channels_last = is_channels_last(x.layout)
+    norm = BatchNorm(x.shape, x.dtype, weight.dtype, channels_last, call.device.training)
     cudnn = uses_cudnn_batch_norm(norm)
-    if cudnn:
-        use_cudnn(call.device)
-        x = contiguous(x, channels_last)
+    x = contiguous(x, channels_last) if cudnn else x
+    source = x.layout
 
     def backward(wanted: Wanted, grad: Tensor) -> Gradients:
-        if cudnn:
-            use_cudnn(grad.device)
-            grad = packed(grad, channels_last)
-        results = [layout and grad.new(like(layout)) for layout in wanted]
-        grad.device.scratches(batch_norm_backward_scratch(norm))
-        return results
+        grad = packed(grad, channels_last) if cudnn else grad
+        return batch_norm_backward(grad.device, norm, grad.layout, source, tuple(w is not None for w in wanted))
 
-    y = pointwise(x)
-    statistics = _statistics(x, x.shape[1], 2 if training or not cudnn else 0)
-    call.device.scratches(batch_norm_forward_scratch(norm))
+    y, *statistics = batch_norm_forward(call.device, norm, source)
     return record(y, (x, weight, bias), backward, saved=(x, *statistics))
 
 
-def _on_contiguous(source: Layout) -> Backward:
-    """The kernel copies its saved input and the incoming gradient, unless they are contiguous."""
+def _normalised(x: Tensor, affine: tuple[Tensor | None, ...], rows: int, statistics: int = 2) -> Tensor:
+    source, width = x.layout, prod(x.shape) // max(rows, 1)
 
     def backward(wanted: Wanted, grad: Tensor) -> Gradients:
-        copies = [None if is_contiguous(source) else grad.new(dense(source.shape, source.dtype)), packed(grad)]
-        results = [layout and grad.new(dense(layout.shape, layout.dtype)) for layout in wanted]
-        copies.clear()
-        return results
+        return layer_norm_backward(grad.device, grad.layout, source, width, list(wanted))
 
-    return backward
-
-
-def _normalised(x: Tensor, affine: tuple[Tensor | None, ...], rows: int, statistics: int = 2) -> Tensor:
-    source = packed(x)
-    y = source.new(formatted(x.shape, x.dtype))
-    return record(y, (x, *affine), _on_contiguous(x.layout), saved=(x, *_statistics(x, rows, statistics)))
+    y, *saved = layer_norm_forward(x.device, source, [dense((rows,), "float32")] * statistics)
+    return record(y, (x, *affine), backward, saved=(x, *saved))
 
 
 @rule("InstanceNormalization")
 def instance_norm(call: Call, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Batch norm on a contiguous view that has a channel for every sample and channel."""
-    use_cudnn(call.device)
+    call.device.use_library("cudnn")
     return reshape(_normalised(contiguous(x), (weight, bias), prod(x.shape[:2])), x.shape)
 
 
@@ -95,8 +70,10 @@ def group_norm(call: Call, x: Tensor, *affine: Tensor | None, groups: int = 1) -
 
 @rule("RMSNorm")
 def rms_norm(call: Call, x: Tensor, weight: Tensor | None = None, *, axis: int = -1, fused: bool = True) -> Tensor:
-    if fused:
-        return _normalised(to_full_precision(x), (weight,), prod(x.shape[:axis]), statistics=1)
+    if fused and call.device.options.torch_version >= (2, 12):  # earlier, autocast leaves rms_norm alone
+        x = to_full_precision(x)
+    if fused and (weight is None or weight.dtype == x.dtype):
+        return _normalised(x, (weight,), prod(x.shape[:axis]), statistics=1)
     # As it is usually written: weight * (x * rsqrt(x.pow(2).mean() + eps)).to(dtype), with x raised to fp32.
     shape, dtype, axes = x.shape, x.dtype, tuple(range(len(x.shape))[axis:])
     row_shape: Shape = (*shape[:axis], *(1,) * len(axes))
@@ -105,4 +82,6 @@ def rms_norm(call: Call, x: Tensor, weight: Tensor | None = None, *, axis: int =
     padded = record(pointwise(variance), (variance,), pass_through)
     scale = pointwise(padded)
     x = multiply(x, record(scale, (padded,), formula(2), saved=(scale,)), shape, x.dtype)
+    if fused and weight:  # nn.RMSNorm takes these steps for a weight of another dtype, and casts last
+        return cast(multiply(x, weight, shape, x.dtype), dtype)
     return multiply(weight, cast(x, dtype), shape, dtype) if weight else cast(x, dtype)

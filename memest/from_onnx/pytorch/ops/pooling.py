@@ -5,10 +5,10 @@ from __future__ import annotations
 from memest.from_onnx.graph import Shape
 from memest.from_onnx.pytorch.autograd import Backward, Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.layout import dense, formatted, is_channels_last, like
-from memest.from_onnx.pytorch.methods import packed, pointwise, to_full_precision
+from memest.from_onnx.pytorch.methods import packed, pointwise, to_full_precision, to_widest
 from memest.from_onnx.pytorch.ops.reductions import summed
 from memest.from_onnx.pytorch.ops.registry import Call, rule
+from memest.kernels.layout import dense, formatted, is_channels_last, like
 
 
 def _in_format(channels_last: bool) -> Backward:
@@ -51,6 +51,8 @@ def resize(call: Call, x: Tensor) -> Tensor:
 
 @rule("GridSample", "RoiAlign", "MaxUnpool")
 def sample(call: Call, x: Tensor, positions: Tensor) -> Tensor:
+    if call.layer.op == "GridSample":
+        positions, x = to_widest(positions, x)
     source = x if call.layer.op == "GridSample" else None
     return record(x.new(dense(call.shape, x.dtype)), (x, positions), saved=(source, positions))
 

@@ -7,8 +7,6 @@ from math import prod
 from memest.from_onnx.graph import Shape
 from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.layout import Layout, dense, is_contiguous, viewed
-from memest.from_onnx.pytorch.libraries import use_cublas
 from memest.from_onnx.pytorch.methods import (
     contiguous,
     expand,
@@ -18,6 +16,8 @@ from memest.from_onnx.pytorch.methods import (
     to_low_precision,
 )
 from memest.from_onnx.pytorch.ops.registry import Call, rule
+from memest.kernels.cublas import use_cublas
+from memest.kernels.layout import Layout, dense, is_contiguous, viewed
 
 
 def _product(a: Tensor, b: Tensor, shape: Shape, bias: Tensor | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""nn.LSTM, nn.GRU and nn.RNN on cuDNN. memest.kernels.recurrent documents the order of their allocations."""
+"""nn.LSTM, nn.GRU and nn.RNN on cuDNN. memest.kernels.recurrent makes their allocations."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from typing import cast as as_type
 
 from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record_many
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.layout import dense, is_contiguous
-from memest.from_onnx.pytorch.libraries import use_cublas_handle, use_cudnn
-from memest.from_onnx.pytorch.methods import cast, packed, permute, reshape
+from memest.from_onnx.pytorch.methods import cast, permute, reshape
 from memest.from_onnx.pytorch.ops.registry import Call, rule
-from memest.kernels.recurrent import DROPOUT_STATE, Cell, Recurrent, recurrent_reserve, recurrent_workspace
+from memest.kernels.layout import dense
+from memest.kernels.recurrent import DROPOUT_STATE, Cell, Recurrent, recurrent_backward, recurrent_forward
 
 _PER_LAYER = 5  # W, R, B, h, c
 
@@ -36,33 +35,17 @@ def recurrent(call: Call, x: Tensor, *per_layer: Tensor | None, dropout: float =
         device.keep("dropout state", DROPOUT_STATE)
     flat_copy = x.new(flat) if device.autocast or dtype == "bfloat16" else None
     x = cast(x, dtype)
-    source, x_layout = packed(x), x.layout
-    y = x.new(dense((steps, batch, directions * hidden), dtype))
-    finals = [x.new(state) for _ in range(state_count)]
-    use_cudnn(device)
-    use_cublas_handle(device)
-    workspace = device.scratch(recurrent_workspace(rnn, "forward" if device.training else "inference"))
-    reserve = device.raw(recurrent_reserve(rnn)) if device.training else None
-    del workspace, source
-    y_layout, weight_count = y.layout, len(weights)
+    x_layout, y_layout = x.layout, dense((steps, batch, directions * hidden), dtype)
+    state_layouts, weight_count = [state] * state_count, len(weights)
+    y, finals, _, reserve = recurrent_forward(device, rnn, x_layout, y_layout, state_layouts, None, device.training)
 
     def backward(wanted: Wanted, of_y: Tensor | None, *_: Tensor | None) -> Gradients:
-        def input_copy() -> Tensor | None:
-            return None if is_contiguous(x_layout) else device.empty(dense(x_layout.shape, dtype))
-
-        use_cudnn(device)
-        use_cublas_handle(device)
-        of_states = [device.empty(state) for _ in range(2 * state_count)]
-        copies = [input_copy(), packed(of_y) if of_y else device.empty(y_layout)]
-        of_x = device.empty(dense(x_layout.shape, dtype))
-        device.scratch(recurrent_workspace(rnn, "backward"))
-        copies.clear()
-        copies.append(input_copy())
-        of_weights = device.empty(flat)
-        device.scratch(recurrent_workspace(rnn, "backward"))
-        copies.clear()
+        of_y = of_y or device.empty(y_layout)
+        of_x, of_states, of_weights = recurrent_backward(
+            device, rnn, x_layout, of_y.layout, state_layouts, flat, zeros=state_count
+        )
         holders = chain([of_weights] * weight_count, repeat(of_states[-1]))
-        return [of_x, *(w and holder.view(dense(w.shape, dtype)) for w, holder in zip(wanted[1:], holders))]
+        return [of_x, *(w and holder and holder.view(dense(w.shape, dtype)) for w, holder in zip(wanted[1:], holders))]
 
     one_layer = dense((directions, batch, hidden), dtype)
     states = [finals[kind].view(one_layer) if kind < state_count else None for _ in range(layers) for kind in (0, 1)]

@@ -5,11 +5,11 @@ from __future__ import annotations
 from memest.from_onnx.graph import Shape
 from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.layout import dense, expanded
 from memest.from_onnx.pytorch.methods import pointwise, reshape, to_full_precision
 from memest.from_onnx.pytorch.ops.registry import Call, rule
 from memest.from_onnx.pytorch.ops.views import into_zeros
 from memest.from_onnx.pytorch.reduction import reduce
+from memest.kernels.layout import dense, expanded
 
 
 def _axes(call: Call, x: Tensor) -> Shape:

@@ -8,10 +8,10 @@ from memest.from_onnx.graph import Shape
 from memest.from_onnx.pytorch import methods
 from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record, record_many
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.layout import Layout, dense, formatted, is_channels_last
 from memest.from_onnx.pytorch.methods import packed, pointwise, promoted
 from memest.from_onnx.pytorch.ops.activations import formula
 from memest.from_onnx.pytorch.ops.registry import Call, rule
+from memest.kernels.layout import Layout, dense, formatted, is_channels_last
 
 
 def into_zeros(wanted: Wanted, grad: Tensor) -> Gradients:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from memest.from_onnx.graph import Shape, byte_size
+from memest.kernels.dtypes import Shape, byte_size
 
 _cached = lru_cache(maxsize=8192)
 
