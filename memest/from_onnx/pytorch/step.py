@@ -5,9 +5,9 @@ from __future__ import annotations
 from memest.from_onnx.graph import DTYPE_BITS
 from memest.from_onnx.pytorch.autograd import run_backward
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.libraries import use_cublas
 from memest.from_onnx.pytorch.losses import compute_loss
 from memest.from_onnx.pytorch.model import Model
+from memest.kernels.cublas import use_cublas
 from memest.optimizers import OPTIMIZERS, Parameter
 from memest.timeline.events import Event
 
