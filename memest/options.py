@@ -25,7 +25,7 @@ PARALLELISMS = ("ddp", "fsdp")
 
 # The settings that need the model's code, and those that only make up for what an ONNX file leaves out.
 FOR_CODE = frozenset(
-    ("lora", "lora_targets", "quantize", "devices", "parallel", "generate", "steps", "trust_remote_code")
+    ("lora", "lora_targets", "quantize", "devices", "parallel", "generate", "steps", "timeout", "trust_remote_code")
 )
 FOR_FILES = frozenset(
     ("dims", "values", "shapes", "tied_embeddings", "dropout", "inplace", "hold_variables", "folded_batch_norm")
@@ -84,6 +84,7 @@ class Settings(TypedDict, total=False):
     parallel: str | None
     generate: int | None
     steps: int | None
+    timeout: int | None
     trust_remote_code: bool | None
     tied_embeddings: bool | None
     dropout: bool | None
@@ -127,6 +128,7 @@ class Options:
     parallel: str | None = None
     generate: int | None = None  # new tokens
     steps: int | None = None  # the least that a script's loops run
+    timeout: int | None = None  # the seconds that a script may go without GPU work
     trust_remote_code: bool = False
     script_size: int | None = None  # what {size} stands for in a script's arguments
 
@@ -231,6 +233,7 @@ _PARSERS: dict[str, Callable[[object, str], Any]] = {
     "parallel": _parse_parallel,
     "generate": parsing.parse_count,
     "steps": parsing.parse_count,
+    "timeout": parsing.parse_count,
     "trust_remote_code": parsing.parse_switch,
     "tied_embeddings": parsing.parse_switch,
     "dropout": parsing.parse_switch,

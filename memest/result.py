@@ -299,7 +299,9 @@ class OutOfMemory:
 class Verification(Estimate):
     measured: Peak  # up to the failure, when it ran out of memory
     measured_on: str  # the GPU and the versions
-    source: str  # what really ran: "graph" (a pass rebuilt from the file), "module", "config", "script" or "onnxruntime"
+    source: (
+        str  # what really ran: "graph" (a pass rebuilt from the file), "module", "config", "script" or "onnxruntime"
+    )
     errors: Mapping[str, float]  # allocated, reserved, process -> estimated / measured - 1
     tolerance: float  # on the error of `allocated`
     passed: bool

@@ -53,6 +53,7 @@ def add_step(parser: ArgumentParser) -> None:
     add("--parallel", metavar="NAME", help=f"how the GPUs share the model: {_among(options.PARALLELISMS)}")
     add("--generate", metavar="N", help="generate N new tokens after the --input prompt")
     add("--steps", metavar="N", help="run a script's loops for at least N steps")
+    add("--timeout", metavar="SECONDS", help="how long a script may go without GPU work before memest stops it")
     add("--trust-remote-code", action="store_true", default=None, help="run the model's own code from the hub")
 
     add = parser.add_argument_group("what an export hides (left out, memest guesses and says so)").add_argument

@@ -1,0 +1,61 @@
+"""Rewrites the flags in a message as the keywords that a caller in Python would pass."""
+
+from __future__ import annotations
+
+import re
+
+from memest import options
+from memest.options import Settings, flag_of
+
+_KEYWORDS = {flag_of(name): name for name in Settings.__annotations__} | {
+    "--input": "inputs",
+    **{flag_of(name): name for name in ("advise", "target_batch", "max_batch", "solve", "preallocate", "verify")},
+    **{flag_of(name): name for name in ("module", "tolerance")},
+}
+_SWITCHES = {"advise", "verify"} | {name for name, kind in Settings.__annotations__.items() if "bool" in str(kind)}
+_CHOICES = {
+    "mode": options.MODES,
+    "runtime": options.RUNTIMES,
+    "precision": options.PRECISIONS,
+    "optimizer": options.OPTIMIZERS,
+    "loss": options.LOSSES,
+    "allocator": options.ALLOCATORS,
+    "arena": options.ARENAS,
+    "attention": options.ATTENTIONS,
+    "memory_format": options.MEMORY_FORMATS,
+    "quantize": options.QUANTIZATIONS,
+    "parallel": options.PARALLELISMS,
+    "checkpoint": ("auto",),
+    "solve": ("batch", "size"),
+}
+_MAPPINGS = ("dims", "values", "shapes")
+_FLAG = re.compile(r"(?<![\w-])--(no-)?([a-z][a-z0-9]*(?:-[a-z0-9]+)*)( '[^']*'| (?!--)\S*[^\s.,;:)`])?( (?=--))?")
+# A word after a flag is its value, not the rest of the sentence, if it has a digit or a sign, or is a placeholder.
+_VALUE = re.compile(r"'.*'|.*[\d=:*?\[_].*|[A-Z]+")
+
+
+def as_keywords(text: str) -> str:
+    """Turns "--lora 16 --no-inplace" into "lora=16, inplace=False". A script's own flags stay as they are."""
+    ours, dashes, scripts = text.partition(" -- ")
+    return _FLAG.sub(_as_keyword, ours) + dashes + scripts
+
+
+def _as_keyword(match: re.Match[str]) -> str:
+    negated, flag, after, joint = (group or "" for group in match.groups())
+    name, word = _KEYWORDS.get(f"--{flag}"), after.strip()
+    if name is None:
+        return match.group()
+    if name in _SWITCHES:
+        keyword, rest = f"{name}={not negated}", after
+    elif word in _CHOICES.get(name, ()) or _VALUE.fullmatch(word):
+        keyword, rest = f"{name}={_literal(name, word.strip(chr(39)))}", ""
+    else:
+        keyword, rest = f"{name}=", after
+    return keyword + rest + (joint if rest or not joint else ", ")
+
+
+def _literal(name: str, word: str) -> str:
+    if name in _MAPPINGS and "=" in word:
+        key, _, value = word.rpartition("=")
+        return f'{{"{key}": {_literal("", value)}}}'
+    return word if re.fullmatch(r"\d+|N", word) else f'"{word}"'
