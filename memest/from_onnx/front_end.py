@@ -8,6 +8,7 @@ from typing import Protocol, cast
 
 from memest.from_onnx.checkpoints import settle_checkpoints
 from memest.from_onnx.graph import Graph, byte_size
+from memest.from_onnx.layers.bodies import inline_bodies
 from memest.from_onnx.layers.roles import has_parameters
 from memest.from_onnx.model import Model
 from memest.from_onnx.precision import model_dtypes, precision_of
@@ -48,7 +49,7 @@ class OnnxFrontEnd:
         refuse(options, FOR_CODE, _NEEDS_CODE)
         graph = self.graph(options)
         mode = "infer" if options.runtime == "onnxruntime" else options.mode or "train"
-        if mode == "train" and (graph.untrainable or not has_parameters(graph)):
+        if mode == "train" and (graph.untrainable or not has_parameters(inline_bodies(graph))):
             why = f"this graph can't be trained: {graph.untrainable or 'it has no parameters'}."
             inference = replace(options, mode="infer")
             if options.mode:

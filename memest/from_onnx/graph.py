@@ -18,6 +18,14 @@ def is_float(dtype: str) -> bool:
     return "float" in dtype
 
 
+CONTROL_FLOW = frozenset(("If", "Loop", "Scan", "SequenceMap"))
+RANDOM = frozenset(
+    ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+)
+# ONNX Runtime runs these even on constants. DequantizeLinear stays so that the quantized weight does.
+NOT_FOLDED = CONTROL_FLOW | RANDOM | {"DequantizeLinear"}
+
+
 @dataclass(frozen=True, slots=True)
 class Declared:
     """An input or output as the file states it. A dim is a size, a symbol, or None for a nameless free one."""
@@ -64,13 +72,17 @@ class Node:
     domain: str = ""
     metadata: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def bodies(self) -> list[Graph]:
+        return [value for value in self.attributes.values() if isinstance(value, Graph)]
+
 
 @dataclass(slots=True)
 class Graph:
     """Nodes are in running order. Constant nodes are tensors; local functions and decided branches are inlined.
 
     Loop, Scan and an undecided If hold their bodies as Graphs in their attributes, the loops with a `trip_count`,
-    and list the outer tensors that those read after their own inputs. A sequence is one flat tensor of all its items.
+    and list the outer tensors that those read after their `own_inputs`. A sequence is one flat tensor of all its items.
     Graphs of one model share their nodes and stored tensors: treat them as read-only.
     """
 
@@ -89,5 +101,12 @@ class Graph:
     untrainable: str | None = None  # why the graph can only be run for inference
     kv_cache: tuple[str, ...] = ()  # the inputs and outputs that carry keys and values from call to call
     declared: Sequence[Declared] = ()  # every shape that the file states; filled for ONNX Runtime, which plans by them
-    idle_bytes: int = 0  # of stored tensors in branches that are not taken; a runtime that runs the file loads them
+    # Of the branches that don't run: the stored tensors that they need, and what ONNX Runtime folds those into.
+    idle_weights: Mapping[str, Tensor] = field(default_factory=dict)
+    idle_constants: Mapping[str, Tensor] = field(default_factory=dict)
     stored: StoredValues | None = None
+
+    def all_tensors(self) -> dict[str, Tensor]:
+        """Its own and those of its bodies, at any depth."""
+        bodies = (body for node in self.nodes if node.op in CONTROL_FLOW for body in node.bodies)
+        return {name: tensor for body in bodies for name, tensor in body.all_tensors().items()} | self.tensors

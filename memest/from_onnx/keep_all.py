@@ -7,6 +7,7 @@ from math import prod
 
 from memest.from_onnx.graph import DTYPE_BITS, Graph, byte_size, is_float
 from memest.from_onnx.layers import Layer, Network, lift
+from memest.from_onnx.layers.bodies import EARLIER_TRIPS, IF_RESULTS, LOOP_RESULTS, idle_sizes, repeats
 from memest.from_onnx.layers.selection import check_patterns, frozen_parameters
 from memest.from_onnx.precision import autocast_dtype, model_dtypes
 from memest.from_onnx.rows import Tally, layer_rows
@@ -18,7 +19,7 @@ from memest.timeline.allocator import Allocator, ExactAllocator
 from memest.timeline.events import Buffer, Event, Timeline
 from memest.timeline.front_end import Simulation
 
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", EARLIER_TRIPS, IF_RESULTS)
 
 
 def make_allocator(options: Options, cap: int | None) -> Allocator:
@@ -43,20 +44,25 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
         return sum(OPTIMIZERS[options.optimizer].state(parameter))
 
     tallies, placed, state = {}, {"", *(n for n, role in network.roles.items() if role == "host")}, 0
-    for index, layer in enumerate(network.layers):
+    for index, (layer, runs) in enumerate(zip(network.layers, repeats(network.layers))):
         stored = {name for name in layer.inputs if name in network.roles} - placed
         placed |= stored
         outputs = [name for name in layer.outputs if name in network.tensors]
         tally = tallies[index] = Tally(weights=size_of(*stored))
         tally.dtypes = tuple(dtype_of(name) if name in outputs else None for name in layer.outputs)
+        if layer.op == LOOP_RESULTS:  # a carried value is the output of the body's last layer
+            outputs = [name for name in layer.outputs[layer.attributes["carried"] :] if name]
         if layer.op not in _RESHAPES and (training or layer.op != "Dropout"):
-            tally.activation = size_of(*outputs)
-        tally.saved = byte_size((_columns(layer, network),), dtype_of(outputs[0])) if options.im2col else 0
+            tally.activation = runs * size_of(*outputs)
+        if options.im2col and (columns := _columns(layer, network)):
+            tally.saved = byte_size((columns,), dtype_of(outputs[0]))
         if training:
             trained = [name for name in stored - frozen if network.roles[name] == "parameter"]
             state += sum(map(state_of, trained))
-            tally.gradient = size_of(*trained) + (tally.activation if is_float(dtype_of(outputs[0])) else 0)
+            tally.gradient = size_of(*trained) + (tally.activation if outputs and is_float(dtype_of(outputs[0])) else 0)
 
+    if idle := idle_sizes(network.graph, dtypes):
+        tallies[0].weights += sum(idle)
     setup = [_event(tally.weights, "weights", index, "setup") for index, tally in tallies.items()]
     if training and options.ema:
         setup.append(_event(sum(tally.weights for tally in tallies.values()), "weights", -1, "setup"))

@@ -21,6 +21,7 @@ from memest.from_onnx.reading.stored_values import Store
 from memest.from_onnx.shapes import baked_batch, inputs, size_axes
 from memest.from_onnx.shapes.exported_size import Refit
 from memest.from_onnx.shapes.graph_builder import build
+from memest.from_onnx.shapes.idle_branches import Constants
 from memest.from_onnx.shapes.inputs import Feed
 from memest.from_onnx.shapes.walk import Trace, Walk
 from memest.options import Options
@@ -68,7 +69,10 @@ class Model:
         feed = inputs.resolve(self.inputs, self.batch_axes, options)
         walk, trace = self._walk(feed, options)
         graph = build(self._program, trace, feed.batch, lambda fact: baked_batch.scaled(fact, walk.batch, feed.batch))
-        graph.batch_axes, graph.idle_bytes = self.batch_axes, walk.idle_bytes
+        graph.batch_axes = self.batch_axes
+        if walk.idle:
+            graph.idle_weights = self._constants.weights_of(branch for _, branch in walk.idle.values())
+            graph.idle_constants = self._constants.loaded_by(walk.idle.values())
         graph.declared = self._declared if options.runtime == "onnxruntime" else ()
         graph.kv_cache, graph.untrainable = self._kv_cache, self._untrainable
         graph.assumptions = [*feed.assumptions, *walk.assumptions]
@@ -118,6 +122,10 @@ class Model:
         resized = size_axes.with_size(self.inputs, shapes, *self.size_axes(options), size, self.batch_axes)
         dims = {name: value for name, value in options.dims.items() if name not in self._symbols}
         return replace(options, inputs=dict(resized.items()), dims=dims)
+
+    @cached_property
+    def _constants(self) -> Constants:
+        return Constants(self._program)
 
     @cached_property
     def _declared(self) -> tuple[Declared, ...]:

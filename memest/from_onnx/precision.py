@@ -22,7 +22,7 @@ def autocast_dtype(precision: str | None) -> str | None:
 def precision_of(graph: Graph) -> str:
     """The name of the dtype that holds most of the file's stored bytes."""
     stored: Counter[str] = Counter()
-    for tensor in graph.tensors.values():
+    for tensor in graph.all_tensors().values():
         if tensor.origin in ("initializer", "input") and tensor.dtype not in ("int64", "int32", "bool"):
             stored[tensor.dtype] += tensor.bytes if tensor.origin == "initializer" else 1
     dtype = max(stored, key=stored.__getitem__, default="float32")

@@ -20,7 +20,7 @@ def test_a_decided_branch_is_inlined(rate, weights, idle):
     assert_agrees_with_onnxruntime(model, graph, rate=np.array(rate))
     assert [node.op for node in graph.nodes] == ["Equal", "MatMul", "Identity"]
     assert graph.tensors[graph.nodes[1].inputs[1]].bytes == weights
-    assert graph.idle_bytes == idle
+    assert [tensor.bytes for tensor in graph.idle_weights.values()] == [idle]
 
 
 def test_an_undecided_branch_counts_its_larger_output_and_names_the_flag():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from memest.from_onnx.graph import Graph
+from memest.from_onnx.layers.bodies import inline_bodies
 from memest.from_onnx.layers.draft import Draft
 from memest.from_onnx.layers.exact.activations import fuse_activations
 from memest.from_onnx.layers.exact.attention import fuse_attention
@@ -24,7 +25,7 @@ __all__ = ["Layer", "Network", "lift"]
 
 
 def lift(graph: Graph, options: Options) -> Network:
-    draft, training = Draft(_as_exported(graph)), options.mode != "infer"
+    draft, training = Draft(_as_exported(inline_bodies(graph))), options.mode != "infer"
     # A commit shows the rewrites after it what those before it made.
     remove_no_ops(draft)
     draft.commit()

@@ -28,7 +28,7 @@ def assumptions(graph: Graph, order: Sequence[Operation], gpu: Gpu) -> list[str]
             "The past and the present keys and values are both on the GPU during a run. Binding them to one buffer, as "
             "onnxruntime-genai does, saves the past's bytes."
         )
-    if flow := _counted(each for each in order if any(isinstance(value, Graph) for value in each.attributes.values())):
+    if flow := _counted(each for each in order if each.bodies):
         notes.append(f"{flow}: the most that one pass through the body holds is counted as the node's workspace.")
     if any(operation.op == "DequantizeLinear" and operation.on_gpu for operation in order):
         notes.append("The CUDA provider fuses no DequantizeLinear: each makes its full-size result in every run.")

@@ -6,6 +6,8 @@ buffer only where every size is a number or a name such as "batch", and the name
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from memest.from_onnx.graph import Declared, Graph, Node
 
 # The axes whose sizes are names, with those names; None where some size is neither a number nor a name.
@@ -22,11 +24,15 @@ DATA_DEPENDENT = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 WINDOWED = {"AveragePool", "Conv", "ConvInteger", "ConvTranspose", "MaxPool", "QLinearConv"}
 
 
-def foresee(graph: Graph) -> dict[str, Foresight]:
-    """From the shapes that the file declares, and past those as far as ONNX's shape inference gets."""
+def foresee(graph: Graph, captured: Mapping[str, Foresight]) -> dict[str, Foresight]:
+    """From the shapes that the file declares, and past those as far as ONNX's shape inference gets.
+
+    For a body, `captured` holds what is known of the outer tensors that it reads, apart from constants.
+    """
     stated = {each.name: _stated(each) for each in graph.declared}
     known = dict.fromkeys(graph.tensors, FIXED) | {name: stated.get(name) for name in graph.inputs}
-    varying = set(graph.inputs)  # tensors whose values can't be folded into constants
+    known |= captured
+    varying = {*graph.inputs, *captured}  # tensors whose values can't be folded into constants
     for node in graph.nodes:
         inferred = _inferred(node, graph, known, varying)
         for name in node.outputs:

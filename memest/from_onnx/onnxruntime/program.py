@@ -25,6 +25,7 @@ class Operation:
     domain: str
     source: Node  # the node of the file that it is named after
     on_gpu: bool = True
+    bodies: Sequence[Program] = ()
 
     @property
     def kernel(self) -> str:
@@ -32,13 +33,14 @@ class Operation:
 
 
 class Program:
-    def __init__(self, graph: Graph, foresight: dict[str, Foresight]) -> None:
-        self.opset, self.idle_bytes = graph.opset, graph.idle_bytes
+    def __init__(self, graph: Graph, foresight: dict[str, Foresight], outer_constants: Iterable[str] = ()) -> None:
+        self.opset, self.idle_constants = graph.opset, graph.idle_constants
         self.inputs, self.outputs = graph.inputs, graph.outputs
         self.tensors = dict(graph.tensors)
         self.constants = {
             name for name, tensor in graph.tensors.items() if tensor.origin in ("initializer", "constant")
         }
+        self.constants.update(outer_constants)
         self.foresight = foresight
         self._operations: dict[int, Operation] = {}
         self._maker: dict[str, Operation] = {}
@@ -165,6 +167,11 @@ class Program:
             self._readers[old].remove(operation)
         operation.inputs[position] = name
         self._readers[name].append(operation)
+
+    def drop_input(self, operation: Operation, position: int) -> None:
+        name, operation.inputs[position] = operation.inputs[position], ""
+        self._readers[name].remove(operation)
+        self.remove_unread([name])
 
     def set_output(self, operation: Operation, position: int, name: str) -> None:
         if self._maker.get(old := operation.outputs[position]) is operation:

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 
-from memest.from_onnx.graph import Graph, Tensor
+from memest.from_onnx.graph import Tensor
 from memest.from_onnx.layers.scopes import Scopes
 from memest.from_onnx.onnxruntime.capped_arena import PatternSize, UncertainSize
-from memest.from_onnx.onnxruntime.optimizer import optimize
 from memest.from_onnx.onnxruntime.placement import device_inputs, device_outputs
 from memest.from_onnx.onnxruntime.planner import pattern_size, share_buffers
 from memest.from_onnx.onnxruntime.program import Operation, Program
@@ -47,12 +46,18 @@ def make_schedule(program: Program, order: Sequence[Operation], loaded: Iterable
     for row, operation in enumerate(order):
         names = [name for name in dict.fromkeys(device_inputs(operation)) if name in unloaded]
         unloaded.difference_update(names)
-        inner_weights, inner_scratch = _bodies(operation)
+        passes = [make_schedule(body, body.execution_order(), operation.source.inputs) for body in operation.bodies]
+        inner_weights = [buffer.size for each in passes for buffer in each.weights]
+        schedule.most_elements = max([schedule.most_elements, *(each.most_elements for each in passes)])
         sizes = [*(program.tensors[name].bytes for name in names), *kept_buffers(program, operation), *inner_weights]
-        if row == 0 and program.idle_bytes:  # both branches of an If are loaded
-            sizes.append(program.idle_bytes)
+        if row == 0 and program.idle_constants:  # both branches of an If are loaded
+            shared = _read_anywhere(program)
+            sizes += [tensor.bytes for name, tensor in program.idle_constants.items() if name not in shared]
         schedule.weights += [Buffer(size, "weights") for size in sizes]
         new = [buffers[name] for name in device_outputs(operation) if name in buffers]
+        inner_scratch = max((pattern_size(each.first_run) for each in passes), default=0)
+        if operation.op == "If":  # a branch writes its results straight into the node's outputs
+            inner_scratch = max(inner_scratch - _total(new), 0)
         temporary = [Buffer(size, "workspace") for size in (*scratch(program, operation), inner_scratch) if size]
         events += [(True, buffer, row, PHASE) for buffer in new + temporary]
         events += [
@@ -82,15 +87,10 @@ def _request(tensor: Tensor) -> int:
     return tensor.bytes if prod(tensor.shape) <= MOST_ELEMENTS else UncertainSize.of(tensor.bytes, cautious=1 << 200)
 
 
-def _bodies(operation: Operation) -> tuple[list[int], int]:
-    """The weights in the bodies of If, Loop and Scan, and the most that one pass through one body holds."""
-    weights, most = [], 0
-    for body in (value for value in operation.attributes.values() if isinstance(value, Graph)):
-        program, _ = optimize(body)
-        inner = make_schedule(program, program.execution_order(), loaded=operation.inputs)
-        weights += [buffer.size for buffer in inner.weights]
-        most = max(most, pattern_size(inner.first_run))
-    return weights, most
+def _read_anywhere(program: Program) -> set[str]:
+    operations = program.execution_order()
+    inner = (_read_anywhere(body) for operation in operations for body in operation.bodies)
+    return {name for operation in operations for name in device_inputs(operation)}.union(*inner)
 
 
 def _released_after(program: Program, order: Sequence[Operation], owner: dict[str, str]) -> dict[int, list[str]]:

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable
 from math import prod
 
+from memest.from_onnx.graph import NOT_FOLDED
 from memest.from_onnx.onnxruntime.planned_shapes import FIXED
 from memest.from_onnx.onnxruntime.program import Operation, Program
 
-RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-# DequantizeLinear stays so that the quantized weight does, and it makes a full-size copy in every run.
-KEPT_APART = RANDOM | {"DequantizeLinear", "If", "Loop", "Scan"}
 MOST_SHARED_ELEMENTS = 8
 NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
@@ -63,11 +61,11 @@ def _unchanged_input(program: Program, operation: Operation) -> str | None:
 def _is_constant(program: Program, operation: Operation) -> bool:
     if operation.op == "Shape":
         return program.foresight[operation.inputs[0]] == FIXED
-    return operation.op not in KEPT_APART and program.constants.issuperset(filter(None, operation.inputs))
+    return operation.op not in NOT_FOLDED and program.constants.issuperset(filter(None, operation.inputs))
 
 
 def _merge_duplicate(program: Program, operation: Operation, seen: dict[Hashable, Operation]) -> None:
-    if operation.op in KEPT_APART or any(name in program.outputs for name in operation.outputs):
+    if operation.op in NOT_FOLDED or any(name in program.outputs for name in operation.outputs):
         return
     key = (operation.op, *operation.inputs, *map(bool, operation.outputs), repr(sorted(operation.attributes.items())))
     first = seen.get(key)
@@ -90,6 +88,8 @@ def _fold_into_convolution(program: Program, operation: Operation) -> None:
     per_channel = (filters, *[1] * (len(window) - 1))
     fits = program.shape(operand) in (per_channel, (1, *per_channel)) or operation.op == "BatchNormalization"
     if fits or (operation.op == "Mul" and prod(program.shape(operand)) == 1):
+        if operation.op != "Add":  # other readers of the weight go on reading the old one
+            program.set_input(convolution, 1, program.new_tensor(convolution.inputs[1]))
         if operation.op != "Mul" and not any(convolution.inputs[2:]):
             program.set_input(convolution, 2, program.new_tensor(operand, (filters,)))
         program.remove(operation)

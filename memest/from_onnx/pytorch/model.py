@@ -7,6 +7,7 @@ from itertools import groupby
 
 from memest.from_onnx.graph import is_float
 from memest.from_onnx.layers import Network
+from memest.from_onnx.layers.bodies import idle_sizes
 from memest.from_onnx.layers.exact.recurrent import RECURRENT
 from memest.from_onnx.layers.selection import frozen_parameters
 from memest.from_onnx.pytorch.autograd import Node, require_grad
@@ -71,9 +72,9 @@ class Model:
                 if device.training and network.roles[name] == "parameter" and name not in frozen:
                     self.parameters.append(require_grad(tensor))
                     tally.gradient += size_of(tensor.layout)
-        if network.graph.idle_bytes:  # the module holds the weights of the branches that it doesn't take, too
-            device.keep("idle weights", network.graph.idle_bytes, "weights")
-            device.tallies[0].weights += network.graph.idle_bytes
+        for index, size in enumerate(idle_sizes(network.graph, self._dtypes)):
+            device.keep(f"idle weight {index}", size, "weights")
+            device.tallies[0].weights += size
             device.notes.add("The weights of branches that aren't taken are counted in the first row, as untrained.")
         device.layer = -1
         for name in (*network.graph.inputs, *(network.roles.keys() - self.resident.keys())):
@@ -97,7 +98,7 @@ class Model:
         self.device.layer = -1
         storages = dict.fromkeys(tensor.storage for tensor in self.resident.values())
         sizes = [storage.buffer.size for storage in storages if storage.buffer.kind == "weights"]
-        for index, size in enumerate([*sizes, self.network.graph.idle_bytes]):
+        for index, size in enumerate([*sizes, *idle_sizes(self.network.graph, self._dtypes)]):
             self.device.keep(f"average {index}", size, "weights")
 
     def _run(self, index: int, variables: Variables) -> None:

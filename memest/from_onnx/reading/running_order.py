@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import onnx
 
 from memest.errors import ModelError
+from memest.from_onnx.graph import CONTROL_FLOW
 from memest.from_onnx.reading.limits import MAX_NESTING, MAX_NODES
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def check_size(graph: onnx.GraphProto, functions: Functions) -> None:
                 if (key, depth) not in sizes:
                     sizes[key, depth] = count(functions[key].node, depth + 1)
                 total += sizes[key, depth]
-            if node.domain or node.op_type in ("If", "Loop", "Scan", "SequenceMap"):
+            if node.domain or node.op_type in CONTROL_FLOW:
                 total += sum(count(a.g.node, depth + 1) for a in node.attribute if a.type == a.GRAPH)
         return total
 

@@ -43,7 +43,9 @@ def run(walk: Walk, trace: Trace, step: Step, inputs: Facts) -> None:
         outputs, attributes = outcome
         if len(outputs) < len(step.node.outputs):
             raise Contradiction("its body has too few outputs")
-        captured = dict.fromkeys(name for body in step.bodies.values() for name in body.captured)
+        ran = (body for name, body in step.bodies.items() if name in attributes)
+        captured = dict.fromkeys(name for body in ran for name in body.captured)
+        attributes["own_inputs"] = len(step.node.inputs)
         node = replace(
             step.node, inputs=(*step.node.inputs, *captured), attributes={**step.node.attributes, **attributes}
         )
@@ -74,15 +76,10 @@ def _sliced(fact: Fact, axis: int) -> Fact:
 
 def _inline(walk: Walk, trace: Trace, node: Node, branch: Block, idle: Block) -> None:
     walk.extend(trace, branch)
-    walk.idle_bytes += 0 if trace.outer else _stored_bytes(idle)
+    walk.idle[node.name] = node.inputs[0], idle
     for index, (result, output) in enumerate(zip(branch.outputs, node.outputs, strict=True)):
         name = f"{node.name}/result_{index}"
         walk.record(trace, Node(name, "Identity", (result,), (output,), metadata=node.metadata), (trace.facts[result],))
-
-
-def _stored_bytes(block: Block) -> int:
-    inner = (body for step in block.steps for body in step.bodies.values())
-    return sum(tensor.bytes for tensor in block.stored.values()) + sum(map(_stored_bytes, inner))
 
 
 @RULES.register("If")
@@ -100,7 +97,7 @@ def _if(
             walk.adopt(attempt)
         except NodeError as failure:
             failures.append(failure)
-            walk.idle_bytes += 0 if trace.outer else _stored_bytes(branch)
+            walk.idle[node.name] = node.inputs[0], branch
     if not ran:
         raise failures[0]
     steering = unknown_sizes.steering_input(trace, node.inputs[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from memest.from_onnx.graph import Graph, Node, Tensor
+from memest.from_onnx.graph import CONTROL_FLOW, Graph, Node, Tensor
 from memest.from_onnx.reading.facts import Fact
 from memest.from_onnx.reading.program import Program
 from memest.from_onnx.shapes.walk import Trace
@@ -33,7 +33,7 @@ def build(program: Program, trace: Trace, batch: int, scale: Callable[[Fact], Fa
     if trace.outer:
         reads = {*trace.outputs, *(name for node in trace.nodes for name in node.inputs if name)}
         tensors.update({name: _outer_stored(trace, name) or tensor(name) for name in sorted(reads - tensors.keys())})
-    nodes = [with_bodies(node) if node.op in ("If", "Loop", "Scan", "SequenceMap") else node for node in trace.nodes]
+    nodes = [with_bodies(node) if node.op in CONTROL_FLOW else node for node in trace.nodes]
     return Graph(
         nodes,
         tensors,

@@ -54,7 +54,7 @@ class Walk:
     unknown: dict[str, None] = field(default_factory=dict)  # operators
     used: set[str] = field(default_factory=set)  # names in --dim and --shape that meant something
     unrolled: int = 0  # nodes walked inside loops
-    idle_bytes: int = 0  # stored in branches that are not taken
+    idle: dict[str, tuple[str, Block]] = field(default_factory=dict)  # by If: its condition and the branch not taken
 
     def run(self, inputs: Mapping[str, Fact]) -> Trace:
         main = self.program.main
@@ -108,10 +108,11 @@ class Walk:
 
     def attempt(self) -> Walk:
         """A copy whose notes can be thrown away."""
-        return replace(self, assumptions={}, bounded={}, unknown={})
+        return replace(self, assumptions={}, bounded={}, unknown={}, idle={})
 
     def adopt(self, other: Walk) -> None:
         self.assumptions |= other.assumptions
         self.bounded |= other.bounded
         self.unknown |= other.unknown
-        self.unrolled, self.idle_bytes = other.unrolled, other.idle_bytes
+        self.idle |= other.idle
+        self.unrolled = other.unrolled
