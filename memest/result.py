@@ -213,6 +213,7 @@ class Estimate:
     step_peaks: tuple[StepPeak, ...] = ()  # for code, the fullest step of each kind
     run: tuple[StepPeak, ...] = ()  # for code, every step in order
     largest_tensors: tuple[LiveTensor, ...] = ()  # for code, of those alive at the peak
+    source_lines: Mapping[str, str] = field(default_factory=FrozenDict)  # the code of each "train.py:42" here
     leak: Leak | None = None
     coverage: Coverage | None = None
     fitting_batch: int | None = None  # when it doesn't fit, the largest batch that does; 0 if none, None if unknown
@@ -224,7 +225,7 @@ class Estimate:
     def __str__(self) -> str:
         from memest.report import render
 
-        return render(self, "table")
+        return render(self, "table", keywords=True)
 
     def _repr_html_(self) -> str:
         from memest.report import notebook_html
@@ -299,9 +300,7 @@ class OutOfMemory:
 class Verification(Estimate):
     measured: Peak  # up to the failure, when it ran out of memory
     measured_on: str  # the GPU and the versions
-    source: (
-        str  # what really ran: "graph" (a pass rebuilt from the file), "module", "config", "script" or "onnxruntime"
-    )
+    source: str  # what ran: "graph" (a pass rebuilt from the file), "module", "config", "script" or "onnxruntime"
     errors: Mapping[str, float]  # allocated, reserved, process -> estimated / measured - 1
     tolerance: float  # on the error of `allocated`
     passed: bool

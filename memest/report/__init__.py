@@ -22,10 +22,12 @@ def render(
     depth: int | None = None,
     top: int | None = None,
     width: int | None = None,
+    keywords: bool = False,
 ) -> str:
-    """An estimate, a fit or a verification in one of FORMATS.
+    """Any result in one of FORMATS.
 
     `depth` folds the layers into their modules, `top` keeps the largest rows, and `width` is the terminal's.
+    `keywords` names options as Python keywords instead of command-line flags.
     """
     from memest.report.view import View
 
@@ -34,14 +36,23 @@ def render(
         depth=None if depth is None else parse_count(depth, "--depth"),
         top=None if top is None else parse_count(top, "--top"),
         width=width or PAGE_WIDTH,
+        keywords=keywords,
     )
     # A format's module is loaded only when it is asked for: tabulate alone takes 35 ms.
     writer = import_module(f"{__name__}.as_{parse_choice(format, '--format', FORMATS, ALIASES)}")
     return str(writer.write(view))
 
 
+def headline(result: Estimate, width: int | None = None) -> str:
+    """The few lines that every report starts with: the verdict, the peak, and what to change."""
+    from memest.report.as_table import write_answer
+    from memest.report.view import View
+
+    return write_answer(View.of(result, width=width or PAGE_WIDTH))
+
+
 def notebook_html(result: Estimate) -> str:
-    """A fragment for Jupyter: no script, and a style that reaches nothing outside it."""
+    """A fragment for Jupyter. It has no script, and its style reaches nothing outside it."""
     from memest.report.notebook import write
 
     return write(result)

@@ -1,4 +1,4 @@
-"""One table of bytes: the layers of an estimate, the pick of a fit, or the comparison of a verification."""
+"""One table of bytes: the layers of an estimate, the pick of a fit, the cards, or what was measured."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from memest.report.text import printable, shape_text
 from memest.report.view import COLUMNS, PEAKS, View
-from memest.result import Fit, Verification
+from memest.result import Comparison, Fit, Verification
 
 Row = Sequence[str | int | None]
 
@@ -22,7 +22,9 @@ def write(view: View) -> str:
     if isinstance(result, Fit):
         rows = _pick(result)
     elif isinstance(result, Verification):
-        rows = _comparison(result, view.top)
+        rows = _measured(result, view.top)
+    elif isinstance(result, Comparison):
+        rows = _cards(result)
     else:
         rows = _layers(view)
     text = io.StringIO()
@@ -49,7 +51,13 @@ def _pick(fit: Fit) -> Iterator[Row]:
     yield (fit.model, fit.step.gpu, *pick, *peaks, fit.per_sample, fit.gpu_mem_limit)
 
 
-def _comparison(check: Verification, top: int | None) -> Iterator[Row]:
+def _cards(comparison: Comparison) -> Iterator[Row]:
+    yield ("gpu", "memory", "fits", "allocated", "process", "needed", "largest_batch")
+    for card in comparison.cards:
+        yield (card.gpu, card.memory, int(card.fits), card.allocated, card.process, card.needed, card.largest_batch)
+
+
+def _measured(check: Verification, top: int | None) -> Iterator[Row]:
     yield ("name", "phase", "estimated", "measured")
     for name in PEAKS:
         yield (name, "peak", getattr(check.peak, name), getattr(check.measured, name))

@@ -8,18 +8,23 @@ from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
+from memest.report.answer import answer
 from memest.report.view import View
+from memest.version import VERSION
 
 _FOR_PICTURES = ("moments", "window", "run")  # they would more than double the text; the Python result has them
 
 
 def write(view: View) -> str:
     result = view.result
-    return dump(replace(result, layers=tuple(view.rows), peak=replace(result.peak, layer_index=view.peak_row)))
+    found = _plain(replace(result, layers=tuple(view.rows), peak=replace(result.peak, layer_index=view.peak_row)))
+    first = {"version": VERSION, "model": result.model, "answer": answer(view).sentences}
+    layers = found.pop("layers")
+    return dump(first | {name: found[name] for name in ("verdict", "peak")} | found | {"layers": layers})
 
 
 def dump(value: object) -> str:
-    """One field to a line, and one item to a line in a list: it greps well, and `indent` is five times slower."""
+    """Each field, and each item of a list, gets one line. That greps well, and is five times faster than `indent`."""
     lines = []
     for name, field in _plain(value).items():
         if isinstance(field, list) and field:

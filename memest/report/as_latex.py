@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from memest.report.document import Section, Table
-from memest.report.outline import outline
+from memest.report.outline import for_document
 from memest.report.view import View
 
 _ROWS_ON_A_PAGE = 40
@@ -21,7 +21,7 @@ _ESCAPES = str.maketrans(
 
 
 def write(view: View) -> str:
-    blocks = [block for section in outline(view) for block in _blocks(section)]
+    blocks = [block for section in for_document(view) for block in _blocks(section)]
     note = "% Needs \\usepackage{longtable}.\n" if any(r"\begin{longtable}" in block for block in blocks) else ""
     return note + "\n\n".join(blocks) + "\n"
 
@@ -35,6 +35,7 @@ def _blocks(section: Section) -> list[str]:
     blocks += [rf"\noindent {_escape(text)}" for text in section.lead]
     if section.table:
         blocks.append(_table(section.table))
+    blocks += [rf"\noindent\texttt{{{_escape(line)}}}" for line in section.code]
     blocks += [rf"\noindent {_escape(text)}" for text in section.notes]
     if section.items:
         items = [rf"\item {_escape(item)}" for item in section.items]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from memest.report.document import Section, Table
-from memest.report.outline import outline
+from memest.report.outline import for_document
 from memest.report.view import View
 
 _MARKUP = re.compile(
@@ -19,7 +19,9 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
 def write(view: View) -> str:
-    blocks = [block for index, section in enumerate(outline(view)) for block in _blocks(section, 2 if index else 1)]
+    blocks = [
+        block for index, section in enumerate(for_document(view)) for block in _blocks(section, 2 if index else 1)
+    ]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -32,6 +34,8 @@ def _blocks(section: Section, level: int) -> list[str]:
     blocks += map(_escape, section.lead)
     if section.table:
         blocks.append(_table(section.table))
+    if section.code:  # indented, because no text can end such a block as it could a fenced one
+        blocks.append("\n".join(f"    {line}" for line in section.code))
     blocks += map(_escape, section.notes)
     if section.items:
         blocks.append("\n".join(f"- {_escape(item)}" for item in section.items))

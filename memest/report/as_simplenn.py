@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from memest.report import sections
-from memest.report.as_table import write_sections
-from memest.report.outline import findings, memory
-from memest.report.text import display_name, elide, printable, short_name
+from memest.report.as_table import write_around
+from memest.report.text import elide, printable
 from memest.report.view import View
 from memest.result import LayerMemory
 from memest.units import format_size
@@ -30,8 +28,9 @@ def write(view: View) -> str:
     first = LayerMemory(
         ",".join(tensor.name for tensor in result.inputs), "input", result.inputs, activation=totals.inputs
     )
-    name = display_name if all(len(row.name) <= _LONGEST_NAME for row in view.rows) else short_name
-    columns = [_column(number, name(layer), layer) for number, layer in enumerate([first, *view.rows])]
+    whole = all(len(name.full) <= _LONGEST_NAME for name in view.row_names)
+    names = [first.name, *(name.full if whole else name.short for name in view.row_names)]
+    columns = [_column(number, *named) for number, named in enumerate(zip(names, [first, *view.rows]))]
     blocks = [_block(page) for page in _pages(columns, view.width)]
     batch = f" (for batch size {result.batch})" if result.batch else ""
     sums = {
@@ -39,9 +38,7 @@ def write(view: View) -> str:
         "data memory": _size(totals.inputs + totals.activation) + batch,
     }
     blocks.append("\n".join(f"{label:>16}|{text}|" for label, text in sums.items()))
-    rest = [sections.heading(result), *findings(view), *memory(result), sections.incomplete(result)]
-    rest += [sections.assumptions(result), sections.verdict(result), sections.advice(result)]
-    return "\n\n".join([*blocks, write_sections(filter(None, rest), view.width)])
+    return write_around(view, "\n\n".join(blocks) + "\n")
 
 
 def _column(number: int, name: str, layer: LayerMemory) -> Column:

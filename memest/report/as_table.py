@@ -8,25 +8,47 @@ from itertools import zip_longest
 
 from tabulate import DataRow, TableFormat, tabulate
 
+from memest.report import outline
+from memest.report.answer import answer
 from memest.report.document import Section, Table
-from memest.report.outline import outline
 from memest.report.text import elide
 from memest.report.view import View
 
 _NARROWEST = 40  # below this, wrapping helps nobody
+_LEAST_CODE = 12
 _INDENT = "  "
+_SCREEN = 32  # lines that a terminal can be expected to show
 
 
 def write(view: View) -> str:
-    return write_sections(outline(view, warnings=False), view.width)
+    return write_around(view, write_sections([outline.layers(view)], view.width))
+
+
+def write_around(view: View, layers: str) -> str:
+    """The report around a table of layers. A terminal shows the end of a long output, so that repeats the answer.
+
+    The command line prints the warnings on standard error, so only Python's reader gets them here.
+    """
+    result = view.result
+    warnings = outline.warnings(result) if view.keywords else Section()
+    sections = [*outline.findings(view), outline.assumptions(result), warnings, *outline.next_steps(view)]
+    rest = write_sections(sections, view.width)
+    text = "\n".join(filter(None, (write_sections(outline.opening(view), view.width), layers, rest)))
+    if text.count("\n") <= _SCREEN:
+        return text
+    return f"{text}\nIn short\n{write_answer(view)}"
+
+
+def write_answer(view: View) -> str:
+    return write_sections([Section(lead=answer(view).sentences)], view.width)
 
 
 def write_sections(sections: Iterable[Section], width: int) -> str:
-    return "\n\n".join("\n".join(_lines(section, max(width, _NARROWEST))) for section in sections) + "\n"
+    return "\n".join("\n".join(_lines(section, max(width, _NARROWEST))) + "\n" for section in sections if section)
 
 
 def columns(rows: Sequence[Sequence[str]], align: str, gap: int = 2) -> list[str]:
-    """Headers go in as a row, since tabulate pads real ones. Number parsing would take most of its time."""
+    """Headers go in as a plain row, because tabulate pads real ones. Its slow parsing of numbers is off."""
     row = DataRow("", " " * gap, "")
     layout = TableFormat(None, None, None, None, row, row, 0, None)
     sides = ["right" if side == "r" else "left" for side in align]
@@ -37,6 +59,7 @@ def _lines(section: Section, width: int) -> list[str]:
     lines = _wrap([section.title], width) + _wrap(section.lead, width)
     if section.table:
         lines += _table(section.table, width)
+    lines += [_INDENT + line for line in section.code]
     return lines + _wrap(section.notes, width) + _wrap(section.items, width, "  - ")
 
 
@@ -47,13 +70,13 @@ def _wrap(paragraphs: Iterable[str], width: int, bullet: str = "") -> list[str]:
 
 
 def _table(table: Table, width: int) -> list[str]:
-    gap = 1 if len(table.align) > 6 and width < 120 else 2
+    gap = 1 if len(table.align) > 6 and width < (120 if table.short_names else 100) else 2
     widths = _share_width(table, width - len(_INDENT) - gap * (len(table.align) - 1))
     rows = [row for row in (table.headers, *table.rows_within(widths[0]), table.total) if row]
     if table.short_names:
         rows = [list(map(elide, row, widths)) for row in rows]
     else:
-        rows = [line for row in rows for line in _wrap_row(row, widths)]
+        rows = [line for row in rows for line in _wrap_row(row, widths, table.headers)]
     lines = [_INDENT + line for line in columns(rows, table.align, gap)]
     rule = _INDENT + "-" * (max(map(len, lines)) - len(_INDENT))
     if table.headers:
@@ -68,19 +91,26 @@ def _table(table: Table, width: int) -> list[str]:
 
 def _share_width(table: Table, room: int) -> list[int]:
     """Narrows the text columns until the table fits. Figures are never cut, and names keep the largest share."""
-    rows = filter(None, (table.headers, *table.rows, table.total))
-    widths = [min(max(map(len, column)), 200) for column in zip(*rows)]
+    cells = list(zip(*filter(None, (table.headers, *table.rows, table.total))))
+    widths = [min(max(map(len, column)), 200) for column in cells]
     claims = {index: 1.0 for index, side in enumerate(table.align) if side == "l"}
     if table.short_names:
         claims |= {0: 2.4} | ({2: 1.6} if 2 in claims else {})  # the name, and the output's shape
-    while sum(widths) > room:
-        widest = max(claims, key=lambda index: widths[index] / claims[index])
-        if widths[widest] / claims[widest] <= 6:
-            break
-        widths[widest] -= 1
+    least = {index: 6 * claim if table.short_names else _least_width(cells[index]) for index, claim in claims.items()}
+    while sum(widths) > room and (narrowable := [index for index in claims if widths[index] > least[index]]):
+        widths[max(narrowable, key=lambda index: widths[index] / claims[index])] -= 1
     return widths
 
 
-def _wrap_row(row: Sequence[str], widths: Sequence[int]) -> list[Sequence[str]]:
-    cells = [_wrap([cell], width) if len(cell) > width else [cell] for cell, width in zip(row, widths)]
+def _least_width(column: Sequence[str]) -> int:
+    """Prose wraps between words. A line of code is cut instead."""
+    longest_word = max((len(word) for cell in column for word in cell.split()), default=0)
+    return _LEAST_CODE if column[0] == "code" else longest_word
+
+
+def _wrap_row(row: Sequence[str], widths: Sequence[int], headers: Sequence[str]) -> list[Sequence[str]]:
+    cells = [
+        [elide(cell, width)] if header == "code" or len(cell) <= width else _wrap([cell], width)
+        for cell, width, header in zip_longest(row, widths, headers)
+    ]
     return list(zip_longest(*cells, fillvalue=""))

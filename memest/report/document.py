@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 from memest.report.text import elide, printable
 
@@ -26,8 +27,13 @@ class Table:
         # Given for a table of layers, whose cells a narrow page cuts rather than wraps.
         self.short_names = [printable(name) for name in short_names]
 
+    def without_empty_columns(self) -> Table:
+        kept = [any(column) for column in zip(*self.rows)]
+        rows = (list(compress(row, kept)) for row in self.rows)
+        return Table(list(compress(self.headers, kept)), rows, "".join(compress(self.align, kept)))
+
     def rows_within(self, name_width: int | None) -> list[list[str]]:
-        """If any layer's name is wider than this, all give way to the ends of their short names."""
+        """If any layer's name is wider than this, every row shows the end of its short name instead."""
         if name_width is None or not self.short_names or all(len(row[0]) <= name_width for row in self.rows):
             return self.rows
         return [[elide(name, name_width, keep_end=True), *row[1:]] for name, row in zip(self.short_names, self.rows)]
@@ -50,12 +56,16 @@ class Section:
         table: Table | None = None,
         notes: Iterable[str] = (),
         items: Iterable[str] = (),
+        code: str = "",
+        alert: bool = False,
     ) -> None:
         self.title = printable(title)
         self.lead = [printable(text) for text in lead]  # paragraphs above the table
         self.table = table
         self.notes = [printable(text) for text in notes]  # paragraphs below it
         self.items = [printable(text) for text in items]  # a bulleted list
+        self.code = [printable(line) for line in code.splitlines()]  # lines that keep their layout
+        self.alert = alert  # a format with colours makes it stand out
 
     def __bool__(self) -> bool:
-        return bool(self.lead or self.table or self.notes or self.items)
+        return bool(self.lead or self.table or self.notes or self.items or self.code)

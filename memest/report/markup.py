@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import html
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from memest.report.document import Section, Table
 from memest.report.text import printable
 
+_CODE_COLUMNS = ("options", "line", "code")
+
 
 def escape(text: str) -> str:
     return html.escape(printable(text))
+
+
+def panel(name: str, title: str, body: str) -> str:
+    return f'<section id="{name}"><h2>{title}</h2>{body}</section>'
 
 
 def section_html(section: Section) -> str:
@@ -18,15 +25,24 @@ def section_html(section: Section) -> str:
     parts += [f"<p>{escape(text)}</p>" for text in section.lead]
     if section.table:
         parts.append(_table(section.table))
+    if section.code:
+        parts.append("<pre>" + "\n".join(map(escape, section.code)) + "</pre>")
     parts += [f'<p class="note">{escape(text)}</p>' for text in section.notes]
     if section.items:
         parts.append(f"<ul>{''.join(f'<li>{escape(item)}</li>' for item in section.items)}</ul>")
-    return f"<section>{''.join(parts)}</section>\n" if section else ""
+    kind = ' class="alert"' if section.alert else ""
+    return f"<section{kind}>{''.join(parts)}</section>\n" if section else ""
 
 
 def _table(table: Table) -> str:
+    # On a phone the headers are hidden, and each cell shows its own.
+    attributes = [
+        f'class="{side}{" code" * (header in _CODE_COLUMNS)}" data-label="{header}"'
+        for side, header in zip_longest(table.align, table.headers, fillvalue="")
+    ]
+
     def row(cells: Sequence[str], tag: str = "td", *, peak: bool = False) -> str:
-        inner = "".join(f'<{tag} class="{side}">{escape(cell)}</{tag}>' for cell, side in zip(cells, table.align))
+        inner = "".join(f"<{tag} {marks}>{escape(cell)}</{tag}>" for cell, marks in zip(cells, attributes))
         return f'<tr class="peak" title="The peak is reached here">{inner}</tr>' if peak else f"<tr>{inner}</tr>"
 
     head = f"<thead>{row(table.headers, 'th')}</thead>" if table.headers else ""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from memest.report.markup import section_html
-from memest.report.outline import outline
+from memest.report.outline import for_document
 from memest.report.view import View
 from memest.result import Estimate
 
@@ -13,6 +13,7 @@ _MOST_ROWS = 300  # a notebook saves its outputs, so a larger model shows only i
 _STYLE = """
 .memest h2 { font-size: 1.05em; font-weight: 600; margin: 1em 0 .3em }
 .memest p, .memest ul { margin: .2em 0 }
+.memest > section:first-of-type > p:first-of-type { font-weight: 600 }
 .memest .note { opacity: .7 }
 .memest .scroll { max-height: 28em; overflow: auto }
 .memest table { margin: .3em 0; font-variant-numeric: tabular-nums }
@@ -25,6 +26,6 @@ _STYLE = """
 
 def write(result: Estimate) -> str:
     long = type(result) is Estimate and len(result.layers) > _MOST_ROWS
-    body = "".join(map(section_html, outline(View.of(result, top=_MOST_ROWS if long else None))))
+    body = "".join(map(section_html, for_document(View.of(result, top=_MOST_ROWS if long else None, keywords=True))))
     # Without these classes, MathJax would set a name between two dollar signs as a formula.
     return f'<div class="memest tex2jax_ignore mathjax_ignore"><style>{_STYLE}</style>\n{body}</div>'

@@ -1,10 +1,11 @@
-"""Names from a model file, made safe and short enough to print."""
+"""Names, shapes and numbers as text that is safe and short enough to print."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from memest.result import LayerMemory, TensorInfo
+from memest.result import TensorInfo
+from memest.units import MIB
 
 
 def printable(text: str) -> str:
@@ -18,16 +19,6 @@ def elide(text: str, width: int, *, keep_end: bool = False) -> str:
     if len(text) <= width:
         return text
     return "…" + text[1 - width :] if keep_end else text[: width - 1] + "…"
-
-
-def display_name(layer: LayerMemory) -> str:
-    """The torch.export exporter only numbers its nodes, as in node_linear_210; their modules say more."""
-    return layer.module if layer.module and layer.name.startswith("node_") else layer.name
-
-
-def short_name(layer: LayerMemory) -> str:
-    """A name like /features/features.0/Conv only repeats the module's path and the type."""
-    return layer.module if layer.module and layer.name.startswith("/") else display_name(layer)
 
 
 def share_text(part: int, whole: int) -> str:
@@ -47,3 +38,16 @@ def output_text(outputs: Sequence[TensorInfo]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def mib_writer(largest: int) -> Callable[[int], str]:
+    """Writes the cells of a table in MiB, with more decimals for a small model."""
+    decimals = 1 if largest >= 20 * MIB else 2 if largest >= MIB else 3
+    least = 10**-decimals
+
+    def write(size: int) -> str:
+        if not size:
+            return "-"
+        return f"{size / MIB:.{decimals}f}" if abs(size) >= MIB * least / 2 else f"<{least}"
+
+    return write

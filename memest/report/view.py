@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from memest.keywords import as_keywords
+from memest.report.names import Name, names_of
 from memest.report.text import counted
 from memest.result import Estimate, LayerMemory
 
@@ -15,21 +17,56 @@ _DEEPEST = 16  # levels of modules in a tree
 
 class View(NamedTuple):
     result: Estimate
+    layer_names: Sequence[Name]  # one for each of the result's layers
     rows: Sequence[LayerMemory]
+    row_names: Sequence[Name]
     peak_row: int  # -1 when the peak lies in none of the rows
     hidden: int  # how many rows `top` left out
     depth: int | None
     top: int | None
     width: int
+    keywords: bool  # the reader calls memest from Python
 
     @classmethod
-    def of(cls, result: Estimate, *, depth: int | None = None, top: int | None = None, width: int = 0) -> View:
-        groups = _group(result.layers, depth)
-        rows = [(merge(name, [result.layers[i] for i in members]), members) for name, members in groups]
+    def of(
+        cls,
+        result: Estimate,
+        *,
+        depth: int | None = None,
+        top: int | None = None,
+        width: int = 0,
+        keywords: bool = False,
+    ) -> View:
+        names, groups = names_of(result.layers), _group(result.layers, depth)
+        shown = [Branch.of(name, members, result.layers, names) for name, members in groups]
         if top is not None:
-            rows = sorted(rows, key=lambda row: -footprint(row[0]))[:top]
-        peak_row = next((i for i, (_, members) in enumerate(rows) if result.peak.layer_index in members), -1)
-        return cls(result, [row for row, _ in rows], peak_row, len(groups) - len(rows), depth, top, width)
+            shown = sorted(shown, key=lambda branch: -footprint(branch.row))[:top]
+        peak_row = next((i for i, branch in enumerate(shown) if result.peak.layer_index in branch.members), -1)
+        rows, row_names = [branch.row for branch in shown], [branch.name for branch in shown]
+        return cls(result, names, rows, row_names, peak_row, len(groups) - len(rows), depth, top, width, keywords)
+
+    def spell(self, text: str) -> str:
+        """Text that names flags, as this reader would type them."""
+        return as_keywords(text) if self.keywords else text
+
+    def name_of(self, layer: str) -> Name:
+        names = (name for row, name in zip(self.result.layers, self.layer_names) if row.name == layer)
+        return next(names, Name(layer, layer))
+
+
+class Branch(NamedTuple):
+    """One layer, or a module with the sums of its layers."""
+
+    row: LayerMemory
+    name: Name
+    members: list[int]  # the indices of its layers
+    parent: int = -1  # in a tree, the index of its module's branch
+
+    @classmethod
+    def of(cls, module: str, members: list[int], layers: Sequence[LayerMemory], names: Sequence[Name]) -> Branch:
+        if len(members) == 1:
+            return cls(layers[members[0]], names[members[0]], members)
+        return cls(_merge(module, [layers[index] for index in members]), Name(module, module), members)
 
 
 def footprint(layer: LayerMemory) -> int:
@@ -42,10 +79,8 @@ def module_path(layer: LayerMemory) -> list[str]:
     return layer.module.split(".") if layer.module else [scope for scope in layer.name.split("/")[:-1] if scope]
 
 
-def merge(name: str, layers: Sequence[LayerMemory]) -> LayerMemory:
+def _merge(name: str, layers: Sequence[LayerMemory]) -> LayerMemory:
     """One row for a module. Scratch buffers are alive one at a time, so its workspace is the largest."""
-    if len(layers) == 1:
-        return layers[0]
     return LayerMemory(
         name=name,
         type=counted(len(layers), "layer"),
@@ -68,13 +103,7 @@ def _group(layers: Sequence[LayerMemory], depth: int | None) -> list[tuple[str, 
     return [(str(key), members) for key, members in groups.items()]
 
 
-class Branch(NamedTuple):
-    row: LayerMemory
-    parent: int  # the index of its module's branch, or -1
-    members: list[int]  # the indices of its layers
-
-
-def tree(layers: Sequence[LayerMemory]) -> list[Branch]:
+def tree(layers: Sequence[LayerMemory], names: Sequence[Name]) -> list[Branch]:
     """Every module of two layers or more, each followed by what it holds."""
     branches: list[Branch] = []
 
@@ -82,10 +111,10 @@ def tree(layers: Sequence[LayerMemory]) -> list[Branch]:
         groups = _group([layers[index] for index in members], depth if depth <= _DEEPEST else None)
         for name, places in groups:
             inside = [members[place] for place in places]
-            if len(inside) == len(members) > 1:  # a level with one module says nothing
+            if len(inside) == len(members) > 1:  # skip a level that holds only one module
                 grow(inside, depth + 1, parent)
                 continue
-            branches.append(Branch(merge(name, [layers[index] for index in inside]), parent, inside))
+            branches.append(Branch.of(name, inside, layers, names)._replace(parent=parent))
             if len(inside) > 1:
                 grow(inside, depth + 1, len(branches) - 1)
 

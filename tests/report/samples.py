@@ -5,14 +5,22 @@ from dataclasses import fields, replace
 from memest.result import (
     KINDS,
     Advice,
+    BatchCurve,
+    BatchPoint,
+    CardFit,
+    Comparison,
+    Coverage,
     Estimate,
     Fit,
     LayerCheck,
     LayerMemory,
+    Leak,
+    LiveTensor,
     Moment,
     Peak,
     Preallocation,
     Step,
+    StepPeak,
     TensorInfo,
     Totals,
     Verdict,
@@ -56,10 +64,14 @@ PEAK = Peak(1062 * MIB, 1280 * MIB, 1980 * MIB, "body.0.conv", "backward", dict(
 FITS = Verdict(True, 6 * GIB, 700 * MIB, 0.03, 4000 * MIB)
 SHORT = Verdict(False, GIB, 700 * MIB, 0.03, -750 * MIB)
 ADVICE = (
-    Advice("Train in mixed precision", "--precision amp-bf16", 700 * MIB, 2),
+    Advice("Train in mixed precision", "--precision amp-bf16", 700 * MIB, 4, reaches_goal=True),
     Advice("Checkpoint the blocks that save most", "--checkpoint 'body.?'", 900 * MIB, 1, "a third more time"),
 )
 POOL = Preallocation(8 * GIB, 0.16, 0.74, {"JAX": "XLA_PYTHON_CLIENT_MEM_FRACTION=0.74"}, 1.0, False, "it is too much.")
+_POINTS = tuple(
+    BatchPoint(batch, (422 + 160 * batch) * MIB, (1220 + 180 * batch) * MIB, batch <= 27)
+    for batch in (1, 4, 27, 28, 34)
+)
 
 ESTIMATE = Estimate(
     model="net.onnx",
@@ -74,7 +86,7 @@ ESTIMATE = Estimate(
     assumptions=("Activations run in place; --no-inplace says otherwise.",),
     warnings=(),
     moments=MOMENTS,
-    peak_by_batch=tuple((batch, (422 + 160 * batch) * MIB, (1220 + 190 * batch) * MIB) for batch in (1, 4, 16, 32)),
+    batch_curve=BatchCurve(_POINTS, 6 * GIB, 27),
 )
 _SHARED = {field.name: getattr(ESTIMATE, field.name) for field in fields(Estimate)}
 FIT = Fit(**_SHARED | {"batch": 27, "verdict": FITS}, batch_multiple_of_8=24)
@@ -92,6 +104,39 @@ VERIFICATION = Verification(
         LayerCheck("stem.conv", "forward", 842 * MIB, 843 * MIB),
     ),
 )
+COMPARISON = Comparison(
+    **_SHARED | {"step": replace(ESTIMATE.step, gpu="Medium 4GB")},
+    cards=(
+        CardFit("Small 1GB", GIB, False, 1062 * MIB, 1400 * MIB, 1536 * MIB, 0),
+        CardFit("Medium 4GB", 4 * GIB, True, 1062 * MIB, 1980 * MIB, 1940 * MIB, 15),
+        CardFit("Large 8GB", 8 * GIB, True, 1062 * MIB, 2100 * MIB, 2048 * MIB, 38),
+    ),
+)
+_RUN = (
+    StepPeak("set-up", 102 * MIB, "train.py:12"),
+    StepPeak("first step", 858 * MIB, "train.py:31"),
+    *[StepPeak("training", 1062 * MIB, "train.py:31")] * 3,
+    StepPeak("validation", 700 * MIB, "train.py:40"),
+)
+SCRIPT = replace(
+    ESTIMATE,
+    model="train.py",
+    kind="script",
+    arguments=("--batch-size", "4"),
+    peak=replace(PEAK, source="train.py:31"),
+    verdict=FITS,
+    run=_RUN,
+    step_peaks=(*_RUN[:3], _RUN[-1]),
+    largest_tensors=(
+        *[LiveTensor(128 * MIB, "activations", "net.py:8", "convolution", (4, 32, 512, 512), "float32")] * 2,
+        LiveTensor(96 * MIB, "workspace", "train.py:31", "convolution_backward"),
+    ),
+    source_lines={"train.py:31": "loss.backward()", "net.py:8": "return self.head(self.body(x))"},
+    coverage=Coverage(5, "memest ran 4 training steps and cut the loop short, because its memory repeats."),
+)
+LEAK = Leak(37 * MIB, "train.py:33", 12, 600)
+TRACEBACK = "Traceback (most recent call last):\n  File \"train.py\", line 44, in <module>\nKeyError: 'label'\n"
+CRASH = replace(SCRIPT, incomplete=True, coverage=Coverage(3, "", TRACEBACK))
 
 
 def named(name, result=ESTIMATE):
@@ -100,6 +145,13 @@ def named(name, result=ESTIMATE):
     layers = tuple(replace(layer, name=name, type=name, module=name, outputs=(tensor,)) for layer in result.layers)
     changes = {"model": name, "inputs": (tensor,), "layers": layers, "peak": replace(result.peak, layer=name)}
     changes |= {"assumptions": (name,), "warnings": (name,), "advice": (Advice(name, name, MIB, 1, name),)}
+    changes |= {"settings": {"freeze": (name,)}, "arguments": (name,)}
+    if result.kind == "script":
+        steps, tensors = (StepPeak(name, MIB, name),) * 2, (LiveTensor(MIB, name, name, name, (1,), name),)
+        changes |= {"run": steps, "step_peaks": steps, "largest_tensors": tensors, "source_lines": {name: name}}
+        changes |= {"leak": replace(LEAK, source=name), "coverage": Coverage(1, name, name)}
+    if isinstance(result, Comparison):
+        changes["cards"] = tuple(replace(card, gpu=name) for card in result.cards)
     if isinstance(result, Verification):
         changes["layer_checks"] = (LayerCheck(name, "forward", MIB, MIB),)
     return replace(result, **changes)

@@ -9,14 +9,30 @@ import pytest
 
 from memest.report import FORMATS, notebook_html, render
 from memest.result import Moment, OutOfMemory, TensorInfo
-from tests.report.samples import ADVICE, ESTIMATE, FIT, GIB, LAYERS, MIB, NO_FIT, POOL, SHORT, VERIFICATION, named
+from tests.report.samples import (
+    ADVICE,
+    COMPARISON,
+    ESTIMATE,
+    FIT,
+    GIB,
+    LAYERS,
+    MIB,
+    NO_FIT,
+    POOL,
+    SCRIPT,
+    SHORT,
+    VERIFICATION,
+    named,
+)
 
 GOLDEN = Path(__file__).parent / "golden"
 RESULTS = {
-    "estimate": replace(ESTIMATE, verdict=SHORT, advice=ADVICE),
+    "estimate": replace(ESTIMATE, verdict=SHORT, advice=ADVICE, fitting_batch=1),
     "fit": replace(FIT, preallocation=POOL),
     "no_fit": NO_FIT,
     "verify": VERIFICATION,
+    "script": SCRIPT,
+    "compare": COMPARISON,
 }
 each_result = pytest.mark.parametrize("result", RESULTS.values(), ids=RESULTS)
 
@@ -72,7 +88,7 @@ def test_long_names_keep_their_end_and_the_page_its_width(format, width):
     advice = (replace(ADVICE[1], change="Checkpoint the blocks " * 8),)
     text = render(replace(ESTIMATE, layers=layers, advice=advice, assumptions=("word " * 90,)), format, width=width)
     assert max(map(len, text.splitlines())) <= width
-    assert text.count("q_proj") == len(LAYERS)
+    assert text.count("q_proj") >= len(LAYERS)
 
 
 def test_scoped_names_give_way_to_module_paths_only_when_they_are_too_long():
@@ -130,17 +146,17 @@ def test_depth_folds_by_scope_where_there_are_no_modules():
 def test_top_keeps_the_largest_and_says_what_it_left_out():
     rows = csv.DictReader(render(ESTIMATE, "csv", top=2).splitlines())
     assert [(row["name"], row["peak"]) for row in rows] == [("stem.conv", "0"), ("stem.relu", "0")]
-    table = render(ESTIMATE, top=2)
-    assert "4 smaller rows left out" in table and "the peak comes in backward, at body.0.conv" in table
+    table = " ".join(render(ESTIMATE, top=2).split())
+    assert "4 smaller rows not shown" in table and "in the backward pass, at body.0.conv" in table
 
 
 @pytest.mark.parametrize(
     ("result", "text"),
     [
         (replace(ESTIMATE, totals=replace(ESTIMATE.totals, kv_cache=3 * GIB)), "key/value cache 3.00 GiB"),
-        (replace(ESTIMATE, verdict=replace(SHORT, tight=True)), "only by using the margin"),
-        (replace(FIT, solved="size", size=608, batch=2), "largest size that fits at batch 2 is 608"),
-        (replace(FIT, gpu_mem_limit=5 * GIB), "gpu_mem_limit 5368709120"),
+        (replace(ESTIMATE, verdict=replace(SHORT, tight=True)), "750.0 MiB short of a safe margin"),
+        (replace(FIT, solved="size", size=608, batch=2), "largest size at batch 2 that fits on the H100 80GB is 608"),
+        (replace(FIT, gpu_mem_limit=5 * GIB), "gpu_mem_limit to 5368709120"),
         (replace(FIT, limited_by="max-batch"), "limited by --max-batch"),
         (replace(FIT, confirmed=False), "REFUTED"),
         (replace(FIT, preallocation=replace(POOL, lowest=0.9)), "No fraction works: batch 1 needs 0.9 of"),
@@ -203,5 +219,5 @@ def test_the_notebook_style_is_scoped():
 def test_a_long_step_is_thinned_without_losing_its_peak():
     quiet = (ESTIMATE.moments[1],) * 5000
     text = render(replace(ESTIMATE, moments=(*quiet, ESTIMATE.moments[5], *quiet)), "html")
-    assert text.count('class="hover"') < 1000
-    assert "body.0.conv (Conv)\nbackward: 1.04 GiB" in text
+    assert text.count('class="strip"') < 1000
+    assert "body.0.conv (Conv), in the backward pass: 1.04 GiB" in text

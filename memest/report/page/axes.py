@@ -1,15 +1,27 @@
-"""The frame of an SVG plot whose height is memory."""
+"""The frame of an SVG chart whose height is memory.
+
+Heights are in pixels and horizontal places in percent, so that a chart fills any width and its text keeps its size.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from math import ceil, floor, log10
+from typing import NamedTuple
 
 from memest.report.markup import escape
 from memest.units import GIB, MIB, format_size
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 66, 14, 30, 34
-_FAR = 2.5  # a limit this many times above the data would flatten it, and is only named
+_TOP, _BOTTOM = 26, 28
+_FAR = 2.5  # a limit this many times above the data would flatten it, so only the legend names it
+
+
+class Strip(NamedTuple):
+    """A part of the chart's width that a pointer, a finger or an arrow key can choose, and what it then says."""
+
+    start: float
+    end: float
+    lines: Sequence[str]
 
 
 def round_step(span: float, count: int) -> float:
@@ -19,50 +31,75 @@ def round_step(span: float, count: int) -> float:
 
 
 class Axes:
-    def __init__(self, width: int, height: int, span: float, highest: int, limit: int | None) -> None:
-        self.width, self.height, self.span, self.limit = width, height, span, limit
-        self.left, self.right, self.top, self.bottom = _LEFT, width - _RIGHT, _TOP, height - _BOTTOM
+    def __init__(self, height: int, span: float, highest: int, limit: int | None) -> None:
+        self.height, self.span, self.limit = height, span, limit if limit and limit > 0 else None
+        self.top, self.bottom = _TOP, height - _BOTTOM
         reach = max(highest, limit if limit and limit < _FAR * highest else 0, 1)
         self.unit, self.unit_name = (GIB, "GiB") if reach >= GIB else (MIB, "MiB")
-        self.step = round_step(reach / self.unit, 7)
+        self.step = round_step(reach / self.unit, 6)
         self.steps = ceil(reach / self.unit / self.step)
         self.ceiling = self.steps * self.step * self.unit
 
     def x(self, place: float) -> float:
-        return round(self.left + (self.right - self.left) * place / self.span, 1)
+        return round(100 * place / self.span, 2)
 
     def y(self, size: float) -> float:
         return round(self.bottom - (self.bottom - self.top) * size / self.ceiling, 1)
 
-    def level(self, size: float, kind: str) -> str:
-        return f'<line class="{kind}" x1="{self.left}" x2="{self.right}" y1="{self.y(size)}" y2="{self.y(size)}"/>'
+    def shapes(self, paths: Iterable[str]) -> str:
+        """Paths can't be written in percent, so they go in a drawing that is 100 wide and stretched."""
+        box = f'viewBox="0 0 100 {self.height}" preserveAspectRatio="none" width="100%" height="{self.height}"'
+        return f"<svg {box}>{''.join(paths)}</svg>"
 
-    def grid(self) -> str:
-        marks = [step * self.step for step in range(self.steps + 1)]
-        return "".join(
-            self.level(mark * self.unit, "grid")
-            + label(self.left - 8, self.y(mark * self.unit) + 4, f"{mark:g} {self.unit_name}" if mark else "0", "end")
-            for mark in marks
+    def dot(self, place: float, size: int, kind: str) -> str:
+        return f'<circle class="{kind}" cx="{self.x(place)}%" cy="{self.y(size)}" r="5"/>'
+
+    def label(self, place: float, y: float, text: str, kind: str = "mark") -> str:
+        """Near an edge, the text runs inward so that it stays on the page."""
+        anchor = "start" if self.x(place) < 15 else "end" if self.x(place) > 85 else "middle"
+        return self.text(self.x(place), y, text, kind, anchor)
+
+    def text(self, x: float, y: float, text: str, kind: str, anchor: str = "middle") -> str:
+        return f'<text class="{kind}" x="{x:.2f}%" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
+
+    def ticks(self, shift: float = 0) -> Iterator[str]:
+        """Round whole numbers along the bottom."""
+        for number in range(0, floor(self.span - shift) + 1, max(1, round(round_step(self.span, 5)))):
+            yield self.text(self.x(number + shift), self.bottom + 18, f"{number:,}", "tick")
+
+    def legend(self, series: Iterable[tuple[str, str]], limit_name: str) -> str:
+        """`series` has the CSS class and the name of each."""
+        keys = [f'<span class="{kind}">{escape(name)}</span>' for kind, name in series]
+        if self.limit:
+            above = " (above the chart)" if self.limit > self.ceiling else ""
+            keys.append(f'<span class="limit">{limit_name}: {format_size(self.limit)}{above}</span>')
+        return f'<div class="legend">{"".join(keys)}</div>'
+
+    def chart(self, name: str, shapes: str, marks: Iterable[str], strips: Sequence[Strip], chosen: int) -> str:
+        """The drawing, and below it the readout, which starts with the `chosen` strip."""
+        limit = self._level(self.limit, "limit") if self.limit and self.limit <= self.ceiling else ""
+        drawing = f"{self._grid()}{shapes}{''.join(map(self._strip, strips))}{limit}{''.join(marks)}"
+        readout = "".join(f"<span>{escape(line)}</span>" for line in strips[chosen].lines)
+        return (
+            f'<div class="chart" role="img" aria-label="{name}" data-chosen="{chosen}">'
+            f'<svg width="100%" height="{self.height}">{drawing}</svg></div><p class="readout">{readout}</p>'
         )
 
-    def limit_line(self, name: str) -> str:
-        if self.limit is None or self.limit <= 0:
-            return ""
-        text = f"{name}: {format_size(self.limit)}"
-        if self.limit > self.ceiling:
-            return label(self.left, 11, f"↑ {text}", "start", "limit")
-        return self.level(self.limit, "limit") + label(self.left + 6, self.y(self.limit) - 6, text, "start", "limit")
+    def _level(self, size: float, kind: str) -> str:
+        return f'<line class="{kind}" x1="0" x2="100%" y1="{self.y(size)}" y2="{self.y(size)}"/>'
 
-    def hover(self, start: float, end: float, lines: Iterable[str]) -> str:
-        """A strip that tells `lines` to the pointer. The script turns the title into a faster tip."""
-        box = f'x="{self.x(start)}" width="{self.x(end) - self.x(start):.1f}" y="{self.top}"'
-        title = "\n".join(map(escape, lines))
-        return f'<rect class="hover" {box} height="{self.bottom - self.top}"><title>{title}</title></rect>'
+    def _grid(self) -> str:
+        marks = [step * self.step for step in range(self.steps + 1)]
+        texts = [f"{mark:g} {self.unit_name}" if mark else "0" for mark in marks]
+        return "".join(
+            self._level(mark * self.unit, "grid")
+            + f'<text class="tick" x="-8" y="{self.y(mark * self.unit) + 4:.1f}" text-anchor="end">{text}</text>'
+            for mark, text in zip(marks, texts)
+        )
 
-    def svg(self, name: str, parts: Iterable[str]) -> str:
-        box = f"0 0 {self.width} {self.height}"
-        return f'<svg viewBox="{box}" role="img" aria-label="{name}">{self.grid()}{"".join(parts)}</svg>'
-
-
-def label(x: float, y: float, text: str, anchor: str = "middle", kind: str = "tick") -> str:
-    return f'<text class="{kind}" x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
+    def _strip(self, strip: Strip) -> str:
+        """Without the page's script, the browser shows the title as a tooltip."""
+        start, end = self.x(strip.start), self.x(strip.end)
+        box = f'x="{start}%" width="{end - start:.2f}%" y="{self.top}" height="{self.bottom - self.top}"'
+        title = "\n".join(map(escape, strip.lines))
+        return f'<rect class="strip" {box}><title>{title}</title></rect>'

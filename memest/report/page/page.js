@@ -1,28 +1,58 @@
 "use strict";
 // Names from the model are only ever read and written as text here, never as markup.
 
-function showTips() {
-  const tip = document.getElementById("tip");
-  for (const title of document.querySelectorAll(".hover > title")) {
-    const strip = title.parentNode;
-    const text = title.textContent;
-    title.remove();
-    strip.setAttribute("aria-label", text);
-    strip.addEventListener("pointermove", (event) => {
-      tip.textContent = text;
-      tip.hidden = false;
-      const left = event.clientX < innerWidth / 2 ? event.clientX + 16 : event.clientX - 16 - tip.offsetWidth;
-      tip.style.left = `${Math.max(0, left)}px`;
-      tip.style.top = `${Math.min(event.clientY + 12, innerHeight - tip.offsetHeight - 4)}px`;
-    });
-    strip.addEventListener("pointerleave", () => (tip.hidden = true));
+// A pointer, a finger or the arrow keys choose a strip of the chart, and the readout below it describes that strip.
+function runChart(chart) {
+  const SNAP = 5; // pixels within which the pointer finds the marked strip, however thin that is
+  const readout = chart.nextElementSibling;
+  const strips = [...chart.querySelectorAll(".strip")];
+  const texts = strips.map((strip) => strip.textContent.split("\n"));
+  const marked = Number(chart.dataset.chosen);
+  let chosen = marked;
+
+  function choose(index, highlight = true) {
+    strips[chosen].classList.remove("chosen");
+    chosen = Math.max(0, Math.min(index, strips.length - 1));
+    strips[chosen].classList.toggle("chosen", highlight);
+    const span = (textContent) => Object.assign(document.createElement("span"), { textContent });
+    readout.replaceChildren(...texts[chosen].map(span));
+    chart.setAttribute("aria-valuenow", chosen);
+    chart.setAttribute("aria-valuetext", texts[chosen].join(", "));
   }
+
+  function point({ clientX }) {
+    const { left, right } = strips[marked].getBoundingClientRect();
+    if (Math.abs(clientX - (left + right) / 2) <= SNAP) return choose(marked);
+    const frame = chart.firstElementChild.getBoundingClientRect();
+    const percent = (100 * (clientX - frame.left)) / frame.width;
+    choose(strips.findLastIndex((strip) => parseFloat(strip.getAttribute("x")) <= percent));
+  }
+
+  function press(event) {
+    const leap = Math.ceil(strips.length / 10);
+    const moves = { ArrowLeft: -1, ArrowRight: 1, PageUp: -leap, PageDown: leap, Home: -Infinity, End: Infinity };
+    if (event.altKey || event.metaKey || !(event.key in moves || event.key === "Escape")) return;
+    event.preventDefault();
+    choose(event.key === "Escape" ? marked : chosen + moves[event.key]);
+  }
+
+  for (const strip of strips) strip.replaceChildren(); // the readout replaces the browser's slow tooltip
+  chart.tabIndex = 0;
+  chart.setAttribute("role", "slider");
+  chart.setAttribute("aria-valuemin", 0);
+  chart.setAttribute("aria-valuemax", strips.length - 1);
+  chart.addEventListener("pointerdown", point);
+  chart.addEventListener("pointermove", point);
+  chart.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && choose(marked, false));
+  chart.addEventListener("focus", () => choose(chosen));
+  chart.addEventListener("keydown", press);
+  choose(marked, false);
 }
 
-function runTable() {
+function runTable(table) {
   const ROWS_AT_A_GLANCE = 40;
-  const body = document.querySelector("#layers tbody");
-  const headings = [...document.querySelectorAll("#layers th")];
+  const body = table.tBodies[0];
+  const headings = [...table.querySelectorAll("th")];
   const fold = document.getElementById("fold");
   const root = { children: [] };
   const nodes = [...body.rows].map((row) => ({ row, children: [], open: row.classList.contains("open") }));
@@ -65,6 +95,7 @@ function runTable() {
       for (const other of headings) other.removeAttribute("aria-sort");
       if (column >= 0) heading.setAttribute("aria-sort", direction > 0 ? "ascending" : "descending");
       draw();
+      if (table.getBoundingClientRect().top < 0) table.scrollIntoView(); // the rows that now come first
     }),
   );
   for (const node of nodes.filter((node) => node.children.length)) {
@@ -74,10 +105,12 @@ function runTable() {
     });
   }
   fold.addEventListener("change", draw);
-  fold.closest(".controls").hidden = layers.length === nodes.length;
+  addEventListener("pageshow", draw); // after Back, a browser may restore the box without a change event
+  for (const control of document.querySelectorAll(".controls")) control.hidden = false;
+  fold.parentNode.hidden = layers.length === nodes.length;
   fold.checked = layers.length > ROWS_AT_A_GLANCE;
   draw();
 }
 
-showTips();
-runTable();
+document.querySelectorAll(".chart").forEach(runChart);
+document.querySelectorAll("#layers table").forEach(runTable);

@@ -1,0 +1,119 @@
+"""Where the memory goes: the layers, the peak, and what is alive at the peak."""
+
+from __future__ import annotations
+
+from memest.report.document import Section, Table
+from memest.report.names import Name
+from memest.report.text import counted, elide, mib_writer, output_text, share_text
+from memest.report.view import COLUMNS, View
+from memest.result import Estimate, Peak
+from memest.units import format_size
+
+COLUMN_MEANINGS = {
+    "activation": "new memory for the layer's outputs, which is none for a view or an in-place operator",
+    "saved": "the tensors that the layer keeps for the backward pass",
+    "weights": "its parameters and buffers",
+    "gradient": "the gradients of its trained weights and of its outputs",
+    "workspace": "the largest scratch buffer that its kernels take while they run",
+}
+KIND_MEANINGS = {
+    "weights": "parameters and buffers",
+    "optimizer": "the optimizer's state, and the temporaries of its step",
+    "inputs": "the batch and its labels",
+    "activations": "tensors that the forward pass and the loss made",
+    "gradients": "of the weights, and those passed back between layers",
+    "workspace": "scratch buffers of kernels, such as cuDNN's and cuBLAS's",
+}
+SUMS_NOTE = (
+    "The columns don't add up to the peak, because their tensors are not all alive at once. "
+    "The workspace total is the largest one, not the sum: only one is alive at a time."
+)
+_LONGEST_NAME = 70  # in a sentence
+_FIGURE_MEANINGS = {
+    "torch": ("tensors, as in torch.cuda.max_memory_allocated()", "with the allocator's cache: max_memory_reserved()"),
+    "onnxruntime": ("in use in ONNX Runtime's arena", "held by the arena"),
+    "keep-all": ("tensors", "held by the framework"),
+}
+_PHASES = {
+    "setup": "set-up",
+    "forward": "the forward pass",
+    "loss": "the loss",
+    "backward": "the backward pass",
+    "optimizer": "the optimizer step",
+}
+
+
+def phase_text(phase: str) -> str:
+    return _PHASES.get(phase, phase)
+
+
+def place_text(view: View, peak: Peak) -> str:
+    """Such as "in the backward pass, at layer1.0.conv1 (train.py:42)"."""
+    place = f"in {phase_text(peak.phase)}"
+    if peak is view.result.peak and 0 <= peak.layer_index < len(view.layer_names):
+        place += f", at {_brief(view.layer_names[peak.layer_index])}"
+    elif peak.layer not in ("", peak.phase):
+        place += f", at {_brief(view.name_of(peak.layer))}"
+    elif peak.phase == "backward" and view.result.kind != "script":
+        place += ", at the loss"
+    return f"{place} ({peak.source})" if peak.source else place
+
+
+def _brief(name: Name) -> str:
+    return elide(name.short, _LONGEST_NAME, keep_end=True)
+
+
+def layers(view: View) -> Section:
+    if not view.rows:
+        return Section()
+    totals = [getattr(view.result.totals, column) for column in COLUMNS]
+    mib = mib_writer(max(totals))
+    rows = [
+        [name.full, row.type, output_text(row.outputs), *(mib(getattr(row, column)) for column in COLUMNS)]
+        for name, row in zip(view.row_names, view.rows)
+    ]
+    headers, total = ("layer", "type", "output", *COLUMNS), ["total", "", "", *map(mib, totals)]
+    names = [name.short for name in view.row_names]
+    table = Table(headers, rows, "lllrrrrr", total=total, marked=view.peak_row, short_names=names)
+    meanings = "A layer's activation is the new memory for its outputs, and saved is what it keeps for backward."
+    return Section(layers_title(view), table=table, notes=[f"{meanings} {SUMS_NOTE}{left_out_text(view)}"])
+
+
+def layers_title(view: View) -> str:
+    return "Layers of the step that holds the peak, in MiB" if view.result.kind == "script" else "Layers, in MiB"
+
+
+def left_out_text(view: View) -> str:
+    return f" The totals include the {counted(view.hidden, 'smaller row')} not shown." if view.hidden else ""
+
+
+def figures(result: Estimate) -> list[tuple[str, int, str]]:
+    """The main figures, each with its name and meaning."""
+    allocated, reserved = _FIGURE_MEANINGS[result.step.runtime]
+    always = [
+        ("allocated", result.peak.allocated, allocated),
+        ("reserved", result.peak.reserved, reserved),
+        ("process", result.peak.process, "with the CUDA context too, as nvidia-smi shows it"),
+    ]
+    where_they_apply = [
+        ("per batch element", result.per_sample, "what one more sample adds to allocated"),
+        ("optimizer state", result.totals.optimizer, "part of allocated"),
+        ("key/value cache", result.totals.kv_cache, "the attention keys and values, part of allocated"),
+    ]
+    return always + [row for row in where_they_apply if row[1]]
+
+
+def peak(view: View) -> Section:
+    result = view.result
+    table = Table((), [(name, format_size(size), meaning) for name, size, meaning in figures(result)], "lrl")
+    return Section("Peak" if result.settings.get("devices", 1) == 1 else "Peak on each GPU", table=table)
+
+
+def alive(result: Estimate) -> list[tuple[str, int]]:
+    return sorted(((kind, size) for kind, size in result.peak.breakdown.items() if size), key=lambda item: -item[1])
+
+
+def breakdown(view: View) -> Section:
+    whole = view.result.peak.allocated
+    rows = [(kind, format_size(size), share_text(size, whole)) for kind, size in alive(view.result)]
+    return Section("Alive at the peak", table=Table((), rows, "lrr") if rows else None)

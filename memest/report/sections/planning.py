@@ -1,0 +1,93 @@
+"""What fits, and what to change: the memory budget, the pick of `fit`, the cards of `compare`, and advice."""
+
+from __future__ import annotations
+
+from memest.report.document import Section, Table
+from memest.report.view import View
+from memest.result import Advice, CardFit, Comparison, Estimate, Fit, Verdict
+from memest.units import format_size
+
+
+def budget_text(verdict: Verdict) -> str:
+    usable = max(verdict.memory - verdict.context, 0)
+    text = f"Of the {format_size(verdict.memory)} that is free, the CUDA context takes {format_size(verdict.context)}."
+    if not verdict.margin:
+        return f"{text} No safety margin is held back."
+    margin = f"{verdict.margin * 100:.3g}% of the rest ({format_size(int(usable * verdict.margin))})"
+    return f"{text} A safety margin of {margin} is held back."
+
+
+def budget(result: Estimate) -> Section:
+    return Section("Memory on the GPU", lead=[budget_text(result.verdict)] if result.verdict else [])
+
+
+def preallocation(view: View) -> Section:
+    """Only for someone who asked about it."""
+    fit = view.result
+    if not isinstance(fit, Fit) or (pool := fit.preallocation) is None or pool.asked is None:
+        return Section()
+    step = "batch 1" if fit.solved == "batch" else "this size"
+    total = f"the card's total of {format_size(pool.total)}"
+    if pool.lowest > pool.highest:
+        needs = "more than" if pool.lowest > 1 else f"{pool.lowest:g} of"
+        others = f"No fraction works: {step} needs {needs} {total}, and at most {pool.highest:g} can be taken."
+    elif pool.lowest == pool.highest:
+        others = f"Only a fraction of {pool.lowest:g} of {total} works for {step}."
+    else:
+        others = f"Fractions from {pool.lowest:g} to {pool.highest:g} of {total} work; the lowest just holds {step}."
+    lead = [f"A fraction of {pool.asked:g} {'works' if pool.works else 'fails'}: {pool.reason}", others]
+    return Section("Preallocation", lead=lead, items=[f"{name}: {line}" for name, line in pool.settings.items()])
+
+
+def card_verdict(comparison: Comparison, card: CardFit) -> str:
+    if not card.fits:
+        return "no"
+    return "for now" if comparison.leak else "maybe" if comparison.incomplete else "yes"
+
+
+def batch_text(batch: int | None) -> str:
+    return "" if batch is None else f"{batch:,}" if batch else "none"
+
+
+def cards(comparison: Comparison) -> Section:
+    rows = [
+        (
+            card.gpu,
+            format_size(card.memory),
+            card_verdict(comparison, card),
+            *map(format_size, (card.needed, card.allocated, card.process)),
+            batch_text(card.largest_batch),
+        )
+        for card in comparison.cards
+    ]
+    table = Table(("card", "free", "fits", "needs", "allocated", "process", "largest batch"), rows, "lrlrrrr")
+    return Section("Cards, smallest first", table=table.without_empty_columns(), notes=[cards_note(comparison)])
+
+
+def cards_note(comparison: Comparison) -> str:
+    return (
+        "What the job needs is the least free memory in which it fits, with the CUDA context and the safety margin. "
+        f"The rest of this report is for the {comparison.step.gpu}."
+    )
+
+
+def advice(view: View) -> Section:
+    tips = view.result.advice
+    if not tips:
+        return Section()
+    rows = [_advice_row(view, tip) for tip in tips]
+    table = Table(("change", "options", "allocated", "largest batch", "enough"), rows, "llrrl").without_empty_columns()
+    notes = ["Each row gives the peak, and the largest batch that fits, after that change."]
+    if any(tip.reaches_goal for tip in tips):
+        notes.append('"enough" marks a change with which the batch that you asked for fits.')
+    if not all(tip.estimated for tip in tips):
+        notes.append("memest can't estimate some changes to your code: make the change, then run memest again.")
+    return Section("What to change", table=table, notes=[" ".join(notes)])
+
+
+def _advice_row(view: View, tip: Advice) -> tuple[str, ...]:
+    change = f"{tip.change} ({tip.note})" if tip.note else tip.change
+    if not tip.estimated:
+        return change, view.spell(tip.flags), "not estimated", "", ""
+    figures = format_size(tip.allocated), batch_text(tip.batch if view.result.batch or tip.batch else None)
+    return change, view.spell(tip.flags), *figures, "yes" if tip.reaches_goal else ""

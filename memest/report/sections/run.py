@@ -1,0 +1,55 @@
+"""What only a run of the user's code can tell: its kinds of step, its lines, and how far it ran."""
+
+from __future__ import annotations
+
+from memest.report.document import Section, Table
+from memest.report.text import shape_text
+from memest.result import Estimate, LiveTensor
+from memest.units import format_size
+
+
+def peak_step(result: Estimate) -> str:
+    """The kind of step that holds the peak, where a script has several."""
+    if result.kind != "script" or not result.step_peaks:
+        return ""
+    return max(result.step_peaks, key=lambda step: step.allocated).kind
+
+
+def step_peaks(result: Estimate) -> Section:
+    if len(result.step_peaks) < 2:
+        return Section()
+    rows = [(step.kind, format_size(step.allocated), *_line(result, step.source)) for step in result.step_peaks]
+    table = Table(("step", "allocated", "line", "code"), rows, "lrll").without_empty_columns()
+    return Section("The peak of each kind of step", table=table)
+
+
+def largest_tensors(result: Estimate) -> Section:
+    """Tensors that are alike and come from one line, as in the blocks of a network, share a row."""
+    counts: dict[LiveTensor, int] = {}
+    for tensor in result.largest_tensors:
+        counts[tensor] = counts.get(tensor, 0) + 1
+    rows = [
+        (
+            format_size(tensor.size) if count == 1 else f"{count} x {format_size(tensor.size)}",
+            tensor.kind,
+            f"{shape_text(tensor.shape)} {tensor.dtype}" if tensor.dtype else "",
+            tensor.operator,
+            *_line(result, tensor.source),
+        )
+        for tensor, count in counts.items()
+    ]
+    table = Table(("size", "kind", "shape", "made by", "line", "code"), rows, "rlllll")
+    return Section("The largest tensors alive at the peak", table=table.without_empty_columns() if rows else None)
+
+
+def _line(result: Estimate, source: str) -> tuple[str, str]:
+    return source, result.source_lines.get(source, "")
+
+
+def coverage(result: Estimate) -> Section:
+    summary = result.coverage.summary if result.coverage else ""
+    return Section("How far it ran", lead=[summary] if summary else [])
+
+
+def error(result: Estimate) -> Section:
+    return Section("The script's error", code=result.coverage.error if result.coverage else "", alert=True)

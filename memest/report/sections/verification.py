@@ -1,0 +1,52 @@
+"""The estimate beside a real run on the GPU."""
+
+from __future__ import annotations
+
+import math
+
+from memest.report.document import Section, Table
+from memest.report.sections.memory import place_text
+from memest.report.text import counted, mib_writer
+from memest.report.view import PEAKS, View
+from memest.result import Verification
+from memest.units import MIB, format_size
+
+_LAYER_CHECKS = 15  # shown unless --top says otherwise
+
+
+def error_text(error: float | None) -> str:
+    return f"{error:+.1%}" if error is not None and math.isfinite(error) else "unknown"
+
+
+def peaks(view: View, check: Verification) -> Section:
+    rows = []
+    for name in PEAKS:
+        estimated, measured = getattr(check.peak, name), getattr(check.measured, name)
+        found = (format_size(measured), error_text(check.errors.get(name))) if measured else ("not read", "")
+        rows.append((name, format_size(estimated), *found))
+    notes = [f"The estimate peaks {place_text(view, check.peak)}."]
+    if check.measured.phase:
+        notes.append(f"The real run peaks {place_text(view, check.measured)}.")
+    table = Table(("peak", "estimated", "measured", "error"), rows, "lrrr")
+    return Section(f"Measured on {check.measured_on}", table=table, notes=notes)
+
+
+def layer_checks(view: View, check: Verification) -> Section:
+    if not (shown := check.layer_checks[: view.top or _LAYER_CHECKS]):
+        return Section()
+    mib = mib_writer(max(max(row.estimated, row.measured) for row in shown))
+    names = [view.name_of(row.name) for row in shown]
+    rows = [
+        (name.full, row.phase, mib(row.estimated), mib(row.measured), _signed(row.estimated - row.measured))
+        for name, row in zip(names, shown)
+    ]
+    headers = ("layer", "phase", "estimated", "measured", "difference")
+    table = Table(headers, rows, "llrrr", short_names=[name.short for name in names])
+    rest = len(check.layer_checks) - len(shown)
+    notes = [view.spell(f"Not shown: {counted(rest, 'row')} with smaller differences. --top shows more.")]
+    title = "Allocated while each layer runs, in MiB, largest differences first"
+    return Section(title, table=table, notes=notes if rest else [])
+
+
+def _signed(size: int) -> str:
+    return f"{size / MIB:+.2f}" if size else "0"
