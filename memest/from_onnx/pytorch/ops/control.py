@@ -8,9 +8,9 @@ from memest.from_onnx.graph import is_float
 from memest.from_onnx.layers.bodies import EARLIER_TRIPS, IF_RESULTS, LOOP_RESULTS
 from memest.from_onnx.pytorch.autograd import Gradients, Node, Wanted, record_many, require_grad
 from memest.from_onnx.pytorch.device import Storage, Tensor
-from memest.from_onnx.pytorch.layout import Layout, dense, size_of
 from memest.from_onnx.pytorch.methods import promoted
 from memest.from_onnx.pytorch.ops.registry import Call, rule
+from memest.kernels.layout import Layout, dense, size_of
 from memest.units import round_up
 
 _SMALLEST_BLOCK = 512  # the allocator rounds each tensor of each trip up to this
