@@ -1,23 +1,28 @@
 """Exports the zoo's models as weightless graphs, in the four ways that people do.
 
-python -m benchmarks.accuracy.export FOLDER [--only MODEL ...] [--flavours FLAVOUR ...]
+python -m benchmarks.accuracy.export FOLDER [--zoo MODULE] [--only MODEL ...] [--flavours FLAVOUR ...] [--workers N]
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import copy
+import gc
 import sys
 import tempfile
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import onnx
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from benchmarks.accuracy.zoo import ZOO, Entry
+from benchmarks.accuracy.forks import run_in_forks
+from benchmarks.accuracy.zoo import Entry
 from models.weightless import save_weightless
 
 FLAVOURS = ("train", "script", "dynamo", "static")
@@ -65,12 +70,18 @@ def make_cumsum_valid(graph: onnx.GraphProto) -> None:
         graph.node.insert(index, cast)
 
 
-def export(entry: Entry, flavour: str, path: Path) -> None:
+def as_if_trained(entry: Entry) -> nn.Module:
+    """Exporters merge equal weights, which only untrained models have."""
     torch.manual_seed(0)
-    model = entry.build().train(flavour == "train")
-    for values in model.state_dict().values():  # exporters merge equal weights, which only untrained models have
+    model = entry.build()
+    for values in model.state_dict().values():
         if values.is_floating_point():
             values += torch.empty_like(values).uniform_(0, 0.01)
+    return model
+
+
+def export(model: nn.Module, entry: Entry, flavour: str, path: Path, stack_traces: bool = False) -> None:
+    model.train(flavour == "train")
     names = list(entry.inputs)
     patch = mock.patch("torch.diff", diff_by_slicing) if flavour in TORCHSCRIPT_FLAVOURS else contextlib.nullcontext()
     with tempfile.TemporaryDirectory() as folder, patch:
@@ -80,25 +91,41 @@ def export(entry: Entry, flavour: str, path: Path) -> None:
         torch.onnx.export(model, inputs, full, input_names=names, output_names=["output"], verbose=False, **options)
         exported = onnx.load(full)
     make_cumsum_valid(exported.graph)
-    save_weightless(exported, path)
+    save_weightless(exported, path, stack_traces)
+
+
+def export_each_flavour(name: str, entry: Entry, arguments: argparse.Namespace) -> None:
+    gc.disable()  # the process is short-lived, and collections would take much of its time
+    model = as_if_trained(entry)
+    for flavour in arguments.flavours:
+        path = arguments.folder / f"{name}.{flavour}.onnx"
+        try:
+            export(copy.deepcopy(model), entry, flavour, path, arguments.stack_traces)
+        except Exception as error:  # no exporter handles every model, and the other flavours are still wanted
+            print(f"{path.name} was not exported: {str(error.__cause__ or error)[:200]!r}", file=sys.stderr)
+
+
+def load_the_exporter() -> None:
+    """The first export takes seconds longer than the others, so it is made before the forks."""
+    torch.onnx.export(nn.Linear(2, 2).eval(), (torch.ones(2, 2),), verbose=False)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description="Export the zoo's models as FOLDER/MODEL.FLAVOUR.onnx.")
+    parser = argparse.ArgumentParser(description="Export a zoo's models as FOLDER/MODEL.FLAVOUR.onnx.")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="+", choices=ZOO, default=list(ZOO), metavar="MODEL")
+    parser.add_argument("--zoo", default="benchmarks.accuracy.zoo", help="the module whose ZOO has the models")
+    parser.add_argument("--only", nargs="+", metavar="MODEL")
     parser.add_argument("--flavours", nargs="+", choices=FLAVOURS, default=FLAVOURS)
+    parser.add_argument("--stack-traces", action="store_true", help="keep the exporter's stack traces in the files")
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=600, help="the time limit for each model")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    status = 0
-    for name in arguments.only:
-        for flavour in arguments.flavours:
-            try:
-                export(ZOO[name], flavour, arguments.folder / f"{name}.{flavour}.onnx")
-            except RuntimeError as error:  # no exporter handles every model; the others are still wanted
-                print(f"{name}.{flavour} was not exported: {error}", file=sys.stderr)
-                status = 1
-    return status
+    torch.set_num_threads(1)
+    zoo = import_module(arguments.zoo).ZOO
+    load_the_exporter()
+    jobs = {name: partial(export_each_flavour, name, zoo[name], arguments) for name in arguments.only or zoo}
+    return bool(run_in_forks(jobs, arguments.workers, arguments.seconds))
 
 
 if __name__ == "__main__":

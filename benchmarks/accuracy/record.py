@@ -12,6 +12,7 @@ import argparse
 import json
 import multiprocessing
 import os
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -42,12 +43,14 @@ def loss_of(output: torch.Tensor, kind: str) -> torch.Tensor:
     return F.cross_entropy(scores, scores.new_zeros(scores[:, 0].shape, dtype=torch.int64))
 
 
-def run_steps(model: torch.nn.Module, case: Case) -> None:
+def prepare(model: torch.nn.Module, case: Case) -> Callable[[], None]:
+    """Puts the model and one batch on the GPU, and returns the function that runs one step."""
     training, dtype = case["mode"] == "train", torch.float16 if case["precision"] == "fp16" else torch.float32
     model.to(dtype).cuda().train(training)
     inputs = batch_of(case, dtype)
     optimizer = OPTIMIZERS[case["optimizer"]](model.parameters(), lr=1e-5) if case["optimizer"] != "none" else None
-    for _ in range(case.get("steps", 3)):
+
+    def step() -> None:
         model.zero_grad()
         with torch.inference_mode(not training), torch.autocast("cuda", torch.bfloat16, "amp" in case["precision"]):
             output = model(*inputs)
@@ -56,8 +59,26 @@ def run_steps(model: torch.nn.Module, case: Case) -> None:
             loss.backward()  # type: ignore[no-untyped-call]
         if optimizer:
             optimizer.step()
-        del output, loss
+
+    return step
+
+
+def run_steps(model: torch.nn.Module, case: Case) -> None:
+    step = prepare(model, case)
+    for _ in range(case.get("steps", 3)):
+        step()
+
+
+def peaks() -> Case:
     torch.cuda.synchronize()
+    pynvml.nvmlInit()
+    users = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+    process = next((user.usedGpuMemory for user in users if user.pid == os.getpid()), None)
+    return {
+        "allocated": torch.cuda.max_memory_allocated(),
+        "reserved": torch.cuda.max_memory_reserved(),
+        "process": process,
+    }
 
 
 def measure(zoo: str, case: Case) -> Case:
@@ -69,11 +90,7 @@ def measure(zoo: str, case: Case) -> Case:
         run_steps(model, case)
     except RuntimeError as error:  # cuDNN reports a lack of memory in its own words
         return {**case, "ran": False, "error": str(error)[:200]}
-    pynvml.nvmlInit()
-    users = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
-    process = next((user.usedGpuMemory for user in users if user.pid == os.getpid()), None)
-    peaks = {"allocated": torch.cuda.max_memory_allocated(), "reserved": torch.cuda.max_memory_reserved()}
-    return {**case, **peaks, "process": process, "ran": True}
+    return {**case, **peaks(), "ran": True}
 
 
 def main() -> None:
