@@ -40,9 +40,8 @@ def uses_cudnn_batch_norm(norm: BatchNorm) -> bool:
     return len(norm.shape) >= 3 and norm.dtype != "bfloat16" and norm.weight_dtype == "float32"
 
 
-def batch_norm_forward(memory: Memory[Result], norm: BatchNorm, x: Layout) -> list[Result]:
+def batch_norm_forward(memory: Memory[Result], norm: BatchNorm, x: Layout, cudnn: bool) -> list[Result]:
     """The output, then the means and inverse deviations, which cuDNN doesn't make in eval mode."""
-    cudnn = uses_cudnn_batch_norm(norm)
     if cudnn:
         memory.use_library("cudnn")
     results = [memory.empty(formatted(x.shape, x.dtype, norm.channels_last) if cudnn else like(x))]
@@ -50,7 +49,7 @@ def batch_norm_forward(memory: Memory[Result], norm: BatchNorm, x: Layout) -> li
         results += [memory.empty(dense((norm.channels,), "float32")) for _ in range(2)]
     has_kernel = is_contiguous(x) or (len(x.shape) == 4 and is_contiguous(x, channels_last=True))
     if cudnn or has_kernel:
-        briefly(memory, *batch_norm_forward_scratch(norm))
+        briefly(memory, *batch_norm_forward_scratch(norm, cudnn))
     elif norm.training:  # var_mean stands in, on an fp32 copy of bf16
         with holding(memory, 4 * math.prod(x.shape) * (x.dtype == "bfloat16")):
             run_reduction(memory, x, (0, *range(2, len(x.shape))), _WELFORD_BYTES, vector=2)
@@ -58,15 +57,18 @@ def batch_norm_forward(memory: Memory[Result], norm: BatchNorm, x: Layout) -> li
 
 
 def batch_norm_backward(
-    memory: Memory[Result], norm: BatchNorm, dy: Layout, x: Layout, wanted: tuple[bool, ...]
+    memory: Memory[Result], norm: BatchNorm, dy: Layout, x: Layout, wanted: tuple[bool, ...], cudnn: bool
 ) -> list[Result | None]:
-    """The gradients of the input, the weight and the bias. cuDNN serves only training, and makes all three."""
+    """The gradients of the input, the weight and the bias. `cudnn`: it ran the forward pass.
+
+    cuDNN serves only training, and makes all three.
+    """
     per_channel = dense((norm.channels,), norm.weight_dtype or x.dtype)
     dx = formatted(x.shape, x.dtype, norm.channels_last and norm.training)
-    if norm.training and uses_cudnn_batch_norm(norm):
+    if norm.training and cudnn:
         memory.use_library("cudnn")
         results: list[Result | None] = [memory.empty(layout) for layout in (dx, per_channel, per_channel)]
-        briefly(memory, *batch_norm_backward_scratch(norm))
+        briefly(memory, *batch_norm_backward_scratch(norm, cudnn))
         return results
 
     flat = (*x.shape[:2], math.prod(x.shape[2:]))
@@ -78,13 +80,13 @@ def batch_norm_backward(
             return [memory.empty(layout) if wants else None for layout, wants in zip(layouts, wanted)]
 
     # Two sums for each channel; after a cuDNN forward in eval mode, the inverse deviations as well.
-    statistics = 2 * reduces + (uses_cudnn_batch_norm(norm) and not norm.training)
+    statistics = 2 * reduces + cudnn
     innermost = _has_channels_innermost(x) and _has_channels_innermost(dy)
     with holding(memory, *[4 * norm.channels] * statistics):
         with holding(memory, *(reshaped if reduces and not innermost else ())):
             results = [memory.empty(per_channel) if wants else None for wants in wanted[1:]]
             if reduces and innermost:
-                briefly(memory, *batch_norm_backward_scratch(norm))
+                briefly(memory, *batch_norm_backward_scratch(norm, cudnn))
         return [memory.empty(dx) if wanted[0] else None, *results]
 
 
@@ -92,16 +94,16 @@ def _has_channels_innermost(x: Layout) -> bool:
     return is_contiguous(x, channels_last=True) and (len(x.shape) > 3 or x.strides[1] == 1)
 
 
-def batch_norm_forward_scratch(norm: BatchNorm) -> tuple[int, ...]:
+def batch_norm_forward_scratch(norm: BatchNorm, cudnn: bool) -> tuple[int, ...]:
     if not norm.training:
         return ()
-    if uses_cudnn_batch_norm(norm):
+    if cudnn:
         return _cudnn_partial_sums(norm, 64 if norm.dtype == "float32" else 160, tile_bytes=516, header=1072)
     return _native_partial_sums(norm, values=4)
 
 
-def batch_norm_backward_scratch(norm: BatchNorm) -> tuple[int, ...]:
-    if norm.training and uses_cudnn_batch_norm(norm):
+def batch_norm_backward_scratch(norm: BatchNorm, cudnn: bool) -> tuple[int, ...]:
+    if norm.training and cudnn:
         return _cudnn_partial_sums(norm, 96, tile_bytes=512, header=1056)
     return _native_partial_sums(norm, values=2)
 

@@ -8,12 +8,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple
 
+from memest.hardware.gpu import Gpu
 from memest.kernels.layout import Layout, dense, size_of
 from memest.kernels.memory import Memory, Result, copy_size, holding
 
 Cell = Literal["RNN", "GRU", "LSTM"]
 
-DROPOUT_STATE = 6_488_064  # random-number states; 49,152 bytes for each of the H100's 132 multiprocessors
+_DROPOUT_STATE_PER_MULTIPROCESSOR = 49_152
 _MATMUL_WORKSPACE = 8 << 20  # for each layer and direction
 _MOST_STEPS_AT_ONCE = 256
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -95,6 +96,11 @@ def _use_libraries(memory: Memory[object]) -> None:
     """cuDNN's RNN has a cuBLAS handle of its own, which takes no workspace from PyTorch."""
     memory.use_library("cudnn")
     memory.use_library("cublas")
+
+
+def dropout_state_size(gpu: Gpu) -> int:
+    """Random-number states, which the process's first call with dropout allocates for good."""
+    return _DROPOUT_STATE_PER_MULTIPROCESSOR * (gpu.multiprocessors or 132)
 
 
 def recurrent_reserve(rnn: Recurrent) -> int:

@@ -6,6 +6,7 @@ from itertools import dropwhile
 import pytest
 
 from calibration.records import RECORDED, read_records, temporaries
+from memest.hardware.select import select_gpu
 from memest.kernels.attention import (
     Attention,
     attention_backend,
@@ -18,7 +19,7 @@ from memest.kernels.batch_norm import (
     batch_norm_forward_scratch,
     uses_cudnn_batch_norm,
 )
-from memest.kernels.recurrent import DROPOUT_STATE, Recurrent, recurrent_reserve, recurrent_workspace
+from memest.kernels.recurrent import Recurrent, dropout_state_size, recurrent_reserve, recurrent_workspace
 
 BERT = Attention(16, 12, 12, 256, 256, 64, "bfloat16", mask=True, dropout=0.1, needs_gradient=True)
 
@@ -35,8 +36,10 @@ def test_batch_norm():
         if norm.channels_last and (norm.channels % 8 if uses_cudnn_batch_norm(norm) else len(norm.shape) == 5):
             continue  # the known misses: narrower tiles, and var_mean's own scratch
         stat = 4 * norm.channels
-        assert list(batch_norm_forward_scratch(norm)) == temporaries(r["forward"])
-        assert list(batch_norm_backward_scratch(norm)) == list(dropwhile(stat.__eq__, temporaries(r["backward"])))
+        assert list(batch_norm_forward_scratch(norm, uses_cudnn_batch_norm(norm))) == temporaries(r["forward"])
+        assert list(batch_norm_backward_scratch(norm, uses_cudnn_batch_norm(norm))) == list(
+            dropwhile(stat.__eq__, temporaries(r["backward"]))
+        )
         compared += 1
     assert compared > 1000
 
@@ -53,7 +56,7 @@ def test_recurrent():
         assert recurrent_reserve(rnn) == pytest.approx(forward[-1], abs=512)
         errors.append(abs(recurrent_workspace(rnn, "forward") / forward[-2] - 1))
         errors.append(abs(recurrent_workspace(rnn, "backward") / requested(r["backward"])[-1] - 1))
-        dropout_states += DROPOUT_STATE in forward
+        dropout_states += dropout_state_size(select_gpu("h100")) in forward
     assert sorted(errors)[int(0.98 * len(errors))] < 0.01
     assert dropout_states == 1
 

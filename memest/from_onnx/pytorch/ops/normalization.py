@@ -35,9 +35,9 @@ def batch_norm(call: Call, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
     def backward(wanted: Wanted, grad: Tensor) -> Gradients:
         grad = packed(grad, channels_last) if cudnn else grad
-        return batch_norm_backward(grad.device, norm, grad.layout, source, tuple(w is not None for w in wanted))
+        return batch_norm_backward(grad.device, norm, grad.layout, source, tuple(w is not None for w in wanted), cudnn)
 
-    y, *statistics = batch_norm_forward(call.device, norm, source)
+    y, *statistics = batch_norm_forward(call.device, norm, source, cudnn)
     return record(y, (x, weight, bias), backward, saved=(x, *statistics))
 
 

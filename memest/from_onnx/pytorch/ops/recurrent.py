@@ -11,7 +11,7 @@ from memest.from_onnx.pytorch.device import Tensor
 from memest.from_onnx.pytorch.methods import cast, permute, reshape
 from memest.from_onnx.pytorch.ops.registry import Call, rule
 from memest.kernels.layout import dense
-from memest.kernels.recurrent import DROPOUT_STATE, Cell, Recurrent, recurrent_backward, recurrent_forward
+from memest.kernels.recurrent import Cell, Recurrent, dropout_state_size, recurrent_backward, recurrent_forward
 
 _PER_LAYER = 5  # W, R, B, h, c
 
@@ -32,7 +32,7 @@ def recurrent(call: Call, x: Tensor, *per_layer: Tensor | None, dropout: float =
 
     initial = given_states or [x.new(state) for _ in range(state_count)]
     if drops:
-        device.keep("dropout state", DROPOUT_STATE)
+        device.keep("dropout state", dropout_state_size(device.gpu))
     flat_copy = x.new(flat) if device.autocast or dtype == "bfloat16" else None
     x = cast(x, dtype)
     x_layout, y_layout = x.layout, dense((steps, batch, directions * hidden), dtype)

@@ -1,0 +1,19 @@
+"""CUDA's path through the composite operators that look at the device. Importing a module registers its choices."""
+
+from __future__ import annotations
+
+from memest.from_torch.operators.choices import attention, layers, recurrent, transformer
+from memest.from_torch.operators.choices.recurrent import flatten_parameters
+from memest.from_torch.operators.choices.registry import CHOICES, Target
+from memest.from_torch.operators.choices.transformer import padded_encoder
+
+__all__ = [
+    "CHOICES",
+    "Target",
+    "attention",
+    "flatten_parameters",
+    "layers",
+    "padded_encoder",
+    "recurrent",
+    "transformer",
+]

@@ -1,0 +1,36 @@
+"""The table of composite operators that behave otherwise on CUDA than on the meta device.
+
+A choice takes the target, the operator's own implementation, and then the operator's arguments. It is called when the
+first of those is on the GPU. It runs above autograd, so what it calls is differentiated and recorded as usual.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from memest.hardware.gpu import Gpu
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Original = Callable[..., Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    gpu: Gpu
+    torch_version: tuple[int, int]
+    kept: dict[str, Tensor] = field(default_factory=dict)  # what PyTorch allocates once and never frees
+
+
+CHOICES: dict[str, Callable[..., Any]] = {}
+
+
+def choice(*names: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        CHOICES.update(dict.fromkeys(names, function))
+        return function
+
+    return register

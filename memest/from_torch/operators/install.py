@@ -1,0 +1,50 @@
+"""Puts autocast and CUDA's choices of kernel in place, and takes them away again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from memest.from_torch.operators.autocast import Autocast
+from memest.from_torch.operators.choices import CHOICES, Target, flatten_parameters, padded_encoder
+from memest.from_torch.operators.spare_key import Handler, OpOverload, find_operator, intercepting
+from memest.from_torch.patches import Patches
+from memest.hardware.gpu import Gpu
+from memest.options import Options
+
+
+@contextmanager
+def cuda_dispatch(gpu: Gpu, options: Options) -> Iterator[None]:
+    """On this thread, operators treat the tensors whose `is_cuda` is true as this card and release of PyTorch would."""
+    autocast, target = Autocast(options.torch_version), Target(gpu, options.torch_version)
+    operators = {name: find_operator(name) for name in {*autocast.policies, *CHOICES}}
+    kernels = {operator: _kernel(name, operator, autocast, target) for name, operator in operators.items() if operator}
+
+    def clear_caches(original: Callable[[], None]) -> None:
+        original()
+        autocast.clear_cache()
+
+    with Patches() as patches, intercepting(kernels):
+        patches.callback(autocast.clear_cache)
+        patches.wrap(torch, "clear_autocast_cache", clear_caches)
+        patches.wrap(nn.RNNBase, "flatten_parameters", partial(flatten_parameters, target))
+        patches.wrap(nn.TransformerEncoder, "forward", partial(padded_encoder, target))
+        yield
+
+
+def _kernel(name: str, operator: OpOverload, autocast: Autocast, target: Target) -> Handler:
+    policy, choice = autocast.policies.get(name), CHOICES.get(name)
+
+    def kernel(run: Handler, *args: Any, **kwargs: Any) -> Any:
+        if choice and args[0].is_cuda:
+            run = partial(choice, target, run)
+        if policy and torch.is_autocast_enabled("cuda"):
+            return autocast.apply(policy, operator, run, args, kwargs)
+        return run(*args, **kwargs)
+
+    return kernel

@@ -1,0 +1,27 @@
+"""What each CUDA kernel allocates. Importing a module registers its rules."""
+
+from __future__ import annotations
+
+from memest.from_torch.operators.rules import (
+    attention,
+    convolution,
+    indexing,
+    norms,
+    products,
+    recurrent,
+    reductions,
+    windows,
+)
+from memest.from_torch.operators.rules.registry import RULES
+
+__all__ = [
+    "RULES",
+    "attention",
+    "convolution",
+    "indexing",
+    "norms",
+    "products",
+    "recurrent",
+    "reductions",
+    "windows",
+]

@@ -1,0 +1,44 @@
+"""The table of kernel rules.
+
+A rule takes a Kernel and then the operator's arguments, as plain meta tensors. It allocates as the CUDA kernel does,
+and returns the operator's results. It reads only shapes, strides, dtypes and scalars, so its effects can be cached.
+An operator with no rule allocates the results of its meta kernel and nothing else.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from memest.from_torch.kernel import Kernel, tensors_in
+from memest.from_torch.operators.layouts import layout_of
+from memest.from_torch.operators.spare_key import OpOverload, find_operator
+from memest.kernels.memory import copy_size, holding
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+RULES: dict[OpOverload, Callable[..., Any]] = {}
+
+
+def rule(*names: str) -> Callable[[Function], Function]:
+    """Registers for these ATen operators, as far as this release of PyTorch has them."""
+
+    def register(function: Function) -> Function:
+        RULES.update({operator: function for name in names if (operator := find_operator(name))})
+        return function
+
+    return register
+
+
+def meta_results(kernel: Kernel) -> Any:
+    """Allocates the meta kernel's results, in order."""
+    results = kernel.run()
+    kernel.allocate(*tensors_in(results))
+    return results
+
+
+def copies(kernel: Kernel, *tensors: Tensor | None, channels_last: bool = False) -> holding:
+    """Holds a contiguous copy of each tensor that isn't contiguous, for a `with` block."""
+    return holding(kernel, *(copy_size(layout_of(x), channels_last) for x in tensors if x is not None))

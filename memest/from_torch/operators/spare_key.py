@@ -1,0 +1,82 @@
+"""Python kernels on a dispatch key above autograd. This is the package's only use of the dispatcher's private API.
+
+A TorchFunctionMode can't do this job: it is off inside composite operators and inside backward.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+__all__ = ["OpOverload"]
+
+_C: Any = torch._C
+_KEY_NAME = "AutocastPrivateUse1"  # autocast for a third-party device, which a process with no device never has
+_KEY = getattr(_C.DispatchKey, _KEY_NAME)
+_BELOW = _C._dispatch_keyset_full_after(_KEY)
+
+Handler = Callable[..., Any]
+
+
+def find_operator(name: str) -> OpOverload | None:
+    """The ATen operator named as "sum" or "sum.dim_IntList", if this release has it."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+
+
+def argument_names(operator: OpOverload) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+@contextmanager
+def intercepting(kernels: Mapping[OpOverload, Handler]) -> Iterator[None]:
+    """On this thread, each operator calls `kernel(original, *args, **kwargs)` before autograd sees it."""
+    included = _C._dispatch_tls_is_dispatch_key_included(_KEY)
+    with (
+        torch.library._scoped_library("_", "IMPL") as every_operator,
+        torch.library._scoped_library("aten", "IMPL") as aten,
+    ):
+        if not _C._dispatch_has_backend_fallback(_KEY):
+            every_operator.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+        for operator, kernel in kernels.items():
+            aten.impl(operator, _boxed(operator, kernel), _KEY_NAME, with_keyset=True)
+        _C._dispatch_tls_set_dispatch_key_included(_KEY, True)
+        try:
+            with reentering():
+                yield
+        finally:
+            _C._dispatch_tls_set_dispatch_key_included(_KEY, included)
+
+
+def reentering() -> AbstractContextManager[None]:
+    """Turns the key on again inside a dispatch mode, which runs with every key above it off."""
+    guard: AbstractContextManager[None] = _C._SetExcludeDispatchKeyGuard(_KEY, False)
+    return guard
+
+
+def _boxed(operator: OpOverload, kernel: Handler) -> Handler:
+    def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        # C++ has no __torch_function__, so the user's modes and subclasses must not see these calls.
+        with _C.DisableTorchFunction():
+            return kernel(partial(operator.redispatch, keys & _BELOW), *args, **kwargs)
+
+    return call
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """A number that tensors have in common if they share memory."""
+    return int(_C._storage_address(tensor))
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def attention_priorities() -> list[int]:
+    """The SDPBackend numbers, in the order that sdpa_kernel(set_priority=True) leaves."""
+    return list(_C._get_sdp_priority_order())
