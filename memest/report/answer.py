@@ -180,7 +180,7 @@ def _about_the_pick(view: View, fit: Fit) -> Iterator[str]:
     elif fit.limited_by == "model":
         yield "The pick is limited by the model, which takes nothing larger, not by memory."
     if fit.solved == "batch" and 0 < fit.batch_multiple_of_8 < fit.batch:
-        yield f"The largest multiple of 8 that fits is {fit.batch_multiple_of_8}."
+        yield f"For a multiple of 8, take {fit.batch_multiple_of_8}."
     if fit.gpu_mem_limit is not None:
         yield f"In ONNX Runtime, set gpu_mem_limit to {fit.gpu_mem_limit} ({format_size(fit.gpu_mem_limit)})."
 

@@ -1,88 +1,200 @@
-"""The HTML page in a real browser. A script added to it acts as a reader would, and writes down what it sees."""
+"""The HTML page in Chromium, used with a mouse, a finger, the keyboard and a printer."""
 
-import html
-import json
-import re
 import shutil
 import subprocess
 from dataclasses import replace
 
 import pytest
 
-from memest.report import render
-from tests.report.samples import ESTIMATE, FITS, GIB, LAYERS
-
-BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = pytest.mark.skipif(BROWSER is None, reason="no Chromium on PATH")
+import memest
+from tests.models import example
+from tests.report.samples import ADVICE, COMPARISON, ESTIMATE, FITS, GIB, LAYERS, LEAK, SCRIPT, SHORT, VERIFICATION
 
 HOSTILE = "<img src=x onerror=\"document.title='run'\">"
-WATCH = """<script>
-const errors = [];
-addEventListener("error", (event) => errors.push(event.message));
-addEventListener("securitypolicyviolation", (event) => errors.push(event.blockedURI));
-</script>"""
-READER = """<script>
-const all = (selector) => [...document.querySelectorAll(selector)];
-const names = () => all("#layers td.name").filter((cell) => cell.offsetParent).map((cell) => cell.textContent);
-const click = (text) => {
-  all("#layers button, #layers label").find((element) => element.textContent.trim() === text).click();
-  return names();
-};
-const hover = (element) => {
-  const box = element.getBoundingClientRect();
-  const [clientX, clientY] = [box.x + box.width / 2, box.y + box.height / 2];
-  document.elementFromPoint(clientX, clientY).dispatchEvent(new PointerEvent("pointermove", { clientX, clientY }));
-  return document.getElementById("tip").innerText;
-};
-const middle = (selector) => { const box = all(selector)[0].getBoundingClientRect(); return box.y + box.height / 2; };
-const seen = {
-  peak: hover(all("circle.peak")[0]), hostile: hover(all(".hover")[3]), batch: hover(all("circle.peak")[1]),
-  heights: ["line.grid", "circle.peak", "line.limit"].map(middle),
-  start: names(), sorted: click("workspace"), reversed: click("workspace"), unsorted: click("workspace"),
-  folded: click("Fold by module"), closed: click("body"), opened: click("stem"), foldedSorted: click("saved"),
-  overflows: document.documentElement.scrollWidth > innerWidth, images: all("img").length, errors,
-};
-document.body.append(Object.assign(document.createElement("output"), { textContent: JSON.stringify(seen) }));
-</script>"""
+SMALL = replace(
+    ESTIMATE,
+    layers=(*LAYERS[:-1], replace(LAYERS[-1], name=HOSTILE)),
+    verdict=replace(FITS, memory=2 * GIB, context=0),
+)
+_BLOCK = "model.encoder.layers.{}.attention.with_a_long_name"
+LONG = replace(
+    SCRIPT,
+    layers=tuple(
+        replace(layer, name=name, module=name, saved=layer.saved + block)
+        for block in range(30)
+        for layer in LAYERS[:2]
+        if (name := f"{_BLOCK.format(block)}.{layer.type}")
+    ),
+    advice=ADVICE,
+)
+PHONE = {"width": 390, "has_touch": True, "is_mobile": True}
 
 
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("browser")
-    layers = (*LAYERS[:-1], replace(LAYERS[-1], name=HOSTILE))
-    page = render(replace(ESTIMATE, layers=layers, verdict=replace(FITS, memory=2 * GIB, context=0)), "html")
-    path = folder / "report.html"
-    path.write_text(page.replace("<body>", f"<body>{WATCH}").replace("</body>", f"{READER}</body>"), encoding="utf-8")
-    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--window-size=1200,1600", f"--user-data-dir={folder}"]
-    done = subprocess.run([BROWSER, *flags, *offline, "--dump-dom", path.as_uri()], capture_output=True, timeout=120)
-    found = re.search("<output>(.*)</output>", done.stdout.decode())
-    assert found, done.stderr.decode()
-    return json.loads(html.unescape(found[1]))
+def names(page):
+    return page.locator("#layers tbody td.name:visible").all_text_contents()
 
 
-def test_the_page_runs_cleanly(seen):
-    assert (seen["errors"], seen["images"], seen["overflows"]) == ([], 0, False)
+def centre(locator):
+    locator.scroll_into_view_if_needed()
+    box = locator.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
 
 
-def test_hovering_names_the_layer_or_the_batch(seen):
-    assert seen["peak"].startswith("body.0.conv (Conv)\nbackward: 1.04 GiB")
-    assert seen["hostile"].startswith(HOSTILE)
-    assert seen["batch"].startswith("batch 4\n")
+def readout(page, chart):
+    return page.locator(f"#{chart} .readout span").first.text_content()
 
 
-def test_the_peak_and_the_limit_are_drawn_to_one_scale(seen):
-    zero, peak, limit = seen["heights"]
+def is_in_view(locator):
+    """It is on the screen, and nothing covers it."""
+    return locator.evaluate("""(element) => {
+        const box = element.getBoundingClientRect();
+        return [box.top + 2, box.bottom - 2].every((y) => element.contains(document.elementFromPoint(box.x + 8, y)));
+    }""")
+
+
+def test_the_pointer_names_the_layer_or_the_batch(open_page):
+    page = open_page(SMALL)
+    assert readout(page, "step") == "body.0.conv (Conv), in the backward pass: 1.04 GiB"
+    page.mouse.move(*centre(page.locator("#step .strip").nth(3)))
+    assert readout(page, "step").startswith(HOSTILE) and not page.locator("img").count()
+    page.mouse.move(*centre(page.locator("circle.pick")))
+    assert readout(page, "batches") == "Batch 27 is within the limit"
+
+
+def test_the_peak_and_the_limit_are_drawn_to_one_scale(open_page):
+    page = open_page(SMALL)
+    marks = [page.locator(f"#step {mark}").first.bounding_box() for mark in ("line.grid", "circle.peak", "line.limit")]
+    zero, peak, limit = (box["y"] + box["height"] / 2 for box in marks)
     assert (zero - peak) / (zero - limit) == pytest.approx(1062 / 2048, abs=0.005)
 
 
-def test_the_table_sorts(seen):
-    assert seen["start"] == seen["unsorted"] == [*(layer.name for layer in LAYERS[:-1]), HOSTILE]
-    assert seen["sorted"][:3] == seen["reversed"][:-4:-1] == ["stem.conv", "body.0.conv", "body.1.mean"]
+def test_the_table_sorts_and_folds(open_page):
+    page = open_page(SMALL)
+
+    def click(name):
+        page.locator("#layers").get_by_text(name, exact=True).last.click()
+        return names(page)
+
+    start = names(page)
+    assert start == [*(layer.name for layer in LAYERS[:-1]), HOSTILE]
+    assert click("workspace")[:3] == click("workspace")[:-4:-1] == ["stem.conv", "body.0.conv", "body.1.mean"]
+    assert click("workspace") == start
+    assert click("Fold by module") == ["stem", "body", "body.0", "body.0.pool", "body.0.conv", "body.1.mean", HOSTILE]
+    assert click("body") == ["stem", "body", HOSTILE]
+    assert click("stem") == ["stem", "stem.conv", "stem.relu", "body", HOSTILE]
+    assert click("saved") == ["stem", "stem.relu", "stem.conv", "body", HOSTILE]
 
 
-def test_the_table_folds_by_module_and_opens_at_the_peak(seen):
-    assert seen["folded"] == ["stem", "body", "body.0", "body.0.pool", "body.0.conv", "body.1.mean", HOSTILE]
-    assert seen["closed"] == ["stem", "body", HOSTILE]
-    assert seen["opened"] == ["stem", "stem.conv", "stem.relu", "body", HOSTILE]
-    assert seen["foldedSorted"] == ["stem", "stem.relu", "stem.conv", "body", HOSTILE]
+def test_rows_that_top_chose_are_not_summed_into_modules(open_page):
+    page = open_page(ESTIMATE, top=4)
+    assert names(page) == ["stem.conv", "stem.relu", "head", "body.0.conv"]
+    assert page.locator("#fold").is_hidden()
+
+
+def test_sorting_shows_the_largest_rows(open_page):
+    page = open_page(LONG)
+    page.uncheck("#fold")
+    page.locator("footer").scroll_into_view_if_needed()
+    heading = page.locator("#layers th").get_by_text("saved").bounding_box()
+    page.mouse.click(heading["x"] + 5, heading["y"] + 5)
+    assert names(page)[0] == f"{_BLOCK.format(29)}.Relu"
+    assert is_in_view(page.locator("#layers tbody td.name").first)
+
+
+def test_after_back_the_fold_box_and_the_table_agree(open_page):
+    page = open_page(SMALL)
+    page.check("#fold")
+    page.goto("about:blank")
+    page.go_back()
+    assert ("stem" in names(page)) == page.is_checked("#fold")
+
+
+def test_the_keyboard_reaches_every_chart(open_page):
+    page = open_page(SCRIPT)
+    seen = {}
+    for chart in ("run", "step", "batches"):
+        page.keyboard.press("Tab")
+        page.keyboard.press("End")
+        page.keyboard.press("ArrowLeft")
+        seen[chart] = readout(page, chart)
+    assert seen == {
+        "run": "Step 4 (training): 1.04 GiB",
+        "step": "stem.conv (Conv), in the backward pass: 945.0 MiB",
+        "batches": "Batch 28 is over the limit",
+    }
+
+
+def test_nothing_hides_the_focused_row(open_page):
+    page = open_page(LONG)
+    page.locator("tr.module button").first.focus()
+    for key in ["Tab"] * 29 + ["Shift+Tab"] * 29:
+        page.keyboard.press(key)
+        assert is_in_view(page.locator("#layers tbody button:focus"))
+
+
+@pytest.mark.parametrize("result", [LONG, COMPARISON, VERIFICATION], ids=["script", "compare", "verify"])
+def test_a_phone_shows_everything_at_a_readable_size(open_page, result):
+    page = open_page(result, **PHONE)
+    cut_off = """[...document.querySelectorAll("td, th, text, li, dd")].filter((element) => {
+        const box = element.getBoundingClientRect();
+        return box.width && (box.left < 0 || box.right > 390 || box.height < 11);
+    }).map((element) => element.textContent)"""
+    assert page.evaluate(cut_off) == []
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_a_tap_describes_a_layer(open_page):
+    page = open_page(ESTIMATE, **PHONE)
+    page.touchscreen.tap(*centre(page.locator("#step .strip").nth(2)))
+    assert readout(page, "step") == "body.0.pool (MaxPool), in the forward pass: 766.0 MiB"
+
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="needs pdftotext")
+def test_print_keeps_every_column_and_each_chart_with_its_title(open_page, tmp_path):
+    page = open_page(LONG, color_scheme="dark")
+    page.uncheck("#fold")
+    page.pdf(path=tmp_path / "report.pdf", format="A4")
+    text = subprocess.check_output(["pdftotext", "-layout", tmp_path / "report.pdf", "-"], text=True)
+    sheets = [" ".join(sheet.split()) for sheet in text.split("\f")]
+    assert sum(sheet.count("256.0 12.0 <0.1 256.0 268.0") for sheet in sheets) == 30
+    assert sum(sheet.count("total 354.0 461.0 102.0 712.0 268.0") for sheet in sheets) == 1
+    for title, end in [
+        ("The whole run", "Each bar is"),
+        ("Memory over the step", "workspace 96.0 MiB"),
+        ("Memory against batch size", "needed 1.89 GiB"),
+    ]:
+        assert end in next(sheet for sheet in sheets if title in sheet)
+    page.emulate_media(media="print")
+    key = "getComputedStyle(document.querySelector('.legend span'), '::before').printColorAdjust"
+    assert page.evaluate(key) == "exact"
+
+
+def test_only_a_complete_estimate_that_fits_is_green(open_page):
+    changes = [{}, {"incomplete": True}, {"leak": LEAK}, {"verdict": SHORT}]
+    colours = [
+        open_page(replace(SCRIPT, **change)).locator("#answer h2").evaluate("(h2) => getComputedStyle(h2).color")
+        for change in changes
+    ]
+    channels = [[int(part) for part in colour[4:-1].split(",")] for colour in colours]
+    assert [green > red for red, green, _ in channels] == [True, False, False, False]
+
+
+def test_a_cards_bar_runs_past_its_memory_only_when_it_is_short(open_page):
+    rows = open_page(COMPARISON).locator(".cards li").all()
+    widths = [
+        {bar.get_attribute("class"): bar.bounding_box()["width"] for bar in row.locator("i").all()} for row in rows
+    ]
+    assert widths[0]["over"] / widths[0]["room"] == pytest.approx(1.5, abs=0.02)
+    assert widths[2]["within"] / widths[2]["room"] == pytest.approx(0.25, abs=0.01) and "over" not in widths[2]
+
+
+@pytest.mark.parametrize(("model", "batch"), [("resnet50", 8), ("resnet50", 400), ("vgg16", 32)])
+def test_the_chart_picks_what_fit_picks(open_page, model, batch):
+    path = example(model)
+    pick = memest.fit(path, gpu="t4").batch
+    page = open_page(memest.estimate(path, batch=batch, gpu="t4", curve=True))
+    assert page.locator("text.pick").text_content() == f"batch {pick} fits"
+    dot, limit = centre(page.locator("circle.pick"))[1], page.locator("#batches line.limit").bounding_box()["y"]
+    assert 0 <= dot - limit < 10  # just under the line
+    page.locator("#batches .chart").press("End")
+    assert readout(page, "batches").endswith("over the limit")

@@ -221,3 +221,21 @@ def test_a_long_step_is_thinned_without_losing_its_peak():
     text = render(replace(ESTIMATE, moments=(*quiet, ESTIMATE.moments[5], *quiet)), "html")
     assert text.count('class="strip"') < 1000
     assert "body.0.conv (Conv), in the backward pass: 1.04 GiB" in text
+
+
+@pytest.mark.parametrize("prefix", ["node_op_", "/block/Op_"])
+def test_rows_of_one_module_get_different_names(prefix):
+    types = ("MatMul", "Softmax", "MatMul")
+    layers = [replace(LAYERS[0], name=f"{prefix * 9}{i}", type=kind, module="attn") for i, kind in enumerate(types)]
+    lines = render(replace(ESTIMATE, layers=tuple(layers))).splitlines()
+    names = [line.split()[0] for line in lines if "4x64x512x512" in line]
+    assert names == ["attn/MatMul", "attn/Softmax", "attn/MatMul#2"]
+
+
+def test_csv_of_a_comparison():
+    rows = csv.DictReader(render(COMPARISON, "csv").splitlines())
+    assert [(row["gpu"], row["fits"], row["largest_batch"]) for row in rows] == [
+        ("Small 1GB", "0", "0"),
+        ("Medium 4GB", "1", "15"),
+        ("Large 8GB", "1", "38"),
+    ]

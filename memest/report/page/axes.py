@@ -77,7 +77,8 @@ class Axes:
 
     def chart(self, name: str, shapes: str, marks: Iterable[str], strips: Sequence[Strip], chosen: int) -> str:
         """The drawing, and below it the readout, which starts with the `chosen` strip."""
-        limit = self._level(self.limit, "limit") if self.limit and self.limit <= self.ceiling else ""
+        shown = self.limit if self.limit and self.limit <= self.ceiling else 0
+        limit = self._level(shown, "halo") + self._level(shown, "limit") if shown else ""
         drawing = f"{self._grid()}{shapes}{''.join(map(self._strip, strips))}{limit}{''.join(marks)}"
         readout = "".join(f"<span>{escape(line)}</span>" for line in strips[chosen].lines)
         return (

@@ -30,7 +30,7 @@ SUMS_NOTE = (
 )
 _LONGEST_NAME = 70  # in a sentence
 _FIGURE_MEANINGS = {
-    "torch": ("tensors, as in torch.cuda.max_memory_allocated()", "with the allocator's cache: max_memory_reserved()"),
+    "torch": ("tensors, as in PyTorch's max_memory_allocated", "with the allocator's cache, as in max_memory_reserved"),
     "onnxruntime": ("in use in ONNX Runtime's arena", "held by the arena"),
     "keep-all": ("tensors", "held by the framework"),
 }

@@ -1,0 +1,118 @@
+"""The lines that every report starts with."""
+
+import json
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from memest.options import Options, settings_of
+from memest.report import FORMATS, headline, notebook_html, render
+from memest.result import Advice
+from memest.version import VERSION
+from tests.report.samples import (
+    ADVICE,
+    COMPARISON,
+    CRASH,
+    ESTIMATE,
+    FIT,
+    FITS,
+    GIB,
+    LAYERS,
+    LEAK,
+    MIB,
+    POOL,
+    SCRIPT,
+    SHORT,
+    VERIFICATION,
+)
+
+TOO_LARGE = replace(ESTIMATE, layers=LAYERS * 40, verdict=SHORT, fitting_batch=3, advice=ADVICE[::-1])
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+def test_the_headline_of_a_job_that_does_not_fit():
+    assert headline(replace(TOO_LARGE, layers=LAYERS), width=200).splitlines() == [
+        "It does not fit on the H100 80GB: it is 750.0 MiB short.",
+        "The peak is 1.04 GiB allocated (1.93 GiB in nvidia-smi), in the backward pass, at body.0.conv.",
+        "The largest batch that fits is 3.",
+        "What helps most: Train in mixed precision (--precision amp-bf16). "
+        "That is enough: the peak is then 700.0 MiB allocated.",
+    ]
+
+
+@pytest.mark.parametrize("format", sorted(set(FORMATS) - {"csv"}))
+def test_the_answer_comes_before_any_layer(format):
+    text = render(TOO_LARGE, format)
+    assert text.index("It does not fit") < text.index("The largest batch that fits is 3") < text.index("stem.relu")
+
+
+@pytest.mark.parametrize("format", ["table", "simplenn"])
+def test_a_terminal_ends_with_the_answer_too(format):
+    assert render(TOO_LARGE, format).endswith(headline(TOO_LARGE))
+
+
+@pytest.mark.parametrize("doubt", [{"incomplete": True}, {"leak": LEAK}], ids=["incomplete", "leak"])
+@pytest.mark.parametrize("result", [SCRIPT, FIT, COMPARISON], ids=["estimate", "fit", "compare"])
+def test_a_doubt_comes_first_and_nothing_says_that_it_fits(result, doubt):
+    text = words(headline(replace(result, **doubt)))
+    assert text.startswith("LEAK" if "leak" in doubt else "INCOMPLETE")
+    assert "fits" not in text
+
+
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        (ESTIMATE, "Training at batch 4 takes 1.93 GiB of GPU memory."),
+        (replace(SCRIPT, leak=LEAK), "grows by 37.0 MiB a step; out of memory near step 600."),
+        (replace(SCRIPT, leak=LEAK), "made at train.py:33"),
+        (SCRIPT, "during training, in the backward pass, at body.0.conv (train.py:31)"),
+        (CRASH, "stopped with an error after 3 steps"),
+        (CRASH, "KeyError: 'label' The peak so far is 1.04 GiB"),
+        (replace(ESTIMATE, verdict=FITS, settings={"devices": 8}), "It fits on each of 8 GPUs (H100 80GB)"),
+        (replace(ESTIMATE, verdict=FITS, settings={"memory": 6 * GIB}), "It fits in 6.00 GiB"),
+        (replace(TOO_LARGE, fitting_batch=0), "Not even batch 1 fits."),
+        (replace(SCRIPT, advice=(Advice("Use autocast", "", 0, 0, estimated=False),)), "can't estimate by how much"),
+        (COMPARISON, "It fits on 2 of 3 cards. The smallest is the Medium 4GB"),
+        (replace(COMPARISON, cards=COMPARISON.cards[:1]), "the Small 1GB is 512.0 MiB short"),
+        (VERIFICATION, "shares the estimate's guesses"),
+        (replace(VERIFICATION, source="module"), "This checks your own module"),
+        (replace(VERIFICATION, errors={"allocated": 0.0, "process": -0.125}), "process is 12.5% too low"),
+    ],
+)
+def test_what_the_headline_says(result, text):
+    assert text in words(headline(result))
+
+
+def test_frameworks_are_named_only_for_someone_who_preallocates():
+    for format in ("table", "markdown", "html"):
+        assert "JAX" in render(replace(FIT, preallocation=POOL), format)
+        assert "JAX" not in render(replace(FIT, preallocation=replace(POOL, asked=None, works=None)), format)
+
+
+def test_the_options_of_a_report_can_be_typed_again():
+    given = {"checkpoint": ["body.?", "stem"], "inplace": False, "dims": {"n": 8}, "shapes": {"y": "4x9"}}
+    given |= {"memory": "6GiB", "context": 300 * MIB + 1, "margin": "3%", "torch_version": "2.11", "ema": True}
+    result = replace(ESTIMATE, settings=settings_of(Options.of(**given)))
+    (line,) = (line for line in render(result, width=500).splitlines() if line.startswith("Options: "))
+    assert shlex.split(line)[1:] == [
+        *("--dim", "n=8", "--shape", "y=4x9", "--checkpoint", "body.?", "--checkpoint", "stem", "--ema"),
+        *("--no-inplace", "--torch-version", "2.11", "--memory", "6GiB", "--context", "314572801", "--margin", "0.03"),
+    ]
+    (line,) = (line for line in render(result, width=500, keywords=True).splitlines() if line.startswith("Options: "))
+    assert Options.of(**eval(f"dict({line.removeprefix('Options: ')})")) == Options.of(**given)
+
+
+@pytest.mark.parametrize("result", [ESTIMATE, TOO_LARGE, replace(FIT, limited_by="max-batch"), VERIFICATION])
+def test_python_gets_keywords_instead_of_flags(result):
+    result = replace(result, assumptions=(), settings={"ema": True})
+    for text in (str(result), notebook_html(result)):
+        assert "ema=True" in text
+        assert not any(word.lstrip("(").startswith("--") and word.strip("-") for word in text.split())
+
+
+def test_json_names_the_version():
+    assert json.loads(render(ESTIMATE, "json"))["version"] == VERSION
