@@ -9,6 +9,7 @@ import pytest
 
 from memest.report import FORMATS, notebook_html, render
 from memest.result import Moment, OutOfMemory, TensorInfo
+from tests.models import ROOT
 from tests.report.samples import (
     ADVICE,
     COMPARISON,
@@ -239,3 +240,10 @@ def test_csv_of_a_comparison():
         ("Medium 4GB", "1", "15"),
         ("Large 8GB", "1", "38"),
     ]
+
+
+@each_result
+def test_the_manual_names_every_field_and_column(result):
+    manual = (ROOT / "docs" / "reports.md").read_text(encoding="utf-8")
+    names = [*json.loads(render(result, "json")), *render(result, "csv").splitlines()[0].split(",")]
+    assert [name for name in names if f"`{name}`" not in manual] == []
