@@ -10,7 +10,7 @@ from operator import mul
 from typing import TYPE_CHECKING
 
 from memest.errors import MemestError, ShapeError
-from memest.from_onnx.graph import Declared
+from memest.from_onnx.graph import Declared, Shape
 from memest.from_onnx.reading.facts import NodeError, text
 from memest.from_onnx.shapes import size_axes
 from memest.from_onnx.shapes.inputs import describe
@@ -65,6 +65,15 @@ def check_names(walk: Walk) -> None:
         raise ShapeError(f"--dim names '{min(unused)}', but the model has no such size. {cure}")
     if unused := walk.shapes.keys() - walk.used:
         raise ShapeError(f"--shape names '{min(unused)}', which is not an output of unknown shape. Leave it out.")
+
+
+def zero_size_warnings(inputs: Sequence[Declared], shapes: Mapping[str, Shape]) -> list[str]:
+    return [
+        f"The file declares a size of 0 for the input '{each.name}', so ONNX Runtime will refuse any other. Give that "
+        "axis a name, with onnx.tools.update_model_dims. The estimate is for the file after that change."
+        for each in inputs
+        if any(shapes[each.name][axis] for axis in each.zeros)
+    ][:1]
 
 
 def bound_flags(walk: Walk) -> str:

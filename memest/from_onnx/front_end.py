@@ -82,7 +82,7 @@ class OnnxFrontEnd:
             optimizer=options.optimizer if options.mode == "train" else "none",
             input_bytes=size_of(graph.inputs),
             kv_cache=size_of(graph.kv_cache),
-            runs_only_at_batch=self.model.baked_batch if options.runtime == "onnxruntime" else None,
+            runs_only_at_batch=graph.fixed_batch if options.runtime == "onnxruntime" else None,
         )
 
     def simulate(self, options: Options, gpu: Gpu) -> Simulation:

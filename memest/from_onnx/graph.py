@@ -18,6 +18,7 @@ def is_float(dtype: str) -> bool:
     return "float" in dtype
 
 
+RECURRENT = ("LSTM", "GRU", "RNN")
 CONTROL_FLOW = frozenset(("If", "Loop", "Scan", "SequenceMap"))
 RANDOM = frozenset(
     ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
@@ -33,6 +34,7 @@ class Declared:
     name: str
     dtype: str
     dims: tuple[int | str | None, ...] | None  # None when even the rank is left open
+    zeros: tuple[int, ...] = ()  # the axes whose size is stored as 0, which counts as free
 
 
 class StoredValues(Protocol):
@@ -98,6 +100,7 @@ class Graph:
     warnings: list[str] = field(default_factory=list)
     incomplete: bool = False  # an operator is unknown, so memory may be missing from the count
     batch_axes: Mapping[str, int | None] = field(default_factory=dict)  # by input; None for one without a batch
+    fixed_batch: int | None = None  # the only batch at which the file runs as it is
     untrainable: str | None = None  # why the graph can only be run for inference
     kv_cache: tuple[str, ...] = ()  # the inputs and outputs that carry keys and values from call to call
     declared: Sequence[Declared] = ()  # every shape that the file states; filled for ONNX Runtime, which plans by them

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import onnx
 
-from memest.errors import ModelError, ShapeError
+from memest.errors import MemestError, ModelError, ShapeError
 from memest.from_onnx import diagnosis
 from memest.from_onnx.graph import Declared, Graph, Shape
 from memest.from_onnx.reading import graph_kind
+from memest.from_onnx.reading.declarations import declared
 from memest.from_onnx.reading.facts import Array, NodeError
 from memest.from_onnx.reading.model_file import read_model
-from memest.from_onnx.reading.program import Program, declared
+from memest.from_onnx.reading.program import Program
 from memest.from_onnx.reading.stored_values import Store
 from memest.from_onnx.shapes import baked_batch, inputs, size_axes
+from memest.from_onnx.shapes.batch_axes import BatchAxes, declared_batch, find_batch_axes, with_free_states
 from memest.from_onnx.shapes.exported_size import Refit
 from memest.from_onnx.shapes.graph_builder import build
 from memest.from_onnx.shapes.idle_branches import Constants
@@ -26,6 +29,7 @@ from memest.from_onnx.shapes.inputs import Feed
 from memest.from_onnx.shapes.walk import Trace, Walk
 from memest.options import Options
 
+_ANOTHER_BATCH = 3
 _ANY_SIZE = 64  # stands in for a size that is still to be chosen
 
 
@@ -52,20 +56,42 @@ class Model:
         self.name, self._program = name, program
         self.inputs: tuple[Declared, ...] = program.inputs
         self.outputs: tuple[Declared, ...] = program.outputs
-        self._readers = {
-            (step.node.op, step.node.inputs[0])
-            for step in program.main.steps
-            if step.node.inputs
-            and step.node.inputs[0] in program.main.inputs
-            and not step.node.attributes.get("layout")
-        }
-        time_major = {name for op, name in self._readers if op in ("LSTM", "GRU", "RNN")}
-        self.batch_axes = inputs.find_batch_axes(self.inputs, time_major)
-        self.baked_batch = inputs.baked_batch(self.inputs, self.batch_axes)
+        self.batch_axes: BatchAxes = find_batch_axes(program)
+        self.baked_batch = declared_batch(self.inputs, self.batch_axes)
+        self._free_states: list[str] = []
         self._symbols = {dim for each in self.inputs for dim in each.dims or () if isinstance(dim, str)}
         self._last: tuple[object, tuple[Walk, Trace]] | None = None
 
     def graph(self, options: Options) -> Graph:
+        try:
+            return self._graph(options)
+        except diagnosis.Refusal:
+            if not self._find_states(options):
+                raise
+        return self._graph(options)
+
+    def _find_states(self, options: Options) -> bool:
+        """Frees the batch of the states that are declared at batch 1, if the graph takes no other batch without."""
+        candidates = [] if self.baked_batch or self._free_states else with_free_states(self.inputs, self.batch_axes)
+        for index, (opened, axes) in enumerate(candidates):
+            if index == 0 and self._takes(replace(options, batch=_ANOTHER_BATCH)):
+                break
+            trial = copy(self)
+            trial.inputs, trial.batch_axes, trial._last = opened, axes, None
+            if trial._takes(replace(options, batch=_ANOTHER_BATCH)):
+                self._free_states = [name for name in axes if axes[name] != self.batch_axes[name]]
+                self.inputs, self.batch_axes, self._last = opened, axes, None
+                return True
+        return False
+
+    def _takes(self, options: Options) -> bool:
+        try:
+            self._graph(options)
+        except MemestError:
+            return False
+        return True
+
+    def _graph(self, options: Options) -> Graph:
         feed = inputs.resolve(self.inputs, self.batch_axes, options)
         walk, trace = self._walk(feed, options)
         graph = build(self._program, trace, feed.batch, lambda fact: baked_batch.scaled(fact, walk.batch, feed.batch))
@@ -81,6 +107,11 @@ class Model:
                 f"The file is fixed at batch {walk.batch}; its shapes are scaled along the batch axis. "
                 "Export with a dynamic batch to be sure."
             )
+        graph.fixed_batch = self.baked_batch or walk.state_batch or (1 if self._free_states else None)
+        if graph.fixed_batch and not self.baked_batch:
+            graph.assumptions.append(
+                f"The file holds its recurrent state at batch {graph.fixed_batch}. It is taken to follow the batch."
+            )
         if walk.bounded:
             flags = diagnosis.bound_flags(walk)
             graph.assumptions.append(f"Sizes that depend on the data are at their upper bound; set them: {flags}.")
@@ -88,6 +119,8 @@ class Model:
             f"Unknown operator {op}: only its outputs are counted, so the estimate is incomplete."
             for op in walk.unknown
         ]
+        if options.runtime == "onnxruntime":
+            graph.warnings += diagnosis.zero_size_warnings(self.inputs, feed.shapes)
         graph.incomplete = bool(walk.unknown)
         return graph
 
@@ -106,7 +139,7 @@ class Model:
         """The input that has the image's sides or the sequence's length, and the axes that hold them."""
         shapes = inputs.resolve(self.inputs, self.batch_axes, options, _ANY_SIZE).shapes
         for each in sorted(self.inputs, key=lambda each: each.name in self._kv_cache):
-            is_convolved = ("Conv", each.name) in self._readers
+            is_convolved = any(n.op == "Conv" and n.inputs[:1] == (each.name,) for n in self._program.main.all_nodes())
             if axes := size_axes.size_axes(each, shapes[each.name], self.batch_axes[each.name], is_convolved):
                 return each, axes
         raise ShapeError(f"No input has an image side or a length: the model has {inputs.describe(self.inputs)}.")

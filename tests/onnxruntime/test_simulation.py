@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import memest
 from memest.errors import OptionError
 from memest.from_onnx.graph import Declared
 from memest.from_onnx.model import load
 from memest.from_onnx.onnxruntime import make_allocator, simulate
 from memest.options import Options
 from memest.timeline.replay import replay
+from tests.graph.helpers import parse
 from tests.onnxruntime.oracle import H100, model, simulated
 
 ROWS = "(float[N,1024] x) => (float[?,?] y)"
@@ -99,3 +101,22 @@ def test_only_the_files_own_precision_is_taken(precision):
     assert simulated(proto, precision="fp32").layers == simulated(proto).layers
     with pytest.raises(OptionError, match="own precision, here fp32"):
         simulated(proto, precision=precision)
+
+
+def test_an_input_counts_towards_the_index_limit():
+    proto = model(ROWS, "y = MatMul(x, w)", w=(1024, 8))
+    assert not simulated(proto, batch=(1 << 21) - 1, arena=EXACT.arena).cannot_run
+    assert "32 bits" in simulated(proto, batch=1 << 21, arena=EXACT.arena).cannot_run
+
+
+@pytest.mark.parametrize(("gpu", "size", "expanded"), [("a100", 128, False), ("t4", 128, True), ("a100", 512, True)])
+def test_grouped_attention_without_flash_attention_expands_both_caches(gpu, size, expanded):
+    proto = parse(
+        f"""g (float16[2,1,{32 * size}] q, float16[2,1,{8 * size}] k, float16[2,8,1023,{size}] past, int32[2] lengths)
+            => (y, keys, values) {{ y, keys, values = com.microsoft.GroupQueryAttention<num_heads=32, kv_num_heads=8>(
+                q, k, k, past, past, lengths, total) }}""",
+        total=np.int32(1024),
+    )
+    (row,) = memest.estimate(proto, runtime="onnxruntime", gpu=gpu).layers
+    both_caches = 2 * (2 * 32 * 1024 * size * 2)
+    assert row.workspace == pytest.approx(both_caches * expanded, abs=1 << 18)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from memest.from_onnx.graph import Graph
+from memest.from_onnx.graph import Graph, Tensor
 from memest.from_onnx.onnxruntime.placement import kernel_table, support
 from memest.from_onnx.onnxruntime.program import Operation, Program
 from memest.from_onnx.onnxruntime.schedule import Schedule
@@ -48,13 +48,18 @@ def warnings(
     graph: Graph, program: Program, order: Sequence[Operation], unsupported: Sequence[Operation]
 ) -> tuple[list[str], bool]:
     """The warnings, and whether memory may be missing from the count."""
-    notes = []
+    notes, tensors = [], graph.all_tensors() | program.tensors
     if any(node.op == "BatchNormalization" and node.attributes.get("training_mode") for node in graph.nodes):
         notes.append(
             "The CUDA provider refuses BatchNormalization in training mode, so this file won't load there. The "
             "estimate is for the same network exported in eval mode."
         )
-    if on_cpu := _counted(each for each in unsupported if _bytes(program, each) >= NOTICEABLE):
+    if unsupported and not any(each.on_gpu and not each.op.startswith("Memcpy") for each in order):
+        notes.append(
+            f"The whole model runs on the CPU, because there is no CUDA kernel for {_counted(unsupported)}. "
+            "Only the host's memory limits its batch."
+        )
+    elif on_cpu := _counted(each for each in unsupported if _bytes(tensors, each) >= NOTICEABLE):
         notes.append(
             f"No CUDA kernel for {on_cpu} at this opset and dtype: they run on the CPU, so their tensors and weights "
             "are counted only where they are copied to the GPU."
@@ -75,8 +80,8 @@ def past_index_limit(schedule: Schedule) -> str:
     )
 
 
-def _bytes(program: Program, operation: Operation) -> int:
-    return sum(program.tensors[name].bytes for name in (*operation.inputs, *operation.outputs) if name)
+def _bytes(tensors: Mapping[str, Tensor], operation: Operation) -> int:
+    return sum(tensors[name].bytes for name in (*operation.inputs, *operation.outputs) if name in tensors)
 
 
 def _counted(operations: Iterable[Operation]) -> str:

@@ -35,6 +35,8 @@ def kernel_table() -> dict[str, Any]:
 def support(program: Program, operation: Operation) -> str:
     """One of cuda, cpu, function (ONNX Runtime expands it into other operators) and unknown."""
     versions = kernel_table()["operators"].get(operation.kernel, {})
+    if operation.domain == "ai.onnx.ml":  # later opsets of the tree operators only mark them as deprecated
+        versions = {since: each for since, each in versions.items() if each != "function"}
     found = [each for since, each in versions.items() if operation.domain or int(since) <= program.opset]
     if not found or isinstance(found[-1], str):
         return found[-1] if found else "unknown"

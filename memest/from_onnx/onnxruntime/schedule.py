@@ -30,7 +30,9 @@ class Schedule:
     most_elements: int = 0  # of any tensor on the GPU
 
 
-def make_schedule(program: Program, order: Sequence[Operation], loaded: Iterable[str] = ()) -> Schedule:
+def make_schedule(
+    program: Program, order: Sequence[Operation], capability: tuple[int, int], loaded: Iterable[str] = ()
+) -> Schedule:
     owner = share_buffers(program, order)
     read = {name for operation in order for name in device_inputs(operation)}
     inputs = [Buffer(program.tensors[name].bytes, "inputs") for name in program.inputs if name in read]
@@ -46,7 +48,10 @@ def make_schedule(program: Program, order: Sequence[Operation], loaded: Iterable
     for row, operation in enumerate(order):
         names = [name for name in dict.fromkeys(device_inputs(operation)) if name in unloaded]
         unloaded.difference_update(names)
-        passes = [make_schedule(body, body.execution_order(), operation.source.inputs) for body in operation.bodies]
+        passes = [
+            make_schedule(body, body.execution_order(), capability, operation.source.inputs)
+            for body in operation.bodies
+        ]
         inner_weights = [buffer.size for each in passes for buffer in each.weights]
         schedule.most_elements = max([schedule.most_elements, *(each.most_elements for each in passes)])
         sizes = [*(program.tensors[name].bytes for name in names), *kept_buffers(program, operation), *inner_weights]
@@ -58,7 +63,9 @@ def make_schedule(program: Program, order: Sequence[Operation], loaded: Iterable
         inner_scratch = max((pattern_size(each.first_run) for each in passes), default=0)
         if operation.op == "If":  # a branch writes its results straight into the node's outputs
             inner_scratch = max(inner_scratch - _total(new), 0)
-        temporary = [Buffer(size, "workspace") for size in (*scratch(program, operation), inner_scratch) if size]
+        temporary = [
+            Buffer(size, "workspace") for size in (*scratch(program, operation, capability), inner_scratch) if size
+        ]
         events += [(True, buffer, row, PHASE) for buffer in new + temporary]
         events += [
             (False, buffer, row, PHASE) for buffer in temporary[::-1] + [buffers[name] for name in released[row]]

@@ -27,6 +27,7 @@ MICROSOFT_WITHOUT_SCRATCH = {
     *("GatherBlockQuantized", "Gelu", "GridSample", "QuantizeLinear", "QuickGelu", "RotaryEmbedding"),
     *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "Trilu"),
 }
+AMPERE = (8, 0)
 MOST_PASSED_BY_VALUE = 32  # tensors of a Concat or a Split
 SHORTEST_FUSED_FP32 = 256  # kDefaultMinSeqLenForEfficientAttentionFp32
 
@@ -39,13 +40,13 @@ def rule(*ops: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def scratch(program: Program, operation: Operation) -> Sequence[int]:
+def scratch(program: Program, operation: Operation, capability: tuple[int, int]) -> Sequence[int]:
     found = RULES.get(operation.kernel) if operation.on_gpu else None
     outputs = [program.tensors[name] for name in operation.outputs if name]
     if not found or not outputs or not outputs[0].bytes:
         return ()
     inputs = [program.tensors[name] if name else None for name in operation.inputs]
-    facts = {"op": operation.op, "outputs": outputs, "opset": program.opset}
+    facts = {"op": operation.op, "outputs": outputs, "opset": program.opset, "capability": capability}
     return found(outputs[0], *inputs, **{**operation.attributes, **facts})
 
 
@@ -248,15 +249,47 @@ def _multi_head_attention(y: Tensor, query: Tensor, *rest: Tensor | None, num_he
 
 @rule("com.microsoft.GroupQueryAttention")
 def _grouped_attention(
-    y: Tensor, query: Tensor, key: Tensor | None, *rest: Any, do_rotary: int = 0, **_: Any
+    y: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    *rest: Any,
+    outputs: list[Tensor],
+    capability: tuple[int, int],
+    num_heads: int,
+    kv_num_heads: int,
+    do_rotary: int = 0,
+    **_: Any,
 ) -> list[int]:
-    """The lengths, and a copy of the queries if they must be rotated or unpacked."""
-    return [12 * y.shape[0], y.bytes * (do_rotary or not key), 256]
+    """The lengths, and a copy of the queries if they must be rotated or unpacked (group_query_attention.cc).
+
+    The memory-efficient kernel, which runs where flash attention can't, needs both caches with all the query heads.
+    """
+    lengths, head_size = 12 * y.shape[0], y.shape[-1] // num_heads
+    if _has_flash_attention(y, head_size, capability):
+        return [lengths, y.bytes * (do_rotary or not key), 256]
+    keys = outputs[1].shape[2] if len(outputs) > 1 else y.shape[1]
+    if head_size % 8 or (y.dtype == "bfloat16" and capability < AMPERE):
+        return [lengths, 2 * y.bytes + 8 * prod(y.shape[:2]) * num_heads * keys]  # the scores and their softmax
+    expanded = y.bytes // y.shape[1] * keys * (num_heads != kv_num_heads)
+    accumulator = 4 * prod(y.shape) * (head_size > 128 and _width(y) == 2)
+    rotated = (y.bytes + y.bytes // num_heads * kv_num_heads) * do_rotary
+    return [lengths, expanded, expanded, accumulator, rotated if key else query.bytes]
+
+
+def _has_flash_attention(y: Tensor, head_size: int, capability: tuple[int, int]) -> bool:
+    return capability >= AMPERE and _width(y) == 2 and head_size % 8 == 0 and head_size <= 256
 
 
 @rule("Attention")
 def _standard_attention(
-    y: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Tensor | None, q_num_heads: int = 0, **_: Any
+    y: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *rest: Tensor | None,
+    capability: tuple[int, int],
+    q_num_heads: int = 0,
+    **_: Any,
 ) -> list[int]:
     mask, past = (*rest, None, None)[:2]
     heads, keys = q_num_heads or query.shape[1], key.shape[-2] + (past.shape[2] if past else 0)
@@ -267,4 +300,5 @@ def _standard_attention(
     if (mask and keys % 4) or (repeats > 1 and _width(y) == 4):
         return [8 * rows * keys]  # the scores and their softmax, in fp32
     transposed = [query.bytes, y.bytes] * (len(query.shape) == 4)
-    return [4 * rows, *transposed] if not mask else [*transposed, *[key.bytes * repeats] * 2 * (repeats > 1)]
+    flash = not mask and (repeats == 1 or _has_flash_attention(y, prod(query.shape) // rows, capability))
+    return [4 * rows, *transposed] if flash else [*transposed, *[key.bytes * repeats] * 2 * (repeats > 1)]

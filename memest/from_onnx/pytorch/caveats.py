@@ -36,7 +36,13 @@ def assumptions_of(device: Device) -> list[str]:
 
 def warnings_of(network: Network, device: Device) -> list[str]:
     warnings = []
-    if unruled := sorted({layer.op for layer in network.layers} - RULES.keys()):
+    unruled = sorted({layer.op for layer in network.layers} - RULES.keys())
+    if any(op.startswith("ai.onnx.ml.") for op in unruled):
+        warnings.append(
+            "This is a classical model, which PyTorch doesn't run, so only its tensors are counted. "
+            "Pass --runtime onnxruntime to see what running the file takes."
+        )
+    elif unruled:
         saving = ", and saved for backward with the inputs" if device.training else ""
         warnings.append(
             f"memest has no PyTorch rule for {', '.join(unruled)}. Each is taken to be one kernel: its outputs are "

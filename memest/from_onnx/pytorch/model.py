@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from memest.from_onnx.graph import is_float
+from memest.from_onnx.graph import RECURRENT, is_float
 from memest.from_onnx.layers import Network
 from memest.from_onnx.layers.bodies import idle_sizes
-from memest.from_onnx.layers.exact.recurrent import RECURRENT
 from memest.from_onnx.layers.selection import frozen_parameters
 from memest.from_onnx.pytorch.autograd import Node, require_grad
 from memest.from_onnx.pytorch.device import Device, Tensor

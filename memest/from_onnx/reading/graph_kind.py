@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 
-from memest.from_onnx.graph import Node, is_float
-from memest.from_onnx.reading.program import Block, Program
+from memest.from_onnx.graph import is_float
+from memest.from_onnx.reading.program import Program
 
 _QUANTIZED = re.compile(r"^(Q[A-Z]|Quantize|Dequantize|DynamicQuantize)|Integer|NBits|Bnb4|FpQ4|Quantized")
 # For fused attention: which inputs hold the past, and which outputs the present.
@@ -21,15 +20,8 @@ _CACHE_PLACES = {
 _CACHE_NAME = re.compile(r"(?i)^(past|present)|(key|value|kv?|v)_cache")
 
 
-def all_nodes(block: Block) -> Iterator[Node]:
-    for step in block.steps:
-        yield step.node
-        for body in step.bodies.values():
-            yield from all_nodes(body)
-
-
 def why_untrainable(program: Program, cache: tuple[str, ...]) -> str | None:
-    ops = sorted({(node.op, node.domain) for node in all_nodes(program.main)})
+    ops = sorted({(node.op, node.domain) for node in program.main.all_nodes()})
     if quantized := [op for op, domain in ops if domain in ("", "com.microsoft") and _QUANTIZED.search(op)]:
         return f"it is quantized ({', '.join(quantized[:3])})"
     if classical := [op for op, domain in ops if domain == "ai.onnx.ml"]:
@@ -46,7 +38,7 @@ def kv_cache(program: Program) -> tuple[str, ...]:
     ends = [each for each in (*program.inputs, *program.outputs) if len(each.dims or "...") >= 3]
     found = {each.name for each in ends if _CACHE_NAME.search(each.name)}
     inputs, outputs = set(program.main.inputs), set(program.main.outputs)
-    nodes = list(all_nodes(program.main))
+    nodes = list(program.main.all_nodes())
     attends = any(node.op == "Softmax" for node in nodes)
     for node in nodes:
         if places := _CACHE_PLACES.get((node.domain, node.op)):

@@ -6,7 +6,7 @@ Protobuf hands over a string that is not UTF-8 as bytes, so every name goes thro
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -15,7 +15,8 @@ import onnx
 from onnx import AttributeProto
 
 from memest.errors import ModelError
-from memest.from_onnx.graph import Declared, Node, Tensor, is_float
+from memest.from_onnx.graph import Node, Tensor, is_float
+from memest.from_onnx.reading.declarations import declared
 from memest.from_onnx.reading.facts import DTYPE_NAMES, Fact, Operator, is_small
 from memest.from_onnx.reading.limits import MAX_RANK
 from memest.from_onnx.reading.running_order import Functions, check_size, in_running_order
@@ -42,6 +43,13 @@ class Block:
     stored: dict[str, Tensor] = field(default_factory=dict)
     facts: dict[str, Fact] = field(default_factory=dict)  # of the stored tensors
     captured: tuple[str, ...] = ()  # the outer tensors that it reads
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Its own and those of its bodies, at any depth."""
+        for step in self.steps:
+            yield step.node
+            for body in step.bodies.values():
+                yield from body.all_nodes()
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,23 +214,6 @@ class Program:
             value = self.store.decode(proto)
             self._facts[key] = Fact(shape, dtype, None if value is None else value.tobytes())
         return self._facts[key]
-
-
-def declared(value: onnx.ValueInfoProto) -> Declared:
-    """Anything but a tensor gets an empty dtype."""
-    kind = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
-    tensor = kind.tensor_type
-    dims = tuple(map(_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return Declared(str(value.name), DTYPE_NAMES.get(tensor.elem_type, ""), dims)
-
-
-def _dim(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
-    if dim.HasField("dim_value"):
-        return dim.dim_value if dim.dim_value >= 0 else None
-    symbol = str(dim.dim_param).strip()
-    if symbol.isdecimal():
-        return int(symbol)
-    return None if symbol in ("", "?", "-1", "*", "None") else symbol
 
 
 def _checked(dims: Sequence[int]) -> tuple[int, ...]:

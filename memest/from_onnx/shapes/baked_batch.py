@@ -12,7 +12,7 @@ from math import prod
 
 import numpy as np
 
-from memest.from_onnx.graph import Shape
+from memest.from_onnx.graph import RECURRENT, Shape
 from memest.from_onnx.reading.facts import MEMO_SIZE, NOTHING, Contradiction, Fact, Facts, Operator, known
 from memest.from_onnx.shapes.inference import Undetermined, infer
 from memest.from_onnx.shapes.rules import resized
@@ -73,7 +73,7 @@ def follow(operator: Operator, inputs: Facts, outputs: Facts, baked: int) -> Fac
 
 
 def _by_ordinary_rule(operator: Operator, inputs: Facts, outputs: Facts) -> Facts | None:
-    if operator.op in ("LSTM", "GRU", "RNN"):
+    if operator.op in RECURRENT:
         inputs = inputs[:4]  # the initial state is stored at the file's batch
     try:
         probes = infer(operator, tuple(fact.probe or fact for fact in inputs))

@@ -22,6 +22,7 @@ from memest.from_onnx.reading.facts import (
     text,
 )
 from memest.from_onnx.reading.limits import MAX_RANK
+from memest.from_onnx.shapes import classical
 from memest.from_onnx.shapes.contradictions import CHECKS
 from memest.from_onnx.shapes.dialects import standardized
 from memest.from_onnx.shapes.rules import RULES
@@ -46,7 +47,8 @@ def infer(operator: Operator, inputs: Facts) -> Facts:
     try:
         if ours and operator.op in CHECKS and operator.version > (6 if not operator.domain else 0):
             CHECKS[operator.op](*inputs, **operator.attributes)
-        if ours and operator.op in RULES and (outputs := RULES[operator.op](*inputs, **operator.attributes)):
+        rules = classical.RULES if operator.domain == "ai.onnx.ml" else RULES
+        if ours and operator.op in rules and (outputs := rules[operator.op](*inputs, **operator.attributes)):
             return _sane(operator, outputs[: len(operator.outputs)])
         if operator.op in _SIZED_BY_A_LIST and operator.version > 4 and inputs[-1].size > MAX_RANK:
             raise Contradiction(f"its output would have more than {MAX_RANK} axes, which is memest's limit")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -13,12 +13,10 @@ from memest.errors import ModelError, ShapeError
 from memest.from_onnx.graph import Declared, Shape, is_float
 from memest.from_onnx.reading.facts import Fact, is_small, known, text
 from memest.from_onnx.reading.limits import MAX_RANK, MAX_SIZE
+from memest.from_onnx.shapes.batch_axes import Dim, declared_batch
 from memest.from_onnx.shapes.rules import resized
 from memest.options import Options
 
-Dim = int | str | None
-_BATCH = re.compile(r"(?i)batch|^(n|b|bs|bsz)$")
-_GENERATED = re.compile(r"(?i)^(unk_*|[su]|dim_?)\d+$|dynamic|_dim_?\d+$")  # made up by an exporter
 _DERIVED = re.compile(r"(?i)past|total|\+")  # lengths that follow from the others
 _PAST = re.compile(r"(?i)past|cache")
 
@@ -30,46 +28,6 @@ class Feed:
     stated_batch: int | None  # of the --input shapes, before --batch
     symbols: dict[str, int]
     assumptions: list[str]
-
-
-def find_batch_axes(inputs: Sequence[Declared], time_major: Iterable[str]) -> dict[str, int | None]:
-    """By the symbol's name where it has one, else as the first input has it: axis 0, or 1 in a recurrent state."""
-    axes = {each.name: _first(each.dims, lambda dim: isinstance(dim, str) and _BATCH.search(dim)) for each in inputs}
-    shaped = [each for each in inputs if each.dims != ()]
-    if not shaped:
-        return axes
-    lead = next((each for each in shaped if axes[each.name] is not None), None)
-    if lead is None:
-        lead = next((each for each in shaped if len(each.dims or "..") > 1), shaped[0])
-        if _is_lone_image(lead):
-            return axes
-        axes[lead.name] = int(lead.name in time_major and len(lead.dims or ()) == 3)
-    batch = lead.dims[axes[lead.name] or 0] if lead.dims else None
-    for each in shaped:
-        if axes[each.name] is None:
-            axes[each.name] = _axis_of(batch, each.dims)
-    return axes
-
-
-def _first(dims: Sequence[Dim] | None, test: Callable[[Dim], object]) -> int | None:
-    return next((axis for axis, dim in enumerate(dims or ()) if test(dim)), None)
-
-
-def _is_lone_image(each: Declared) -> bool:
-    dims = each.dims or ()
-    free_sides = len(dims) == 3 and not any(isinstance(dim, int) for dim in dims[1:])
-    return free_sides and dims[0] == 3 and is_float(each.dtype)
-
-
-def _axis_of(batch: Dim, dims: tuple[Dim, ...] | None) -> int | None:
-    if dims is None:
-        return 0
-    if isinstance(batch, str) and batch in dims:
-        return dims.index(batch)
-    leading = dims[: 2 if len(dims) > 2 else 1]
-    if isinstance(batch, int) and batch in leading:
-        return leading.index(batch)
-    return _first(leading, lambda dim: dim is None or (isinstance(dim, str) and _GENERATED.search(dim)))
 
 
 def given_shapes(inputs: Sequence[Declared], options: Options) -> dict[str, Shape]:
@@ -117,7 +75,7 @@ def resolve(
             raise ModelError(f"The input '{each.name}' is not a tensor. Export the model with tensors as inputs.")
         axis = axes[each.name]
         if each.name in given:
-            _check_given(each, given[each.name], axis)
+            _check_given(each, given[each.name], axis, each is inputs[0])
             _bind(each, given[each.name], axis, symbols, options)
             if axis is not None and given[each.name]:
                 batches[f"--input {each.name}:{text(given[each.name])}"] = given[each.name][axis]
@@ -139,10 +97,19 @@ def resolve(
             assumptions.append(f"'{each.name}' has the shape of '{twin}'; --input {each.name}:SHAPE sets another.")
         if each.name in options.values and each.name not in given and _is_open(each.dims, symbols):
             dims = np.shape(options.values[each.name]) or (1,) * len(each.dims or ())
+        if each.name not in given and dims and (empty := _empty_axes(each, axes[each.name], inputs)):
+            dims = tuple(0 if axis in empty else dim for axis, dim in enumerate(dims))
+            assumptions.append("Inputs such as a cache that the file declares as empty stay empty; --input fills one.")
         if open_size and dims:
             dims = tuple(open_size if dim is None else dim for dim in dims)
         shapes[each.name] = _filled(each, dims, axes[each.name], batch, symbols, inputs)
-    return Feed(shapes, batch, next(iter(batches.values()), None), symbols, assumptions)
+    return Feed(shapes, batch, next(iter(batches.values()), None), symbols, list(dict.fromkeys(assumptions)))
+
+
+def _empty_axes(each: Declared, batch_axis: int | None, inputs: Sequence[Declared]) -> set[int]:
+    """Some converters store a free size as 0. It means 0 only in a cache, or in an unused list of options."""
+    is_empty_list = each.dims == (None,) and not inputs[0].zeros
+    return set(each.zeros) - {batch_axis} if is_empty_list or _PAST.search(each.name) else set()
 
 
 def _twin(each: Declared, inputs: Sequence[Declared], given: Mapping[str, Shape], axis: int | None) -> str | None:
@@ -166,7 +133,7 @@ def _check_size(size: int, where: str, may_be_empty: bool = False) -> None:
         raise ShapeError(f"{where} has a size past 2^63, the most that ONNX can hold. Give a smaller one.")
 
 
-def _check_given(each: Declared, shape: Shape, batch_axis: int | None) -> None:
+def _check_given(each: Declared, shape: Shape, batch_axis: int | None, is_first: bool) -> None:
     dims, flag = each.dims, f"--input {each.name}:{text(shape)}"
     if len(shape) > MAX_RANK:
         raise ShapeError(f"The shape for '{each.name}' has more than {MAX_RANK} axes, which is memest's limit.")
@@ -179,7 +146,7 @@ def _check_given(each: Declared, shape: Shape, batch_axis: int | None) -> None:
     for axis, size in enumerate(shape):
         dim = dims[axis] if dims else None
         is_past = axis != batch_axis and not isinstance(dim, int) and bool(_PAST.search(f"{each.name} {dim}"))
-        _check_size(size, flag, may_be_empty=is_past or dim == 0)
+        _check_size(size, flag, may_be_empty=is_past or (axis != batch_axis and axis in each.zeros and not is_first))
     if not dims or len(dims) < 3 or batch_axis != 0:
         return
     first, last = (shape[0], shape[-1], *shape[1:-1]), (shape[0], *shape[2:], shape[1])
@@ -212,12 +179,7 @@ def _batch(
         return override
     if len(set(stated.values())) > 1:
         raise ShapeError(f"The batch differs between {' and '.join(stated)}. Give every input the same batch.")
-    return next(iter(stated.values()), baked_batch(inputs, axes) or 1)
-
-
-def baked_batch(inputs: Sequence[Declared], axes: Mapping[str, int | None]) -> int | None:
-    sizes = [each.dims[axis] for each in inputs if each.dims and (axis := axes[each.name]) is not None]
-    return next((size for size in sizes if isinstance(size, int) and size), None)
+    return next(iter(stated.values()), declared_batch(inputs, axes) or 1)
 
 
 def _derive(inputs: Sequence[Declared], symbols: dict[str, int]) -> list[str]:
@@ -259,7 +221,7 @@ def _filled(
     if dims is None:
         raise ShapeError(f"The file gives no shape for the input '{each.name}'. Give it: --input {each.name}:SHAPE.")
     sizes = [symbols.get(dim, dim) if isinstance(dim, str) else dim for dim in dims]
-    if batch_axis is not None and sizes and sizes[batch_axis] != 0:
+    if batch_axis is not None and sizes:
         sizes[batch_axis] = batch
     if all(isinstance(size, int) for size in sizes):
         return tuple(size for size in sizes if isinstance(size, int))

@@ -77,7 +77,7 @@ def _slice(x: Fact, *limits: Fact, **_: Any) -> Facts | None:
     return (_at_most(x.shape, x.dtype, 0 if axes is None else int(axes[0])),)
 
 
-@RULES.register("Optional", "OptionalGetElement", "Identity", "ZipMap", "MemcpyFromHost", "MemcpyToHost")
+@RULES.register("Optional", "OptionalGetElement", "Identity", "MemcpyFromHost", "MemcpyToHost")
 def _unchanged(x: Fact = NOTHING, **_: Any) -> Facts:
     return (x._replace(bound_axis=None) if x != NOTHING else sequence((), "float32"),)
 

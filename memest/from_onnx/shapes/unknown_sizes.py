@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from memest.errors import ShapeError
 from memest.from_onnx.graph import Declared, Node, Shape, is_float
+from memest.from_onnx.reading.declarations import declared
 from memest.from_onnx.reading.facts import NOTHING, Fact, Facts, known
-from memest.from_onnx.reading.program import declared
 from memest.from_onnx.shapes import baked_batch
 from memest.from_onnx.shapes.rules import resized
 from memest.from_onnx.shapes.small_values import ELEMENTWISE, RESHAPES

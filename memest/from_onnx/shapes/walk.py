@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from memest.from_onnx.graph import Node, Tensor
+from memest.from_onnx.graph import RECURRENT, Node, Tensor
 from memest.from_onnx.reading.facts import NOTHING, Contradiction, Fact, Facts, NodeError
 from memest.from_onnx.reading.program import Block, Program, Step
 from memest.from_onnx.shapes import baked_batch, control_flow, unknown_sizes
@@ -53,6 +53,7 @@ class Walk:
     bounded: dict[str, None] = field(default_factory=dict)  # the --dim names of sizes taken at their upper bound
     unknown: dict[str, None] = field(default_factory=dict)  # operators
     used: set[str] = field(default_factory=set)  # names in --dim and --shape that meant something
+    state_batch: int | None = None  # of a stored recurrent state, where that is not the walk's batch
     unrolled: int = 0  # nodes walked inside loops
     idle: dict[str, tuple[str, Block]] = field(default_factory=dict)  # by If: its condition and the branch not taken
 
@@ -86,6 +87,8 @@ class Walk:
                 raise NodeError(f"Node '{step.node.name}' ({step.node.op}) fails: {cause}.") from None
 
     def _settle(self, trace: Trace, step: Step, inputs: Facts) -> tuple[Node, Facts]:
+        if step.node.op in RECURRENT:
+            inputs = self._without_stale_states(trace, step.node, inputs)
         try:
             node, outputs = (self.guide and self.guide(step, inputs, trace)) or (
                 step.node,
@@ -98,6 +101,15 @@ class Walk:
         if outputs[0].bound_axis is not None or (self.dims and unknown_sizes.is_unknown_number(outputs[0])):
             outputs = unknown_sizes.apply_dims(self, node, outputs)
         return node, outputs
+
+    def _without_stale_states(self, trace: Trace, node: Node, inputs: Facts) -> Facts:
+        """Exporters store a recurrent layer's initial state at the example's batch, even where the batch is free."""
+        axis = 1 - node.attributes.get("layout", 0)
+        stored = [x for name, x in zip(node.inputs[5:7], inputs[5:7]) if not trace.live.get(name) and len(x.shape) == 3]
+        if not stored or stored[0].shape[axis] == self.batch or inputs[0].shape[axis : axis + 1] != (self.batch,):
+            return inputs
+        self.state_batch = stored[0].shape[axis]
+        return inputs[:5]
 
     def record(self, trace: Trace, node: Node, outputs: Facts) -> None:
         is_live = node.op not in ("Shape", "Size") and any(map(trace.live.get, node.inputs))
@@ -115,4 +127,4 @@ class Walk:
         self.bounded |= other.bounded
         self.unknown |= other.unknown
         self.idle |= other.idle
-        self.unrolled = other.unrolled
+        self.unrolled, self.state_batch = other.unrolled, other.state_batch

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from memest.from_onnx.graph import RECURRENT
 from memest.from_onnx.layers.draft import Draft
 from memest.from_onnx.layers.network import Layer
-
-RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 def fuse_recurrent(draft: Draft) -> None:

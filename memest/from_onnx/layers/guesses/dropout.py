@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from memest.from_onnx.graph import RECURRENT
 from memest.from_onnx.layers.draft import Draft, other_input
-from memest.from_onnx.layers.exact.recurrent import RECURRENT
 from memest.from_onnx.layers.network import Layer
 
 _USUAL_RATIO = 0.1

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
+from memest.from_onnx.graph import RECURRENT
 from memest.from_onnx.layers.draft import Draft
-from memest.from_onnx.layers.exact.recurrent import RECURRENT
 from memest.from_onnx.layers.network import Layer
 
 _SAMPLES = 16

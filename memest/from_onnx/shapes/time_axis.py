@@ -1,0 +1,71 @@
+"""Tells whether a model whose axes have no telling names takes its time axis first, as in [time, batch].
+
+Samples never meet, while time steps do: in a recurrent layer, a Scan, or the softmax of attention. So the graph is
+walked with each of the first two axes marked in turn, to see which of them arrives at such a node.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from memest.errors import MemestError
+from memest.from_onnx.graph import RECURRENT, Declared, Node, is_float
+from memest.from_onnx.reading.facts import NOTHING, Fact
+from memest.from_onnx.reading.program import Program
+from memest.from_onnx.shapes.baked_batch import batched
+from memest.from_onnx.shapes.walk import Trace, Walk
+
+_LEADING, _OTHER = 2, 64  # stand in for the sizes that the file leaves open
+
+
+def is_time_major(program: Program, lead: Declared) -> bool:
+    dims = lead.dims or ()
+    if len(dims) < (3 if is_float(lead.dtype) else 2):
+        return False
+    # Most files have a batch of 1 first, and are spared the walks.
+    ops = (*RECURRENT, "Scan", *(("Softmax",) if dims[0] != 1 and len(dims) < 4 else ()))
+    nodes = [node for node in program.main.all_nodes() if node.op in ops]
+    return bool(nodes) and _meets(program, nodes, lead, 0) is True and _meets(program, nodes, lead, 1) is False
+
+
+def _meets(program: Program, nodes: list[Node], lead: Declared, axis: int) -> bool | None:
+    """Whether positions along this axis meet in the first of the nodes that it reaches. None if it reaches none."""
+    inputs = {each.name: _stand_in(each) for each in program.inputs}
+    size = inputs[lead.name].shape[axis]
+    inputs[lead.name] = batched(inputs[lead.name], axis)
+    trace = Trace({"": NOTHING, **inputs}, dict.fromkeys(inputs, True), program.main.inputs)
+    with suppress(MemestError):  # the stand-in sizes may fail later on
+        Walk(program, {}, {}, {}, size, None, follows_batch=True).extend(trace, program.main)
+    facts = {name: fact for each in _traces(trace) for name, fact in each.facts.items()}
+    for node in nodes:
+        for fact, time in _sequences(node, facts):
+            if fact.probe and fact.probe.shape != fact.shape:
+                return fact.probe.shape[time] != fact.shape[time]
+    return None
+
+
+def _stand_in(each: Declared) -> Fact:
+    sizes = (dim if isinstance(dim, int) else _LEADING if at < 2 else _OTHER for at, dim in enumerate(each.dims or ()))
+    return Fact(tuple(sizes), each.dtype)
+
+
+def _traces(trace: Trace) -> Iterator[Trace]:
+    yield trace
+    for node in trace.nodes:
+        for body in node.attributes.values():
+            if isinstance(body, Trace):
+                yield from _traces(body)
+
+
+def _sequences(node: Node, facts: Mapping[str, Fact]) -> Iterator[tuple[Fact, int]]:
+    """The inputs that the node runs along, each with the axis."""
+    attributes = node.attributes
+    if node.op == "Scan":
+        names = node.inputs[-attributes.get("num_scan_inputs", 1) :]
+        axes = attributes.get("scan_input_axes") or [0] * len(names)
+    else:
+        names, axes = node.inputs[:1], [attributes.get("layout", 0) if node.op in RECURRENT else -1]
+    for name, axis in zip(names, axes):
+        if name in facts and max(2, axis + 1, -axis) <= len(facts[name].shape):
+            yield facts[name], axis
