@@ -10,7 +10,8 @@ from memest.report.view import View
 
 _ROWS_ON_A_PAGE = 40
 _LONGEST_NAME = 24
-_WIDE_COLUMN = 45  # characters past which a column of prose wraps
+_WIDE_COLUMN = 32  # a column of prose wraps if it has more characters than this
+_LINE = 65  # characters that a table can have in the larger type
 _ESCAPES = str.maketrans(
     {char: f"\\{char}" for char in "&%$#_{}"}
     # Braces keep these from being read as an argument of the \\ or \item before them, or as a ligature.
@@ -52,9 +53,10 @@ def _table(table: Table) -> str:
     if table.headers:
         lines = [_row(table.headers), r"\hline\endhead" if long else r"\hline", *lines]
     widths = [max(map(len, column)) for column in zip(*rows)]
-    spec = "".join(r"p{0.4\linewidth}" if width > _WIDE_COLUMN else side for side, width in zip(table.align, widths))
+    spec = "".join(r"p{0.3\linewidth}" if width > _WIDE_COLUMN else side for side, width in zip(table.align, widths))
     kind = "longtable" if long else "tabular"
-    size = r"\scriptsize\setlength{\tabcolsep}{3pt}" if table.short_names else r"\small\noindent"
+    crowded = table.short_names or sum(min(width, _WIDE_COLUMN) for width in widths) > _LINE
+    size = r"\scriptsize\setlength{\tabcolsep}{3pt}\noindent" if crowded else r"\small\noindent"
     return "\n".join([f"{{{size}", rf"\begin{{{kind}}}{{{spec}}}", r"\hline", *lines, r"\hline", rf"\end{{{kind}}}}}"])
 
 

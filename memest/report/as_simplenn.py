@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from memest.report.as_table import write_around
-from memest.report.text import elide, printable
+from memest.report.text import elide, elide_path, printable
 from memest.report.view import View
 from memest.result import LayerMemory
 from memest.units import format_size
@@ -45,7 +45,7 @@ def _column(number: int, name: str, layer: LayerMemory) -> Column:
     column = {
         "layer": str(number),
         "type": elide(printable(layer.type), _LONGEST_NAME),
-        "name": elide(printable(name), _LONGEST_NAME, keep_end=True),
+        "name": elide_path(printable(name), _LONGEST_NAME),
     }
     sizes = (layer.activation, layer.weights, layer.saved, layer.gradient, layer.workspace)
     column |= zip(_GROUPS[-1], map(_size, sizes))

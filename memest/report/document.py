@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from itertools import compress
 
-from memest.report.text import elide, printable
+from memest.report.text import elide_path, printable
 
 
 class Table:
@@ -36,7 +36,7 @@ class Table:
         """If any layer's name is wider than this, every row shows the end of its short name instead."""
         if name_width is None or not self.short_names or all(len(row[0]) <= name_width for row in self.rows):
             return self.rows
-        return [[elide(name, name_width, keep_end=True), *row[1:]] for name, row in zip(self.short_names, self.rows)]
+        return [[elide_path(name, name_width), *row[1:]] for name, row in zip(self.short_names, self.rows)]
 
     def marked_rows(self, mark: str, name_width: int | None = None) -> list[Sequence[str]]:
         """The rows and the total, for a format that can mark the peak only in words."""

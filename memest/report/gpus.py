@@ -60,7 +60,10 @@ def _catalogue() -> Section:
         for card in CARDS
     ]
     return Section(
-        "Catalogue: give a name to --gpu, spelled loosely",
+        "The catalogue: pass a name to --gpu. Case, spaces and dashes don't matter.",
         table=Table(("name", "usable", "generation", "multiprocessors"), rows, "lrlr"),
-        notes=["Usable is the total that CUDA reports, the context included. ~ marks a figure derived from the box's."],
+        notes=[
+            "Usable is the total memory that CUDA reports, before the CUDA context takes its part. "
+            "~ marks a figure that is estimated from the card's advertised size."
+        ],
     )

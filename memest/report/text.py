@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 
 from memest.result import TensorInfo
 from memest.units import MIB
+
+_NUMBER = re.compile(r"\d+")
 
 
 def printable(text: str) -> str:
@@ -15,10 +18,19 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def elide(text: str, width: int, *, keep_end: bool = False) -> str:
-    if len(text) <= width:
-        return text
-    return "…" + text[1 - width :] if keep_end else text[: width - 1] + "…"
+def elide(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def elide_path(path: str, width: int) -> str:
+    """Keeps the end, and the numbers before it, which tell one block from the next: 11…attention.query."""
+    if len(path) <= width:
+        return path
+    for start in range(len(path) - width + 1, len(path) - width // 2):
+        numbers = ".".join(number[0] for number in _NUMBER.finditer(path) if number.start() < start)
+        if not path[start].isdigit() and len(short := f"{numbers}…{path[start:]}") <= width:
+            return short
+    return "…" + path[1 - width :]
 
 
 def share_text(part: int, whole: int) -> str:

@@ -247,3 +247,11 @@ def test_the_manual_names_every_field_and_column(result):
     manual = (ROOT / "docs" / "reports.md").read_text(encoding="utf-8")
     names = [*json.loads(render(result, "json")), *render(result, "csv").splitlines()[0].split(",")]
     assert [name for name in names if f"`{name}`" not in manual] == []
+
+
+def test_a_name_that_is_cut_keeps_the_number_of_its_block():
+    paths = [f"model.encoder.layer.{block}.attention.output.dense_projection_dropout" for block in (1, 11)]
+    layers = tuple(replace(LAYERS[0], name=path, module=path) for path in paths)
+    names = [line.split()[0] for line in render(replace(ESTIMATE, layers=layers)).splitlines() if "4x64x512" in line]
+    assert [name.split("…")[0] for name in names] == ["1", "11"]
+    assert all(name.endswith("dense_projection_dropout") for name in names)

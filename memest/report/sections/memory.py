@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from memest.report.document import Section, Table
 from memest.report.names import Name
-from memest.report.text import counted, elide, mib_writer, output_text, share_text
+from memest.report.text import counted, elide_path, mib_writer, output_text, share_text
 from memest.report.view import COLUMNS, View
 from memest.result import Estimate, Peak
 from memest.units import format_size
@@ -60,7 +60,7 @@ def place_text(view: View, peak: Peak) -> str:
 
 
 def _brief(name: Name) -> str:
-    return elide(name.short, _LONGEST_NAME, keep_end=True)
+    return elide_path(name.short, _LONGEST_NAME)
 
 
 def layers(view: View) -> Section:
