@@ -12,7 +12,6 @@ from pathlib import Path
 import onnx
 
 from memest.errors import MemestError, ModelError, ShapeError
-from memest.from_onnx import diagnosis
 from memest.from_onnx.graph import Declared, Graph, Shape
 from memest.from_onnx.reading import graph_kind
 from memest.from_onnx.reading.declarations import declared
@@ -20,13 +19,15 @@ from memest.from_onnx.reading.facts import Array, NodeError
 from memest.from_onnx.reading.model_file import read_model
 from memest.from_onnx.reading.program import Program
 from memest.from_onnx.reading.stored_values import Store
-from memest.from_onnx.shapes import baked_batch, inputs, size_axes
+from memest.from_onnx.shapes import baked_batch, inputs, size_axes, walk_checks
 from memest.from_onnx.shapes.batch_axes import BatchAxes, declared_batch, find_batch_axes, with_free_states
 from memest.from_onnx.shapes.exported_size import Refit
 from memest.from_onnx.shapes.graph_builder import build
 from memest.from_onnx.shapes.idle_branches import Constants
 from memest.from_onnx.shapes.inputs import Feed
-from memest.from_onnx.shapes.walk import Trace, Walk
+from memest.from_onnx.shapes.trace import Trace
+from memest.from_onnx.shapes.walk import Walk
+from memest.from_onnx.working_sizes import Refusal, cure
 from memest.options import Options
 
 _ANOTHER_BATCH = 3
@@ -65,7 +66,7 @@ class Model:
     def graph(self, options: Options) -> Graph:
         try:
             return self._graph(options)
-        except diagnosis.Refusal:
+        except Refusal:
             if not self._find_states(options):
                 raise
         return self._graph(options)
@@ -113,14 +114,14 @@ class Model:
                 f"The file holds its recurrent state at batch {graph.fixed_batch}. It is taken to follow the batch."
             )
         if walk.bounded:
-            flags = diagnosis.bound_flags(walk)
+            flags = walk_checks.bound_flags(walk)
             graph.assumptions.append(f"Sizes that depend on the data are at their upper bound; set them: {flags}.")
         graph.warnings = [
             f"Unknown operator {op}: only its outputs are counted, so the estimate is incomplete."
             for op in walk.unknown
         ]
         if options.runtime == "onnxruntime":
-            graph.warnings += diagnosis.zero_size_warnings(self.inputs, feed.shapes)
+            graph.warnings += walk_checks.zero_size_warnings(self.inputs, feed.shapes)
         graph.incomplete = bool(walk.unknown)
         return graph
 
@@ -194,10 +195,10 @@ class Model:
             walk.guide = Refit(base, self._program.producer, options.runtime == "onnxruntime", walk.assumptions)
         try:
             trace = self._run(walk, shapes, options)
-            diagnosis.check_batch(trace, at, self.inputs, self.outputs, self.batch_axes)
+            walk_checks.check_batch(trace, at, self.inputs, self.outputs, self.batch_axes)
         except NodeError as error:
-            raise diagnosis.Refusal(str(error), lambda: diagnosis.cure(self, options, walk)) from None
-        diagnosis.check_names(walk)
+            raise Refusal(str(error), lambda: cure(self, options, walk)) from None
+        walk_checks.check_names(walk)
         self._last = key, (walk, trace)
         return walk, trace
 

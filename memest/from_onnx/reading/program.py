@@ -6,7 +6,7 @@ Protobuf hands over a string that is not UTF-8 as bytes, so every name goes thro
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,35 +21,10 @@ from memest.from_onnx.reading.facts import DTYPE_NAMES, Fact, Operator, is_small
 from memest.from_onnx.reading.limits import MAX_RANK
 from memest.from_onnx.reading.running_order import Functions, check_size, in_running_order
 from memest.from_onnx.reading.stored_values import Store
+from memest.from_onnx.reading.subgraph import ProgramNode, Subgraph
 from memest.from_onnx.reading.weights_as_inputs import weights_among_inputs
 
 _CONSTANT_DTYPES = {"value_int": "int64", "value_float": "float32", "value_string": "object"}
-
-
-@dataclass(slots=True)
-class Step:
-    node: Node
-    operator: Operator
-    bodies: Mapping[str, Block]
-
-
-@dataclass(slots=True)
-class Block:
-    """The main graph, a branch or a loop's body."""
-
-    inputs: tuple[str, ...] = ()
-    outputs: tuple[str, ...] = ()
-    steps: list[Step] = field(default_factory=list)
-    stored: dict[str, Tensor] = field(default_factory=dict)
-    facts: dict[str, Fact] = field(default_factory=dict)  # of the stored tensors
-    captured: tuple[str, ...] = ()  # the outer tensors that it reads
-
-    def all_nodes(self) -> Iterator[Node]:
-        """Its own and those of its bodies, at any depth."""
-        for step in self.steps:
-            yield step.node
-            for body in step.bodies.values():
-                yield from body.all_nodes()
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,42 +52,42 @@ class Program:
         self._weights_in_nodes = not any(is_float(DTYPE_NAMES[t.data_type]) for t in graph.initializer)
 
         check_size(graph, self._functions)
-        self.main = self._block(graph, _Scope({"": ""}, self.opsets))
+        self.main = self._subgraph(graph, _Scope({"": ""}, self.opsets))
         self.inputs = tuple(declared(self.value_info[name]) for name in self.main.inputs)
         self.outputs = tuple(map(declared, graph.output))
 
-    def _block(self, graph: onnx.GraphProto, scope: _Scope) -> Block:
-        block = Block()
+    def _subgraph(self, graph: onnx.GraphProto, scope: _Scope) -> Subgraph:
+        subgraph = Subgraph()
         sparse = [_dense(tensor) for tensor in graph.sparse_initializer]
         weights = {proto.name: proto for proto in [*weights_among_inputs(graph), *graph.initializer, *sparse]}
         for name, proto in weights.items():
-            self._store(block, self._define(name, scope), proto, "initializer")
+            self._store(subgraph, self._define(name, scope), proto, "initializer")
         # Old files list their weights as inputs too.
         fed = dict.fromkeys(value.name for value in graph.input if value.name not in weights)
-        block.inputs = tuple(self._define(name, scope) for name in fed)
-        self._add_nodes(block, graph.node, scope)
-        block.outputs = _look_up([value.name for value in graph.output], scope, "The graph's output")
+        subgraph.inputs = tuple(self._define(name, scope) for name in fed)
+        self._add_nodes(subgraph, graph.node, scope)
+        subgraph.outputs = _look_up([value.name for value in graph.output], scope, "The graph's output")
 
         for value in [*graph.value_info, *graph.output, *graph.input]:
             if name := scope.names.get(value.name, ""):
                 self.value_info[name] = value
                 if value.metadata_props:
                     self.tensor_metadata[name] = _properties(value.metadata_props)
-        for name in block.stored.keys() & self.tensor_metadata.keys():
-            block.stored[name].metadata = self.tensor_metadata[name]
+        for name in subgraph.stored.keys() & self.tensor_metadata.keys():
+            subgraph.stored[name].metadata = self.tensor_metadata[name]
 
-        reads = {step.node.name: _reads(step) for step in block.steps}
-        block.steps = in_running_order(block.steps, reads)
-        own = {"", *block.inputs, *block.stored, *(name for step in block.steps for name in step.node.outputs)}
-        block.captured = tuple(sorted(set(block.outputs).union(*reads.values()) - own))
-        return block
+        reads = {step.node.name: _reads(step) for step in subgraph.steps}
+        subgraph.steps = in_running_order(subgraph.steps, reads)
+        own = {"", *subgraph.inputs, *subgraph.stored, *(name for step in subgraph.steps for name in step.node.outputs)}
+        subgraph.captured = tuple(sorted(set(subgraph.outputs).union(*reads.values()) - own))
+        return subgraph
 
     def _define(self, name: str, scope: _Scope) -> str:
         scope.names[name] = _unique(f"{scope.prefix}{name}", self._tensor_names)
         return scope.names[name]
 
     def _add_nodes(
-        self, block: Block, nodes: Sequence[onnx.NodeProto], scope: _Scope, results: Mapping[str, str] = {}
+        self, subgraph: Subgraph, nodes: Sequence[onnx.NodeProto], scope: _Scope, results: Mapping[str, str] = {}
     ) -> None:
         """`results` binds a function's outputs to its caller's names."""
         outputs = [node.output[:] for node in nodes]
@@ -123,36 +98,40 @@ class Program:
         for name in made:
             scope.names[name] = results.get(name) or self._define(name, scope)
         for proto, names in zip(nodes, outputs):
-            self._add_node(block, proto, tuple([scope.names[name] for name in names]), scope)
+            self._add_node(subgraph, proto, tuple([scope.names[name] for name in names]), scope)
 
-    def _add_node(self, block: Block, proto: onnx.NodeProto, outputs: tuple[str, ...], scope: _Scope) -> None:
+    def _add_node(self, subgraph: Subgraph, proto: onnx.NodeProto, outputs: tuple[str, ...], scope: _Scope) -> None:
         op, domain = str(proto.op_type), _domain(proto.domain)
         name = _unique(scope.prefix + str(proto.name or f"{op}_{len(self._node_names)}"), self._node_names)
         attributes = _bind(proto.attribute, scope.arguments) if scope.prefix else proto.attribute[:]
         if op == "Constant" and not domain:
-            return self._add_constant(block, name, outputs[0], attributes[0])
+            return self._add_constant(subgraph, name, outputs[0], attributes[0])
         inputs = _look_up(proto.input, scope, name)
         metadata = {**scope.metadata, **_properties(proto.metadata_props)} if proto.metadata_props else scope.metadata
         if self._functions and (function := self._functions.get((proto.domain, op, proto.overload))):
             names = dict.fromkeys(["", *function.input], "") | dict(zip(function.input, inputs))
             arguments = {a.name: a for a in [*function.attribute_proto, *attributes]}
             inner = _Scope(names, {**scope.opsets, **_opsets(function.opset_import)}, f"{name}/", arguments, metadata)
-            return self._inline(block, function, inner, outputs)
-        bodies = {str(a.name): self._block(a.g, _nested(scope)) for a in attributes if a.type == a.GRAPH}
+            return self._inline(subgraph, function, inner, outputs)
+        bodies = {str(a.name): self._subgraph(a.g, _nested(scope)) for a in attributes if a.type == a.GRAPH}
         if bodies:
             attributes = [a for a in attributes if a.name not in bodies]
         operator = self._operator(op, domain, scope.opsets.get(domain, 1), attributes, tuple(map(bool, outputs)))
-        if op == "ConstantOfShape" and self._add_filled_weight(block, inputs[0], outputs[0], operator):
+        if op == "ConstantOfShape" and self._add_filled_weight(subgraph, inputs[0], outputs[0], operator):
             return None
         node = Node(name, op, inputs, outputs, operator.attributes, domain, metadata)
-        return block.steps.append(Step(node, operator, bodies))
+        return subgraph.steps.append(ProgramNode(node, operator, bodies))
 
-    def _inline(self, block: Block, function: onnx.FunctionProto, scope: _Scope, outputs: tuple[str, ...]) -> None:
-        self._add_nodes(block, function.node, scope, dict(zip(function.output, outputs)))
+    def _inline(
+        self, subgraph: Subgraph, function: onnx.FunctionProto, scope: _Scope, outputs: tuple[str, ...]
+    ) -> None:
+        self._add_nodes(subgraph, function.node, scope, dict(zip(function.output, outputs)))
         for result, output in zip(_look_up(function.output, scope, function.name), outputs):
             if output and result != output:  # an input handed straight back
                 node = Node(_unique(f"{scope.prefix}Identity", self._node_names), "Identity", (result,), (output,))
-                block.steps.append(Step(node, self._operator("Identity", "", self.opsets[""], [], (True,)), {}))
+                subgraph.steps.append(
+                    ProgramNode(node, self._operator("Identity", "", self.opsets[""], [], (True,)), {})
+                )
 
     def _operator(
         self, op: str, domain: str, version: int, attributes: Sequence[AttributeProto], outputs: tuple[bool, ...]
@@ -173,7 +152,7 @@ class Program:
             return self.store.decode(value)
         return value if isinstance(value, int | float) else None
 
-    def _add_constant(self, block: Block, node: str, name: str, attribute: AttributeProto) -> None:
+    def _add_constant(self, subgraph: Subgraph, node: str, name: str, attribute: AttributeProto) -> None:
         if attribute.name == "value":
             proto = attribute.t
         elif attribute.name == "sparse_value":
@@ -181,32 +160,32 @@ class Program:
         else:
             dtype = _CONSTANT_DTYPES[attribute.name.removesuffix("s")]
             proto = onnx.numpy_helper.from_array(np.array(onnx.helper.get_attribute_value(attribute), dtype))
-        tensor = self._store(block, name, proto, "constant")
+        tensor = self._store(subgraph, name, proto, "constant")
         tensor.constant_node = node
         is_weight = self._weights_in_nodes and is_float(tensor.dtype) and any(size > 1 for size in tensor.shape)
         if is_weight or (tensor.value is None and not is_small(tensor.shape, tensor.dtype)):
             tensor.origin = "initializer"
 
-    def _add_filled_weight(self, block: Block, shape: str, name: str, operator: Operator) -> bool:
+    def _add_filled_weight(self, subgraph: Subgraph, shape: str, name: str, operator: Operator) -> bool:
         """Weightless test models make their weights with ConstantOfShape. PyTorch makes masks and states with it."""
-        fill, source = operator.attributes.get("value", np.zeros(1, "float32")), block.stored.get(shape)
+        fill, source = operator.attributes.get("value", np.zeros(1, "float32")), subgraph.stored.get(shape)
         if self.producer == "pytorch" or not source or source.value is None or source.origin != "initializer":
             return False
         if not is_float(fill.dtype.name) or source.value.ndim != 1 or source.dtype != "int64":
             return False
-        fact = block.facts[name] = Fact(_checked(source.value.tolist()), fill.dtype.name)
-        block.stored[name] = Tensor(name, fact.shape, fact.dtype, "initializer")
+        fact = subgraph.facts[name] = Fact(_checked(source.value.tolist()), fill.dtype.name)
+        subgraph.stored[name] = Tensor(name, fact.shape, fact.dtype, "initializer")
         self.store.fills[name] = fill.reshape(()), fact.shape
         return True
 
     def _store(
-        self, block: Block, name: str, proto: onnx.TensorProto, origin: Literal["initializer", "constant"]
+        self, subgraph: Subgraph, name: str, proto: onnx.TensorProto, origin: Literal["initializer", "constant"]
     ) -> Tensor:
         shape, dtype = _checked(proto.dims[:]), DTYPE_NAMES[proto.data_type]
         fact = self._small_fact(proto, shape, dtype) if is_small(shape, dtype) else Fact(shape, dtype)
-        self.store.protos[name], block.facts[name] = proto, fact
-        block.stored[name] = Tensor(name, shape, dtype, origin, value=fact.value)
-        return block.stored[name]
+        self.store.protos[name], subgraph.facts[name] = proto, fact
+        subgraph.stored[name] = Tensor(name, shape, dtype, origin, value=fact.value)
+        return subgraph.stored[name]
 
     def _small_fact(self, proto: onnx.TensorProto, shape: tuple[int, ...], dtype: str) -> Fact:
         """Thousands of Constant nodes hold the same few values."""
@@ -273,7 +252,7 @@ def _bind(attributes: Iterable[AttributeProto], arguments: Mapping[str, Attribut
     return bound
 
 
-def _reads(step: Step) -> tuple[str, ...]:
+def _reads(step: ProgramNode) -> tuple[str, ...]:
     if not step.bodies:
         return step.node.inputs
     return (*step.node.inputs, *(name for body in step.bodies.values() for name in body.captured))

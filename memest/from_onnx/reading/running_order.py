@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import onnx
 
 from memest.errors import ModelError
 from memest.from_onnx.graph import CONTROL_FLOW
 from memest.from_onnx.reading.limits import MAX_NESTING, MAX_NODES
-
-if TYPE_CHECKING:
-    from memest.from_onnx.reading.program import Step
+from memest.from_onnx.reading.subgraph import ProgramNode
 
 Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
 
@@ -44,7 +41,7 @@ def check_size(graph: onnx.GraphProto, functions: Functions) -> None:
         )
 
 
-def in_running_order(steps: list[Step], reads: Mapping[str, Sequence[str]]) -> list[Step]:
+def in_running_order(steps: list[ProgramNode], reads: Mapping[str, Sequence[str]]) -> list[ProgramNode]:
     """The file's order, changed only where a node comes before what it reads."""
     makers = {name: index for index, step in enumerate(steps) for name in step.node.outputs if name}
     if all(makers.get(name, -1) < index for index, step in enumerate(steps) for name in reads[step.node.name]):

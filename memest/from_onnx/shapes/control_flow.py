@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from memest.errors import ModelError, ShapeError
 from memest.from_onnx.graph import Node
@@ -20,12 +20,11 @@ from memest.from_onnx.reading.facts import (
     sequence,
 )
 from memest.from_onnx.reading.limits import MAX_UNROLLED_NODES, MAX_UNROLLED_TRIPS
-from memest.from_onnx.reading.program import Block, Step
+from memest.from_onnx.reading.subgraph import ProgramNode, Subgraph
 from memest.from_onnx.shapes import unknown_sizes
 from memest.from_onnx.shapes.rules import items_of
-
-if TYPE_CHECKING:
-    from memest.from_onnx.shapes.walk import Trace, Walk
+from memest.from_onnx.shapes.trace import Trace
+from memest.from_onnx.shapes.walk_state import WalkState
 
 RULES = Registry()
 Outcome = tuple[Facts, dict[str, Any]]  # the outputs, and the attributes to add
@@ -34,7 +33,7 @@ _TRIPS_TO_SETTLE = 3
 _SHORT = 64  # a loop of known values up to this long is followed to its end, since they may be sizes
 
 
-def run(walk: Walk, trace: Trace, step: Step, inputs: Facts) -> None:
+def run(walk: WalkState, trace: Trace, step: ProgramNode, inputs: Facts) -> None:
     try:
         outcome = RULES[step.node.op](walk, trace, step.node, *inputs, **step.bodies, **step.node.attributes)
     except MALFORMED as error:
@@ -49,7 +48,7 @@ def run(walk: Walk, trace: Trace, step: Step, inputs: Facts) -> None:
         node = replace(
             step.node, inputs=(*step.node.inputs, *captured), attributes={**step.node.attributes, **attributes}
         )
-        walk.record(trace, node, outputs)
+        trace.record(node, outputs)
 
 
 def _shape_only(fact: Fact) -> Fact:
@@ -74,17 +73,17 @@ def _sliced(fact: Fact, axis: int) -> Fact:
     return _reshaped(fact, lambda sizes: sizes.pop(axis))
 
 
-def _inline(walk: Walk, trace: Trace, node: Node, branch: Block, idle: Block) -> None:
+def _inline(walk: WalkState, trace: Trace, node: Node, branch: Subgraph, idle: Subgraph) -> None:
     walk.extend(trace, branch)
     walk.idle[node.name] = node.inputs[0], idle
     for index, (result, output) in enumerate(zip(branch.outputs, node.outputs, strict=True)):
         name = f"{node.name}/result_{index}"
-        walk.record(trace, Node(name, "Identity", (result,), (output,), metadata=node.metadata), (trace.facts[result],))
+        trace.record(Node(name, "Identity", (result,), (output,), metadata=node.metadata), (trace.facts[result],))
 
 
 @RULES.register("If")
 def _if(
-    walk: Walk, trace: Trace, node: Node, condition: Fact, *, then_branch: Block, else_branch: Block
+    walk: WalkState, trace: Trace, node: Node, condition: Fact, *, then_branch: Subgraph, else_branch: Subgraph
 ) -> Outcome | None:
     if condition.scalar is not None:
         _inline(walk, trace, node, *((then_branch, else_branch) if condition.scalar else (else_branch, then_branch)))
@@ -112,7 +111,9 @@ def _larger(choices: Facts) -> Fact:
 
 
 @RULES.register("Loop")
-def _loop(walk: Walk, trace: Trace, node: Node, limit: Fact, go_on: Fact, *carried: Fact, body: Block) -> Outcome:
+def _loop(
+    walk: WalkState, trace: Trace, node: Node, limit: Fact, go_on: Fact, *carried: Fact, body: Subgraph
+) -> Outcome:
     """Follows a loop until its shapes repeat. One that grows, or counts its own trips, is followed to its end."""
     name, is_for_loop = unknown_sizes.dim_name(node.name), go_on == NOTHING
     trips = walk.dims.get(name, limit.scalar if limit.scalar is not None and limit.scalar < _ENDLESS else None)
@@ -143,7 +144,7 @@ def _loop(walk: Walk, trace: Trace, node: Node, limit: Fact, go_on: Fact, *carri
     return (*carried, *stacks), {"body": last, "trip_count": done}
 
 
-def _trip(walk: Walk, trace: Trace, node: Node, body: Block, inputs: Facts) -> Trace:
+def _trip(walk: WalkState, trace: Trace, node: Node, body: Subgraph, inputs: Facts) -> Trace:
     walk.unrolled += len(body.steps) + len(body.inputs)
     if inputs[0].scalar >= MAX_UNROLLED_TRIPS or walk.unrolled > MAX_UNROLLED_NODES:
         raise _too_long(node)
@@ -181,11 +182,11 @@ def _open_ended(trace: Trace, node: Node, limit: Fact, name: str) -> str:
 
 @RULES.register("Scan")
 def _scan(
-    walk: Walk,
+    walk: WalkState,
     trace: Trace,
     node: Node,
     *inputs: Fact,
-    body: Block,
+    body: Subgraph,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
@@ -209,7 +210,7 @@ def _scan(
 
 
 @RULES.register("SequenceMap")
-def _map(walk: Walk, trace: Trace, node: Node, *inputs: Fact, body: Block) -> Outcome:
+def _map(walk: WalkState, trace: Trace, node: Node, *inputs: Fact, body: Subgraph) -> Outcome:
     count = len(items_of(inputs[0]))
     walk.unrolled += count * len(body.steps)
     if count > MAX_UNROLLED_TRIPS or walk.unrolled > MAX_UNROLLED_NODES:

@@ -9,8 +9,8 @@ from operator import mul
 
 from memest.from_onnx.graph import Node, Shape
 from memest.from_onnx.reading.facts import Contradiction, Fact, Facts, text
-from memest.from_onnx.reading.program import Step
-from memest.from_onnx.shapes.walk import Trace
+from memest.from_onnx.reading.subgraph import ProgramNode
+from memest.from_onnx.shapes.trace import Trace
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Refit:
     _shapes: dict[Shape, Shape] = field(default_factory=dict)
     _sides: dict[Shape, Shape] = field(default_factory=dict)
 
-    def __call__(self, step: Step, inputs: Facts, trace: Trace) -> tuple[Node, Facts] | None:
+    def __call__(self, step: ProgramNode, inputs: Facts, trace: Trace) -> tuple[Node, Facts] | None:
         node, was = step.node, self.exported.facts
         if not inputs or trace.outer or not all(name in was for name in (*node.inputs, *node.outputs)):
             return None

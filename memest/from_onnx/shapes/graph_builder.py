@@ -8,7 +8,7 @@ from dataclasses import replace
 from memest.from_onnx.graph import CONTROL_FLOW, Graph, Node, Tensor
 from memest.from_onnx.reading.facts import Fact
 from memest.from_onnx.reading.program import Program
-from memest.from_onnx.shapes.walk import Trace
+from memest.from_onnx.shapes.trace import Trace
 
 _NO_METADATA: dict[str, str] = {}
 

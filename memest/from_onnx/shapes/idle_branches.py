@@ -8,7 +8,8 @@ from math import prod
 
 from memest.from_onnx.graph import NOT_FOLDED, Tensor, is_float
 from memest.from_onnx.reading.facts import NOTHING, Contradiction, Fact
-from memest.from_onnx.reading.program import Block, Program, Step
+from memest.from_onnx.reading.program import Program
+from memest.from_onnx.reading.subgraph import ProgramNode, Subgraph
 from memest.from_onnx.shapes.inference import Undetermined, infer
 
 _LONGEST_SHAPE = 16  # an integer tensor up to this long is a list of sizes or axes, which stays on the host
@@ -20,22 +21,22 @@ class Constants:
     def __init__(self, program: Program) -> None:
         self._stored: dict[str, Tensor] = {}
         self._facts: dict[str, Fact] = {"": NOTHING}
-        self._makers: dict[str, Step] = {}
-        for block in _blocks(program.main):
-            self._stored |= block.stored
-            self._facts |= block.facts
-            for step in block.steps:
+        self._makers: dict[str, ProgramNode] = {}
+        for subgraph in program.main.with_nested():
+            self._stored |= subgraph.stored
+            self._facts |= subgraph.facts
+            for step in subgraph.steps:
                 self._makers.update(dict.fromkeys(filter(None, step.node.outputs), step))
                 self._fold(step)
 
-    def _fold(self, step: Step) -> None:
+    def _fold(self, step: ProgramNode) -> None:
         node = step.node
         if not step.bodies and node.op not in NOT_FOLDED and all(name in self._facts for name in node.inputs):
             with suppress(Contradiction, Undetermined):
                 outputs = infer(step.operator, tuple(self._facts[name] for name in node.inputs))
                 self._facts.update(zip(node.outputs, outputs))
 
-    def weights_of(self, branches: Iterable[Block]) -> dict[str, Tensor]:
+    def weights_of(self, branches: Iterable[Subgraph]) -> dict[str, Tensor]:
         """The stored tensors that these branches are computed from, in them or outside."""
         waiting, seen = [name for branch in branches for name in branch.outputs], set()
         while waiting:
@@ -45,29 +46,23 @@ class Constants:
                     waiting += [*step.node.inputs, *(each for body in step.bodies.values() for each in body.outputs)]
         return _on_gpu(tensor for name, tensor in self._stored.items() if name in seen)
 
-    def loaded_by(self, branches: Iterable[tuple[str, Block]]) -> dict[str, Tensor]:
+    def loaded_by(self, branches: Iterable[tuple[str, Subgraph]]) -> dict[str, Tensor]:
         """What ONNX Runtime holds for branches, each with its If's condition, once it has folded their constants.
 
         It drops the idle branch of an If whose condition is itself a constant.
         """
-        blocks = (block for condition, each in branches if condition not in self._facts for block in _blocks(each))
-        read = (name for block in blocks for name in self._read_at_run_time(block))
+        subgraphs = (
+            subgraph for condition, each in branches if condition not in self._facts for subgraph in each.with_nested()
+        )
+        read = (name for subgraph in subgraphs for name in self._read_at_run_time(subgraph))
         facts = {name: self._facts[name] for name in read if name and name in self._facts}
         return _on_gpu(Tensor(name, fact.shape, fact.dtype, "initializer") for name, fact in facts.items())
 
-    def _read_at_run_time(self, block: Block) -> Iterator[str]:
-        yield from block.outputs
-        for step in block.steps:
+    def _read_at_run_time(self, subgraph: Subgraph) -> Iterator[str]:
+        yield from subgraph.outputs
+        for step in subgraph.steps:
             if not all(name in self._facts for name in step.node.outputs):
                 yield from step.node.inputs
-
-
-def _blocks(block: Block) -> Iterator[Block]:
-    """The block, and then those inside it."""
-    yield block
-    for step in block.steps:
-        for body in step.bodies.values():
-            yield from _blocks(body)
 
 
 def _on_gpu(tensors: Iterable[Tensor]) -> dict[str, Tensor]:

@@ -14,7 +14,8 @@ from memest.from_onnx.graph import RECURRENT, Declared, Node, is_float
 from memest.from_onnx.reading.facts import NOTHING, Fact
 from memest.from_onnx.reading.program import Program
 from memest.from_onnx.shapes.baked_batch import batched
-from memest.from_onnx.shapes.walk import Trace, Walk
+from memest.from_onnx.shapes.trace import Trace
+from memest.from_onnx.shapes.walk import Walk
 
 _LEADING, _OTHER = 2, 64  # stand in for the sizes that the file leaves open
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
 
 from memest.errors import ShapeError
 from memest.from_onnx.graph import Declared, Node, Shape, is_float
@@ -12,9 +11,8 @@ from memest.from_onnx.reading.facts import NOTHING, Fact, Facts, known
 from memest.from_onnx.shapes import baked_batch
 from memest.from_onnx.shapes.rules import resized
 from memest.from_onnx.shapes.small_values import ELEMENTWISE, RESHAPES
-
-if TYPE_CHECKING:
-    from memest.from_onnx.shapes.walk import Trace, Walk
+from memest.from_onnx.shapes.trace import Trace
+from memest.from_onnx.shapes.walk_state import WalkState
 
 _CARRIERS = RESHAPES | {"Concat"}
 _SIZED_BY_FIRST_INPUT = ("Range", "ConstantOfShape", "HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix")
@@ -30,11 +28,11 @@ def is_unknown_number(fact: Fact) -> bool:
     return fact.data is None and fact.size == 1 and fact.dtype != "string"
 
 
-def _stated(walk: Walk, tensor: str) -> Declared | None:
+def _stated(walk: WalkState, tensor: str) -> Declared | None:
     return declared(walk.program.value_info[tensor]) if tensor in walk.program.value_info else None
 
 
-def apply_dims(walk: Walk, node: Node, outputs: Facts) -> Facts:
+def apply_dims(walk: WalkState, node: Node, outputs: Facts) -> Facts:
     """Puts the user's size in place of an upper bound, or of a length that the graph computes from its data."""
     first, tensor = outputs[0], next(filter(None, node.outputs), node.name)
     name, stated = dim_name(tensor), _stated(walk, tensor)
@@ -55,7 +53,7 @@ def apply_dims(walk: Walk, node: Node, outputs: Facts) -> Facts:
     )
 
 
-def fill(walk: Walk, trace: Trace, node: Node, inputs: Facts, dtypes: tuple[str, ...] | None) -> Facts:
+def fill(walk: WalkState, trace: Trace, node: Node, inputs: Facts, dtypes: tuple[str, ...] | None) -> Facts:
     """The outputs of a node that no rule settles. `dtypes` is None for an unknown operator."""
     op = f"{node.domain}.{node.op}".lstrip(".")
     if dtypes is None:
@@ -85,7 +83,7 @@ def fill(walk: Walk, trace: Trace, node: Node, inputs: Facts, dtypes: tuple[str,
     raise ShapeError(f"The output size of node '{node.name}' ({node.op}) {_cause(trace, node, flags)}")
 
 
-def _given(walk: Walk, name: str, inputs: Facts) -> Shape | None:
+def _given(walk: WalkState, name: str, inputs: Facts) -> Shape | None:
     key = name if name in walk.shapes else dim_name(name)
     if key not in walk.shapes:
         return None

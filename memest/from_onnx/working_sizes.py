@@ -1,24 +1,20 @@
-"""Checks on a finished walk, and the cure for one that failed."""
+"""Tells the user what to pass when a model doesn't take the input shapes, by trying other shapes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate
-from operator import mul
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from memest.errors import MemestError, ShapeError
-from memest.from_onnx.graph import Declared, Shape
-from memest.from_onnx.reading.facts import NodeError, text
+from memest.from_onnx.graph import Declared, Graph, Shape
+from memest.from_onnx.reading.facts import text
 from memest.from_onnx.shapes import size_axes
 from memest.from_onnx.shapes.inputs import describe
-from memest.from_onnx.shapes.walk import Trace, Walk
+from memest.from_onnx.shapes.walk import Walk
+from memest.from_onnx.shapes.walk_checks import bound_flags
 from memest.options import Options
-
-if TYPE_CHECKING:
-    from memest.from_onnx.model import Model
 
 _SEARCH_NODES = 12_000  # how many nodes the search for a working size may walk, to answer within a second
 
@@ -37,52 +33,22 @@ class Refusal(ShapeError):
         return ShapeError, (str(self),)
 
 
-def check_batch(
-    trace: Trace, batch: int, inputs: Sequence[Declared], outputs: Sequence[Declared], axes: Mapping[str, int | None]
-) -> None:
-    """A Reshape to [-1, features] takes any image, and cuts each sample into several."""
-    batch_dims = {each.dims[0] for each in inputs if each.dims and axes[each.name] == 0}
-    changed = {
-        fact.shape[:1]
-        for output, fact in zip(outputs, trace.results)
-        if output.dims and output.dims[0] in batch_dims and fact.shape[:1] not in ((batch,), ())
-    }
-    for node in trace.nodes if changed else ():
-        if node.op == "Reshape" and trace.live.get(node.outputs[0]):
-            before, after = trace.facts[node.inputs[0]].shape, trace.facts[node.outputs[0]].shape
-            if before[:1] == (batch,) and after[:1] in changed and after[0] not in accumulate(before, mul):
-                raise NodeError(
-                    f"Node '{node.name}' (Reshape) turns {text(before)} into {text(after)}, which changes the "
-                    f"batch from {batch} to {after[0]}."
-                )
+class Resizable(Protocol):
+    inputs: tuple[Declared, ...]
+    baked_batch: int | None
+
+    def graph(self, options: Options) -> Graph: ...
+
+    def input_shapes(self, options: Options) -> dict[str, Shape]: ...
+
+    def size_axes(self, options: Options) -> tuple[Declared, list[int]]: ...
+
+    def size(self, options: Options) -> int: ...
+
+    def with_size(self, options: Options, size: int) -> Options: ...
 
 
-def check_names(walk: Walk) -> None:
-    """A --dim or --shape that meant nothing is a typing mistake."""
-    if unused := walk.dims.keys() - walk.used:
-        names = ", ".join([*walk.symbols, *walk.bounded])
-        cure = f"It has {names}." if names else "It has no named sizes; use --input or --batch."
-        raise ShapeError(f"--dim names '{min(unused)}', but the model has no such size. {cure}")
-    if unused := walk.shapes.keys() - walk.used:
-        raise ShapeError(f"--shape names '{min(unused)}', which is not an output of unknown shape. Leave it out.")
-
-
-def zero_size_warnings(inputs: Sequence[Declared], shapes: Mapping[str, Shape]) -> list[str]:
-    return [
-        f"The file declares a size of 0 for the input '{each.name}', so ONNX Runtime will refuse any other. Give that "
-        "axis a name, with onnx.tools.update_model_dims. The estimate is for the file after that change."
-        for each in inputs
-        if any(shapes[each.name][axis] for axis in each.zeros)
-    ][:1]
-
-
-def bound_flags(walk: Walk) -> str:
-    names = list(walk.bounded)
-    more = f" and {len(names) - 3} more like them" if len(names) > 3 else ""
-    return ", ".join(f"--dim {name}=N" for name in names[:3]) + more
-
-
-def cure(model: Model, options: Options, failed: Walk) -> str:
+def cure(model: Resizable, options: Options, failed: Walk) -> str:
     def works(other: Options) -> bool:
         try:
             model.graph(other)
@@ -105,7 +71,7 @@ def cure(model: Model, options: Options, failed: Walk) -> str:
     return f"The file declares {describe(model.inputs)}; check --input against that, or export the model at this size."
 
 
-def _other_sizes(model: Model, options: Options, works: Callable[[Options], bool], nodes: int) -> str | None:
+def _other_sizes(model: Resizable, options: Options, works: Callable[[Options], bool], nodes: int) -> str | None:
     try:
         lead, axes = model.size_axes(options)
     except ShapeError:
