@@ -14,6 +14,7 @@ from memest.from_onnx.onnxruntime.placement import device_inputs, device_outputs
 from memest.from_onnx.onnxruntime.planner import pattern_size, share_buffers
 from memest.from_onnx.onnxruntime.program import Operation, Program
 from memest.from_onnx.onnxruntime.scratch import kept_buffers, scratch
+from memest.hardware.gpu import Gpu
 from memest.result import LayerMemory, TensorInfo
 from memest.timeline.events import Buffer, Event
 
@@ -30,9 +31,7 @@ class Schedule:
     most_elements: int = 0  # of any tensor on the GPU
 
 
-def make_schedule(
-    program: Program, order: Sequence[Operation], capability: tuple[int, int], loaded: Iterable[str] = ()
-) -> Schedule:
+def make_schedule(program: Program, order: Sequence[Operation], gpu: Gpu, loaded: Iterable[str] = ()) -> Schedule:
     owner = share_buffers(program, order)
     read = {name for operation in order for name in device_inputs(operation)}
     inputs = [Buffer(program.tensors[name].bytes, "inputs") for name in program.inputs if name in read]
@@ -49,12 +48,15 @@ def make_schedule(
         names = [name for name in dict.fromkeys(device_inputs(operation)) if name in unloaded]
         unloaded.difference_update(names)
         passes = [
-            make_schedule(body, body.execution_order(), capability, operation.source.inputs)
-            for body in operation.bodies
+            make_schedule(body, body.execution_order(), gpu, operation.source.inputs) for body in operation.bodies
         ]
         inner_weights = [buffer.size for each in passes for buffer in each.weights]
         schedule.most_elements = max([schedule.most_elements, *(each.most_elements for each in passes)])
-        sizes = [*(program.tensors[name].bytes for name in names), *kept_buffers(program, operation), *inner_weights]
+        sizes = [
+            *(program.tensors[name].bytes for name in names),
+            *kept_buffers(program, operation, gpu),
+            *inner_weights,
+        ]
         if row == 0 and program.idle_constants:  # both branches of an If are loaded
             shared = _read_anywhere(program)
             sizes += [tensor.bytes for name, tensor in program.idle_constants.items() if name not in shared]
@@ -63,9 +65,7 @@ def make_schedule(
         inner_scratch = max((pattern_size(each.first_run) for each in passes), default=0)
         if operation.op == "If":  # a branch writes its results straight into the node's outputs
             inner_scratch = max(inner_scratch - _total(new), 0)
-        temporary = [
-            Buffer(size, "workspace") for size in (*scratch(program, operation, capability), inner_scratch) if size
-        ]
+        temporary = [Buffer(size, "workspace") for size in (*scratch(program, operation, gpu), inner_scratch) if size]
         events += [(True, buffer, row, PHASE) for buffer in new + temporary]
         events += [
             (False, buffer, row, PHASE) for buffer in temporary[::-1] + [buffers[name] for name in released[row]]

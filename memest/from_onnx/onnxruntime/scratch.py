@@ -13,8 +13,9 @@ from typing import Any
 from memest.from_onnx.graph import DTYPE_BITS, Shape, Tensor
 from memest.from_onnx.onnxruntime import convolution
 from memest.from_onnx.onnxruntime.program import MICROSOFT, Operation, Program
+from memest.hardware.gpu import Gpu
 from memest.kernels.convolution import Convolution
-from memest.kernels.recurrent import DROPOUT_STATE
+from memest.kernels.recurrent import dropout_state_size
 
 Rule = Callable[..., Sequence[int]]
 RULES: dict[str, Rule] = {}
@@ -40,22 +41,22 @@ def rule(*ops: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def scratch(program: Program, operation: Operation, capability: tuple[int, int]) -> Sequence[int]:
+def scratch(program: Program, operation: Operation, gpu: Gpu) -> Sequence[int]:
     found = RULES.get(operation.kernel) if operation.on_gpu else None
     outputs = [program.tensors[name] for name in operation.outputs if name]
     if not found or not outputs or not outputs[0].bytes:
         return ()
     inputs = [program.tensors[name] if name else None for name in operation.inputs]
-    facts = {"op": operation.op, "outputs": outputs, "opset": program.opset, "capability": capability}
+    facts = {"op": operation.op, "outputs": outputs, "opset": program.opset, "capability": gpu.capability}
     return found(outputs[0], *inputs, **{**operation.attributes, **facts})
 
 
-def kept_buffers(program: Program, operation: Operation) -> Sequence[int]:
+def kept_buffers(program: Program, operation: Operation, gpu: Gpu) -> Sequence[int]:
     """A recurrent kernel keeps random-number states that it never uses, and the weights again in cuDNN's layout."""
     if operation.op not in RECURRENT_GATES or not operation.on_gpu:
         return ()
-    weights = [program.tensors[name] for name in operation.inputs[1:3]]
-    return DROPOUT_STATE, sum(each.bytes + each.bytes // each.shape[-1] for each in weights)  # a bias for each
+    weights = [program.tensors[name] for name in operation.inputs[1:3]]  # each gets a bias
+    return dropout_state_size(gpu), sum(each.bytes + each.bytes // each.shape[-1] for each in weights)
 
 
 def has_unknown_scratch(operation: Operation) -> bool:

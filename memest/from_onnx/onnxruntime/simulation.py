@@ -38,7 +38,7 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
     _check_precision(graph, options.precision)
     program, unsupported = optimize(graph)
     order = program.execution_order()
-    schedule = make_schedule(program, order, gpu.capability)
+    schedule = make_schedule(program, order, gpu)
     assumptions = notes.assumptions(graph, order, gpu)
     convolves = any(operation.op in ("Conv", "ConvTranspose") for operation in order)
     context = context_bytes(gpu, ()) + PROVIDER + CONVOLUTION_ENGINES * convolves
