@@ -1,6 +1,7 @@
 """What a process holds on the GPU outside PyTorch's allocator: the CUDA context and the libraries' handles.
 
-Measured by calibration/context.py on an H100 80GB HBM3 with driver 580, torch 2.11.0+cu130 and cuDNN 9.19.
+Measured by calibration/context.py on an H100 80GB HBM3 with driver 580, torch 2.11.0+cu130 and cuDNN 9.19. For other
+cards, the figure follows public out-of-memory messages, which calibration/reported_contexts.csv lists.
 """
 
 from __future__ import annotations
@@ -10,21 +11,26 @@ from collections.abc import Iterable
 from memest.hardware.gpu import Gpu
 from memest.units import MIB
 
-_REFERENCE_CONTEXT = 614 * MIB  # with the kernels of a step, and the 2 MiB that each library takes once
-_REFERENCE_THREADS = 132 * 2048
-_STACK_PER_THREAD = 1024  # the driver sets this aside for every thread that the card can hold at once
-_HANDLES = {"cudnn": 8 * MIB, "cublas": 64 * MIB}  # for each host thread that uses the library
+# Together these give the H100's measured 614 MiB, which includes the kernels of a step.
+_FIXED = 86 * MIB
+_PER_THREAD = 2048  # for every thread that the card can hold at once; half of it is the thread's stack
+_H100_THREADS = 132 * 2048
+
+# A library takes a handle for each host thread that uses it. cuBLAS's is twice its own workspace on the H100, and
+# that workspace is 32 MiB from Hopper on and 4 MiB before.
+_HANDLES = {"cudnn": 8 * MIB, "cublas": 64 * MIB}
+_HANDLES_BEFORE_HOPPER = {"cudnn": 8 * MIB, "cublas": 8 * MIB}
 
 
 def resident_threads(gpu: Gpu) -> int:
-    """The H100's count, the largest, stands in where the card's is unknown."""
+    """The H100's count stands in where the card's is unknown."""
     if gpu.multiprocessors is None:
-        return _REFERENCE_THREADS
+        return _H100_THREADS
     if gpu.capability == (7, 5):
         return gpu.multiprocessors * 1024
     return gpu.multiprocessors * (1536 if (8, 0) < gpu.capability < (9, 0) or gpu.capability >= (11, 0) else 2048)
 
 
 def context_bytes(gpu: Gpu, handles: Iterable[str]) -> int:
-    stacks = (resident_threads(gpu) - _REFERENCE_THREADS) * _STACK_PER_THREAD
-    return _REFERENCE_CONTEXT + stacks + sum(_HANDLES[library] for library in handles)
+    sizes = _HANDLES if gpu.capability >= (9, 0) else _HANDLES_BEFORE_HOPPER
+    return _FIXED + resident_threads(gpu) * _PER_THREAD + sum(sizes[library] for library in handles)

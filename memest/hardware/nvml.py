@@ -6,7 +6,7 @@ import ctypes
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -31,17 +31,19 @@ _NO_DRIVER = Reading(notes=("No NVIDIA driver was found.",))
 def read_gpus() -> Reading:
     if _driver_is_absent():
         return _NO_DRIVER
+    # Nothing that NVML raises may end an estimate, and not all of it is an NVMLError: a library that doesn't match
+    # the driver has an error of its own, and some WSL2 drivers give names that can't be decoded.
     try:
         import pynvml as nvml
+
+        nvml.nvmlInit()
     except ImportError:
         return Reading(notes=("nvidia-ml-py is not installed.",))
-    try:
-        nvml.nvmlInit()
-    except nvml.NVMLError as error:
+    except Exception as error:
         return Reading(notes=(f"NVML did not start: {error}.",))
     notes: list[str] = []
-    devices = [_read_device(nvml, index, notes) for index in range(_ask(nvml, nvml.nvmlDeviceGetCount) or 0)]
-    _ask(nvml, nvml.nvmlShutdown)
+    devices = [_read_device(nvml, index, notes) for index in range(_ask(nvml, "nvmlDeviceGetCount") or 0)]
+    _ask(nvml, "nvmlShutdown")
 
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
     visible = _visible(devices, wanted)
@@ -68,11 +70,11 @@ def _driver_is_absent() -> bool:
     return False
 
 
-def _ask(nvml: Any, query: Callable[..., Any], *arguments: object) -> Any:
+def _ask(nvml: Any, query: str, *arguments: object) -> Any:
     """The answer, or None where this card, driver or user is not given one."""
     try:
-        return query(*arguments)
-    except nvml.NVMLError:
+        return getattr(nvml, query)(*arguments)
+    except Exception:
         return None
 
 
@@ -80,41 +82,51 @@ def _read_device(nvml: Any, index: int, notes: list[str]) -> _Device:
     try:
         card = nvml.nvmlDeviceGetHandleByIndex(index)
         major, minor = nvml.nvmlDeviceGetCudaComputeCapability(card)
-        parts = [_read_gpu(nvml, handle, (major, minor)) for handle in _instances(nvml, card)]
-        return _Device(nvml.nvmlDeviceGetUUID(card), parts)
-    except nvml.NVMLError as error:
+        parts = [_read_gpu(nvml, handle, (major, minor), handle is not card) for handle in _instances(nvml, card)]
+        return _Device(_ask(nvml, "nvmlDeviceGetUUID", card) or "", parts)
+    except Exception as error:
         notes.append(f"Card {index} can't be read: {error}.")
         return _Device("", [])
 
 
 def _instances(nvml: Any, card: object) -> list[object]:
-    mode = _ask(nvml, nvml.nvmlDeviceGetMigMode, card)
+    mode = _ask(nvml, "nvmlDeviceGetMigMode", card)
     if not mode or not mode[0]:
         return [card]
     slots = range(nvml.nvmlDeviceGetMaxMigDeviceCount(card))
-    handles = [_ask(nvml, nvml.nvmlDeviceGetMigDeviceHandleByIndex, card, slot) for slot in slots]
+    handles = [_ask(nvml, "nvmlDeviceGetMigDeviceHandleByIndex", card, slot) for slot in slots]
     return [handle for handle in handles if handle is not None]
 
 
-def _read_gpu(nvml: Any, handle: object, capability: tuple[int, int]) -> Gpu:
+def _read_gpu(nvml: Any, handle: object, capability: tuple[int, int], is_slice: bool) -> Gpu:
     # Only version 2 tells the driver's reserve, which CUDA leaves out of its total; drivers before 510 lack it.
-    memory = _ask(nvml, nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2)
+    memory = _ask(nvml, "nvmlDeviceGetMemoryInfo", handle, nvml.nvmlMemory_v2)
     memory = memory or nvml.nvmlDeviceGetMemoryInfo(handle)
-    name = nvml.nvmlDeviceGetName(handle)
-    card = match_card(name)
+    name = _ask(nvml, "nvmlDeviceGetName", handle) or "NVIDIA GPU (its name can't be read)"
     return Gpu(
         name=name,
         total=memory.total - getattr(memory, "reserved", 0),
         free=memory.free,
         capability=capability,
-        multiprocessors=card.multiprocessors if card else None,
-        uuid=nvml.nvmlDeviceGetUUID(handle),
+        multiprocessors=_multiprocessors(nvml, handle, name, capability, is_slice),
+        uuid=_ask(nvml, "nvmlDeviceGetUUID", handle),
         users=_read_users(nvml, handle),
     )
 
 
+def _multiprocessors(nvml: Any, handle: object, name: str, capability: tuple[int, int], is_slice: bool) -> int | None:
+    if is_slice:
+        return getattr(_ask(nvml, "nvmlDeviceGetAttributes", handle), "multiprocessorCount", None) or None
+    if card := match_card(name):
+        return card.multiprocessors
+    cores_in_each = (
+        192 if capability < (5, 0) else 64 if capability == (6, 0) or (7, 0) <= capability <= (8, 0) else 128
+    )
+    return (_ask(nvml, "nvmlDeviceGetNumGpuCores", handle) or 0) // cores_in_each or None
+
+
 def _read_users(nvml: Any, handle: object) -> tuple[GpuUser, ...]:
-    queries = (nvml.nvmlDeviceGetComputeRunningProcesses, nvml.nvmlDeviceGetGraphicsRunningProcesses)
+    queries = ("nvmlDeviceGetComputeRunningProcesses", "nvmlDeviceGetGraphicsRunningProcesses")
     # A process that both computes and draws is in both lists, with its whole memory each time.
     used = {process.pid: process.usedGpuMemory for query in queries for process in _ask(nvml, query, handle) or ()}
     users = [GpuUser(pid, _program(nvml, pid), size) for pid, size in used.items()]
@@ -122,10 +134,7 @@ def _read_users(nvml: Any, handle: object) -> tuple[GpuUser, ...]:
 
 
 def _program(nvml: Any, pid: int) -> str:
-    try:
-        command = nvml.nvmlSystemGetProcessName(pid)
-    except (nvml.NVMLError, UnicodeDecodeError):  # as for a process outside this container
-        return "unknown"
+    command = _ask(nvml, "nvmlSystemGetProcessName", pid) or "unknown"  # as for a process outside this container
     return str(re.split(r"[/\\]", command.split(" -")[0])[-1])
 
 

@@ -59,6 +59,8 @@ def _from_catalogue(name: str) -> Choice:
     card = find_card(name)
     others = [other.gpu.name for other in matching_cards(name) if other.model == card.model and other != card]
     stated = [f"The card is taken to be the {card.gpu.name}; --gpu '{other}' names the larger." for other in others]
+    if card.shares_host_memory:
+        stated.append(f"The {card.model} shares its memory with the system. Give what is free with --memory.")
     return Choice(card.gpu, tuple(stated))
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from memest.hardware.caveats import card_warnings, context_assumptions
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
 from memest.options import Options
@@ -26,7 +27,8 @@ class Job:
     def of(cls, front_end: FrontEnd, options: Options) -> Job:
         gpu, why_this_gpu = choose_gpu(options.gpu)
         options, assumptions, warnings = front_end.settle(options)
-        return cls(front_end, options, gpu, (*why_this_gpu, *assumptions), warnings)
+        assumptions = (*why_this_gpu, *assumptions, *context_assumptions(gpu, options))
+        return cls(front_end, options, gpu, assumptions, (*warnings, *card_warnings(gpu, options)))
 
     def with_options(self, options: Options) -> Job:
         return self if options == self.options else replace(self, options=options)

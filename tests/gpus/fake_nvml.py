@@ -17,6 +17,8 @@ class Device:
     drawing: dict = field(default_factory=dict)
     instances: list | None = None
     shares_host_memory: bool = False
+    cores: int | None = None
+    slice_multiprocessors: int | None = None
 
 
 class FakeNvml:
@@ -31,7 +33,7 @@ class FakeNvml:
 
     def nvmlInit(self):
         if self.failure:
-            raise self.NVMLError(self.failure)
+            raise self.failure if isinstance(self.failure, Exception) else self.NVMLError(self.failure)
         self.running = True
 
     def nvmlShutdown(self):
@@ -44,7 +46,17 @@ class FakeNvml:
         return self.devices[index]
 
     def nvmlDeviceGetName(self, device):
-        return device.name
+        return device.name.decode() if isinstance(device.name, bytes) else device.name
+
+    def nvmlDeviceGetNumGpuCores(self, device):
+        if device.cores is None:
+            raise self.NVMLError("Not Supported")
+        return device.cores
+
+    def nvmlDeviceGetAttributes(self, device):
+        if device.slice_multiprocessors is None:
+            raise self.NVMLError("Not Supported")
+        return SimpleNamespace(multiprocessorCount=device.slice_multiprocessors)
 
     def nvmlDeviceGetUUID(self, device):
         return device.uuid

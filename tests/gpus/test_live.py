@@ -126,3 +126,27 @@ def test_the_gpus_command_without_a_card(install, capsys):
     install(failure="NVML Shared Library Not Found")
     assert main(["gpus"]) == 0
     assert "No GPU is visible" in capsys.readouterr().out
+
+
+def test_a_card_outside_the_catalogue_is_sized_by_its_cores(install):
+    install(
+        Device("NVIDIA RTX 2000 Ada Generation", "GPU-1", 16380, cores=2816),
+        Device("NVIDIA T1000", "GPU-2", 4096, capability=(7, 5), cores=896),
+    )
+    assert [gpu.multiprocessors for gpu in read_gpus().gpus] == [22, 14]  # from NVIDIA's data sheets
+
+
+def test_a_mig_slice_has_its_own_multiprocessors(install):
+    part = Device("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "MIG-1", 4864, slice_multiprocessors=14)
+    install(Device("NVIDIA A100-SXM4-40GB", "GPU-1", 40960, capability=(8, 0), instances=[part], cores=6912))
+    assert select_gpu(None).multiprocessors == 14
+
+
+def test_a_name_that_cannot_be_decoded_loses_only_the_name(install):
+    install(Device(b"\xf8\x95", "GPU-1", 8192, cores=3072))
+    assert (select_gpu(None).total, select_gpu(None).multiprocessors) == (8192 * MIB, 24)
+
+
+def test_a_failure_that_is_no_nvml_error_is_a_note(install):
+    install(IDLE, failure=Exception("Unversioned function called"))
+    assert "Unversioned function called" in choose_gpu(None).assumptions[0]

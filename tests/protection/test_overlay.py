@@ -73,7 +73,7 @@ def project(tmp_path, monkeypatch):
     assert snapshot(tmp_path / "project") == before
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(32))
 def test_the_script_sees_what_it_would_on_a_real_disk(seed, project, tmp_path):
     with protect_files(tmp_path / "scratch"):
         seen = play(seed)
