@@ -13,10 +13,11 @@ Built = tuple[nn.Module, dict[str, Tensor]]
 
 _TIMM = """
     regnety_016 resnext50_32x4d seresnet50 resnest26d res2net50_26w_4s inception_v3 legacy_xception dla34 cspdarknet53
-    ghostnet_100 mobilenetv3_large_100 efficientnetv2_rw_t mnasnet_100 repvgg_a2 nfnet_l0 resnetv2_50x1_bit hrnet_w18_small
-    convnextv2_nano convmixer_768_32 mobilevit_s levit_128 swin_tiny_patch4_window7_224 swinv2_tiny_window8_256
-    maxvit_nano_rw_256 coatnet_nano_rw_224 poolformer_s12 pvt_v2_b1 mixer_s16_224 beit_base_patch16_224 xcit_tiny_12_p16_224
-    edgenext_small efficientvit_b1 focalnet_tiny_srf eva02_tiny_patch14_224 botnet26t_256 fastvit_t8
+    ghostnet_100 mobilenetv3_large_100 efficientnetv2_rw_t mnasnet_100 repvgg_a2 nfnet_l0 resnetv2_50x1_bit
+    hrnet_w18_small convnextv2_nano pit_ti_224 mobilevit_s levit_128 swin_tiny_patch4_window7_224
+    swinv2_tiny_window8_256 maxvit_nano_rw_256 coatnet_nano_rw_224 poolformer_s12 pvt_v2_b1 mixer_s16_224
+    beit_base_patch16_224 xcit_tiny_12_p16_224 edgenext_small efficientvit_b1 focalnet_tiny_srf eva02_tiny_patch14_224
+    botnet26t_256 fastvit_t8
 """
 _TORCHVISION = {
     "squeezenet1_1": (64, 3, 224, 224),
@@ -76,7 +77,7 @@ def _transformers(name: str) -> Built:
 
 
 MODELS: dict[str, Callable[[], Built]] = {
-    **{name: partial(_timm, name, (32, 48, 64, 20)[at % 4]) for at, name in enumerate(_TIMM.split())},
+    **{name: partial(_timm, name, (32, 24, 64, 16)[at % 4]) for at, name in enumerate(_TIMM.split())},
     **{name: partial(_torchvision, name) for name in _TORCHVISION},
     **{name: partial(_transformers, name) for name in _TRANSFORMERS},
 }

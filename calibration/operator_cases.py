@@ -223,7 +223,7 @@ PROGRAMS: dict[tuple[int, ...], dict[str, Callable[[Tensor], Any]]] = {
         "sort_middle": lambda x: x.sort(1),
         "topk": lambda x: x.topk(8),
         "gather": lambda x: x.gather(2, ids(192, 12, 330, 1)),
-        "scatter": lambda x: x.scatter(2, ids(192, 12, 330, 9), 1.0).scatter_add(1, ids(330, 12, 50, 192), x),
+        "scatter": lambda x: x.scatter(2, ids(192, 12, 330, 9), 1.0).scatter_add(1, ids(330, *TOKENS), x),
         "scatter_max": lambda x: other(x).scatter_reduce(1, ids(330, *TOKENS), x, "amax"),
         "index_select": lambda x: x.index_select(1, ids(330, 500)),
         "index_add": lambda x: other(x).index_add(1, ids(330, 330), x),

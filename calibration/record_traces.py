@@ -10,9 +10,11 @@ import gc
 import json
 import lzma
 import multiprocessing
+import os
 import time
 from pathlib import Path
 
+import pynvml
 import torch
 
 from calibration.cases import OPERATORS, VARIANTS, run_model, run_operator
@@ -53,6 +55,9 @@ def record_model(name: str, variant: str) -> list[dict]:
         setattr(torch.Tensor, method, lambda x, *a, fill=original, **k: fill(x, *a, **k) if x.is_cuda else x.zero_())
     record = {"probe": "model"} | requests_of(run_model, name, variant)
     record |= {"allocated": torch.cuda.max_memory_allocated(), "reserved": torch.cuda.max_memory_reserved()}
+    pynvml.nvmlInit()
+    running = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+    record["process"] = next((each.usedGpuMemory for each in running if each.pid == os.getpid()), None)
     return [record | {"ran_short": torch.cuda.memory_stats()["num_alloc_retries"] > 0}]
 
 
