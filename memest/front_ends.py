@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, cast
@@ -32,7 +33,15 @@ def kind_of(model: Any) -> str:
         return "config"
     if _FACTORY.fullmatch(name.strip()) and not os.path.exists(name) and not name.lower().endswith(".onnx"):
         return "module"
+    if name.lower().endswith(".json") and _is_onnx_as_json(name):
+        return "onnx"
     return {".py": "script", ".json": "config"}.get(os.path.splitext(name)[1].lower(), "onnx")
+
+
+def _is_onnx_as_json(name: str) -> bool:
+    with suppress(OSError), open(name, "rb") as file:
+        return bool(re.search(rb'"ir(_v|V)ersion"', file.read(64)))
+    return False
 
 
 def open_model(model: Any, inputs: Inputs, settings: Settings) -> Opened:

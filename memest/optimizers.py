@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import import_module
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from memest.errors import OptionError
 
@@ -26,8 +26,12 @@ class Parameter(NamedTuple):
         return prod(self.shape) * self.width
 
 
-# Takes a size in bytes. The memory is freed with the last reference to the result, as a tensor's is.
-Allocate = Callable[[int], object]
+class Temporaries(Protocol):
+    def allocate(self, size: int) -> object:
+        """The memory is freed with the last reference to the result, as a tensor's is."""
+
+    def reduce(self, parameter: Parameter, axis: int) -> None:
+        """Takes the workspace that a norm along this axis needs, and frees it again."""
 
 
 def _no_state(parameter: Parameter) -> list[int]:
@@ -61,24 +65,28 @@ def _factored(parameter: Parameter) -> list[int]:
     return [prod(shape[:-1]) * width, prod(shape[:-2]) * shape[-1] * width]
 
 
-def _in_place(parameters: Sequence[Parameter], allocate: Allocate) -> None:
+def _in_place(parameters: Sequence[Parameter], memory: Temporaries) -> None:
     """The update needs no memory of its own."""
 
 
-def _all_square_roots(parameters: Sequence[Parameter], allocate: Allocate) -> None:
+def _all_square_roots(parameters: Sequence[Parameter], memory: Temporaries) -> None:
     """The foreach form, which is the default on CUDA, takes the square root of every second moment at once."""
-    square_roots = [allocate(parameter.bytes) for parameter in parameters]
+    square_roots = [memory.allocate(parameter.bytes) for parameter in parameters]
     square_roots.clear()
 
 
-def _one_at_a_time(parameters: Sequence[Parameter], allocate: Allocate) -> None:
+def _one_at_a_time(parameters: Sequence[Parameter], memory: Temporaries) -> None:
     """Adafactor's loop. Each of its variables holds a tensor until a later parameter assigns it again."""
     variables: dict[str, object] = {}
     for parameter in parameters:
-        names = ("row_mean", "col_mean") if len(parameter.shape) > 1 else ("grad_squared",)
-        for name, size in zip(names, _factored(parameter)):
-            variables[name] = allocate(size)
-        variables["var_estimate"] = allocate(parameter.bytes)
+        if (rank := len(parameter.shape)) > 1:
+            for name, axis, size in zip(("row_mean", "col_mean"), (rank - 1, rank - 2), _factored(parameter)):
+                mean = memory.allocate(size)
+                memory.reduce(parameter, axis)
+                variables[name] = mean
+        else:
+            variables["grad_squared"] = memory.allocate(parameter.bytes)
+        variables["var_estimate"] = memory.allocate(parameter.bytes)
         variables["update"] = variables["var_estimate"]
 
 
@@ -86,7 +94,7 @@ class Optimizer(NamedTuple):
     factory: str | None  # as "module:class"
     keywords: Mapping[str, Any]
     state: Callable[[Parameter], list[int]]  # the sizes of the buffers that it keeps for one parameter
-    update: Callable[[Sequence[Parameter], Allocate], None] = _in_place  # allocates the temporaries of step()
+    update: Callable[[Sequence[Parameter], Temporaries], None] = _in_place  # what step() allocates
     multiplies_matrices: bool = False  # then step() needs cuBLAS and its workspace
 
     def build(self, parameters: Iterable[Any]) -> Any:

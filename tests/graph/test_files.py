@@ -13,9 +13,11 @@ import onnx
 import pytest
 import torch
 
+import memest
 from memest.errors import ModelError, ShapeError
 from memest.from_onnx.model import load
 from memest.from_onnx.reading import model_file, without_weights
+from memest.from_onnx.reading.external_files import files_of
 from memest.options import Options
 from tests.graph.helpers import graph_of, output_shapes, parse
 
@@ -163,6 +165,9 @@ def safetensors(length):
         (safetensors(64), "safetensors.*torch.onnx.export"),
         (safetensors(0x108), "safetensors"),
         (safetensors(0x380), "safetensors"),
+        (b'ir_version: 10 graph { node { op_type: "Rel', "ONNX as text, but it can't be parsed"),
+        (b'name: "LeNet"\nlayer {', "Caffe"),
+        ("ir_version: 10".encode("utf-16"), "UTF-16"),
         (gzip.compress(b"x"), "Unpack"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -186,3 +191,28 @@ def test_a_standard_graph_needs_no_slow_import(tmp_path):
         "load(sys.argv[1]).graph(Options()); print({'onnx_ir', 'sympy', 'onnx.reference'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, saved(linear(), tmp_path)], text=True) == "set()\n"
+
+
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+@pytest.mark.parametrize("text_format", ["textproto", "onnxtxt", "json"])
+@pytest.mark.parametrize(("name", "start", "newline"), [("model.onnx", "", "\n"), ("model.json", "\ufeff", "\r\n")])
+def test_a_text_format_gives_the_same_estimate(tmp_path, text_format, name, start, newline):
+    model = parse(LINEAR, w=WEIGHT[:, :4], parts=[-1, 2, 2])
+    onnx.save(model, path := tmp_path / (name if text_format == "json" else "model.txt"), text_format)
+    path.write_text(start + path.read_text(), "utf-8", newline=newline)
+    assert memest.estimate(path, batch=3).peak == memest.estimate(model, batch=3).peak
+
+
+def test_the_files_of_a_model_include_those_that_bodies_and_attributes_name(tmp_path):
+    def external(location):
+        entry = onnx.StringStringEntryProto(key="location", value=location)
+        return onnx.TensorProto(name=location, data_type=1, data_location=1, external_data=[entry])
+
+    model = parse("g (bool x) => (y) { y = If(x) <then_branch = a () => (u) { u = Not(x) }> }")
+    body = model.graph.node[0].attribute[0].g
+    model.graph.initializer.append(external("main"))
+    body.initializer.append(external("sub/body"))
+    body.sparse_initializer.add(values=external("sparse"))
+    model.functions.add().node.append(onnx.helper.make_node("Constant", [], ["c"], value=external("function")))
+    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    assert set(files_of(path)) == {tmp_path / name for name in ("model.onnx", "main", "sub/body", "sparse", "function")}

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from memest.from_onnx.graph import DTYPE_BITS
 from memest.from_onnx.pytorch.autograd import run_backward
-from memest.from_onnx.pytorch.device import Tensor
+from memest.from_onnx.pytorch.device import Device, Tensor
 from memest.from_onnx.pytorch.losses import compute_loss
 from memest.from_onnx.pytorch.model import Model
 from memest.kernels.cublas import use_cublas
+from memest.kernels.layout import dense
+from memest.kernels.reduction import run_reduction
 from memest.optimizers import OPTIMIZERS, Parameter
 from memest.timeline.events import Event
 
@@ -67,5 +71,15 @@ def _optimize(model: Model) -> int:
         device.keep(f"state {index}", size, "optimizer")
     if optimizer.multiplies_matrices:
         use_cublas(device)
-    optimizer.update(parameters, device.raw)
+    optimizer.update(parameters, _Temporaries(device))
     return sum(state)
+
+
+class _Temporaries(NamedTuple):
+    device: Device
+
+    def allocate(self, size: int) -> Tensor:
+        return self.device.raw(size)
+
+    def reduce(self, parameter: Parameter, axis: int) -> None:
+        run_reduction(self.device, dense(parameter.shape, f"float{8 * parameter.width}"), (axis,), vector=4)

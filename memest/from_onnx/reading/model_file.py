@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import re
 import stat
+import warnings
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from memest.errors import ModelError
+from memest.from_onnx.reading.limits import MAX_TEXT_BYTES
 from memest.from_onnx.reading.without_weights import without_weights
 
 _PARSE_WHOLE_BELOW = 16 << 20  # protobuf's own parser is quicker, while the memory doesn't matter
 _EXPORT = "Build the model in PyTorch and export it: torch.onnx.export(model, (example,), 'model.onnx')."
+# How ONNX's text formats begin, after any comments, with onnx's names for them.
+_BLANK = rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*"
+_TEXT_FORMATS = (
+    (_BLANK + rb"(ir_version|producer_name|graph|opset_import)\s*[:{]", "textproto"),
+    (_BLANK + rb"<\s*(ir_version|opset_import)\s*:", "onnxtxt"),
+    (_BLANK + rb'\{\s*"ir(_v|V)ersion"', "json"),
+)
 # How other files begin. An ONNX file starts with none of these.
 _IMPOSTORS = (
     (
@@ -31,6 +40,12 @@ _IMPOSTORS = (
     (rb"PK\x03\x04|\x1f\x8b|BZh|\xfd7zXZ|.{257}ustar", "is an archive. Unpack it and give the .onnx file inside."),
     (rb"\x89HDF|.{4}TFL3", "is a Keras or TensorFlow Lite model, not ONNX. Convert it with tf2onnx."),
     (rb".{4}ORTM", "is in ONNX Runtime's own format. Give the .onnx file that it was made from."),
+    (
+        _BLANK + rb"(name\s*:|input\s*:|layers?\s*:?\s*\{|node\s*\{)",
+        "is a text proto of Caffe or TensorFlow, or a bare graph, not an ONNX model. Convert it to an .onnx file.",
+    ),
+    (rb"graph \S* ?\(", "is a listing of a graph, as printable_graph writes it. Give the .onnx file itself."),
+    (rb"\xff\xfe|\xfe\xff", "is UTF-16 text, not a binary ONNX model. Give the .onnx file, or save the text as UTF-8."),
     (rb"GGUF", "is a GGUF file, not ONNX. Export the original model to ONNX."),
     (rb"\s*\{\s*\"", "is JSON, not an ONNX model. Give the .onnx file; if this was a download, it failed."),
 )
@@ -48,6 +63,8 @@ def read_model(path: Path) -> onnx.ModelProto:
         with path.open("rb") as file:
             head = file.read(512)
             file.seek(0)
+            if text_format := next((name for start, name in _TEXT_FORMATS if re.match(start, head)), None):
+                return _from_text(path, text_format, status.st_size)
             _refuse_impostor(path, head)
             whole = status.st_size < _PARSE_WHOLE_BELOW
             model = onnx.ModelProto()
@@ -63,6 +80,20 @@ def read_model(path: Path) -> onnx.ModelProto:
     if not model.HasField("graph") or (not model.opset_import and model.ir_version >= 3):
         raise _unreadable(path)
     return model
+
+
+def _from_text(path: Path, text_format: str, size: int) -> onnx.ModelProto:
+    cure = "Give the binary .onnx file, which onnx.save(model, 'model.onnx') writes."
+    if size > MAX_TEXT_BYTES:
+        raise ModelError(
+            f"{path} is ONNX as text, and past memest's limit of {MAX_TEXT_BYTES >> 20} MiB for that. {cure}"
+        )
+    try:
+        with warnings.catch_warnings(action="ignore"):  # onnx calls its own syntax experimental
+            return onnx.load_model_from_string(path.read_text("utf-8-sig"), text_format)
+    except Exception as error:  # each format's parser has errors of its own
+        reason = " ".join(str(error).split())[:120]
+        raise ModelError(f"{path} is ONNX as text, but it can't be parsed ({reason}). {cure}") from None
 
 
 def _refuse_impostor(path: Path, head: bytes) -> None:
