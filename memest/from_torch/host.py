@@ -1,0 +1,67 @@
+"""Weights that are built on the CPU. Their values never matter, so they are never written and take no host memory."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from memest.from_torch.operator_facts import Facts
+from memest.from_torch.private import key_of_storage, storage_key
+
+_SMALLEST = 1 << 14  # elements; a smaller tensor costs nothing to initialise
+_INITIALISERS = {"uniform_", "normal_"}
+_COPIES = {"_to_copy", "clone"}
+# What initialisation schemes do in place after the random fill, as trunc_normal_ does.
+_ADJUSTMENTS = {"erfinv_", "mul_", "div_", "add_", "sub_", "clamp_", "copy_", "zero_", "lerp_", *_INITIALISERS}
+
+
+def untouched_zeros(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """The operating system gives these pages memory only when they are written."""
+    extent = 0 if 0 in shape else 1 + sum((length - 1) * stride for length, stride in zip(shape, strides))
+    storage = torch.from_numpy(np.zeros(extent * dtype.itemsize, np.uint8)).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
+
+
+class HostWeights:
+    def __init__(self) -> None:
+        self._blank: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter) or self.is_blank(tensor)
+
+    def is_blank(self, tensor: Tensor) -> bool:
+        return bool(self._blank) and tensor.layout == torch.strided and storage_key(tensor) in self._blank
+
+    def mark_blank(self, tensor: Tensor) -> Tensor:
+        key = storage_key(tensor)
+        self._blank[key] = weakref.ref(tensor.untyped_storage(), lambda _: self._blank.pop(key, None))
+        return tensor
+
+    def blank_like(self, tensor: Tensor) -> Tensor:
+        return self.mark_blank(untouched_zeros(tensor.shape, tensor.stride(), tensor.dtype))
+
+    def run(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs an operator on the CPU, unless it only initialises or copies weights."""
+        first = args[0] if args else None
+        if isinstance(first, Tensor) and first.is_cpu and first.dtype.is_floating_point:
+            if self.is_blank(first):
+                if facts.name in _ADJUSTMENTS and (facts.name != "copy_" or self._is_for_weights(first, args[1])):
+                    return first
+                if facts.name in _COPIES and kwargs.get("device", first.device).type == "cpu":
+                    on_meta = torch.empty_strided(first.shape, first.stride(), dtype=first.dtype, device="meta")
+                    return self.blank_like(facts.func(on_meta, **{k: v for k, v in kwargs.items() if k != "device"}))
+            elif facts.name in _INITIALISERS and first.numel() >= _SMALLEST:
+                return self.mark_blank(first)
+        return facts.func(*args, **kwargs)
+
+    def _is_for_weights(self, target: Tensor, source: Tensor) -> bool:
+        return isinstance(target, nn.Parameter) or self.is_weight(source)
+
+    def copy_of_blank(self, storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
+        if key_of_storage(storage) not in self._blank:
+            return None
+        return self.mark_blank(untouched_zeros((storage.nbytes(),), (1,), torch.uint8)).untyped_storage()

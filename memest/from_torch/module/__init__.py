@@ -1,0 +1,1 @@
+"""An nn.Module, or a function that builds one, traced through the standard step."""

@@ -1,0 +1,182 @@
+"""The front end for an nn.Module, or for a function that builds one."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import Counter
+from dataclasses import replace
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from memest.errors import MemestError, OptionError
+from memest.from_torch.layers import dtype_name
+from memest.from_torch.module.example import Example, Slot
+from memest.from_torch.module.failures import RunError, describe
+from memest.from_torch.module.losses import OWN
+from memest.from_torch.module.source import ModelSource
+from memest.from_torch.module.step import DTYPES, Program, run
+from memest.from_torch.private import tree_leaves
+from memest.from_torch.recording import Recording
+from memest.from_torch.session import tracing
+from memest.hardware.gpu import Gpu
+from memest.hardware.select import choose_gpu
+from memest.options import FOR_FILES, Inputs, Options, Settings, flag_of, refuse
+from memest.result import TensorInfo
+from memest.timeline.allocator import Allocator
+from memest.timeline.front_end import Settled, Simulation, Workload
+from memest.timeline.torch_allocator import torch_allocator
+
+_RECIPES = ("lora", "quantize", "parallel", "generate")
+_FOR_OTHERS = frozenset(("steps", "timeout", "trust_remote_code", "arena", "im2col"))
+_KEPT_TRACES = 8
+_LENGTHS_ON_GPU = "should be a 1D CPU int64 tensor"
+
+
+class Trace(NamedTuple):
+    recording: Recording
+    outputs: tuple[TensorInfo, ...]
+    loss: str | None
+
+
+def open_module(model: Any, inputs: Inputs, settings: Settings) -> tuple[ModuleFrontEnd, Options]:
+    options = Options.of(None, **settings)
+    if isinstance(model, nn.Module):
+        name, source = type(model).__name__, ModelSource(model)
+    else:
+        name = os.fsdecode(model).strip()
+        source = ModelSource.from_factory(name, choose_gpu(options.gpu)[0], options)
+    example = Example.of(source.module, inputs)
+    shapes: dict[str | int, tuple[int, ...]] = {slot.name: slot.shape for slot in example.slots}
+    return ModuleFrontEnd(name, source, example), replace(options, inputs=shapes)
+
+
+class ModuleFrontEnd:
+    kind = "module"
+    is_traced = True
+
+    def __init__(self, name: str, source: ModelSource, example: Example) -> None:
+        self.name, self.source, self.example = name, source, example
+        fixed = () if example.has_batch else ("batch",)
+        self.honours = frozenset(Settings.__annotations__).difference(FOR_FILES, _FOR_OTHERS, fixed)
+        self._traces: dict[tuple[object, ...], Trace] = {}
+
+    def settle(self, options: Options) -> Settled:
+        refuse(options, ("steps",), "a module, which always runs three steps. It is for scripts")
+        if options.batch and not self.example.has_batch:
+            raise OptionError("--batch doesn't apply: the model's first input has no axes.")
+        ignored = sorted(map(flag_of, options.given & FOR_FILES))
+        warned = (f"A module is traced, so what only an export needs is ignored: {', '.join(ignored)}.",) * bool(
+            ignored
+        )
+        assumed: tuple[str, ...] = ()
+        mode = options.mode or ("infer" if options.generate else "train")
+        if mode == "train" and not options.lora and not any(p.requires_grad for p in self.source.module.parameters()):
+            mode, said = "infer", ("The estimate is for inference: the model has no parameters that are trained.",)
+            assumed, warned = (assumed, warned + said) if options.mode else (said, warned)
+        own = self._own_precision()
+        if str(options.precision).startswith("amp") and own != "fp32" and not options.quantize:
+            assumed += (
+                f"--precision {options.precision} keeps the weights in fp32, so the {own} ones double in size.",
+            )
+        settled = Settled(replace(options, mode=mode), assumed, warned)
+        if not _uses_recipes(options):
+            return settled
+        from memest.from_torch.recipes.program import settle_recipes
+
+        more = settle_recipes(settled.options)
+        return Settled(more.options, assumed + more.assumptions, warned + more.warnings)
+
+    def program(self, options: Options) -> Program:
+        if not _uses_recipes(options):
+            return Program(self.source.build, self.example, options)
+        from memest.from_torch.recipes.program import RecipeProgram
+
+        return RecipeProgram(self.source.build, self.example, options)
+
+    def workload(self, options: Options, gpu: Gpu) -> Workload:
+        trace, dtype = self.trace(options, gpu), self.program(options).dtype
+        slots = [leaf for leaf in tree_leaves(self.example.at_batch(options)) if isinstance(leaf, Slot)]
+        dtypes = [dtype if dtype and slot.dtype.is_floating_point else slot.dtype for slot in slots]
+        shapes = [self.example.shape_of(slot, options) for slot in slots]
+        inputs = {
+            each.name: TensorInfo(each.name, *rest) for each, *rest in zip(slots, shapes, map(dtype_name, dtypes))
+        }
+        return Workload(
+            batch=self.example.batch(options),
+            inputs=tuple(inputs.values()),
+            outputs=trace.outputs,
+            mode=options.mode or "",
+            precision=options.precision or self._own_precision(),
+            optimizer=options.optimizer if options.mode == "train" else "none",
+            input_bytes=sum(prod(shape) * each.itemsize for shape, each in zip(shapes, dtypes)),
+            kv_cache=trace.recording.kv_cache,
+        )
+
+    def simulate(self, options: Options, gpu: Gpu) -> Simulation:
+        trace = self.trace(options, gpu)
+        simulation = trace.recording.simulation(gpu)
+        simulation.loss = trace.loss
+        if trace.loss == OWN and options.loss:
+            simulation.warnings.append(f"--loss {options.loss} is ignored: the model returns its own loss.")
+        elif trace.loss and trace.loss != OWN and not options.loss:
+            simulation.assumptions.insert(0, f"The loss is taken to be {trace.loss}, from the output; --loss sets it.")
+        return simulation
+
+    def make_allocator(self, options: Options, cap: int | None) -> Allocator:
+        return torch_allocator(options, cap)
+
+    def size(self, options: Options) -> int:
+        return self.example.size(options)
+
+    def with_size(self, options: Options, size: int) -> Options:
+        return self.example.with_size(options, size)
+
+    def trace(self, options: Options, gpu: Gpu) -> Trace:
+        """Cards that choose the same kernels share a trace, unless the code asks about its card."""
+        apart = replace(
+            options, gpu=None, memory=None, context=None, margin=None, allocator="default", given=frozenset()
+        )
+        job = repr(replace(apart, batch=self.example.batch(options)))
+        shared, own = (job, gpu.capability, gpu.multiprocessors), (job, gpu, options.memory)
+        if not (trace := self._traces.get(shared) or self._traces.get(own)):
+            trace = self._run(options, gpu)
+            self._traces[own if trace.recording.asked_about_card else shared] = trace
+            if len(self._traces) > _KEPT_TRACES:
+                del self._traces[next(iter(self._traces))]
+        return trace
+
+    def _run(self, options: Options, gpu: Gpu) -> Trace:
+        program = self.program(options)
+        try:
+            with warnings.catch_warnings(action="ignore"), tracing(gpu, options) as recorder, torch.enable_grad():
+                run(program, recorder)
+                recording = recorder.finish()
+        except MemestError:
+            raise
+        except Exception as error:
+            if _LENGTHS_ON_GPU in str(error) and not self.example.keeps_lengths_on_cpu:
+                self.example = replace(self.example, keeps_lengths_on_cpu=True)
+                return self._run(options, gpu)
+            shapes = (f"{slot.name} {list(self.example.shape_of(slot, options))}" for slot in self.example.slots[:4])
+            advice = "Check the example inputs" + (", or pass --mode infer." if options.mode == "train" else ".")
+            raise RunError(f"{self.name} fails on {', '.join(shapes)}. {describe(error)} {advice}") from error
+        recording.assumptions[:0] = program.notes
+        program.finish(recording)
+        return Trace(recording, program.outputs, program.loss_name)
+
+    def _own_precision(self) -> str:
+        """The name of the dtype that holds most of the parameters."""
+        counts: Counter[torch.dtype] = Counter()
+        for parameter in self.source.module.parameters():
+            if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
+                counts[parameter.dtype] += parameter.numel()
+        dtype = max(counts, key=counts.__getitem__, default=torch.float32)
+        return next((name for name, same in DTYPES.items() if same == dtype), dtype_name(dtype))
+
+
+def _uses_recipes(options: Options) -> bool:
+    return options.devices > 1 or options.optimizer == "adamw-8bit" or any(getattr(options, name) for name in _RECIPES)

@@ -1,0 +1,47 @@
+"""A trace: the pretend GPU and the recorder, installed together and removed together."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import RLock
+
+from memest.errors import ModelError
+from memest.from_torch.compilers import run_eagerly
+from memest.from_torch.cuda_api import pretend_cuda
+from memest.from_torch.device import active_recorder, pretend_tensors
+from memest.from_torch.dispatch import Dispatch
+from memest.from_torch.factories import pretend_factories
+from memest.from_torch.global_state import restored
+from memest.from_torch.operators import cuda_dispatch
+from memest.from_torch.patches import Patches
+from memest.from_torch.phases import follow_phases
+from memest.from_torch.recorder import Recorder
+from memest.from_torch.streams import pretend_streams
+from memest.hardware.gpu import Gpu
+from memest.options import Options
+
+_ONE_AT_A_TIME = RLock()  # the patches are global
+
+
+@contextmanager
+def tracing(gpu: Gpu, options: Options) -> Iterator[Recorder]:
+    """Inside the block, PyTorch has this GPU, and its tensors there have no data."""
+    with _ONE_AT_A_TIME:
+        if active_recorder():
+            raise ModelError("The code that memest is running calls memest itself. Remove that call, or skip it.")
+        recorder = Recorder(gpu, options)
+        recorder.lines.outermost = sys._getframe(2)
+        dispatch = Dispatch(recorder)
+        with restored(), Patches() as patches:
+            patches.callback(recorder.close)
+            pretend_cuda(patches, recorder)
+            pretend_streams(patches)
+            pretend_tensors(patches, dispatch)
+            pretend_factories(patches, dispatch)
+            follow_phases(patches, recorder)
+            run_eagerly(patches, recorder)
+            patches.enter_context(cuda_dispatch(gpu, options))
+            patches.enter_context(dispatch.installed())
+            yield recorder

@@ -1,0 +1,71 @@
+"""Finds the line of the user's code that is running."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from functools import cache
+from types import FrameType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_PLUMBING, _LIBRARY, _USER = range(3)
+
+
+@cache
+def _classify(path: str) -> tuple[int, str]:
+    """Whose file it is, and the name to show for it."""
+    if path.startswith((_PACKAGE, "<frozen", "<string>")):
+        return _PLUMBING, path
+    for folder in _INSTALLED:
+        if folder in path:
+            inside = path.rpartition(folder)[2]
+            return _PLUMBING if inside.startswith(f"torch{os.sep}") else _LIBRARY, inside
+    return _PLUMBING if path.startswith(_STANDARD_LIBRARY) else _USER, os.path.basename(path)
+
+
+def is_user_file(path: str) -> bool:
+    """Whether the file is outside the standard library, the installed packages and memest."""
+    return _classify(path)[0] == _USER
+
+
+class SourceLines:
+    """Looks only at the frames inside `outermost`, since those outside it merely called memest."""
+
+    def __init__(self) -> None:
+        self.outermost: FrameType | None = None
+
+    def user_line(self) -> str:
+        """The innermost line of the user's. For a model that comes whole from a library, the library's line."""
+        user, library = self._innermost()
+        return user or library
+
+    def place(self) -> str:
+        """The user's line, with the library's line where that is the one that runs."""
+        user, library = self._innermost()
+        return f"{library} (from {user})" if user and library else user or library or "PyTorch's own code"
+
+    def is_called_by_user(self) -> bool:
+        """Whether the user's code called PyTorch itself, and not through a library."""
+        user, library = self._innermost()
+        return bool(user) and not library
+
+    def _innermost(self) -> tuple[str, str]:
+        frame: FrameType | None = sys._getframe(2)
+        library = ""
+        while frame:
+            owner, name = _classify(frame.f_code.co_filename)
+            if owner == _USER:
+                return f"{name}:{frame.f_lineno}", library
+            if owner == _LIBRARY and not library:
+                library = f"{name}:{frame.f_lineno}"
+            frame = None if frame is self.outermost else frame.f_back
+        return "", library
+
+
+def shown_name(path: str) -> str:
+    """The short name of a file of the user's or of a library. It is empty for PyTorch, memest and Python itself."""
+    owner, name = _classify(path)
+    return "" if owner == _PLUMBING else name
