@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 from memest.errors import MeasureError, MemestError, ModelError, OptionError, ShapeError
 
 if TYPE_CHECKING:
-    from memest.api import estimate, fit, verify
+    from memest.api import compare, estimate, fit, verify
     from memest.hardware.select import gpus
-    from memest.result import Estimate, Fit, Verification
+    from memest.result import Comparison, Estimate, Fit, Verification
     from memest.script import Script
 
 __all__ = [
+    "Comparison",
     "Estimate",
     "Fit",
     "MeasureError",
@@ -23,6 +24,7 @@ __all__ = [
     "Script",
     "ShapeError",
     "Verification",
+    "compare",
     "estimate",
     "fit",
     "gpus",
@@ -31,8 +33,8 @@ __all__ = [
 
 # Imported on first use, so that --help and a mistyped option don't wait for onnx.
 _HOMES = {
-    **dict.fromkeys(("estimate", "fit", "verify"), "api"),
-    **dict.fromkeys(("Estimate", "Fit", "Verification"), "result"),
+    **dict.fromkeys(("compare", "estimate", "fit", "verify"), "api"),
+    **dict.fromkeys(("Comparison", "Estimate", "Fit", "Verification"), "result"),
     "Script": "script",
     "gpus": "hardware.select",
 }

@@ -1,23 +1,28 @@
-"""The public functions. `model` is the path of an ONNX file, an onnx.ModelProto or a torch.nn.Module."""
+"""The public functions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar, Unpack
 
+from memest.errors import OptionError
 from memest.front_ends import open_model
+from memest.hardware.select import DEFAULT_CARD
+from memest.ignored_options import ignored_options
 from memest.options import Inputs, Settings
-from memest.parsing import parse_choice, parse_count
+from memest.parsing import parse_choice, parse_count, parse_gpus
 from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
 from memest.planning.verdict import fits
-from memest.result import Estimate, Fit, Verification
+from memest.python_caller import public
+from memest.result import Comparison, Estimate, Fit, Verification
 from memest.units import parse_share
 
 Result = TypeVar("Result", bound=Estimate)
 
 
+@public
 def estimate(
     model: Any,
     inputs: Inputs = None,
@@ -25,19 +30,26 @@ def estimate(
     advise: bool = False,
     target_batch: int | None = None,
     curve: bool = False,
+    strict: bool = False,
     **settings: Unpack[Settings],
 ) -> Estimate:
-    """The memory of one step, layer by layer and at its peak.
+    """Returns the memory that a job needs, layer by layer and at its peak.
 
-    Given `gpu` or `memory`, it ends with a verdict, and with advice if not even batch 1 fits. `advise` asks
-    for advice anyway, toward `target_batch` if given. `curve` adds the peak at other batches.
+    model: The path of an ONNX file, a script or a config; "hf:ORG/NAME"; "package.module:factory"; an nn.Module; an
+        onnx.ModelProto; a `memest.Script`; or a function that builds and trains a model.
+    inputs: A shape such as "4x3x224x224", example tensors, or a list or mapping of either.
+    advise: Rank the changes that save memory. This is always done when not even batch 1 fits.
+    target_batch: The batch that the advice should reach.
+    curve: Add the memory at other batches, for a plot.
+    strict: Give a verdict even when neither `gpu` nor `memory` is given, for the card that memest assumes.
     """
     job = _job(model, inputs, settings)
-    result = estimate_of(job, judged=job.options.gpu is not None or job.options.memory is not None)
+    result = estimate_of(job, judged=strict or job.options.gpu is not None or job.options.memory is not None)
     nothing_fits = result.verdict is not None and not result.verdict.fits and not fits(job.at_batch(1))
     return _with_extras(result, job, advise or nothing_fits, target_batch, curve)
 
 
+@public
 def fit(
     model: Any,
     inputs: Inputs = None,
@@ -51,9 +63,13 @@ def fit(
     curve: bool = False,
     **settings: Unpack[Settings],
 ) -> Fit:
-    """The largest batch that fits, or with `solve="size"` the largest image side or sequence length.
+    """Returns the largest batch that fits, with the estimate at that batch.
 
-    `preallocate` tries a fraction of the card's total memory as the pool. `verify` runs the pick on the GPU.
+    model, inputs, advise, target_batch, curve: As for `estimate`. A script needs "{batch}" among its arguments.
+    max_batch: Pick no batch above this.
+    solve: "size" searches for the image side or the sequence length instead.
+    preallocate: Say whether a framework can take this share of the card's total memory up front.
+    verify: Run the pick on this machine's GPU.
     """
     from memest.planning.fit import pick
 
@@ -68,6 +84,26 @@ def fit(
     return _with_extras(result, job, advise or not result.batch, target_batch, curve)
 
 
+@public
+def compare(
+    model: Any, inputs: Inputs = None, *, gpus: str | Iterable[str | int] | None = None, **settings: Unpack[Settings]
+) -> Comparison:
+    """Returns a row for each card, smallest first: whether the job fits, its peak, and the largest batch.
+
+    model, inputs: As for `estimate`.
+    gpus: The cards, as a list or separated by commas. By default, the common ones.
+    """
+    from memest.planning.compare import compare_cards
+
+    if settings.get("memory") is not None:
+        raise OptionError("--memory describes one card, and `compare` takes each card to be empty. Leave it out.")
+    named = [*([gpus] if isinstance(gpus, str | int) else gpus or ()), settings.get("gpu")]
+    cards = [card for each in named if each is not None for card in parse_gpus(each)]
+    settings["gpu"] = cards[0] if cards else DEFAULT_CARD
+    return compare_cards(_job(model, inputs, settings), cards or None)
+
+
+@public
 def verify(
     model: Any,
     inputs: Inputs = None,
@@ -77,7 +113,13 @@ def verify(
     progress: Callable[[str], None] | None = None,
     **settings: Unpack[Settings],
 ) -> Verification:
-    """The estimate beside a real pass on the GPU: of the graph, or of `module`, given as "package.module:factory"."""
+    """Runs the first steps on this machine's GPU, and returns the estimate beside what was measured.
+
+    model, inputs: As for `estimate`.
+    module: For an ONNX file, the nn.Module or "package.module:factory" to run in place of the rebuilt graph.
+    tolerance: The largest error of `allocated` that passes.
+    progress: Called with each line of progress.
+    """
     from memest import measure
 
     return measure.verify(_job(model, inputs, settings), model, module, parse_share(tolerance, "--tolerance"), progress)
@@ -89,7 +131,8 @@ def _job(model: Any, inputs: Inputs, settings: Settings, any_size: bool = False)
         from memest.planning.search import at_a_working_size
 
         options = at_a_working_size(front_end, options)
-    return Job.of(front_end, options)
+    job = Job.of(front_end, options)
+    return replace(job, warnings=(*ignored_options(job.options), *job.warnings))
 
 
 def _with_extras(result: Result, job: Job, advise: bool, target_batch: int | None, curve: bool) -> Result:

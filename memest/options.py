@@ -61,7 +61,34 @@ Inputs = Any
 
 
 class Settings(TypedDict, total=False):
-    """The keywords of `estimate`, `fit` and `verify`. None stands for the default."""
+    """Settings (None stands for the default; a size is bytes, or text such as "6GiB"):
+
+    batch: The batch, in place of the one in `inputs`.
+    dims, values, shapes: For an ONNX file: symbolic sizes, inputs that steer it, and outputs of unknown operators.
+    mode: "train" or "infer".
+    runtime: "torch", "onnxruntime" or "keep-all".
+    precision: "fp32", "fp16", "bf16", "amp-fp16" or "amp-bf16".
+    optimizer: Such as "adamw", "adamw-8bit", "adafactor" or "sgd-momentum".
+    loss: "cross-entropy", "causal-lm", "mse" or "mean".
+    freeze, checkpoint: Glob patterns of modules that don't train, or are recomputed. `checkpoint` also takes "auto".
+    accumulate: Gradients stay alive through forward.
+    memory_format: "channels-last" converts the model and its image inputs.
+    ema: A second copy of the weights stays on the GPU.
+    lora, lora_targets: The rank of LoRA adapters, and the layers that get them.
+    quantize: "nf4" or "int8" weights from bitsandbytes.
+    devices, parallel: The number of GPUs, and "ddp" or "fsdp". The result is for one of them.
+    generate: The number of new tokens to generate after the prompt.
+    steps, timeout: For a script: the fewest steps to run, and the seconds that it may go without GPU work.
+    trust_remote_code: Run a Hugging Face model's own code.
+    tied_embeddings, dropout, inplace, hold_variables, folded_batch_norm: What an ONNX export hides.
+    attention: "auto", "fused" or "eager".
+    torch_version, allocator, workspace_limit: The PyTorch to estimate for.
+    arena: ONNX Runtime's strategy, "next-power-of-two" or "same-as-requested".
+    im2col: With "keep-all", convolutions keep column buffers.
+    gpu: A name such as "rtx4090", or the index of a card in this machine.
+    memory, context: What is free on the card, and the part of it that the CUDA context takes.
+    margin: The share of memory to hold back, such as 0.05.
+    """
 
     batch: int | None
     dims: Mapping[str, int] | Iterable[str] | None
@@ -259,7 +286,7 @@ def _check_together(options: Options) -> None:
         (options.im2col, "--im2col", ("keep-all",)),
         (options.arena != ARENAS[0], f"--arena {options.arena}", ("onnxruntime",)),
         (options.allocator != ALLOCATORS[0], f"--allocator {options.allocator}", ("torch",)),
-        (bool(options.checkpoint), "--checkpoint", ("torch",)),
+        (bool(options.checkpoint), "--checkpoint", ("torch", "onnxruntime")),
         (options.workspace_limit is not None, "--workspace-limit", ("torch", "keep-all")),
         (options.mode == "train", "--mode train", ("torch", "keep-all")),
         (str(options.precision).startswith("amp"), f"--precision {options.precision}", ("torch", "keep-all")),
@@ -268,7 +295,7 @@ def _check_together(options: Options) -> None:
         if given and options.runtime not in runtimes:
             raise OptionError(
                 f"{setting} doesn't apply to the {options.runtime} runtime. "
-                f"Leave it out, or pass --runtime {' or '.join(runtimes)}."
+                f"Leave it out, or pass --runtime {runtimes[0]}."
             )
     if options.lora_targets and not options.lora:
         raise OptionError("--lora-targets needs a rank. Add one, such as --lora 16.")

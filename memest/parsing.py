@@ -161,3 +161,8 @@ def _unique(pairs: Sequence[tuple[Any, T]], option: str) -> dict[Any, T]:
 def _listed(given: object) -> list[Any]:
     single = isinstance(given, str | bytes) or hasattr(given, "shape")
     return list(given) if isinstance(given, Iterable) and not single else [given]
+
+
+def parse_gpus(given: object) -> list[str | int]:
+    """One card, or several separated by commas."""
+    return [parse_gpu(each) for each in (given.strip(" ,").split(",") if isinstance(given, str) else [given])]

@@ -8,23 +8,24 @@ import sys
 from collections.abc import Sequence
 
 from memest.cli.arguments import parse
-from memest.cli.commands import COMMANDS
+from memest.cli.commands import BAD_INPUT, COMMANDS
 from memest.cli.streams import tell
 from memest.errors import MemestError
+from memest.python_caller import from_the_command_line
 
-BAD_INPUT = 2
 INTERRUPTED = 130  # 128 + SIGINT, as shells report it
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 it does not fit or is out of tolerance, 2 bad input."""
     words = list(sys.argv[1:] if argv is None else argv)
-    # A run makes many small objects and few cycles. Looking for some, on the way and at exit, would take a third of it.
+    # A run makes many small objects and few cycles, and the garbage collector would take a third of its time.
     gc.set_threshold(2_000_000)
     atexit.register(gc.freeze)
     try:
         command, arguments = parse(words)
-        return COMMANDS[command](arguments)
+        with from_the_command_line():
+            return COMMANDS[command](arguments)
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:

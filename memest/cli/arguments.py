@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NoReturn
@@ -19,10 +20,18 @@ from memest.units import UNIT, quote
 _OVERVIEW = """\
 How much GPU memory a network needs, where it goes, and what fits. No GPU or weights are needed.
 
-  memest MODEL.onnx [options]          per-layer table and the peak
-  memest fit MODEL.onnx [options]      the largest batch that fits
-  memest verify MODEL.onnx [options]   the estimate beside a real CUDA pass
-  memest gpus                          this machine's GPUs and the catalogue"""
+  memest MODEL [options]           the peak, and the memory of each layer
+  memest fit MODEL [options]       the largest batch that fits
+  memest compare MODEL [options]   which cards the job fits
+  memest verify MODEL [options]    the estimate beside a real run on the GPU
+  memest gpus                      this machine's GPUs and the catalogue
+
+MODEL is one of these. All but the first need torch, and memest runs the code that they name.
+
+  model.onnx                       an ONNX file
+  train.py -- ARGUMENTS            your training script, unchanged; `fit` fills in {batch} or {size}
+  hf:ORG/NAME                      a Hugging Face model; or its folder, or its config.json
+  package.module:factory           a function that returns an nn.Module"""
 
 # command -> its description, an example, and its groups of options
 _COMMANDS: dict[str, tuple[str, str, Sequence[Callable[[argparse.ArgumentParser], None]]]] = {
@@ -36,6 +45,11 @@ _COMMANDS: dict[str, tuple[str, str, Sequence[Callable[[argparse.ArgumentParser]
         "memest fit resnet50.onnx --gpu t4 --precision amp-fp16",
         (flags.add_model, flags.add_fit, flags.add_step, flags.add_advice, flags.add_output),
     ),
+    "compare": (
+        "For each common card, or each --gpu, whether the job fits, its peak and the largest batch.",
+        "memest compare hf:Qwen/Qwen2.5-7B --input 2x2048 --lora 16 --gpu rtx4090,l40s,a100",
+        (flags.add_model, flags.add_step, flags.add_output),
+    ),
     "verify": (
         "Runs the step on the GPU, and shows the estimate beside what was measured.",
         "memest verify resnet50.onnx --batch 32 --module torchvision.models:resnet50",
@@ -47,7 +61,7 @@ _COMMANDS: dict[str, tuple[str, str, Sequence[Callable[[argparse.ArgumentParser]
         (partial(flags.add_output, layers=False),),
     ),
 }
-_STATUS = "exit status: 0 done; 1 it does not fit, or verify is out of tolerance; 2 bad input"
+_STATUS = "exit status: 0 done; 1 it doesn't fit, or verify is out of tolerance; 2 bad input, or the script failed"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -97,7 +111,7 @@ def _parser(command: str) -> _Parser:
     description, example, groups = _COMMANDS[command]
     parser = _Parser(
         prog="memest" if command == "estimate" else f"memest {command}",
-        usage="%(prog)s [options]" if command == "gpus" else "%(prog)s MODEL.onnx [options]",
+        usage="%(prog)s [options]" if command == "gpus" else "%(prog)s MODEL [options] [-- a script's arguments]",
         description=description,
         epilog=f"example: {example}\n{_STATUS}",
         # A fixed width spares argparse a look at the terminal for every option that is added.
@@ -135,7 +149,7 @@ def _continues(last: str, word: str) -> bool:
 
 def _refuse_mistyped(word: str) -> None:
     if word not in _COMMANDS and word.isalpha() and not os.path.exists(word):
-        hint = nearest(word.lower(), _COMMANDS) or " The commands are fit, verify and gpus; see `memest --help`."
+        hint = nearest(word.lower(), _COMMANDS) or " The commands are fit, compare, verify and gpus."
         raise OptionError(f"{quote(word)} is neither a command nor a file.{hint}")
 
 
@@ -143,9 +157,17 @@ def _refuse_unknown(unknown: Sequence[str], model: str, parser: _Parser) -> NoRe
     if command := next((word for word in (model, unknown[0]) if word in _COMMANDS), None):
         raise OptionError(f"the command comes first: `memest {command} ...`.")
     flag = unknown[0].partition("=")[0]
+    if model.lower().endswith(".py") and not nearest(flag, parser.flags):
+        raise OptionError(_misplaced(unknown, model, parser))
     if not flag.startswith(("-", "–", "—")):
         parser.error(f"{quote(unknown[0])} is one word too many: give one model, and each value after its own option")
     if owners := [other.prog for other in map(_parser, _COMMANDS) if flag in other.flags]:
         raise OptionError(f"{flag} is an option of `{owners[0]}`, not of `{parser.prog}`.")
     hint = nearest(f"--{flag.lstrip('-–—').lower()}", parser.flags) or f" See `{parser.prog} --help`."
+    if model.lower().endswith(".py"):
+        hint += " The script's own arguments go after `--`."
     raise OptionError(f"there is no option {quote(flag)}.{hint}")
+
+
+def _misplaced(unknown: Sequence[str], script: str, parser: _Parser) -> str:
+    return f"the script's own arguments go after `--`: {parser.prog} {script} -- {shlex.join(unknown)}"

@@ -13,23 +13,41 @@ def _among(choices: tuple[str, ...]) -> str:
 
 
 def add_model(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL.onnx", help="the network; its weights need not be there")
+    parser.add_argument("model", metavar="MODEL", help="an ONNX file, a script, hf:ORG/NAME or package.module:factory")
     add = parser.add_argument_group("sizes").add_argument
     add("-i", "--input", action="append", metavar="[NAME:]SHAPE", help="such as 4x3x512x512; repeat for each input")
-    add("-b", "--batch", metavar="N", help="the batch alone (default: the file's, or 1)")
-    add("--dim", dest="dims", action="append", metavar="NAME=N", help="a symbolic or data-dependent size")
-    add("--value", dest="values", action="append", metavar="NAME=V", help="an input that steers the graph")
-    add("--shape", dest="shapes", action="append", metavar="TENSOR=SHAPE", help="the output of an unknown operator")
+    add("-b", "--batch", metavar="N", help="the batch alone (default: that of --input or the file, or 1)")
+    add(
+        "--dim",
+        dest="dims",
+        action="append",
+        metavar="NAME=N",
+        help="ONNX: a symbolic or data-dependent size",
+    )
+    add(
+        "--value",
+        dest="values",
+        action="append",
+        metavar="NAME=V",
+        help="ONNX: an input that shapes depend on",
+    )
+    add(
+        "--shape",
+        dest="shapes",
+        action="append",
+        metavar="TENSOR=SHAPE",
+        help="ONNX: an unknown operator's output",
+    )
 
 
 def add_step(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the step").add_argument
     add("--mode", help="train or infer (default: train, where the graph and the runtime can)")
-    add("--precision", metavar="NAME", help=f"{_among(options.PRECISIONS)} (default: the file's own)")
+    add("--precision", metavar="NAME", help=f"{_among(options.PRECISIONS)} (default: the model's own)")
     add("--optimizer", metavar="NAME", help=f"{_among(options.OPTIMIZERS)} (default: adamw)")
     add("--loss", metavar="NAME", help=f"{_among(options.LOSSES)} (default: by the output's shape)")
     add("--freeze", action="append", metavar="PATTERN", help="modules that don't train, by glob: 'layer[12]'")
-    add("--checkpoint", action="append", metavar="PATTERN", help="modules recomputed in backward, by glob: 'layer?'")
+    add("--checkpoint", action="append", metavar="PATTERN", help="modules to recompute in backward: auto, or 'layer?'")
     add(
         "--accumulate",
         action="store_true",
@@ -56,11 +74,11 @@ def add_step(parser: ArgumentParser) -> None:
     add("--timeout", metavar="SECONDS", help="how long a script may go without GPU work before memest stops it")
     add("--trust-remote-code", action="store_true", default=None, help="run the model's own code from the hub")
 
-    add = parser.add_argument_group("what an export hides (left out, memest guesses and says so)").add_argument
+    add = parser.add_argument_group("what an ONNX export hides (by default, memest guesses and says so)").add_argument
     add("--tied-embeddings", action=BooleanOptionalAction, help="the output head shares the embedding's weight")
     add("--dropout", action=BooleanOptionalAction, help="the model has Dropout that the export left out")
     add("--inplace", action=BooleanOptionalAction, help="activations run in place")
-    add("--hold-variables", action=BooleanOptionalAction, help="skips and embeddings stay until forward returns")
+    add("--hold-variables", action=BooleanOptionalAction, help="variables keep their tensors until forward returns")
     add("--folded-batch-norm", action=BooleanOptionalAction, help="the exporter folded BatchNorm into Conv")
     add("--attention", metavar="KIND", help=f"{_among(options.ATTENTIONS)} (default: auto)")
 
@@ -68,15 +86,22 @@ def add_step(parser: ArgumentParser) -> None:
     add("--runtime", metavar="NAME", help=f"{_among(options.RUNTIMES)} (default: torch)")
     add("--torch-version", metavar="X.Y", help="from 2.11 on (default: 2.14; verify takes the installed one)")
     add("--allocator", metavar="NAME", help=f"torch: {_among(options.ALLOCATORS)}")
-    add("--workspace-limit", metavar="SIZE", help="the most that one convolution may take")
+    add("--workspace-limit", metavar="SIZE", help="the largest workspace that a convolution may take")
     add("--arena", metavar="NAME", help=f"onnxruntime: {_among(options.ARENAS)} (default: the first)")
     add("--im2col", action="store_true", default=None, help="keep-all: no cuDNN, so convolutions keep column buffers")
 
     add = parser.add_argument_group("the GPU (sizes read 6GiB, 6 GB, 6g or 6144MiB, all binary)").add_argument
-    add("--gpu", metavar="NAME|INDEX", help="a catalogue name or a live card (default: the freest, else an H100)")
+    add(
+        "--gpu",
+        dest="gpus",
+        action="append",
+        metavar="NAME|INDEX",
+        help="such as rtx4090, or a card in this machine (default: the one with most memory free, or else an H100); "
+        "compare takes several",
+    )
     add("--memory", metavar="SIZE", help="what is free for this process")
     add("--context", metavar="SIZE", help="the part of it that the CUDA context takes")
-    add("--margin", metavar="SHARE", help="the share to hold back, as 5%% or 0.05")
+    add("--margin", metavar="SHARE", help="the safety margin to hold back, such as 5%% or 0.05")
 
 
 def add_advice(parser: ArgumentParser) -> None:
@@ -95,8 +120,8 @@ def add_fit(parser: ArgumentParser) -> None:
 
 def add_verify(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the real pass").add_argument
-    add("--module", metavar="PACKAGE.MODULE:FACTORY", help="measure your own nn.Module, not one rebuilt from the graph")
-    add("--tolerance", default="5%", metavar="SHARE", help="exit with 1 past this error of allocated (default: 5%%)")
+    add("--module", metavar="PACKAGE.MODULE:FACTORY", help="ONNX: run this nn.Module, not one rebuilt from the graph")
+    add("--tolerance", default="5%", metavar="SHARE", help="the largest error of allocated that passes (default: 5%%)")
 
 
 def add_output(parser: ArgumentParser, *, layers: bool = True) -> None:
@@ -107,6 +132,7 @@ def add_output(parser: ArgumentParser, *, layers: bool = True) -> None:
     if layers:
         add("--depth", metavar="N", help="fold the layers into their modules, N levels deep")
         add("--top", metavar="N", help="keep the N largest rows")
+        add("--strict", action="store_true", help="exit with 1 if the estimate is incomplete or doesn't fit the card")
     add("--debug", action="store_true", help="show the traceback of an error")
     add("-h", "--help", action="help", help="show this help")
     add("-V", "--version", action="store_true", help="show the version")

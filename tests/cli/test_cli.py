@@ -15,6 +15,7 @@ import memest
 from memest.cli import main
 from memest.errors import ModelError
 from memest.options import Options, Settings, flag_of
+from memest.result import Coverage
 from tests.report.samples import ESTIMATE, FIT, FITS, NO_FIT, POOL, SHORT, VERIFICATION
 
 
@@ -67,7 +68,7 @@ def test_options_reach_the_api_on_either_side_of_the_model(api, run, line, optio
 
 def test_the_keywords_of_each_command(api, run):
     run("net.onnx --target-batch 64 --format html")
-    assert api.keywords == {"advise": True, "target_batch": 64, "curve": True}
+    assert api.keywords == {"advise": True, "target_batch": 64, "curve": True, "strict": False}
 
     api.answer = FIT
     run("fit net.onnx --max-batch 32 --solve Size --preallocate 80% --verify")
@@ -103,7 +104,7 @@ def test_exit_status(api, run, command, answer, status):
     ("line", "message"),
     [
         ("", "no model"),
-        ("fit", "MODEL.onnx"),
+        ("fit", "MODEL"),
         ("fti net.onnx", "Did you mean fit"),
         ("gpu", "Did you mean gpus"),
         ("net.onnx fit", "comes first"),
@@ -111,6 +112,9 @@ def test_exit_status(api, run, command, answer, status):
         ("net.onnx 4x3x8x8", "one word too many"),
         ("net.onnx --batch-size 4", "Did you mean --batch"),
         ("net.onnx —input 4x3", "Did you mean --input"),
+        ("train.py --epochs 4", "memest train.py -- --epochs 4"),
+        ("train.py --batch-size 4", "go after `--`"),
+        ("net.onnx -- --epochs 4", "not a .py file"),
         ("net.onnx --max-batch 4", "option of `memest fit`"),
         ("net.onnx --batch", "expected one argument"),
         ("net.onnx --input -1x3x8x8", "negative"),
@@ -139,6 +143,21 @@ def test_errors_and_warnings_go_to_stderr_as_plain_text(api, run):
     assert err == "memest: warning: odd \\x9b\n" and "odd" not in out
 
 
+def test_strict_fails_an_incomplete_estimate(api, run):
+    api.answer = replace(ESTIMATE, incomplete=True)
+    assert (run("net.onnx")[0], run("net.onnx --strict")[0]) == (0, 1)
+
+
+def test_a_script_that_failed_gets_its_report_and_status_2(api, run):
+    api.answer = replace(ESTIMATE, incomplete=True, coverage=Coverage(1, "It ran 1 step.", "KeyError: 'label'"))
+    status, out, _ = run("train.py -- --epochs 3 -- x")
+    assert (status, api.model.args) == (2, ("--epochs", "3", "--", "x")) and "KeyError: 'label'" in out
+
+
+def test_a_second_gpu_gets_a_warning(api, run):
+    assert "Only the last --gpu counts" in run("net.onnx --gpu t4 --gpu l4")[2] and api.options.gpu == "l4"
+
+
 def test_a_bug_is_not_taken_for_a_verdict(api, run):
     api.answer = KeyError("x")
     status, _, err = run("net.onnx")
@@ -164,7 +183,8 @@ def test_ctrl_c_is_quiet(api, run):
     ],
 )
 def test_the_format_follows_the_suffix(run, words, start):
-    assert run(f"net.onnx --output {words}") == (0, "", "")
+    status, out, err = run(f"net.onnx --output {words}")
+    assert (status, out) == (0, "") and "peak" in err and f"The report is in {words.split()[0]}" in err
     assert Path(words.split()[0]).read_text(encoding="utf-8").startswith(start)
 
 
@@ -188,7 +208,7 @@ def test_output_goes_through_a_link_and_keeps_the_mode(run):
     assert Path("real.csv").stat().st_mode & 0o777 == 0o600
 
 
-@pytest.mark.parametrize("command", ["estimate", "fit", "verify"])
+@pytest.mark.parametrize("command", ["estimate", "fit", "compare", "verify"])
 def test_help_and_the_manual_name_every_setting(capsys, command):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])

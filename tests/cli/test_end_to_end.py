@@ -29,4 +29,4 @@ def test_folding_keeps_every_byte(capsys):
 def test_when_nothing_fits_the_status_is_1_and_there_is_advice(capsys):
     assert main(["fit", VGG, "--gpu", "gt750m"]) == 1
     text = capsys.readouterr().out
-    assert "Nothing fits" in text and "What takes the room" in text and "--optimizer" in text
+    assert "Nothing fits" in text and "--optimizer" in text

@@ -133,7 +133,7 @@ def test_bad_settings(keywords, message):
 
 
 def test_every_option_is_a_setting():
-    assert {field.name for field in fields(Options)} == {"inputs", *Settings.__annotations__}
+    assert {field.name for field in fields(Options)} == {"inputs", "script_size", "given", *Settings.__annotations__}
     assert Options.of(**dict.fromkeys(Settings.__annotations__)) == Options()
 
 
@@ -143,7 +143,7 @@ _SCALARS = st.one_of(
 
 
 @settings(derandomize=True, max_examples=400, deadline=None)
-@given(st.sampled_from([field.name for field in fields(Options)]), st.one_of(_SCALARS, st.lists(_SCALARS, max_size=3)))
+@given(st.sampled_from(["inputs", *Settings.__annotations__]), st.one_of(_SCALARS, st.lists(_SCALARS, max_size=3)))
 def test_any_value_is_read_or_refused_by_name(name, value):
     try:
         assert isinstance(Options.of(**{name: value}), Options)

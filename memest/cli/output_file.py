@@ -1,0 +1,86 @@
+"""Checks and writes the file that --output names. No report may destroy another file, or half replace an old one."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from memest.errors import ModelError, OptionError
+from memest.script import Script
+
+_CODE_AND_WEIGHTS = (".py", ".ipynb", ".pt", ".pth", ".ckpt", ".safetensors", ".gguf")
+_REPORTS = (".html", ".json", ".csv", ".md", ".tex", ".txt")
+_OF_A_MODEL_FOLDER = re.compile(r"config|token|vocab|merges|index|model|README")
+
+
+def output_path(output: str | None, model: str | Script | None = None) -> Path | None:
+    """None stands for standard output. This is checked before the work starts, since that may take minutes."""
+    if output is None or output in ("-", "/dev/stdout"):
+        return None
+    path = Path(os.path.expanduser(output))
+    if os.path.isdir(path) or output.endswith(("/", os.sep)):
+        raise OptionError(f"--output: {output!r} is a folder. Name a file, such as {path / 'report.html'}.")
+    if not os.path.isdir(path.parent):
+        raise OptionError(f"--output: the folder {path.parent} does not exist. Make it, or name another.")
+    if _could_hold_a_model(path, model):
+        raise OptionError(f"--output: a report in {output} could overwrite a model. Name another, such as report.txt.")
+    # The superuser may write any file, so the permission bits count too.
+    if os.path.isfile(path) and not (os.access(path, os.W_OK) and path.stat().st_mode & stat.S_IWUSR):
+        raise OptionError(f"--output: {output} is read-only. Name another file.")
+    return path
+
+
+def write_file(path: Path, text: str) -> None:
+    is_descriptor = re.match(r"/dev/(fd/|std)|/proc/", os.path.abspath(path))
+    if is_descriptor or (path.exists() and not path.is_file()):
+        with path.open("a", encoding="utf-8") as stream:
+            stream.write(text)
+        return
+    # Writes beside the file and renames, so that a failure leaves the old one whole.
+    path = path.resolve()
+    draft = path.with_name(f".memest-{os.urandom(6).hex()}.tmp")
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            with suppress(FileNotFoundError):
+                draft.chmod(path.stat().st_mode)
+            file.write(text)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _could_hold_a_model(path: Path, model: str | Script | None) -> bool:
+    suffixes = {path.suffix.lower(), Path(os.path.realpath(path)).suffix.lower()}
+    if ".onnx" in suffixes or (os.path.isfile(path) and suffixes.intersection(_CODE_AND_WEIGHTS)):
+        return True
+    if model is None or (path.suffix in _REPORTS and not os.path.lexists(path)):
+        return False  # a new report, the usual case, doesn't wait for the model to be read
+    return any(_is_same_file(path, each) for each in _files_of(model))
+
+
+def _files_of(model: str | Script) -> Iterator[Path]:
+    if isinstance(model, Script):
+        yield Path(model.path)
+        arguments = (word.rpartition("=")[2] for word in model.args)
+        yield from (Path(word) for word in arguments if os.path.isfile(word))
+        return
+    given = Path(os.path.expanduser(model))
+    yield given
+    if os.path.isdir(given) or given.name == "config.json":
+        folder = given if os.path.isdir(given) else given.parent
+        yield from (each for each in folder.glob("*") if _OF_A_MODEL_FOLDER.search(each.name) or each.suffix == ".bin")
+    elif os.path.isfile(given) and given.suffix.lower() not in (".py", ".json"):
+        from memest.from_onnx.reading.external_files import files_of
+
+        with suppress(ModelError):  # the estimate reports it
+            yield from files_of(given)
+
+
+def _is_same_file(one: Path, other: Path) -> bool:
+    with suppress(OSError):
+        return one.samefile(other)
+    return os.path.realpath(one) == os.path.realpath(other)

@@ -1,0 +1,55 @@
+"""Presents a public function to a caller in Python: its keywords show in an editor, and its messages name them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+from memest.errors import MemestError
+from memest.keywords import as_keywords
+from memest.options import Settings
+from memest.result import Estimate
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result", bound=Estimate)
+
+_KEEPS_FLAGS = ContextVar("keeps_flags", default=False)
+
+
+@contextmanager
+def from_the_command_line() -> Iterator[None]:
+    token = _KEEPS_FLAGS.set(True)
+    try:
+        yield
+    finally:
+        _KEEPS_FLAGS.reset(token)
+
+
+def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    @wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if _KEEPS_FLAGS.get():
+            return function(*args, **kwargs)
+        try:
+            result = function(*args, **kwargs)
+        except MemestError as error:
+            error.args = (as_keywords(str(error)),)
+            raise
+        assumptions, warnings = (tuple(map(as_keywords, each)) for each in (result.assumptions, result.warnings))
+        return replace(result, assumptions=assumptions, warnings=warnings)
+
+    # Type checkers read Unpack[Settings], but help() and Jupyter read only the signature.
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    settings = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind.__forward_arg__)
+        for name, kind in Settings.__annotations__.items()
+    ]
+    call.__signature__ = signature.replace(parameters=[*own, *settings])  # type: ignore[attr-defined]
+    call.__doc__ = f"{inspect.getdoc(function)}\n\n{inspect.getdoc(Settings)}"
+    return call
