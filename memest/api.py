@@ -13,8 +13,8 @@ from memest.ignored_options import ignored_options
 from memest.options import Inputs, Settings
 from memest.parsing import parse_choice, parse_count, parse_gpus
 from memest.planning.estimate import estimate_of
+from memest.planning.extras import with_extras
 from memest.planning.job import Job
-from memest.planning.verdict import fits
 from memest.python_caller import public
 from memest.result import Comparison, Estimate, Fit, Verification
 from memest.units import parse_share
@@ -38,15 +38,14 @@ def estimate(
     model: The path of an ONNX file, a script or a config; "hf:ORG/NAME"; "package.module:factory"; an nn.Module; an
         onnx.ModelProto; a `memest.Script`; or a function that builds and trains a model.
     inputs: A shape such as "4x3x224x224", example tensors, or a list or mapping of either.
-    advise: Rank the changes that save memory. This is always done when not even batch 1 fits.
+    advise: Rank the changes that save memory. Without it, a job that doesn't fit gets one recommendation.
     target_batch: The batch that the advice should reach.
     curve: Add the memory at other batches, for a plot.
     strict: Give a verdict even when neither `gpu` nor `memory` is given, for the card that memest assumes.
     """
     job = _job(model, inputs, settings)
     result = estimate_of(job, judged=strict or job.options.gpu is not None or job.options.memory is not None)
-    nothing_fits = result.verdict is not None and not result.verdict.fits and not fits(job.at_batch(1))
-    return _with_extras(result, job, advise or nothing_fits, target_batch, curve)
+    return _with_extras(result, job, advise, target_batch, curve)
 
 
 @public
@@ -81,7 +80,7 @@ def fit(
         from memest.measure import confirm
 
         result = confirm(result, job, model)
-    return _with_extras(result, job, advise or not result.batch, target_batch, curve)
+    return _with_extras(result, job, advise, target_batch, curve)
 
 
 @public
@@ -136,13 +135,5 @@ def _job(model: Any, inputs: Inputs, settings: Settings, any_size: bool = False)
 
 
 def _with_extras(result: Result, job: Job, advise: bool, target_batch: int | None, curve: bool) -> Result:
-    if advise or target_batch is not None:
-        from memest.planning.advice import advice_for
-
-        target = None if target_batch is None else parse_count(target_batch, "--target-batch")
-        result = replace(result, advice=advice_for(job, target))
-    if curve:
-        from memest.planning.curve import peak_by_batch
-
-        result = replace(result, peak_by_batch=peak_by_batch(job))
-    return result
+    target = None if target_batch is None else parse_count(target_batch, "--target-batch")
+    return with_extras(result, job, advise, target, curve)

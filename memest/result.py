@@ -156,6 +156,7 @@ class Verdict:
     margin: float  # the share of the rest that is held back
     headroom: int  # what is left after the margin; when it doesn't fit, minus the memory that would make it fit
     tight: bool = False  # it would run, but only by using the margin
+    reason: str = ""  # why it doesn't fit, if more memory is no cure: a leak, or a limit of the runtime
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,6 +187,7 @@ class Advice:
     note: str = ""  # what it costs
     reaches_goal: bool = False  # with this change, the batch that was asked for fits
     estimated: bool = True  # False for a change to a script that memest can't try; the two figures are then 0
+    recommended: bool = False  # the least costly way to the goal
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -256,6 +258,7 @@ class Fit(Estimate):
     limited_by: str = "memory"  # or "max-batch", or "model" when the network takes nothing larger
     gpu_mem_limit: int | None = None  # for ONNX Runtime
     preallocation: Preallocation | None = None
+    exported_batch: int | None = None  # ONNX Runtime runs the file only at this batch; another needs a new export
     confirmed: bool | None = None  # whether the pick ran on the GPU, when that was asked for
 
 

@@ -1,23 +1,34 @@
-"""The peak at other batches, for plots."""
+"""The job at other batches, for the chart. It is judged as `fit` judges it."""
 
 from __future__ import annotations
 
 from memest.errors import ShapeError
 from memest.planning.job import Job
+from memest.planning.search import largest_fitting
+from memest.planning.verdict import has_room, needed
+from memest.result import BatchCurve, BatchPoint
 
-_STEPS = 4
+Peaks = tuple[tuple[int, int, int], ...]  # (batch, allocated, process)
 
 
-def peak_by_batch(job: Job) -> tuple[tuple[int, int, int], ...]:
-    """(batch, allocated, process) with memory to spare: from 1 to twice the batch, or to past a given card."""
-    batch = job.batch
-    filling = batch * job.memory // max(job.usage().reserved + job.context, 1)
-    top = max(2 * batch, _STEPS, filling * 5 // 4 if job.options.gpu or job.options.memory else 0)
-    points = []
-    for size in sorted({1, batch, *(top * step // _STEPS for step in range(1, _STEPS + 1))}):
-        other = job if size == batch else job.at_batch(size)
+def batch_curve(job: Job, judged: bool, pick: int | None) -> tuple[BatchCurve, Peaks]:
+    """`pick` is what `fit` picked, if it has. The peaks are those that an estimate at each batch reports."""
+    pick = largest_fitting(job) if pick is None else pick
+    low = 1 << max(pick.bit_length() - 1, 0)  # the search has run the powers of two around the pick
+    batches = {job.batch, pick, low, 2 * low}
+    if job.front_end.kind != "script":
+        batches.add(1)
+    if not job.front_end.is_traced:
+        batches |= {low // 2, pick + 1, pick * 5 // 4, *(() if judged else (2 * job.batch,))}
+    points, peaks = [], []
+    for other in map(job.at_batch, sorted(batches - {0})):
         try:
-            points.append((size, other.usage().allocated, other.usage().reserved + other.context))
+            if other.failed:
+                continue
         except ShapeError:  # the model doesn't take this batch
             continue
-    return tuple(points)
+        usage = other.usage_as_reported(judged)
+        points.append(BatchPoint(other.batch, usage.allocated, needed(other).total, has_room(other)))
+        if judged or other.batch <= 2 * job.batch:
+            peaks.append((other.batch, usage.allocated, usage.reserved + other.context))
+    return BatchCurve(tuple(points), job.memory, pick), tuple(peaks)

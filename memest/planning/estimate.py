@@ -8,7 +8,7 @@ from heapq import nlargest
 from memest.errors import OptionError, ShapeError
 from memest.options import settings_of
 from memest.planning.job import Job
-from memest.planning.verdict import Judge
+from memest.planning.verdict import margin_explained, verdict_of
 from memest.result import KINDS, Estimate, FrozenDict, LayerMemory, LiveTensor, Peak, Step, StepPeak, Totals
 from memest.timeline.events import Timeline, alive_at
 from memest.timeline.replay import Usage
@@ -18,17 +18,16 @@ _LARGEST_TENSORS = 10
 
 def estimate_of(job: Job, judged: bool) -> Estimate:
     """`judged`: end with a verdict on the memory that the job is given, and report what happens within it."""
-    simulation, workload, options, judge = job.simulation, job.workload, job.options, Judge(job)
-    usage = job.usage(job.budget if judged and job.runs_within(job.budget) else None)
+    simulation, workload, options = job.simulation, job.workload, job.options
+    usage = job.usage_as_reported(judged)
     rows = simulation.layers_of(usage.peak_step)
+    verdict = verdict_of(job) if judged else None
     per_sample, unknown = _per_sample(job)
     assumptions = [*simulation.assumptions, *job.assumptions]
     if usage.skipped:
-        leaner = f"{len(usage.skipped)} convolution calls take a leaner plan"
-        without = "it runs without its memory pattern" if options.runtime == "onnxruntime" else leaner
-        assumptions.append(f"For lack of memory, {without}.")
+        assumptions.append(_without_workspaces(options.runtime, len(usage.skipped)))
     if judged and options.margin is None:
-        assumptions.append(judge.margin_explained())
+        assumptions.append(margin_explained(job))
     run = _run(simulation.timeline, usage)
     return Estimate(
         model=job.front_end.name,
@@ -47,7 +46,7 @@ def estimate_of(job: Job, judged: bool) -> Estimate:
         assumptions=tuple(assumptions),
         warnings=(*job.warnings, *simulation.warnings, *unknown),
         incomplete=simulation.incomplete,
-        verdict=judge.verdict() if judged else None,
+        verdict=verdict,
         moments=tuple(usage.moments),
         run=run,
         step_peaks=_by_kind(run),
@@ -57,14 +56,32 @@ def estimate_of(job: Job, judged: bool) -> Estimate:
     )
 
 
+def _without_workspaces(runtime: str, count: int) -> str:
+    if runtime == "onnxruntime":
+        return "Memory is too short for ONNX Runtime's memory pattern, so it allocates the tensors one by one."
+    calls = "One convolution call has" if count == 1 else f"{count} convolution calls have"
+    return f"{calls} no room for a workspace, so cuDNN uses an algorithm that needs less and may be slower."
+
+
 def _per_sample(job: Job) -> tuple[int, list[str]]:
     """From the bytes asked for, because the allocator's rounding would drown the difference."""
-    if "batch" not in job.front_end.honours:
+    if not job.has_batch or job.failed:
         return 0, []
     try:
-        return job.at_batch(job.batch + 1).demand.full - job.demand.full, []
+        other = job.at_batch(_neighbour(job))
+        if not other.failed:
+            slopes = [(new - old) // (other.batch - job.batch) for new, old in zip(other.demand[:2], job.demand[:2])]
+            # A workspace that shrinks, because cuDNN changes its algorithm, says nothing about a sample.
+            return max(slopes[0] if slopes[0] > 0 else slopes[1], 0), []
     except (ShapeError, OptionError):
-        return 0, ["The bytes per batch element are unknown and shown as 0: the model takes no larger batch."]
+        pass
+    return 0, ["The bytes per batch element are unknown and shown as 0: the model takes no larger batch."]
+
+
+def _neighbour(job: Job) -> int:
+    """A run of traced code takes seconds, so it is compared with the nearest batch that has already run, if any."""
+    others = job.batches_replayed() - {job.batch} if job.front_end.is_traced else set()
+    return min(others, key=lambda batch: (abs(batch - job.batch), -batch), default=job.batch + 1)
 
 
 def _totals(job: Job, rows: Sequence[LayerMemory]) -> Totals:

@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
-from dataclasses import fields, replace
-
 from memest.errors import OptionError
 from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
 from memest.planning.preallocation import pool_size, preallocation_for
-from memest.planning.search import Found, largest_batch, largest_size
+from memest.planning.search import Found, at_smallest_batch, largest_batch, largest_size
 from memest.result import Fit
 
 
 def pick(job: Job, solve: str, max_batch: int | None, fraction: float | None) -> tuple[Fit, Job]:
+    """Returns the job at the pick too."""
     if solve == "size" and max_batch is not None:
         raise OptionError("--max-batch doesn't apply to --solve size, which keeps the batch. Set that with --batch.")
 
     def search(job: Job) -> Found:
+        if job.failed:  # the report shows the script's traceback
+            return Found(0, job, "model")
         return largest_size(job) if solve == "size" else largest_batch(job, max_batch)
 
-    found = search(job)
-    preallocation = preallocation_for(found.job if solve == "size" else job.at_batch(1), fraction)
-    if fraction is not None and preallocation.works:  # the pick must then fit in that pool
-        within = pool_size(found.job, fraction) + found.job.context
-        found = search(job.with_options(replace(job.options, memory=within)))
+    found, preallocation = search(job), None
+    if fraction is not None or job.front_end.kind in ("onnx", "module"):  # it takes one more run, at batch 1
+        preallocation = preallocation_for(found.job if solve == "size" else at_smallest_batch(job), fraction)
+    if fraction is not None and preallocation and preallocation.works:  # the pick must then fit in that pool
+        found = search(job.changed(memory=pool_size(found.job, fraction) + found.job.context))
     estimate = estimate_of(found.job, judged=True)
     batch = estimate.batch if found.pick else 0
     result = Fit(
-        **{**{field.name: getattr(estimate, field.name) for field in fields(estimate)}, "batch": batch},
+        **{**vars(estimate), "batch": batch},
         solved=solve,
         size=found.pick if solve == "size" else None,
         batch_multiple_of_8=batch // 8 * 8,
         limited_by=found.limited_by,
         gpu_mem_limit=found.job.budget if batch and job.options.runtime == "onnxruntime" else None,
         preallocation=preallocation,
+        exported_batch=found.job.workload.runs_only_at_batch,
     )
     return result, found.job

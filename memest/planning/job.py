@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +22,8 @@ class Job:
     gpu: Gpu
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    # What the replays found, by `key` and batch. Every job that is made from this one shares it.
+    replayed: dict[str, dict[int, Any]] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, front_end: FrontEnd, options: Options) -> Job:
@@ -56,6 +58,16 @@ class Job:
         return self.workload.batch
 
     @property
+    def has_batch(self) -> bool:
+        """Whether memest can ask for another batch."""
+        return "batch" in self.front_end.honours
+
+    @property
+    def failed(self) -> bool:
+        """Whether the user's script raised an exception."""
+        return bool(self.simulation.coverage and self.simulation.coverage.error)
+
+    @property
     def memory(self) -> int:
         return self.options.memory or self.gpu.free
 
@@ -74,10 +86,23 @@ class Job:
         known = self.options.gpu is not None or self.gpu.index is not None
         return max(self.gpu.total, self.memory) if known else self.memory
 
+    @cached_property
+    def key(self) -> str:
+        """Tells apart the jobs whose needs differ at the same batch."""
+        options = replace(self.options, batch=None, memory=None, context=None, gpu=None, given=frozenset())
+        return repr((options, self.gpu.name))
+
+    def batches_replayed(self) -> set[int]:
+        return {batch for batch, found in self.replayed.get(self.key, {}).items() if found}
+
     def usage(self, cap: int | None = None) -> Usage:
         if cap not in self._usages:
             self._usages[cap] = replay(self.simulation.timeline, self.front_end.make_allocator(self.options, cap))
         return self._usages[cap]
+
+    def usage_as_reported(self, judged: bool) -> Usage:
+        """A job that is judged, and runs in its memory, is shown within that memory. Any other has memory to spare."""
+        return self.usage(self.budget if judged and self.runs_within(self.budget) else None)
 
     def runs_within(self, cap: int) -> bool:
         return self.demand.without_workspaces <= cap and not self.usage(cap).refused

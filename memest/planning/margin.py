@@ -1,13 +1,32 @@
-"""The share of memory that is held back: small where memest knows the step, wider for each thing it had to guess."""
+"""The safety margin: memory that is held back for what the replays can't foresee.
+
+calibration/margin.py derives these figures from the limits that were recorded on a GPU. See docs/fit.md.
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
-from memest.hardware.gpu import Gpu
 from memest.options import Options
 
-# The side of each guess that takes more memory.
+
+class Margin(NamedTuple):
+    share: float  # of the allocator's memory
+    of_largest: float = 0  # a share of the largest tensor, which is what one badly placed block can cost
+
+
+# By whether the job was traced, and by its mode.
+CALIBRATED = {
+    (True, "train"): Margin(0.02, 0.25),
+    (True, "infer"): Margin(0.03, 0),
+    (False, "train"): Margin(0.03, 0.25),
+    (False, "infer"): Margin(0.08, 0),
+}
+OTHER_RUNTIMES = Margin(0.04)  # chosen: no limits were recorded for ONNX Runtime
+UNMEASURED_CARD = 0.01  # chosen: the workspaces were measured on one kind of card
+
+# For each thing that an export hides, the setting that takes more memory.
 _SAFE_SIDES: dict[str, dict[str, bool]] = {
     "dropout": {"dropout": True},
     "batch norm": {"folded_batch_norm": True},
@@ -15,16 +34,6 @@ _SAFE_SIDES: dict[str, dict[str, bool]] = {
     "tied embeddings": {"tied_embeddings": False},
     "variables": {"hold_variables": True},
 }
-
-
-def fixed_margins(options: Options, gpu: Gpu) -> dict[str, float]:
-    """By reason."""
-    margins = {"fragmentation": 0.04}
-    if options.mode == "infer" and options.runtime == "torch":
-        margins["tensors that Python variables hold"] = 0.06
-    if not gpu.is_measured:
-        margins["a card that wasn't measured"] = 0.01
-    return margins
 
 
 def on_the_safe_side(options: Options, guesses: frozenset[str]) -> Options:

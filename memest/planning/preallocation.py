@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
-
 from memest.planning.job import Job
-from memest.planning.verdict import Judge, fits
+from memest.planning.verdict import needed
 from memest.result import FrozenDict, Preallocation
 from memest.units import format_size
 
@@ -17,27 +15,24 @@ def pool_size(job: Job, fraction: float) -> int:
 def preallocation_for(job: Job, asked: float | None) -> Preallocation:
     """`job` is the step that the pool must hold. Fractions come in hundredths, unless it takes finer ones."""
 
-    def holds_step(fraction: float) -> bool:
-        pool = pool_size(job, fraction)
-        return job.runs_within(pool - int(pool * Judge(job).least_margin))
+    need = needed(job)
+    step = need.total - need.context
 
     def working_range(parts: int) -> tuple[float, float]:
-        # No pool under what is asked for at once can do, and most that are a little larger will.
-        least = min(job.demand.without_workspaces * parts // job.card_total, parts) + 1
-        larger = range(least, least if holds_step(least / parts) else parts + 1)
-        above = bisect_left(larger, True, key=lambda count: holds_step(count / parts))
-        return (least + above) / parts, max(0, job.budget * parts // job.card_total) / parts
+        return min(-(-step * parts // job.card_total), parts + 1) / parts, max(
+            0, job.budget * parts // job.card_total
+        ) / parts
 
     lowest, highest = working_range(100)
-    if lowest > highest and fits(job):
+    if lowest > highest and step <= job.budget:
         lowest, highest = working_range(10_000)
     if asked is None:
         return Preallocation(
-            job.card_total, lowest, highest, _settings(job, highest) if lowest <= highest else FrozenDict()
+            job.card_total, lowest, highest, _settings(highest, job.budget) if lowest <= highest else FrozenDict()
         )
     pool, left = pool_size(job, asked), job.memory - pool_size(job, asked)
     takes = f"{asked:g} of the card's total {format_size(job.card_total)} is {format_size(pool)}"
-    works = left >= job.context and holds_step(asked)
+    works = left >= job.context and step <= pool
     if left < 0:
         reason = f"{takes}, but only {format_size(job.memory)} is free."
     elif left < job.context:
@@ -46,20 +41,21 @@ def preallocation_for(job: Job, asked: float | None) -> Preallocation:
             f"needs {format_size(job.context)} outside the pool."
         )
     elif not works:
-        reason = (
-            f"{takes}, too little for the step, whose tensors alone take {format_size(job.demand.without_workspaces)}."
-        )
+        reason = f"{takes}, too little for the step, which needs {format_size(step)}."
     else:
         reason = f"{takes}, which holds the step and leaves {format_size(left)} for the CUDA context and libraries."
-    settings = _settings(job, asked if works else highest) if works or lowest <= highest else FrozenDict()
+    settings = _settings(asked, pool) if works else _settings(highest, job.budget)
+    if not works and lowest > highest:
+        settings = FrozenDict()
     return Preallocation(job.card_total, lowest, highest, settings, asked, works, reason)
 
 
-def _settings(job: Job, fraction: float) -> FrozenDict[str]:
+def _settings(fraction: float, limit: int) -> FrozenDict[str]:
+    """ONNX Runtime takes a limit in bytes, which is the one that `fit` reports."""
     return FrozenDict(
         {
             "PyTorch": f"torch.cuda.set_per_process_memory_fraction({fraction:g})",
-            "ONNX Runtime": f'("CUDAExecutionProvider", {{"gpu_mem_limit": {pool_size(job, fraction)}}})',
+            "ONNX Runtime": f'("CUDAExecutionProvider", {{"gpu_mem_limit": {limit}}})',
             "TensorFlow": f"tf.compat.v1.GPUOptions(per_process_gpu_memory_fraction={fraction:g})",
             "JAX": f"XLA_PYTHON_CLIENT_MEM_FRACTION={fraction:g}",
             "Theano": f"THEANO_FLAGS=gpuarray.preallocate={fraction:g}",

@@ -1,23 +1,28 @@
-"""The largest batch or size whose replay stays under the cap."""
+"""Finds the largest batch or size that fits."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from math import log2
 from typing import NamedTuple
 
-from memest.errors import ShapeError
+from memest.errors import OptionError, ShapeError
 from memest.hardware.select import choose_gpu
 from memest.options import Options
 from memest.planning.job import Job
-from memest.planning.verdict import Judge, fits
+from memest.planning.need import need_at, need_at_power_of_two
+from memest.planning.verdict import has_room, needed
+from memest.progress import report_progress
 from memest.timeline.front_end import FrontEnd
 
 # Networks accept sizes on a grid, set by their strides and patches.
 _GRIDS = (1, 2, 4, 7, 8, 14, 16, 28, 32, 56, 64, 112, 128, 224, 256)
+_TRACED_GRIDS = (32, 16, 14, 8, 7, 4, 2, 1)
+_TRACED_RESOLUTION = 32  # each size of traced code costs a run, so the search stops within a 32nd of the limit
 _USUAL_SIZES = (256, 224, 64, 16, 512)
-_FIRST_STEP_DOWN = 128  # as a fraction of the count
-_LARGEST = 1 << 31  # tensors index their axes with 32 bits in most kernels
+_LARGEST = (1 << 31) - 1  # most kernels index an axis with 32 bits
+_USUAL_FRAGMENTATION = 1.15  # only for the first guess
 
 
 class Found(NamedTuple):
@@ -27,13 +32,55 @@ class Found(NamedTuple):
 
 
 def largest_batch(job: Job, most: int | None = None) -> Found:
-    found = _largest(job.at_batch, most or _LARGEST)
-    return found._replace(limited_by="max-batch") if found.pick == most else found
+    pick, limited_by = _within_the_need(job, most)
+    if pick and not _fits(at_pick := job.at_batch(pick)):  # a limit of the model or of the runtime comes first
+        pick = _bisect(lambda batch: _fits(job.at_batch(batch)), 0, pick)
+        if pick < job.batch <= (most or _LARGEST) and _fits(job):
+            pick = job.batch
+        at_pick, limited_by = job.at_batch(pick or 1), "model"
+    return Found(pick, at_pick, limited_by) if pick else Found(0, at_smallest_batch(job), "memory")
+
+
+def largest_fitting(job: Job, most: int | None = None) -> int:
+    """The pick alone. Only ONNX Runtime has limits of its own that take a simulation at the pick to find."""
+    return largest_batch(job, most).pick if job.options.runtime == "onnxruntime" else _within_the_need(job, most)[0]
+
+
+def _within_the_need(job: Job, most: int | None = None) -> tuple[int, str]:
+    """The largest batch whose need is within the memory, and what limits it. The model isn't run at that batch."""
+    if not job.has_batch:
+        raise OptionError(
+            f"memest can't change the batch of {job.front_end.name}. Write {{batch}} where the script takes its batch "
+            f"size, as in: memest fit {job.front_end.name} -- --batch-size {{batch}}"
+        )
+    top = min(most or _LARGEST, _LARGEST)
+
+    def at_power_of_two(batch: int) -> int | None:
+        need = need_at_power_of_two(job, batch)
+        return need.total if need and not _stopped_growing(job, batch) else None
+
+    def within(batch: int) -> bool:
+        try:
+            return need_at(job, batch).total <= job.memory
+        except ShapeError:
+            return False
+
+    per_sample = max(job.demand.activations / job.batch, 1) * _USUAL_FRAGMENTATION
+    low = _power_of_two_below(at_power_of_two, job, job.batch, (job.budget - job.demand.resident) / per_sample, top)
+    if low and 2 * low <= top and _stopped_growing(job, 2 * low):
+        return low, "model"
+    pick = _bisect(within, low, min(2 * low, top + 1))
+    if pick == most:
+        return pick, "max-batch"
+    is_last = pick == top or (pick and at_power_of_two(2 * low) is None and not _runs(job.at_batch(pick + 1)))
+    return pick, "model" if is_last else "memory"
 
 
 def at_a_working_size(front_end: FrontEnd, options: Options) -> Options:
     """A search for the size needs one to start from, which the file may leave open and the user may get wrong."""
     errors, gpu = [], choose_gpu(options.gpu).gpu
+    if front_end.kind == "script":  # it starts from its own default, and a wrong try would cost a run
+        return options
     for size in (None, *_USUAL_SIZES):
         try:
             front_end.workload(sized := front_end.with_size(options, size) if size else options, gpu)
@@ -47,76 +94,106 @@ def at_a_working_size(front_end: FrontEnd, options: Options) -> Options:
 def largest_size(job: Job) -> Found:
     """The pick is the image's longest side, or the sequence's length."""
     current = job.front_end.size(job.options)
+    if (step := _grid(job, current)) is None:
+        return Found(current if has_room(job) else 0, job, "model")
+    known = -(-current // step)  # sizes are counted in steps of the grid
+
+    def at(count: int) -> Job:
+        return _at_size(job, current + (count - known) * step)
 
     @cache
-    def at(size: int) -> Job:
-        return job.with_options(job.front_end.with_size(job.options, size))
+    def need(count: int) -> int | None:
+        report_progress(f"Estimating size {current + (count - known) * step}")
+        sized = at(count)
+        if not _runs(sized) or sized.simulation.cannot_run:
+            return None
+        tensors = sized.demand.without_workspaces + sized.context
+        return tensors if tensors > job.memory else needed(sized).total
 
+    def within(count: int) -> bool:
+        return count < known if (total := need(count)) is None else total <= job.memory
+
+    top = _LARGEST // step
+    low = _power_of_two_below(need, job, known, known, top)
+    resolution = max(low // _TRACED_RESOLUTION, 1) if job.front_end.is_traced else 1
+    count = _bisect(within, low, min(2 * low, top + 1), resolution)
+    if count and need(count) is not None and has_room(found := at(count)):
+        is_last = count == top or need(count + resolution) is None
+        return Found(current + (count - known) * step, found, "model" if is_last else "memory")
+    return Found(0, at(_bisect(lambda count: need(count) is None, 0, known) + 1), "memory")
+
+
+def _grid(job: Job, current: int) -> int | None:
+    """The finest step between the sizes that the network accepts. Traced code is too slow to try them all."""
+    if job.front_end.is_traced:
+        return next(step for step in _TRACED_GRIDS if current % step == 0)
+
+    @cache
     def accepts(size: int) -> bool:
-        return size > 0 and _accepted(at(size))
+        try:
+            return size > 0 and _at_size(job, size).workload is not None
+        except ShapeError:
+            return False
 
     def is_grid(step: int) -> bool:
         return any(all(accepts(current + side * step * k) for k in (1, 2, 3)) for side in (1, -1))
 
-    step = next(filter(is_grid, _GRIDS), None)
-    if step is None:
-        return Found(current if fits(job) else 0, job, "model")
-    low, high = -(current // step) - 1, 0  # in steps from the current size: too small for the network, and not
+    return next(filter(is_grid, _GRIDS), None)
+
+
+def _at_size(job: Job, size: int) -> Job:
+    return job.with_options(job.front_end.with_size(job.options, size))
+
+
+def _power_of_two_below(need: Callable[[int], int | None], job: Job, known: int, guess: float, top: int) -> int:
+    """The largest power of two up to `top` whose need is within the job's memory, or 0.
+
+    `need` is None where the model doesn't run. It runs at `known`, so a smaller count may be too small for it.
+    """
+    low, high = -1, top.bit_length()  # exponents that pass and that fail
+    exponent = round(log2(max(guess, 1)))
     while high - low > 1:
+        exponent = min(max(exponent, low + 1), high - 1)
+        total = need(1 << exponent)
+        if 1 << exponent < known if total is None else total <= job.memory:
+            low = exponent
+        else:
+            high = exponent
+        # Memory grows with the square of a size at most, so half of the doublings never go far past the limit.
+        exponent = (low + high) // 2 if total is None and low < exponent else exponent
+        exponent += 0 if total is None else int(log2(job.memory / max(total, 1)) / 2)
+    return 1 << low if low >= 0 else 0
+
+
+def _bisect(passes: Callable[[int], bool], low: int, high: int, resolution: int = 1) -> int:
+    """`low` passes and `high` fails."""
+    while high - low > resolution:
         middle = (low + high) // 2
-        low, high = (low, middle) if accepts(current + middle * step) else (middle, high)
-    start = current + (high - 1) * step
-    found = _largest(lambda count: at(start + count * step), _LARGEST // step)
-    return found._replace(pick=found.pick and start + found.pick * step)
+        low, high = (middle, high) if passes(middle) else (low, middle)
+    return low
 
 
-def _accepted(job: Job) -> bool:
+def _stopped_growing(job: Job, batch: int) -> bool:
+    """A script gives no larger batch than its data set holds, and one that ignores {batch} never grows."""
+    if job.front_end.kind != "script" or batch <= job.batch:
+        return False
+    at_batch = job.at_batch(batch)
+    if not _runs(at_batch) or at_batch.demand.activations * job.batch >= 0.75 * batch * job.demand.activations:
+        return False
+    return at_batch.demand.activations <= job.at_batch(batch // 2).demand.activations
+
+
+def at_smallest_batch(job: Job) -> Job:
+    """Batch norm refuses to train on one value for each channel, so batch 1 may not run."""
+    return next((other for other in map(job.at_batch, (1, 2)) if _runs(other)), job)
+
+
+def _runs(job: Job) -> bool:
     try:
-        return job.workload is not None
+        return not job.failed
     except ShapeError:
         return False
 
 
-def _largest(job_at: Callable[[int], Job], most: int) -> Found:
-    """Three tests, each stricter and dearer than the last, and each searched downward from where the last ended."""
-    job_at = cache(job_at)
-    judge = Judge(job_at(1))
-    cap = judge.cap_with(judge.least_margin)
-    if job_at(1).demand.without_workspaces > cap:
-        return Found(0, job_at(1), "memory")
-    beyond = _past_the_tensors(job_at, most, cap)
-    pick = _descend(lambda count: _accepted(job_at(count)) and job_at(count).runs_within(cap), beyond - 1)
-    pick = _descend(lambda count: _accepted(job_at(count)) and fits(job_at(count)), pick)
-    limited_by = "memory" if pick < most and _accepted(job_at(pick + 1)) else "model"
-    return Found(pick, job_at(pick or 1), limited_by)
-
-
-def _descend(passes: Callable[[int], bool], top: int) -> int:
-    """A count that passes while the next does not, or `top`: down in doubling steps, then by halves."""
-    low, high, step = 0, top + 1, 1
-    while high - low > 1:
-        count = max(high - step, (low + high) // 2)
-        if passes(count):
-            low, step = count, top
-        else:
-            high, step = count, max(2 * step, top // _FIRST_STEP_DOWN)
-    return low
-
-
-def _past_the_tensors(job_at: Callable[[int], Job], most: int, cap: int) -> int:
-    """A count whose tensors alone exceed the cap, close to the least such. The secant method needs no replay."""
-    (x0, y0), (x1, y1) = (0, 0), (1, job_at(1).demand.without_workspaces)
-    high = most + 1
-    while True:
-        guess = x1 + (cap - y1) * (x1 - x0) // (y1 - y0) + 1 if (y1 - y0) * (x1 - x0) > 0 else 2 * x1
-        if y1 <= cap:
-            guess = max(guess, x1 + 1, x1 + x1 // _FIRST_STEP_DOWN)
-        if high <= most and guess >= high - high // _FIRST_STEP_DOWN:
-            return high
-        if x1 == most and y1 <= cap:
-            return high
-        guess = max(2, min(guess, most))
-        if guess == x1 or not _accepted(job := job_at(guess)):
-            return guess
-        (x0, y0), (x1, y1) = (x1, y1), (guess, job.demand.without_workspaces)
-        high = guess if y1 > cap else high
+def _fits(job: Job) -> bool:
+    return _runs(job) and has_room(job)

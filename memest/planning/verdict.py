@@ -2,70 +2,65 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from math import ceil
 
 from memest.planning.job import Job
-from memest.planning.margin import fixed_margins, on_the_safe_side
+from memest.planning.need import Need, margin_for, need_of, own_need
 from memest.result import Verdict
-from memest.timeline.replay import Usage
+from memest.units import MIB, format_size
+
+_SERIOUS_LEAK = MIB  # for each step; a list of losses grows by less
 
 
-class Judge:
-    def __init__(self, job: Job) -> None:
-        self.job = job
-
-    @property
-    def least_margin(self) -> float:
-        given = self.job.options.margin
-        return round(sum(fixed_margins(self.job.options, self.job.gpu).values()), 2) if given is None else given
-
-    @cached_property
-    def margin(self) -> float:
-        """Wider by what the step takes if every guess is wrong, in whole percent."""
-        if self.job.options.margin is not None:
-            return self.job.options.margin
-        likely, worst = (job.demand.without_workspaces for job in (self.job, self._if_guesses_are_wrong))
-        return round(self.least_margin + max(0, 1 - likely / max(worst, 1)), 2)
-
-    def cap_with(self, margin: float) -> int:
-        """What the allocator may reserve once the context and the margin are set aside."""
-        return self.job.budget - int(max(self.job.budget, 0) * margin)
-
-    @cached_property
-    def fits(self) -> bool:
-        """A higher cap moves the blocks too, so it must also run in all of the memory, and if memest guessed wrong."""
-        job = self.job
-        if not job.runs_within(self.cap_with(self.margin)) or not job.runs_within(job.budget):
-            return False
-        if job.options.runtime != "torch" or not self.margin:
-            return True
-        from memest.planning.perturbed_replays import survives_surprises
-
-        worst = self._if_guesses_are_wrong if job.options.margin is None else job
-        return all(
-            survives_surprises(each.simulation.timeline, job.options, job.budget, series)
-            for series, each in enumerate((worst, job))
-        )
-
-    def verdict(self) -> Verdict:
-        job, cap, least = self.job, self.cap_with(self.margin), self.job.demand.without_workspaces
-        tight = not self.fits and (job.runs_within(job.budget) or job.runs_within(cap))
-        usage = job.usage(cap) if least <= cap else Usage()
-        # Where the tensors would fit but their blocks don't, it is short by what the refused request lacked.
-        headroom = cap - usage.reserved if self.fits else min(cap - max(least, usage.wanted), -1)
-        return Verdict(self.fits, job.memory, job.context, self.margin, headroom, tight)
-
-    def margin_explained(self) -> str:
-        parts = fixed_margins(self.job.options, self.job.gpu)
-        if self.margin > self.least_margin:
-            guesses = ", ".join(sorted(self.job.simulation.guesses))
-            parts[f"what the export hides ({guesses})"] = self.margin - self.least_margin
-        return f"The margin is {', '.join(f'{share:.0%} for {why}' for why, share in parts.items())}; --margin sets it."
-
-    @cached_property
-    def _if_guesses_are_wrong(self) -> Job:
-        return self.job.with_options(on_the_safe_side(self.job.options, self.job.simulation.guesses))
+def needed(job: Job) -> Need:
+    """The least memory in which the job fits."""
+    need = need_of(job)
+    # The line between two powers of two lies under a job that stops growing, as when the batch exceeds the data set.
+    tensors = ceil(job.demand.without_workspaces / (1 - margin_for(job).share))
+    return max(need, Need(tensors + job.context, tensors - job.demand.without_workspaces, job.context))
 
 
-def fits(job: Job) -> bool:
-    return Judge(job).fits
+def has_room(job: Job) -> bool:
+    """Whether the job runs to its end in its memory, with the margin. `fit` picks the largest batch that does."""
+    return not _obstacle(job) and needed(job).total <= job.memory
+
+
+def verdict_of(job: Job) -> Verdict:
+    # Each run of traced code takes seconds, and with twice the memory the neighbouring batches can't change the answer.
+    roomy = job.front_end.is_traced and 2 * own_need(job).total <= job.memory
+    need = own_need(job) if roomy else needed(job)
+    leak = job.simulation.leak
+    reason = _obstacle(job) or (_leak_text(job) if leak and leak.per_step >= _SERIOUS_LEAK else "")
+    fits = need.total <= job.memory and not reason
+    share = job.options.margin
+    if share is None:
+        share = round(need.margin / max(need.total - need.context, 1), 3)
+    tight = not fits and not reason and job.runs_within(job.budget)
+    return Verdict(fits, job.memory, job.context, share, job.memory - need.total, tight, reason)
+
+
+def margin_explained(job: Job) -> str:
+    covers = ["errors of the estimate"]
+    if job.options.runtime == "torch" and job.simulation.guesses:
+        covers.append(f"wrong guesses about what the export hides ({', '.join(sorted(job.simulation.guesses))})")
+    if not job.gpu.is_measured:
+        covers.append("a card that memest was not measured on")
+    listed = " and ".join(covers) if len(covers) < 3 else f"{', '.join(covers[:-1])}, and {covers[-1]}"
+    return f"The safety margin allows for {listed}; --margin sets it."
+
+
+def _obstacle(job: Job) -> str:
+    """Why the job can't be counted on, whatever its need."""
+    leak = job.simulation.leak
+    if leak and leak.out_of_memory_step is not None:
+        return _leak_text(job)
+    return "The script stopped with an error." if job.failed else job.simulation.cannot_run
+
+
+def _leak_text(job: Job) -> str:
+    leak = job.simulation.leak
+    assert leak is not None
+    grows = f"Memory grows by {format_size(leak.per_step)} a step"
+    if leak.out_of_memory_step is None:
+        return f"{grows}. This run ends before the memory does, but a longer one would not."
+    return f"{grows}; out of memory near step {leak.out_of_memory_step:,}."

@@ -96,6 +96,8 @@ def _fits_text(result: Estimate, verdict: Verdict) -> str:
 
 def _short_text(result: Estimate, verdict: Verdict) -> str:
     short = format_size(max(-verdict.headroom, MIB))
+    if verdict.reason and not result.leak:
+        return "" if result.coverage and result.coverage.error else f"It can't run. {verdict.reason}"
     if verdict.tight:
         return f"Too tight to count on {_room(result)}: it may run, but it is {short} short of a safe margin."
     return f"It does not fit {_room(result)}: it is {'at least ' * result.incomplete}{short} short."
@@ -122,7 +124,7 @@ def _smaller_batch(result: Estimate) -> Iterator[str]:
 
 def _best_change(view: View) -> Iterator[str]:
     """Advice comes best first. A change that makes the job fit beats one that only helps."""
-    tips = sorted(view.result.advice, key=lambda tip: (not tip.reaches_goal, not tip.estimated))
+    tips = sorted(view.result.advice, key=lambda tip: (not tip.recommended, not tip.reaches_goal, not tip.estimated))
     if tips:
         flags = f" ({view.spell(tips[0].flags)})" if tips[0].flags else ""
         yield f"What helps most: {tips[0].change}{flags}. {_effect(view.result, tips[0])}"
@@ -162,6 +164,8 @@ def _fit(view: View, fit: Fit) -> Answer:
     what, pick = (f"size at batch {fit.batch:,}", fit.size) if fit.solved == "size" else ("batch", fit.batch)
     verb = "that may fit" if fit.incomplete or fit.leak else "that fits"
     verdict = f"The largest {what} {verb} {_room(fit)} is {pick}."
+    if fit.exported_batch not in (None, fit.batch):
+        verdict += f" That needs a new export: ONNX Runtime runs this file only at batch {fit.exported_batch}."
     if fit.confirmed is not None:
         verdict += " It ran on the GPU." if fit.confirmed else " REFUTED: on the GPU, it ran out of memory."
     pool = fit.preallocation

@@ -16,24 +16,24 @@ OWN_SEGMENT_FROM = 10 * MIB
 
 
 @dataclass(slots=True, eq=False)
-class Block:
+class MemoryBlock:
     size: int
     address: int
     pool: int  # twice the stream's number, and one more for the small pool
     free: bool = False
     mapped: bool = True
-    previous: Block | None = None
-    next: Block | None = None
+    previous: MemoryBlock | None = None
+    next: MemoryBlock | None = None
 
-    def split(self, size: int) -> Block:
+    def split(self, size: int) -> MemoryBlock:
         """Keeps the first `size` bytes and returns the rest."""
-        rest = Block(self.size - size, self.address + size, self.pool, self.free, self.mapped, self, self.next)
+        rest = MemoryBlock(self.size - size, self.address + size, self.pool, self.free, self.mapped, self, self.next)
         if self.next:
             self.next.previous = rest
         self.size, self.next = size, rest
         return rest
 
-    def absorb(self, following: Block) -> None:
+    def absorb(self, following: MemoryBlock) -> None:
         self.size += following.size
         self.next = following.next
         if self.next:
@@ -45,11 +45,11 @@ class CachingAllocator:
 
     def __init__(self, cap: int | None = None, newest_first: bool = False) -> None:
         self.allocated = self.reserved = 0
-        self._cap, self._newest_first = cap, newest_first
+        self.cap, self._newest_first = cap, newest_first
         self._next_address = 0
-        self._pools: dict[int, list[tuple[int, int, Block]]] = defaultdict(list)  # the free blocks of each
+        self._pools: dict[int, list[tuple[int, int, MemoryBlock]]] = defaultdict(list)  # the free blocks of each
 
-    def allocate(self, size: int, stream: int = 0) -> Block | None:
+    def allocate(self, size: int, stream: int = 0) -> MemoryBlock | None:
         size = round_up(size, SMALLEST_BLOCK)
         small = size <= SMALL_REQUEST
         pool = 2 * stream + small
@@ -64,7 +64,7 @@ class CachingAllocator:
         self.allocated += block.size
         return block
 
-    def free(self, block: Block) -> None:
+    def free(self, block: MemoryBlock) -> None:
         self.allocated -= block.size
         self._cache(self._merged(block))
 
@@ -74,20 +74,20 @@ class CachingAllocator:
     def _worth_splitting(self, leftover: int, small: bool) -> bool:
         return leftover >= SMALLEST_BLOCK if small else leftover > SMALL_REQUEST
 
-    def _take_cached(self, size: int, pool: int) -> Block | None:
+    def _take_cached(self, size: int, pool: int) -> MemoryBlock | None:
         cached = self._pools[pool]
         index = bisect_left(cached, (size,))
         return cached.pop(index)[2] if index < len(cached) else None
 
-    def _grow(self, size: int, pool: int) -> Block | None:
+    def _grow(self, size: int, pool: int) -> MemoryBlock | None:
         size = SMALL_SEGMENT if pool % 2 else LARGE_SEGMENT if size < OWN_SEGMENT_FROM else round_up(size, 2 * MIB)
         if not self._reserve(size):
             return None
         self._next_address += size
-        return Block(size, -self._next_address if self._newest_first else self._next_address - size, pool)
+        return MemoryBlock(size, -self._next_address if self._newest_first else self._next_address - size, pool)
 
     def _reserve(self, size: int) -> bool:
-        fits = self._cap is None or self.reserved + size <= self._cap
+        fits = self.cap is None or self.reserved + size <= self.cap
         self.reserved += size if fits else 0
         return fits
 
@@ -97,7 +97,7 @@ class CachingAllocator:
             self.reserved -= sum(size for size, _, block in pool if not block.previous and not block.next)
             pool[:] = [entry for entry in pool if entry[2].previous or entry[2].next]
 
-    def _merged(self, block: Block) -> Block:
+    def _merged(self, block: MemoryBlock) -> MemoryBlock:
         if (after := block.next) and after.free:
             self._uncache(after)
             block.absorb(after)
@@ -107,11 +107,11 @@ class CachingAllocator:
             return before
         return block
 
-    def _cache(self, block: Block) -> None:
+    def _cache(self, block: MemoryBlock) -> None:
         block.free = True
         insort(self._pools[block.pool], (block.size, block.address, block))
 
-    def _uncache(self, block: Block) -> None:
+    def _uncache(self, block: MemoryBlock) -> None:
         pool = self._pools[block.pool]
         del pool[bisect_left(pool, (block.size, block.address))]
         block.free = False

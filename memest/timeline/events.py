@@ -31,6 +31,8 @@ Event = tuple[bool, Buffer, int, str]
 # Freeing a buffer of this kind stands for torch.cuda.empty_cache().
 EMPTY_CACHE = "empty cache"
 
+FOLLOW_THE_BATCH = frozenset(("inputs", "activations"))
+
 
 @dataclass(slots=True)
 class Timeline:
@@ -54,11 +56,13 @@ class Demand(NamedTuple):
 
     full: int
     without_workspaces: int  # no allocator runs the job in less
+    resident: int  # what is still alive at the end
+    activations: int  # the most that the inputs and the activations take, which is what follows the batch
 
 
 def demand(timeline: Timeline) -> Demand:
     live: set[Buffer] = set()
-    needed = full = least = 0
+    needed = full = least = activations = most_activations = 0
     for events in _without_repeats(timeline.parts):
         for allocates, buffer, _, _ in events:
             if buffer.optional:
@@ -68,10 +72,14 @@ def demand(timeline: Timeline) -> Demand:
                 needed += buffer.size
                 if needed > least:
                     least = needed
+                if buffer.kind in FOLLOW_THE_BATCH and (activations := activations + buffer.size) > most_activations:
+                    most_activations = activations
             elif not allocates and buffer in live:
                 live.remove(buffer)
                 needed -= buffer.size
-    return Demand(max(full, least), least)
+                if buffer.kind in FOLLOW_THE_BATCH:
+                    activations -= buffer.size
+    return Demand(max(full, least), least, needed, most_activations)
 
 
 def _without_repeats(parts: Sequence[list[Event]]) -> Iterator[list[Event]]:

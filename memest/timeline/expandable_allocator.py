@@ -8,8 +8,8 @@ from memest.timeline.caching_allocator import (
     LARGE_SEGMENT,
     SMALL_SEGMENT,
     SMALLEST_BLOCK,
-    Block,
     CachingAllocator,
+    MemoryBlock,
 )
 from memest.units import round_up
 
@@ -20,12 +20,12 @@ _PAGES = (LARGE_SEGMENT, SMALL_SEGMENT)
 class ExpandableAllocator(CachingAllocator):
     def __init__(self, cap: int | None = None) -> None:
         super().__init__(cap)
-        self._holes: dict[int, list[Block]] = {}  # the unmapped ranges of each pool
+        self._holes: dict[int, list[MemoryBlock]] = {}  # the unmapped ranges of each pool
 
     def _worth_splitting(self, leftover: int, small: bool) -> bool:
         return leftover >= SMALLEST_BLOCK
 
-    def _take_cached(self, size: int, pool: int) -> Block | None:
+    def _take_cached(self, size: int, pool: int) -> MemoryBlock | None:
         """A block that borders on unmapped space ranks by the size that it could grow to."""
         cached = self._pools[pool]
         index = bisect_left(cached, (size,))
@@ -33,8 +33,8 @@ class ExpandableAllocator(CachingAllocator):
             index += 1
         return cached.pop(index)[2] if index < len(cached) else None
 
-    def _grow(self, size: int, pool: int) -> Block | None:
-        holes = self._holes.setdefault(pool, [Block(_ENDLESS, 0, pool, mapped=False)])
+    def _grow(self, size: int, pool: int) -> MemoryBlock | None:
+        holes = self._holes.setdefault(pool, [MemoryBlock(_ENDLESS, 0, pool, mapped=False)])
         starts = (hole.previous if hole.previous and hole.previous.free else hole for hole in holes)
         block = next(start for start in starts if _room(start) >= size)
         while not (block.mapped and block.size >= size):
@@ -75,11 +75,11 @@ class ExpandableAllocator(CachingAllocator):
             holes.sort(key=lambda hole: hole.address)
 
 
-def _potential(block: Block) -> int:
+def _potential(block: MemoryBlock) -> int:
     return block.size + (block.next.size if block.next and not block.next.mapped else 0)
 
 
-def _room(block: Block | None) -> int:
+def _room(block: MemoryBlock | None) -> int:
     room = 0
     while block and (block.free or not block.mapped):
         room, block = room + block.size, block.next

@@ -3,7 +3,6 @@
 import pytest
 
 import memest
-from memest.planning.search import _descend
 from tests.accuracy.test_recordings import graph
 from tests.models import GIB, MIB, example
 
@@ -28,12 +27,6 @@ def test_without_an_allocator_the_pick_is_a_division(memory):
     settings = {"runtime": "keep-all", "mode": "infer", "context": 0, "margin": 0}
     pick = memest.fit(example("vgg16_trunk"), "1x3x512x512", memory=memory * MIB, **settings)
     assert pick.batch == (memory * MIB - 14_714_688 * 4) // (573.5 * MIB)
-
-
-@pytest.mark.parametrize("top", [1, 2, 7, 1000])
-def test_the_search_ends_at_a_count_whose_successor_fails(top):
-    for largest in {0, 1, top // 2, top - 1, top}:
-        assert _descend(largest.__ge__, top) == largest
 
 
 def test_max_batch_and_margin():
