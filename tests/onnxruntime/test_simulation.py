@@ -86,8 +86,7 @@ def test_the_body_of_a_loop_counts_with_its_weights():
 
 def test_a_tensor_past_32_bit_indices_never_fits():
     simulation = simulated(model(ROWS, "a = Exp(x) y = Sin(a)"), batch=1 << 21, arena=EXACT.arena)
-    assert replay(simulation.timeline, make_allocator(EXACT, 1 << 40)).refused
-    assert "32 bits" in simulation.warnings[0]
+    assert "32 bits" in simulation.cannot_run and simulation.cannot_run in simulation.warnings
 
 
 def test_training_mode_batch_norm_is_warned_of():

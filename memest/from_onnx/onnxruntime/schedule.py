@@ -7,9 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 
-from memest.from_onnx.graph import Tensor
 from memest.from_onnx.layers.scopes import Scopes
-from memest.from_onnx.onnxruntime.capped_arena import PatternSize, UncertainSize
+from memest.from_onnx.onnxruntime.capped_arena import PatternSize
 from memest.from_onnx.onnxruntime.placement import device_inputs, device_outputs
 from memest.from_onnx.onnxruntime.planner import pattern_size, share_buffers
 from memest.from_onnx.onnxruntime.program import Operation, Program
@@ -19,7 +18,6 @@ from memest.result import LayerMemory, TensorInfo
 from memest.timeline.events import Buffer, Event
 
 PHASE = "forward"
-MOST_ELEMENTS = 2**31 - 1  # many CUDA kernels index with 32 bits (CUDA_LONG)
 
 
 @dataclass(slots=True)
@@ -35,7 +33,7 @@ def make_schedule(program: Program, order: Sequence[Operation], gpu: Gpu, loaded
     owner = share_buffers(program, order)
     read = {name for operation in order for name in device_inputs(operation)}
     inputs = [Buffer(program.tensors[name].bytes, "inputs") for name in program.inputs if name in read]
-    buffers = {name: Buffer(_request(program.tensors[name]), "activations") for name in owner if owner[name] == name}
+    buffers = {name: Buffer(program.tensors[name].bytes, "activations") for name in owner if owner[name] == name}
     unloaded = program.constants.difference(loaded)
     released = _released_after(program, order, owner)
 
@@ -87,11 +85,6 @@ def make_schedule(program: Program, order: Sequence[Operation], gpu: Gpu, loaded
     schedule.first_run = start + events + end
     schedule.later_run = start + _outside(True, [block]) + unplanned + _outside(False, [block]) + end
     return schedule
-
-
-def _request(tensor: Tensor) -> int:
-    """No cap is enough for a tensor that may overflow a kernel's indices."""
-    return tensor.bytes if prod(tensor.shape) <= MOST_ELEMENTS else UncertainSize.of(tensor.bytes, cautious=1 << 200)
 
 
 def _read_anywhere(program: Program) -> set[str]:
