@@ -1,8 +1,9 @@
-"""An nn.Module to a model that keeps what an ordinary export loses: Dropout, BatchNorm, in-place and frozen weights."""
+"""Exports an nn.Module for ONNX Runtime and keep-all, which need a graph. It keeps what an ordinary export loses."""
 
 from __future__ import annotations
 
 import glob
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import onnx
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_leaves, tree_map_with_path
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 
 from memest.errors import ModelError, OptionError
 from memest.from_onnx.front_end import OnnxFrontEnd
@@ -19,15 +20,16 @@ from memest.from_onnx.layers import Network, lift
 from memest.from_onnx.model import Model
 from memest.from_onnx.reading.program import Program
 from memest.from_onnx.reading.stored_values import Store
-from memest.measure.request import Arguments, Slot
+from memest.hardware.select import select_gpu
+from memest.measure.request import Arguments
 from memest.options import Options, Settings
 from memest.parsing import parse_inputs
 
 
 class ExportedModel(Model):
-    def __init__(self, name: str, proto: onnx.ModelProto, arguments: Arguments, notes: list[str]) -> None:
+    def __init__(self, name: str, proto: onnx.ModelProto, notes: list[str]) -> None:
         super().__init__(name, Program(proto, Store(None)))
-        self.arguments, self.notes = arguments, notes
+        self.notes = notes
 
     def graph(self, options: Options) -> Graph:
         graph = super().graph(options)
@@ -35,7 +37,12 @@ class ExportedModel(Model):
         return graph
 
 
-def open_export(module: nn.Module, inputs: Any, settings: Settings) -> tuple[OnnxFrontEnd, Options]:
+def open_export(module: nn.Module | str, inputs: Any, settings: Settings) -> tuple[OnnxFrontEnd, Options]:
+    if not isinstance(module, nn.Module):
+        from memest.from_torch.module.source import ModelSource
+
+        options = Options.of(None, **settings)
+        module = ModelSource.from_factory(os.fsdecode(module).strip(), select_gpu(options.gpu), options).module
     model, options = export_module(module, inputs, settings)
     return OnnxFrontEnd(model), options
 
@@ -48,11 +55,10 @@ def export_module(module: nn.Module, inputs: Any, settings: Settings) -> tuple[M
         raise ModelError(f"Exporting an nn.Module needs {error.name}. Run: pip install onnxscript") from error
     options = Options.of(None, **settings)
     example = _example(module, inputs)
-    slots: Arguments = tree_map_with_path(_slot, example)
-    shapes = {s.name: tuple(x.shape) for s, x in zip(tree_leaves(slots), tree_leaves(example)) if isinstance(s, Slot)}
+    shapes = {_name(path): tuple(x.shape) for path, x in tree_leaves_with_path(example) if isinstance(x, Tensor)}
     training = options.mode != "infer" and options.runtime != "onnxruntime"
     proto, notes = trace(module, example, list(shapes), training, marks_inplace=options.inplace is None)
-    model = ExportedModel(type(module).__name__, proto, slots, notes)
+    model = ExportedModel(type(module).__name__, proto, notes)
 
     # The module has settled these, so nothing is to be guessed unless the user asks.
     hidden = ("dropout", "tied_embeddings", "folded_batch_norm")
@@ -83,13 +89,11 @@ def _example(module: nn.Module, inputs: Any) -> Arguments:
     return Arguments(tuple(x for key, x in tensors.items() if key not in keywords), keywords)
 
 
-def _slot(path: tuple[Any, ...], value: object) -> object:
+def _name(path: tuple[Any, ...]) -> str:
     """A keyword names its tensor; the others are `input`, `input_1` and so on."""
-    if not isinstance(value, Tensor):
-        return value
     _, place, *inner = path
     name = place.key if hasattr(place, "key") else f"input_{place.idx}".removesuffix("_0")
-    return Slot(name + keystr(tuple(inner)))
+    return str(name) + keystr(tuple(inner))
 
 
 def _frozen(module: nn.Module, path: str, network: Network) -> Iterator[str]:

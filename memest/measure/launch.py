@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import onnx
 
@@ -20,16 +20,23 @@ from memest.measure.child import run_in_child
 from memest.measure.request import STEPS, Place, Progress, Reading, Request
 from memest.parsing import parse_version
 from memest.planning.job import Job
+from memest.progress import listening
 from memest.units import MIB, quote
+
+if TYPE_CHECKING:
+    from memest.from_torch.module.front_end import ModuleFrontEnd
+    from memest.from_torch.script.front_end import ScriptFrontEnd
 
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING")
 _FACTORY = re.compile(r"[\w.]+:[\w.]+")
 
 
 def module_to_run(job: Job, model: Any, module: Any) -> Any:
-    """An nn.Module, the name of its factory, or None for the graph. Refuses what no real pass can follow."""
+    """The nn.Module or factory to run in place of a file's graph, if any. Refuses what no real pass can follow."""
     runtime = job.options.runtime
-    if module is None and _is_module(model):
+    if module is not None and job.front_end.is_traced:
+        raise OptionError("--module is for an ONNX file. Here the real pass already runs your own code.")
+    if module is None and not job.front_end.is_traced and (_is_module(model) or _is_factory(model)):
         module = model
     if runtime == "keep-all":
         raise OptionError("keep-all models frameworks that memest can't run. Verify with --runtime torch.")
@@ -64,6 +71,14 @@ def on_this_machine(job: Job) -> Job:
 
 def run(job: Job, model: Any, module: Any, cap: int | None, progress: Progress) -> Reading:
     progress(f"Starting {job.options.runtime} on GPU {job.gpu.index} ({job.gpu.name})")
+    if job.front_end.kind == "script":
+        return _run_script(job, cap, progress)
+    if job.front_end.is_traced:
+        from memest.measure.native import saved
+
+        program = saved(cast("ModuleFrontEnd", job.front_end).program(job.options))
+        order: tuple[Any, ...] = (program, cap)
+        return cast(Reading, run_in_child("memest.measure.program_pass:measure", order, environment(job), progress))
     if job.options.runtime == "onnxruntime":
         with tempfile.TemporaryDirectory(prefix="memest-") as folder:
             shapes = {each.name: each.shape for each in job.workload.inputs}
@@ -77,10 +92,19 @@ def run(job: Job, model: Any, module: Any, cap: int | None, progress: Progress) 
         from memest.measure.native import saved
 
         module = saved(module)
-    request = Request(
-        network, job.options, job.simulation.loss, cap, module, getattr(front_end.model, "arguments", None)
-    )
+    request = Request(network, job.options, job.simulation.loss, cap, module)
     return cast(Reading, run_in_child("memest.measure.torch_pass:measure", (request,), environment(job), progress))
+
+
+def _run_script(job: Job, cap: int | None, progress: Progress) -> Reading:
+    from memest.from_torch.script.measuring import measure_script
+
+    with listening(progress):
+        found = measure_script(cast("ScriptFrontEnd", job.front_end), job.options, job.gpu, cap, environment(job))
+    reading = Reading(found.allocated, found.reserved, found.process, Place(None, ""), found.versions, note=found.note)
+    if found.out_of_memory is None:
+        return reading
+    return replace(reading, failed_at=Place(found.out_of_memory, "the script"), requested=found.requested)
 
 
 def environment(job: Job) -> dict[str, str]:
@@ -112,6 +136,10 @@ def _file_of(model: Any, folder: Path) -> Path:
         return Path(model).expanduser().absolute()
     onnx.save(model, folder / "model.onnx")
     return folder / "model.onnx"
+
+
+def _is_factory(model: object) -> bool:
+    return isinstance(model, str) and ":" in model and not os.path.exists(os.path.expanduser(model))
 
 
 def _is_module(model: object) -> bool:

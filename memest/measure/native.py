@@ -15,28 +15,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from memest.errors import MeasureError, OptionError
 from memest.from_onnx.precision import model_dtypes
 from memest.measure.ops.registry import torch_dtype
 from memest.measure.probe import Probe
-from memest.measure.request import Arguments, Slot
+from memest.measure.request import Arguments
 from memest.measure.values import fill
 from memest.options import Options
 
 
-def saved(module: nn.Module) -> bytes:
-    """By value, because the child can't import a class from a script or a notebook."""
+def saved(module: object) -> bytes:
+    """Saves a model by value, because the child can't import a class from a script or a notebook."""
     try:
         import cloudpickle
 
         torch.save(module, buffer := io.BytesIO(), pickle_module=cloudpickle)
     except Exception as error:
         raise MeasureError(
-            f"{type(module).__name__} can't be sent to the process that measures it ({error}). "
-            'Give a function that builds it, as module="package.module:factory".'
+            f"The model can't be sent to the process that measures it ({error}). "
+            'Give a function that builds it, as "package.module:factory".'
         ) from error
     return buffer.getvalue()
 
@@ -60,13 +59,25 @@ def build(source: str | bytes) -> nn.Module:
     return module
 
 
-def set_up(module: nn.Module, options: Options, device: torch.device, probe: Probe) -> nn.Module:
+def fill_missing_weights(module: nn.Module) -> None:
     for tensor in (*module.parameters(), *module.buffers()):
         if tensor.is_meta:
             trained = isinstance(tensor, nn.Parameter)
             real = fill(torch.empty_like(tensor, device="cpu"), trained)
             real = nn.Parameter(real, tensor.requires_grad) if trained else real
             torch.utils.swap_tensors(tensor, real)  # type: ignore[no-untyped-call]  # in place, so ties hold
+
+
+def watch(module: nn.Module, probe: Probe) -> None:
+    for path, part in module.named_modules():
+        if not isinstance(part, torch.jit.ScriptModule):
+            # Forward hooks would turn off the fast path of nn.TransformerEncoderLayer.
+            part.forward = _watched(part.forward, path, probe)
+
+
+def set_up(module: nn.Module, options: Options, device: torch.device, probe: Probe) -> nn.Module:
+    fill_missing_weights(module)
+    watch(module, probe)
     parameters = dict(module.named_parameters(remove_duplicate=False))
     parts = dict(module.named_modules())
     _check_patterns("--freeze", options.freeze, [*parameters, *parts])
@@ -78,19 +89,15 @@ def set_up(module: nn.Module, options: Options, device: torch.device, probe: Pro
         is_region = options.mode != "infer" and _outermost_match(path, options.checkpoint) == path
         if is_region and isinstance(part, nn.ModuleList | nn.ModuleDict):
             raise OptionError(f"--checkpoint: {path} is a list of modules and is never called. Pass '{path}.*'.")
-        if not isinstance(part, torch.jit.ScriptModule):
-            # Forward hooks would turn off the fast path of nn.TransformerEncoderLayer.
-            watched = _watched(part.forward, path, probe)
-            part.forward = partial(checkpoint, watched, use_reentrant=False) if is_region else watched
+        if is_region and not isinstance(part, torch.jit.ScriptModule):
+            part.forward = partial(checkpoint, part.forward, use_reentrant=False)
     if dtypes := model_dtypes(options.precision):
         module.to(torch_dtype("float32", dtypes))
     return module.to(device)
 
 
-def bind(module: nn.Module, inputs: Mapping[str, Tensor], example: Arguments | None) -> Arguments:
-    """As in the example; else by name, if `forward` has every input's; else in the graph's order."""
-    if example:
-        return Arguments(*tree_map_only(Slot, lambda slot: inputs[slot.name], tuple(example)))
+def bind(module: nn.Module, inputs: Mapping[str, Tensor]) -> Arguments:
+    """Passes the inputs by name if `forward` has all of their names, and otherwise in the graph's order."""
     if inputs.keys() <= inspect.signature(module.forward).parameters.keys():
         return Arguments((), inputs)
     return Arguments(tuple(inputs.values()), {})

@@ -18,13 +18,6 @@ class Place(NamedTuple):
     phase: str
 
 
-@dataclass(frozen=True)
-class Slot:
-    """Stands for one of the graph's inputs among a module's arguments."""
-
-    name: str
-
-
 class Arguments(NamedTuple):
     positional: Sequence[Any]
     keywords: Mapping[str, Any]
@@ -37,7 +30,6 @@ class Request:
     loss: str | None
     cap: int | None = None  # the most that the allocator may reserve
     module: str | bytes | None = None  # "package.module:factory" or a saved module; None runs the network
-    arguments: Arguments | None = None  # how the module was called when it was exported
 
 
 @dataclass(frozen=True)
@@ -50,3 +42,4 @@ class Reading:
     by_place: Mapping[Place, int] = field(default_factory=dict)  # the most allocated there, in the last step
     failed_at: Place | None = None  # where memory ran out
     requested: int | None = None
+    note: str = ""  # for a script, how far it ran

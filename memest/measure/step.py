@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -13,17 +12,11 @@ from memest.errors import MeasureError
 from memest.from_onnx.precision import autocast_dtype
 from memest.measure.probe import Probe, tensors_in
 from memest.measure.request import Arguments
+from memest.optimizers import OPTIMIZERS
 from memest.options import Options
 
-_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "adamw": partial(torch.optim.AdamW, lr=1e-5),
-    "adam": partial(torch.optim.Adam, lr=1e-5),
-    "sgd-momentum": partial(torch.optim.SGD, lr=1e-4, momentum=0.9),
-    "sgd": partial(torch.optim.SGD, lr=1e-4),
-}
 
-
-class Step:
+class MeasuredStep:
     def __init__(
         self, model: nn.Module, arguments: Arguments, options: Options, loss: str | None, device: str, probe: Probe
     ) -> None:
@@ -32,8 +25,9 @@ class Step:
         low = autocast_dtype(options.precision)
         self._autocast = partial(torch.autocast, device, getattr(torch, low) if low else None, enabled=bool(low))
         model.train(options.mode != "infer")
-        make = _OPTIMIZERS.get(options.optimizer) if model.training else None
-        self._optimizer = make(model.parameters()) if make else None
+        self._optimizer = OPTIMIZERS[options.optimizer].build(model.parameters()) if model.training else None
+        averaged = (*model.parameters(), *model.buffers()) if options.ema and model.training else ()
+        self._average = [tensor.detach().clone() for tensor in averaged]
         self._scaler = torch.amp.GradScaler(device, enabled=model.training and low == "float16")
         self._target: Tensor | None = None
 
@@ -63,6 +57,8 @@ class Step:
             output = self._forward()
             self._probe.enter(None, "loss")
             loss = self._loss_of([y for y in tensors_in(output) if y.requires_grad])
+        if self._loss == "causal-lm":
+            output = None  # as in `model(...).loss`, nothing else holds the logits
         self._probe.enter(None, "backward")
         torch.autograd.backward(self._scaler.scale(loss))
         return output, loss
@@ -75,6 +71,9 @@ class Step:
         if self._loss == "cross-entropy" and y.dim() > 1:
             logits = y.flatten(0, 1) if y.dim() == 3 else y  # a sequence has its classes last
             loss = F.cross_entropy(logits, y.new_zeros((logits.shape[0], *logits.shape[2:]), dtype=torch.int64))
+        elif self._loss == "causal-lm" and y.dim() > 1:
+            logits = y.float().flatten(0, -2)
+            loss = F.cross_entropy(logits, y.new_zeros(len(logits), dtype=torch.int64))
         elif self._loss == "mse":
             if self._target is None:
                 mixed = torch.is_autocast_enabled(y.device.type)

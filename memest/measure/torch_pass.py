@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -13,9 +15,9 @@ from memest.from_onnx.precision import model_dtypes
 from memest.measure import native
 from memest.measure.onnxruntime_pass import process_bytes
 from memest.measure.probe import Probe, read_cuda
-from memest.measure.request import STEPS, Arguments, Progress, Reading, Request
+from memest.measure.request import STEPS, Arguments, Place, Progress, Reading, Request
 from memest.measure.runner import Runner, check_operators
-from memest.measure.step import Step
+from memest.measure.step import MeasuredStep
 from memest.measure.values import Values
 from memest.units import parse_size
 
@@ -27,8 +29,12 @@ _REQUEST = re.compile(r"Tried to allocate ([\d.]+ \w+)")
 def measure(request: Request, progress: Progress) -> Reading:
     if request.module is None:
         check_operators(request.network)
-    _start_cuda(request.cap)
-    reading = run_steps(request, "cuda", Probe(read_cuda), progress)
+    return on_the_gpu(request.cap, lambda probe: run_steps(request, "cuda", probe, progress))
+
+
+def on_the_gpu(cap: int | None, run: Callable[[Probe], Reading]) -> Reading:
+    _start_cuda(cap)
+    reading = run(Probe(read_cuda))
     held = process_bytes()
     # NVML knows only the present, and the allocator may have given some of its peak back.
     return replace(reading, process=held and held - torch.cuda.memory_reserved() + reading.reserved)
@@ -52,10 +58,21 @@ def _start_cuda(cap: int | None) -> None:
 
 
 def run_steps(request: Request, device: str, probe: Probe, progress: Progress) -> Reading:
+    return read_steps(lambda: prepare(request, device, probe), partial(_explain, request), device, probe, progress)
+
+
+def read_steps(
+    make_step: Callable[[], Callable[[], None]],
+    explain: Callable[[Place], tuple[str | None, str]],
+    device: str,
+    probe: Probe,
+    progress: Progress,
+) -> Reading:
+    """Running out of memory is a result. For any other failure, `explain` gives the layer's name and the cure."""
     failed_at, requested = None, None
     try:
         progress("Building the model")
-        step = prepare(request, device, probe)
+        step = make_step()
         for number in range(1, STEPS + 1):
             progress(f"Step {number} of {STEPS}")
             probe.enter(None, "forward")
@@ -66,7 +83,10 @@ def run_steps(request: Request, device: str, probe: Probe, progress: Progress) -
         raise
     except Exception as error:
         if not _FULL.search(str(error)):
-            raise _failure(request, probe, error) from error
+            name, cure = explain(probe.place)
+            where = f"{probe.place.phase} at {name}" if name else probe.place.phase
+            cause = f"{type(error).__name__}: {_first_line(error)}"
+            raise MeasureError(f"The pass failed in {where} with {cause}. {cure}") from error
         asked = _REQUEST.search(str(error))
         failed_at, requested = probe.place, parse_size(asked[1], "the request") if asked else None
     probe.enter(*probe.place)
@@ -74,7 +94,7 @@ def run_steps(request: Request, device: str, probe: Probe, progress: Progress) -
     return Reading(probe.allocated, probe.reserved, None, probe.fullest, versions, probe.by_place, failed_at, requested)
 
 
-def prepare(request: Request, device: str, probe: Probe) -> Step:
+def prepare(request: Request, device: str, probe: Probe) -> MeasuredStep:
     """Puts the model and one batch on the device."""
     network, options, place = request.network, request.options, torch.device(device)
     torch.manual_seed(0)
@@ -85,21 +105,23 @@ def prepare(request: Request, device: str, probe: Probe) -> Step:
         model = native.set_up(native.build(request.module), options, place, probe)
     values = Values(network, model_dtypes(options.precision))
     inputs = {name: values.input(name, place) for name in network.graph.inputs}
+    if options.memory_format == "channels-last":
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        images = [name for name, x in inputs.items() if x.dim() == 4 and x.is_floating_point()]
+        inputs |= {name: inputs[name].contiguous(memory_format=torch.channels_last) for name in images}
     in_order = Arguments(tuple(inputs.values()), {})
-    arguments = in_order if request.module is None else native.bind(model, inputs, request.arguments)
-    return Step(model, arguments, options, request.loss, device, probe)
+    arguments = in_order if request.module is None else native.bind(model, inputs)
+    return MeasuredStep(model, arguments, options, request.loss, device, probe)
 
 
-def _failure(request: Request, probe: Probe, error: Exception) -> MeasureError:
-    layer, phase = probe.place
-    name = request.network.layers[layer].name if isinstance(layer, int) else layer
+def _explain(request: Request, place: Place) -> tuple[str | None, str]:
+    name = request.network.layers[place.layer].name if isinstance(place.layer, int) else place.layer
     cure = (
         "Measure your own module with --module package.module:factory."
         if request.module is None
         else "Check that the module takes the graph's inputs, by name or in their order."
     )
-    where = f"{phase} at {name}" if name else phase
-    return MeasureError(f"The pass failed in {where} with {type(error).__name__}: {_first_line(error)}. {cure}")
+    return name, cure
 
 
 def _first_line(error: Exception) -> str:

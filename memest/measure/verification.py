@@ -27,22 +27,23 @@ def verify(job: Job, model: Any, module: Any, tolerance: float, progress: Progre
         )
     reading = launch.run(live, model, module, cap, progress)
 
+    source = _source(live, module)
     place, failure = reading.fullest, reading.failed_at
     figures = {"allocated": reading.allocated, "reserved": reading.reserved, "process": reading.process or 0}
     # A pass that was cut short has no peak to compare with.
     errors = {name: getattr(estimate.peak, name) / size - 1 for name, size in figures.items() if size and not failure}
     name, index = _name(place, estimate) or place.phase, place.layer if isinstance(place.layer, int) else -1
-    assumptions = (*estimate.assumptions, _what_ran(live, module, cap))
+    assumptions = (*estimate.assumptions, _what_ran(live, module, cap, reading))
     warnings = (*estimate.warnings, *_warnings(job, live, reading))
     return Verification(
         **vars(replace(estimate, assumptions=assumptions, warnings=warnings)),
         measured=Peak(**figures, layer=name, phase=place.phase, breakdown=FrozenDict(), layer_index=index),
         measured_on=f"{live.gpu.name}, {reading.versions}",
-        source="onnxruntime" if live.options.runtime == "onnxruntime" else "graph" if module is None else "module",
+        source=source,
         errors=FrozenDict(errors),
         tolerance=tolerance,
         passed="allocated" in errors and abs(errors["allocated"]) <= tolerance,
-        layer_checks=() if failure else layer_checks(estimate, reading, by_module=module is not None),
+        layer_checks=() if failure else layer_checks(estimate, reading, by_module=source != "graph"),
         out_of_memory=failure and OutOfMemory(_name(failure, estimate), failure.phase, reading.requested),
     )
 
@@ -52,7 +53,7 @@ def confirm(result: Fit, job: Job, model: Any) -> Fit:
     module, live = launch.module_to_run(job, model, None), launch.on_this_machine(job)
     cap = result.gpu_mem_limit or job.budget
     reading = launch.run(live, model, module, cap, _silent)
-    ran = f"{_what_ran(live, module, cap)} It ran on the {live.gpu.name} with {reading.versions}"
+    ran = f"{_what_ran(live, module, cap, reading)} It ran on the {live.gpu.name} with {reading.versions}"
     warnings = [*result.warnings, *_unfollowed(live)]
     if live.gpu.name != job.gpu.name:
         warnings.append(f"The pick is for the {job.gpu.name}, whose workspaces may differ from the {live.gpu.name}'s.")
@@ -70,7 +71,7 @@ def layer_checks(estimate: Estimate, reading: Reading, by_module: bool) -> tuple
     """Wherever both allocate. A module counts for what it runs itself, and for the fullest of its calls."""
     estimated: dict[Place, int] = {}
     for moment in estimate.moments:
-        own = estimate.layers[moment.layer].module if by_module else moment.layer
+        own = estimate.layers[moment.layer].module if by_module and moment.layer >= 0 else moment.layer
         place = Place(None if moment.layer < 0 else own, moment.phase)
         estimated[place] = max(estimated.get(place, 0), moment.allocated)
     checks = [
@@ -81,6 +82,12 @@ def layer_checks(estimate: Estimate, reading: Reading, by_module: bool) -> tuple
     return tuple(sorted(checks, key=lambda check: -abs(check.estimated - check.measured)))
 
 
+def _source(job: Job, module: Any) -> str:
+    if job.front_end.is_traced:
+        return job.front_end.kind
+    return "onnxruntime" if job.options.runtime == "onnxruntime" else "graph" if module is None else "module"
+
+
 def _name(place: Place, estimate: Estimate) -> str:
     return estimate.layers[place.layer].name if isinstance(place.layer, int) else place.layer or ""
 
@@ -89,21 +96,27 @@ def _outside(place: Place) -> str:
     return "(model)" if place.layer == "" else "(optimizer)" if place.phase == "optimizer" else "(loss)"
 
 
-def _what_ran(job: Job, module: Any, cap: int | None) -> str:
+def _what_ran(job: Job, module: Any, cap: int | None, reading: Reading) -> str:
     capped = "" if cap is None else f", capped at {format_size(max(cap, 0))}"
     if job.options.runtime == "onnxruntime":
         return f"The real pass is {STEPS} runs of the file in ONNX Runtime{capped}; it has no reading by layer."
-    if module is not None:
+    if job.front_end.kind == "script":
+        return f"The real pass is your script, with its files protected{capped}. {reading.note}"
+    if job.front_end.kind == "config":
+        return f"The real pass is {STEPS} steps of the model with random weights, on made-up inputs{capped}."
+    if module is not None or job.front_end.is_traced:
         return f"The real pass is {STEPS} steps of your module on made-up inputs{capped}."
     return (
         f"The real pass is {STEPS} steps rebuilt from the graph{capped}, so it shares the estimate's guesses; "
-        "verify --module measures your own nn.Module instead."
+        "--module measures your own nn.Module instead."
     )
 
 
 def _warnings(asked: Job, live: Job, reading: Reading) -> Iterator[str]:
     if asked.gpu is not live.gpu:
         yield f"--gpu names a catalogue card; the estimate and the pass are both for this machine's {live.gpu.name}."
+    if live.options.devices > 1:
+        yield "The real pass ran as one rank on one GPU, with no other ranks, so it lacks NCCL's buffers."
     if reading.process is None:
         yield "The process's memory was not measured: NVML doesn't list it, as in many containers and on Windows."
     yield from _unfollowed(live)

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 import memest
 from memest.errors import ModelError, OptionError
 from memest.from_onnx.layers import lift
-from memest.measure.export import export_module
-from memest.measure.request import Slot
+from memest.measure.export import open_export
+from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
 from tests.measure.networks import UNet, images
 
@@ -34,12 +34,12 @@ def test_what_a_cnn_knows_is_kept_and_the_module_is_untouched():
     module.head[1].bias.requires_grad_(False)
     state, random = {name: x.clone() for name, x in module.state_dict().items()}, torch.get_rng_state()
 
-    job = Job.of(*export_module(module, example[0], {}))
+    job = Job.of(*open_export(module, example[0], {}))
     assert not any(part.training or part._forward_hooks for part in module.modules())
     assert torch.equal(torch.get_rng_state(), random)
     torch.testing.assert_close(module.state_dict(), state, rtol=0, atol=0)
 
-    network = lift(job.graph, job.options)
+    network = lift(job.front_end.graph(job.options), job.options)
     assert [layer.op for layer in network.layers if layer.inplace] == ["Add", "Relu"]
     assert [layer.module for layer in network.layers if layer.op == "BatchNorm"] == ["stem.1", "block.norm"]
     assert [layer.attributes["ratio"] for layer in network.layers if layer.op == "Dropout"] == [pytest.approx(0.3)]
@@ -47,7 +47,7 @@ def test_what_a_cnn_knows_is_kept_and_the_module_is_untouched():
     trained = {name for name, role in network.roles.items() if role == "parameter"}
     assert trained == dict(module.named_parameters()).keys()
 
-    result = job.at_batch(7).estimate(judged=False)
+    result = estimate_of(job.at_batch(7), judged=False)
     assert (result.model, result.outputs[0].shape) == ("UNet", (7, 5, 8, 8))
     assert result.totals.optimizer == 2 * sum(p.nbytes for p in module.parameters() if p.requires_grad)
 
@@ -55,24 +55,29 @@ def test_what_a_cnn_knows_is_kept_and_the_module_is_untouched():
 def test_a_meta_module_with_keywords_a_tied_head_and_a_random_branch():
     with torch.device("meta"):
         module = Language()
-    model, options = export_module(module, {"ids": torch.zeros(4, 6, dtype=torch.int64), "scaled": False}, {})
-    assert model.arguments.keywords == {"ids": Slot("ids"), "scaled": False}
+    model, options = open_export(module, {"ids": torch.zeros(4, 6, dtype=torch.int64), "scaled": False}, {})
+    assert options.inputs == {"ids": (4, 6)}
     (attention,) = (layer for layer in lift(model.graph(options), options).layers if layer.op == "Attention")
     assert attention.attributes["causal"] and attention.attributes["dropout"] == 0.25
 
-    result = Job.of(model, options).estimate(judged=False)
+    result = estimate_of(Job.of(model, options), judged=False)
     assert result.batch == 4 and result.totals.optimizer == 2 * module.embed.weight.nbytes
     assert result.totals.weights == pytest.approx(module.embed.weight.nbytes + module.offset.nbytes)
     assert "branches on data" in result.warnings[0] and "take no part" in result.warnings[1]
 
 
 def test_shapes_serve_as_inputs():
-    result = memest.estimate(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 2)), "3x5", mode="infer")
+    result = memest.estimate(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 2)), "3x5", runtime="onnxruntime")
     assert (result.inputs[0].dtype, result.outputs[0].shape) == ("int64", (3, 5, 2))
 
 
 def test_a_module_that_cannot_be_exported_gets_the_cause():
     with pytest.raises(ModelError, match=r"Linear can't be exported \(.*5.*4.*example inputs"):
-        memest.estimate(nn.Linear(4, 2), torch.zeros(3, 5))
+        memest.estimate(nn.Linear(4, 2), torch.zeros(3, 5), runtime="onnxruntime")
     with pytest.raises(OptionError, match="needs example inputs"):
-        memest.estimate(nn.Linear(4, 2))
+        memest.estimate(nn.Linear(4, 2), runtime="onnxruntime")
+
+
+def test_a_factory_is_exported_too():
+    result = memest.estimate("tests.measure.networks:UNet", "2x3x8x8", runtime="onnxruntime")
+    assert result.outputs[0].shape == tuple(UNet()(*images(2)).shape)

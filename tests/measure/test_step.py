@@ -11,7 +11,7 @@ from memest.errors import MeasureError, OptionError
 from memest.measure import native
 from memest.measure.probe import Interval, Probe
 from memest.measure.request import Arguments, Place
-from memest.measure.step import Step
+from memest.measure.step import MeasuredStep
 from memest.measure.torch_pass import prepare, run_steps
 from memest.options import Options
 from tests.measure.networks import UNet, images
@@ -65,7 +65,7 @@ def test_watching_a_module_changes_no_allocation_and_no_lifetime(checkpoint):
         elif checkpoint:
             forward = module.block.forward
             module.block.forward = lambda x: torch.utils.checkpoint.checkpoint(forward, x, use_reentrant=False)
-        step = Step(module, Arguments(images(2), {}), options, "mse", "cpu", probe)
+        step = MeasuredStep(module, Arguments(images(2), {}), options, "mse", "cpu", probe)
         return memory_events(step)
 
     plain = events(watched=False)
@@ -83,7 +83,7 @@ def test_the_graph_peaks_as_its_module_does(unet, settings):
 
 def test_an_overflow_under_the_grad_scaler_still_makes_the_optimizers_state():
     module, x = nn.Linear(2, 2), torch.full((2, 2), torch.inf)
-    step = Step(module, Arguments((x,), {}), Options(precision="amp-fp16"), "mean", "cpu", idle_probe())
+    step = MeasuredStep(module, Arguments((x,), {}), Options(precision="amp-fp16"), "mean", "cpu", idle_probe())
     step()
     assert not module.weight.isfinite().any()  # a skipped step would have left it alone
 

@@ -1,9 +1,11 @@
 """What the parent asks of the child, and what it makes of the answer. The GPU and the child are stand-ins."""
 
+import io
 from dataclasses import replace
 from importlib import metadata
 
 import pytest
+import torch
 
 import memest
 from memest.errors import MeasureError, OptionError
@@ -40,7 +42,7 @@ def test_errors_are_of_the_estimate_against_the_measurement(unet, child):
     assert result.errors["allocated"] == result.peak.allocated / (100 * MIB) - 1
     assert not result.passed and result.source == "graph" and result.measured.layer == result.layers[0].name
     assert [(check.phase, check.measured) for check in result.layer_checks] == [("backward", GIB), ("forward", 1)]
-    assert any("shares the estimate's guesses" in line and "--module" in line for line in result.assumptions)
+    assert any("shares the estimate's guesses" in line and "module=" in line for line in result.assumptions)
 
     child.reading = replace(child.reading, allocated=round(result.peak.allocated * 1.009))
     assert memest.verify(unet, batch=2, tolerance="1%").passed
@@ -100,7 +102,7 @@ def test_onnxruntime_gets_the_file_its_shapes_and_the_limit(unet, child):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"runtime": "keep-all"}, "--runtime torch"),
+        ({"runtime": "keep-all"}, 'runtime="torch"'),
         ({"runtime": "onnxruntime", "module": "nets:unet"}, "runs a file, not a module"),
         ({"module": "nets.unet"}, "is not package.module:factory"),
     ],
@@ -129,3 +131,11 @@ def test_what_onnxruntime_read_becomes_a_reading(monkeypatch):
     assert reading == Reading(
         9, 16, None, Place("pool", "forward"), "onnxruntime 1.30", {}, Place("head", "forward"), 7
     )
+
+
+def test_a_traced_module_sends_its_own_program(child):
+    child.reading = replace(child.reading, by_place={Place("0", "forward"): 1})
+    result = memest.verify(torch.nn.Sequential(torch.nn.Linear(8, 4)), "5x8", optimizer="rmsprop")
+    program = torch.load(io.BytesIO(child.arguments[0]), weights_only=False)
+    assert program.options.optimizer == "rmsprop" and program.build()[0].weight.shape == (4, 8)
+    assert result.source == "module" and [check.name for check in result.layer_checks] == ["0"]

@@ -152,7 +152,12 @@ class ModuleFrontEnd:
     def _run(self, options: Options, gpu: Gpu) -> Trace:
         program = self.program(options)
         try:
-            with warnings.catch_warnings(action="ignore"), tracing(gpu, options) as recorder, torch.enable_grad():
+            with (
+                self.source.guarded(),
+                warnings.catch_warnings(action="ignore"),
+                tracing(gpu, options) as recorder,
+                torch.enable_grad(),
+            ):
                 run(program, recorder)
                 recording = recorder.finish()
         except MemestError:

@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from importlib import import_module
 from typing import Any
@@ -18,6 +19,7 @@ from memest.errors import MemestError, ModelError
 from memest.from_torch.device import active_recorder, is_on_gpu
 from memest.from_torch.module.failures import describe
 from memest.from_torch.patches import Patches
+from memest.from_torch.protection import files_protected
 from memest.from_torch.session import tracing
 from memest.from_torch.values import can_carry
 from memest.hardware.gpu import Gpu
@@ -32,7 +34,7 @@ class ModelSource:
     def from_factory(cls, reference: str, gpu: Gpu, options: Options) -> ModelSource:
         """Builds the model once, on the pretend device, where large weights are never written and take no memory."""
         try:
-            with tracing(gpu, options):
+            with files_protected(), tracing(gpu, options):
                 factory = _find(reference)
                 module = _build(factory, reference)
                 return cls(without_weights(module), lambda: _build(_find(reference), reference))
@@ -40,6 +42,10 @@ class ModelSource:
             raise
         except (Exception, SystemExit) as error:
             raise ModelError(f"{reference} failed. {describe(error)}") from error
+
+    def guarded(self) -> AbstractContextManager[None]:
+        """Protects files from a factory's model. A caller who gives a module may have other threads that write."""
+        return files_protected() if self._factory else nullcontext()
 
     def build(self) -> nn.Module:
         """A model of one's own to change. In a trace its weights are on the meta device; otherwise they are real."""

@@ -58,6 +58,13 @@ def protect_files(scratch_folder: str | os.PathLike[str], for_good: bool = False
             stand_ins.close()
 
 
+@contextmanager
+def files_protected() -> Iterator[None]:
+    """`protect_files` for code that runs in this process, with a scratch folder of its own."""
+    with tempfile.TemporaryDirectory(prefix="memest-") as scratch, protect_files(scratch):
+        yield
+
+
 def _install(overlay: Overlay, for_good: bool) -> StandIns:
     def prepare_worker(original: Any, name: str) -> dict[str, Any]:
         return {**original(name), "memest_protection": _InWorker(overlay.scratch, overlay.caches)}

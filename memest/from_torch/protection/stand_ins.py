@@ -64,11 +64,14 @@ class StandIns(ExitStack):
             else:
                 functions[id(original)] = _Function(self, f"{module.__name__}:{path}", original, replacement)
         for name, other in list(sys.modules.items()) if functions else ():
-            if isinstance(other, ModuleType) and name not in _LEFT_ALONE:
-                for key, value in list(vars(other).items()):
-                    if id(value) in functions:
-                        self.callback(vars(other).__setitem__, key, value)
-                        vars(other)[key] = functions[id(value)]
+            # A lazy module would load itself on any ordinary look at it.
+            names = object.__getattribute__(other, "__dict__") if issubclass(type(other), ModuleType) else {}
+            if name in _LEFT_ALONE or functions.keys().isdisjoint(map(id, names.values())):
+                continue
+            for key, value in list(names.items()):
+                if id(value) in functions:
+                    self.callback(names.__setitem__, key, value)
+                    names[key] = functions[id(value)]
 
     def _method(self, stored: Any, original: Any, replacement: Replacement) -> Any:
         @wraps(original)
