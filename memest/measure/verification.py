@@ -63,7 +63,7 @@ def confirm(result: Fit, job: Job, model: Any) -> Fit:
     where = f" at {name}" if (name := _name(failure, result)) else ""
     warnings.append(f"{ran} and ran out of memory in {failure.phase}{where}.")
     if starved := live.gpu.free < job.memory:
-        warnings.append(f"That settles nothing: the card has only {format_size(live.gpu.free)} free.")
+        warnings.append(f"That may not be the fault of the pick: the card has only {format_size(live.gpu.free)} free.")
     return replace(result, confirmed=None if starved else False, warnings=tuple(warnings))
 
 
