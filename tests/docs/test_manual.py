@@ -1,0 +1,24 @@
+import re
+
+import pytest
+
+from tests.docs.pages import ROOT, blocks, run_in
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def test_the_memory_check_in_ci_passes_and_can_fail(tmp_path):
+    commands = "".join(blocks("docs/how-to/memory-check-in-ci.md", "sh")).splitlines()
+    assert [run_in(tmp_path, command).returncode for command in commands] == [0] * 4
+    assert (tmp_path / "memory.html").exists()
+    assert run_in(tmp_path, f"{commands[0]} --batch 640").returncode == 1
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles], target
