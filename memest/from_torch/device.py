@@ -33,6 +33,11 @@ def active_recorder() -> Recorder | None:
     return _active[-1].recorder if _active else None
 
 
+def is_host_weight(tensor: Tensor) -> bool:
+    """Whether a CPU tensor holds weights, whose values are never written."""
+    return _active[-1].host.is_weight(tensor)
+
+
 def is_on_gpu(tensor: Tensor) -> bool:
     if not _active:
         return False

@@ -1,0 +1,1 @@
+"""Runs a training script, or a function from a notebook, in a child process."""

@@ -1,0 +1,1 @@
+"""Cuts a script's loops short once their memory repeats."""
