@@ -26,6 +26,8 @@ def estimate_of(job: Job, judged: bool) -> Estimate:
     assumptions = [*simulation.assumptions, *job.assumptions]
     if usage.skipped:
         assumptions.append(_without_workspaces(options.runtime, len(usage.skipped)))
+    if judged and job.working_cap not in (None, job.budget):
+        assumptions.append(f"It runs with gpu_mem_limit set to {job.working_cap}; with a higher limit it may not.")
     if judged and options.margin is None:
         assumptions.append(margin_explained(job))
     run = _run(simulation.timeline, usage)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from memest.errors import OptionError
 from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
-from memest.planning.preallocation import pool_size, preallocation_for
+from memest.planning.preallocation import pool_size, preallocation_for, with_gpu_mem_limit
 from memest.planning.search import Found, at_smallest_batch, largest_batch, largest_size
 from memest.result import Fit
 
@@ -27,13 +27,16 @@ def pick(job: Job, solve: str, max_batch: int | None, fraction: float | None) ->
         found = search(job.changed(memory=pool_size(found.job, fraction) + found.job.context))
     estimate = estimate_of(found.job, judged=True)
     batch = estimate.batch if found.pick else 0
+    limit = found.job.working_cap if batch and job.options.runtime == "onnxruntime" else None
+    if limit and preallocation:
+        preallocation = with_gpu_mem_limit(preallocation, limit)
     result = Fit(
         **{**vars(estimate), "batch": batch},
         solved=solve,
         size=found.pick if solve == "size" else None,
         batch_multiple_of_8=batch // 8 * 8,
         limited_by=found.limited_by,
-        gpu_mem_limit=found.job.budget if batch and job.options.runtime == "onnxruntime" else None,
+        gpu_mem_limit=limit,
         preallocation=preallocation,
         exported_batch=found.job.workload.runs_only_at_batch,
     )

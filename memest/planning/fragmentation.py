@@ -116,14 +116,12 @@ class Requests:
         return allocator.cap or 0
 
 
-def least_cap_by_trial(runs_within: Callable[[int], bool], least: int, ample: int) -> int:
-    """For any allocator: comes down from an ample cap to the first that fails, then halves the last step."""
-    while not runs_within(ample) and ample < 16 * least:
-        ample += ample // 4 + 1
-    while (failing := ample * 7 // 8) >= least and failing < ample and runs_within(failing):
-        ample = failing
-    failing = max(failing, least - 1)
-    while ample - failing > max(ample // 128, 1):
-        middle = (failing + ample) // 2
-        failing, ample = (failing, middle) if runs_within(middle) else (middle, ample)
-    return ample
+def lowest_working_cap(runs_within: Callable[[int], bool], least: int) -> int:
+    """For an allocator whose cap the user sets, as ONNX Runtime's arena: the first that works, going up from `least`."""
+    failing, cap = least - 1, least
+    while not runs_within(cap):
+        failing, cap = cap, cap + cap // 10 + 1
+    while cap - failing > cap // 64 + 1:
+        middle = (failing + cap) // 2
+        failing, cap = (failing, middle) if runs_within(middle) else (middle, cap)
+    return cap

@@ -41,6 +41,14 @@ class Job:
     def at_batch(self, batch: int) -> Job:
         return self if batch == self.batch else self.changed(batch=batch)
 
+    def with_memory(self, memory: int) -> Job:
+        """It shares this job's timeline and replays, which the memory doesn't change."""
+        if memory == self.memory:
+            return self
+        other = self.changed(memory=memory)
+        vars(other).update({name: getattr(self, name) for name in ("workload", "simulation", "demand", "_usages")})
+        return other
+
     @cached_property
     def workload(self) -> Workload:
         return self.front_end.workload(self.options, self.gpu)
@@ -102,7 +110,17 @@ class Job:
 
     def usage_as_reported(self, judged: bool) -> Usage:
         """A job that is judged, and runs in its memory, is shown within that memory. Any other has memory to spare."""
-        return self.usage(self.budget if judged and self.runs_within(self.budget) else None)
+        return self.usage(self.working_cap if judged else None)
+
+    @cached_property
+    def working_cap(self) -> int | None:
+        """The allocator's cap under which the job runs in its memory, if there is one.
+
+        That is all of the budget, except in ONNX Runtime. There the user sets it, and a lower limit can work where a
+        higher one fails, because it keeps the arena from growing by a region that is too large.
+        """
+        caps = range(self.budget, self.demand.without_workspaces - 1, -max(self.budget // 64, 1))
+        return next(filter(self.runs_within, caps if self.options.runtime == "onnxruntime" else caps[:1]), None)
 
     def runs_within(self, cap: int) -> bool:
         return self.demand.without_workspaces <= cap and not self.usage(cap).refused

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from memest.options import Options
+from memest.planning.job import Job
 
 
 class Margin(NamedTuple):
@@ -34,6 +35,15 @@ _SAFE_SIDES: dict[str, dict[str, bool]] = {
     "tied embeddings": {"tied_embeddings": False},
     "variables": {"hold_variables": True},
 }
+
+
+def margin_for(job: Job) -> Margin:
+    if job.options.margin is not None:
+        return Margin(job.options.margin)
+    margin = OTHER_RUNTIMES
+    if job.options.runtime == "torch":
+        margin = CALIBRATED[job.front_end.is_traced, "infer" if job.workload.mode == "infer" else "train"]
+    return margin if job.gpu.is_measured else margin._replace(share=margin.share + UNMEASURED_CARD)
 
 
 def on_the_safe_side(options: Options, guesses: frozenset[str]) -> Options:

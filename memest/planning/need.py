@@ -11,13 +11,22 @@ from math import ceil
 from typing import NamedTuple
 
 from memest.errors import ShapeError
-from memest.planning.fragmentation import AS_PREDICTED, VARIED, Requests, least_cap_by_trial
+from memest.planning.fragmentation import AS_PREDICTED, VARIED, Requests, lowest_working_cap
 from memest.planning.job import Job
-from memest.planning.margin import CALIBRATED, OTHER_RUNTIMES, UNMEASURED_CARD, Margin, on_the_safe_side
+from memest.planning.margin import margin_for, on_the_safe_side
 from memest.progress import report_progress
 
-# Half the batch is taken to need less, without a replay, where its tensors take under this share of the need.
+# Half the batch is taken to need less, without a replay, where its tensors take under this share of the whole batch's.
 _CLEARLY_LESS = 0.85
+
+
+class Replayed(NamedTuple):
+    """What the replays of a job found. The margin is calibrated on these figures."""
+
+    likely: int  # the least cap of the allocator
+    safe: int  # the same, if every guess about an export is wrong
+    largest: int  # the largest tensor that is no weight or optimizer state
+    context: int
 
 
 class Need(NamedTuple):
@@ -26,83 +35,67 @@ class Need(NamedTuple):
     context: int
 
 
-class Replayed(NamedTuple):
-    """What the replays of one timeline found. The margin is calibrated on these figures."""
-
-    likely: int  # the allocator's least cap
-    safe: int  # the same, if every guess about an export is wrong
-    largest: int  # the largest tensor that is no weight or optimizer state
-    half_may_need_more: bool = False  # the batch adds so little that chance can outweigh it
+class _Known(NamedTuple):
+    replayed: Replayed
+    half_may_need_more: bool  # the batch adds so little that chance can outweigh it
 
 
-def need_of(job: Job) -> Need:
-    return need_at(job, job.batch) if job.has_batch else own_need(job)
+def with_margin(job: Job, replayed: Replayed) -> Need:
+    margin = margin_for(job)
+    cap = ceil((replayed.safe + margin.of_largest * replayed.largest) / (1 - margin.share))
+    context = replayed.context if job.options.context is None else job.options.context
+    return Need(cap + context, cap - replayed.likely, context)
 
 
-def need_at(job: Job, batch: int) -> Need:
+def replayed_at(job: Job, batch: int) -> Replayed:
     """Raises ShapeError only if the model takes neither this batch nor both of the powers of two around it."""
     low = 1 << (max(batch, 1).bit_length() - 1)
-    below = need_at_power_of_two(job, low)
-    above = below if batch == low else need_at_power_of_two(job, 2 * low)
+    below = at_power_of_two(job, low)
+    above = below if batch == low else at_power_of_two(job, 2 * low)
     if below is None or above is None:
-        return max(filter(None, (below, own_need(job.at_batch(batch)))))
-    return Need(*(start + -(-max(end - start, 0) * (batch - low) // low) for start, end in zip(below, above)))
+        return _most(below, own_replays(job.at_batch(batch)))
+    return Replayed(*(start + -(-max(end - start, 0) * (batch - low) // low) for start, end in zip(below, above)))
 
 
-def need_at_power_of_two(job: Job, batch: int) -> Need | None:
+def at_power_of_two(job: Job, batch: int) -> Replayed | None:
     """None if the model doesn't run at this batch."""
-    if (found := _replayed_if_it_runs(job, batch)) is None:
+    if (known := _known(job, batch)) is None:
         return None
-    half = need_at_power_of_two(job, batch // 2) if batch > 1 and found[0].half_may_need_more else None
-    return max(filter(None, (half, _with_margin(job, *found))))
+    half = at_power_of_two(job, batch // 2) if batch > 1 and known.half_may_need_more else None
+    return _most(half, known.replayed)
 
 
-def own_need(job: Job) -> Need:
+def own_replays(job: Job) -> Replayed:
     """From this job's timeline alone."""
-    replayed, context = _replayed_if_it_runs(job, job.batch) or (replay_all(job), job.simulation.context)
-    return _with_margin(job, replayed, context)
+    return (_known(job, job.batch) or _replay(job)).replayed
 
 
-def margin_for(job: Job) -> Margin:
-    if job.options.margin is not None:
-        return Margin(job.options.margin)
-    margin = OTHER_RUNTIMES
-    if job.options.runtime == "torch":
-        margin = CALIBRATED[job.front_end.is_traced, "infer" if job.options.mode == "infer" else "train"]
-    return margin if job.gpu.is_measured else margin._replace(share=margin.share + UNMEASURED_CARD)
+def _most(first: Replayed | None, second: Replayed) -> Replayed:
+    return Replayed(*map(max, first, second)) if first else second
 
 
-def replay_all(job: Job) -> Replayed:
-    options, least = job.options, job.demand.without_workspaces
-    if options.runtime == "keep-all":
-        return Replayed(least, least, 0)
-    if options.runtime == "onnxruntime":
-        cap = least_cap_by_trial(job.runs_within, least, job.usage().reserved)
-        return Replayed(cap, cap, 0, half_may_need_more=True)
+def _known(job: Job, batch: int) -> _Known | None:
+    known: dict[int, _Known | None] = job.replayed.setdefault(job.key, {})
+    if batch not in known:
+        report_progress(f"Estimating batch {batch}" if job.has_batch else "Replaying the allocations")
+        try:
+            job = job.at_batch(batch)
+            known[batch] = None if job.failed else _replay(job)
+        except ShapeError:
+            known[batch] = None
+    return known[batch]
+
+
+def _replay(job: Job) -> _Known:
+    options, least, context = job.options, job.demand.without_workspaces, job.simulation.context
+    if options.runtime != "torch":
+        cap = least if options.runtime == "keep-all" else lowest_working_cap(job.runs_within, least)
+        return _Known(Replayed(cap, cap, 0, context), cap > least and job.demand.resident > least / 2)
     expandable = options.allocator == "expandable-segments"
     requests = Requests(job.simulation.timeline)
     safe = likely = requests.least_cap(AS_PREDICTED if options.margin == 0 else VARIED, expandable)
     if options.margin is None and job.simulation.guesses:
         wrong = job.with_options(on_the_safe_side(options, job.simulation.guesses))
         safe = Requests(wrong.simulation.timeline).least_cap(VARIED[:3], expandable, at_least=likely)
-    return Replayed(likely, safe, requests.largest, requests.peak_at_half_the_batch() > _CLEARLY_LESS * least)
-
-
-def _with_margin(job: Job, replayed: Replayed, context: int) -> Need:
-    margin = margin_for(job)
-    cap = ceil((replayed.safe + margin.of_largest * replayed.largest) / (1 - margin.share))
-    context = context if job.options.context is None else job.options.context
-    return Need(cap + context, cap - replayed.likely, context)
-
-
-def _replayed_if_it_runs(job: Job, batch: int) -> tuple[Replayed, int] | None:
-    """Returns the CUDA context too."""
-    known: dict[int, tuple[Replayed, int] | None] = job.replayed.setdefault(job.key, {})
-    if batch not in known:
-        report_progress(f"Estimating batch {batch}" if job.has_batch else "Replaying the allocations")
-        try:
-            job = job.at_batch(batch)
-            known[batch] = None if job.failed else (replay_all(job), job.simulation.context)
-        except ShapeError:
-            known[batch] = None
-    return known[batch]
+    replayed = Replayed(likely, safe, requests.largest, context)
+    return _Known(replayed, requests.peak_at_half_the_batch() > _CLEARLY_LESS * least)

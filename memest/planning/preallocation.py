@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from memest.planning.job import Job
 from memest.planning.verdict import needed
 from memest.result import FrozenDict, Preallocation
@@ -28,7 +30,7 @@ def preallocation_for(job: Job, asked: float | None) -> Preallocation:
         lowest, highest = working_range(10_000)
     if asked is None:
         return Preallocation(
-            job.card_total, lowest, highest, _settings(highest, job.budget) if lowest <= highest else FrozenDict()
+            job.card_total, lowest, highest, _settings(job, highest) if lowest <= highest else FrozenDict()
         )
     pool, left = pool_size(job, asked), job.memory - pool_size(job, asked)
     takes = f"{asked:g} of the card's total {format_size(job.card_total)} is {format_size(pool)}"
@@ -44,18 +46,25 @@ def preallocation_for(job: Job, asked: float | None) -> Preallocation:
         reason = f"{takes}, too little for the step, which needs {format_size(step)}."
     else:
         reason = f"{takes}, which holds the step and leaves {format_size(left)} for the CUDA context and libraries."
-    settings = _settings(asked, pool) if works else _settings(highest, job.budget)
-    if not works and lowest > highest:
-        settings = FrozenDict()
+    settings = _settings(job, asked if works else highest) if works or lowest <= highest else FrozenDict()
     return Preallocation(job.card_total, lowest, highest, settings, asked, works, reason)
 
 
-def _settings(fraction: float, limit: int) -> FrozenDict[str]:
-    """ONNX Runtime takes a limit in bytes, which is the one that `fit` reports."""
+def with_gpu_mem_limit(pool: Preallocation, limit: int) -> Preallocation:
+    """ONNX Runtime takes bytes, not a fraction, so its setting is the limit that the pick was made for."""
+    changed = {"ONNX Runtime": _onnxruntime_setting(limit)} if pool.settings else {}
+    return replace(pool, settings=FrozenDict({**pool.settings, **changed}))
+
+
+def _onnxruntime_setting(limit: int) -> str:
+    return f'("CUDAExecutionProvider", {{"gpu_mem_limit": {limit}}})'
+
+
+def _settings(job: Job, fraction: float) -> FrozenDict[str]:
     return FrozenDict(
         {
             "PyTorch": f"torch.cuda.set_per_process_memory_fraction({fraction:g})",
-            "ONNX Runtime": f'("CUDAExecutionProvider", {{"gpu_mem_limit": {limit}}})',
+            "ONNX Runtime": _onnxruntime_setting(pool_size(job, fraction)),
             "TensorFlow": f"tf.compat.v1.GPUOptions(per_process_gpu_memory_fraction={fraction:g})",
             "JAX": f"XLA_PYTHON_CLIENT_MEM_FRACTION={fraction:g}",
             "Theano": f"THEANO_FLAGS=gpuarray.preallocate={fraction:g}",

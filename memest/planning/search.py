@@ -11,7 +11,7 @@ from memest.errors import OptionError, ShapeError
 from memest.hardware.select import choose_gpu
 from memest.options import Options
 from memest.planning.job import Job
-from memest.planning.need import need_at, need_at_power_of_two
+from memest.planning.need import at_power_of_two, replayed_at, with_margin
 from memest.planning.verdict import has_room, needed
 from memest.progress import report_progress
 from memest.timeline.front_end import FrontEnd
@@ -33,17 +33,18 @@ class Found(NamedTuple):
 
 def largest_batch(job: Job, most: int | None = None) -> Found:
     pick, limited_by = _within_the_need(job, most)
-    if pick and not _fits(at_pick := job.at_batch(pick)):  # a limit of the model or of the runtime comes first
-        pick = _bisect(lambda batch: _fits(job.at_batch(batch)), 0, pick)
-        if pick < job.batch <= (most or _LARGEST) and _fits(job):
+    if pick and not _fits(at_pick := job.at_batch(pick)):  # a limit of the model or the runtime, or a failed replay
+        limited_by = "memory" if _runs(at_pick) and not at_pick.simulation.cannot_run else "model"
+        pick = _descend(lambda batch: _fits(job.at_batch(batch)), pick, gently=limited_by == "memory")
+        if limited_by == "model" and pick < job.batch <= (most or _LARGEST) and _fits(job):
             pick = job.batch
-        at_pick, limited_by = job.at_batch(pick or 1), "model"
+        at_pick = job.at_batch(pick or 1)
     return Found(pick, at_pick, limited_by) if pick else Found(0, at_smallest_batch(job), "memory")
 
 
 def largest_fitting(job: Job, most: int | None = None) -> int:
-    """The pick alone. Only ONNX Runtime has limits of its own that take a simulation at the pick to find."""
-    return largest_batch(job, most).pick if job.options.runtime == "onnxruntime" else _within_the_need(job, most)[0]
+    """The pick alone. Traced code isn't run once more at the pick, which would only confirm it."""
+    return _within_the_need(job, most)[0] if job.front_end.is_traced else largest_batch(job, most).pick
 
 
 def _within_the_need(job: Job, most: int | None = None) -> tuple[int, str]:
@@ -55,24 +56,24 @@ def _within_the_need(job: Job, most: int | None = None) -> tuple[int, str]:
         )
     top = min(most or _LARGEST, _LARGEST)
 
-    def at_power_of_two(batch: int) -> int | None:
-        need = need_at_power_of_two(job, batch)
-        return need.total if need and not _stopped_growing(job, batch) else None
+    def need(batch: int) -> int | None:
+        replayed = at_power_of_two(job, batch)
+        return with_margin(job, replayed).total if replayed and not _stopped_growing(job, batch) else None
 
     def within(batch: int) -> bool:
         try:
-            return need_at(job, batch).total <= job.memory
+            return with_margin(job, replayed_at(job, batch)).total <= job.memory
         except ShapeError:
             return False
 
     per_sample = max(job.demand.activations / job.batch, 1) * _USUAL_FRAGMENTATION
-    low = _power_of_two_below(at_power_of_two, job, job.batch, (job.budget - job.demand.resident) / per_sample, top)
+    low = _power_of_two_below(need, job, job.batch, (job.budget - job.demand.resident) / per_sample, top)
     if low and 2 * low <= top and _stopped_growing(job, 2 * low):
         return low, "model"
     pick = _bisect(within, low, min(2 * low, top + 1))
     if pick == most:
         return pick, "max-batch"
-    is_last = pick == top or (pick and at_power_of_two(2 * low) is None and not _runs(job.at_batch(pick + 1)))
+    is_last = pick == top or (pick and need(2 * low) is None and not _runs(job.at_batch(pick + 1)))
     return pick, "model" if is_last else "memory"
 
 
@@ -163,6 +164,14 @@ def _power_of_two_below(need: Callable[[int], int | None], job: Job, known: int,
         exponent = (low + high) // 2 if total is None and low < exponent else exponent
         exponent += 0 if total is None else int(log2(job.memory / max(total, 1)) / 2)
     return 1 << low if low >= 0 else 0
+
+
+def _descend(passes: Callable[[int], bool], high: int, gently: bool) -> int:
+    """`high` fails. `gently` is for an answer that lies close below it: the steps start at 1, and double."""
+    step = 1 if gently else high
+    while step < high and not passes(high - step):
+        high, step = high - step, 2 * step
+    return _bisect(passes, max(high - step, 0), high)
 
 
 def _bisect(passes: Callable[[int], bool], low: int, high: int, resolution: int = 1) -> int:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from math import ceil
 
 from memest.planning.job import Job
-from memest.planning.need import Need, margin_for, need_of, own_need
+from memest.planning.margin import margin_for
+from memest.planning.need import Need, own_replays, replayed_at, with_margin
 from memest.result import Verdict
 from memest.units import MIB, format_size
 
@@ -14,10 +15,15 @@ _SERIOUS_LEAK = MIB  # for each step; a list of losses grows by less
 
 def needed(job: Job) -> Need:
     """The least memory in which the job fits."""
-    need = need_of(job)
+    need = with_margin(job, replayed_at(job, job.batch) if job.has_batch else own_replays(job))
     # The line between two powers of two lies under a job that stops growing, as when the batch exceeds the data set.
     tensors = ceil(job.demand.without_workspaces / (1 - margin_for(job).share))
-    return max(need, Need(tensors + job.context, tensors - job.demand.without_workspaces, job.context))
+    need = max(need, Need(tensors + job.context, tensors - job.demand.without_workspaces, job.context))
+    # A job whose own replay runs out of memory is never said to fit, though that is rare above the need.
+    memory = start = max(need.total, job.memory)
+    while job.with_memory(memory).working_cap is None:
+        memory += memory // 100 + 1
+    return need if memory == start else need._replace(total=memory)
 
 
 def has_room(job: Job) -> bool:
@@ -27,15 +33,15 @@ def has_room(job: Job) -> bool:
 
 def verdict_of(job: Job) -> Verdict:
     # Each run of traced code takes seconds, and with twice the memory the neighbouring batches can't change the answer.
-    roomy = job.front_end.is_traced and 2 * own_need(job).total <= job.memory
-    need = own_need(job) if roomy else needed(job)
+    own = with_margin(job, own_replays(job)) if job.front_end.is_traced else None
+    need = own if own and 2 * own.total <= job.memory else needed(job)
     leak = job.simulation.leak
     reason = _obstacle(job) or (_leak_text(job) if leak and leak.per_step >= _SERIOUS_LEAK else "")
     fits = need.total <= job.memory and not reason
     share = job.options.margin
     if share is None:
         share = round(need.margin / max(need.total - need.context, 1), 3)
-    tight = not fits and not reason and job.runs_within(job.budget)
+    tight = not fits and not reason and job.working_cap is not None
     return Verdict(fits, job.memory, job.context, share, job.memory - need.total, tight, reason)
 
 
