@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+from memest.units import MIB
+
 Value = TypeVar("Value")
 
 # What memory is used for. "gradients" are those of the weights and those flowing backward between layers.
@@ -124,6 +126,11 @@ class Leak:
     steps_seen: int
     out_of_memory_step: int | None = None  # extrapolated, for the memory that the job is given
 
+    @property
+    def is_serious(self) -> bool:
+        """A list of losses grows by far less than a MiB a step, and is harmless unless it fills the memory."""
+        return self.per_step >= MIB or self.out_of_memory_step is not None
+
 
 @dataclass(frozen=True, slots=True)
 class Coverage:
@@ -153,10 +160,15 @@ class Verdict:
     fits: bool
     memory: int  # free for this process
     context: int  # the part of it that the CUDA context takes
-    margin: float  # the share of the rest that is held back
+    margin: float  # the safety margin, as a share of what the job needs beside the context
     headroom: int  # what is left after the margin; when it doesn't fit, minus the memory that would make it fit
     tight: bool = False  # it would run, but only by using the margin
     reason: str = ""  # why it doesn't fit, if more memory is no cure: a leak, or a limit of the runtime
+
+    @property
+    def needed(self) -> int:
+        """The least memory in which the job fits, with the CUDA context and the margin."""
+        return self.memory - self.headroom
 
 
 @dataclass(frozen=True, slots=True)

@@ -155,6 +155,7 @@ class Recorder(Ledger):
             self.kv_cache,
             dict(self.outside_allocator),
             self.asked_about_card,
+            source_lines=self.lines.code(),
         )
 
 

@@ -26,6 +26,7 @@ class Recording:
     kv_cache: int = 0
     outside_allocator: dict[str, int] = field(default_factory=dict)  # named bytes that add to the CUDA context
     asked_about_card: bool = False  # then the trace holds for no other card
+    source_lines: dict[str, str] = field(default_factory=dict)  # the code of each "train.py:42"
 
     def simulation(self, gpu: Gpu) -> Simulation:
         starts = [0, *(start for start, _ in self.steps)]
@@ -41,6 +42,7 @@ class Recording:
             incomplete=self.incomplete,
             optimizer_state=self.optimizer_state,
             rows_by_step=rows,
+            source_lines=self.source_lines,
         )
 
     def _part(self, start: int, end: int) -> tuple[list[Event], list[Row]]:

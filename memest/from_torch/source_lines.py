@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import sys
 import sysconfig
@@ -36,6 +37,14 @@ class SourceLines:
 
     def __init__(self) -> None:
         self.outermost: FrameType | None = None
+        self._paths: dict[str, str] = {}  # maps each line that has been named to the path of its file
+
+    def code(self) -> dict[str, str]:
+        """The text of each line that has been named."""
+        numbered = ((line, path, line.rpartition(":")[2]) for line, path in self._paths.items())
+        return {
+            line: linecache.getline(path, int(number)).strip() for line, path, number in numbered if number.isdigit()
+        }
 
     def user_line(self) -> str:
         """The innermost line of the user's. For a model that comes whole from a library, the library's line."""
@@ -57,10 +66,12 @@ class SourceLines:
         library = ""
         while frame:
             owner, name = _classify(frame.f_code.co_filename)
-            if owner == _USER:
-                return f"{name}:{frame.f_lineno}", library
-            if owner == _LIBRARY and not library:
-                library = f"{name}:{frame.f_lineno}"
+            if owner == _USER or (owner == _LIBRARY and not library):
+                line = f"{name}:{frame.f_lineno}"
+                self._paths[line] = frame.f_code.co_filename
+                if owner == _USER:
+                    return line, library
+                library = line
             frame = None if frame is self.outermost else frame.f_back
         return "", library
 

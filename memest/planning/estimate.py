@@ -31,6 +31,8 @@ def estimate_of(job: Job, judged: bool) -> Estimate:
     if judged and options.margin is None:
         assumptions.append(margin_explained(job))
     run = _run(simulation.timeline, usage)
+    tensors = _largest_tensors(simulation.timeline, usage) if job.front_end.is_traced else ()
+    sources = [each.source for each in (*run, *tensors, simulation.leak) if each]
     return Estimate(
         model=job.front_end.name,
         kind=job.front_end.kind,
@@ -52,7 +54,9 @@ def estimate_of(job: Job, judged: bool) -> Estimate:
         moments=tuple(usage.moments),
         run=run,
         step_peaks=_by_kind(run),
-        largest_tensors=_largest_tensors(simulation.timeline, usage) if job.front_end.is_traced else (),
+        largest_tensors=tensors,
+        source_lines=FrozenDict({line: code for line in sources if (code := simulation.source_lines.get(line))}),
+        arguments=simulation.arguments,
         leak=simulation.leak,
         coverage=simulation.coverage,
     )

@@ -8,9 +8,7 @@ from memest.planning.job import Job
 from memest.planning.margin import margin_for
 from memest.planning.need import Need, own_replays, replayed_at, with_margin
 from memest.result import Verdict
-from memest.units import MIB, format_size
-
-_SERIOUS_LEAK = MIB  # for each step; a list of losses grows by less
+from memest.units import format_size
 
 
 def needed(job: Job) -> Need:
@@ -36,7 +34,7 @@ def verdict_of(job: Job) -> Verdict:
     own = with_margin(job, own_replays(job)) if job.front_end.is_traced else None
     need = own if own and 2 * own.total <= job.memory else needed(job)
     leak = job.simulation.leak
-    reason = _obstacle(job) or (_leak_text(job) if leak and leak.per_step >= _SERIOUS_LEAK else "")
+    reason = _obstacle(job) or (_leak_text(job) if leak and leak.is_serious else "")
     fits = need.total <= job.memory and not reason
     share = job.options.margin
     if share is None:

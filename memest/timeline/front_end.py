@@ -56,6 +56,8 @@ class Simulation:
     leak: Leak | None = None
     coverage: Coverage | None = None
     cannot_run: str = ""  # a sentence that says why the job fails at this size, whatever the memory
+    source_lines: Mapping[str, str] = field(default_factory=dict)  # the code of each "train.py:42"
+    arguments: tuple[str, ...] = ()  # those that a script ran with
 
     @cached_property
     def layers(self) -> tuple[LayerMemory, ...]:

@@ -79,7 +79,11 @@ def test_a_doubt_comes_first_and_nothing_says_that_it_fits(result, doubt):
         (COMPARISON, "It fits on 2 of 3 cards. The smallest is the Medium 4GB"),
         (replace(COMPARISON, cards=COMPARISON.cards[:1]), "the Small 1GB is 512.0 MiB short"),
         (VERIFICATION, "shares the estimate's guesses"),
-        (replace(VERIFICATION, source="module"), "This checks your own module"),
+        (replace(VERIFICATION, source="module"), "This checks a step of your own module"),
+        (
+            replace(SCRIPT, leak=replace(LEAK, per_step=512, out_of_memory_step=None)),
+            "to spare. But memory grows by 512 B",
+        ),
         (replace(VERIFICATION, errors={"allocated": 0.0, "process": -0.125}), "process is 12.5% too low"),
     ],
 )

@@ -21,7 +21,7 @@ def breakdown(view: View) -> str:
         f"<small>{escape(memory.KIND_MEANINGS.get(kind, ''))}</small></li>"
         for kind, size in alive
     )
-    budget = f'<p class="note">{planning.budget_text(result.verdict)}</p>' if result.verdict else ""
+    budget = "".join(f'<p class="note">{text}</p>' for text in planning.budget(result).lead)
     return panel("alive", "Alive at the peak", f'<ul class="bars">{rows}</ul>{budget}')
 
 
@@ -37,8 +37,7 @@ def cards(comparison: Comparison) -> str:
 
 
 def _card(comparison: Comparison, card: CardFit, scale: int) -> str:
-    doubtful = comparison.incomplete or comparison.leak
-    tone, verdict = ("doubtful", "may fit") if doubtful else ("good", "fits")
+    tone, verdict = ("doubtful", "may fit") if planning.is_in_doubt(comparison) else ("good", "fits")
     if not card.fits:
         short = card.needed - card.memory
         tone, verdict = "bad", f"{format_size(short)} short" if short > 0 else "does not fit"

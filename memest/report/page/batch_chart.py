@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from memest.report.markup import panel
 from memest.report.page.axes import Axes, Strip
+from memest.report.sections.planning import is_in_doubt
 from memest.result import BatchCurve, BatchPoint, Estimate
 from memest.units import format_size
 
@@ -39,7 +40,7 @@ def batch_chart(result: Estimate) -> str:
 def _pick_text(result: Estimate, curve: BatchCurve) -> str:
     if not curve.pick:
         return "no batch fits"
-    return f"batch {curve.pick} {'may fit' if result.incomplete or result.leak else 'fits'}"
+    return f"batch {curve.pick} {'may fit' if is_in_doubt(result) else 'fits'}"
 
 
 def _describe(point: BatchPoint) -> list[str]:

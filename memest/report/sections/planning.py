@@ -8,17 +8,29 @@ from memest.result import Advice, CardFit, Comparison, Estimate, Fit, Verdict
 from memest.units import format_size
 
 
+def leaks(result: Estimate) -> bool:
+    return result.leak is not None and result.leak.is_serious
+
+
+def is_in_doubt(result: Estimate) -> bool:
+    """Then no sentence may say plainly that the job fits."""
+    return result.incomplete or leaks(result)
+
+
 def budget_text(verdict: Verdict) -> str:
-    usable = max(verdict.memory - verdict.context, 0)
-    text = f"Of the {format_size(verdict.memory)} that is free, the CUDA context takes {format_size(verdict.context)}."
-    if not verdict.margin:
-        return f"{text} No safety margin is held back."
-    margin = f"{verdict.margin * 100:.3g}% of the rest ({format_size(int(usable * verdict.margin))})"
-    return f"{text} A safety margin of {margin} is held back."
+    margin = int(max(verdict.needed - verdict.context, 0) * verdict.margin)
+    share = f"{verdict.margin * 100:.3g}%"
+    held_back = f"a safety margin of {share} ({format_size(margin)})" if margin else "no safety margin"
+    return (
+        f"The job needs {format_size(verdict.needed)}, and {format_size(verdict.memory)} is free. "
+        f"The need includes {format_size(verdict.context)} for the CUDA context, and {held_back}."
+    )
 
 
 def budget(result: Estimate) -> Section:
-    return Section("Memory on the GPU", lead=[budget_text(result.verdict)] if result.verdict else [])
+    """A job that leaks or can't run has no need to speak of."""
+    verdict = result.verdict
+    return Section("What it needs", lead=[budget_text(verdict)] if verdict and not verdict.reason else [])
 
 
 def preallocation(view: View) -> Section:
@@ -40,9 +52,7 @@ def preallocation(view: View) -> Section:
 
 
 def card_verdict(comparison: Comparison, card: CardFit) -> str:
-    if not card.fits:
-        return "no"
-    return "for now" if comparison.leak else "maybe" if comparison.incomplete else "yes"
+    return "no" if not card.fits else "maybe" if is_in_doubt(comparison) else "yes"
 
 
 def batch_text(batch: int | None) -> str:
@@ -75,9 +85,10 @@ def advice(view: View) -> Section:
     tips = view.result.advice
     if not tips:
         return Section()
-    rows = [_advice_row(view, tip) for tip in tips]
+    has_batch = view.result.kind != "script" or view.result.fitting_batch is not None or any(tip.batch for tip in tips)
+    rows = [_advice_row(view, tip, has_batch) for tip in tips]
     table = Table(("change", "options", "allocated", "largest batch", "enough"), rows, "llrrl").without_empty_columns()
-    notes = ["Each row gives the peak, and the largest batch that fits, after that change."]
+    notes = ["The figures in a row are those after that change."] if any(tip.estimated for tip in tips) else []
     if any(tip.reaches_goal for tip in tips):
         notes.append('"enough" marks a change with which the batch that you asked for fits.')
     if not all(tip.estimated for tip in tips):
@@ -85,9 +96,9 @@ def advice(view: View) -> Section:
     return Section("What to change", table=table, notes=[" ".join(notes)])
 
 
-def _advice_row(view: View, tip: Advice) -> tuple[str, ...]:
+def _advice_row(view: View, tip: Advice, has_batch: bool) -> tuple[str, ...]:
     change = f"{tip.change} ({tip.note})" if tip.note else tip.change
     if not tip.estimated:
         return change, view.spell(tip.flags), "not estimated", "", ""
-    figures = format_size(tip.allocated), batch_text(tip.batch if view.result.batch or tip.batch else None)
+    figures = format_size(tip.allocated), batch_text(tip.batch if has_batch else None)
     return change, view.spell(tip.flags), *figures, "yes" if tip.reaches_goal else ""

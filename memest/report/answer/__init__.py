@@ -1,0 +1,57 @@
+"""What the reader came for: whether it fits, the peak and where it falls, and what to change."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from memest.report.answer.phrases import Answer, script_error
+from memest.report.answer.verdicts import of_comparison, of_estimate, of_fit
+from memest.report.answer.verification import of_verification
+from memest.report.sections.planning import leaks
+from memest.report.text import counted
+from memest.report.view import View
+from memest.result import Comparison, Estimate, Fit, Leak, Verification
+from memest.units import format_size
+
+
+def answer(view: View) -> Answer:
+    """A leak or an incomplete estimate opens the verdict, so that neither is ever read as a plain yes."""
+    result = view.result
+    if isinstance(result, Verification):
+        tone, verdict, details = of_verification(view, result)
+    elif isinstance(result, Fit):
+        tone, verdict, details = of_fit(view, result)
+    elif isinstance(result, Comparison):
+        tone, verdict, details = of_comparison(view, result)
+    else:
+        tone, verdict, details = of_estimate(view)
+    if result.leak and leaks(result):
+        tone, verdict = "bad", f"LEAK: {_growth_text(result.leak)} {verdict}"
+    elif result.leak:
+        tone, verdict = "bad" if tone == "bad" else "doubtful", f"{verdict} But {_growth_text(result.leak)}"
+    if result.incomplete:
+        tone, verdict = "bad" if tone == "bad" else "doubtful", f"INCOMPLETE: {_incomplete_text(result)} {verdict}"
+    return Answer(tone, verdict.strip(), [*_causes(result), *details])
+
+
+def _growth_text(leak: Leak) -> str:
+    grows = f"memory grows by {format_size(leak.per_step)} a step"
+    if leak.out_of_memory_step is None:
+        return f"{grows}. This run ends before the memory does."
+    return f"{grows}; out of memory near step {leak.out_of_memory_step:,}."
+
+
+def _incomplete_text(result: Estimate) -> str:
+    if result.coverage and result.coverage.error:
+        steps = result.coverage.steps
+        when = f"after {counted(steps, 'step')}" if steps else "before its first step ended"
+        return f"the script stopped with an error {when}, so the true peak may be higher."
+    return "memest could not count everything (see the warnings), so the true peak may be higher."
+
+
+def _causes(result: Estimate) -> Iterator[str]:
+    if error := script_error(result):
+        yield f"Its error: {error}"
+    if result.leak and (source := result.leak.source):
+        code = result.source_lines.get(source)
+        yield f"The tensors that pile up are made at {source}" + (f": {code}" if code else ".")

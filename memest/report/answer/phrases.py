@@ -1,0 +1,74 @@
+"""The parts that the answers of all commands are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from memest.report.sections.memory import phase_text, place_text
+from memest.report.sections.run import peak_step
+from memest.report.view import View
+from memest.result import Advice, Estimate, Fit
+from memest.units import format_size
+
+Tone = Literal["good", "doubtful", "bad", "plain"]
+
+
+class Answer(NamedTuple):
+    tone: Tone
+    verdict: str
+    details: list[str]
+
+    @property
+    def sentences(self) -> list[str]:
+        return [self.verdict, *self.details]
+
+
+def script_error(result: Estimate) -> str:
+    """The line of the traceback that names the exception: the first after the last frame."""
+    lines = result.coverage.error.strip().splitlines() if result.coverage else []
+    last_frame = max((index for index, line in enumerate(lines) if line.startswith('  File "')), default=0)
+    return next((line for line in lines[last_frame:] if line and not line.startswith(" ")), "")
+
+
+def each_gpu(result: Estimate) -> str:
+    devices = result.settings.get("devices", 1)
+    return f"on each of {devices:,} GPUs" if devices > 1 else ""
+
+
+def room(result: Estimate) -> str:
+    """Where the job is to fit."""
+    if result.verdict and result.settings.get("memory"):
+        return f"in {format_size(result.verdict.memory)} {each_gpu(result)}".strip()
+    return f"{each_gpu(result)} ({result.step.gpu})" if each_gpu(result) else f"on the {result.step.gpu}"
+
+
+def peak_text(view: View, opening: str = "The peak") -> str:
+    result = view.result
+    if script_error(result) or (result.leak and result.leak.is_serious):
+        opening += " so far"
+    sizes = f"{format_size(result.peak.allocated)} allocated ({format_size(result.peak.process)} in nvidia-smi)"
+    step = peak_step(result)
+    during = "" if step in ("", phase_text(result.peak.phase)) else f"during {'the ' * step.endswith('step')}{step}, "
+    return f"{opening} is {sizes}, {during}{place_text(view, result.peak)}."
+
+
+def best_change(view: View) -> Iterator[str]:
+    """Advice comes best first, but a change that makes the job fit beats one that only helps."""
+    tips = sorted(view.result.advice, key=lambda tip: (not tip.recommended, not tip.reaches_goal, not tip.estimated))
+    if tips and not (view.result.leak and view.result.leak.is_serious):
+        flags = f" ({view.spell(tips[0].flags)})" if tips[0].flags else ""
+        yield f"What helps most: {tips[0].change}{flags}. {_effect(view.result, tips[0])}"
+    elif tips and tips[0].note:  # the sentence about the leak has already named the line
+        yield f"To stop it, {tips[0].note}."
+
+
+def _effect(result: Estimate, tip: Advice) -> str:
+    if not tip.estimated:
+        return "memest can't estimate by how much."
+    allocated = f"{format_size(tip.allocated)} allocated"
+    if tip.reaches_goal and not isinstance(result, Fit):
+        return f"That is enough: the peak is then {allocated}."
+    if tip.batch:
+        return f"The largest batch is then {tip.batch:,}."
+    return f"The peak is then {allocated}."

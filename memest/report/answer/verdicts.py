@@ -1,0 +1,123 @@
+"""The answers of an estimate, `fit` and `compare`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from memest.report.answer.phrases import Answer, best_change, each_gpu, peak_text, room, script_error
+from memest.report.sections.heading import work_text
+from memest.report.sections.planning import is_in_doubt, leaks
+from memest.report.text import counted
+from memest.report.view import View
+from memest.result import Comparison, Estimate, Fit, Verdict
+from memest.units import MIB, format_size
+
+
+def of_estimate(view: View) -> Answer:
+    result, verdict = view.result, view.result.verdict
+    details = [peak_text(view), *best_change(view)]
+    if script_error(result):
+        return Answer("bad", "", details)
+    if leaks(result) and (verdict is None or verdict.headroom >= 0):
+        return Answer("bad", "", details)
+    if verdict is None:
+        ask = view.spell("To learn whether it fits, name a card with --gpu, or the free memory with --memory.")
+        return Answer("plain", _takes_text(result), details if result.incomplete else [*details, ask])
+    if verdict.fits:
+        return Answer("good", _fits_text(result, verdict), details)
+    details[1:1] = _smaller_batch(result)
+    if len(result.advice) < 2 and not leaks(result):
+        details.append(view.spell("To compare other changes, add --advise."))
+    return Answer("bad", _short_text(result, verdict), details)
+
+
+def _takes_text(result: Estimate) -> str:
+    subject = "The script" if result.kind == "script" else f"{work_text(result).capitalize()} at batch {result.batch:,}"
+    size = f"{'at least ' * result.incomplete}{format_size(result.peak.process)}"
+    return f"{subject} takes {size} {each_gpu(result) or 'of GPU memory'}."
+
+
+def _fits_text(result: Estimate, verdict: Verdict) -> str:
+    if result.incomplete:
+        return f"The known part leaves {format_size(verdict.headroom)} free {room(result)}, so it may or may not fit."
+    return f"It fits {room(result)}, with {format_size(verdict.headroom)} to spare."
+
+
+def _short_text(result: Estimate, verdict: Verdict) -> str:
+    if verdict.reason and not leaks(result):
+        return f"It can't run. {verdict.reason}"
+    if verdict.tight:
+        return f"Too tight to count on {room(result)}: it may run, but it is {_lack(verdict)} short of a safe margin."
+    return f"It does not fit {room(result)}: it is {'at least ' * is_in_doubt(result)}{_lack(verdict)} short."
+
+
+def _lack(verdict: Verdict) -> str:
+    return format_size(max(-verdict.headroom, MIB))
+
+
+def _smaller_batch(result: Estimate) -> Iterator[str]:
+    if leaks(result):
+        return
+    if result.fitting_batch:
+        yield f"The largest batch that {'may fit' if result.incomplete else 'fits'} is {result.fitting_batch:,}."
+    elif result.fitting_batch == 0:
+        yield "Not even batch 1 fits."
+    elif result.kind == "script":
+        yield "To find a batch that fits, write {batch} for the batch size in the script's arguments, and use fit."
+
+
+def of_fit(view: View, fit: Fit) -> Answer:
+    if not fit.batch:
+        return _nothing_fits(view, fit)
+    what, pick = (f"size at batch {fit.batch:,}", fit.size) if fit.solved == "size" else ("batch", fit.batch)
+    verdict = f"The largest {what} that {'may fit' if is_in_doubt(fit) else 'fits'} {room(fit)} is {pick}."
+    if fit.exported_batch not in (None, fit.batch):
+        verdict += f" That needs a new export: ONNX Runtime runs this file only at batch {fit.exported_batch}."
+    if fit.confirmed is not None:
+        verdict += " It ran on the GPU." if fit.confirmed else " REFUTED: on the GPU, it ran out of memory."
+    failed = fit.confirmed is False
+    if fit.preallocation and fit.preallocation.works is False:
+        verdict, failed = f"{verdict} But a preallocated fraction of {fit.preallocation.asked:g} fails.", True
+    details = [peak_text(view, "Its peak"), *_about_the_pick(view, fit), *best_change(view)]
+    return Answer("bad" if failed else "good", verdict, details)
+
+
+def _nothing_fits(view: View, fit: Fit) -> Answer:
+    smallest, verdict = "batch 1" if fit.solved == "batch" else "the smallest size", fit.verdict
+    details = [peak_text(view, f"At {smallest}, the peak"), *best_change(view)]
+    if verdict and verdict.reason:
+        already_said = leaks(fit) or script_error(fit)
+        return Answer("bad", f"Not even {smallest} runs to its end. {'' if already_said else verdict.reason}", details)
+    short = f"{_lack(verdict)} short" if verdict else "too large"
+    return Answer("bad", f"Nothing fits {room(fit)}: {smallest} is {short}.", details)
+
+
+def _about_the_pick(view: View, fit: Fit) -> Iterator[str]:
+    if fit.verdict:
+        margin = f", after a safety margin of {fit.verdict.margin * 100:.3g}%" if fit.verdict.margin else ""
+        yield f"{format_size(fit.verdict.headroom)} is left{margin}."
+    if fit.limited_by == "max-batch":
+        yield view.spell("The pick is limited by --max-batch, not by memory.")
+    elif fit.limited_by == "model":
+        yield "The pick is limited by the model, which takes nothing larger, not by memory."
+    if fit.solved == "batch" and 0 < fit.batch_multiple_of_8 < fit.batch:
+        yield f"For a multiple of 8, take {fit.batch_multiple_of_8}."
+    if fit.gpu_mem_limit is not None:
+        yield f"In ONNX Runtime, set gpu_mem_limit to {fit.gpu_mem_limit} ({format_size(fit.gpu_mem_limit)})."
+
+
+def of_comparison(view: View, comparison: Comparison) -> Answer:
+    cards, fitting = comparison.cards, [card for card in comparison.cards if card.fits]
+    details = [peak_text(view, f"On the {comparison.step.gpu}, the peak"), *best_change(view)]
+    if fitting:
+        verb = "may fit" if is_in_doubt(comparison) else "fits"
+        share = f"{len(fitting)} of {counted(len(cards), 'card')}"
+        smallest = f"The smallest is the {fitting[0].gpu}, where it needs {format_size(fitting[0].needed)}"
+        return Answer("good", f"It {verb} on {share}. {smallest}.", details)
+    if leaks(comparison) or script_error(comparison):
+        return Answer("bad", "Fix that before you choose a card.", details)
+    if comparison.verdict and comparison.verdict.reason:
+        return Answer("bad", f"It can't run. {comparison.verdict.reason}", details)
+    closest = min(cards, key=lambda card: card.needed - card.memory)
+    short = f"the {closest.gpu} is {format_size(closest.needed - closest.memory)} short"
+    return Answer("bad", f"It does not fit on any of these cards: {short}.", details)

@@ -1,0 +1,42 @@
+"""The answer of `verify`, which says what was checked and what was not."""
+
+from __future__ import annotations
+
+from memest.report.answer.phrases import Answer, Tone, peak_text
+from memest.report.sections.memory import phase_text
+from memest.report.sections.verification import error_text
+from memest.report.view import View
+from memest.result import Verification
+from memest.units import format_size
+
+_WHAT_WAS_CHECKED = {
+    "graph": (
+        "This checks a pass rebuilt from the file, not your own model: the pass shares the estimate's guesses about "
+        "what the export hides. To check those too, add --module."
+    ),
+    "module": "This checks a step of your own module, on made-up inputs.",
+    "config": "This checks a step of the model that transformers builds, with random weights.",
+    "script": "This checks the first steps of your script, not its later ones.",
+    "onnxruntime": "This checks the file in ONNX Runtime itself.",
+}
+
+
+def of_verification(view: View, check: Verification) -> Answer:
+    estimated = peak_text(view, "The estimated peak")
+    if failure := check.out_of_memory:
+        phase = f" in {phase_text(failure.phase)}" if failure.phase else ""
+        place = f", at {view.name_of(failure.layer).short}" if failure.layer else ""
+        asked = f", asking for {format_size(failure.requested)}" if failure.requested else ""
+        verdict = f"The real run ran out of memory{phase}{place}{asked}."
+        return Answer("bad", verdict, [estimated, "The measured figures end where the run did."])
+    side, error = "Within" if check.passed else "Outside", error_text(check.errors.get("allocated"))
+    verdict = f"{side} the tolerance of {check.tolerance * 100:.3g}%: the error of allocated is {error}."
+    process = check.errors.get("process", 0)
+    if far_off := check.passed and abs(process) > check.tolerance:
+        off = f"{abs(process):.1%} too {'low' if process < 0 else 'high'}"
+        verdict += f" But the estimate of process is {off}: only allocated decides whether the check passes."
+    details = [f"The measured peak is {format_size(check.measured.allocated)} allocated.", estimated]
+    if not check.measured.process:
+        details.append("The memory of the whole process could not be read, so it was not checked.")
+    tone: Tone = "bad" if not check.passed else "doubtful" if far_off or check.source == "graph" else "good"
+    return Answer(tone, f"{verdict} {view.spell(_WHAT_WAS_CHECKED[check.source])}", details)
