@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from tabulate import DataRow, TableFormat, tabulate
 
@@ -15,7 +15,7 @@ from memest.report.text import elide
 from memest.report.view import View
 
 _NARROWEST = 40  # below this, wrapping helps nobody
-_LEAST_CODE = 12
+_UNLIMITED = 10_000
 _INDENT = "  "
 _SCREEN = 32  # lines that a terminal can be expected to show
 
@@ -58,7 +58,7 @@ def columns(rows: Sequence[Sequence[str]], align: str, gap: int = 2) -> list[str
 def _lines(section: Section, width: int) -> list[str]:
     lines = _wrap([section.title], width) + _wrap(section.lead, width)
     if section.table:
-        lines += _table(section.table, width)
+        lines += (_table_of_lines if "line" in section.table.headers else _table)(section.table, width)
     lines += [_INDENT + line for line in section.code]
     return lines + _wrap(section.notes, width) + _wrap(section.items, width, "  - ")
 
@@ -76,7 +76,7 @@ def _table(table: Table, width: int) -> list[str]:
     if table.short_names:
         rows = [list(map(elide, row, widths)) for row in rows]
     else:
-        rows = [line for row in rows for line in _wrap_row(row, widths, table.headers)]
+        rows = [line for row in rows for line in _wrap_row(row, widths)]
     lines = [_INDENT + line for line in columns(rows, table.align, gap)]
     rule = _INDENT + "-" * (max(map(len, lines)) - len(_INDENT))
     if table.headers:
@@ -89,28 +89,35 @@ def _table(table: Table, width: int) -> list[str]:
     return lines
 
 
+def _table_of_lines(table: Table, width: int) -> list[str]:
+    """If the table is too wide, each row's file, line and code go under it, as in a traceback."""
+    whole = _table(table, _UNLIMITED)
+    if max(map(len, whole)) <= width:
+        return whole
+    first = table.headers.index("line")
+    header, rule, *rows = _table(table.with_columns([index < first for index in range(len(table.align))]), _UNLIMITED)
+    places = [": ".join(filter(None, row[first:])) for row in table.rows]
+    below = [elide(3 * _INDENT + place, width) if place else "" for place in places]
+    return [header, rule, *filter(None, chain.from_iterable(zip(rows, below)))]
+
+
 def _share_width(table: Table, room: int) -> list[int]:
     """Narrows the text columns until the table fits. Figures are never cut, and names keep the largest share."""
     cells = list(zip(*filter(None, (table.headers, *table.rows, table.total))))
-    widths = [min(max(map(len, column)), 200) for column in cells]
+    widths = [min(max(map(len, column)), room) for column in cells]
     claims = {index: 1.0 for index, side in enumerate(table.align) if side == "l"}
     if table.short_names:
         claims |= {0: 2.4} | ({2: 1.6} if 2 in claims else {})  # the name, and the output's shape
-    least = {index: 6 * claim if table.short_names else _least_width(cells[index]) for index, claim in claims.items()}
+    least = {index: 6 * claim if table.short_names else _longest_word(cells[index]) for index, claim in claims.items()}
     while sum(widths) > room and (narrowable := [index for index in claims if widths[index] > least[index]]):
         widths[max(narrowable, key=lambda index: widths[index] / claims[index])] -= 1
     return widths
 
 
-def _least_width(column: Sequence[str]) -> int:
-    """Prose wraps between words. A line of code is cut instead."""
-    longest_word = max((len(word) for cell in column for word in cell.split()), default=0)
-    return _LEAST_CODE if column[0] == "code" else longest_word
+def _longest_word(column: Sequence[str]) -> int:
+    return max((len(word) for cell in column for word in cell.split()), default=0)
 
 
-def _wrap_row(row: Sequence[str], widths: Sequence[int], headers: Sequence[str]) -> list[Sequence[str]]:
-    cells = [
-        [elide(cell, width)] if header == "code" or len(cell) <= width else _wrap([cell], width)
-        for cell, width, header in zip_longest(row, widths, headers)
-    ]
+def _wrap_row(row: Sequence[str], widths: Sequence[int]) -> list[Sequence[str]]:
+    cells = [_wrap([cell], width) if len(cell) > width else [cell] for cell, width in zip(row, widths)]
     return list(zip_longest(*cells, fillvalue=""))

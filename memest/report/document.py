@@ -28,7 +28,9 @@ class Table:
         self.short_names = [printable(name) for name in short_names]
 
     def without_empty_columns(self) -> Table:
-        kept = [any(column) for column in zip(*self.rows)]
+        return self.with_columns([any(column) for column in zip(*self.rows)])
+
+    def with_columns(self, kept: Sequence[bool]) -> Table:
         rows = (list(compress(row, kept)) for row in self.rows)
         return Table(list(compress(self.headers, kept)), rows, "".join(compress(self.align, kept)))
 

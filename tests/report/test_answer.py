@@ -36,8 +36,8 @@ def words(text):
 
 def test_the_headline_of_a_job_that_does_not_fit():
     assert headline(replace(TOO_LARGE, layers=LAYERS), width=200).splitlines() == [
-        "It does not fit on the H100 80GB: it is 750.0 MiB short.",
-        "The peak is 1.04 GiB allocated (1.93 GiB in nvidia-smi), in the backward pass, at body.0.conv.",
+        "It does not fit on the H100 80GB: it needs 1.73 GiB, so it is 750.0 MiB short.",
+        "The peak is 1.04 GiB allocated, in the backward pass, at body.0.conv.",
         "The largest batch that fits is 3.",
         "What helps most: Train in mixed precision (--precision amp-bf16). "
         "That is enough: the peak is then 700.0 MiB allocated.",

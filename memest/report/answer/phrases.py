@@ -47,7 +47,9 @@ def peak_text(view: View, opening: str = "The peak") -> str:
     result = view.result
     if script_error(result) or (result.leak and result.leak.is_serious):
         opening += " so far"
-    sizes = f"{format_size(result.peak.allocated)} allocated ({format_size(result.peak.process)} in nvidia-smi)"
+    sizes = f"{format_size(result.peak.allocated)} allocated"
+    if result.verdict is None or result.peak.process <= result.verdict.memory:  # else this card would never show it
+        sizes += f" ({format_size(result.peak.process)} in nvidia-smi)"
     step = peak_step(result)
     during = "" if step in ("", phase_text(result.peak.phase)) else f"during {'the ' * step.endswith('step')}{step}, "
     return f"{opening} is {sizes}, {during}{place_text(view, result.peak)}."

@@ -21,7 +21,7 @@ def of_estimate(view: View) -> Answer:
     if leaks(result) and (verdict is None or verdict.headroom >= 0):
         return Answer("bad", "", details)
     if verdict is None:
-        ask = view.spell("To learn whether it fits, name a card with --gpu, or the free memory with --memory.")
+        ask = view.spell("It may run in less. To learn whether it fits, name a card with --gpu or give --memory.")
         return Answer("plain", _takes_text(result), details if result.incomplete else [*details, ask])
     if verdict.fits:
         return Answer("good", _fits_text(result, verdict), details)
@@ -47,8 +47,9 @@ def _short_text(result: Estimate, verdict: Verdict) -> str:
     if verdict.reason and not leaks(result):
         return f"It can't run. {verdict.reason}"
     if verdict.tight:
-        return f"Too tight to count on {room(result)}: it may run, but it is {_lack(verdict)} short of a safe margin."
-    return f"It does not fit {room(result)}: it is {'at least ' * is_in_doubt(result)}{_lack(verdict)} short."
+        return f"Too tight {room(result)}: it may run, but it is {_lack(verdict)} short of a safe margin."
+    needs = f"{'at least ' * is_in_doubt(result)}{format_size(verdict.needed)}"
+    return f"It does not fit {room(result)}: it needs {needs}, so it is {_lack(verdict)} short."
 
 
 def _lack(verdict: Verdict) -> str:

@@ -11,8 +11,7 @@ from memest.units import format_size
 _TITLE = "Memory against batch size"
 _NOTE = (
     '<p class="note">"Needed" is the least free memory in which a batch fits, with the CUDA context and the safety '
-    "margin. It can be less than the process figure above, because the allocator gives up its cache when memory "
-    "is short.</p>"
+    "margin.</p>"
 )
 
 

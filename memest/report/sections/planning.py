@@ -17,20 +17,23 @@ def is_in_doubt(result: Estimate) -> bool:
     return result.incomplete or leaks(result)
 
 
-def budget_text(verdict: Verdict) -> str:
+def _budget_text(verdict: Verdict) -> str:
     margin = int(max(verdict.needed - verdict.context, 0) * verdict.margin)
     share = f"{verdict.margin * 100:.3g}%"
     held_back = f"a safety margin of {share} ({format_size(margin)})" if margin else "no safety margin"
     return (
-        f"The job needs {format_size(verdict.needed)}, and {format_size(verdict.memory)} is free. "
-        f"The need includes {format_size(verdict.context)} for the CUDA context, and {held_back}."
+        f"{format_size(verdict.memory)} is free. With {format_size(verdict.context)} for the CUDA context and "
+        f"{held_back}, the job needs {format_size(verdict.needed)}."
     )
 
 
 def budget(result: Estimate) -> Section:
     """A job that leaks or can't run has no need to speak of."""
     verdict = result.verdict
-    return Section("What it needs", lead=[budget_text(verdict)] if verdict and not verdict.reason else [])
+    if verdict is None or verdict.reason:
+        return Section()
+    less = " That is less than the process figure, because the allocator frees its cache when memory is short."
+    return Section("What it needs", lead=[_budget_text(verdict) + less * (verdict.needed < result.peak.process)])
 
 
 def preallocation(view: View) -> Section:
@@ -65,12 +68,12 @@ def cards(comparison: Comparison) -> Section:
             card.gpu,
             format_size(card.memory),
             card_verdict(comparison, card),
-            *map(format_size, (card.needed, card.allocated, card.process)),
+            *map(format_size, (card.needed, card.allocated)),
             batch_text(card.largest_batch),
         )
         for card in comparison.cards
     ]
-    table = Table(("card", "free", "fits", "needs", "allocated", "process", "largest batch"), rows, "lrlrrrr")
+    table = Table(("card", "free", "fits", "needs", "peak allocated", "largest batch"), rows, "lrlrrr")
     return Section("Cards, smallest first", table=table.without_empty_columns(), notes=[cards_note(comparison)])
 
 

@@ -16,7 +16,7 @@ def peak_step(result: Estimate) -> str:
 
 
 def step_peaks(result: Estimate) -> Section:
-    if len(result.step_peaks) < 2:
+    if len(result.step_peaks) < 2 or not (result.kind == "script" or result.settings.get("generate")):
         return Section()
     rows = [(step.kind, format_size(step.allocated), *_line(result, step.source)) for step in result.step_peaks]
     table = Table(("step", "allocated", "line", "code"), rows, "lrll").without_empty_columns()
