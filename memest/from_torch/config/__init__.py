@@ -1,0 +1,1 @@
+"""A Hugging Face model, built from its config alone and traced."""

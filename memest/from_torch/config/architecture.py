@@ -1,0 +1,157 @@
+"""Chooses the model class that a config describes, and the task that it is trained on."""
+
+from __future__ import annotations
+
+import copy
+import re
+from dataclasses import dataclass
+from enum import Enum
+from inspect import signature
+from typing import Any
+
+import torch
+
+from memest.errors import ModelError
+from memest.from_torch.config.reading import ConfigFile, needs_remote_code, remote_class
+
+
+class Task(Enum):
+    """What the labels are. The value is the name of the loss in reports."""
+
+    NEXT_TOKEN = "causal-lm"
+    TARGET_SEQUENCE = "seq2seq-lm"
+    MASKED_TOKENS = "masked-lm"
+    TOKEN_CLASSES = "token classification"
+    ONE_CLASS = "classification"
+    ANSWER_SPAN = "question answering"
+    TRANSCRIPT = "ctc"
+    PIXEL_CLASSES = "segmentation"
+    NO_LABELS = "mean"
+
+
+# transformers names each class after its head.
+_TASK_BY_SUFFIX = {
+    "ForMaskedLM": Task.MASKED_TOKENS,
+    "ForTokenClassification": Task.TOKEN_CLASSES,
+    "ForSequenceClassification": Task.ONE_CLASS,
+    "ForImageClassification": Task.ONE_CLASS,
+    "ForAudioClassification": Task.ONE_CLASS,
+    "ForVideoClassification": Task.ONE_CLASS,
+    "ForQuestionAnswering": Task.ANSWER_SPAN,
+    "ForCTC": Task.TRANSCRIPT,
+    "ForSemanticSegmentation": Task.PIXEL_CLASSES,
+}
+# Tried in this order when the config names no class.
+_HEADS = ("ForMaskedLM", "ForCausalLM", "ForImageTextToText", "ForImageClassification", "ForCTC", "")
+_ENCODER_DECODER_HEADS = ("ForSeq2SeqLM", "ForSpeechSeq2Seq", "ForImageTextToText", "")
+_POSITION_TABLE = re.compile(r"(^|\.)(wpe|\w*position\w*|pos_emb\w*)$")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model_class: Any
+    config: Any
+    task: Task
+    position_table: int | None  # the longest sequence that its learned positions allow, if it has such
+    assumptions: tuple[str, ...] = ()
+
+    @property
+    def main_input(self) -> str:
+        return str(self.model_class.main_input_name)
+
+    def takes(self, argument: str) -> bool:
+        return argument in signature(self.model_class.forward).parameters
+
+    def build(self, dtype: torch.dtype, use_cache: bool, **keywords: Any) -> Any:
+        """The model on the default device, without initial values."""
+        return _build(self.model_class, self.config, dtype, use_cache, **keywords)
+
+
+def architecture_of(config: Any, file: ConfigFile, trust_remote_code: bool) -> Architecture:
+    model_class = _remote_model_class(file) if trust_remote_code else None
+    model_class = model_class or _model_class(config, file)
+    named = (config.architectures or [None])[0]
+    notes = []
+    if named != model_class.__name__:
+        why = f"transformers has no {named} for this config" if named else 'The config names no "architectures"'
+        notes.append(f"{why}, so the model is taken to be a {model_class.__name__}.")
+    try:
+        with torch.device("meta"):
+            skeleton = _build(model_class, config, torch.float32, use_cache=False)
+    except Exception as error:  # each model checks its sizes, and imports what it needs, in its own way
+        cause = " ".join(str(error).split())
+        raise ModelError(f"transformers can't build a {model_class.__name__} from {file.name}: {cause}") from error
+    return Architecture(model_class, config, _task(skeleton), _position_table(skeleton), tuple(notes))
+
+
+def _build(model_class: Any, config: Any, dtype: torch.dtype, use_cache: bool, **keywords: Any) -> Any:
+    from transformers.initialization import no_init_weights
+
+    config = copy.deepcopy(config)
+    for each in (config, config.get_text_config(decoder=True)):
+        if hasattr(each, "use_cache"):
+            each.use_cache = use_cache
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = 0  # which token it is makes no difference to memory
+    if getattr(config, "pad_token_id", None) is None and (config.is_encoder_decoder or _classifies(model_class)):
+        config.pad_token_id = 0
+    with no_init_weights():
+        model = model_class._from_config(config, dtype=dtype, **keywords)
+    model.tie_weights()
+    return model
+
+
+def _classifies(model_class: Any) -> bool:
+    return bool(model_class.__name__.endswith("ForSequenceClassification"))
+
+
+def _remote_model_class(file: ConfigFile) -> Any:
+    references = {auto: name for auto, name in (file.fields.get("auto_map") or {}).items() if "AutoModel" in auto}
+    named = file.fields.get("architectures") or ()
+    # Failing the class that the config names, one with a head is the likeliest, and "AutoModel" sorts first.
+    ranked = sorted(references, key=lambda auto: (references[auto].rpartition(".")[2] in named, auto != "AutoModel"))
+    return remote_class(file, references[ranked[-1]]) if ranked else None
+
+
+def _model_class(config: Any, file: ConfigFile) -> Any:
+    import transformers
+
+    named = str((config.architectures or [""])[0])
+    found = getattr(transformers, named, None) if named else None
+    if isinstance(found, type) and isinstance(config, getattr(found, "config_class", None) or ()):
+        return found
+    heads = _ENCODER_DECODER_HEADS if config.is_encoder_decoder else _HEADS
+    if getattr(config, "is_decoder", False) and not config.is_encoder_decoder:
+        heads = ("ForCausalLM", *heads)
+    for head in (*(suffix for suffix in (*_TASK_BY_SUFFIX, "ForCausalLM") if named.endswith(suffix)), *heads):
+        if found := getattr(transformers, f"AutoModel{head}")._model_mapping.get(type(config), None):
+            return found[0] if isinstance(found, tuple | list) else found
+    if file.fields.get("auto_map"):
+        raise needs_remote_code(file)
+    raise ModelError(f'{file.name} describes no whole model. Add its class, as "architectures": ["LlamaForCausalLM"].')
+
+
+def _task(model: Any) -> Task:
+    for suffix, task in _TASK_BY_SUFFIX.items():
+        if type(model).__name__.endswith(suffix):
+            return task
+    if model.can_generate() or type(model).__name__.endswith("ForCausalLM"):
+        return Task.TARGET_SEQUENCE if model.config.is_encoder_decoder else Task.NEXT_TOKEN
+    return Task.NO_LABELS
+
+
+def _position_table(model: Any) -> int | None:
+    stated = stated_positions(model.config)
+    for name, module in model.named_modules():
+        if stated and isinstance(module, torch.nn.Embedding) and _POSITION_TABLE.search(name):
+            rows = module.num_embeddings
+            if stated <= rows <= stated + 2:  # the others are for an image's patches, or for sound
+                return min(stated, rows if module.padding_idx is None else rows - module.padding_idx - 1)
+    return None
+
+
+def stated_positions(config: Any) -> int | None:
+    """The longest sequence of tokens that the config says that the model was made for."""
+    text = config.get_text_config(decoder=True)
+    found = getattr(text, "max_target_positions", None) or getattr(text, "max_position_embeddings", None)
+    return found if isinstance(found, int) and found > 0 else None

@@ -1,0 +1,95 @@
+"""Reads a model's name as people type it, and fetches its config from the Hugging Face Hub."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from memest.errors import ModelError
+from memest.from_torch.recipes.requirements import require
+from memest.progress import report_progress
+
+_PREFIX = re.compile(r"(hf\s*:\s*(//)?)?\s*['\"]?((https?://)?(www\.)?(huggingface|hf)\.co/)?", re.IGNORECASE)
+_PAGE = re.compile(r"(?P<repo>[^/]+(/[^/]+)?)/(tree|blob|resolve|raw|commit)/(?P<revision>[^/]+)(/(?P<path>.*))?")
+_TABS = ("discussions", "commits")
+_EXAMPLE = "hf:meta-llama/Llama-3.1-8B"
+
+
+class HubName(NamedTuple):
+    repo: str
+    revision: str | None = None
+    file: str = "config.json"
+
+    def __str__(self) -> str:
+        return f"hf:{self.repo}" + (f"@{self.revision}" if self.revision else "")
+
+
+def is_hub_name(text: str) -> bool:
+    prefix = _PREFIX.match(text.strip())
+    return bool(prefix and (prefix[1] or prefix[3]))
+
+
+def parse_hub_name(text: str) -> HubName:
+    """Takes `hf:ORG/NAME`, `hf:ORG/NAME@REVISION`, `hf:ORG/NAME/FOLDER`, or the address of one of the model's pages."""
+    name = re.sub(r"\s*([/@])\s*", r"\1", _PREFIX.sub("", text.strip(), count=1))
+    name = re.split(r"[?#]", name)[0].strip("/'\" ")
+    if page := _PAGE.fullmatch(name):
+        repo, revision, path = page["repo"], unquote(page["revision"]), page["path"] or ""
+    else:
+        name, _, revision = name.partition("@")
+        parts = name.split("/")
+        repo, path = "/".join(parts[:2]), "" if parts[2:3] and parts[2] in _TABS else "/".join(parts[2:])
+    if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", repo, re.ASCII) or repo.startswith(("datasets/", "spaces/", ".")):
+        raise ModelError(
+            f"{text.strip()!r} is not the name of a model. Write it as on the model's page, such as {_EXAMPLE}. "
+            "Give a config file or a folder by its path, without hf:."
+        )
+    return HubName(repo, None if revision in ("", "main") else revision, _config_beside(path))
+
+
+def _config_beside(path: str) -> str:
+    folder, _, last = path.rpartition("/")
+    return "/".join(filter(None, (folder if "." in last else path, "config.json")))
+
+
+def fetch_config(name: HubName) -> Path:
+    """Downloads only the config, into the Hub's usual cache. Without a network, a cached copy serves."""
+    hub = require("huggingface_hub", "Reading a model by its name")
+    report_progress(f"Fetching the config of {name.repo}")
+    try:
+        return Path(hub.hf_hub_download(name.repo, name.file, revision=name.revision))
+    except Exception as error:  # the client lets its HTTP library's errors through, and those differ by release
+        raise ModelError(_explained(error, name)) from error
+
+
+def _explained(error: Exception, name: HubName) -> str:
+    from huggingface_hub import constants, errors
+
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    by_path = "download its config.json and give memest that file"
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if isinstance(cause, errors.GatedRepoError):
+        return f"{name.repo} is gated. Ask for access at https://huggingface.co/{name.repo}, then {log_in}."
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return f"{name.repo} has no branch, tag or commit named {name.revision}. Leave it out to read the main branch."
+    if isinstance(cause, errors.EntryNotFoundError):
+        return (
+            f"{name.repo} has no {name.file}, so it is not a model for transformers. "
+            "If it is an adapter or a GGUF file, name the model that it was made from."
+        )
+    if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):
+        return (
+            f"The Hub has no model named {name.repo} that you may read. Check the spelling against the model's page, "
+            f"as in {_EXAMPLE}. If the model is private, {log_in}."
+        )
+    if constants.HF_HUB_OFFLINE:
+        return f"The config of {name.repo} is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or {by_path}."
+    if status:
+        return f"The Hub answered with HTTP status {status} for {name.repo}. Try again later, or {by_path}."
+    return (
+        f"The config of {name.repo} is not in the cache, and the Hub can't be reached ({cause or error}). "
+        f"Check the network, or {by_path}."
+    )

@@ -1,0 +1,1 @@
+"""LoRA, quantized weights, pretrained models and generation, by running their own libraries."""
