@@ -91,6 +91,6 @@ scripts/trainer.py --devices 4 -- --fsdp
 PRETRAINED = "qwen3"  # the scripts read this model from the folder in the variable MODEL
 
 
-def config_of(name):
+def config_of(name, **more):
     architecture, fields = MODELS[name]
-    return getattr(transformers, architecture).config_class(architectures=[architecture], **fields)
+    return getattr(transformers, architecture).config_class(architectures=[architecture], **fields, **more)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -14,6 +15,7 @@ from memest.progress import report_progress
 _PREFIX = re.compile(r"(hf\s*:\s*(//)?)?\s*['\"]?((https?://)?(www\.)?(huggingface|hf)\.co/)?", re.IGNORECASE)
 _PAGE = re.compile(r"(?P<repo>[^/]+(/[^/]+)?)/(tree|blob|resolve|raw|commit)/(?P<revision>[^/]+)(/(?P<path>.*))?")
 _TABS = ("discussions", "commits")
+_TIMEOUT = 20  # seconds
 _EXAMPLE = "hf:meta-llama/Llama-3.1-8B"
 
 
@@ -59,8 +61,13 @@ def fetch_config(name: HubName) -> Path:
     hub = require("huggingface_hub", "Reading a model by its name")
     report_progress(f"Fetching the config of {name.repo}")
     try:
+        # This request fails at once without a network, where the download would retry for half a minute.
+        hub.get_hf_file_metadata(hub.hf_hub_url(name.repo, name.file, revision=name.revision), timeout=_TIMEOUT)
         return Path(hub.hf_hub_download(name.repo, name.file, revision=name.revision))
     except Exception as error:  # the client lets its HTTP library's errors through, and those differ by release
+        with suppress(hub.errors.HFValidationError):
+            if isinstance(cached := hub.try_to_load_from_cache(name.repo, name.file, revision=name.revision), str):
+                return Path(cached)
         raise ModelError(_explained(error, name)) from error
 
 
