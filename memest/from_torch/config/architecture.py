@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 from inspect import signature
 from typing import Any
 
@@ -16,17 +16,17 @@ from memest.from_torch.config.reading import ConfigFile, needs_remote_code, remo
 
 
 class Task(Enum):
-    """What the labels are. The value is the name of the loss in reports."""
+    """What the labels are."""
 
-    NEXT_TOKEN = "causal-lm"
-    TARGET_SEQUENCE = "seq2seq-lm"
-    MASKED_TOKENS = "masked-lm"
-    TOKEN_CLASSES = "token classification"
-    ONE_CLASS = "classification"
-    ANSWER_SPAN = "question answering"
-    TRANSCRIPT = "ctc"
-    PIXEL_CLASSES = "segmentation"
-    NO_LABELS = "mean"
+    NEXT_TOKEN = auto()
+    TARGET_SEQUENCE = auto()
+    MASKED_TOKENS = auto()
+    TOKEN_CLASSES = auto()
+    ONE_CLASS = auto()
+    ANSWER_SPAN = auto()
+    TRANSCRIPT = auto()
+    PIXEL_CLASSES = auto()
+    NO_LABELS = auto()
 
 
 # transformers names each class after its head.
@@ -49,22 +49,30 @@ _POSITION_TABLE = re.compile(r"(^|\.)(wpe|\w*position\w*|pos_emb\w*)$")
 
 @dataclass(frozen=True)
 class Architecture:
-    model_class: Any
+    skeleton: Any  # the model on the meta device, in the config's dtype
     config: Any
     task: Task
     position_table: int | None  # the longest sequence that its learned positions allow, if it has such
     assumptions: tuple[str, ...] = ()
 
     @property
+    def name(self) -> str:
+        return type(self.skeleton).__name__
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _stated_dtype(self.config)
+
+    @property
     def main_input(self) -> str:
-        return str(self.model_class.main_input_name)
+        return str(self.skeleton.main_input_name)
 
     def takes(self, argument: str) -> bool:
-        return argument in signature(self.model_class.forward).parameters
+        return argument in signature(self.skeleton.forward).parameters
 
-    def build(self, dtype: torch.dtype, use_cache: bool, **keywords: Any) -> Any:
+    def build(self, dtype: torch.dtype, use_cache: bool) -> Any:
         """The model on the default device, without initial values."""
-        return _build(self.model_class, self.config, dtype, use_cache, **keywords)
+        return _build(type(self.skeleton), self.config, dtype, use_cache)
 
 
 def architecture_of(config: Any, file: ConfigFile, trust_remote_code: bool) -> Architecture:
@@ -77,14 +85,19 @@ def architecture_of(config: Any, file: ConfigFile, trust_remote_code: bool) -> A
         notes.append(f"{why}, so the model is taken to be a {model_class.__name__}.")
     try:
         with torch.device("meta"):
-            skeleton = _build(model_class, config, torch.float32, use_cache=False)
+            skeleton = _build(model_class, config, _stated_dtype(config), use_cache=False)
     except Exception as error:  # each model checks its sizes, and imports what it needs, in its own way
         cause = " ".join(str(error).split())
         raise ModelError(f"transformers can't build a {model_class.__name__} from {file.name}: {cause}") from error
-    return Architecture(model_class, config, _task(skeleton), _position_table(skeleton), tuple(notes))
+    return Architecture(skeleton, config, _task(skeleton), _position_table(skeleton), tuple(notes))
 
 
-def _build(model_class: Any, config: Any, dtype: torch.dtype, use_cache: bool, **keywords: Any) -> Any:
+def _stated_dtype(config: Any) -> torch.dtype:
+    stated = config.dtype or config.get_text_config(decoder=True).dtype
+    return stated if stated in (torch.float16, torch.bfloat16) else torch.float32
+
+
+def _build(model_class: Any, config: Any, dtype: torch.dtype, use_cache: bool) -> Any:
     from transformers.initialization import no_init_weights
 
     config = copy.deepcopy(config)
@@ -96,7 +109,7 @@ def _build(model_class: Any, config: Any, dtype: torch.dtype, use_cache: bool, *
     if getattr(config, "pad_token_id", None) is None and (config.is_encoder_decoder or _classifies(model_class)):
         config.pad_token_id = 0
     with no_init_weights():
-        model = model_class._from_config(config, dtype=dtype, **keywords)
+        model = model_class._from_config(config, dtype=dtype)
     model.tie_weights()
     return model
 
@@ -106,10 +119,10 @@ def _classifies(model_class: Any) -> bool:
 
 
 def _remote_model_class(file: ConfigFile) -> Any:
-    references = {auto: name for auto, name in (file.fields.get("auto_map") or {}).items() if "AutoModel" in auto}
+    references = {key: name for key, name in (file.fields.get("auto_map") or {}).items() if "AutoModel" in key}
     named = file.fields.get("architectures") or ()
     # Failing the class that the config names, one with a head is the likeliest, and "AutoModel" sorts first.
-    ranked = sorted(references, key=lambda auto: (references[auto].rpartition(".")[2] in named, auto != "AutoModel"))
+    ranked = sorted(references, key=lambda key: (references[key].rpartition(".")[2] in named, key != "AutoModel"))
     return remote_class(file, references[ranked[-1]]) if ranked else None
 
 

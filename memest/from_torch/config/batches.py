@@ -24,8 +24,6 @@ def make_batch(architecture: Architecture, options: Options, dtype: torch.dtype)
     shapes = at_batch(options)
     batch = {name: _input(architecture, name, shape, dtype) for name, shape in shapes.items() if name != "labels"}
     if options.generate:
-        if "input_ids" in batch and "attention_mask" not in batch:
-            batch["attention_mask"] = torch.ones_like(batch["input_ids"])
         return batch
     if options.mode == "train":
         batch |= _labels(architecture, shapes, batch)

@@ -25,7 +25,9 @@ def text_of(shape: Shape) -> str:
     return "x".join(map(str, shape))
 
 
-def named_inputs(architecture: Architecture, given: Mapping[str | int, Shape]) -> tuple[dict[str, Shape], list[str]]:
+def named_inputs(
+    architecture: Architecture, given: Mapping[str | int, Shape], batch: int | None
+) -> tuple[dict[str, Shape], list[str]]:
     """Every input by name, and what was assumed about those that were not given."""
     order = _expected(architecture)
     if extra := [key for key in given if isinstance(key, int) and key >= len(order)]:
@@ -35,7 +37,7 @@ def named_inputs(architecture: Architecture, given: Mapping[str | int, Shape]) -
         _check(architecture, name, shape, order)
     if len({shape[0] for shape in shapes.values()}) > 1:
         raise ShapeError("--input: the shapes differ in their first size. Give each the same batch.")
-    batch, notes = next((shape[0] for shape in shapes.values()), 1), []
+    batch, notes = next((shape[0] for shape in shapes.values()), batch or 1), []
     for name in order:
         if name != "labels" and name not in shapes:
             shapes[name] = (batch, *_default(architecture, name))

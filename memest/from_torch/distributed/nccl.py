@@ -27,7 +27,10 @@ def nccl_bytes(gpu: Gpu, communicators: int) -> int:
 
 
 def nccl_explained(gpu: Gpu, communicators: int) -> str:
-    measured, derived = _measured_and_derived(gpu, communicators)
+    """Speaks of the latest communicator."""
+    measured, derived = _measured_and_derived(gpu, 1)
+    if communicators > 1:
+        return f"Each further process group adds {format_size(measured + derived - _LIBRARY)} for NCCL."
     link = "NVLink" if gpu.capability in _NVSWITCH_CHANNELS else "PCIe"
     return (
         f"The process includes {format_size(measured + derived)} for NCCL, with {_channels(gpu)} channels assumed for "

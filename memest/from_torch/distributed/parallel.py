@@ -13,9 +13,9 @@ from memest.options import Options
 _COMPUTE_DTYPES = {"amp-bf16": torch.bfloat16, "amp-fp16": torch.float16}
 
 
-def replicate(model: nn.Module, options: Options) -> nn.Module:
-    dist.init_process_group("nccl", rank=0, world_size=options.devices)
-    return nn.parallel.DistributedDataParallel(model)
+def replicate(model: nn.Module, options: Options, find_unused_parameters: bool = False) -> nn.Module:
+    _join(options)
+    return nn.parallel.DistributedDataParallel(model, find_unused_parameters=find_unused_parameters)
 
 
 def shard(model: nn.Module, blocks: Sequence[nn.Module], options: Options) -> None:
@@ -26,9 +26,14 @@ def shard(model: nn.Module, blocks: Sequence[nn.Module], options: Options) -> No
     """
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    dist.init_process_group("nccl", rank=0, world_size=options.devices)
+    _join(options)
     compute = _COMPUTE_DTYPES.get(str(options.precision))
     policy = MixedPrecisionPolicy(compute, torch.float32 if compute else None)
     for part in (*blocks, model):
         fully_shard(part, mp_policy=policy)
     model.to_empty(device="cuda")
+
+
+def _join(options: Options) -> None:
+    if not dist.is_initialized():
+        dist.init_process_group("nccl", rank=0, world_size=options.devices)

@@ -23,8 +23,8 @@ _BACKEND = "memest"
 
 
 @contextmanager
-def as_rank_zero(recorder: Recorder) -> Iterator[None]:
-    """Any process group that is made inside the block is pretended, and is destroyed at its end."""
+def as_rank_zero(recorder: Recorder | None) -> Iterator[None]:
+    """Any process group made inside the block is pretended, and ends with it. Without a recorder, the GPU is real."""
     if not dist.is_available():
         yield
         return
@@ -63,17 +63,17 @@ def _run_the_first_process(fn: Callable[..., Any], args: tuple[Any, ...] = (), *
 
 
 class _Groups:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder | None) -> None:
         self._recorder = recorder
         self._connected: set[str] = set()
 
     def rendezvous(self, _url: str, _rank: int, size: int, **_: Any) -> Iterator[tuple[Any, int, int]]:
-        options = self._recorder.options
-        if size < 1 and options.devices == 1 and "devices" not in options.given:
-            self._recorder.warn("The script joins a process group, here of one GPU. Give their number with --devices.")
-        elif size > 1 and size != options.devices:
-            self._recorder.assume(f"The figures are for one of the {size} GPUs that the script asks for.")
-        yield dist.HashStore(), 0, size if size > 0 else options.devices
+        recorder, size = self._recorder, size if size > 0 else int(os.environ.get("WORLD_SIZE", 1))
+        if recorder and size == 1 and "devices" not in recorder.options.given:
+            recorder.warn("The script joins a process group, here of one GPU. Give their number with --devices.")
+        elif recorder and size != recorder.options.devices:
+            recorder.assume(f"The figures are for one of the {size} GPUs that the script asks for.")
+        yield dist.HashStore(), 0, size
 
     def make(
         self, original: Any, size: int, rank: int, ranks: list[int], backend: str, store: Any, name: str, **options: Any
@@ -91,9 +91,7 @@ class _Groups:
         return group, group_store
 
     def _connect(self, group: str) -> None:
-        if group in self._connected:
-            return
-        recorder, before = self._recorder, len(self._connected)
-        self._connected.add(group)
-        recorder.outside_allocator.update(streams=STREAM_POOL, nccl=nccl_bytes(recorder.gpu, before + 1))
-        recorder.assume(nccl_explained(recorder.gpu, before + 1), topic="nccl")
+        if (recorder := self._recorder) and group not in self._connected:
+            self._connected.add(group)
+            recorder.outside_allocator.update(streams=STREAM_POOL, nccl=nccl_bytes(recorder.gpu, len(self._connected)))
+            recorder.assume(nccl_explained(recorder.gpu, len(self._connected)))

@@ -32,7 +32,11 @@ def add_checkpoints(model: nn.Module, patterns: tuple[str, ...]) -> str | None:
     if "auto" in patterns and _use_own_checkpointing(model):
         note = "--checkpoint auto turns on the model's own gradient checkpointing."
     elif "auto" in patterns:
-        blocks = _repeated_blocks(modules)
+        if not (blocks := repeated_blocks(modules)):
+            raise OptionError(
+                "--checkpoint auto finds no repeated blocks in this model. Name the modules instead, as in "
+                f"--checkpoint {next((path for path in modules if path), 'encoder')!r}."
+            )
         note = f"--checkpoint auto recomputes {len(blocks)} repeated blocks, from {blocks[0]} to {blocks[-1]}."
         paths += blocks
     for path in _outermost(paths):
@@ -103,7 +107,7 @@ def _use_own_checkpointing(module: Any) -> bool:
     return True
 
 
-def _repeated_blocks(modules: dict[str, nn.Module]) -> list[str]:
+def repeated_blocks(modules: dict[str, nn.Module]) -> list[str]:
     """The members of containers that share a class. Where stages hold blocks, the blocks are taken."""
     by_class: dict[type, list[str]] = defaultdict(list)
     for path, module in modules.items():
@@ -112,10 +116,7 @@ def _repeated_blocks(modules: dict[str, nn.Module]) -> list[str]:
             by_class[type(module)].append(path)
     families = [paths for each in by_class.values() if len(paths := _outermost(each)) > 1]
     if not families:
-        raise OptionError(
-            "--checkpoint auto finds no repeated blocks in this model. Name the modules instead, as in "
-            f"--checkpoint {next((path for path in modules if path), 'encoder')!r}."
-        )
+        return []
 
     def weights(paths: list[str]) -> int:
         return sum(parameter.numel() for path in paths for parameter in modules[path].parameters())

@@ -123,5 +123,7 @@ def _cuda_kernels() -> dict[str, Kernel]:
                 spec.loader.exec_module(module_from_spec(spec))
     except (KeyError, AttributeError, ImportError) as error:
         version = sys.modules["bitsandbytes"].__version__
-        raise ModelError(f'memest can\'t run bitsandbytes {version}. Run: pip install "bitsandbytes==0.50.*"') from error
+        raise ModelError(
+            f'memest can\'t run bitsandbytes {version}. Run: pip install "bitsandbytes==0.50.*"'
+        ) from error
     return kernels

@@ -31,7 +31,9 @@ def cache_bytes(cache: Any) -> int:
 
 
 def can_lengthen(cache: Any) -> bool:
-    return cache is None or bool(layers := _layers(cache)) and {type(each).__name__ for each in layers} <= _PLAIN_LAYERS
+    return cache is None or (
+        bool(layers := _layers(cache)) and {type(each).__name__ for each in layers} <= _PLAIN_LAYERS
+    )
 
 
 def windows_of(cache: Any) -> set[int]:

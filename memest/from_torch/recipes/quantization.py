@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from memest.errors import OptionError
+from memest.from_torch.device import active_recorder
 from memest.from_torch.recipes.layers import all_but_the_head, is_conv1d
 from memest.from_torch.recipes.requirements import require
+from memest.units import format_size
 
 _OUTLIER_THRESHOLD = 6.0  # the default of BitsAndBytesConfig
 
@@ -25,9 +28,19 @@ class Scheme(NamedTuple):
     def of(cls, quantize: str, precision: str | None) -> Scheme:
         return cls(4 if quantize == "nf4" else 8, torch.float16 if "fp16" in str(precision) else torch.bfloat16)
 
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Scheme:
+        """From those of a BitsAndBytesConfig, with its defaults."""
+        return cls(
+            4 if fields.get("load_in_4bit") else 8,
+            getattr(torch, str(fields.get("bnb_4bit_compute_dtype")).removeprefix("torch."), torch.float32),
+            bool(fields.get("bnb_4bit_use_double_quant")),
+            tuple(fields.get("llm_int8_skip_modules") or ()),
+        )
+
 
 def quantize(model: Any, scheme: Scheme) -> None:
-    """Takes a model that is not on the GPU yet. One weight at a time goes there and is quantized."""
+    """One weight at a time goes to the GPU, if it is not there yet, and is quantized."""
     bnb = require("bitsandbytes", "--quantize")
     # Attention reads the weight of its output projection itself, and would find it packed.
     plain = {each.out_proj for each in model.modules() if isinstance(each, torch.nn.MultiheadAttention)}
@@ -39,13 +52,23 @@ def quantize(model: Any, scheme: Scheme) -> None:
     if not layers:
         raise OptionError("--quantize stores every Linear but the head in fewer bits, and this model has no other.")
     for name, layer in layers.items():
-        shape = layer.weight.shape[::-1] if is_conv1d(layer) else layer.weight.shape
-        weight = torch.empty(shape, dtype=layer.weight.dtype, device="cuda")
+        weight = layer.weight.detach().cuda()
+        weight, layer.weight = weight.T.contiguous() if is_conv1d(layer) else weight, None
         new = _four_bit(bnb, weight, scheme) if scheme.bits == 4 else _eight_bit(bnb, weight)
         del weight
         new.bias = layer.bias
         model.set_submodule(name, new.train(layer.training))
     setattr(model, f"is_loaded_in_{scheme.bits}bit", True)  # peft picks its layers by this
+    warn_of_stacked_weights(model)
+
+
+def warn_of_stacked_weights(model: Any) -> None:
+    stacked = sum(each.nbytes for name, each in model.named_parameters() if each.dim() == 3 and "expert" in name)
+    if stacked and (recorder := active_recorder()):
+        recorder.warn(
+            f"{format_size(stacked)} of experts' weights are not quantized: bitsandbytes replaces only Linear layers, "
+            "and transformers keeps the experts as stacked weights."
+        )
 
 
 def _four_bit(bnb: Any, weight: torch.Tensor, scheme: Scheme) -> Any:

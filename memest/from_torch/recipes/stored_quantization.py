@@ -27,7 +27,9 @@ def stored_quantization(config: Any) -> StoredQuantization | None:
 def as_bitsandbytes(quantization: Any) -> StoredQuantization:
     fields = dict(quantization) if isinstance(quantization, Mapping) else quantization.to_dict()
     if fields.get("load_in_4bit") or fields.get("load_in_8bit"):
-        return StoredQuantization({key: value for key, value in fields.items() if key.startswith(("load", "bnb", "llm"))})
+        return StoredQuantization(
+            {key: value for key, value in fields.items() if key.startswith(("load", "bnb", "llm"))}
+        )
     method = str(getattr(method := fields.get("quant_method", "an unnamed method"), "value", method))
     bits = 4 if (_stated_bits(fields) or (4 if method in _FOUR_BIT_METHODS else 8)) <= 4 else 8
     skipped = [name for name in fields.get("modules_to_not_convert") or () if isinstance(name, str)]

@@ -1,0 +1,130 @@
+"""The front end for a Hugging Face model that is given by its name, its config or its folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from memest.errors import OptionError, ShapeError
+from memest.from_torch.config.architecture import Architecture, Task, architecture_of, stated_positions
+from memest.from_torch.config.batches import holds_integers
+from memest.from_torch.config.program import ConfigProgram
+from memest.from_torch.config.reading import build_config, read_config_file
+from memest.from_torch.config.shapes import at_batch, longest_sequence, named_inputs, target_length
+from memest.from_torch.module.example import Example
+from memest.from_torch.module.front_end import ModuleFrontEnd, Trace
+from memest.from_torch.module.source import ModelSource
+from memest.from_torch.recipes.quantization import Scheme
+from memest.from_torch.recipes.requirements import require
+from memest.from_torch.recipes.stored_quantization import StoredQuantization, stored_quantization
+from memest.hardware.gpu import Gpu
+from memest.options import Inputs, Options, Settings
+from memest.timeline.front_end import Settled, Simulation
+
+
+def open_config(model: str | os.PathLike[str], inputs: Inputs, settings: Settings) -> tuple[ConfigFrontEnd, Options]:
+    options = Options.of(inputs, **settings)
+    if options.runtime != "torch":
+        raise OptionError(
+            f"--runtime {options.runtime} needs an ONNX file. Export the model first, or leave the option out."
+        )
+    file = read_config_file(model)
+    with _quiet_transformers():
+        config = build_config(file, options.trust_remote_code)
+        stored = stored_quantization(config)
+        architecture = architecture_of(config, file, options.trust_remote_code)
+    shapes, notes = named_inputs(architecture, options.inputs, options.batch)
+    options = replace(options, inputs=dict(shapes.items()))
+    return ConfigFrontEnd(file.name, architecture, options, stored, notes), options
+
+
+class ConfigFrontEnd(ModuleFrontEnd):
+    kind = "config"
+
+    def __init__(
+        self, name: str, architecture: Architecture, given: Options, stored: StoredQuantization | None, notes: list[str]
+    ) -> None:
+        tensors = {
+            key: torch.empty(shape, dtype=torch.int64 if holds_integers(key) else architecture.dtype, device="meta")
+            for key, shape in at_batch(given).items()
+        }
+        super().__init__(name, ModelSource(architecture.skeleton), Example.of(architecture.skeleton, tensors))
+        self.honours |= {"trust_remote_code"}
+        self._architecture, self._stored, self._notes = architecture, stored, notes
+        self._longest_given = longest_sequence(architecture, given)
+
+    def settle(self, options: Options) -> Settled:
+        architecture = self._architecture
+        assumptions, warnings = [*architecture.assumptions, *self._notes], []
+        if options.generate and not architecture.skeleton.can_generate():
+            raise OptionError(f"--generate needs a model that writes text, and {self.name} is a {architecture.name}.")
+        if not options.precision:
+            source = "the config's dtype" if architecture.config.dtype else "as the config states no dtype"
+            assumptions.append(f"The weights are in {self._own_precision()}, {source}. --precision changes that.")
+        if self._stored and not options.quantize:
+            options = replace(options, quantize=self._stored.flag)
+            assumptions.append(
+                f"The config says that the weights are quantized, as with --quantize {options.quantize}."
+            )
+        if architecture.task is Task.TARGET_SEQUENCE and not options.generate and "labels" not in options.inputs:
+            shapes = at_batch(options)
+            target = f"{self.example.batch(options)}x{target_length(architecture, shapes)}"
+            assumptions.append(f"The decoder's target is taken to be {target}. Set it with --input labels:{target}.")
+        if architecture.task is Task.NEXT_TOKEN and set(architecture.config.sub_configs) & {
+            "vision_config",
+            "audio_config",
+        }:
+            warnings.append(
+                "The model is given text alone. Images or sound take more: for those, give memest a script."
+            )
+        if (positions := stated_positions(architecture.config) or 0) and self._longest_given > positions:
+            warnings.append(
+                f"The model was made for {positions:,} positions, and this job has {self._longest_given:,}."
+            )
+        settled = super().settle(options)
+        return Settled(settled.options, (*assumptions, *settled.assumptions), (*warnings, *settled.warnings))
+
+    def program(self, options: Options) -> ConfigProgram:
+        stored = self._stored if self._stored and self._stored.flag == options.quantize else None
+        options = replace(options, precision=options.precision or self._own_precision())
+        scheme = Scheme.from_fields(stored.fields) if stored else None
+        return ConfigProgram(self._architecture, self.example, options, scheme)
+
+    def simulate(self, options: Options, gpu: Gpu) -> Simulation:
+        simulation = super().simulate(options, gpu)
+        if self._stored and self._stored.warning and self._stored.flag == options.quantize:
+            simulation.warnings.append(self._stored.warning)
+            simulation.incomplete = True
+        return simulation
+
+    def trace(self, options: Options, gpu: Gpu) -> Trace:
+        self._check_positions(options)
+        with _quiet_transformers():
+            return super().trace(options, gpu)
+
+    def _check_positions(self, options: Options) -> None:
+        """Rotary positions go on for ever, so a length that the user gave is taken. A search stops at the model's."""
+        architecture = self._architecture
+        length, stated = longest_sequence(architecture, options), stated_positions(architecture.config)
+        most = architecture.position_table or (stated and max(stated, self._longest_given))
+        if most and length > most:
+            new = " with the new tokens" if options.generate else ""
+            raise ShapeError(
+                f"{self.name} has {most:,} positions, and this job needs {length:,}{new}. Give a shorter --input."
+            )
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Its advice is about settings that memest chose, such as a missing padding token."""
+    logging = require("transformers", "Reading a model's config").logging
+    before = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)

@@ -1,0 +1,62 @@
+"""The step of a model that is built from a config."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memest.from_torch.config.architecture import Architecture
+from memest.from_torch.config.batches import make_batch
+from memest.from_torch.device import active_recorder
+from memest.from_torch.module.example import Arguments, Example
+from memest.from_torch.recipes.program import RecipeProgram
+from memest.from_torch.recipes.quantization import Scheme
+from memest.options import Options
+
+
+class ConfigProgram(RecipeProgram):
+    def __init__(self, architecture: Architecture, example: Example, options: Options, stored: Scheme | None) -> None:
+        super().__init__(self._build, example, options)
+        self._architecture, self._stored = architecture, stored
+        self._last_loss: Tensor | None = None
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return self._stored or super().scheme
+
+    def _build(self) -> nn.Module:
+        # A real GPU may have no room for the weights before they are quantized.
+        waits_on_cpu = self.options.quantize and not active_recorder()
+        with torch.device("meta" if self.options.parallel == "fsdp" else "cpu" if waits_on_cpu else "cuda"):
+            model: nn.Module = self._architecture.build(self.dtype or torch.float32, bool(self.options.generate))
+        return model
+
+    def build_in_its_dtype(self) -> nn.Module:
+        """Converting it afterwards would also convert the buffers that transformers keeps in fp32."""
+        return self.build()
+
+    def load(self) -> nn.Module:
+        model = super().load()
+        if recorder := active_recorder():
+            # from_pretrained never holds a tied weight twice, or all the weights before they are quantized.
+            freed = {buffer for allocates, buffer, _, _ in recorder.events if not allocates}
+            recorder.events[:] = [event for event in recorder.events if event[1] not in freed]
+        return model
+
+    def make_inputs(self) -> Arguments:
+        batch = make_batch(self._architecture, self.options, self.dtype or torch.float32)
+        if self.options.memory_format == "channels-last" and batch.get("pixel_values", torch.empty(0)).dim() == 4:
+            batch["pixel_values"] = batch["pixel_values"].contiguous(memory_format=torch.channels_last)
+        return (), batch
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        wrapped = super().wrap(model)
+        torch.cuda.empty_cache()
+        return wrapped
+
+    def forward_loss(self) -> tuple[Tensor, Any]:
+        """A loop's variable holds the loss until the next one replaces it, and with it what 8-bit layers saved."""
+        self._last_loss, held = super().forward_loss()
+        return self._last_loss, held
