@@ -53,9 +53,7 @@ def main():
     for quantity, found in errors.items():
         sizes = sorted(map(abs, found))
         median, p90 = statistics.median(sizes), sizes[math.ceil(0.9 * len(sizes)) - 1]
-        print(
-            f"{quantity}: {len(sizes)} cases, median {median:.2f}%, 90th percentile {p90:.2f}%, worst {sizes[-1]:.2f}%"
-        )
+        print(f"{quantity}: {len(sizes)} cases, median {median:.2f}%, p90 {p90:.2f}%, worst {sizes[-1]:.2f}%")
 
 
 if __name__ == "__main__":

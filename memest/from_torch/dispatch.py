@@ -20,6 +20,7 @@ from memest.from_torch.private import (
     DriverlessMode,
     OpOverload,
     called_by_autograd,
+    dispatches_itself,
     in_backward,
     run_composite,
     without_torch_function,
@@ -51,7 +52,7 @@ class Dispatch(DriverlessMode):
     def __torch_dispatch__(
         self, func: OpOverload, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if types and not _PLAIN_TYPES.issuperset(types):
+        if types and not _PLAIN_TYPES.issuperset(types) and any(map(dispatches_itself, types)):
             return NotImplemented  # a subclass such as DTensor unwraps first, and its inner calls come back here
         facts = self._facts.get(id(func)) or self._learn(func)
         if facts.is_composite:
@@ -198,6 +199,7 @@ class Dispatch(DriverlessMode):
             and donor.buffer.size == heir.buffer.size
             and old.shape == new.shape
             and old.dtype == new.dtype
+            and old._base is None  # a view's base holds the storage too
         ):
             self.recorder.may_inherit(heir, donor)
 

@@ -114,6 +114,11 @@ def called_by_autograd() -> bool:
     return frame.f_back is not None and frame.f_back.f_code.co_name == "_engine_run_backward"
 
 
+def dispatches_itself(kind: Any) -> bool:
+    """False for a subclass that only adds attributes, as the quantized parameters of bitsandbytes do."""
+    return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+
+
 def inner_tensors(tensor: Tensor) -> list[Tensor]:
     """The tensors that a wrapper subclass such as DTensor holds. Other tensors hold none."""
     if not hasattr(type(tensor), "__tensor_flatten__"):

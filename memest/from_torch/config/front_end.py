@@ -67,9 +67,7 @@ class ConfigFrontEnd(ModuleFrontEnd):
             assumptions.append(f"The weights are in {self._own_precision()}, {source}. --precision changes that.")
         if self._stored and not options.quantize:
             options = replace(options, quantize=self._stored.flag)
-            assumptions.append(
-                f"The config says that the weights are quantized, as with --quantize {options.quantize}."
-            )
+            assumptions.append(f"The config's weights are quantized, as with --quantize {options.quantize}.")
         if architecture.task is Task.TARGET_SEQUENCE and not options.generate and "labels" not in options.inputs:
             shapes = at_batch(options)
             target = f"{self.example.batch(options)}x{target_length(architecture, shapes)}"
@@ -78,13 +76,9 @@ class ConfigFrontEnd(ModuleFrontEnd):
             "vision_config",
             "audio_config",
         }:
-            warnings.append(
-                "The model is given text alone. Images or sound take more: for those, give memest a script."
-            )
+            warnings.append("The model is given text alone. For images or sound, which take more, use a script.")
         if (positions := stated_positions(architecture.config) or 0) and self._longest_given > positions:
-            warnings.append(
-                f"The model was made for {positions:,} positions, and this job has {self._longest_given:,}."
-            )
+            warnings.append(f"The model was made for {positions:,} positions; this job has {self._longest_given:,}.")
         settled = super().settle(options)
         return Settled(settled.options, (*assumptions, *settled.assumptions), (*warnings, *settled.warnings))
 

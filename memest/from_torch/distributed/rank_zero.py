@@ -37,6 +37,7 @@ def as_rank_zero(recorder: Recorder | None) -> Iterator[None]:
         patches.set(c10d, "rendezvous", groups.rendezvous)
         patches.wrap(c10d, "_new_process_group_helper", groups.make)
         patches.answer(torch._C, "_get_accelerator", lambda *_: torch.device("cuda"))
+        patches.answer(dist.Logger, "set_runtime_stats_and_log", lambda _: None)  # it would warn that it has no timer
         patches.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
         yield
 

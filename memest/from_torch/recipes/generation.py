@@ -1,7 +1,7 @@
 """Traces transformers' `generate` in a few steps, however many tokens it makes.
 
-The first tokens are traced. Then the text and the cache jump ahead, to the end or to the edge of a sliding window, where
-tracing goes on. skipped_tokens.py fills in the events between.
+The first tokens are traced. Then the text and the cache jump ahead, to the end or to the edge of a sliding window,
+where tracing goes on. skipped_tokens.py fills in the events between.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """The events of the decoding steps that were not traced, worked out from the traced steps on either side.
 
-Every decoding step makes the same allocations, and each size is linear in the length of the text. A cache that has grown
-no longer fits its old block, so `reserved` depends on the steps in between, and they can't just be left out.
+Every decoding step makes the same allocations, and each size is linear in the length of the text. A cache that has
+grown no longer fits its old block, so `reserved` depends on the steps in between, and they can't just be left out.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ def _places(events: Sequence[Event], row_key: Callable[[int], Hashable]) -> dict
 def _pattern(
     events: Sequence[Event], own: dict[Buffer, Place], earlier: dict[Buffer, Place]
 ) -> list[tuple[bool, Place, bool, int, str]]:
-    """One step, as (allocates, place, whether the step before made the buffer, row, phase), less its small temporaries."""
+    """One step without its small temporaries, as (allocates, place, whether it is from the step before, row, phase)."""
     freed = [buffer for allocates, buffer, _, _ in events if not allocates]
     carried = {earlier[buffer] for buffer in freed if buffer in earlier}
     large = {own[buffer] for buffer in freed if buffer in own and buffer.size > SMALL_REQUEST}
