@@ -109,8 +109,11 @@ class Job:
         return self._usages[cap]
 
     def usage_as_reported(self, judged: bool) -> Usage:
-        """A job that is judged, and runs in its memory, is shown within that memory. Any other has memory to spare."""
-        return self.usage(self.working_cap if judged else None)
+        """A job that is judged, and runs in its memory, is shown within that memory. Any other has memory to spare.
+
+        Generation is always shown within it, because a growing cache goes on reserving until the card is full.
+        """
+        return self.usage(self.working_cap if judged or "generation" in self.simulation.timeline.kinds else None)
 
     @cached_property
     def working_cap(self) -> int | None:

@@ -29,10 +29,6 @@ _FULL_LENGTH = "Every generated text is taken to run to its greatest length, wit
 _GENERATING = ContextVar("generating", default=False)
 
 
-def is_generating() -> bool:
-    return _GENERATING.get()
-
-
 @contextmanager
 def generation_in_few_steps(recorder: Recorder) -> Iterator[None]:
     """Imports nothing: it takes effect when transformers is imported."""
@@ -51,10 +47,8 @@ def _generate(recorder: Recorder, original: Any, model: Any, *args: Any, **kwarg
         recorder.kv_cache = max(recorder.kv_cache, cache_bytes(cache_in(arguments)))
         return arguments
 
-    if is_generating() or model.device.type == "cpu":
+    if _GENERATING.get() or model.device.type == "cpu":
         return original(model, *args, **kwargs)
-    if not recorder.steps or recorder.steps[-1][1] != "generation":
-        recorder.begin_step("generation")
     recorder.assume(_FULL_LENGTH)
     with Patches() as patches:
         patches.callback(_GENERATING.reset, _GENERATING.set(True))
@@ -65,7 +59,7 @@ def _generate(recorder: Recorder, original: Any, model: Any, *args: Any, **kwarg
 def _sample(recorder: Recorder, original: Any, model: Any, input_ids: Tensor, **options: Any) -> Any:
     criteria, settings = options["stopping_criteria"], options["generation_config"]
     keeps_every_step = settings.return_dict_in_generate and any(getattr(settings, each) for each in _OUTPUTS_PER_TOKEN)
-    if not is_generating() or criteria.max_length is None:
+    if not _GENERATING.get() or criteria.max_length is None:
         return original(model, input_ids, **options)
     decoding = _Decoding(recorder, criteria, input_ids.shape[1], model.config.is_encoder_decoder, not keeps_every_step)
     with Patches() as patches:

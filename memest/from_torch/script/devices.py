@@ -12,6 +12,7 @@ import torch
 from memest.errors import MeasureError
 from memest.from_torch.device import is_host_weight
 from memest.from_torch.patches import Patches
+from memest.from_torch.recipes.scripts import libraries_for_scripts
 from memest.from_torch.script.activity import Memory
 from memest.from_torch.script.messages import Order, ScriptReading
 from memest.from_torch.script.programs import failing_line
@@ -28,6 +29,7 @@ class PretendDevice:
         self._stack = stack = ExitStack()  # never closed, since the process ends with the last run
         self.recorder = stack.enter_context(tracing(order.gpu, order.options))
         save_without_weights(stack, is_host_weight)
+        stack.enter_context(libraries_for_scripts(self.recorder))
 
     def start(self, order: Order) -> None:
         self.recorder.lines.outermost = None
