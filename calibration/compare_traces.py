@@ -53,7 +53,9 @@ def print_spread(errors: dict[str, list[float]]) -> None:
     for name, values in errors.items():
         if len(sizes := sorted(map(abs, values))) > 1:
             spread = statistics.median(sizes), statistics.quantiles(sizes, n=10, method="inclusive")[-1], sizes[-1]
-            print(f"{name}, {len(sizes)} cases: median {{:.2%}}, 90th percentile {{:.2%}}, worst {{:.2%}}".format(*spread))
+            print(
+                f"{name}, {len(sizes)} cases: median {{:.2%}}, 90th percentile {{:.2%}}, worst {{:.2%}}".format(*spread)
+            )
 
 
 def main() -> None:
@@ -84,7 +86,9 @@ def main() -> None:
             usage = replay(Timeline([], [events]), torch_allocator(OPTIONS, None))
             for name in ("allocated", "reserved"):
                 errors[name].append(getattr(usage, name) / record[name] - 1)
-            print(f"{label}: allocated {errors['allocated'][-1]:+.2%}, reserved {errors['reserved'][-1]:+.2%}", flush=True)
+            print(
+                f"{label}: allocated {errors['allocated'][-1]:+.2%}, reserved {errors['reserved'][-1]:+.2%}", flush=True
+            )
     print_spread(errors)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import NamedTuple
@@ -32,10 +33,10 @@ class Difference(NamedTuple):
     @property
     def is_workspace(self) -> bool:
         """Whether it is only the size of a convolution's workspace, which is predicted and not derived."""
-        one_buffer = all(len({abs(each.size) for each in side}) <= 1 for side in (self.traced, self.recorded))
-        if self.traced:
-            return one_buffer and any(each.optional for each in self.traced)
-        return one_buffer and self.after is not None and self.after.cause.startswith("convolution")
+        needed = Counter(each.size for each in self.traced if not each.optional)
+        recorded = Counter(each.size for each in self.recorded)
+        causes = [each.cause for each in (self.after, *self.traced) if each]
+        return needed <= recorded and any(cause.startswith("convolution") for cause in causes)
 
 
 def requests_of(events: Iterable[Event]) -> list[Request]:
@@ -62,9 +63,7 @@ def differences(traced: list[Request], recorded: list[Request]) -> Iterator[Diff
             i, j = i + 1, j + 1
             continue
         skips = ((a, total - a) for total in range(1, _LONGEST_SKIP) for a in range(total + 1))
-        agreeing = (
-            (a, b) for a, b in skips if ours[i + a : i + a + _AGREEING] == theirs[j + b : j + b + _AGREEING]
-        )
+        agreeing = ((a, b) for a, b in skips if ours[i + a : i + a + _AGREEING] == theirs[j + b : j + b + _AGREEING])
         a, b = next(agreeing, (len(ours), len(theirs)))
         yield Difference(traced[i - 1] if i else None, traced[i : i + a], recorded[j : j + b])
         i, j = i + a, j + b

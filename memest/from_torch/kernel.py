@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -50,6 +51,16 @@ class Kernel:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """The meta kernel's outputs, for the call's own arguments or for others."""
         return self.op(*args, **kwargs) if args or kwargs else self.op(*self._args, **self._kwargs)
+
+    @contextmanager
+    def inner_call(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+        """In this block the kernel stands for an operator that it calls."""
+        outer = self.op, self._args, self._kwargs
+        self.op, self._args, self._kwargs = op, args, kwargs
+        try:
+            yield
+        finally:
+            self.op, self._args, self._kwargs = outer
 
     def allocate(self, *tensors: Tensor | None) -> None:
         """Allocates these tensors now. One that the rule doesn't return is freed when it dies."""

@@ -111,7 +111,10 @@ def called_by_autograd() -> bool:
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_name != "__torch_dispatch__":
         frame = frame.f_back
-    return frame.f_back is not None and frame.f_back.f_code.co_name == "_engine_run_backward"
+    caller = frame.f_back
+    while caller and caller.f_globals.get("__name__", "").startswith(("memest.from_torch.operators", "torch._ops")):
+        caller = caller.f_back  # autocast's Python kernels stand between the two
+    return caller is not None and caller.f_code.co_name == "_engine_run_backward"
 
 
 def dispatches_itself(kind: Any) -> bool:

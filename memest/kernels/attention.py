@@ -116,7 +116,7 @@ def attention_backward_scratch(att: Attention, backend: Backend) -> tuple[int, .
     if att.half:
         return sums, _efficient_tiles(att)
     transposed = (sums,) if att.heads > 1 and att.queries > 1 else ()
-    return sums * att.head_size, sums, *transposed, _efficient_tiles(att)
+    return sums * (att.value_size or att.head_size), sums, *transposed, _efficient_tiles(att)
 
 
 def _efficient_tiles(att: Attention) -> int:

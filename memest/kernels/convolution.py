@@ -11,7 +11,7 @@ from math import prod
 
 from memest.kernels.convolution_plans import Direction, Problem
 from memest.kernels.convolution_trees import measured_model, predict
-from memest.kernels.layout import Layout, dense, formatted, is_channels_last, size_of
+from memest.kernels.layout import Layout, dense, formatted, is_channels_last
 from memest.kernels.memory import Memory, Result, copy_size, holding
 from memest.kernels.reduction import run_reduction
 
@@ -40,10 +40,14 @@ class Convolution:
 
 def runs_channels_last(x: Layout, weight: Layout) -> bool:
     """Either tensor decides. A 1-D convolution runs as 2-D of height 1, on an input that is made contiguous."""
-    if len(weight.shape) == 3:
-        (k, c, taps), (of_k, of_c, of_taps) = weight.shape, weight.strides
-        return is_channels_last(Layout((k, c, 1, taps), (of_k, of_c, taps * of_taps, of_taps), weight.dtype))
-    return x.dtype != "float64" and (is_channels_last(x) or is_channels_last(weight))
+    return x.dtype != "float64" and (is_channels_last(x) or _is_channels_last(weight))
+
+
+def _is_channels_last(layout: Layout) -> bool:
+    if len(layout.shape) != 3:
+        return is_channels_last(layout)
+    (n, c, length), (of_n, of_c, step) = layout.shape, layout.strides
+    return is_channels_last(Layout((n, c, 1, length), (of_n, of_c, length * step, step), layout.dtype))
 
 
 def convolution_forward(memory: Memory[Result], conv: Convolution, x: Layout, weight: Layout) -> Result:
@@ -57,30 +61,39 @@ def convolution_backward(
     memory: Memory[Result], conv: Convolution, dy: Layout, x: Layout, weight: Layout, wanted: tuple[bool, ...]
 ) -> list[Result | None]:
     """The gradients of the input, the weight and the bias, for those that are wanted."""
-    last = conv.channels_last
+    with holding(memory, copy_size(x) if len(x.shape) == 3 else 0):
+        dx, dw = _input_and_weight_gradients(
+            memory, conv, dy, dense(x.shape, x.dtype) if len(x.shape) == 3 else x, weight, wanted
+        )
+        if not wanted[2]:
+            return [dx, dw, None]
+        of_bias = memory.empty(dense((conv.out_channels,), dy.dtype))
+        run_reduction(memory, dy, (0, *range(2, len(dy.shape))))
+    return [dx, dw, of_bias]
+
+
+def _input_and_weight_gradients(
+    memory: Memory[Result], conv: Convolution, dy: Layout, x: Layout, weight: Layout, wanted: tuple[bool, ...]
+) -> tuple[Result | None, Result | None]:
+    last, of_x, of_weight = conv.channels_last, None, None
     dx, dw = formatted(x.shape, x.dtype, last), formatted(weight.shape, weight.dtype, last)
     x_copy, dy_copy, weight_copy = (copy_size(layout, last) for layout in (x, dy, weight))
-    results: list[Result | None] = [None, None, None]
     if not uses_cudnn(conv, memory.gpu.capability):
         with holding(memory, dy_copy):
             if wanted[1]:
                 with holding(memory, x_copy):
-                    results[1] = memory.empty(dw)
-            results[0] = _run(memory, conv, "data", dx, weight_copy) if wanted[0] else None
-    else:
-        copies_x = wanted[1] or len(x.shape) == 3
-        # A gradient in the other format is converted once. One that only has gaps is copied for each kernel.
-        once = conv.transposed or is_channels_last(dy) != (last if copies_x else is_channels_last(x))
-        shared, each = (size_of(dy) if dy_copy else 0, 0) if once else (0, dy_copy)
-        with holding(memory, x_copy * copies_x, shared):
-            results[0] = _run(memory, conv, "data", dx, weight_copy, each) if wanted[0] else None
-            if wanted[1]:
-                with holding(memory, each):
-                    results[1] = _run(memory, conv, "weight", dw)
-    if wanted[2]:
-        results[2] = memory.empty(dense((conv.out_channels,), dy.dtype))
-        run_reduction(memory, dy, (0, *range(2, len(dy.shape))))
-    return results
+                    of_weight = memory.empty(dw)
+            return _run(memory, conv, "data", dx, weight_copy) if wanted[0] else None, of_weight
+    # A gradient in the other format is converted once. One that only has gaps is copied for each kernel.
+    once = conv.transposed or _is_channels_last(dy) != (last if wanted[1] else _is_channels_last(x))
+    shared, each = (dy_copy, 0) if once else (0, dy_copy)
+    with holding(memory, x_copy * wanted[1], shared):
+        if wanted[0]:
+            of_x = _run(memory, conv, "data", dx, weight_copy, each)
+        if wanted[1]:
+            with holding(memory, each):
+                of_weight = _run(memory, conv, "weight", dw)
+    return of_x, of_weight
 
 
 def _run(memory: Memory[Result], conv: Convolution, direction: Direction, layout: Layout, *copies: int) -> Result:

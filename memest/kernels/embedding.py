@@ -21,7 +21,7 @@ def embedding_backward(memory: Memory[Result], dy: Layout, indices: Layout, rows
             return memory.empty(table)
         index = element_size(indices.dtype)
         with holding(memory, index * count, index * count):
-            briefly(memory, index * count, radix_sort_scratch(count, index, index, rows.bit_length()))
+            briefly(memory, index * count, radix_sort_scratch(count, index, index))
             return sum_sorted_rows(memory, table, count, index)
 
 

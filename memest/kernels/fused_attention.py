@@ -67,5 +67,5 @@ def attention_backward(
             del held[:-1]
             memory.scratch(tiles)
         else:
-            briefly(memory, *sizes)
+            briefly(memory, size_of(dy) if backend == "cudnn" and dy.strides[-1] != 1 else 0, *sizes)
     return results

@@ -40,6 +40,7 @@ class Recurrent:
     directions: int = 1
     dropout: bool = False
     dtype: str = "float32"
+    projected_size: int = 0
 
     @property
     def element_size(self) -> int:
@@ -107,7 +108,10 @@ def recurrent_reserve(rnn: Recurrent) -> int:
     """What a training forward keeps for backward: each layer's gates, the outputs between layers and their masks."""
     outputs = rnn.steps * rnn.batch * rnn.hidden_size * rnn.directions
     masks = (rnn.layers - 1) * rnn.directions * outputs // 8 if rnn.dropout else 0
-    return 256 + outputs * rnn.element_size * (rnn.layers * (_RESERVED[rnn.cell] + 1) - 1) + masks
+    values = outputs * (rnn.layers * (_RESERVED[rnn.cell] + 1) - 1)
+    if rnn.projected_size:  # each layer's output before and after the projection
+        values += rnn.layers * outputs // rnn.hidden_size * (rnn.hidden_size + rnn.projected_size)
+    return 256 + values * rnn.element_size + masks
 
 
 def recurrent_workspace(rnn: Recurrent, phase: Literal["inference", "forward", "backward"]) -> int:

@@ -1,4 +1,4 @@
-"""Python kernels on a dispatch key above autograd. This is the package's only use of the dispatcher's private API.
+"""Python kernels on a dispatch key above autograd. The package's uses of PyTorch's private interfaces are all here.
 
 A TorchFunctionMode can't do this job: it is off inside composite operators and inside backward.
 """
@@ -6,18 +6,22 @@ A TorchFunctionMode can't do this job: it is off inside composite operators and 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from memest.from_torch.private import has_kernel, run_composite
 
 __all__ = ["OpOverload"]
 
 _C: Any = torch._C
 _KEY_NAME = "AutocastPrivateUse1"  # autocast for a third-party device, which a process with no device never has
 _KEY = getattr(_C.DispatchKey, _KEY_NAME)
+_VIEW_TRACKING = _C.DispatchKey.ADInplaceOrView
 _BELOW = _C._dispatch_keyset_full_after(_KEY)
 
 Handler = Callable[..., Any]
@@ -53,10 +57,14 @@ def intercepting(kernels: Mapping[OpOverload, Handler]) -> Iterator[None]:
             _C._dispatch_tls_set_dispatch_key_included(_KEY, included)
 
 
-def reentering() -> AbstractContextManager[None]:
-    """Turns the key on again inside a dispatch mode, which runs with every key above it off."""
-    guard: AbstractContextManager[None] = _C._SetExcludeDispatchKeyGuard(_KEY, False)
-    return guard
+@contextmanager
+def reentering() -> Iterator[None]:
+    """Turns the key on again inside a dispatch mode, which runs with every key above it off.
+
+    Views are tracked again too: even in inference mode, matmul picks its path by whether `weight.t()` needs a gradient.
+    """
+    with _C._SetExcludeDispatchKeyGuard(_KEY, False), _C._SetExcludeDispatchKeyGuard(_VIEW_TRACKING, False):
+        yield
 
 
 def _boxed(operator: OpOverload, kernel: Handler) -> Handler:
@@ -66,6 +74,29 @@ def _boxed(operator: OpOverload, kernel: Handler) -> Handler:
             return kernel(partial(operator.redispatch, keys & _BELOW), *args, **kwargs)
 
     return call
+
+
+class InnerMode(TorchDispatchMode):
+    """Hands each operator to `run(operator, args, kwargs)`, after spelling out the composite ones."""
+
+    def __init__(self, run: Handler) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._run = run
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the guard against torch.compile would import torch._dynamo, which takes a second
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not has_kernel(func, "CompositeImplicitAutograd"):
+            return self._run(func, args, kwargs or {})
+        with self:
+            return run_composite(func, args, kwargs or {})
+
+
+def run_portable_kernel(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Runs the C++ kernel that serves every device by calling other operators."""
+    return operator._op_dk(_C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
 
 
 def storage_of(tensor: torch.Tensor) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from memest.from_torch.operators.choices import attention, layers, recurrent, transformer
+from memest.from_torch.operators.choices import attention, layers, losses, recurrent, transformer
 from memest.from_torch.operators.choices.recurrent import flatten_parameters
 from memest.from_torch.operators.choices.registry import CHOICES, Target
 from memest.from_torch.operators.choices.transformer import padded_encoder
@@ -13,6 +13,7 @@ __all__ = [
     "attention",
     "flatten_parameters",
     "layers",
+    "losses",
     "padded_encoder",
     "recurrent",
     "transformer",

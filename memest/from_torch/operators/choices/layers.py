@@ -110,9 +110,7 @@ class _FusedRmsNorm(torch.autograd.Function):
         return dx, dw, None
 
 
-@choice("one_hot")
-def one_hot(target: Target, original: Original, labels: Tensor, classes: int = -1) -> Any:
-    """Under a dispatch mode PyTorch compares with a range and casts, which makes a second tensor of this size."""
-    if classes == -1 or labels.dtype != torch.int64:
-        return original(labels, classes)
-    return labels.new_zeros((*labels.shape, classes)).scatter_(-1, labels.unsqueeze(-1), 1)
+@choice("mish_backward")
+def mish_gradient(target: Target, original: Original, dy: Tensor, x: Tensor) -> Any:
+    """CUDA has one kernel for it, as for this stand-in. The meta device would take ten steps."""
+    return aten.silu_backward(dy, x)

@@ -52,3 +52,12 @@ def vector_product(kernel: Kernel, *operands: Tensor, **_: Any) -> Any:
     with holding(kernel, *(_matrix_copy(x) for x in operands if x.dim() == 2)):
         use_cublas(kernel)
     return result
+
+
+@rule("_trilinear")
+def bilinear_form(kernel: Kernel, *operands: Any) -> Any:
+    """One product for each output feature, through a buffer of about an input's size."""
+    result = meta_results(kernel)
+    with holding(kernel, operands[0].nbytes):
+        use_cublas(kernel)
+    return result

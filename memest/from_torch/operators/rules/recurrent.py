@@ -11,7 +11,7 @@ from torch import Tensor
 from memest.from_torch.kernel import Kernel
 from memest.from_torch.operators.choices.recurrent import flat_size, views_of
 from memest.from_torch.operators.layouts import dtype_name, layout_of
-from memest.from_torch.operators.rules.registry import rule
+from memest.from_torch.operators.rules.registry import inner_calls, rule
 from memest.kernels.layout import Layout, dense, size_of
 from memest.kernels.memory import holding
 from memest.kernels.recurrent import Cell, Recurrent, recurrent_backward, recurrent_forward
@@ -20,13 +20,13 @@ _CELLS: tuple[Cell, ...] = ("RNN", "RNN", "LSTM", "GRU")
 
 
 def _describe(x: Tensor, settings: Sequence[Any]) -> Recurrent:
-    """Packed sequences are sized as if padded to the longest."""
-    mode, hidden, _, layers, batch_first, dropout, training, bidirectional, batch_sizes = settings[:9]
-    steps, batch = (len(batch_sizes), batch_sizes[0]) if batch_sizes else _time_major(x, batch_first).shape[:2]
-    drops = bool(dropout and training)
-    return Recurrent(
-        _CELLS[mode], batch, steps, x.shape[-1], hidden, layers, 1 + bidirectional, drops, dtype_name(x.dtype)
-    )
+    """Packed sequences are sized as if each had the mean length."""
+    mode, hidden, projected, layers, batch_first, dropout, training, bidirectional, batch_sizes = settings[:9]
+    steps, batch = _time_major(x, batch_first).shape[:2]
+    if batch_sizes:
+        steps, batch = -(-len(x) // batch_sizes[0]), batch_sizes[0]
+    sizes = batch, steps, x.shape[-1], hidden, layers, 1 + bidirectional
+    return Recurrent(_CELLS[mode], *sizes, bool(dropout and training), dtype_name(x.dtype), projected)
 
 
 def _time_major(x: Tensor, batch_first: bool) -> Tensor:
@@ -98,7 +98,8 @@ def lstm_cell_gradients(
     kernel: Kernel, dh: Any, dc: Any, c: Tensor, new_c: Tensor, gates: Tensor, has_bias: bool
 ) -> Any:
     of_gates, of_c = kernel.empty(_rows(c, 4)), kernel.empty(_rows(c, 1))
-    return of_gates, of_c, kernel.empty(dense((4 * c.shape[1],), dtype_name(c.dtype))) if has_bias else None
+    with inner_calls(kernel):
+        return of_gates, of_c, of_gates.sum(0) if has_bias else None
 
 
 @rule("_thnn_fused_gru_cell")
@@ -110,5 +111,5 @@ def gru_cell(kernel: Kernel, input_gates: Tensor, hidden_gates: Tensor, h: Tenso
 @rule("_thnn_fused_gru_cell_backward")
 def gru_cell_gradients(kernel: Kernel, dh: Tensor, gates: Tensor, has_bias: bool) -> Any:
     results = [kernel.empty(_rows(dh, widths)) for widths in (3, 3, 1)]
-    bias = dense((3 * dh.shape[1],), dtype_name(dh.dtype))
-    return *results, *(kernel.empty(bias) if has_bias else None for _ in range(2))
+    with inner_calls(kernel):
+        return *results, *(gradient.sum(0) if has_bias else None for gradient in results[:2])

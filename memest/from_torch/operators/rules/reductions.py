@@ -1,4 +1,4 @@
-"""Sums, means, norms and extremes, after ATen/native/ReduceOps.cpp and cuda/Reduce.cuh."""
+"""Reductions, scans and sorts, after ATen/native/ReduceOps.cpp and cuda/{Reduce.cuh,Sort.cpp}."""
 
 from __future__ import annotations
 
@@ -10,10 +10,16 @@ from torch import Tensor
 
 from memest.from_torch.kernel import Kernel
 from memest.from_torch.operators.layouts import dtype_name, layout_of
-from memest.from_torch.operators.rules.registry import meta_results, rule
-from memest.kernels.layout import like, size_of
-from memest.kernels.memory import holding
+from memest.from_torch.operators.rules.registry import copies, meta_results, rule
+from memest.kernels.layout import dense, like, size_of
+from memest.kernels.memory import briefly, copy_size, holding
 from memest.kernels.reduction import run_reduction
+from memest.kernels.sorting import radix_sort_scratch
+
+_WELFORD_BYTES = 16  # a running mean, sum of squares and two counts
+_VALUE_AND_INDEX_BYTES = 16
+_LONGEST_SORTED_IN_PLACE = 4096
+_MOST_ROWS_SORTED_TOGETHER = 127
 
 
 def axes_of(x: Tensor, dims: int | Sequence[int] | None) -> tuple[int, ...]:
@@ -47,3 +53,68 @@ def norm(
     kernel: Kernel, x: Tensor, order: float = 2, dims: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
     return _reduce(kernel, x, dims, dtype, vector=4)
+
+
+@rule("amax", "amin", "any", "any.dim", "any.dims", "all", "all.dim", "all.dims")
+def extreme(kernel: Kernel, x: Tensor, dims: Any = None, keepdim: bool = False) -> Any:
+    return _reduce(kernel, x, dims, accumulator=x.element_size(), vector=4)
+
+
+@rule("max", "min")
+def extreme_of_all(kernel: Kernel, x: Tensor) -> Any:
+    result = meta_results(kernel)
+    with copies(kernel, x):
+        run_reduction(kernel, dense(tuple(x.shape), dtype_name(x.dtype)), axes_of(x, None), vector=4)
+    return result
+
+
+@rule("max.dim", "min.dim", "argmax", "argmin")
+def place_of_extreme(kernel: Kernel, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    return _reduce(kernel, x, dim, accumulator=_VALUE_AND_INDEX_BYTES, vector=4)
+
+
+@rule("var.correction", "std.correction", "var_mean.correction", "std_mean.correction")
+def spread(kernel: Kernel, x: Tensor, dims: Any = None, **_: Any) -> Any:
+    return _reduce(kernel, x, dims, accumulator=_WELFORD_BYTES, vector=2)
+
+
+@rule("cumsum", "cumprod", "_logcumsumexp", "logcumsumexp")
+def scan(kernel: Kernel, x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    """The input is cast, and then made contiguous."""
+    result = kernel.empty(dense(tuple(x.shape), dtype_name(kernel.run().dtype)))
+    source = layout_of(x) if x.dtype == result.dtype else like(layout_of(x), dtype_name(result.dtype))
+    is_one_row = x.dim() > 0 and x.numel() == x.shape[dim]
+    briefly(
+        kernel, size_of(source) * (x.dtype != result.dtype), copy_size(source), is_one_row * (1023 + x.numel() // 256)
+    )
+    return result
+
+
+@rule("sort", "sort.stable")
+def sort(kernel: Kernel, x: Tensor, dim: int = -1, descending: bool = False, **_: Any) -> Any:
+    """Short rows are sorted in place. Long ones go to CUB, on copies that have the sorted axis last."""
+    results = meta_results(kernel)
+    length, count, key = x.shape[dim] if x.dim() else 1, x.numel(), x.element_size()
+    if length <= _LONGEST_SORTED_IN_PLACE:
+        kernel.scratch(8 * length)
+        return results
+    rearranged = () if x.stride(dim) == 1 else (key * count, key * count, 8 * count)
+    by_row = (8 * count, key * count) if 1 < count // length <= _MOST_ROWS_SORTED_TOGETHER else ()
+    briefly(kernel, *rearranged, 8 * count, *by_row, radix_sort_scratch(count, key, 8))
+    return results
+
+
+@rule("topk", "kthvalue", "median.dim")
+def select(kernel: Kernel, x: Tensor, *_: Any) -> Any:
+    """Its digit counts, at most half a byte for each element, are left out."""
+    results = meta_results(kernel)
+    with copies(kernel, x):
+        return results
+
+
+@rule("multinomial")
+def sample(kernel: Kernel, weights: Tensor, count: int, replacement: bool = False, **_: Any) -> Any:
+    """It divides the weights by noise and takes the largest, or else searches their normalised running sums."""
+    result = meta_results(kernel)
+    briefly(kernel, *[weights.nbytes] * (3 if replacement and count > 1 else 1))
+    return result

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from memest.from_torch.kernel import Kernel, tensors_in
 from memest.from_torch.operators.layouts import layout_of
-from memest.from_torch.operators.spare_key import OpOverload, find_operator
+from memest.from_torch.operators.spare_key import InnerMode, OpOverload, find_operator
 from memest.kernels.memory import copy_size, holding
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -37,6 +37,18 @@ def meta_results(kernel: Kernel) -> Any:
     results = kernel.run()
     kernel.allocate(*tensors_in(results))
     return results
+
+
+def inner_calls(kernel: Kernel) -> InnerMode:
+    """In this `with` block, the operators that a rule calls allocate as they would on the GPU."""
+
+    def run(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with kernel.inner_call(operator, args, kwargs):
+            result = RULES[operator](kernel, *args, **kwargs) if operator in RULES else kernel.run()
+        kernel.allocate(*(x for x in tensors_in(result) if x.numel()))  # an empty one may yet be resized
+        return result
+
+    return InnerMode(run)
 
 
 def copies(kernel: Kernel, *tensors: Tensor | None, channels_last: bool = False) -> holding:
