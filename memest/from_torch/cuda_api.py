@@ -18,10 +18,10 @@ from memest.timeline.torch_allocator import torch_allocator
 from memest.units import format_size
 
 _DO_NOTHING = (
-    "init", "_lazy_init", "_lazy_call", "set_device", "set_device_index", "set_device_idx", "synchronize", "ipc_collect",
+    "init", "_lazy_init", "_lazy_call", "set_device", "set_device_index", "set_device_idx", "synchronize",
     "manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all", "set_sync_debug_mode",
     "reset_accumulated_memory_stats", "empty_host_cache", "_record_memory_history", "_dump_snapshot", "_sleep",
-    "_set_allocator_settings",
+    "_set_allocator_settings", "ipc_collect",
 )  # fmt: skip
 _ZERO = (
     "current_device", "current_device_index", "current_device_idx", "_exchange_device", "_maybe_exchange_device",

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from memest.from_torch.kernel import META
 from memest.from_torch.operator_facts import Facts
 from memest.from_torch.private import tree_map_only
 from memest.from_torch.propagation import known_value
-from memest.from_torch.values import CPU, Grade, View, can_carry
+from memest.from_torch.tensors import CPU, META
+from memest.from_torch.values import Grade, View, can_carry
 from memest.timeline.events import Buffer, Origin
 
 if TYPE_CHECKING:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,6 +37,10 @@ def active_recorder() -> Recorder | None:
 def is_host_weight(tensor: Tensor) -> bool:
     """Whether a CPU tensor holds weights, whose values are never written."""
     return _active[-1].host.is_weight(tensor)
+
+
+def active_dispatch() -> Dispatch | None:
+    return _active[-1] if _active else None
 
 
 def is_on_gpu(tensor: Tensor) -> bool:
@@ -80,6 +85,7 @@ def pretend_tensors(patches: Patches, dispatch: Dispatch) -> None:
     patches.wrap(Tensor, "get_device", lambda original, tensor: 0 if _pretends(tensor) else original(tensor))
     patches.wrap(Tensor, "numpy", _numpy)
     patches.answer(Tensor, "cuda", _cuda)
+    patches.wrap(Tensor, "new", _new)
     patches.answer(Tensor, "new_tensor", _new_tensor)
     patches.answer(Tensor, "pin_memory", lambda tensor, *_, **__: tensor)
     patches.answer(Tensor, "is_pinned", lambda tensor, *_, **__: tensor.is_cpu)
@@ -136,6 +142,12 @@ def _type(original: Callable[..., Any], tensor: Tensor, dtype: Any = None, *args
 
 def _new_tensor(tensor: Tensor, data: Any, *, dtype: Any = None, device: Any = None, **kwargs: Any) -> Tensor:
     return torch.tensor(data, dtype=dtype or tensor.dtype, device=device or tensor.device, **kwargs)
+
+
+def _new(original: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Given data, a meta tensor's `new` would drop it without calling an operator."""
+    has_data = len(args) == 1 and isinstance(args[0], list | tuple | np.ndarray) and not isinstance(args[0], torch.Size)
+    return _new_tensor(tensor, args[0]) if has_data and _pretends(tensor) else original(tensor, *args, **kwargs)
 
 
 def _numpy(original: Callable[..., Any], tensor: Tensor, *, force: bool = False) -> Any:

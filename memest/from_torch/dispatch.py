@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from memest.from_torch import data_dependent, fallbacks
 from memest.from_torch.host import HostWeights
-from memest.from_torch.kernel import ALLOCATE, ASSUME, FREE, KEEP, LIBRARY, META, Kernel, Plan, tensors_in
+from memest.from_torch.kernel import Kernel
 from memest.from_torch.layers import dtype_name
 from memest.from_torch.ledger import Block
 from memest.from_torch.operator_facts import Facts, facts_of
 from memest.from_torch.operators import RULES, reentering
+from memest.from_torch.plans import carry_out, key_of, plans_for
 from memest.from_torch.private import (
     DriverlessMode,
     OpOverload,
@@ -23,15 +24,17 @@ from memest.from_torch.private import (
     dispatches_itself,
     in_backward,
     run_composite,
+    storage_key,
+    tree_map_only,
     without_torch_function,
 )
 from memest.from_torch.propagation import Propagation
 from memest.from_torch.recorder import Recorder
+from memest.from_torch.tensors import META, PLAIN_TENSORS, is_parameter, tensors_in
 from memest.timeline.events import Buffer, Origin
 
 # C++ code asks for "meta" when it means the device of a GPU tensor. So a request for the real one is marked.
 REAL_META = torch.device("meta", 1)
-_PLAIN_TYPES = frozenset((Tensor, nn.Parameter))
 
 
 class _Thread(threading.local):
@@ -47,13 +50,16 @@ class Dispatch(DriverlessMode):
         self.recorder, self.host = recorder, HostWeights()
         self.values = Propagation(recorder, self.host)
         self._facts: dict[int, Facts] = {}
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._twins: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+        self._plans = plans_for(recorder)
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if types and not _PLAIN_TYPES.issuperset(types) and any(map(dispatches_itself, types)):
+        if types and not PLAIN_TENSORS.issuperset(types) and any(map(dispatches_itself, types)):
             return NotImplemented  # a subclass such as DTensor unwraps first, and its inner calls come back here
+        if self.recorder.is_closed:  # a thread that was started in the trace has outlived it
+            return func(*args, **kwargs or {})
         facts = self._facts.get(id(func)) or self._learn(func)
         if facts.is_composite:
             with self.installed(), reentering():
@@ -72,17 +78,11 @@ class Dispatch(DriverlessMode):
         """Records an operator that a kernel calls."""
         return self._route(self._facts.get(id(func)) or self._learn(func), args, kwargs)
 
-    def new(self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
-        """A new GPU tensor with unknown values, for the operator that is being recorded."""
-        tensor = torch.empty(shape, dtype=dtype, device=META)
-        return self.adopt(tensor if strides is None else tensor.as_strided(shape, strides))
-
     def adopt(self, tensor: Tensor, operator: str = "", kind: str | None = None) -> Tensor:
         """Puts a meta tensor on the GPU."""
-        recorder, storage, position = self.recorder, tensor.untyped_storage(), self.recorder.mark()
+        recorder, storage = self.recorder, tensor.untyped_storage()
         origin = Origin(recorder.user_line(), operator, tuple(tensor.shape), dtype_name(tensor.dtype))
-        recorder.allocate(buffer := Buffer(storage.nbytes(), kind or recorder.kind(), False, recorder.stream, origin))
-        recorder.track(storage, buffer, position)
+        recorder.track(storage, Buffer(storage.nbytes(), kind or recorder.kind(), False, recorder.stream, origin))
         return tensor
 
     def _learn(self, func: OpOverload) -> Facts:
@@ -90,100 +90,108 @@ class Dispatch(DriverlessMode):
         return facts
 
     def _route(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Sends a call to the pretend GPU, the real meta device or the CPU."""
         recorder = self.recorder
         if facts.is_view:
-            if isinstance(args[0], nn.Parameter) and (block := recorder.block_of(args[0])):
+            if is_parameter(args[0]) and (block := recorder.block_of(args[0])):
                 block.buffer.kind, block.value = "weights", None
-            recorder.layers.before_view()
+            if recorder.layers.calls:
+                recorder.layers.before_view()
             return facts.func(*args, **kwargs)
-        inputs = tensors_in([args, list(kwargs.values())] if kwargs else args)
-        blocks = [recorder.block_of(each) if each.is_meta else None for each in inputs]
-        reads_gpu, device = any(each is not None for each in blocks), kwargs.get("device")
+        inputs, device = tensors_in((args, [*kwargs.values()]) if kwargs else args), kwargs.get("device")
+        if kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
+        if (device is None or device.type == "cpu") and all([each.is_cpu for each in inputs]):  # noqa: C419
+            return self.host.run(facts, args, kwargs)
+        on_meta = kwargs if device is None else {**kwargs, "device": META}
+        if facts.is_sparse or any([each.layout is not torch.strided for each in inputs]):  # noqa: C419
+            return fallbacks.run_sparse(self, facts, args, on_meta)
+        blocks = [recorder.blocks.get(storage_key(each)) for each in inputs]
+        absent = blocks.count(None)
+        if absent and any(each.is_cuda for each in inputs):
+            return self._route(facts, *tree_map_only(Tensor, self._off_the_real_gpu, (args, kwargs)))
+        reads_gpu = absent < len(blocks)
         if device is None:
             on_gpu = reads_gpu
         else:
-            on_gpu = device.type == "cuda" or (device == META and (reads_gpu or not any(x.is_meta for x in inputs)))
-        if kwargs.get("pin_memory") or (on_gpu and kwargs.get("generator")):
-            kwargs = {**kwargs, **{name: None for name in ("pin_memory", "generator") if name in kwargs}}
+            on_gpu = device.type == "cuda" or (device == META and (reads_gpu or all(x.is_cpu for x in inputs)))
         if on_gpu:
-            return self._on_gpu(facts, args, kwargs if device is None else {**kwargs, "device": META}, inputs, blocks)
-        if device == REAL_META:
-            return facts.func(*args, **{**kwargs, "device": META})
+            on_meta = {**on_meta, "generator": None} if "generator" in on_meta else on_meta
+            return self._on_gpu(facts, args, on_meta, inputs, blocks)
         if reads_gpu and facts.name == "_to_copy":
             return data_dependent.to_host(self, args[0], kwargs)
-        return self.host.run(facts, args, kwargs)
+        return facts.func(*args, **on_meta if device == REAL_META else kwargs)
+
+    def _off_the_real_gpu(self, tensor: Tensor) -> Tensor:
+        """A tensor from before the trace, such as one in a closure, gets a twin, so the real GPU stays untouched."""
+        if not tensor.is_cuda:
+            return tensor
+        storage = tensor.untyped_storage()
+        if storage not in self._twins:
+            twin = torch.empty(storage.nbytes(), dtype=torch.uint8, device=META)
+            self._twins[storage] = self.adopt(twin, kind="inputs").untyped_storage()
+        place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return torch.empty(0, dtype=tensor.dtype, device=META).set_(self._twins[storage], *place)
 
     def _on_gpu(
-        self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Tensor], blocks: list[Block | None]
-    ) -> Any:  # fmt: skip
-        recorder, backward = self.recorder, in_backward()
+        self,
+        facts: Facts,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        inputs: list[Tensor],
+        blocks: list[Block | None],
+    ) -> Any:
+        recorder, layers, backward = self.recorder, self.recorder.layers, in_backward()
         recorder.settle_inheritance()
-        if (special := data_dependent.KERNELS.get(facts.name)) and (
-            result := special(self, facts, *args, **kwargs)
-        ) is not NotImplemented:
+        special = data_dependent.KERNELS.get(facts.name)
+        if special and (result := special(self, facts, *args, **kwargs)) is not NotImplemented:
             return result
-        recorder.layers.before_operator(facts.name, backward)
-        all_have_values = True
-        for tensor, block in zip(inputs, blocks):
-            if block is None:
-                all_have_values = all_have_values and tensor.is_cpu and not self.host.is_weight(tensor)
-            elif isinstance(tensor, nn.Parameter):
-                block.buffer.kind, block.value, all_have_values = "weights", None, False
-            elif block.value is None:
-                all_have_values = False
-        result, plan = self._result_and_plan(facts, args, kwargs, inputs, backward)
+        layers.before_operator(facts.name, backward)
+        all_have_values = self._note_inputs(inputs, blocks)
+        key = key_of(facts, args, kwargs, backward)
+        if key and (plan := self._plans.get(key)) and plan.make:
+            result = plan.make(inputs, {})
+        else:
+            thread = "backward" if backward else "main"
+            kernel = Kernel(recorder.gpu, recorder.options, thread, facts.func, args, kwargs)
+            result, is_sure = fallbacks.run(self, facts, kernel, args, kwargs)
+            plan = kernel.plan(result)
+            if key and is_sure:
+                self._plans[key] = plan
         results = tensors_in(result)
         if plan.actions:
-            from_host = facts.name == "_to_copy" and blocks[0] is None and not recorder.layers.calls
-            self._carry_out(
-                plan, facts, results, "inputs" if from_host and not recorder.forced_kind else recorder.kind()
-            )
+            carry_out(plan, recorder, facts.name, results, self._kind(facts, blocks))
         if not facts.is_cacheable:
             self._note_resizes(inputs)
         if facts.writes or plan.outputs:
             self.values.after(facts, args, kwargs, results, all_have_values)
-        if recorder.layers.calls and not backward:
-            recorder.layers.after_operator(facts.name, args, inputs, blocks, results)
+        if layers.calls and not backward:
+            layers.after_operator(facts.name, args, inputs, blocks, results)
         elif backward and facts.may_run_in_place and not torch.is_grad_enabled() and called_by_autograd():
             self._offer_in_place(args[0], blocks[0], result)
         return result
 
-    def _result_and_plan(
-        self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[Tensor], backward: bool
-    ) -> tuple[Any, Plan]:
-        key: list[Any] = [facts.label, backward, *kwargs]
-        is_cacheable = facts.is_cacheable and _describe((*args, *kwargs.values()), key, facts.ignores_floats)
-        if is_cacheable and (plan := self._plans.get(tuple(key))) and plan.make:
-            return plan.make(inputs, {}), plan
+    def _kind(self, facts: Facts, blocks: list[Block | None]) -> str:
+        """Outside a module, a copy from the CPU is an input, and the clone that deepcopy makes of a weight is one."""
         recorder = self.recorder
-        kernel = Kernel(recorder.gpu, recorder.options, "backward" if backward else "main", facts.func, args, kwargs)
-        result, is_sure = fallbacks.run(self, facts, kernel, args, kwargs)
-        plan = kernel.plan(result)
-        if is_cacheable and is_sure:
-            self._plans[tuple(key)] = plan
-        return result, plan
+        if facts.name in ("_to_copy", "clone") and not recorder.layers.calls and not recorder.forced_kind:
+            if blocks[0] is None:
+                return "inputs"
+            if facts.name == "clone" and blocks[0].buffer.kind == "weights" and recorder.kind() == "activations":
+                return "weights"
+        return recorder.kind()
 
-    def _carry_out(self, plan: Plan, facts: Facts, results: list[Tensor], kind: str) -> None:
-        recorder, scratches = self.recorder, {}
-        line = recorder.user_line()
-        for what, slot, size, optional, text in plan.actions:
-            if what == ALLOCATE and slot in plan.outputs:
-                tensor, position = results[plan.outputs[slot]], len(recorder.events)
-                origin = Origin(line, facts.name, tuple(tensor.shape), dtype_name(tensor.dtype))
-                recorder.allocate(buffer := Buffer(size, kind, False, recorder.stream, origin))
-                recorder.track(tensor.untyped_storage(), buffer, position)
-            elif what == ALLOCATE:
-                scratches[slot] = Buffer(size, "workspace", optional, recorder.stream, Origin(line, facts.name))
-                recorder.allocate(scratches[slot])
-                recorder.layers.workspace(size)
-            elif what == FREE:
-                recorder.free(scratches.pop(slot))
-            elif what == KEEP:
-                recorder.keep(f"{text} on stream {recorder.stream}" if recorder.stream else text, size)
-            elif what == LIBRARY:
-                recorder.use_library(text)
-            else:
-                recorder.assume(text) if what == ASSUME else recorder.warn(text)
+    def _note_inputs(self, inputs: list[Tensor], blocks: list[Block | None]) -> bool:
+        """Labels parameters as weights. Returns whether every input has values."""
+        all_have_values = True
+        for tensor, block in zip(inputs, blocks):
+            if block is None:
+                all_have_values = all_have_values and tensor.is_cpu and not self.host.is_weight(tensor)
+            elif is_parameter(tensor):
+                block.buffer.kind, block.value, all_have_values = "weights", None, False
+            elif block.value is None:
+                all_have_values = False
+        return all_have_values
 
     def _note_resizes(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
@@ -192,31 +200,7 @@ class Dispatch(DriverlessMode):
 
     def _offer_in_place(self, old: Tensor, donor: Block | None, new: Tensor) -> None:
         """Autograd adds a gradient into the earlier one if nothing else holds that, but never under a dispatch mode."""
-        heir = self.recorder.block_of(new)
-        if (
-            donor
-            and heir
-            and donor.buffer.size == heir.buffer.size
-            and old.shape == new.shape
-            and old.dtype == new.dtype
-            and old._base is None  # a view's base holds the storage too
-        ):
+        heir, is_alike = self.recorder.block_of(new), old.shape == new.shape and old.dtype == new.dtype
+        is_alone = old._base is None  # a view's base holds the storage too
+        if donor and heir and is_alike and is_alone and donor.buffer.size == heir.buffer.size:
             self.recorder.may_inherit(heir, donor)
-
-
-def _describe(items: Sequence[Any], key: list[Any], ignores_floats: bool) -> bool:
-    """Adds what decides a call's results to the key. Returns False if something else may, such as a CPU tensor."""
-    for item in items:
-        if isinstance(item, Tensor):
-            if item.layout != torch.strided or (not item.is_meta and item.dim()):
-                return False
-            key += item.shape, item.stride(), item.dtype, item.is_meta
-        elif isinstance(item, list | tuple):
-            key.append(len(item))
-            if not _describe(item, key, ignores_floats):
-                return False
-        elif type(item) is float and ignores_floats:
-            key.append(float)
-        else:
-            key += type(item), item
-    return True

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from memest.from_torch.kernel import META, Kernel, tensors_in
+from memest.from_torch.kernel import Kernel
 from memest.from_torch.operator_facts import Facts
 from memest.from_torch.private import has_kernel, return_types, tree_map_only
+from memest.from_torch.tensors import META, tensors_in
 from memest.from_torch.values import can_carry
 
 if TYPE_CHECKING:
@@ -18,6 +20,10 @@ if TYPE_CHECKING:
 # Their operators allocate nothing but their results, or have a rule that says what else.
 _KNOWN_LIBRARIES = {"aten", "prims", "torchvision", "c10d", "_c10d_functional", "_dtensor", "fsdp", "inductor"}
 _NO_KERNEL = ("no fake impl", "no abstract impl", "Meta kernel", "'Meta' backend", "meta tensor")
+_DENSE_TWINS: dict[str, Callable[..., Tensor]] = {
+    "_sparse_addmm": torch.addmm,
+    **dict.fromkeys(("_to_dense", "_to_sparse", "_coalesce", "sparse_mask"), lambda x, *_, **__: torch.empty_like(x)),
+}
 _KEEPS_LAYOUT = {"_foreach_sqrt", "_foreach_neg", "_foreach_abs", "_foreach_reciprocal", "_foreach_sign"}
 
 
@@ -47,6 +53,28 @@ def run(dispatch: Dispatch, facts: Facts, kernel: Kernel, args: Any, kwargs: dic
         incomplete=True,
     )
     return result, False
+
+
+def run_sparse(dispatch: Dispatch, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A sparse tensor's size is its number of values, which meta kernels don't work out. Dense results are counted."""
+    recorder = dispatch.recorder
+    recorder.warn(f"The memory of sparse tensors is not counted, as at {recorder.lines.place()}.", incomplete=True)
+    if facts.name.endswith("_") and facts.writes:
+        return args[0] if return_types(facts.func) else None
+    try:
+        result = facts.func(*args, **kwargs)
+    except (NotImplementedError, RuntimeError):
+        dense_args, dense_kwargs = tree_map_only(Tensor, _dense, (args, kwargs))
+        twin = _DENSE_TWINS.get(facts.name)
+        result = twin(*dense_args, **dense_kwargs) if twin else facts.func(*dense_args, **dense_kwargs)
+    for each in tensors_in(result):
+        if each.is_meta and each.layout == torch.strided and not recorder.block_of(each):
+            dispatch.adopt(each, facts.name)
+    return result
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout == torch.strided else torch.empty(tensor.shape, dtype=tensor.dtype, device=META)
 
 
 def _without_meta_kernel(dispatch: Dispatch, facts: Facts, args: Any, kwargs: dict[str, Any]) -> tuple[Any, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -30,8 +31,17 @@ def _settings() -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
         (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
         (partial(torch.is_autocast_enabled, "cuda"), partial(torch.set_autocast_enabled, "cuda")),
         *((partial(getattr, *each), partial(setattr, *each)) for each in attributes),
+        (partial(_older_flag, torch.get_float32_matmul_precision), torch.set_float32_matmul_precision),
+        (partial(_older_flag, lambda: cudnn.allow_tf32), partial(setattr, cudnn, "allow_tf32")),
         *((getattr(cuda, f"{name}_sdp_enabled"), getattr(cuda, f"enable_{name}_sdp")) for name in attention),
     ]
+
+
+def _older_flag(read: Callable[[], Any]) -> Any:
+    try:
+        return read()
+    except RuntimeError:  # it was set through `fp32_precision`, which is put back on its own
+        return None
 
 
 @contextmanager
@@ -42,6 +52,9 @@ def restored() -> Iterator[None]:
         undo.callback(np.random.set_state, np.random.get_state())
         for read, write in _settings():
             undo.callback(_write_back, read, write, read())
+        if not gc.get_freeze_count():  # a trace makes many objects, and each full collection would visit the libraries'
+            gc.freeze()
+            undo.callback(gc.unfreeze)
         torch.default_generator.manual_seed(0)
         np.random.seed(0)
         random.seed(0)
@@ -49,5 +62,5 @@ def restored() -> Iterator[None]:
 
 
 def _write_back(read: Callable[[], Any], write: Callable[[Any], object], value: object) -> None:
-    if read() != value:
+    if read() != value and (value is not None or write is torch.set_default_device):
         write(value)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from memest.from_torch.operator_facts import Facts
 from memest.from_torch.private import key_of_storage, storage_key
+from memest.from_torch.tensors import extent, is_parameter
 
 _SMALLEST = 1 << 14  # elements; a smaller tensor costs nothing to initialise
 _INITIALISERS = {"uniform_", "normal_"}
@@ -21,8 +22,7 @@ _ADJUSTMENTS = {"erfinv_", "mul_", "div_", "add_", "sub_", "clamp_", "copy_", "z
 
 def untouched_zeros(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """The operating system gives these pages memory only when they are written."""
-    extent = 0 if 0 in shape else 1 + sum((length - 1) * stride for length, stride in zip(shape, strides))
-    storage = torch.from_numpy(np.zeros(extent * dtype.itemsize, np.uint8)).untyped_storage()
+    storage = torch.from_numpy(np.zeros(extent(shape, strides) * dtype.itemsize, np.uint8)).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
 
 
@@ -31,7 +31,7 @@ class HostWeights:
         self._blank: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
     def is_weight(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, nn.Parameter) or self.is_blank(tensor)
+        return is_parameter(tensor) or self.is_blank(tensor)
 
     def is_blank(self, tensor: Tensor) -> bool:
         return bool(self._blank) and tensor.layout == torch.strided and storage_key(tensor) in self._blank
@@ -46,7 +46,7 @@ class HostWeights:
 
     def run(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs an operator on the CPU, unless it only initialises or copies weights."""
-        first = args[0] if args else None
+        first = args[0] if facts.name in _ADJUSTMENTS or facts.name in _COPIES else None
         if isinstance(first, Tensor) and first.is_cpu and first.dtype.is_floating_point:
             if self.is_blank(first):
                 if facts.name in _ADJUSTMENTS and (facts.name != "copy_" or self._is_for_weights(first, args[1])):
@@ -59,7 +59,7 @@ class HostWeights:
         return facts.func(*args, **kwargs)
 
     def _is_for_weights(self, target: Tensor, source: Tensor) -> bool:
-        return isinstance(target, nn.Parameter) or self.is_weight(source)
+        return is_parameter(target) or self.is_weight(source)
 
     def copy_of_blank(self, storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
         if key_of_storage(storage) not in self._blank:

@@ -8,16 +8,16 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_strided
 
 from memest.from_torch.private import OpOverload, storage_key
+from memest.from_torch.tensors import META, extent, tensors_in
 from memest.hardware.gpu import Gpu
 from memest.options import Options
 
 if TYPE_CHECKING:
     from memest.kernels.layout import Layout
 
-META = torch.device("meta")
 ALLOCATE, FREE, KEEP, LIBRARY, ASSUME, WARN = range(6)
 
 
@@ -139,14 +139,6 @@ class Plan(NamedTuple):
     make: Maker | None  # builds the result again from the call's tensors; None where that isn't safe
 
 
-def tensors_in(result: Any) -> list[Tensor]:
-    if isinstance(result, Tensor):
-        return [result]
-    if isinstance(result, list | tuple):
-        return [tensor for each in result for tensor in tensors_in(each)]
-    return []
-
-
 def _maker(result: Any, inputs: Sequence[Tensor], slots: dict[int, int], known: set[int]) -> Maker | None:
     if isinstance(result, list | tuple):
         parts = [part for each in result if (part := _maker(each, inputs, slots, known))]
@@ -165,12 +157,11 @@ def _maker(result: Any, inputs: Sequence[Tensor], slots: dict[int, int], known: 
     if result.is_conj() or result.is_neg():
         return None
     slot, size = slots[storage_key(result)], result.untyped_storage().nbytes()
-    extent = 0 if 0 in shape else 1 + sum((length - 1) * stride for length, stride in zip(shape, strides))
-    fills_storage = not offset and extent * dtype.itemsize == size
+    fills_storage = not offset and extent(shape, strides) * dtype.itemsize == size
 
     def make(inputs: Sequence[Tensor], made: dict[int, Tensor]) -> Tensor:
         if fills_storage and slot not in made:
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=META)
+            tensor = empty_strided(shape, strides, dtype=dtype, device=META)
         else:
             storage = made[slot].untyped_storage() if slot in made else torch.UntypedStorage(size, device=META)
             tensor = torch.empty(0, dtype=dtype, device=META).set_(storage, offset, shape, strides)

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from memest.from_torch.kernel import tensors_in
 from memest.from_torch.layer_types import type_of_module, type_of_operator
 from memest.from_torch.ledger import Block
 from memest.from_torch.private import current_node, next_sequence_number, sequence_number
 from memest.from_torch.rows import Row
+from memest.from_torch.tensors import tensors_in
 from memest.from_torch.windows import Geometry, family_of
 
 if TYPE_CHECKING:

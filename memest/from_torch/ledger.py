@@ -54,8 +54,10 @@ class Ledger:
     def empty_cache(self) -> None:
         self.events.append((False, Buffer(0, EMPTY_CACHE), self.row, self.phase))
 
-    def track(self, storage: torch.UntypedStorage, buffer: Buffer, position: int) -> Block:
-        """Frees the buffer, which was allocated at this position, when the storage dies."""
+    def track(self, storage: torch.UntypedStorage, buffer: Buffer) -> Block:
+        """Allocates the buffer, and frees it when the storage dies."""
+        position = len(self.events)
+        self.allocate(buffer)
         block = Block(storage, self._released)
         block.key, block.buffer, block.row, block.value = key_of_storage(storage), buffer, self.row, None
         block.address, block.position, block.is_recomputed = 0, position, self.phase == "backward"

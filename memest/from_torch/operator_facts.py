@@ -11,8 +11,8 @@ import torch
 from memest.from_torch.private import OpOverload, has_kernel, written_arguments
 
 # They change which storage a tensor has, or its shape, so their results can't come from a cache.
-_RESHAPES_IN_PLACE = {"resize_", "resize_as_", "set_", "_resize_output_", "resize_storage_bytes_", "record_stream"}
-_SHARES_STORAGE = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_reshape_alias"}
+_RESHAPES_IN_PLACE = {"resize_", "resize_as_", "_resize_output_", "resize_storage_bytes_", "record_stream"}
+_SHARES_STORAGE = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_reshape_alias", "set_"}
 _HEAVY = ("convolution", "attention", "_cudnn_rnn", "pool")  # too slow on the CPU, and nobody branches on them
 # With a dispatch mode on, autograd takes these forms where it would write into a tensor that it is about to drop.
 _IN_PLACE_WITHOUT_A_MODE = {"add", "scatter_add", "scatter", "index_put", "index_add", "masked_scatter", "put"}
@@ -27,6 +27,7 @@ class Facts:
     is_composite: bool  # it is spelled out in other operators, and reaches a mode only when autograd is off
     is_cacheable: bool
     is_heavy: bool
+    is_sparse: bool
     ignores_floats: bool  # its float arguments change no shape
     reads_only_shapes: bool
     may_run_in_place: bool
@@ -47,6 +48,7 @@ def facts_of(func: OpOverload, rule: Callable[..., Any] | None) -> Facts:
         is_composite=rule is None and has_kernel(func, "CompositeImplicitAutograd"),
         is_cacheable=not reshapes and "c10d" not in label and not any(each.startswith("out") for _, each in writes),
         is_heavy=any(word in name for word in _HEAVY),
+        is_sparse="sparse" in name,
         ignores_floats=torch.Tag.pointwise in tags or name.startswith(("_foreach_", "_fused_")) or name == "fill_",
         reads_only_shapes=name.endswith("_like") or name.startswith(("new_", "empty")),
         may_run_in_place=name in _IN_PLACE_WITHOUT_A_MODE,

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from memest.from_torch.kernel import tensors_in
 from memest.from_torch.patches import Patches
 from memest.from_torch.private import in_backward, inner_tensors
 from memest.from_torch.recorder import Recorder
+from memest.from_torch.tensors import tensors_in
 
 
 def follow_phases(patches: Patches, recorder: Recorder) -> None:

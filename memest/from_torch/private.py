@@ -144,3 +144,8 @@ def default_device() -> torch.device | None:
     """What torch.set_default_device was given. Unlike torch.get_default_device, this makes no tensor there."""
     context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     return context.device if context else None
+
+
+def map_location() -> Any:
+    """What the running torch.load was given."""
+    return torch.serialization._serialization_tls.map_location

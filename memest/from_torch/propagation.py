@@ -13,12 +13,14 @@ from memest.from_torch.host import HostWeights
 from memest.from_torch.ledger import Block
 from memest.from_torch.operator_facts import Facts
 from memest.from_torch.recorder import Recorder
-from memest.from_torch.values import CPU, Call, Grade, Value, View, can_carry, holding, snapshot
+from memest.from_torch.tensors import CPU
+from memest.from_torch.values import Call, Grade, Value, View, can_carry, holding, snapshot
 
 _MOST_EXPERTS = 1024  # a choice among more than this is of tokens or boxes
 _CHOICES = {"topk": 1, "argmax": 0, "max": 1, "multinomial": 0, "sort": 1}  # the place of the indices in the result
 _OVERWRITES = {"copy_", "fill_", "zero_", "uniform_", "normal_", "random_"}
 _LOGICAL_OR, _LOGICAL_AND = {"bitwise_or", "logical_or"}, {"bitwise_and", "logical_and"}
+_BOUNDED = {"_to_copy", "clone", "cat", "index_put", *_LOGICAL_OR, *_LOGICAL_AND}
 
 
 class Propagation:
@@ -54,8 +56,8 @@ class Propagation:
             else:
                 call = call or self.call_of(facts.func, args, kwargs)
                 block.value = call.value_of_result(index, place)
-                if block.value.grade == Grade.GUESSED:
-                    block.value.most_nonzero = _most_nonzero(facts.name, call)
+                if block.value.grade != Grade.KNOWN:
+                    _bound_mask(block.value, facts.name, call)
 
     def _after_writing(self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], all_have_values: bool) -> None:
         if facts.name == "_amp_foreach_non_finite_check_and_unscale_":  # nothing overflows, so the flag stays 0
@@ -74,8 +76,8 @@ class Propagation:
         call = self.call_of(facts.func, args, kwargs)
         at, name = facts.writes[0]
         block.value = call.value_after_writing(call.args[at] if at < len(args) else call.kwargs[name], overwrites)
-        if block.value.grade == Grade.GUESSED and target.nbytes == block.buffer.size:
-            block.value.most_nonzero = _most_nonzero(facts.name.rstrip("_"), call)
+        if block.value.grade != Grade.KNOWN and target.nbytes == block.buffer.size:
+            _bound_mask(block.value, facts.name.rstrip("_"), call)
 
     def _all_known(self, args: Sequence[Any]) -> bool:
         return all(not isinstance(item, View) or item.value for item in map(self._kept, args))
@@ -136,8 +138,14 @@ def _choice(name: str, args: Sequence[Any], kwargs: dict[str, Any], place: View)
     return holding(compute, place, Grade.SHARED if among_experts else Grade.GUESSED)
 
 
-def _most_nonzero(name: str, call: Call) -> int | None:
+def _bound_mask(value: Value, name: str, call: Call) -> None:
     """A sampler sets a few places of an empty mask. Which places is unknown, but not how many."""
+    if name in _BOUNDED and (bound := _most_nonzero(name, call)) is not None:
+        value.most_nonzero = bound
+        value.grade = Grade.GUESSED if name == "index_put" else value.grade
+
+
+def _most_nonzero(name: str, call: Call) -> int | None:
     bounds = [_bound(view) for view in call.views]
     if name in ("_to_copy", "clone") and bounds:
         return bounds[0]

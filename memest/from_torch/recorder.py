@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from memest.from_torch.layers import Layers
 from memest.from_torch.ledger import Block, Ledger
 from memest.from_torch.private import in_backward, storage_key
-from memest.from_torch.recording import Recording
+from memest.from_torch.recording import Recording, repeated
 from memest.from_torch.source_lines import SourceLines
 from memest.hardware.gpu import Gpu
 from memest.options import Options
@@ -51,8 +51,9 @@ class Recorder(Ledger):
         self.forced_kind: str | None = None
         self.optimizer_state: dict[int, int] = {}  # bytes by optimizer
         self.outside_allocator: dict[str, int] = {}  # named bytes that add to the CUDA context
-        self.kv_cache = 0
-        self.incomplete = self.asked_about_card = False
+        self.optional_workspaces: dict[Hashable, Buffer] = {}
+        self.kv_cache = self.repeats = 0
+        self.incomplete = self.asked_about_card = self.is_closed = False
         self._assumptions: dict[str, None] = {}
         self._warnings: dict[str, None] = {}
         self._guesses: dict[str, dict[str, None]] = {}
@@ -76,6 +77,13 @@ class Recorder(Ledger):
     def signature(self, start: int, end: int | None = None) -> Hashable:
         """Equal for two stretches of events that allocate and free the same sizes in the same order."""
         return hash(tuple([each.size if allocates else -each.size for allocates, each, _, _ in self.events[start:end]]))
+
+    def is_steady(self) -> bool:
+        """Whether the running step has left memory as the step before it did, so more of them would add nothing."""
+        if len(self.steps) < 2:
+            return False
+        (first, _), (second, _) = self.steps[-2:]
+        return repeated(self.events[first:second], self.events[second:]) is not None
 
     def live_buffers(self) -> list[Buffer]:
         return [block.buffer for block in list(self.blocks.values()) if block.buffer.size]
@@ -135,6 +143,7 @@ class Recorder(Ledger):
 
     def close(self) -> None:
         super().close()
+        self.is_closed = True
         self.lines.outermost = None
 
     def on_free(self, block: Block) -> None:
@@ -155,6 +164,7 @@ class Recorder(Ledger):
             self.kv_cache,
             dict(self.outside_allocator),
             self.asked_about_card,
+            self.repeats,
             source_lines=self.lines.code(),
         )
 

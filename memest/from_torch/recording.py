@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from memest.from_torch.rows import Row, layer_rows
 from memest.hardware.context import context_bytes
@@ -26,16 +26,21 @@ class Recording:
     kv_cache: int = 0
     outside_allocator: dict[str, int] = field(default_factory=dict)  # named bytes that add to the CUDA context
     asked_about_card: bool = False  # then the trace holds for no other card
+    repeats: int = 0  # steps after the last that would be the same as it, and so were not run
     source_lines: dict[str, str] = field(default_factory=dict)  # the code of each "train.py:42"
 
     def simulation(self, gpu: Gpu) -> Simulation:
         starts = [0, *(start for start, _ in self.steps)]
         parts = [self._part(start, end) for start, end in zip(starts, [*starts[1:], len(self.events) + 1])]
+        kinds = [kind for _, kind in self.steps]
+        for _ in range(self.repeats):
+            parts.append((repeated(parts[-2][0], parts[-1][0]) or [], parts[-1][1]))
+            kinds.append(kinds[-1])
         events = [events for events, _ in parts]
         rows = _RowsByStep([rows for _, rows in parts], events)
         return Simulation(
-            Timeline(events[0], events[1:], [kind for _, kind in self.steps]),
-            rows.lazily(len(self.steps) - 1),
+            Timeline(events[0], events[1:], kinds),
+            rows.lazily(len(kinds) - 1),
             context_bytes(gpu, (library for library, _ in self.handles)) + sum(self.outside_allocator.values()),
             assumptions=list(self.assumptions),
             warnings=list(self.warnings),
@@ -57,6 +62,19 @@ class Recording:
         places = {key: place for place, key in enumerate(merged)}
         layer = {-1: -1} | {index: places[self.rows[index].key] for index in used}
         return [(allocates, buffer, layer[row], phase) for allocates, buffer, row, phase in events], [*merged.values()]
+
+
+def repeated(before: list[Event], step: list[Event]) -> list[Event] | None:
+    """The step after these two, if the second replaces what it frees from the first with the same. Otherwise None."""
+    made = {buffer for allocates, buffer, _, _ in step if allocates}
+    freed = {buffer for allocates, buffer, _, _ in step if not allocates and buffer.size}
+    inherited = freed - made
+    old = [buffer for allocates, buffer, _, _ in before if allocates and buffer in inherited]
+    new = [buffer for allocates, buffer, _, _ in step if allocates and buffer not in freed]
+    if len(old) != len(inherited) or [(x.size, x.origin) for x in old] != [(x.size, x.origin) for x in new]:
+        return None
+    renamed = dict(zip(old, new)) | {buffer: replace(buffer) for buffer in new}
+    return [(allocates, renamed.get(buffer, buffer), row, phase) for allocates, buffer, row, phase in step]
 
 
 class _RowsByStep(Mapping[int, Sequence[LayerMemory]]):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from threading import RLock
+from threading import RLock, Thread
 
 from memest.errors import ModelError
 from memest.from_torch.compilers import run_eagerly
@@ -14,9 +14,10 @@ from memest.from_torch.device import active_recorder, pretend_tensors
 from memest.from_torch.dispatch import Dispatch
 from memest.from_torch.factories import pretend_factories
 from memest.from_torch.global_state import restored
-from memest.from_torch.operators import cuda_dispatch
+from memest.from_torch.operators import cuda_dispatch, on_this_thread
 from memest.from_torch.patches import Patches
 from memest.from_torch.phases import follow_phases
+from memest.from_torch.pickling import pretend_pickling
 from memest.from_torch.recorder import Recorder
 from memest.from_torch.streams import pretend_streams
 from memest.hardware.gpu import Gpu
@@ -40,8 +41,20 @@ def tracing(gpu: Gpu, options: Options) -> Iterator[Recorder]:
             pretend_streams(patches)
             pretend_tensors(patches, dispatch)
             pretend_factories(patches, dispatch)
+            pretend_pickling(patches, dispatch)
+            _follow_threads(patches, dispatch)
             follow_phases(patches, recorder)
             run_eagerly(patches, recorder)
             patches.enter_context(cuda_dispatch(gpu, options))
             patches.enter_context(dispatch.installed())
             yield recorder
+
+
+def _follow_threads(patches: Patches, dispatch: Dispatch) -> None:
+    """Dispatch modes belong to one thread, and code that prefetches batches moves them to the GPU in another."""
+
+    def run_thread(original: Callable[[Thread], None], thread: Thread) -> None:
+        with on_this_thread(), dispatch.installed():
+            original(thread)
+
+    patches.wrap(Thread, "_bootstrap_inner", run_thread)

@@ -23,7 +23,7 @@ def _classify(path: str) -> tuple[int, str]:
     for folder in _INSTALLED:
         if folder in path:
             inside = path.rpartition(folder)[2]
-            return _PLUMBING if inside.startswith(f"torch{os.sep}") else _LIBRARY, inside
+            return _PLUMBING if inside.partition(os.sep)[0] in ("torch", "triton") else _LIBRARY, inside
     return _PLUMBING if path.startswith(_STANDARD_LIBRARY) else _USER, os.path.basename(path)
 
 

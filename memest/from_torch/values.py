@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from memest.from_torch.kernel import tensors_in
+from memest.from_torch.tensors import CPU, tensors_in
 
-CPU = torch.device("cpu")
 STAND_IN = 0.5  # what an unknown float reads as: finite, positive, and a valid probability
 MOST_FLOATS, MOST_INTEGERS = 1 << 22, 1 << 26  # elements in a tensor that carries values
 _COPIED_BYTES = 1 << 20  # a larger source is only referred to, since a copy for each batch would cost time

@@ -7,6 +7,8 @@ from dataclasses import replace
 from memest.from_onnx.graph import Shape
 from memest.from_onnx.layers.network import Layer, Network
 from memest.result import Window
+from memest.timeline import receptive_field
+from memest.timeline.receptive_field import Field
 
 
 def padding_of(layer: Layer, network: Network) -> Shape:
@@ -28,14 +30,10 @@ def padding_of(layer: Layer, network: Network) -> Shape:
     return (*starts, *(total - start for total, start in zip(totals, starts)))
 
 
-# For each spatial axis: how many input pixels an output sees, where the first one's centre is, and their spacing.
-Field = tuple[tuple[float, float, float], ...]
-
-
 def windows(network: Network) -> list[Window | None]:
     """Each layer's window and receptive field, counted from 1 as MatConvNet does."""
     ranks = {name: len(network.tensors[name].shape) for name in network.graph.inputs}
-    fields: dict[str, Field] = {name: ((1, 1, 1),) * (rank - 2) for name, rank in ranks.items() if rank > 2}
+    fields: dict[str, Field] = {name: receptive_field.of_input(rank) for name, rank in ranks.items() if rank > 2}
     result: list[Window | None] = []
     for layer in network.layers:
         arriving = [fields[name] for name in layer.inputs if name in fields]
@@ -44,37 +42,27 @@ def windows(network: Network) -> list[Window | None]:
         if not arriving or not output or len(output.shape) != len(arriving[0]) + 2:
             result.append(None)
             continue
-        field = arriving[0] if len(arriving) == 1 else tuple(map(_joined, zip(*arriving)))
-        window, field = _through(layer, network, field)
+        window, field = _through(layer, network, receptive_field.joined(arriving))
         fields.update(dict.fromkeys(layer.outputs, field))
-        sizes, offsets, strides = zip(*field)
-        result.append(replace(window, field_size=sizes, field_offset=offsets, field_stride=strides))
+        result.append(receptive_field.with_field(window, field))
     return result
-
-
-def _joined(branches: tuple[tuple[float, float, float], ...]) -> tuple[float, float, float]:
-    """Where branches meet, an output sees all that any of them does."""
-    start = min(centre - (size - 1) / 2 for size, centre, _ in branches)
-    end = max(centre + (size - 1) / 2 for size, centre, _ in branches)
-    return end - start + 1, (start + end) / 2, min(stride for _, _, stride in branches)
 
 
 def _through(layer: Layer, network: Network, field: Field) -> tuple[Window, Field]:
     rank = len(field)
     ones = (1,) * rank
-    window = Window(ones, ones, ones, (0,) * 2 * rank)
+    window = receptive_field.pointwise(rank)
     before, after = (
         network.tensors[name].shape[2:] for name in (layer.inputs[0] or layer.outputs[0], layer.outputs[0])
     )
     if layer.op in ("Resize", "Upsample"):
-        return window, tuple((size, at, step * a / b) for (size, at, step), a, b in zip(field, before, after))
+        return window, receptive_field.resized(field, before, after)
     if (
         layer.op.startswith("Global")
         or layer.attributes.get("adaptive")
         or (layer.op == "ReduceMean" and after == ones)
     ):
-        strides = tuple(max(1, a // b) for a, b in zip(before, after))
-        window = replace(window, support=tuple(-(-a // b) for a, b in zip(before, after)), stride=strides)
+        window = receptive_field.adaptive(before, after)
     elif layer.op in ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool"):
         weight = network.tensors[layer.inputs[1]].shape if layer.op.startswith("Conv") else None
         kernel = weight[2:] if weight else layer.attributes["kernel_shape"]
@@ -86,13 +74,4 @@ def _through(layer: Layer, network: Network, field: Field) -> tuple[Window, Fiel
             window = replace(window, filter_depth=weight[layer.op == "Conv"], filters=filters)
     else:
         return window, field
-    axes = zip(field, window.support, window.stride, window.padding)
-    if layer.op == "ConvTranspose":  # an output is reached by ceil(support / stride) inputs
-        return window, tuple(
-            (size + (-(-width // stride) - 1) * step, at - ((width - 1) / 2 - pad) * step / stride, step / stride)
-            for (size, at, step), width, stride, pad in axes
-        )
-    return window, tuple(
-        (size + (width - 1) * step, at + ((width - 1) / 2 - pad) * step, step * stride)
-        for (size, at, step), width, stride, pad in axes
-    )
+    return window, receptive_field.through(field, window, transposed=layer.op == "ConvTranspose")

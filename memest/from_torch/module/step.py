@@ -165,6 +165,9 @@ def run(program: Program, recorder: Recorder | None = None) -> None:
     with program.libraries():
         step = program.prepare()
         for number in range(program.steps):
+            if recorder and recorder.is_steady():
+                recorder.repeats = program.steps - number
+                return
             if recorder:
                 kind = "generation" if program.options.generate else "training" if program.is_training else "inference"
                 recorder.begin_step("first step" if kind == "training" and not number else kind)

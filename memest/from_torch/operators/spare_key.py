@@ -40,7 +40,6 @@ def argument_names(operator: OpOverload) -> list[str]:
 @contextmanager
 def intercepting(kernels: Mapping[OpOverload, Handler]) -> Iterator[None]:
     """On this thread, each operator calls `kernel(original, *args, **kwargs)` before autograd sees it."""
-    included = _C._dispatch_tls_is_dispatch_key_included(_KEY)
     with (
         torch.library._scoped_library("_", "IMPL") as every_operator,
         torch.library._scoped_library("aten", "IMPL") as aten,
@@ -49,12 +48,20 @@ def intercepting(kernels: Mapping[OpOverload, Handler]) -> Iterator[None]:
             every_operator.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
         for operator, kernel in kernels.items():
             aten.impl(operator, _boxed(operator, kernel), _KEY_NAME, with_keyset=True)
-        _C._dispatch_tls_set_dispatch_key_included(_KEY, True)
-        try:
-            with reentering():
-                yield
-        finally:
-            _C._dispatch_tls_set_dispatch_key_included(_KEY, included)
+        with on_this_thread():
+            yield
+
+
+@contextmanager
+def on_this_thread() -> Iterator[None]:
+    """Makes the kernels of `intercepting` apply to the running thread."""
+    included = _C._dispatch_tls_is_dispatch_key_included(_KEY)
+    _C._dispatch_tls_set_dispatch_key_included(_KEY, True)
+    try:
+        with reentering():
+            yield
+    finally:
+        _C._dispatch_tls_set_dispatch_key_included(_KEY, included)
 
 
 @contextmanager

@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from memest.from_torch.kernel import Kernel, tensors_in
+from memest.from_torch.kernel import Kernel
 from memest.from_torch.operators.layouts import layout_of
 from memest.from_torch.operators.spare_key import InnerMode, OpOverload, find_operator
+from memest.from_torch.tensors import tensors_in
 from memest.kernels.memory import copy_size, holding
 
 Function = TypeVar("Function", bound=Callable[..., Any])
