@@ -18,6 +18,7 @@ from memest.from_torch.distributed.nccl import STREAM_POOL, nccl_bytes, nccl_exp
 from memest.from_torch.distributed.refusals import refuse_other_parallelism
 from memest.from_torch.patches import Patches
 from memest.from_torch.recorder import Recorder
+from memest.options import Options
 
 _BACKEND = "memest"
 
@@ -43,11 +44,11 @@ def as_rank_zero(recorder: Recorder | None) -> Iterator[None]:
 
 
 @contextmanager
-def under_torchrun(recorder: Recorder) -> Iterator[None]:
+def under_torchrun(options: Options, recorder: Recorder | None) -> Iterator[None]:
     """For a script. Given --devices, it finds the variables that torchrun sets."""
-    devices = recorder.options.devices
+    devices = options.devices
     with Patches() as patches:
-        if devices > 1 or "devices" in recorder.options.given:
+        if devices > 1 or "devices" in options.given:
             first = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"), "0")
             counts = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(devices))
             others = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500", "TORCHELASTIC_RUN_ID": "none"}

@@ -16,7 +16,7 @@ from memest.from_torch.recorder import Recorder
 def libraries_for_scripts(recorder: Recorder) -> Iterator[None]:
     """Enter it while tracing. It imports none of these libraries, and changes each one when the script imports it."""
     with (
-        under_torchrun(recorder),
+        under_torchrun(recorder.options, recorder),
         bitsandbytes_on_the_pretend_gpu(recorder),
         pretrained_without_weights(recorder),
         generation_in_few_steps(recorder),

@@ -11,6 +11,7 @@ import torch
 
 from memest.errors import MeasureError
 from memest.from_torch.device import is_host_weight
+from memest.from_torch.distributed.rank_zero import under_torchrun
 from memest.from_torch.patches import Patches
 from memest.from_torch.recipes.scripts import libraries_for_scripts
 from memest.from_torch.script.activity import Memory
@@ -44,6 +45,7 @@ class PretendDevice:
 
 class RealDevice:
     def __init__(self) -> None:
+        self._patches = Patches()
         self._peaks = {"allocated_bytes": 0, "reserved_bytes": 0}
 
     def start(self, order: Order) -> None:
@@ -54,8 +56,9 @@ class RealDevice:
             raise MeasureError(f"torch {torch.__version__} can't start CUDA: {str(error).splitlines()[0]}") from None
         if order.cap is not None:
             torch.cuda.set_per_process_memory_fraction(min(max(order.cap, 0) / total, 1.0))
+        self._patches.enter_context(under_torchrun(order.options, None))
         for owner in (torch.cuda, torch.cuda.memory):  # the script may reset the peaks for its own logging
-            Patches().wrap(owner, "reset_peak_memory_stats", self._after_noting_peaks)
+            self._patches.wrap(owner, "reset_peak_memory_stats", self._after_noting_peaks)
 
     def read(self) -> Memory:
         stats = torch.cuda.memory_stats_as_nested_dict()

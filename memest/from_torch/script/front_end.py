@@ -81,7 +81,7 @@ class ScriptFrontEnd:
         simulation, ending = outcome.recording.simulation(gpu), outcome.ending
         simulation.assumptions += outcome.assumptions
         simulation.warnings += outcome.warnings
-        simulation.source_lines, simulation.arguments = outcome.source_lines, self.subject.arguments(options)
+        simulation.arguments = self.subject.arguments(options)
         summary, error = outcome.summary, ""
         if ending.how == "stopped":
             summary = f"{summary.removesuffix(' No loop was cut short.')} {ending.text}"

@@ -24,8 +24,8 @@ def find_leak(events: Sequence[Event], loops: Sequence[Loop]) -> tuple[Growing |
         kept = _kept(events, growth) or _alive_from(events, growth.latest.start, growth.latest.end, growth.latest.end)
         source = _largest_source(kept) or loop.place
         trains, released = "backward" in growth.latest.calls, _release(events, kept, growth.latest.end)
-        if not trains and released is not None and events[released][3] == "backward":
-            continue  # a network that is unrolled over time, and then trained
+        if released is not None and not loop.history.updates and (trains or events[released][3] == "backward"):
+            continue  # steps that are unrolled, and then trained through
         if loop.lengthens:
             notes[loop.place] = f"The memory of the loop at {loop.place} grows with the length of its sequence."
         elif trains or loop.has_gradients_on or (loop.source.length is None and loop.was_cut):

@@ -106,5 +106,4 @@ class Outcome:
     recording: Recording | None = None
     growing: Growing | None = None
     reading: ScriptReading | None = None
-    source_lines: dict[str, str] = field(default_factory=dict)
     output: str = ""  # the last lines that the script printed

@@ -9,13 +9,11 @@ import pickle
 import re
 import sys
 import traceback
-from collections import defaultdict
-from collections.abc import Iterable
 from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from memest.from_torch.script.loops.rewriting import WATCHED_FILES, WATCHER, WatchedImports, compile_watched
+from memest.from_torch.script.loops.rewriting import WATCHER, WatchedImports, compile_watched
 from memest.from_torch.script.messages import Ending, File, Function
 from memest.from_torch.source_lines import is_user_file
 
@@ -68,19 +66,6 @@ def ending_of(error: BaseException, was_cut: bool) -> Ending:
 def failing_line(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
     return f"{os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
-
-
-def code_of(sources: Iterable[str]) -> dict[str, str]:
-    """Maps each "train.py:42" to its text. A name that two of the user's files share is left out."""
-    paths = defaultdict[str, set[str]](set)
-    for path in WATCHED_FILES:
-        paths[os.path.basename(path)].add(path)
-    places = {source: source.rpartition(":") for source in sources}
-    return {
-        source: linecache.getline(min(paths[name]), int(line)).strip()
-        for source, (name, _, line) in places.items()
-        if len(paths[name]) == 1
-    }
 
 
 def _keep_users_frames(summary: traceback.TracebackException) -> None:

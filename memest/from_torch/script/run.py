@@ -114,8 +114,6 @@ class Run:
         outcome.recording = device.recorder.finish()
         outcome.growing, outcome.warnings = find_leak(outcome.recording.events, loops)
         add_skipped_growth(outcome.recording, loops)
-        origins = (buffer.origin for _, buffer, _, _ in outcome.recording.events)
-        outcome.source_lines = programs.code_of({origin.source for origin in origins if origin})
         return outcome
 
     def _imports(self) -> Imports:

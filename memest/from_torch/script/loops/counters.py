@@ -33,6 +33,7 @@ class Counter:
         self.stride = 0  # the change from one evaluation to the next
         self.outcomes = {True: 0, False: 0}
         self.visits = 0  # how often steps were skipped to reach its other branch
+        self.gates_update = False  # the optimizer steps when it takes its rare branch
         self._actual = actual
         self._is_behind = False
         self._period: int | None = None
@@ -58,12 +59,17 @@ class Counter:
         self.value += change
         self._is_behind = True
 
-    def distance_to_other_branch(self) -> int | None:
+    def note_update(self) -> None:
+        outcome = self._outcome_at(self.value)
+        self.gates_update |= bool(self._period) and self.outcomes[outcome] < self.outcomes[not outcome]
+
+    def distance_to_other_branch(self, wants_update: bool = False) -> int | None:
         """How far the value must go to take a branch that has not run enough, or None if there is no such branch."""
         # A periodic branch runs twice, because it may create state, such as an optimizer's, the first time.
         enough = _MOST_MILESTONES if self.symbol == "in" else 2 if self._period else 1
         wanted = self.symbol == "in" or self.outcomes[True] < self.outcomes[False]
-        if not self.stride or self.outcomes[wanted] >= enough or self.visits > enough:
+        has_run_enough = self.outcomes[wanted] >= enough or self.visits > enough
+        if not self.stride or (has_run_enough and not (wants_update and self.gates_update)):
             return None
         if self.symbol == "in":
             counts = sorted((each - self.value) // self.stride for each in self._target if type(each) is int)
@@ -95,12 +101,12 @@ class Paces:
     def note(self, counter: Counter, iteration: int) -> None:
         self._samples[counter] = [*self._samples.get(counter, ())[-2:], (iteration, counter.value)]
 
-    def next_branch(self, earliest: int) -> tuple[int, Counter] | None:
+    def next_branch(self, earliest: int, wants_update: bool) -> tuple[int, Counter] | None:
         """The first iteration that should take a branch that has not run enough."""
         found = [
             (pace.at + max(1, -(-distance // pace.change)) * pace.iterations, counter)
             for counter, pace in self._regular().items()
-            if (distance := counter.distance_to_other_branch())
+            if (distance := counter.distance_to_other_branch(wants_update))
         ]
         return min((each for each in found if each[0] >= earliest), key=lambda each: each[0], default=None)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from itertools import pairwise
+from statistics import median
 from typing import NamedTuple
 
 from memest.from_torch.script.activity import Memory
@@ -56,9 +57,8 @@ class History:
         if "update" in calls:
             self.updates.append(iteration)
 
-    @property
-    def is_quiet(self) -> bool:
-        return self._since_record >= _QUIET_ITERATIONS
+    def is_quiet(self, has_run_before: bool) -> bool:
+        return self._since_record >= (2 if has_run_before else _QUIET_ITERATIONS)
 
     @property
     def is_uneven(self) -> bool:
@@ -85,18 +85,26 @@ class History:
 
     def growth(self) -> Growth | None:
         """How live memory grows, if it did so in each of the last iterations, or between the last optimizer steps."""
-        ends = self.updates if len(self.updates) > _GROWING_ITERATIONS else self.iterations
-        last = ends[-_GROWING_ITERATIONS - 1 :]
-        if len(last) <= _GROWING_ITERATIONS:
-            return None
-        changes = [b.after.live_bytes - a.after.live_bytes for a, b in pairwise(last)]
-        # When the batches differ in size the bytes go up and down, but the number of buffers still rises.
-        keeps_buffers = all(b.after.live_buffers > a.after.live_buffers for a, b in pairwise(last))
-        same_work = len({each.allocations for each in last[1:]}) == 1
-        is_even = min(changes) > 0 and same_work and max(changes) <= 1.01 * min(changes)
-        per_iteration = sum(changes) // (last[-1].index - last[0].index)
-        return Growth(per_iteration, last[-3], last[-1]) if (keeps_buffers or is_even) and per_iteration > 0 else None
+        if len(self.updates) in (0, len(self.iterations)):
+            return _growth_over(self.iterations[-_GROWING_ITERATIONS - 1 :], 1)
+        updates = self.updates[-_GROWING_ITERATIONS - 1 :]
+        period = min((b.index - a.index for a, b in pairwise(updates)), default=1)
+        return _growth_over(self.iterations[-_GROWING_ITERATIONS - 1 :], 1) or _growth_over(updates, period)
 
     def grows_much(self) -> bool:
         growth = self.growth()
         return growth is not None and growth.per_iteration > _NEGLIGIBLE_GROWTH
+
+
+def _growth_over(last: Sequence[Iteration], period: int) -> Growth | None:
+    """`period` is the number of iterations that each of these stands for."""
+    if len(last) <= _GROWING_ITERATIONS:
+        return None
+    changes = [b.after.live_bytes - a.after.live_bytes for a, b in pairwise(last)]
+    # When the batches differ in size the bytes go up and down, but the number of buffers still rises.
+    keeps_buffers = all(b.after.live_buffers > a.after.live_buffers for a, b in pairwise(last))
+    same_work = len({each.allocations for each in last[1:]}) == 1
+    is_even = min(changes) > 0 and same_work and max(changes) <= 1.01 * min(changes)
+    # The first steps also make gradients and optimizer state, which the median leaves out.
+    per_iteration = int(median(changes)) // period
+    return Growth(per_iteration, last[-3], last[-1]) if (keeps_buffers or is_even) and per_iteration > 0 else None

@@ -123,6 +123,8 @@ class Loop:
         self._loaders.update((loader, None) for loader, at in progress.last_fetch.items() if at > uses)
         for counter in (counter for counter, at in progress.last_use.items() if at > uses):
             self._paces.note(counter, self.index - 1)
+            if "update" in calls and len(self.history.updates) < len(self.history.iterations):
+                counter.note_update()
         if progress.steps_run > run:
             self.is_outer = True
             self.steps_each = progress.steps_covered - covered
@@ -135,9 +137,9 @@ class Loop:
         self.last_step = progress.steps_covered
         self.lengthens |= self.history.works_harder_each_time and "backward" not in calls
         self.has_gradients_on = activity.had_gradients_on
-        if self.history.grows_much():
+        if self.history.grows_much() and not self.extrapolations:
             self.growth, self.step_of_growth = self.history.growth(), progress.steps_covered
-        elif self.history.repeats:
+        elif self.history.repeats and not self.extrapolations:
             self.growth = None
         return True
 
@@ -177,19 +179,22 @@ class Loop:
 
     def _has_settled(self) -> bool:
         history, count = self.history, len(self.history.iterations)
+        earlier = [loop for loop in self._progress.loops if loop.place == self.place and loop.skipped]
         if history.grows_much():
-            is_known = any(loop.place == self.place and loop.extrapolations for loop in self._progress.loops)
+            is_known = any(loop.extrapolations for loop in earlier)
             effort = _EFFORT_FOR_CHANGING_WORK if history.works_harder_each_time else _EFFORT_FOR_GROWTH
             return self.is_of_steps and (is_known or self.is_outer or (count >= 6 and history.allocations >= effort))
         if self.is_outer and history.ends_as_it_began:
-            return True
-        if not (history.repeats or history.is_quiet or history.allocations > _EFFORT_FOR_CHANGING_WORK):
+            return not history.updates or self._activity.updates >= _LEAST_TRAINING_STEPS
+        if not (history.repeats or history.is_quiet(bool(earlier)) or history.allocations > _EFFORT_FOR_CHANGING_WORK):
             return False
         return self.is_of_steps and (count >= _LEAST_TRAINING_STEPS or "backward" not in history.iterations[-1].calls)
 
     def _skip_to_the_next_visit(self) -> int | None:
         length, visits = self.source.length, []
-        if (branch := self._paces.next_branch(self.index)) and (length is None or branch[0] < length):
+        if (branch := self._paces.next_branch(self.index, self._awaits_an_update())) and (
+            length is None or branch[0] < length
+        ):
             iteration, counter = branch
             # The branch may wait for something real, such as a replay buffer that fills.
             if not self.source.can_skip and self.history.allocations < _EFFORT_FOR_A_BRANCH and self._is_cheap():

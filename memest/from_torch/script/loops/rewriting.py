@@ -18,7 +18,6 @@ from typing import Any
 from memest.from_torch.script.loops.counters import OPERATORS
 
 WATCHER = "__memest__"  # its name among the built-ins
-WATCHED_FILES: set[str] = set()
 
 _SYMBOLS = {
     ast.Eq: "==",
@@ -35,7 +34,6 @@ _PREPARES_DATA = frozenset(("__getitem__", "__getitems__", "__len__"))
 
 
 def compile_watched(source: str | bytes, path: str) -> CodeType:
-    WATCHED_FILES.add(path)
     tree = ast.fix_missing_locations(_Rewriter(os.path.basename(path)).visit(ast.parse(source, path)))
     try:
         return compile(tree, path, "exec", dont_inherit=True)
