@@ -130,6 +130,8 @@ def test_a_download_cache_gains_files_and_loses_none(project, tmp_path, monkeypa
         (cache / "hub/model/blob.incomplete").write_text("new")
         (cache / "hub/model/blob.incomplete").rename(cache / "hub/model/blob")
         (cache / "hub/old").unlink()
+        (cache / "datasets/generator/default").mkdir(parents=True)
+        (cache / "datasets/generator/default/train.arrow").write_text("computed from empty weights")
         (cache / "hub/cache-1f.arrow").write_text("computed from empty weights")
     files = {str(path.relative_to(cache)): path.read_text() for path in cache.rglob("*") if path.is_file()}
     assert files == {"hub/old": "old", "hub/model/blob": "new"}

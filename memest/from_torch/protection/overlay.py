@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import json
 import os
+import re
 import shutil
 import stat
 import threading
@@ -21,6 +22,8 @@ from typing import Any
 real = SimpleNamespace(**vars(os), open_file=open)
 
 _MOST_LINKS = 40
+# The datasets library caches what `map` and `from_generator` return, and that may come from the empty weights.
+_COMPUTED_DATA_SET = re.compile(r"[/\\](cache-[^/\\]*\.arrow$|generator[/\\])")
 
 
 def failure(code: int, path: Any) -> OSError:
@@ -61,8 +64,8 @@ class Overlay:
             return not is_within(place, self._nowhere)
         if not any(is_within(place, cache) for cache in self.caches):
             return False
-        if os.path.basename(place).startswith("cache-") and place.endswith(".arrow"):
-            return False  # the datasets library keeps a result of `map`, which may come from the empty weights
+        if _COMPUTED_DATA_SET.search(place):
+            return False
         # A run may add to a download cache, but what was there before is the user's.
         is_added = any(is_within(place, added) for added in self.remarks("added"))
         return is_added or place.endswith(".lock") or not mode_of(place)

@@ -22,6 +22,7 @@ _READERS = frozenset(
         "du",
         "echo",
         "false",
+        "fc-list",
         "ffprobe",
         "file",
         "free",
