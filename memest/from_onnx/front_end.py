@@ -6,6 +6,7 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Protocol, cast
 
+from memest.from_onnx.caches import SHAPES, Recent
 from memest.from_onnx.checkpoints import settle_checkpoints
 from memest.from_onnx.graph import Graph, byte_size
 from memest.from_onnx.layers.bodies import inline_bodies
@@ -36,14 +37,10 @@ class OnnxFrontEnd:
 
     def __init__(self, model: Model) -> None:
         self.model, self.name = model, model.name
-        self._last: tuple[Options, Graph] | None = None
+        self._recent = Recent()
 
     def graph(self, options: Options) -> Graph:
-        """The last graph is kept, since a job asks for its workload and its timeline in turn."""
-        options = replace(options, mode=None)  # the mode changes no shape
-        if self._last is None or self._last[0] != options:
-            self._last = options, self.model.graph(options)
-        return self._last[1]
+        return self._recent.get(SHAPES, options, lambda: self.model.graph(options))
 
     def settle(self, options: Options) -> Settled:
         refuse(options, FOR_CODE, _NEEDS_CODE)

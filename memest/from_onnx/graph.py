@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from memest.from_onnx.caches import Recent
 from memest.kernels.dtypes import DTYPE_BITS as DTYPE_BITS
 from memest.kernels.dtypes import Shape as Shape
 from memest.kernels.dtypes import byte_size as byte_size
@@ -108,6 +109,7 @@ class Graph:
     idle_weights: Mapping[str, Tensor] = field(default_factory=dict)
     idle_constants: Mapping[str, Tensor] = field(default_factory=dict)
     stored: StoredValues | None = None
+    derived: Recent = field(default_factory=Recent, init=False, repr=False, compare=False)  # what runtimes made of it
 
     def all_tensors(self) -> dict[str, Tensor]:
         """Its own and those of its bodies, at any depth."""

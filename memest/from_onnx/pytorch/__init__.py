@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from memest.errors import OptionError
+from memest.from_onnx.caches import LAYERS, PASSES
 from memest.from_onnx.graph import Graph
-from memest.from_onnx.layers import lift
+from memest.from_onnx.layers import Network, lift
 from memest.from_onnx.layers.guesses.loss import likely_loss
 from memest.from_onnx.layers.selection import check_patterns
 from memest.from_onnx.precision import autocast_dtype, model_dtypes
 from memest.from_onnx.pytorch.caveats import assumptions_of, warnings_of
 from memest.from_onnx.pytorch.device import Device
 from memest.from_onnx.pytorch.model import Model
-from memest.from_onnx.pytorch.step import infer, train
+from memest.from_onnx.pytorch.step import Passes, infer, optimize, train
 from memest.from_onnx.rows import layer_rows
 from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
+from memest.optimizers import OPTIMIZERS
 from memest.options import Options
 from memest.timeline.events import Timeline
 from memest.timeline.front_end import Simulation
@@ -27,29 +29,30 @@ make_allocator = torch_allocator
 
 
 def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
-    network = lift(graph, options)
-    check_patterns(network, "--freeze", options.freeze)
-    check_patterns(network, "--checkpoint", options.checkpoint if options.mode != "infer" else ())
-    device = Device(gpu, options, training=options.mode != "infer")
-    setup = device.events
-    model = Model(network, device, model_dtypes(options.precision))
-    autocast, loss, state = autocast_dtype(options.precision), None, 0
-    if not device.training:
-        step = infer(model, autocast)
-    elif model.parameters:
-        loss = options.loss or likely_loss(network)
-        step, state = train(model, autocast, loss)
-    else:
-        cause = "--freeze takes every parameter" if options.freeze else "The model has no parameters"
-        raise OptionError(f"{cause}, so there is nothing to train. Pass --mode infer.")
-    device.new_events()  # the weights are never freed
+    network = graph.derived.get(LAYERS, options, lambda: lift(graph, options))
+    passes = graph.derived.get(PASSES, options, lambda: _run_passes(network, options, gpu), also=gpu)
+    device = passes.device.fork()
+    update, state = optimize(device, OPTIMIZERS[options.optimizer], passes.trained) if device.training else ([], 0)
     return Simulation(
-        Timeline(setup, [step] * _STEPS),
+        Timeline(passes.setup, [passes.before_update + update + passes.after_update] * _STEPS),
         layer_rows(network, device.tallies),
         context_bytes(gpu, (library for library, _ in device.handles)),
         assumptions=[*network.assumptions, *assumptions_of(device)],
         warnings=warnings_of(network, device),
-        loss=loss,
+        loss=passes.loss,
         optimizer_state=state,
         guesses=frozenset(network.guesses),
     )
+
+
+def _run_passes(network: Network, options: Options, gpu: Gpu) -> Passes:
+    training = options.mode != "infer"
+    check_patterns(network, "--freeze", options.freeze)
+    check_patterns(network, "--checkpoint", options.checkpoint if training else ())
+    model = Model(network, Device(gpu, options, training), model_dtypes(options.precision))
+    if not training:
+        return infer(model, autocast_dtype(options.precision))
+    if not model.parameters:
+        cause = "Every parameter is frozen" if options.freeze else "The model has no parameters"
+        raise OptionError(f"{cause}, so there is nothing to train. Pass --mode infer.")
+    return train(model, autocast_dtype(options.precision), options.loss or likely_loss(network))

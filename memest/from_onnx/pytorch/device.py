@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -83,6 +84,12 @@ class Device:
         self.discards_saved = False  # inside a checkpoint
         self._kept: set[str] = set()
         self.host = Storage(self, Buffer(0, "inputs"))
+
+    def fork(self) -> Device:
+        """A copy to carry on with, which leaves this one as it is."""
+        other = copy(self)
+        other.handles, other._kept = set(self.handles), set(self._kept)
+        return other
 
     def empty(self, layout: Layout, kind: str | None = None) -> Tensor:
         return Tensor(Storage(self, Buffer(size_of(layout), kind or self.kind)), layout)

@@ -12,27 +12,41 @@ from memest.from_onnx.pytorch.model import Model
 from memest.kernels.cublas import use_cublas
 from memest.kernels.layout import dense
 from memest.kernels.reduction import run_reduction
-from memest.optimizers import OPTIMIZERS, Parameter
+from memest.optimizers import Optimizer, Parameter
 from memest.timeline.events import Event
 
 
-def infer(model: Model, autocast: str | None) -> list[Event]:
+class Passes(NamedTuple):
+    """A step without the optimizer's update, so that one run serves every optimizer."""
+
+    device: Device
+    setup: list[Event]
+    before_update: list[Event]
+    after_update: list[Event]
+    trained: list[Parameter]
+    loss: str | None
+
+
+def infer(model: Model, autocast: str | None) -> Passes:
     device = model.device
-    events = device.new_events()
+    setup, events = device.events, device.new_events()
     device.enter("forward", "activations")
     with device.autocasting(autocast):
         model.forward()
-    return events
+    device.new_events()  # the weights are never freed
+    return Passes(device, setup, events, [], [], None)
 
 
-def train(model: Model, autocast: str | None, loss: str) -> tuple[list[Event], int]:
-    """The events of a step, and the bytes of the optimizer's state."""
+def train(model: Model, autocast: str | None, loss: str) -> Passes:
     device = model.device
-    events = device.new_events()
+    setup, events = device.events, device.new_events()
     if device.options.accumulate:  # a pass that leaves its gradients for the next
         _forward_and_backward(model, autocast, loss)
     held = _forward_and_backward(model, autocast, loss)
-    state = _optimize(model)
+    layouts = [parameter.grad.layout for parameter in model.parameters if parameter.grad]
+
+    end_of_step = device.new_events()
+    device.enter("optimizer", "optimizer")
     del held
 
     # zero_grad opens the next step, so it frees what this one made.
@@ -40,7 +54,9 @@ def train(model: Model, autocast: str | None, loss: str) -> tuple[list[Event], i
     device.enter("forward", "activations")
     for parameter in model.parameters:
         parameter.grad = None
-    return zero_grad + events, state
+    device.new_events()  # the weights are never freed
+    trained = [Parameter(layout.shape, DTYPE_BITS[layout.dtype] // 8) for layout in layouts]
+    return Passes(device, setup, zero_grad + events, end_of_step, trained, loss)
 
 
 def _forward_and_backward(model: Model, autocast: str | None, kind: str) -> list[Tensor | None]:
@@ -59,20 +75,17 @@ def _forward_and_backward(model: Model, autocast: str | None, kind: str) -> list
     return [*outputs, loss]
 
 
-def _optimize(model: Model) -> int:
-    """Runs the optimizer's step, and returns the bytes of its state, which the first step makes."""
-    device = model.device
+def optimize(device: Device, optimizer: Optimizer, parameters: list[Parameter]) -> tuple[list[Event], int]:
+    """The events of the optimizer's update, and the bytes of its state, which the first step makes."""
+    events = device.new_events()
     device.enter("optimizer", "optimizer")
-    optimizer = OPTIMIZERS[device.options.optimizer]
-    gradients = [parameter.grad for parameter in model.parameters if parameter.grad]
-    parameters = [Parameter(grad.shape, DTYPE_BITS[grad.dtype] // 8) for grad in gradients]
     state = [size for parameter in parameters for size in optimizer.state(parameter)]
     for index, size in enumerate(state):
         device.keep(f"state {index}", size, "optimizer")
     if optimizer.multiplies_matrices:
         use_cublas(device)
     optimizer.update(parameters, _Temporaries(device))
-    return sum(state)
+    return events, sum(state)
 
 
 class _Temporaries(NamedTuple):
