@@ -27,7 +27,7 @@ def advice_for(job: Job, goal: int | None, every_change: bool) -> tuple[Advice, 
         return tuple(changes_to_the_code(job, fitting))[:1]
     goal = goal if goal and goal > fitting else None
     changes = combinable_changes(job)
-    plans = [[change] for change in (*changes, *other_changes(job))] if every_change else []
+    plans = [[change] for change in (*changes, *other_changes(job)) if change.alone] if every_change else []
     best = _best_plan(job, changes, goal, fitting, every_change) if goal else None
     if best and best not in plans:
         plans.append(best)
@@ -76,7 +76,7 @@ def _estimated(job: Job, plan: Sequence[Change], goal: int | None) -> Advice | N
 
 def _accumulation(job: Job, wanted: int, fitting: int) -> Iterator[Advice]:
     """Even passes that add up to the wanted batch. Gradients then stay through every forward pass."""
-    if job.workload.mode != "train" or not fitting or "accumulate" not in job.front_end.honours:
+    if not job.trains or not fitting or "accumulate" not in job.front_end.honours:
         return
     accumulating = job.changed(accumulate=True)
     if most := largest_fitting(accumulating, wanted):

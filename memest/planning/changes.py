@@ -27,6 +27,7 @@ class Change:
     # The least share that it can leave of the weights, their gradients and the optimizer's state.
     leaves: tuple[float, float, float] = (1, 1, 1)
     alters_training: bool = False  # the model may learn something else
+    alone: bool = True  # False if a similar change has a row already, so that this one only serves in a combination
     flags: Mapping[str, str] = field(default_factory=dict)  # for a setting whose flag isn't simply its value
 
     def spelled(self) -> dict[str, str]:
@@ -67,10 +68,10 @@ def other_changes(job: Job) -> Iterator[Change]:
     if job.front_end.kind == "script":
         return
     options = job.options
-    can_freeze = _trains(job) and not options.freeze and not options.lora and job.simulation.layers
+    can_freeze = job.trains and not options.freeze and not options.lora and job.simulation.layers
     if can_freeze and (early := early_modules(job.simulation.layers)):
         yield Change("Freeze the first half", "those layers don't learn", {"freeze": tuple(early)}, (1, 0, 0), True)
-    if _trains(job) and options.optimizer in (*_ADAM, "adamw-8bit"):
+    if job.trains and options.optimizer in (*_ADAM, "adamw-8bit"):
         yield Change("SGD with momentum", "needs retuning", {"optimizer": "sgd-momentum"}, (1, 1, 0), True)
     yield from _smaller_input(job)
 
@@ -81,11 +82,7 @@ def more_gpus(devices: int) -> Change:
 
 
 def can_shard(job: Job) -> bool:
-    return _trains(job) and job.front_end.kind in ("module", "config") and "devices" in job.front_end.honours
-
-
-def _trains(job: Job) -> bool:
-    return job.workload.mode == "train"
+    return job.trains and job.front_end.kind in ("module", "config") and "devices" in job.front_end.honours
 
 
 def _allocator(job: Job) -> Iterator[Change]:
@@ -104,7 +101,7 @@ def _attention(job: Job) -> Iterator[Change]:
 
 
 def _checkpointing(job: Job) -> Iterator[Change]:
-    if _trains(job) and job.options.runtime == "torch" and not job.options.checkpoint:
+    if job.trains and job.options.runtime == "torch" and not job.options.checkpoint:
         note = "a second forward pass"
         if job.front_end.kind == "script":
             note = "call each block through torch.utils.checkpoint, or model.gradient_checkpointing_enable()"
@@ -117,21 +114,21 @@ def _precision(job: Job) -> Iterator[Change]:
     half, note = "bf16" if job.gpu.capability >= (8, 0) else "fp16", "less precise arithmetic"
     if job.front_end.kind == "script":
         note = f'run the forward pass under torch.autocast("cuda", torch.{"b" * (half == "bf16")}float16)'
-    if _trains(job) or job.front_end.kind == "script":
+    if job.trains or job.front_end.kind == "script":
         yield Change("Mixed precision", note, {"precision": f"amp-{half}"})
     else:
         yield Change("Half precision", note, {"precision": half}, (0.5, 0.5, 0.5))
 
 
 def _optimizer(job: Job) -> Iterator[Change]:
-    optimizer = job.options.optimizer if _trains(job) else "none"
-    if optimizer in ("adamw", "adam"):
+    optimizer = job.options.optimizer if job.trains else "none"
+    if optimizer in ("adamw", "adam") and job.usage().peak.phase == "optimizer":
         note = "pass fused=True; it makes no temporary copy of the state"
         yield Change("Fused AdamW", note, {"optimizer": "adamw-fused"})
     if optimizer in _ADAM:
         yield Change("8-bit AdamW", "needs bitsandbytes", {"optimizer": "adamw-8bit"}, (1, 1, 0.25), True)
     if optimizer in (*_ADAM, "adamw-8bit", "rmsprop"):
-        yield Change("Adafactor", "needs retuning", {"optimizer": "adafactor"}, (1, 1, 0), True)
+        yield Change("Adafactor", "needs retuning", {"optimizer": "adafactor"}, (1, 1, 0), True, alone=False)
     if optimizer == "sgd-momentum":
         yield Change("SGD without momentum", "needs retuning", {"optimizer": "sgd"}, (1, 1, 0), True)
 
@@ -142,7 +139,7 @@ def _recipes(job: Job) -> Iterator[Change]:
     linear = sum(row.weights for row in rows if "Linear" in row.type or row.type == "Conv1D")
     if not job.front_end.is_traced or (job.front_end.kind != "config" and 2 * linear < sum(r.weights for r in rows)):
         return
-    lora = {"lora": options.lora or 16} if _trains(job) and not options.lora else {}
+    lora = {"lora": options.lora or 16} if job.trains and not options.lora else {}
     if lora:
         yield Change("LoRA", "only small adapters learn", lora, (1, 0, 0), True)
     if options.quantize != "nf4":

@@ -13,7 +13,7 @@ Peaks = tuple[tuple[int, int, int], ...]  # (batch, allocated, process)
 
 def batch_curve(job: Job, judged: bool, pick: int | None) -> tuple[BatchCurve, Peaks]:
     """`pick` is what `fit` picked, if it has. The peaks are those that an estimate at each batch reports."""
-    pick = largest_fitting(job) if pick is None else pick
+    pick = largest_fitting(job, confirmed=True) if pick is None else pick
     low = 1 << max(pick.bit_length() - 1, 0)  # the search has run the powers of two around the pick
     batches = {job.batch, pick, low, 2 * low}
     if job.front_end.kind != "script":

@@ -17,7 +17,7 @@ def with_extras(result: Result, job: Job, advise: bool, target_batch: int | None
     if too_large and job.has_batch and not isinstance(result, Fit):
         from memest.planning.search import largest_fitting
 
-        result = replace(result, fitting_batch=largest_fitting(job))
+        result = replace(result, fitting_batch=largest_fitting(job, confirmed=True))
     if advise or target_batch or too_large:
         from memest.planning.advice import advice_for
 

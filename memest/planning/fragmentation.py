@@ -11,9 +11,10 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from memest.timeline.caching_allocator import SMALL_REQUEST, SMALL_SEGMENT, CachingAllocator, MemoryBlock
+from memest.timeline.caching_allocator import SMALL_REQUEST, SMALL_SEGMENT, SMALLEST_BLOCK
 from memest.timeline.events import EMPTY_CACHE, FOLLOW_THE_BATCH, Buffer, Timeline
 from memest.timeline.expandable_allocator import ExpandableAllocator
+from memest.timeline.rising_cap import final_cap, final_cap_of_large_pool
 from memest.units import round_up
 
 _FIXED_KINDS = ("weights", "optimizer")
@@ -43,81 +44,63 @@ class Requests:
     """What a timeline asks of the large pools. The small pools lose little, so only their total is kept."""
 
     def __init__(self, timeline: Timeline) -> None:
-        self._events: list[tuple[bool, int, Buffer]] = []  # (whether it allocates, a serial number, the buffer)
-        serials: dict[Buffer, int] = {}
+        self._order: list[int] = []
+        numbers = {Buffer(0, EMPTY_CACHE): 0}
         live: set[Buffer] = set()
         small = most_small = 0
         for events in timeline.parts:
             for allocates, buffer, _, _ in events:
                 if allocates == (buffer in live):
                     if buffer.kind == EMPTY_CACHE:
-                        self._events.append((False, -1, buffer))
+                        self._order.append(0)
                     continue
                 live.add(buffer) if allocates else live.remove(buffer)
                 if buffer.size > SMALL_REQUEST:
-                    self._events.append((allocates, serials.setdefault(buffer, len(serials)), buffer))
+                    self._order.append(numbers.setdefault(buffer, len(numbers)) if allocates else -numbers[buffer])
                 elif not allocates:
                     small -= buffer.size
                 elif (small := small + buffer.size) > most_small:
                     most_small = small
-        self._buffers = list(serials)
+        self._buffers = list(numbers)
         self._small_pools = round_up(most_small, SMALL_SEGMENT) + SMALL_SEGMENT
-        self.largest = max((b.size for b in serials if not b.optional and b.kind not in _FIXED_KINDS), default=0)
+        self._tensors = [0 if buffer.optional else buffer.size for buffer in numbers]
+        self._varying = [0 if b.optional or b.kind in _FIXED_KINDS else b.size for b in numbers]
+        self.largest = max(self._varying)
 
-    def least_cap(self, conditions: Sequence[Condition], expandable: bool, at_least: int = 0) -> int:
-        """The highest cap at which one of these replays would have run out of memory, or else `at_least`."""
-        peak = self._peak(self._sizes(Condition()))
+    def least_cap(self, conditions: Sequence[Condition], at_least: int = 0) -> int:
+        """The highest cap that one of these replays had to rise to, or else `at_least`."""
+        peak = self._peak(self._tensors)
         need = max(peak, at_least - self._small_pools)
-        for condition in conditions if peak else ():
-            sizes = self._sizes(condition)
-            ratio = 1 if condition.scale == 1 else self._peak(sizes) / peak
-            start = int((need + condition.extra * self.largest) * ratio)
-            allocator = ExpandableAllocator(start) if expandable else CachingAllocator(start, condition.newest_first)
-            if (end := self._replay_raising_the_cap(sizes, allocator)) > start:
+        for extra, newest_first, scale, workspaces in conditions if peak else ():
+            tensors = [size + int(varying * (scale - 1)) for size, varying in zip(self._tensors, self._varying)]
+            ratio = 1 if scale == 1 else self._peak(tensors) / peak
+            sizes = [size or buffer.size * workspaces for size, buffer in zip(tensors, self._buffers)]
+            sizes = [-(-size // SMALLEST_BLOCK) * SMALLEST_BLOCK for size in sizes]
+            start = int((need + extra * self.largest) * ratio)
+            if (end := final_cap_of_large_pool(self._order, self._buffers, sizes, start, newest_first)) > start:
                 need = int(end / ratio)
         return need + self._small_pools
 
+    def least_cap_of_expandable_segments(self) -> int:
+        """Only parts of pages are lost, wherever the tensors land, so one replay is enough."""
+        allocator = ExpandableAllocator(self._peak(self._tensors))
+        return final_cap(self._order, self._buffers, [b.size for b in self._buffers], allocator) + self._small_pools
+
+    def peak(self) -> int:
+        return self._peak(self._tensors) + self._small_pools
+
     def peak_at_half_the_batch(self) -> int:
         """An upper bound, since gradients count in full."""
-        sizes = [b.size // 2 if b.kind in FOLLOW_THE_BATCH else b.size for b in self._buffers]
-        return self._peak(sizes) + self._small_pools
-
-    def _sizes(self, condition: Condition) -> list[int]:
-        scale, workspaces = condition.scale, condition.workspaces
-        return [
-            b.size * workspaces if b.optional else b.size if b.kind in _FIXED_KINDS else int(b.size * scale)
-            for b in self._buffers
-        ]
+        halved = [size >> (b.kind in FOLLOW_THE_BATCH) for size, b in zip(self._tensors, self._buffers)]
+        return self._peak(halved) + self._small_pools
 
     def _peak(self, sizes: list[int]) -> int:
-        needed = (event for event in self._events if event[1] >= 0 and not event[2].optional)
-        return max(
-            accumulate(sizes[serial] if allocates else -sizes[serial] for allocates, serial, _ in needed), default=0
-        )
-
-    def _replay_raising_the_cap(self, sizes: list[int], allocator: CachingAllocator) -> int:
-        """Wherever a tensor can't be had, the cap rises just enough. Returns the cap at the end."""
-        blocks: list[MemoryBlock | None] = [None] * len(sizes)
-        allocate, free = allocator.allocate, allocator.free
-        for allocates, serial, buffer in self._events:
-            if serial < 0:
-                allocator.empty_cache()
-            elif not allocates:
-                if block := blocks[serial]:
-                    free(block)
-            elif size := sizes[serial]:
-                blocks[serial] = block = allocate(size, buffer.stream)
-                if block is None and buffer.optional:
-                    sizes[serial] = 0  # cuDNN keeps the plan that needs no workspace
-                elif block is None:
-                    allocator.cap = None
-                    blocks[serial] = allocate(size, buffer.stream)
-                    allocator.cap = allocator.reserved
-        return allocator.cap or 0
+        changes = sizes + [-size for size in sizes[:0:-1]]  # a negative index counts from the end
+        return max(accumulate(map(changes.__getitem__, self._order)), default=0)
 
 
 def lowest_working_cap(runs_within: Callable[[int], bool], least: int) -> int:
-    """For an allocator whose cap the user sets, as ONNX Runtime's arena: the first that works, going up from `least`."""
+    """For an allocator whose cap the user sets, as ONNX Runtime's arena: the first above `least` that works."""
     failing, cap = least - 1, least
     while not runs_within(cap):
         failing, cap = cap, cap + cap // 10 + 1

@@ -39,7 +39,12 @@ class Job:
         return self.with_options(replace(self.options, **settings))
 
     def at_batch(self, batch: int) -> Job:
-        return self if batch == self.batch else self.changed(batch=batch)
+        if batch == self.batch:
+            return self
+        other = self.changed(batch=batch)
+        if "guesses" in vars(self):
+            vars(other)["guesses"] = self.guesses
+        return other
 
     def with_memory(self, memory: int) -> Job:
         """It shares this job's timeline and replays, which the memory doesn't change."""
@@ -61,9 +66,18 @@ class Job:
     def demand(self) -> Demand:
         return demand(self.simulation.timeline)
 
+    @cached_property
+    def guesses(self) -> frozenset[str]:
+        """What an export hides. That is the same at every batch."""
+        return self.simulation.guesses
+
     @property
     def batch(self) -> int:
-        return self.workload.batch
+        return self.options.batch or self.workload.batch
+
+    @property
+    def trains(self) -> bool:
+        return (self.workload.mode if self.front_end.kind == "script" else self.options.mode) == "train"
 
     @property
     def has_batch(self) -> bool:

@@ -23,16 +23,16 @@ _CLEARLY_LESS = 0.85
 class Replayed(NamedTuple):
     """What the replays of a job found. The margin is calibrated on these figures."""
 
-    likely: int  # the least cap of the allocator
-    safe: int  # the same, if every guess about an export is wrong
+    cap: int  # the least cap of the allocator, even if every guess about an export is wrong
+    tensors: int  # the most that the tensors take then
     largest: int  # the largest tensor that is no weight or optimizer state
     context: int
 
 
 class Need(NamedTuple):
     total: int  # with the margin and the CUDA context
-    margin: int
     context: int
+    margin: float  # the share of the rest that is held back
 
 
 class _Known(NamedTuple):
@@ -42,9 +42,9 @@ class _Known(NamedTuple):
 
 def with_margin(job: Job, replayed: Replayed) -> Need:
     margin = margin_for(job)
-    cap = ceil((replayed.safe + margin.of_largest * replayed.largest) / (1 - margin.share))
+    cap = ceil((replayed.cap + margin.of_largest * replayed.largest) / (1 - margin.share))
     context = replayed.context if job.options.context is None else job.options.context
-    return Need(cap + context, cap - replayed.likely, context)
+    return Need(cap + context, context, 1 - replayed.cap / max(cap, 1))
 
 
 def replayed_at(job: Job, batch: int) -> Replayed:
@@ -79,23 +79,37 @@ def _known(job: Job, batch: int) -> _Known | None:
     if batch not in known:
         report_progress(f"Estimating batch {batch}" if job.has_batch else "Replaying the allocations")
         try:
-            job = job.at_batch(batch)
-            known[batch] = None if job.failed else _replay(job)
+            sides = [side.at_batch(batch) for side in _sides(job)]
+            known[batch] = None if sides[0].failed else _replay(*sides)
         except ShapeError:
             known[batch] = None
     return known[batch]
 
 
-def _replay(job: Job) -> _Known:
-    options, least, context = job.options, job.demand.without_workspaces, job.simulation.context
+def _sides(job: Job) -> list[Job]:
+    """The job, or with an export's guesses, the side of them that takes more memory.
+
+    In inference the tensors are few and large, so the likely side can need more by the way they land, and both count.
+    """
+    if job.front_end.is_traced or job.options.runtime != "torch" or job.options.margin is not None:
+        return [job]
+    safe = job.with_options(on_the_safe_side(job.options, job.guesses))
+    return [safe] if job.trains or safe is job else [job, safe]
+
+
+def _replay(job: Job, *other_sides: Job) -> _Known:
+    options, context = job.options, job.simulation.context
     if options.runtime != "torch":
+        least = job.demand.without_workspaces
         cap = least if options.runtime == "keep-all" else lowest_working_cap(job.runs_within, least)
-        return _Known(Replayed(cap, cap, 0, context), cap > least and job.demand.resident > least / 2)
-    expandable = options.allocator == "expandable-segments"
-    requests = Requests(job.simulation.timeline)
-    safe = likely = requests.least_cap(AS_PREDICTED if options.margin == 0 else VARIED, expandable)
-    if options.margin is None and job.simulation.guesses:
-        wrong = job.with_options(on_the_safe_side(options, job.simulation.guesses))
-        safe = Requests(wrong.simulation.timeline).least_cap(VARIED[:3], expandable, at_least=likely)
-    replayed = Replayed(likely, safe, requests.largest, context)
-    return _Known(replayed, requests.peak_at_half_the_batch() > _CLEARLY_LESS * least)
+        return _Known(Replayed(cap, least, 0, context), cap > least and job.demand.resident > least / 2)
+    cap = tensors = 0
+    for side in (job, *other_sides):
+        requests = Requests(side.simulation.timeline)
+        tensors = max(tensors, requests.peak())
+        if options.allocator == "expandable-segments":
+            cap = max(cap, requests.least_cap_of_expandable_segments())
+        else:
+            cap = requests.least_cap(AS_PREDICTED if options.margin == 0 else VARIED, at_least=cap)
+    half_may_need_more = requests.peak_at_half_the_batch() > _CLEARLY_LESS * tensors
+    return _Known(Replayed(cap, tensors, requests.largest, context), half_may_need_more)

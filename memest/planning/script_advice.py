@@ -21,7 +21,7 @@ def changes_to_the_code(job: Job, fitting: int) -> Iterator[Advice]:
     kinds = simulation.timeline.kinds
     if 0 <= usage.peak_step < len(kinds) and kinds[usage.peak_step] == "validation":
         yield _named("Validate with a smaller batch", "and under torch.no_grad(), if it isn't yet")
-    if job.workload.mode != "train":
+    if not job.trains:
         if weights > large:
             yield _named("Load the weights in half precision or in 4 bits", "less precise arithmetic")
         return

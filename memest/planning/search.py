@@ -42,9 +42,11 @@ def largest_batch(job: Job, most: int | None = None) -> Found:
     return Found(pick, at_pick, limited_by) if pick else Found(0, at_smallest_batch(job), "memory")
 
 
-def largest_fitting(job: Job, most: int | None = None) -> int:
-    """The pick alone. Traced code isn't run once more at the pick, which would only confirm it."""
-    return _within_the_need(job, most)[0] if job.front_end.is_traced else largest_batch(job, most).pick
+def largest_fitting(job: Job, most: int | None = None, confirmed: bool = False) -> int:
+    """The pick alone. A simulation at the pick rarely changes it, so traced code is spared that one."""
+    if job.options.runtime == "onnxruntime" or (confirmed and not job.front_end.is_traced):
+        return largest_batch(job, most).pick
+    return _within_the_need(job, most)[0]
 
 
 def _within_the_need(job: Job, most: int | None = None) -> tuple[int, str]:

@@ -16,7 +16,7 @@ def needed(job: Job) -> Need:
     need = with_margin(job, replayed_at(job, job.batch) if job.has_batch else own_replays(job))
     # The line between two powers of two lies under a job that stops growing, as when the batch exceeds the data set.
     tensors = ceil(job.demand.without_workspaces / (1 - margin_for(job).share))
-    need = max(need, Need(tensors + job.context, tensors - job.demand.without_workspaces, job.context))
+    need = need._replace(total=max(need.total, tensors + job.context))
     # A job whose own replay runs out of memory is never said to fit, though that is rare above the need.
     memory = start = max(need.total, job.memory)
     while job.with_memory(memory).working_cap is None:
@@ -36,9 +36,7 @@ def verdict_of(job: Job) -> Verdict:
     leak = job.simulation.leak
     reason = _obstacle(job) or (_leak_text(job) if leak and leak.is_serious else "")
     fits = need.total <= job.memory and not reason
-    share = job.options.margin
-    if share is None:
-        share = round(need.margin / max(need.total - need.context, 1), 3)
+    share = _margin_with_guesses(job, need) if job.options.margin is None else job.options.margin
     tight = not fits and not reason and job.working_cap is not None
     return Verdict(fits, job.memory, job.context, share, job.memory - need.total, tight, reason)
 
@@ -51,6 +49,13 @@ def margin_explained(job: Job) -> str:
         covers.append("a card that memest was not measured on")
     listed = " and ".join(covers) if len(covers) < 3 else f"{', '.join(covers[:-1])}, and {covers[-1]}"
     return f"The safety margin allows for {listed}; --margin sets it."
+
+
+def _margin_with_guesses(job: Job, need: Need) -> float:
+    likely = 1.0
+    if job.options.runtime == "torch" and job.guesses:
+        likely = min(job.demand.without_workspaces / replayed_at(job, job.batch).tensors, 1)
+    return round(1 - (1 - need.margin) * likely, 3)
 
 
 def _obstacle(job: Job) -> str:

@@ -20,8 +20,8 @@ def test_the_flags_give_what_was_promised(capsys):
         main([*words, "--format=json"])
         return json.loads(capsys.readouterr().out)
 
-    model, shape = str(example("transformer")), "--input=24x256"
-    advice = memest.estimate(model, "24x256", memory="3GiB", target_batch=100).advice
+    model, shape = str(example("unet")), "--input=24x3x256x256"
+    advice = memest.estimate(model, "24x3x256x256", memory="4GiB", target_batch=100).advice
     flags = {each.flags.split()[0] for each in advice}
     assert flags >= {"--precision", "--checkpoint", "--freeze", "--optimizer", "--input", "--accumulate"}
     assert [each.batch for each in advice[:-1]] == sorted((each.batch for each in advice[:-1]), reverse=True)
@@ -29,7 +29,7 @@ def test_the_flags_give_what_was_promised(capsys):
         words = [model, *shlex.split(each.flags), *([] if "--input" in each.flags else [shape])]
         assert run(*words)["peak"]["allocated"] == each.allocated
         most = [f"--max-batch={each.batch}"] if "--accumulate" in words else []
-        assert run("fit", *words, "--memory=3GiB", *most)["batch"] == each.batch
+        assert run("fit", *words, "--memory=4GiB", *most)["batch"] == each.batch
 
 
 def test_accumulation_reaches_the_wanted_batch():

@@ -50,10 +50,11 @@ def test_the_whole_card_cannot_be_had(capsys):
 
 def test_a_pool_that_leaves_no_room_for_the_libraries():
     def pool(**settings):
-        return memest.fit(example("resnet50"), gpu="GTX 960M", preallocate=0.8, **settings).preallocation
+        card = {"gpu": "GTX 960M", "memory": "1.65GiB"}  # the desktop holds the rest
+        return memest.fit(example("resnet50"), preallocate=0.8, **card, **settings).preallocation
 
     assert not pool().works and "cuDNN" in pool().reason and pool().highest < 0.8
-    assert pool(context="300MiB").works
+    assert pool(context="106MiB").works
 
 
 def test_a_pick_stays_inside_the_pool():

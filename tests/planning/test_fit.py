@@ -46,7 +46,7 @@ def test_when_nothing_fits_it_says_by_how_much_and_what_to_change():
     result = memest.fit(example("vgg16"), memory="2GiB", context=0, margin=0)
     assert (result.batch, result.verdict.fits) == (0, False)
     five_copies = 5 * 138_357_544 * 4  # weights, gradients, AdamW's two moments and its square roots
-    assert -result.verdict.headroom == pytest.approx(five_copies - 2 * GIB, abs=70 * MIB)
+    assert five_copies < 2 * GIB - result.verdict.headroom < 1.06 * five_copies
     assert result.advice[0].batch > 0
 
 

@@ -1,0 +1,111 @@
+"""Replays requests under a cap that rises, by just enough, wherever a tensor can't be had.
+
+The cap at the end is one in which the job runs. A verdict takes dozens of these replays, so the large pool of the
+default allocator is written out here as one fast loop on plain integers. A test holds it equal to CachingAllocator.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+
+from memest.timeline.caching_allocator import (
+    LARGE_SEGMENT,
+    OWN_SEGMENT_FROM,
+    SMALL_REQUEST,
+    SMALL_SEGMENT,
+    CachingAllocator,
+    MemoryBlock,
+)
+from memest.timeline.events import Buffer
+from memest.units import round_up
+
+# An order is a list of numbers: n allocates buffer n, -n frees it, and 0 empties the cache. Buffer 0 is never used.
+Order = Sequence[int]
+
+_ADDRESS_BITS = 80
+_ADDRESS = (1 << _ADDRESS_BITS) - 1
+
+
+def final_cap(order: Order, buffers: Sequence[Buffer], sizes: list[int], allocator: CachingAllocator) -> int:
+    """For either form of PyTorch's allocator. `sizes` replaces the buffers' own, and a size of 0 leaves one out."""
+    blocks: list[MemoryBlock | None] = [None] * len(sizes)
+    for number in order:
+        if number < 0 and (block := blocks[-number]):
+            allocator.free(block)
+        elif number == 0:
+            allocator.empty_cache()
+        elif number > 0:
+            size, buffer = sizes[number], buffers[number]
+            blocks[number] = allocator.allocate(size, buffer.stream) if size else None
+            if size and not blocks[number] and buffer.optional:
+                sizes[number] = 0  # cuDNN keeps the plan that needs no workspace
+            elif size and not blocks[number]:
+                allocator.cap = None
+                blocks[number] = allocator.allocate(size, buffer.stream)
+                allocator.cap = allocator.reserved
+    return allocator.cap or 0
+
+
+def final_cap_of_large_pool(
+    order: Order, buffers: Sequence[Buffer], sizes: list[int], cap: int, newest_first: bool
+) -> int:
+    """As `final_cap` with a CachingAllocator, for sizes that it has rounded and that belong to its large pool."""
+    by_stream: dict[int, list[int]] = {}  # the free blocks, each as its size followed by its address
+    pools = [by_stream.setdefault(buffer.stream, []) for buffer in buffers]
+    segments: dict[int, list[int]] = {}  # each one as the free block that it would be, with its pool
+    end_of: dict[int, int] = {}  # of the free blocks, by their start
+    start_of: dict[int, int] = {}
+    starts, ends = [0] * len(sizes), [0] * len(sizes)
+    reserved = used_addresses = 0
+
+    def release() -> int:
+        """Gives back the segments that are wholly free, and returns their bytes."""
+        whole = [key for pool in by_stream.values() for key in pool if key in segments]
+        for key in whole:
+            segments.pop(key).remove(key)
+            del start_of[end_of.pop(key & _ADDRESS)]
+        return sum(key >> _ADDRESS_BITS for key in whole)
+
+    for number in order:
+        if number < 0:
+            if not (start := starts[-number]):
+                continue
+            end, pool = ends[-number], pools[-number]
+            if end in end_of:
+                del start_of[after := end_of.pop(end)]
+                del pool[bisect_left(pool, after - end << _ADDRESS_BITS | end)]
+                end = after
+            if start in start_of:
+                before = start_of.pop(start)
+                del pool[bisect_left(pool, start - before << _ADDRESS_BITS | before)]
+                start = before
+        elif size := sizes[number]:
+            pool = pools[number]
+            if (place := bisect_left(pool, size << _ADDRESS_BITS)) < len(pool):
+                start = pool.pop(place) & _ADDRESS
+                del start_of[end := end_of.pop(start)]
+            else:
+                segment = LARGE_SEGMENT if size < OWN_SEGMENT_FROM else round_up(size, SMALL_SEGMENT)
+                if reserved + segment > cap:
+                    reserved -= release()
+                if reserved + segment > cap and buffers[number].optional:
+                    sizes[number] = starts[number] = 0
+                    continue
+                reserved += segment
+                cap = max(cap, reserved)
+                used_addresses += segment + 1  # the gap keeps segments from merging
+                start = _ADDRESS - used_addresses if newest_first else used_addresses - segment
+                end = start + segment
+                segments[segment << _ADDRESS_BITS | start] = pool
+            starts[number] = start
+            if end - start - size <= SMALL_REQUEST:
+                ends[number] = end
+                continue
+            ends[number] = start = start + size
+        else:
+            reserved -= 0 if number else release()
+            continue
+        end_of[start], start_of[end] = end, start
+        insort(pool, end - start << _ADDRESS_BITS | start)
+    return cap
