@@ -37,7 +37,7 @@ def answer(view: View) -> Answer:
 def _growth_text(leak: Leak) -> str:
     grows = f"memory grows by {format_size(leak.per_step)} a step"
     if leak.out_of_memory_step is None:
-        return f"{grows}. This run ends before the memory does."
+        return f"{grows}. This run is short enough to finish, but a longer one would run out of memory."
     return f"{grows}; out of memory near step {leak.out_of_memory_step:,}."
 
 
@@ -55,3 +55,5 @@ def _causes(result: Estimate) -> Iterator[str]:
     if result.leak and (source := result.leak.source):
         code = result.source_lines.get(source)
         yield f"The tensors that pile up are made at {source}" + (f": {code}" if code else ".")
+    if leaks(result) and result.advice and result.advice[0].note:
+        yield f"To stop the leak, {result.advice[0].note}."

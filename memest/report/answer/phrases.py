@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from memest.report.sections.memory import phase_text, place_text
+from memest.report.sections.planning import leaks
 from memest.report.sections.run import peak_step
 from memest.report.view import View
 from memest.result import Advice, Estimate, Fit
@@ -45,7 +46,7 @@ def room(result: Estimate) -> str:
 
 def peak_text(view: View, opening: str = "The peak") -> str:
     result = view.result
-    if script_error(result) or (result.leak and result.leak.is_serious):
+    if script_error(result) or (result.leak and result.leak.out_of_memory_step is not None):
         opening += " so far"
     sizes = f"{format_size(result.peak.allocated)} allocated"
     if result.verdict is None or result.peak.process <= result.verdict.memory:  # else this card would never show it
@@ -58,11 +59,9 @@ def peak_text(view: View, opening: str = "The peak") -> str:
 def best_change(view: View) -> Iterator[str]:
     """Advice comes best first, but a change that makes the job fit beats one that only helps."""
     tips = sorted(view.result.advice, key=lambda tip: (not tip.recommended, not tip.reaches_goal, not tip.estimated))
-    if tips and not (view.result.leak and view.result.leak.is_serious):
+    if tips and not leaks(view.result):
         flags = f" ({view.spell(tips[0].flags)})" if tips[0].flags else ""
         yield f"What helps most: {tips[0].change}{flags}. {_effect(view.result, tips[0])}"
-    elif tips and tips[0].note:  # the sentence about the leak has already named the line
-        yield f"To stop it, {tips[0].note}."
 
 
 def _effect(result: Estimate, tip: Advice) -> str:

@@ -85,23 +85,29 @@ def cards_note(comparison: Comparison) -> str:
 
 
 def advice(view: View) -> Section:
-    tips = view.result.advice
-    if not tips:
-        return Section()
-    has_batch = view.result.kind != "script" or view.result.fitting_batch is not None or any(tip.batch for tip in tips)
-    rows = [_advice_row(view, tip, has_batch) for tip in tips]
-    table = Table(("change", "options", "allocated", "largest batch", "enough"), rows, "llrrl").without_empty_columns()
-    notes = ["The figures in a row are those after that change."] if any(tip.estimated for tip in tips) else []
+    """A table of the changes that were estimated, then a list of those that can only be named."""
+    result = view.result
+    tips = [tip for tip in result.advice if tip.estimated]
+    named = [f"{_change_text(tip)}." for tip in result.advice if not tip.estimated]
+    has_batch = result.kind != "script" or result.fitting_batch is not None or any(tip.batch for tip in tips)
+    rows = [
+        (
+            _change_text(tip),
+            view.spell(tip.flags),
+            format_size(tip.allocated),
+            batch_text(tip.batch if has_batch else None),
+            "yes" if tip.reaches_goal else "",
+        )
+        for tip in tips
+    ]
+    table = Table(("change", "options", "allocated", "largest batch", "enough"), rows, "llrrl")
+    notes = ["Each row is estimated with its change made."] if tips else []
     if any(tip.reaches_goal for tip in tips):
-        notes.append('"enough" marks a change with which the batch that you asked for fits.')
-    if not all(tip.estimated for tip in tips):
-        notes.append("memest can't estimate some changes to your code: make the change, then run memest again.")
-    return Section("What to change", table=table, notes=[" ".join(notes)])
+        notes[0] += ' "Enough" means that the job then fits at the batch that you asked for.'
+    if named:
+        notes.append("memest could not estimate these changes to your code. Make one, then run memest again:")
+    return Section("What to change", table=table.without_empty_columns() if tips else None, notes=notes, items=named)
 
 
-def _advice_row(view: View, tip: Advice, has_batch: bool) -> tuple[str, ...]:
-    change = f"{tip.change} ({tip.note})" if tip.note else tip.change
-    if not tip.estimated:
-        return change, view.spell(tip.flags), "not estimated", "", ""
-    figures = format_size(tip.allocated), batch_text(tip.batch if has_batch else None)
-    return change, view.spell(tip.flags), *figures, "yes" if tip.reaches_goal else ""
+def _change_text(tip: Advice) -> str:
+    return f"{tip.change} ({tip.note})" if tip.note else tip.change
