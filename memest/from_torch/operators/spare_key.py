@@ -22,6 +22,7 @@ _C: Any = torch._C
 _KEY_NAME = "AutocastPrivateUse1"  # autocast for a third-party device, which a process with no device never has
 _KEY = getattr(_C.DispatchKey, _KEY_NAME)
 _VIEW_TRACKING = _C.DispatchKey.ADInplaceOrView
+_PORTABLE_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 _BELOW = _C._dispatch_keyset_full_after(_KEY)
 
 Handler = Callable[..., Any]
@@ -103,7 +104,8 @@ class InnerMode(TorchDispatchMode):
 
 def run_portable_kernel(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Runs the C++ kernel that serves every device by calling other operators."""
-    return operator._op_dk(_C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+    key = next(key for key in _PORTABLE_KEYS if has_kernel(operator, key))  # calling an absent kernel would crash
+    return operator._op_dk(getattr(_C.DispatchKey, key), *args, **kwargs)
 
 
 def storage_of(tensor: torch.Tensor) -> int:

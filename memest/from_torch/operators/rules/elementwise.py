@@ -98,5 +98,5 @@ def ctc_loss_gradient(kernel: Kernel, dy: Tensor, scores: Tensor, *rest: Any) ->
     paths = rest[4]
     with holding(kernel, paths.nbytes):
         result = kernel.empty(dense(tuple(scores.shape), dtype_name(scores.dtype)))
-        briefly(kernel, paths.nbytes // 2, paths.nbytes // 2)
+        briefly(kernel, *[paths[..., ::2].nbytes] * 2)
     return result
