@@ -24,6 +24,8 @@ def ignored_options(options: Options) -> Iterator[str]:
         names, why = (*_FOR_TRAINING, *_FOR_TORCH), "ONNX Runtime runs the file as it is, and only for inference"
     elif options.mode == "infer":
         names, why = _FOR_TRAINING, "the estimate is for inference"
+    elif options.runtime == "keep-all":
+        names, why = ("loss", "accumulate", "memory_format"), "keep-all only adds up the sizes of the layers"
     else:
         return
     flags = [flag_of(name) for name in names if name in options.given and _is_in_use(name, options)]

@@ -51,7 +51,7 @@ class OnnxFrontEnd:
             inference = replace(options, mode="infer")
             if options.mode:
                 return Settled(
-                    inference, warnings=(f"--mode train has no effect, because {why} It is run for inference.",)
+                    inference, warnings=(f"--mode train has no effect, because {why} The estimate is for inference.",)
                 )
             return Settled(inference, assumptions=(f"The estimate is for inference, because {why}",))
         options = replace(options, mode=mode)
@@ -87,7 +87,7 @@ class OnnxFrontEnd:
         simulation = _runtime(options).simulate(graph, options, gpu)
         simulation.assumptions[:0] = graph.assumptions
         if simulation.loss and not options.loss:
-            guessed = f"The loss is taken to be {simulation.loss}, from the output; --loss sets it."
+            guessed = f"The loss is assumed to be {simulation.loss}, going by the output. --loss sets another."
             simulation.assumptions.insert(0, guessed)
         simulation.warnings[:0] = graph.warnings
         simulation.incomplete |= graph.incomplete

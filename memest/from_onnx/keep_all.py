@@ -1,4 +1,4 @@
-"""Older frameworks such as Caffe, Torch7 and MatConvNet, where every layer owns its buffers for good."""
+"""Models older frameworks such as Caffe, Torch7 and MatConvNet, where no layer ever frees its buffers."""
 
 from __future__ import annotations
 
@@ -80,9 +80,9 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
         context_bytes(gpu, ("cublas",) if options.im2col else ("cublas", "cudnn")),
         assumptions=[
             *network.assumptions,
-            f"Every layer's output stays, nothing is in place, and {workspace}. The loss, pooling indices and other "
-            "private buffers are not counted. This is arithmetic, not a measurement of any framework; "
-            "the CUDA context is PyTorch's, from an H100.",
+            f"Every layer keeps its output, no layer works in place, and {workspace}. The loss, pooling indices and "
+            "other private buffers are not counted. These sums were not measured on any framework, "
+            "and the CUDA context is PyTorch's.",
         ],
         optimizer_state=state,
         guesses=frozenset(network.guesses),

@@ -19,7 +19,7 @@ from memest.from_onnx.reading.facts import Array, NodeError
 from memest.from_onnx.reading.model_file import read_model
 from memest.from_onnx.reading.program import Program
 from memest.from_onnx.reading.stored_values import Store
-from memest.from_onnx.shapes import baked_batch, inputs, size_axes, walk_checks
+from memest.from_onnx.shapes import baked_batch, inputs, notes, size_axes, walk_checks
 from memest.from_onnx.shapes.batch_axes import BatchAxes, declared_batch, find_batch_axes, with_free_states
 from memest.from_onnx.shapes.exported_size import Refit
 from memest.from_onnx.shapes.graph_builder import build
@@ -42,7 +42,9 @@ def load(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
         path = Path(os.path.expanduser(source))
         proto, name = read_model(path), path.name
     else:
-        raise ModelError(f"A model is a path or an onnx.ModelProto, not {type(source).__name__}.")
+        raise ModelError(
+            f"Give the model as a path, an onnx.ModelProto, an nn.Module or a function, not {type(source).__name__}."
+        )
     if not proto.graph.output or not all(output.name for output in proto.graph.output):
         raise ModelError(f"{name} has no named outputs, so it is empty or damaged. Export the model again.")
     try:
@@ -59,7 +61,7 @@ class Model:
         self.outputs: tuple[Declared, ...] = program.outputs
         self.batch_axes: BatchAxes = find_batch_axes(program)
         self.baked_batch = declared_batch(self.inputs, self.batch_axes)
-        self._free_states: list[str] = []
+        self._has_free_states = False
         self._symbols = {dim for each in self.inputs for dim in each.dims or () if isinstance(dim, str)}
         self._last: tuple[object, tuple[Walk, Trace]] | None = None
 
@@ -73,14 +75,17 @@ class Model:
 
     def _find_states(self, options: Options) -> bool:
         """Frees the batch of the states that are declared at batch 1, if the graph takes no other batch without."""
-        candidates = [] if self.baked_batch or self._free_states else with_free_states(self.inputs, self.batch_axes)
-        for index, (opened, axes) in enumerate(candidates):
-            if index == 0 and self._takes(replace(options, batch=_ANOTHER_BATCH)):
-                break
+        candidates, options = (
+            list(with_free_states(self.inputs, self.batch_axes)),
+            replace(options, batch=_ANOTHER_BATCH),
+        )
+        if not candidates or self.baked_batch or self._has_free_states or self._takes(options):
+            return False
+        for opened, axes in candidates:
             trial = copy(self)
             trial.inputs, trial.batch_axes, trial._last = opened, axes, None
-            if trial._takes(replace(options, batch=_ANOTHER_BATCH)):
-                self._free_states = [name for name in axes if axes[name] != self.batch_axes[name]]
+            if trial._takes(options):
+                self._has_free_states = True
                 self.inputs, self.batch_axes, self._last = opened, axes, None
                 return True
         return False
@@ -102,26 +107,12 @@ class Model:
             graph.idle_constants = self._constants.loaded_by(walk.idle.values())
         graph.declared = self._declared if options.runtime == "onnxruntime" else ()
         graph.kv_cache, graph.untrainable = self._kv_cache, self._untrainable
-        graph.assumptions = [*feed.assumptions, *walk.assumptions]
-        if walk.follows_batch:
-            graph.assumptions.append(
-                f"The file is fixed at batch {walk.batch}; its shapes are scaled along the batch axis. "
-                "Export with a dynamic batch to be sure."
-            )
-        graph.fixed_batch = self.baked_batch or walk.state_batch or (1 if self._free_states else None)
-        if graph.fixed_batch and not self.baked_batch:
-            graph.assumptions.append(
-                f"The file holds its recurrent state at batch {graph.fixed_batch}. It is taken to follow the batch."
-            )
-        if walk.bounded:
-            flags = walk_checks.bound_flags(walk)
-            graph.assumptions.append(f"Sizes that depend on the data are at their upper bound; set them: {flags}.")
-        graph.warnings = [
-            f"Unknown operator {op}: only its outputs are counted, so the estimate is incomplete."
-            for op in walk.unknown
-        ]
+        state_batch = None if self.baked_batch else walk.state_batch or (1 if self._has_free_states else None)
+        graph.fixed_batch = self.baked_batch or state_batch
+        graph.assumptions = [*feed.assumptions, *notes.assumptions_of(walk, state_batch)]
+        graph.warnings = notes.unknown_operators(walk)
         if options.runtime == "onnxruntime":
-            graph.warnings += walk_checks.zero_size_warnings(self.inputs, feed.shapes)
+            graph.warnings += notes.refused_by_onnxruntime(self._program.inputs, feed.shapes, self.batch_axes)
         graph.incomplete = bool(walk.unknown)
         return graph
 
@@ -143,7 +134,9 @@ class Model:
             is_convolved = any(n.op == "Conv" and n.inputs[:1] == (each.name,) for n in self._program.main.all_nodes())
             if axes := size_axes.size_axes(each, shapes[each.name], self.batch_axes[each.name], is_convolved):
                 return each, axes
-        raise ShapeError(f"No input has an image side or a length: the model has {inputs.describe(self.inputs)}.")
+        raise ShapeError(
+            f"No input has an image side or a sequence length. The model has {inputs.describe(self.inputs)}."
+        )
 
     def size(self, options: Options) -> int:
         """The longest image side, or the sequence length."""

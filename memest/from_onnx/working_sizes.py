@@ -12,15 +12,15 @@ from memest.from_onnx.graph import Declared, Graph, Shape
 from memest.from_onnx.reading.facts import text
 from memest.from_onnx.shapes import size_axes
 from memest.from_onnx.shapes.inputs import describe
+from memest.from_onnx.shapes.notes import upper_bounds
 from memest.from_onnx.shapes.walk import Walk
-from memest.from_onnx.shapes.walk_checks import bound_flags
 from memest.options import Options
 
 _SEARCH_NODES = 12_000  # how many nodes the search for a working size may walk, to answer within a second
 
 
 class Refusal(ShapeError):
-    """Finding sizes that work takes many walks, so it waits until someone reads the message."""
+    """Finding sizes that work takes many walks, so the search runs only when the message is read."""
 
     def __init__(self, cause: str, cure: Callable[[], str]) -> None:
         super().__init__(cause)
@@ -63,12 +63,12 @@ def cure(model: Resizable, options: Options, failed: Walk) -> str:
     if not as_declared and (advice := _other_sizes(model, options, works, len(failed.program.main.steps))):
         return advice
     if failed.bounded:
-        return f"Sizes that depend on the data were taken at their upper bound; set them: {bound_flags(failed)}."
+        return upper_bounds(failed)
     if options.dims or options.shapes or options.values:
-        return f"The file declares {describe(model.inputs)}; check --input, --dim, --value and --shape."
+        return f"The file declares {describe(model.inputs)}. Check the sizes and values that you gave."
     if as_declared:
-        return "That is at the file's own input shapes, so the model is damaged. Export it again."
-    return f"The file declares {describe(model.inputs)}; check --input against that, or export the model at this size."
+        return "These are the file's own input shapes, so the model is damaged. Export it again."
+    return f"The file declares {describe(model.inputs)}. Check the shapes, or export the model at this size."
 
 
 def _other_sizes(model: Resizable, options: Options, works: Callable[[Options], bool], nodes: int) -> str | None:

@@ -80,7 +80,7 @@ def test_a_steady_loop_of_any_length_is_arithmetic():
 
 @pytest.mark.parametrize("model", [loop(GROWING, trips=10**6), loop(COUNTING, trips=2**62, stop=10**9)])
 def test_a_loop_past_the_limit_is_refused(model):
-    with pytest.raises(ModelError, match="limit of 4,096 trips"):
+    with pytest.raises(ModelError, match="limit of 4,096 iterations"):
         graph_of(model)
 
 

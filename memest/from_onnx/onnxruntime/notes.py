@@ -1,4 +1,4 @@
-"""What an estimate for ONNX Runtime takes for granted, and what it can't vouch for."""
+"""Words what an estimate for ONNX Runtime assumed, and what it could not count."""
 
 from __future__ import annotations
 
@@ -20,18 +20,18 @@ NOTICEABLE_SPREAD = 0.02
 
 def assumptions(graph: Graph, order: Sequence[Operation], gpu: Gpu) -> list[str]:
     version = kernel_table()["onnxruntime"]
-    notes = [f"ONNX Runtime {version}, default options, inputs and outputs copied from and to the host, three runs."]
+    notes = [f"The job is three runs of ONNX Runtime {version} with default options and no I/O binding."]
     if not gpu.is_measured:
-        notes.append(f"ONNX Runtime's workspaces and context were measured on an H100; the {gpu.name} may differ.")
+        notes.append(f"ONNX Runtime's workspaces and context were measured on an H100. The {gpu.name} may differ.")
     if graph.kv_cache:
         notes.append(
             "The past and the present keys and values are both on the GPU during a run. Binding them to one buffer, as "
-            "onnxruntime-genai does, saves the past's bytes."
+            "onnxruntime-genai does, saves the memory of the past."
         )
     if flow := _counted(each for each in order if each.bodies):
-        notes.append(f"{flow}: the most that one pass through the body holds is counted as the node's workspace.")
+        notes.append(f"For {flow}, the peak of one pass through the body is counted as the node's workspace.")
     if any(operation.op == "DequantizeLinear" and operation.on_gpu for operation in order):
-        notes.append("The CUDA provider fuses no DequantizeLinear: each makes its full-size result in every run.")
+        notes.append("The CUDA provider doesn't fuse DequantizeLinear, so each makes a full-size copy in every run.")
     return notes
 
 
@@ -39,8 +39,9 @@ def spread(least: int, most: int) -> list[str]:
     if most <= least * (1 + NOTICEABLE_SPREAD):
         return []
     return [
-        f"The order in which weights load changes from start to start, and with it the arena: {format_size(least)} to "
-        f"{format_size(most)} in the orders tried. This is the median; --arena same-as-requested doesn't vary."
+        f"ONNX Runtime loads the weights in another order each time it starts, which changes the size of its arena. "
+        f"The orders tried gave {format_size(least)} to {format_size(most)}, and the median is shown. "
+        "With --arena same-as-requested the size doesn't vary."
     ]
 
 
@@ -61,8 +62,8 @@ def warnings(
         )
     elif on_cpu := _counted(each for each in unsupported if _bytes(tensors, each) >= NOTICEABLE):
         notes.append(
-            f"No CUDA kernel for {on_cpu} at this opset and dtype: they run on the CPU, so their tensors and weights "
-            "are counted only where they are copied to the GPU."
+            f"There is no CUDA kernel for {on_cpu} at this opset and dtype. These nodes run on the CPU, so their "
+            "tensors and weights are counted only where they are copied to the GPU."
         )
     on_gpu = [operation for operation in order if operation.on_gpu]
     vague = (each for each in on_gpu if has_unknown_scratch(each) or support(program, each) in ("function", "unknown"))

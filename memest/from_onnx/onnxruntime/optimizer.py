@@ -1,4 +1,4 @@
-"""A graph as the CUDA provider runs it, at the default optimisation level."""
+"""Rewrites a graph as ONNX Runtime does for its CUDA provider, at the default optimisation level."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ IN_PLACE = {
 
 
 def share_buffers(program: Program, order: Sequence[Operation]) -> dict[str, str]:
-    """For each tensor that a node leaves on the GPU, the first tensor to have lived in its buffer."""
+    """Maps each tensor that a node leaves on the GPU to the first tensor that used the same buffer."""
     owner: dict[str, str] = {}
     uses = Counter([*program.inputs, *program.outputs, *program.constants])  # a use that never ends
     idle: defaultdict[Hashable, list[str]] = defaultdict(list)

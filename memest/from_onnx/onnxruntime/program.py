@@ -1,4 +1,8 @@
-"""The graph as ONNX Runtime holds it while it rewrites it."""
+"""The graph as ONNX Runtime holds it while it rewrites it.
+
+Edits apply at once, and the order of execution follows from the order in which nodes were made. That order decides the
+peak, which is why this is not layers/draft.py: that editor keeps the order of the file.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the CUDA provider asks of its arena: the weights, the first run, and the runs that have a memory pattern."""
+"""Lists what the CUDA provider allocates for the weights, the first run, and the runs that have a memory pattern."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ def _read_anywhere(program: Program) -> set[str]:
 
 
 def _released_after(program: Program, order: Sequence[Operation], owner: dict[str, str]) -> dict[int, list[str]]:
-    """A buffer goes after the last reader of its last tenant; if nothing reads that, after the last row."""
+    """A buffer is freed after the last read of the last tensor in it. If nothing reads that, it stays to the end."""
     last: dict[str, int] = {}
     for row, operation in enumerate(order):
         last.update((owner[name], row) for name in device_inputs(operation) if name in owner)

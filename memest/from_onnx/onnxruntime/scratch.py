@@ -1,24 +1,18 @@
-"""What CUDA kernels take from the arena besides their outputs, as calibration/ort_sweep.py recorded it on an H100.
-
-A rule gets the node's inputs (None where one is left out), its first output and its attributes, and gives the sizes of
-buffers that are all alive at once. Tables of a few bytes count too: each may cut a large free chunk in two.
-"""
+"""What CUDA kernels take from the arena besides their outputs, as calibration/ort_sweep.py recorded it on an H100."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from memest.from_onnx.graph import DTYPE_BITS, Shape, Tensor
-from memest.from_onnx.onnxruntime import convolution
+from memest.from_onnx.graph import Shape, Tensor
+from memest.from_onnx.onnxruntime import attention_scratch, convolution  # noqa: F401 (it registers its rules)
 from memest.from_onnx.onnxruntime.program import MICROSOFT, Operation, Program
+from memest.from_onnx.onnxruntime.scratch_rules import RULES, rule, width
 from memest.hardware.gpu import Gpu
 from memest.kernels.convolution import Convolution
 from memest.kernels.recurrent import dropout_state_size
-
-Rule = Callable[..., Sequence[int]]
-RULES: dict[str, Rule] = {}
 
 RECURRENT_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 # Most standard operators need no scratch, so the exceptions without a rule are listed; for others, the reverse.
@@ -28,17 +22,7 @@ MICROSOFT_WITHOUT_SCRATCH = {
     *("GatherBlockQuantized", "Gelu", "GridSample", "QuantizeLinear", "QuickGelu", "RotaryEmbedding"),
     *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "Trilu"),
 }
-AMPERE = (8, 0)
 MOST_PASSED_BY_VALUE = 32  # tensors of a Concat or a Split
-SHORTEST_FUSED_FP32 = 256  # kDefaultMinSeqLenForEfficientAttentionFp32
-
-
-def rule(*ops: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
 
 
 def scratch(program: Program, operation: Operation, gpu: Gpu) -> Sequence[int]:
@@ -48,7 +32,8 @@ def scratch(program: Program, operation: Operation, gpu: Gpu) -> Sequence[int]:
         return ()
     inputs = [program.tensors[name] if name else None for name in operation.inputs]
     facts = {"op": operation.op, "outputs": outputs, "opset": program.opset, "capability": gpu.capability}
-    return found(outputs[0], *inputs, **{**operation.attributes, **facts})
+    sizes: Sequence[int] = found(outputs[0], *inputs, **{**operation.attributes, **facts})
+    return sizes
 
 
 def kept_buffers(program: Program, operation: Operation, gpu: Gpu) -> Sequence[int]:
@@ -63,10 +48,6 @@ def has_unknown_scratch(operation: Operation) -> bool:
     if operation.domain == MICROSOFT:
         return operation.kernel not in RULES and operation.op not in MICROSOFT_WITHOUT_SCRATCH
     return operation.op in STANDARD_WITHOUT_RULE
-
-
-def _width(tensor: Tensor) -> int:
-    return DTYPE_BITS[tensor.dtype] // 8
 
 
 @rule("Conv", "ConvTranspose", "com.microsoft.FusedConv")
@@ -91,7 +72,7 @@ def _convolution(
     if auto_pad.startswith("SAME"):
         padding = tuple(dilation * (size - 1) // 2 for size, dilation in zip(kernel, dilations))
     geometry = (tuple(before), tuple(after), kernel, strides, padding, dilations)
-    dtype = "float16" if _width(x) == 2 else "float32"
+    dtype = "float16" if width(x) == 2 else "float32"
     conv = Convolution(batch, channels, filters, *geometry, group, op == "ConvTranspose", dtype)
     return [convolution.workspace(conv)] if x.bytes else []
 
@@ -111,7 +92,7 @@ def _recurrence(
     (steps, batch, _size), (sides, _gates, hidden) = x.shape, state_weight.shape
     gates = RECURRENT_GATES[op] * (min(steps, 256) if sides == 1 else 2 * steps)
     states = {"RNN": (3, 10), "GRU": (5, 14), "LSTM": (10, 24)}[op][sides - 1]
-    per_step = batch * hidden * _width(x)
+    per_step = batch * hidden * width(x)
     copies = weight.bytes + state_weight.bytes + x.bytes
     workspace = sides * (8 << 20) + 256 + 8 * batch + copies + per_step * (gates + steps * (5 * sides - 4) + states)
     return [
@@ -147,12 +128,12 @@ def _resize(y: Tensor, *inputs: Any, mode: str = "nearest", **_: Any) -> list[in
 
 @rule("InstanceNormalization")
 def _instance_normalization(y: Tensor, *inputs: Any, **_: Any) -> list[int]:
-    return [4 * prod(y.shape[:2])] * 4 * (y.shape[0] > 1 or _width(y) == 2)
+    return [4 * prod(y.shape[:2])] * 4 * (y.shape[0] > 1 or width(y) == 2)
 
 
 @rule("BatchNormalization")
 def _batch_normalization(y: Tensor, x: Tensor, scale: Tensor, *rest: Any, **_: Any) -> list[int]:
-    return [4 * prod(scale.shape)] * 4 * (_width(scale) == 2)
+    return [4 * prod(scale.shape)] * 4 * (width(scale) == 2)
 
 
 @rule("Softmax", "LogSoftmax")
@@ -182,7 +163,7 @@ def _reduction(y: Tensor, x: Tensor, listed: Tensor | None = None, *, op: str, a
 def _position_of_extreme(y: Tensor, x: Tensor, *, axis: int = 0, **_: Any) -> list[int]:
     if axis % len(x.shape) == len(x.shape) - 1:
         return []
-    return [4 * prod(x.shape) * (_width(x) == 2), 8 * prod(x.shape), 4 * prod(y.shape), 4 * prod(y.shape)]
+    return [4 * prod(x.shape) * (width(x) == 2), 8 * prod(x.shape), 4 * prod(y.shape), 4 * prod(y.shape)]
 
 
 @rule("Loop")
@@ -213,93 +194,4 @@ def _integer_product(y: Tensor, left: Tensor, right: Tensor, *zero_points: Any, 
 @rule("com.microsoft.MatMulNBits")
 def _packed_product(y: Tensor, x: Tensor, *rest: Any, bits: int = 4, **_: Any) -> list[int]:
     """Past a few rows, the whole weight is dequantized for the call."""
-    return [x.shape[-1] * y.shape[-1] * _width(x)] * (prod(x.shape[:-1]) > (16 if bits == 4 else 4))
-
-
-def _heads_workspace(y: Tensor, heads: int, keys: int, masked: bool) -> int:
-    """The scores and their softmax, where no fused kernel serves."""
-    fused = not masked and (_width(y) == 2 or max(y.shape[1], keys) >= SHORTEST_FUSED_FP32)
-    return 0 if fused else 2 * prod(y.shape[:2]) * heads * keys * _width(y)
-
-
-@rule("com.microsoft.Attention")
-def _projected_attention(
-    y: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    past: Tensor | None = None,
-    *rest: Any,
-    num_heads: int,
-    unidirectional: int = 0,
-    **_: Any,
-) -> list[int]:
-    projected, keys = prod(x.shape[:2]) * weight.shape[1] * _width(x), x.shape[1] + (past.shape[3] if past else 0)
-    return [projected, projected + _heads_workspace(y, num_heads, keys, bool(mask or past or unidirectional))]
-
-
-@rule("com.microsoft.MultiHeadAttention")
-def _multi_head_attention(y: Tensor, query: Tensor, *rest: Tensor | None, num_heads: int, **_: Any) -> list[int]:
-    key, value, bias, mask, _bias, past = (*rest, *[None] * 6)[:6]
-    keys = ((key or query).shape[2 if key and len(key.shape) == 4 else 1]) + (past.shape[2] if past else 0)
-    scores = _heads_workspace(y, num_heads, keys, mask is not None)
-    copied = sum(each.bytes for each in (query, key, value) if each) if scores or past or bias else 0
-    return [copied + scores]
-
-
-@rule("com.microsoft.GroupQueryAttention")
-def _grouped_attention(
-    y: Tensor,
-    query: Tensor,
-    key: Tensor | None,
-    *rest: Any,
-    outputs: list[Tensor],
-    capability: tuple[int, int],
-    num_heads: int,
-    kv_num_heads: int,
-    do_rotary: int = 0,
-    **_: Any,
-) -> list[int]:
-    """The lengths, and a copy of the queries if they must be rotated or unpacked (group_query_attention.cc).
-
-    The memory-efficient kernel, which runs where flash attention can't, needs both caches with all the query heads.
-    """
-    lengths, head_size = 12 * y.shape[0], y.shape[-1] // num_heads
-    if _has_flash_attention(y, head_size, capability):
-        return [lengths, y.bytes * (do_rotary or not key), 256]
-    keys = outputs[1].shape[2] if len(outputs) > 1 else y.shape[1]
-    if head_size % 8 or (y.dtype == "bfloat16" and capability < AMPERE):
-        return [lengths, 2 * y.bytes + 8 * prod(y.shape[:2]) * num_heads * keys]  # the scores and their softmax
-    expanded = y.bytes // y.shape[1] * keys * (num_heads != kv_num_heads)
-    accumulator = 4 * prod(y.shape) * (head_size > 128 and _width(y) == 2)
-    rotated = (y.bytes + y.bytes // num_heads * kv_num_heads) * do_rotary
-    return [lengths, expanded, expanded, accumulator, rotated if key else query.bytes]
-
-
-def _has_flash_attention(y: Tensor, head_size: int, capability: tuple[int, int]) -> bool:
-    return capability >= AMPERE and _width(y) == 2 and head_size % 8 == 0 and head_size <= 256
-
-
-@rule("Attention")
-def _standard_attention(
-    y: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *rest: Tensor | None,
-    capability: tuple[int, int],
-    q_num_heads: int = 0,
-    **_: Any,
-) -> list[int]:
-    mask, past = (*rest, None, None)[:2]
-    heads, keys = q_num_heads or query.shape[1], key.shape[-2] + (past.shape[2] if past else 0)
-    rows, repeats = (
-        query.shape[0] * heads * query.shape[-2],
-        query.bytes // query.shape[-2] * key.shape[-2] // key.bytes,
-    )
-    if (mask and keys % 4) or (repeats > 1 and _width(y) == 4):
-        return [8 * rows * keys]  # the scores and their softmax, in fp32
-    transposed = [query.bytes, y.bytes] * (len(query.shape) == 4)
-    flash = not mask and (repeats == 1 or _has_flash_attention(y, prod(query.shape) // rows, capability))
-    return [4 * rows, *transposed] if flash else [*transposed, *[key.bytes * repeats] * 2 * (repeats > 1)]
+    return [x.shape[-1] * y.shape[-1] * width(x)] * (prod(x.shape[:-1]) > (16 if bits == 4 else 4))

@@ -1,4 +1,4 @@
-"""A graph to the timeline of three runs."""
+"""Builds the timeline of three runs of a graph."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _check_precision(graph: Graph, precision: str | None) -> None:
     if precision and precision != (own := precision_of(graph)):
         raise OptionError(
             f"ONNX Runtime runs a file in its own precision, here {own}, and not in {precision}. Leave out "
-            "--precision, or convert the file (onnxruntime.transformers.float16 does) and estimate that."
+            "--precision, or convert the file first, for example with onnxruntime.transformers.float16."
         )
 
 
@@ -68,7 +68,7 @@ def _timeline(schedule: Schedule, weights: Sequence[Buffer]) -> Timeline:
 
 
 def _typical_timeline(schedule: Schedule, options: Options) -> tuple[Timeline, int, int]:
-    """Of several orders of loading the weights, the one that leaves the median arena; then the least and the most."""
+    """Returns the timeline of the load order with the median arena, then the smallest and the largest arena."""
     timelines = [_timeline(schedule, weights) for weights in load_orders(schedule.weights, SAMPLED_ORDERS)]
     ranked = sorted(
         (replay(each, make_allocator(options, None)).reserved, place) for place, each in enumerate(timelines)

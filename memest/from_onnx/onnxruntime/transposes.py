@@ -76,7 +76,7 @@ def _rank(program: Program, name: str) -> int:
 
 
 def _cost(program: Program, name: str, perm: Permutation) -> int:
-    """What it costs to have this input untransposed: its rank for a new Transpose, minus that for one less."""
+    """The cost of undoing the permutation on this input: its rank if a Transpose is added, less if one goes."""
     if name in program.constants:
         return 0
     rank = _rank(program, name)

@@ -1,4 +1,4 @@
-"""What the PyTorch timeline assumed, and what it could not count."""
+"""Words what the PyTorch timeline assumed, and what it could not count."""
 
 from __future__ import annotations
 
@@ -44,17 +44,21 @@ def warnings_of(network: Network, device: Device) -> list[str]:
         )
     elif unruled:
         saving = ", and saved for backward with the inputs" if device.training else ""
+        is_for_runtime = any("com.microsoft" in op or "Quantize" in op or "Integer" in op for op in unruled)
+        cure = " The file was made for ONNX Runtime, so try --runtime onnxruntime." if is_for_runtime else ""
         warnings.append(
-            f"memest has no PyTorch rule for {', '.join(unruled)}. Each is taken to be one kernel: its outputs are "
-            f"counted{saving}, but no memory that it uses inside."
+            f"memest has no PyTorch rule for {', '.join(unruled)}. Their outputs are counted{saving}, but not the "
+            f"memory that they use inside.{cure}"
         )
     if any(prod(tensor.shape) >= _INDEX_LIMIT for tensor in _convolved(network)):
         warnings.append(
             "A convolution has a tensor of 2³¹ elements or more. Some CUDA kernels index with 32 bits and refuse "
             "such a tensor, whatever the memory; `memest verify` shows whether these do."
         )
+    if device.options.memory_format == "channels-last" and not any(len(x.shape) > 3 for x in _convolved(network)):
+        warnings.append("--memory-format channels-last has no effect: the model has no 2-D or 3-D convolution.")
     if "bf16" in (device.options.precision or "") and device.gpu.capability < (8, 0):
-        warnings.append(f"The {device.gpu.name} has no bfloat16 units, so PyTorch emulates or refuses it; use fp16.")
+        warnings.append(f"The {device.gpu.name} has no bfloat16 units, so PyTorch emulates or refuses it. Use fp16.")
     return warnings
 
 

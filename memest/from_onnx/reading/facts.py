@@ -77,7 +77,7 @@ def sequence(items: Sequence[Fact], dtype: str) -> Fact:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Operator:
-    """An operator with its attributes. Equal ones are one object, so identity is the memo's key."""
+    """An operator with its attributes. Equal operators are one object, so caches can go by identity."""
 
     op: str
     domain: str
@@ -96,7 +96,7 @@ MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeErr
 
 
 class NodeError(ShapeError):
-    """A contradiction at a named node. The model adds the cure."""
+    """A contradiction at a named node. The model adds what to pass instead."""
 
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -114,4 +114,7 @@ class Registry(dict[str, Callable[..., Any]]):
 
 
 def text(shape: Sequence[object]) -> str:
-    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
+    """Writes sizes as 4x3x8, and a shape with names or free sizes as [batch, 3, ?]."""
+    if any(size is None or isinstance(size, str) for size in shape):
+        return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+    return "x".join(map(str, shape)) or "a scalar"

@@ -1,4 +1,4 @@
-"""What kind of graph this is: whether it can be trained, and which tensors are its key/value cache."""
+"""Tells whether a graph can be trained, and which tensors are its key/value cache."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def why_untrainable(program: Program, cache: tuple[str, ...]) -> str | None:
     if quantized := [op for op, domain in ops if domain in ("", "com.microsoft") and _QUANTIZED.search(op)]:
         return f"it is quantized ({', '.join(quantized[:3])})"
     if classical := [op for op, domain in ops if domain == "ai.onnx.ml"]:
-        return f"it is a classical model without gradients ({', '.join(classical[:3])})"
+        return f"it is a classical model, which has no gradients ({', '.join(classical[:3])})"
     if set(cache) & set(program.main.inputs):
         return "it is one step of a decoder, with a key/value cache"
     if program.outputs and all(each.dtype and not is_float(each.dtype) for each in program.outputs):

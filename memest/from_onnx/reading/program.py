@@ -1,4 +1,4 @@
-"""Protobuf to plain steps, once per model: sorted, uniquely named, with local functions inlined.
+"""Turns the protobuf into plain nodes, once for each model: sorted, uniquely named, with local functions inlined.
 
 Protobuf hands over a string that is not UTF-8 as bytes, so every name goes through `str` or an f-string.
 """

@@ -1,4 +1,4 @@
-"""Weights that an export without parameters (`export_params=False`) leaves as inputs."""
+"""Finds the weights that an export without parameters (`export_params=False`) leaves as inputs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _WEIGHT_NAME = re.compile(r"(.*\.)((in_proj_)?(weight|bias)(_\w+)?|running_(mean
 
 
 def weights_among_inputs(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    """Each as a tensor without values. The first input is always the model's own."""
+    """Yields each as a tensor without values. The first input is never a weight."""
     for value in graph.input[1:]:
         tensor = value.type.tensor_type
         dims = [dim.dim_value for dim in tensor.shape.dim]

@@ -125,7 +125,7 @@ def _reshaped(x: Fact, axis: int, output: Fact, baked: int, hint: int | None, tr
 
 
 def _merged_axis(after_batch: Shape, shape: Shape, places: list[int]) -> int:
-    """A batch of one lies between two axes. It joins the heads split off after it, else the axis before it."""
+    """A batch of 1 could belong to either of two axes. It joins attention heads after it, else the axis before."""
     last = places[-1]
     return places[0] if last == len(shape) - 1 or shape[last:] == after_batch else last
 

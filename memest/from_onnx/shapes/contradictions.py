@@ -1,4 +1,4 @@
-"""Contradictions that onnx's shape rules let pass. A check raises, or returns nothing."""
+"""Catches input shapes that onnx's rules accept but no runtime does. A check raises Contradiction or returns."""
 
 from __future__ import annotations
 

@@ -100,9 +100,9 @@ def _if(
     if not ran:
         raise failures[0]
     steering = unknown_sizes.steering_input(trace, node.inputs[0])
-    choice = "takes the one branch that accepts these shapes" if failures else "is counted with its larger outputs"
-    cure = f"; --value {steering}=V decides it." if steering else "."
-    walk.assumptions[f"If '{node.name}' depends on the data and {choice}{cure}"] = None
+    choice = "the only branch that accepts these shapes" if failures else "the branch that needs more memory"
+    cure = f" --value {steering}=N chooses the branch." if steering else ""
+    walk.assumptions[f"The If node '{node.name}' depends on the data, so {choice} is counted.{cure}"] = None
     return tuple(map(_larger, zip(*(branch.results for branch in ran.values()), strict=True))), ran
 
 
@@ -139,7 +139,9 @@ def _loop(
         elif trips > MAX_UNROLLED_TRIPS and done > _SHORT and not counts:
             raise _too_long(node)
     if go_on.scalar is None and name not in walk.dims:
-        walk.assumptions[f"Loop '{node.name}' runs all of its {done} trips; --dim {name}=N sets fewer."] = None
+        walk.assumptions[f"Loop '{node.name}' is assumed to run all {done} iterations. --dim {name}=N sets fewer."] = (
+            None
+        )
     stacks = (_stacked(fact, done) for fact in last.results[1 + len(carried) :])
     return (*carried, *stacks), {"body": last, "trip_count": done}
 
@@ -169,15 +171,16 @@ def _shapes(body: Trace) -> list[tuple[int, ...]]:
 
 def _too_long(node: Node) -> ModelError:
     return ModelError(
-        f"Loop '{node.name}' must be followed trip by trip and is past memest's limit of {MAX_UNROLLED_TRIPS:,} trips "
-        f"or {MAX_UNROLLED_NODES:,} nodes in all. Give fewer trips with --dim {unknown_sizes.dim_name(node.name)}=N."
+        f"Loop '{node.name}' must be followed one iteration at a time, and is past memest's limit of "
+        f"{MAX_UNROLLED_TRIPS:,} iterations or {MAX_UNROLLED_NODES:,} nodes in all. "
+        f"Give fewer iterations with --dim {unknown_sizes.dim_name(node.name)}=N."
     )
 
 
 def _open_ended(trace: Trace, node: Node, limit: Fact, name: str) -> str:
     steering = unknown_sizes.steering_input(trace, node.inputs[0]) if limit.data is None else None
     flag = f"--value {steering}=N" if steering else f"--dim {name}=N"
-    return f"The number of trips of Loop '{node.name}' has no limit in the file. Give the most with {flag}."
+    return f"The file doesn't limit the iterations of Loop '{node.name}'. Give the largest number with {flag}."
 
 
 @RULES.register("Scan")

@@ -15,7 +15,7 @@ from memest.from_onnx.shapes.trace import Trace
 
 @dataclass
 class Refit:
-    """Guides a walk at new sizes by the walk at the file's own."""
+    """Corrects a walk at new input sizes, by comparing it with the walk at the sizes of the export."""
 
     exported: Trace
     producer: str
@@ -47,7 +47,7 @@ class Refit:
         if shape is None:
             return None
         self.assumptions[
-            f"{node.op} nodes hold the sizes of the export; they are taken to follow the input, as in the original "
+            f"{node.op} nodes hold the sizes of the export. They are assumed to follow the input, as in the original "
             "network. Export at this size to be sure."
         ] = None
         return node, (Fact(shape, inputs[0].dtype),)
@@ -69,7 +69,7 @@ class Refit:
                 "it was adaptive pooling, but the export froze it at one size, and ONNX Runtime runs the file as it is"
             )
         self.assumptions[
-            f"'{node.name}' was adaptive pooling to {text(shape[2:])}, which the export froze at its own image size. "
+            f"'{node.name}' is assumed to be adaptive pooling to {text(shape[2:])}, exported as a fixed window. "
             "Export at this size to be sure."
         ] = None
         outputs = (Fact(shape, x.dtype), Fact(shape, "int64"))[: len(node.outputs)]

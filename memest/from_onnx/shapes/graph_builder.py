@@ -1,4 +1,4 @@
-"""A finished walk to the public Graph."""
+"""Builds a Graph from the inferred shapes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One node's outputs from its inputs: onnx's own rule, then onnx-shape-inference's where onnx has none."""
+"""Infers one node's outputs from its inputs, with memest's rule, else onnx's, else onnx-shape-inference's."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def infer(operator: Operator, inputs: Facts) -> Facts:
 
 
 def _essence(operator: Operator, fact: Fact) -> Fact:
-    """The fact without what can't bear on a shape, so that more nodes share one answer."""
+    """Drops the values that can't change a shape, so that more nodes share one answer."""
     is_weight = is_float(fact.dtype) and fact.size > _MAX_FLOAT_ARGUMENT
     ignored = fact.dtype and (is_weight or operator.op in _SHAPE_IGNORES_VALUES)
     return Fact(fact.shape, fact.dtype, None if ignored else fact.data)

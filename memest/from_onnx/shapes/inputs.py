@@ -1,8 +1,9 @@
-"""The options and the file's declarations to one concrete shape for each input."""
+"""Gives each input one concrete shape, from the options and from what the file declares."""
 
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -14,6 +15,7 @@ from memest.from_onnx.graph import Declared, Shape, is_float
 from memest.from_onnx.reading.facts import Fact, is_small, known, text
 from memest.from_onnx.reading.limits import MAX_RANK, MAX_SIZE
 from memest.from_onnx.shapes.batch_axes import Dim, declared_batch
+from memest.from_onnx.shapes.cache_lengths import derive_lengths
 from memest.from_onnx.shapes.rules import resized
 from memest.options import Options
 
@@ -53,7 +55,9 @@ def _input_name(name: str, inputs: Sequence[Declared], flag: str) -> str:
 
 
 def describe(inputs: Sequence[Declared]) -> str:
-    shown = [f"'{each.name}' ({'any shape' if each.dims is None else text(each.dims)})" for each in inputs[:8]]
+    shown = [
+        f"'{each.name}' of {'any shape' if each.dims is None else f'shape {text(each.dims)}'}" for each in inputs[:8]
+    ]
     return ", ".join(shown) + (f" and {len(inputs) - 8} more" if len(inputs) > 8 else "") or "no inputs"
 
 
@@ -88,18 +92,20 @@ def resolve(
     if open_size:
         named = (dim for each in inputs for dim in each.dims or () if isinstance(dim, str))
         symbols = {dim: open_size for dim in named if not _DERIVED.search(dim)} | symbols
-    assumptions = _derive(inputs, symbols)
+    assumptions = derive_lengths(inputs, symbols)
     shapes = {}
     for each in inputs:
         dims = given.get(each.name, each.dims)
         if each.name not in given and (twin := _twin(each, inputs, given, axes[each.name])):
             dims = given[twin]
-            assumptions.append(f"'{each.name}' has the shape of '{twin}'; --input {each.name}:SHAPE sets another.")
+            assumptions.append(f"'{each.name}' is given the shape of '{twin}'. --input {each.name}:SHAPE sets another.")
         if each.name in options.values and each.name not in given and _is_open(each.dims, symbols):
             dims = np.shape(options.values[each.name]) or (1,) * len(each.dims or ())
         if each.name not in given and dims and (empty := _empty_axes(each, axes[each.name], inputs)):
             dims = tuple(0 if axis in empty else dim for axis, dim in enumerate(dims))
-            assumptions.append("Inputs such as a cache that the file declares as empty stay empty; --input fills one.")
+            assumptions.append(
+                "A cache or list that the file declares as empty is left empty. --input gives it a size."
+            )
         if open_size and dims:
             dims = tuple(open_size if dim is None else dim for dim in dims)
         shapes[each.name] = _filled(each, dims, axes[each.name], batch, symbols, inputs)
@@ -128,7 +134,7 @@ def _is_open(dims: Sequence[Dim] | None, symbols: Mapping[str, int]) -> bool:
 
 def _check_size(size: int, where: str, may_be_empty: bool = False) -> None:
     if size < (0 if may_be_empty else 1):
-        raise ShapeError(f"{where} has a size of {size}. Give sizes of 1 or more; only a cache's past may be 0.")
+        raise ShapeError(f"{where} has a size of {size}. Give sizes of 1 or more. Only a key/value cache may be empty.")
     if size > MAX_SIZE:
         raise ShapeError(f"{where} has a size past 2^63, the most that ONNX can hold. Give a smaller one.")
 
@@ -141,7 +147,7 @@ def _check_given(each: Declared, shape: Shape, batch_axis: int | None, is_first:
         lacks_batch = batch_axis == 0 and len(shape) == len(dims) - 1
         cure = f"Put the batch first: --input {text((1, *shape))}." if lacks_batch else f"Give {len(dims)} sizes."
         raise ShapeError(
-            f"The input '{each.name}' has {len(dims)} axes ({text(dims)}), but {text(shape)} has {len(shape)}. {cure}"
+            f"The input '{each.name}' has {len(dims)} axes, {text(dims)}, but {text(shape)} has {len(shape)}. {cure}"
         )
     for axis, size in enumerate(shape):
         dim = dims[axis] if dims else None
@@ -154,7 +160,7 @@ def _check_given(each: Declared, shape: Shape, batch_axis: int | None, is_first:
         channels = dims[axis]
         if isinstance(channels, int) and shape[axis] != channels == wanted[axis] and channels <= min(shape[1:]):
             raise ShapeError(
-                f"The input '{each.name}' takes its channels {where} ({text(dims)}), but {text(shape)} has them "
+                f"The input '{each.name}' takes its channels {where}, as {text(dims)}, but {text(shape)} has them "
                 f"{other}. Give --input {text(wanted)}."
             )
 
@@ -182,34 +188,6 @@ def _batch(
     return next(iter(stated.values()), declared_batch(inputs, axes) or 1)
 
 
-def _derive(inputs: Sequence[Declared], symbols: dict[str, int]) -> list[str]:
-    """A decoder's lengths follow from one another: the total is the past plus the new tokens."""
-    names = list(dict.fromkeys(dim for each in inputs for dim in each.dims or () if isinstance(dim, str)))
-    sums = {name: [term.strip() for term in name.split("+")] for name in names if "+" in name}
-    pasts = [name for name in names if "past" in name.lower() and name not in sums]
-    new = inputs[0].dims[1] if inputs and len(inputs[0].dims or ()) > 1 and inputs[0].dims else None
-    totals = [name for name in names if "total" in name.lower() and pasts and new is not None and name != new]
-    # Some exporters write "past + 1" whatever the number of new tokens.
-    totals += [name for name, terms in sums.items() if new is not None and terms == [*pasts[:1], "1"]]
-    sums |= {name: [pasts[0], str(new)] for name in totals}
-
-    def size(term: str) -> int | None:
-        return int(term) if term.isdecimal() else symbols.get(term)
-
-    for name, terms in sums.items():
-        missing = [term for term in terms if size(term) is None]
-        if name in symbols and len(missing) == 1:
-            symbols[missing[0]] = symbols[name] - sum(size(term) or 0 for term in terms)
-            if symbols[missing[0]] < 0:
-                raise ShapeError(f"{name} is {symbols[name]}, less than a part of it. Give {' + '.join(terms)}.")
-    empty = [name for name in pasts if name not in symbols]
-    symbols.update(dict.fromkeys(empty, 0))
-    for name, terms in sums.items():
-        if None not in map(size, terms):
-            symbols.setdefault(name, sum(size(term) or 0 for term in terms))
-    return [f"The key/value cache starts empty; --dim {name}=N sets its length." for name in empty]
-
-
 def _filled(
     each: Declared,
     dims: Sequence[Dim] | None,
@@ -219,18 +197,27 @@ def _filled(
     inputs: Sequence[Declared],
 ) -> Shape:
     if dims is None:
-        raise ShapeError(f"The file gives no shape for the input '{each.name}'. Give it: --input {each.name}:SHAPE.")
+        raise ShapeError(
+            f"The file gives no shape for the input '{each.name}'. Give one with --input {each.name}:SHAPE."
+        )
     sizes = [symbols.get(dim, dim) if isinstance(dim, str) else dim for dim in dims]
     if batch_axis is not None and sizes:
         sizes[batch_axis] = batch
     if all(isinstance(size, int) for size in sizes):
         return tuple(size for size in sizes if isinstance(size, int))
-    cure = f"--input {each.name}:{text([size if isinstance(size, int) else 'N' for size in sizes])}"
+    cure = f"--input {each.name}:{'x'.join(str(size) if isinstance(size, int) else 'N' for size in sizes)}"
     if None not in sizes:
         named = (dim for other in inputs for dim in other.dims or () if isinstance(dim, str) and dim not in symbols)
-        flags = [f"--dim {dim}=N" for dim in dict.fromkeys(named) if dim in sizes or not _DERIVED.search(dim)]
+        flags = [
+            f"--dim {shlex.quote(f'{dim}=N')}"
+            for dim in dict.fromkeys(named)
+            if dim in sizes or not _DERIVED.search(dim)
+        ]
         cure = f"{' '.join(flags[:6])}, or {cure}"
-    raise ShapeError(f"The input '{each.name}' has sizes that the file leaves open ({text(dims)}). Give {cure}.")
+    raise ShapeError(
+        f"The input '{each.name}' has the shape {text(dims)}, so the file leaves open some of its sizes. "
+        f"Give {cure}, with a number for each N."
+    )
 
 
 def input_fact(each: Declared, shape: Shape, options: Options) -> Fact:
@@ -238,7 +225,7 @@ def input_fact(each: Declared, shape: Shape, options: Options) -> Fact:
         return Fact(shape, each.dtype)
     value = np.ravel(options.values[each.name])
     if not is_small(shape, each.dtype):
-        raise ShapeError(f"--value is for small inputs that steer the graph, not '{each.name}' ({text(shape)}).")
+        raise ShapeError(f"--value is for small inputs, such as a flag or a length. '{each.name}' is {text(shape)}.")
     if value.size not in (1, prod(shape)):
         raise ShapeError(f"The input '{each.name}' holds {prod(shape)} values, but --value gives {value.size}.")
     with np.errstate(invalid="ignore"):

@@ -1,4 +1,4 @@
-"""Sizes that no rule gives: they come from --dim or --shape, or the message says exactly what to pass."""
+"""Takes the sizes that no rule gives from --dim or --shape, or tells the user exactly what to pass."""
 
 from __future__ import annotations
 
@@ -123,7 +123,7 @@ def steering_input(trace: Trace, name: str) -> str | None:
 
 
 def cure_for_value(trace: Trace, name: str) -> str | None:
-    """How a sentence that starts with some size goes on, when that size needs the value of this tensor."""
+    """Completes the sentence "The output size of node X ..." for a size that needs the value of this tensor."""
     if source := steering_input(trace, name):
         values = ",".join("V" * trace.facts[source].size)
         return f"depends on the value of the input '{source}'. Give it with --value {source}={values}."

@@ -7,7 +7,7 @@ from itertools import accumulate
 from operator import mul
 
 from memest.errors import ShapeError
-from memest.from_onnx.graph import Declared, Shape
+from memest.from_onnx.graph import Declared
 from memest.from_onnx.reading.facts import NodeError, text
 from memest.from_onnx.shapes.trace import Trace
 from memest.from_onnx.shapes.walk import Walk
@@ -16,7 +16,7 @@ from memest.from_onnx.shapes.walk import Walk
 def check_batch(
     trace: Trace, batch: int, inputs: Sequence[Declared], outputs: Sequence[Declared], axes: Mapping[str, int | None]
 ) -> None:
-    """A Reshape to [-1, features] takes any image, and cuts each sample into several."""
+    """A Reshape to [-1, features] accepts an image of the wrong size, and silently changes the batch."""
     batch_dims = {each.dims[0] for each in inputs if each.dims and axes[each.name] == 0}
     changed = {
         fact.shape[:1]
@@ -37,22 +37,7 @@ def check_names(walk: Walk) -> None:
     """A --dim or --shape that meant nothing is a typing mistake."""
     if unused := walk.dims.keys() - walk.used:
         names = ", ".join([*walk.symbols, *walk.bounded])
-        cure = f"It has {names}." if names else "It has no named sizes; use --input or --batch."
+        cure = f"It has {names}." if names else "It has no named sizes, so use --input or --batch."
         raise ShapeError(f"--dim names '{min(unused)}', but the model has no such size. {cure}")
     if unused := walk.shapes.keys() - walk.used:
         raise ShapeError(f"--shape names '{min(unused)}', which is not an output of unknown shape. Leave it out.")
-
-
-def zero_size_warnings(inputs: Sequence[Declared], shapes: Mapping[str, Shape]) -> list[str]:
-    return [
-        f"The file declares a size of 0 for the input '{each.name}', so ONNX Runtime will refuse any other. Give that "
-        "axis a name, with onnx.tools.update_model_dims. The estimate is for the file after that change."
-        for each in inputs
-        if any(shapes[each.name][axis] for axis in each.zeros)
-    ][:1]
-
-
-def bound_flags(walk: Walk) -> str:
-    names = list(walk.bounded)
-    more = f" and {len(names) - 3} more like them" if len(names) > 3 else ""
-    return ", ".join(f"--dim {name}=N" for name in names[:3]) + more

@@ -53,7 +53,7 @@ def earlier_trips(call: Call, *inputs: Tensor | None, carried: int, scanned: int
 def loop_results(call: Call, token: Tensor, *inputs: Tensor | None, trips: int, carried: int) -> list[Tensor | None]:
     """Adds what the earlier trips left behind, and stacks the results of all the trips."""
     device, names = call.device, call.layer.outputs
-    device.notes.add("A loop's rows show its last trip. Each earlier trip is taken to keep as much as that one.")
+    device.notes.add("The rows of a loop show its last iteration. Each earlier one is assumed to keep as much.")
     saved: set[Storage] = set()
     if token.edge and not device.discards_saved:
         start = token.edge[0]
@@ -87,7 +87,6 @@ def _saved_by_one_trip(call: Call, start: Node, carried: Sequence[Tensor | None]
 def if_results(call: Call, *inputs: Tensor | None) -> list[Tensor | None]:
     """Any step may take the other branch, so its weights get gradients and optimizer state too."""
     names = call.layer.outputs
-    call.device.notes.add("The rows of an If that depends on the data show the branch that needs more memory.")
     outputs = [_as_output(call, name, x) for name, x in zip(names, inputs)]
     fed = [index < len(names) or call.network.roles.get(x) == "parameter" for index, x in enumerate(call.layer.inputs)]
     _record(outputs, (Tensor(call.device.host, dense((), "bool")), *inputs), (False, *fed))

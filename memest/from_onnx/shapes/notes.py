@@ -1,0 +1,56 @@
+"""Words what shape inference assumed, and what it could not count."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from memest.from_onnx.graph import Declared, Shape
+from memest.from_onnx.reading.facts import text
+from memest.from_onnx.shapes.batch_axes import BatchAxes
+from memest.from_onnx.shapes.walk_state import WalkState
+
+_MOST_NAMED = 3
+
+
+def assumptions_of(walk: WalkState, state_batch: int | None) -> Iterator[str]:
+    yield from walk.assumptions
+    if walk.follows_batch:
+        yield (
+            f"The file is fixed at batch {walk.batch}, so its shapes are scaled along the batch axis. "
+            "Export with a dynamic batch to be sure."
+        )
+    if state_batch:
+        yield f"The file holds its recurrent state at batch {state_batch}. The state is assumed to follow the batch."
+    if walk.bounded:
+        yield upper_bounds(walk)
+
+
+def upper_bounds(walk: WalkState) -> str:
+    names = list(walk.bounded)
+    flags = " ".join(f"--dim {name}=N" for name in names[:_MOST_NAMED])
+    more = f", and {len(names) - _MOST_NAMED} more in the same way" if len(names) > _MOST_NAMED else ""
+    return f"Some sizes depend on the data, and are counted at their upper bound. Set them with {flags}{more}."
+
+
+def unknown_operators(walk: WalkState) -> list[str]:
+    return [
+        f"Unknown operator {op}: only its outputs are counted, so the estimate is incomplete." for op in walk.unknown
+    ]
+
+
+def refused_by_onnxruntime(inputs: Sequence[Declared], shapes: Mapping[str, Shape], axes: BatchAxes) -> list[str]:
+    """ONNX Runtime checks each input against the sizes that the file declares."""
+    for each in inputs:
+        shape = shapes[each.name]
+        if any(shape[axis] for axis in each.zeros):
+            return [
+                f"The file declares a size of 0 for the input '{each.name}', so ONNX Runtime will refuse any other. "
+                "Name that axis with onnx.tools.update_model_dims. The estimate is for the file after that change."
+            ]
+        if changed := [at for at, dim in enumerate(each.dims or ()) if isinstance(dim, int) and dim != shape[at]]:
+            what = "batch" if changed == [axes[each.name]] else "size"
+            return [
+                f"The file fixes the input '{each.name}' at {text(each.dims or ())}, so ONNX Runtime will refuse "
+                f"{text(shape)}. The estimate is for a new export that takes this {what}."
+            ]
+    return []
