@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from memest.from_torch.factories import Generator
 from memest.from_torch.patches import Patches
+from memest.from_torch.private import tree_map_only
 from memest.from_torch.recorder import Recorder
 from memest.hardware.context import context_bytes
 from memest.timeline.allocator import Allocation
@@ -119,11 +121,20 @@ def pretend_cuda(patches: Patches, recorder: Recorder) -> None:
             patches.answer(module, name, answer)
     patches.answer(torch.cuda, "get_device_capability", lambda device=None: recorder.gpu.capability)
     patches.set(torch.cuda, "_initialized", True)  # checkpointing reads this, to save the generator's state
+    patches.set(torch.cuda, "default_generators", tuple(Generator("cuda") for _ in range(devices)))
+    patches.answer(torch.backends.cuda, "is_built", _always(True))
+    patches.wrap(torch.nn.DataParallel, "forward", _on_one_gpu)
     for name in ("__enter__", "__exit__"):
         patches.answer(torch.accelerator.device_index, name, _always(None))
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         patches.answer(torch.cuda.nvtx, name, _always(0))
     patches.answer(torch.backends.cudnn, "version", _always(_CUDNN_VERSION))
+
+
+def _on_one_gpu(original: object, wrapper: torch.nn.DataParallel[Any], *args: Any, **kwargs: Any) -> Any:
+    """DataParallel scatters its inputs in C++, even over one GPU."""
+    args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cuda, (args, kwargs))
+    return wrapper.module(*args, **kwargs)
 
 
 def _always(answer: object) -> Callable[..., Any]:

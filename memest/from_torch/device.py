@@ -26,6 +26,7 @@ from memest.from_torch.recorder import Recorder
 from memest.from_torch.values import Grade, can_carry
 
 CUDA = torch.device("cuda", 0)
+_OTHER_GPUS = "Only one GPU is modelled, so what goes to another is counted on it too, at"
 
 _active: list[Dispatch] = []
 
@@ -90,6 +91,8 @@ def pretend_tensors(patches: Patches, dispatch: Dispatch) -> None:
     patches.answer(Tensor, "pin_memory", lambda tensor, *_, **__: tensor)
     patches.answer(Tensor, "is_pinned", lambda tensor, *_, **__: tensor.is_cpu)
     patches.answer(Tensor, "record_stream", lambda tensor, stream: None)
+    lazy: Any = torch.nn.parameter.UninitializedTensorMixin  # it lists the methods that it allows by their identity
+    patches.set(lazy, "_allowed_methods", [*lazy._allowed_methods, Tensor.to, Tensor.cuda, Tensor.get_device])
     patches.wrap(torch, "_has_compatible_shallow_copy_type", _can_set_data)
     patches.set(Tensor, "_make_wrapper_subclass", staticmethod(_make_wrapper_subclass))
     patches.wrap(torch.UntypedStorage, "resize_", _resize_storage)
@@ -117,6 +120,8 @@ def _to(original: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: A
     with without_torch_function():
         device, dtype, _, memory_format = parse_to(*args, **kwargs)
     keywords = {"dtype": dtype, "copy": copy, **({"memory_format": memory_format} if memory_format else {})}
+    if device is not None and device.type == "cuda" and device.index:
+        _active[-1].recorder.guess(_OTHER_GPUS)
     if device is None or device.type == tensor.device.type:
         return original(tensor, **keywords)
     return original(tensor, device=marked(device), **{**keywords, "copy": copy or _is_meta(tensor)})
@@ -168,7 +173,8 @@ def _repr(original: Callable[..., str], tensor: Tensor, **kwargs: Any) -> str:
 
 def _can_set_data(original: Callable[[Tensor, Tensor], bool], tensor: Tensor, other: Tensor) -> bool:
     """As with CUDA, a module keeps its parameters when it moves, so tied weights and optimizers stay valid."""
-    return original(tensor, other) or (_moves(tensor, other) and (is_on_gpu(tensor) or is_on_gpu(other)))
+    with without_torch_function():
+        return original(tensor, other) or (_moves(tensor, other) and (is_on_gpu(tensor) or is_on_gpu(other)))
 
 
 def _moves(tensor: Tensor, other: Tensor) -> bool:

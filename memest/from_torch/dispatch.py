@@ -35,6 +35,7 @@ from memest.timeline.events import Buffer, Origin
 
 # C++ code asks for "meta" when it means the device of a GPU tensor. So a request for the real one is marked.
 REAL_META = torch.device("meta", 1)
+_CROSS_DEVICES = ("_to_copy", "copy_", "_foreach_copy_")
 
 
 class _Thread(threading.local):
@@ -115,6 +116,8 @@ class Dispatch(DriverlessMode):
             on_gpu = reads_gpu
         else:
             on_gpu = device.type == "cuda" or (device == META and (reads_gpu or all(x.is_cpu for x in inputs)))
+        if on_gpu and absent and facts.name not in _CROSS_DEVICES:
+            _refuse_cpu_weights(facts, inputs)
         if on_gpu:
             on_meta = {**on_meta, "generator": None} if "generator" in on_meta else on_meta
             return self._on_gpu(facts, args, on_meta, inputs, blocks)
@@ -189,7 +192,7 @@ class Dispatch(DriverlessMode):
                 all_have_values = all_have_values and tensor.is_cpu and not self.host.is_weight(tensor)
             elif is_parameter(tensor):
                 block.buffer.kind, block.value, all_have_values = "weights", None, False
-            elif block.value is None:
+            elif block.value is None or tensor.requires_grad:
                 all_have_values = False
         return all_have_values
 
@@ -204,3 +207,9 @@ class Dispatch(DriverlessMode):
         is_alone = old._base is None  # a view's base holds the storage too
         if donor and heir and is_alike and is_alone and donor.buffer.size == heir.buffer.size:
             self.recorder.may_inherit(heir, donor)
+
+
+def _refuse_cpu_weights(facts: Facts, inputs: list[Tensor]) -> None:
+    """Meta kernels don't all check devices, and a model that was never moved would look as if it had no weights."""
+    if not facts.reads_only_shapes and any(is_parameter(each) and each.is_cpu and each.dim() for each in inputs):
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {facts.label} got a weight on the cpu")

@@ -60,10 +60,13 @@ class _Phases:
 
     def convert_module(self, apply: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         recorder = self._recorder
-        if recorder.forced_kind == "weights":
-            return apply(module, *args, **kwargs)
+        # TorchScript holds a parameter's contents, which a move swaps for others, and not its Python object.
+        scripted = [*module.named_parameters(recurse=False)] if isinstance(module, torch.jit.ScriptModule) else []
         with recorder.labelled(kind="weights"):
-            return apply(module, *args, **kwargs)
+            result = apply(module, *args, **kwargs)
+        for name, parameter in scripted:
+            setattr(module, name, parameter)
+        return result
 
     def run_backward(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         recorder = self._recorder

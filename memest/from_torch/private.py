@@ -101,9 +101,9 @@ def return_types(func: OpOverload) -> list[str]:
     return [str(each.type) for each in func._schema.returns]
 
 
-def as_leaf(data: Tensor, requires_grad: bool) -> Tensor:
+def as_leaf(data: Tensor, requires_grad: bool, kind: type[Tensor] = Tensor) -> Tensor:
     """A new tensor on the same storage that, unlike `detach()`, shares no version counter."""
-    return Tensor._make_subclass(Tensor, data, requires_grad)
+    return Tensor._make_subclass(kind, data, requires_grad)
 
 
 def called_by_autograd() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,7 @@ from memest.from_torch.layers import Layers
 from memest.from_torch.ledger import Block, Ledger
 from memest.from_torch.private import in_backward, storage_key
 from memest.from_torch.recording import Recording, repeated
-from memest.from_torch.source_lines import SourceLines
+from memest.from_torch.source_lines import NO_PLACE, SourceLines
 from memest.hardware.gpu import Gpu
 from memest.options import Options
 from memest.timeline.events import Buffer, Origin
@@ -51,12 +52,13 @@ class Recorder(Ledger):
         self.forced_kind: str | None = None
         self.optimizer_state: dict[int, int] = {}  # bytes by optimizer
         self.outside_allocator: dict[str, int] = {}  # named bytes that add to the CUDA context
+        self.most_guesses: int | None = None  # at one place, before it counts as an endless loop
         self.optional_workspaces: dict[Hashable, Buffer] = {}
         self.kv_cache = self.repeats = 0
         self.incomplete = self.asked_about_card = self.is_closed = False
         self._assumptions: dict[str, None] = {}
         self._warnings: dict[str, None] = {}
-        self._guesses: dict[str, dict[str, None]] = {}
+        self._guesses: dict[str, Counter[str]] = {}
         self._kept: set[str] = set()
 
     @property
@@ -134,7 +136,11 @@ class Recorder(Ledger):
 
     def guess(self, text: str) -> None:
         """Notes that the running line needs something that a trace can't know. The places are listed after `text`."""
-        self._guesses.setdefault(text, {})[self.lines.place()] = None
+        place = self.lines.place()
+        times = self._guesses.setdefault(text, Counter())
+        times[place] += 1
+        if self.most_guesses and times[place] > self.most_guesses:
+            raise RuntimeError(f"a loop at {place} waits for a value that depends on the weights, and may never end")
 
     def use_library(self, name: str) -> None:
         self.handles.add((name, "backward" if in_backward() else "main"))
@@ -170,5 +176,6 @@ class Recorder(Ledger):
 
 
 def _listed(places: list[str]) -> str:
+    places = [place for place in places if place != NO_PLACE] or places  # backward repeats what forward guessed
     more = len(places) - _MOST_PLACES
     return ", ".join(places[:_MOST_PLACES]) + (f" and {more} more" if more > 0 else "")

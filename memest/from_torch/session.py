@@ -20,6 +20,7 @@ from memest.from_torch.phases import follow_phases
 from memest.from_torch.pickling import pretend_pickling
 from memest.from_torch.recorder import Recorder
 from memest.from_torch.streams import pretend_streams
+from memest.from_torch.vision import autocast_vision_operators
 from memest.hardware.gpu import Gpu
 from memest.options import Options
 
@@ -43,6 +44,7 @@ def tracing(gpu: Gpu, options: Options) -> Iterator[Recorder]:
             pretend_factories(patches, dispatch)
             pretend_pickling(patches, dispatch)
             _follow_threads(patches, dispatch)
+            autocast_vision_operators(patches)
             follow_phases(patches, recorder)
             run_eagerly(patches, recorder)
             patches.enter_context(cuda_dispatch(gpu, options))

@@ -12,6 +12,7 @@ from types import FrameType
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+NO_PLACE = "PyTorch's own code"
 _PLUMBING, _LIBRARY, _USER = range(3)
 
 
@@ -54,7 +55,7 @@ class SourceLines:
     def place(self) -> str:
         """The user's line, with the library's line where that is the one that runs."""
         user, library = self._innermost()
-        return f"{library} (from {user})" if user and library else user or library or "PyTorch's own code"
+        return f"{library} (from {user})" if user and library else user or library or NO_PLACE
 
     def is_called_by_user(self) -> bool:
         """Whether the user's code called PyTorch itself, and not through a library."""

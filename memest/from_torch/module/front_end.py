@@ -33,6 +33,7 @@ from memest.timeline.torch_allocator import torch_allocator
 _RECIPES = ("lora", "quantize", "parallel", "generate")
 _FOR_OTHERS = frozenset(("steps", "timeout", "trust_remote_code", "arena", "im2col"))
 _KEPT_TRACES = 8
+_MOST_GUESSES = 50_000  # far more than the layers times the experts of any model
 _LENGTHS_ON_GPU = "should be a 1D CPU int64 tensor"
 
 
@@ -158,6 +159,7 @@ class ModuleFrontEnd:
                 tracing(gpu, options) as recorder,
                 torch.enable_grad(),
             ):
+                recorder.most_guesses = None if options.generate else _MOST_GUESSES
                 run(program, recorder)
                 recording = recorder.finish()
         except MemestError:

@@ -44,10 +44,10 @@ def own_loss(output: Any) -> Tensor | None:
     return sum(terms[1:], terms[0])
 
 
-def likely_loss(y: Tensor) -> str:
+def likely_loss(y: Tensor, input_shape: tuple[int, ...]) -> str:
     """Class scores get cross-entropy, an image or a single number gets MSE, and features get their mean."""
     classes = y.shape[-1] if y.dim() == 3 else y.shape[1] if y.dim() > 1 else 1
-    if classes == 1 or (y.dim() > 3 and classes == _IMAGE_CHANNELS):
+    if classes == 1 or (y.dim() > 3 and (classes == _IMAGE_CHANNELS or y.shape == input_shape)):
         return "mse"
     node: Any = y.grad_fn
     while node and any(word in node.name() for word in _PASSED_THROUGH):

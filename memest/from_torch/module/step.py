@@ -153,7 +153,9 @@ class Program:
                 "No output of the model has a gradient, so there is nothing to train. Pass --mode infer, "
                 "or make forward return its loss or its scores as a tensor, a tuple or a dict."
             )
-        self._loss = self._loss or Loss(self.options.loss or likely_loss(trained[0]))
+        if self._loss is None:
+            shape = self.example.shape_of(self.example.slots[0], self.options)
+            self._loss = Loss(self.options.loss or likely_loss(trained[0], shape))
         self.loss_name = self._loss.kind
         return self._loss(trained), None if self.loss_name == "causal-lm" else output
 
