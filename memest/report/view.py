@@ -49,9 +49,13 @@ class View(NamedTuple):
         """Text that names flags, as this reader would type them."""
         return as_keywords(text) if self.keywords else text
 
+    def index_of(self, layer: str) -> int:
+        """-1 for a name that no layer has, such as that of a module in a real run."""
+        return next((index for index, row in enumerate(self.result.layers) if row.name == layer), -1)
+
     def name_of(self, layer: str) -> Name:
-        names = (name for row, name in zip(self.result.layers, self.layer_names) if row.name == layer)
-        return next(names, Name(layer, layer))
+        index = self.index_of(layer)
+        return self.layer_names[index] if index >= 0 else Name(layer, layer)
 
 
 class Branch(NamedTuple):

@@ -37,7 +37,7 @@ def words(text):
 def test_the_headline_of_a_job_that_does_not_fit():
     assert headline(replace(TOO_LARGE, layers=LAYERS), width=200).splitlines() == [
         "It does not fit on the H100 80GB: it needs 1.73 GiB, so it is 750.0 MiB short.",
-        "The peak is 1.04 GiB allocated, in the backward pass, at body.0.conv.",
+        "The peak is 1.04 GiB allocated, in the backward pass of body.0.conv.",
         "The largest batch that fits is 3.",
         "What helps most: Train in mixed precision (--precision amp-bf16). "
         "That is enough: the peak is then 700.0 MiB allocated.",
@@ -69,7 +69,8 @@ def test_a_doubt_comes_first_and_nothing_says_that_it_fits(result, doubt):
         (ESTIMATE, "Training at batch 4 takes 1.93 GiB of GPU memory."),
         (replace(SCRIPT, leak=LEAK), "grows by 37.0 MiB a step; out of memory near step 600."),
         (replace(SCRIPT, leak=LEAK), "made at train.py:33"),
-        (SCRIPT, "during training, in the backward pass, at body.0.conv (train.py:31)"),
+        (SCRIPT, "during training, in the backward pass of body.0.conv, at train.py:31"),
+        (replace(ESTIMATE, layers=(*LAYERS[:3], replace(LAYERS[3], name="4"))), "backward pass of layer 4 (Conv)"),
         (CRASH, "stopped with an error after 3 steps"),
         (CRASH, "KeyError: 'label' The peak so far is 1.04 GiB"),
         (replace(ESTIMATE, verdict=FITS, settings={"devices": 8}), "It fits on each of 8 GPUs (H100 80GB)"),

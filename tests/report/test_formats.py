@@ -148,7 +148,7 @@ def test_top_keeps_the_largest_and_says_what_it_left_out():
     rows = csv.DictReader(render(ESTIMATE, "csv", top=2).splitlines())
     assert [(row["name"], row["peak"]) for row in rows] == [("stem.conv", "0"), ("stem.relu", "0")]
     table = " ".join(render(ESTIMATE, top=2).split())
-    assert "4 smaller rows not shown" in table and "in the backward pass, at body.0.conv" in table
+    assert "4 smaller rows not shown" in table and "in the backward pass of body.0.conv" in table
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,10 @@ def test_top_keeps_the_largest_and_says_what_it_left_out():
         (replace(FIT, confirmed=False), "REFUTED"),
         (replace(FIT, preallocation=replace(POOL, lowest=0.9)), "No fraction works: batch 1 needs 0.9 of"),
         (replace(FIT, preallocation=replace(POOL, lowest=1.01)), "needs more than the card's total"),
-        (replace(VERIFICATION, out_of_memory=OutOfMemory("head", "backward", GIB)), "at head, asking for 1.00 GiB"),
+        (
+            replace(VERIFICATION, out_of_memory=OutOfMemory("head", "backward", GIB)),
+            "of head (Linear), asking for 1.00 GiB",
+        ),
     ],
 )
 def test_what_the_table_says(result, text):

@@ -50,7 +50,8 @@ def peak_text(view: View, opening: str = "The peak") -> str:
         opening += " so far"
     sizes = f"{format_size(result.peak.allocated)} allocated"
     if result.verdict is None or result.peak.process <= result.verdict.memory:  # else this card would never show it
-        sizes += f" ({format_size(result.peak.process)} in nvidia-smi)"
+        is_padded = result.verdict is not None and result.peak.process > result.verdict.needed
+        sizes += f" ({format_size(result.peak.process)} in nvidia-smi{', with the spare cache' * is_padded})"
     step = peak_step(result)
     during = "" if step in ("", phase_text(result.peak.phase)) else f"during {'the ' * step.endswith('step')}{step}, "
     return f"{opening} is {sizes}, {during}{place_text(view, result.peak)}."

@@ -40,7 +40,8 @@ def _takes_text(result: Estimate) -> str:
 def _fits_text(result: Estimate, verdict: Verdict) -> str:
     if result.incomplete:
         return f"The known part leaves {format_size(verdict.headroom)} free {room(result)}, so it may or may not fit."
-    return f"It fits {room(result)}, with {format_size(verdict.headroom)} to spare."
+    needed, spare = format_size(verdict.needed), format_size(verdict.headroom)
+    return f"It fits {room(result)}: it needs {needed}, with {spare} to spare."
 
 
 def _short_text(result: Estimate, verdict: Verdict) -> str:

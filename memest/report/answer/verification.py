@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from memest.report.answer.phrases import Answer, Tone, peak_text
-from memest.report.sections.memory import phase_text
+from memest.report.sections.memory import place_text
 from memest.report.sections.verification import error_text
 from memest.report.view import View
 from memest.result import Verification
@@ -24,10 +24,9 @@ _WHAT_WAS_CHECKED = {
 def of_verification(view: View, check: Verification) -> Answer:
     estimated = peak_text(view, "The estimated peak")
     if failure := check.out_of_memory:
-        phase = f" in {phase_text(failure.phase)}" if failure.phase else ""
-        place = f", at {view.name_of(failure.layer).short}" if failure.layer else ""
+        place = f" {place_text(view, failure)}" if failure.phase else ""
         asked = f", asking for {format_size(failure.requested)}" if failure.requested else ""
-        verdict = f"The real run ran out of memory{phase}{place}{asked}."
+        verdict = f"The real run ran out of memory{place}{asked}."
         return Answer("bad", verdict, [estimated, "The measured figures end where the run did."])
     side, error = "Within" if check.passed else "Outside", error_text(check.errors.get("allocated"))
     verdict = f"{side} the tolerance of {check.tolerance * 100:.3g}%: the error of allocated is {error}."

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from memest.report.document import Section, Table
-from memest.report.names import Name
 from memest.report.text import counted, elide_path, mib_writer, output_text, share_text
 from memest.report.view import COLUMNS, View
-from memest.result import Estimate, Peak
+from memest.result import Estimate, OutOfMemory, Peak
 from memest.units import format_size
 
 COLUMN_MEANINGS = {
@@ -47,20 +46,23 @@ def phase_text(phase: str) -> str:
     return _PHASES.get(phase, phase)
 
 
-def place_text(view: View, peak: Peak) -> str:
-    """Such as "in the backward pass, at layer1.0.conv1 (train.py:42)"."""
-    place = f"in {phase_text(peak.phase)}"
-    if peak is view.result.peak and 0 <= peak.layer_index < len(view.layer_names):
-        place += f", at {_brief(view.layer_names[peak.layer_index])}"
-    elif peak.layer not in ("", peak.phase):
-        place += f", at {_brief(view.name_of(peak.layer))}"
-    elif peak.phase == "backward" and view.result.kind != "script":
-        place += ", at the loss"
-    return f"{place} ({peak.source})" if peak.source else place
+def place_text(view: View, peak: Peak | OutOfMemory) -> str:
+    """Such as "in the backward pass of layer1.0.conv1 (Conv), at train.py:42"."""
+    result, place = view.result, f"in {phase_text(peak.phase)}"
+    if peak.layer not in ("", peak.phase):
+        index = result.peak.layer_index if peak is result.peak else view.index_of(peak.layer)
+        place += f"{' of' if peak.phase in ('forward', 'backward') else ', at'} {_layer_text(view, index, peak.layer)}"
+    elif peak.phase == "backward" and result.kind != "script":
+        place += " of the loss"
+    return f"{place}, at {peak.source}" if isinstance(peak, Peak) and peak.source else place
 
 
-def _brief(name: Name) -> str:
-    return elide_path(name.short, _LONGEST_NAME)
+def _layer_text(view: View, index: int, name: str) -> str:
+    if not 0 <= index < len(view.layer_names):
+        return elide_path(name, _LONGEST_NAME)
+    name, kind = elide_path(view.layer_names[index].short, _LONGEST_NAME), view.result.layers[index].type
+    named = f"layer {name}" if name[:1].isdigit() else name  # a Sequential only numbers its modules
+    return named if kind.lower() in name.lower() else f"{named} ({kind})"
 
 
 def layers(view: View) -> Section:
