@@ -60,6 +60,8 @@ class Model:
         self.inputs: tuple[Declared, ...] = program.inputs
         self.outputs: tuple[Declared, ...] = program.outputs
         self.batch_axes: BatchAxes = find_batch_axes(program)
+        if any(each.zeros for each in self.inputs):
+            self.inputs = inputs.with_empty_caches(self.inputs, self.batch_axes, self._kv_cache)
         self.baked_batch = declared_batch(self.inputs, self.batch_axes)
         self._has_free_states = False
         self._symbols = {dim for each in self.inputs for dim in each.dims or () if isinstance(dim, str)}

@@ -113,3 +113,8 @@ def test_onnxruntime_takes_a_size_of_0_literally():
     with pytest.raises(Exception, match="Expected: 0"):
         onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": np.ones((2, 28), "float32")})
     assert "will refuse" in memest.estimate(model, batch=2, runtime="onnxruntime").warnings[0]
+
+
+@pytest.mark.parametrize(("shape", "what"), [((2, 28), "batch"), ((1, 30), "size")])
+def test_onnxruntime_refuses_other_sizes_than_the_declared_ones(shape, what):
+    assert f"takes this {what}" in memest.estimate(zeroed("float[1,28] x"), shape, runtime="onnxruntime").warnings[0]

@@ -58,7 +58,7 @@ def test_a_recurrent_input_has_its_batch_second():
 @pytest.mark.parametrize(
     ("declared", "options", "message"),
     [
-        ("float[N,3] a", {"inputs": {"b": (1, 3)}}, r"no such input. It has 'a' \(Nx3\)"),
+        ("float[N,3] a", {"inputs": {"b": (1, 3)}}, r"no such input. It has 'a' of shape \[N, 3\]"),
         ("float[N,3] a", {"inputs": {0: (1, 3), 1: (1, 3)}}, "more --input shapes than inputs"),
         ("float[N,3,H,W] a", {"inputs": {0: (3, 8, 8)}}, "has 4 axes.*--input 1x3x8x8"),
         ("float[N,3,H,W] a", {"inputs": {0: (2, 8, 9, 3)}}, "channels first.*--input 2x3x8x9"),
@@ -68,6 +68,7 @@ def test_a_recurrent_input_has_its_batch_second():
         ("float[N,3] a", {"batch": 0}, "--batch 0"),
         ("float[N,3] a", {"batch": 10**30}, r"past 2\^63"),
         ("float[N,3,H,W] a", {}, "--dim H=N --dim W=N, or --input a:1x3xNxN"),
+        ('float[N,"length / 2"] a', {}, "--dim 'length / 2=N'"),
         ("float[N,L] a", {"inputs": {0: (1, 3)}, "dims": {"L": 4}}, "contradicts"),
         ("float[N,3] a, float[N,3] b", {"inputs": {0: (2, 3), 1: (4, 3)}}, "same batch"),
         ("float a", {"batch": 2}, "No input has a batch axis"),

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
@@ -79,7 +79,7 @@ def resolve(
             raise ModelError(f"The input '{each.name}' is not a tensor. Export the model with tensors as inputs.")
         axis = axes[each.name]
         if each.name in given:
-            _check_given(each, given[each.name], axis, each is inputs[0])
+            _check_given(each, given[each.name], axis)
             _bind(each, given[each.name], axis, symbols, options)
             if axis is not None and given[each.name]:
                 batches[f"--input {each.name}:{text(given[each.name])}"] = given[each.name][axis]
@@ -101,21 +101,27 @@ def resolve(
             assumptions.append(f"'{each.name}' is given the shape of '{twin}'. --input {each.name}:SHAPE sets another.")
         if each.name in options.values and each.name not in given and _is_open(each.dims, symbols):
             dims = np.shape(options.values[each.name]) or (1,) * len(each.dims or ())
-        if each.name not in given and dims and (empty := _empty_axes(each, axes[each.name], inputs)):
-            dims = tuple(0 if axis in empty else dim for axis, dim in enumerate(dims))
-            assumptions.append(
-                "A cache or list that the file declares as empty is left empty. --input gives it a size."
-            )
+        if each.name not in given and 0 in (dims or ()):
+            assumptions.append("A cache or list that the file declares as empty stays so. --input gives it a size.")
         if open_size and dims:
             dims = tuple(open_size if dim is None else dim for dim in dims)
         shapes[each.name] = _filled(each, dims, axes[each.name], batch, symbols, inputs)
     return Feed(shapes, batch, next(iter(batches.values()), None), symbols, list(dict.fromkeys(assumptions)))
 
 
-def _empty_axes(each: Declared, batch_axis: int | None, inputs: Sequence[Declared]) -> set[int]:
+def with_empty_caches(
+    inputs: Sequence[Declared], axes: Mapping[str, int | None], caches: Container[str]
+) -> tuple[Declared, ...]:
     """Some converters store a free size as 0. It means 0 only in a cache, or in an unused list of options."""
-    is_empty_list = each.dims == (None,) and not inputs[0].zeros
-    return set(each.zeros) - {batch_axis} if is_empty_list or _PAST.search(each.name) else set()
+
+    def settled(each: Declared) -> Declared:
+        is_empty_list = each.dims == (None,) and not inputs[0].zeros
+        if not each.dims or not (is_empty_list or each.name in caches or _PAST.search(each.name)):
+            return each
+        empty = set(each.zeros) - {axes[each.name]}
+        return replace(each, dims=tuple(0 if axis in empty else dim for axis, dim in enumerate(each.dims)))
+
+    return tuple(map(settled, inputs))
 
 
 def _twin(each: Declared, inputs: Sequence[Declared], given: Mapping[str, Shape], axis: int | None) -> str | None:
@@ -139,7 +145,7 @@ def _check_size(size: int, where: str, may_be_empty: bool = False) -> None:
         raise ShapeError(f"{where} has a size past 2^63, the most that ONNX can hold. Give a smaller one.")
 
 
-def _check_given(each: Declared, shape: Shape, batch_axis: int | None, is_first: bool) -> None:
+def _check_given(each: Declared, shape: Shape, batch_axis: int | None) -> None:
     dims, flag = each.dims, f"--input {each.name}:{text(shape)}"
     if len(shape) > MAX_RANK:
         raise ShapeError(f"The shape for '{each.name}' has more than {MAX_RANK} axes, which is memest's limit.")
@@ -152,7 +158,7 @@ def _check_given(each: Declared, shape: Shape, batch_axis: int | None, is_first:
     for axis, size in enumerate(shape):
         dim = dims[axis] if dims else None
         is_past = axis != batch_axis and not isinstance(dim, int) and bool(_PAST.search(f"{each.name} {dim}"))
-        _check_size(size, flag, may_be_empty=is_past or (axis != batch_axis and axis in each.zeros and not is_first))
+        _check_size(size, flag, may_be_empty=is_past or dim == 0)
     if not dims or len(dims) < 3 or batch_axis != 0:
         return
     first, last = (shape[0], shape[-1], *shape[1:-1]), (shape[0], *shape[2:], shape[1])
