@@ -20,9 +20,9 @@ def assumptions_of(device: Device) -> list[str]:
     unmeasured = [] if gpu.is_measured else [f"the {gpu.name}"]
     if options.torch_version != _MEASURED_TORCH:
         unmeasured.append("torch {}.{}".format(*options.torch_version))
-    measured = "Workspaces and the CUDA context were measured on an H100 with torch 2.11 and default settings"
+    measured = "The kernels' workspaces were measured on an H100 with torch 2.11 and default settings"
     assumptions.append(
-        f"{measured}; for {' and '.join(unmeasured)} they are carried over, adjusted by PyTorch's source, not measured."
+        f"{measured}. For {' and '.join(unmeasured)}, they are adjusted by what PyTorch's source says."
         if unmeasured
         else f"{measured}."
     )

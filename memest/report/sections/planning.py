@@ -18,12 +18,13 @@ def is_in_doubt(result: Estimate) -> bool:
 
 
 def _budget_text(verdict: Verdict) -> str:
-    margin = int(max(verdict.needed - verdict.context, 0) * verdict.margin)
-    share = f"{verdict.margin * 100:.3g}%"
+    pool = max(verdict.needed - verdict.context, 0)
+    margin, share = int(pool * verdict.margin), f"{verdict.margin * 100:.3g}%"
     held_back = f"a safety margin of {share} ({format_size(margin)})" if margin else "no safety margin"
     return (
-        f"{format_size(verdict.memory)} is free. With {format_size(verdict.context)} for the CUDA context and "
-        f"{held_back}, the job needs {format_size(verdict.needed)}."
+        f"{format_size(verdict.memory)} is free. The job needs {format_size(verdict.needed)}: "
+        f"{format_size(pool - margin)} for its tensors and the gaps that the allocator leaves between them, "
+        f"{format_size(verdict.context)} for the CUDA context, and {held_back}."
     )
 
 
