@@ -114,7 +114,9 @@ def _source(timeline: Timeline, usage: Usage, step: int) -> str:
     """The user's line that is running at a step's peak."""
     if step not in usage.by_step:
         return ""
-    origin = timeline.parts[step + 1][usage.by_step[step].position][1].origin
+    # An optional workspace serves all calls of one shape and names the first, so the output before it is used.
+    until_peak = reversed(timeline.parts[step + 1][: usage.by_step[step].position + 1])
+    origin = next((buffer.origin for allocates, buffer, _, _ in until_peak if allocates and not buffer.optional), None)
     return origin.source if origin else ""
 
 
