@@ -11,6 +11,7 @@ import memest.report
 from memest.errors import ModelError, OptionError, ShapeError
 from memest.from_torch.module.front_end import open_module
 from memest.from_torch.recorder import Recorder
+from tests.docs.pages import blocks
 from tests.from_torch.core.cards import H100, T4
 
 
@@ -188,7 +189,7 @@ def test_a_detector_is_trained_on_its_own_losses():
     backbone.out_channels = 8
     model = detection.FasterRCNN(backbone, 3, min_size=128, max_size=128, **small_anchors(detection))
     target = {"boxes": torch.tensor([[8.0, 8, 60, 90]]), "labels": torch.tensor([1])}
-    result = estimate(model, ([torch.rand(3, 128, 128)], [target]), batch=2)
+    result = estimate(model, ([torch.rand(3, 128, 128)], [target]), batch=2, precision="amp-fp16")
     scores = next(row for row in result.layers if row.name.endswith("cls_score"))
     assert scores.outputs[0].shape == (2 * 32, 3) and "own" in result.step.loss and not result.incomplete
     assert any("upper bound" in each for each in result.assumptions)
@@ -200,3 +201,51 @@ def small_anchors(detection):
         "rpn_anchor_generator": detection.rpn.AnchorGenerator(((32, 64),), ((1.0,),)),
         "box_batch_size_per_image": 32,
     }
+
+
+class Hooked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.features = convnet(), []
+        self.body[0].register_forward_hook(lambda module, args, y: self.features.append(y))
+
+    def forward(self, x):
+        return self.body(x).sum() + self.features.pop().sum()
+
+
+def test_a_hook_that_closes_over_the_module_reaches_the_copy():
+    model = Hooked()
+    assert "own" in estimate(model).step.loss and not model.features
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("wrap", [torch.jit.script, torch.compile, nn.DataParallel, torch.fx.symbolic_trace])
+def test_a_wrapped_module_has_the_same_peak_and_stays_untouched(wrap):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3))
+    assert estimate(wrap(model)).peak.allocated == estimate(model).peak.allocated
+    assert model[1].num_batches_tracked == 0 and all(p.grad is None and p.is_cpu for p in model.parameters())
+
+
+def test_a_lazy_module_stays_lazy():
+    model = nn.LazyLinear(10, bias=False)
+    assert estimate(model, "4x25").totals.weights == 1000 and model.has_uninitialized_params()
+
+
+def test_a_loop_that_waits_for_the_weights_is_ended(monkeypatch):
+    class Solver(nn.Linear):
+        def forward(self, x):
+            while x.norm() > 1e-3:
+                x = super().forward(x)
+            return x
+
+    monkeypatch.setattr("memest.from_torch.module.front_end._MOST_GUESSES", 20)
+    with pytest.raises(ModelError, match=r"a loop at test_modules.py:\d+"):
+        estimate(Solver(4, 4), "2x4")
+
+
+def test_the_manual_runs():
+    pytest.importorskip("torchvision")
+    names = {}
+    for block in blocks("docs/modules.md", "python"):
+        exec(block.replace('memest.fit(model, "1x3x224x224", gpu="t4").batch', ""), names)
+    assert all(parameter.is_cpu for parameter in names["detector"].parameters())
