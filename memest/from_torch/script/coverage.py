@@ -38,13 +38,13 @@ def _how_far(loop: Loop) -> str:
 def _about_batches(cut: Sequence[Loop], surveys: Iterable[Survey]) -> Iterator[str]:
     explained = False
     for survey in surveys:
-        explained |= survey.largest.varies and survey.is_done
+        explained |= survey.varies and survey.is_done
         subject = f"The batches of the loader at {survey.place}"
-        if survey.reached_the_end and survey.largest.varies:
+        if survey.reached_the_end and survey.varies:
             yield f"{subject} differ in shape, so memest read all {survey.batches_read:,} and ran the largest."
         elif survey.is_done and not survey.reached_the_end:
             read = f"{survey.batches_read:,}" + ("" if survey.length is None else f" of {survey.length:,}")
-            found = "differ in shape, and the largest was run" if survey.largest.varies else "have one shape"
+            found = "differ in shape, and the largest was run" if survey.varies else "have one shape"
             yield f"{subject} {found}, among the {read} that memest had time to read. A later one may be larger."
     uneven = [loop.place for loop in cut if loop.history.is_uneven and not (loop.is_outer or loop.source.sequences)]
     if uneven and not explained:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,6 +13,8 @@ from memest.from_torch.script.messages import Growing
 from memest.result import Leak
 from memest.timeline.events import Buffer, Event, Origin
 from memest.units import MIB, format_size
+
+_MOST_COPIES = 3000
 
 
 def find_leak(events: Sequence[Event], loops: Sequence[Loop]) -> tuple[Growing | None, list[str]]:
@@ -44,28 +46,38 @@ def find_leak(events: Sequence[Event], loops: Sequence[Loop]) -> tuple[Growing |
 
 def add_skipped_growth(recording: Recording, loops: Sequence[Loop]) -> None:
     """Allocates what the skipped steps would keep before the last step that ran, which then has the true peak."""
-    events, added = recording.events, list[tuple[int, Event]]()
+    events, added = recording.events, defaultdict[int, list[Event]](list)
     for loop in loops:
         for growth, size in loop.extrapolations:
             start, end = growth.latest.start, growth.latest.end
-            if size < MIB or start >= len(events):
+            if size < MIB or start >= end:
                 continue
             kept = _kept(events, growth)
             source = _largest_source(kept or _alive_from(events, start, end, end)) or loop.place
-            buffer = Buffer(size, "activations", origin=Origin(source, "kept by the steps that were skipped"))
-            added.append((start, (True, buffer, -1, events[start][3])))
+            buffers = _more_of(kept, size, Origin(source, "the steps that were skipped"))
+            added[start] += [(True, buffer, -1, events[start][3]) for buffer in buffers]
             if not kept:  # one tensor is replaced by a longer one, as by torch.cat, so for a moment both are alive
-                copy = replace(buffer, size=size * _largest_share(events, growth) // growth.per_iteration)
-                added += [(end, (allocates, copy, -1, events[end - 1][3])) for allocates in (True, False)]
+                copy = replace(buffers[0], size=size * _largest_share(events, growth) // growth.per_iteration)
+                added[end] += [(allocates, copy, -1, events[end - 1][3]) for allocates in (True, False)]
             if (released := _release(events, kept, end) if kept else loop.end) is not None:
-                added.append((released, (False, buffer, -1, events[released - 1][3])))
-    positions = [position for position, _ in added]
-    for _, (position, event) in sorted(enumerate(added), key=lambda each: (each[1][0], each[0]), reverse=True):
-        events.insert(position, event)
-    if added:
-        recording.steps = [(start + sum(at < start for at in positions), kind) for start, kind in recording.steps]
+                added[released] += [(False, buffer, -1, events[released - 1][3]) for buffer in buffers]
+    for position in sorted(added, reverse=True):
+        events[position:position] = added[position]
+        count = len(added[position])
+        recording.steps = [(start + count * (position < start), kind) for start, kind in recording.steps]
         for row in recording.rows:
-            row.position += sum(at <= row.position for at in positions)
+            row.position += count * (position <= row.position)
+
+
+def _more_of(kept: Sequence[Buffer], size: int, origin: Origin) -> list[Buffer]:
+    """Buffers of `size` bytes in all. Copies of the large kept ones waste as much of the allocator's segments."""
+    large = [buffer for buffer in kept if buffer.size >= MIB]
+    steps = size // max(1, sum(buffer.size for buffer in kept))
+    copies = (
+        [replace(buffer) for _ in range(min(steps, _MOST_COPIES // len(large))) for buffer in large] if large else []
+    )
+    rest = size - sum(buffer.size for buffer in copies)
+    return [Buffer(rest, "activations", origin=origin), *copies] if rest else copies
 
 
 def _span(loop: Loop, loops: Sequence[Loop], released: int | None) -> tuple[int, int | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -41,6 +42,7 @@ class Order:
     is_patient: bool = False  # cut only the loops that would take long
     is_real: bool = False  # run on the GPU itself
     cap: int | None = None  # on the allocator of a real run
+    folder: str = field(default_factory=os.getcwd)
     scratch: str = ""
     imports: Imports = field(
         default_factory=Imports

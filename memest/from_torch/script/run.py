@@ -73,6 +73,7 @@ class Run:
 
     def _prepare(self) -> None:
         order = self._order
+        os.chdir(order.folder)
         self._device.start(order)
         self._protected = self._patches.enter_context(protect_files(order.scratch, for_good=True))
         self._variables = dict(os.environ)

@@ -12,6 +12,7 @@ from memest.from_torch.script.activity import Memory
 _NEGLIGIBLE_GROWTH = 4096  # a few scalars for each step, as in a list of losses
 _QUIET_ITERATIONS = 6  # when shapes differ from step to step, this many in a row must set no record
 _GROWING_ITERATIONS = 3
+_EFFORT_OF_AN_ITERATION = 30
 
 
 class Iteration(NamedTuple):
@@ -22,6 +23,11 @@ class Iteration(NamedTuple):
     allocations: int
     allocated_bytes: int
     after: Memory
+
+    @property
+    def effort(self) -> int:
+        """Stands for the time that it takes to trace, and is the same on any machine."""
+        return self.allocations + _EFFORT_OF_AN_ITERATION
 
 
 class Growth(NamedTuple):
@@ -34,7 +40,7 @@ class History:
     def __init__(self) -> None:
         self.iterations: list[Iteration] = []
         self.updates: list[Iteration] = []
-        self.allocations = 0
+        self.effort = 0
         self.repeats = False  # the last iteration did what an earlier one did, and left as much alive
         self._live_after: dict[Hashable, int] = {}
         self._most_bytes: dict[Hashable, int] = {}
@@ -52,7 +58,7 @@ class History:
         self._most_bytes[kind] = max(iteration.allocated_bytes, self._most_bytes.get(kind, 0))
         self._since_record = 0 if is_record else self._since_record + 1
         self._records_in_a_row = self._records_in_a_row + 1 if is_record else 0
-        self.allocations += iteration.allocations
+        self.effort += iteration.effort
         self.iterations.append(iteration)
         if "update" in calls:
             self.updates.append(iteration)

@@ -29,11 +29,19 @@ class Survey:
     loader: DataLoader[Any]
     place: str
     length: int | None
-    largest: Largest = field(default_factory=Largest)
+    first_sizes: list[int] | None = None
+    varies: bool = False
+    largest: list[Any] = field(default_factory=list)  # the batches that looking ahead found
     is_done: bool = False
     is_on_gpu: bool = False
     batches_read: int = 0  # by looking ahead
     reached_the_end: bool = False
+
+    def note(self, batch: Any) -> list[int]:
+        sizes = sizes_in(batch)
+        self.first_sizes = sizes if self.first_sizes is None else self.first_sizes
+        self.varies |= sizes != self.first_sizes
+        return sizes
 
 
 class Loaders:
@@ -61,6 +69,23 @@ class Loaders:
         vars(plain).update(num_workers=int(bool(needs_worker)), timeout=0, pin_memory=False, persistent_workers=False)
         return self._plain_iter(plain)
 
+    def read_ahead(self, survey: Survey) -> None:
+        """Reads the loader from its start, within a time limit, and keeps its largest batches."""
+        survey.is_done, start, batches, largest = True, time.thread_time(), self.open(survey.loader), Largest()
+        deadline = time.monotonic() + 3 * _SECONDS_IF_SHAPES_DIFFER  # for a loader that waits on a disk or a worker
+        try:
+            while time.monotonic() < deadline:
+                limit = _SECONDS_IF_SHAPES_DIFFER if survey.varies else _SECONDS_IF_SHAPES_AGREE
+                if time.thread_time() - start > min(limit, self.seconds_left):
+                    break
+                batch = self.fetch(batches)
+                largest.note(survey.note(batch), batch)
+                survey.batches_read += 1
+        except StopIteration:
+            survey.reached_the_end = True
+        self.seconds_left -= time.thread_time() - start
+        survey.largest = largest.batches() if survey.varies else []
+
     def fetch(self, batches: Iterator[Any]) -> Any:
         self.watcher.is_fetching = True
         try:
@@ -75,6 +100,7 @@ class _Batches:
         self._batches = loaders.open(survey.loader)
         self._waiting: deque[Any] = deque()
         self._served = self._replaced = 0
+        self._has_looked = False
         self._asked_in: tuple[Loop | None, int] | None = None
         self._own_loop = Loop(self._progress, survey.place)
 
@@ -100,32 +126,22 @@ class _Batches:
         position = meter.position()
         batch = self._loaders.fetch(self._batches)
         self._survey.is_on_gpu |= meter.position() != position
-        self._survey.largest.note(sizes_in(batch))
+        self._survey.note(batch)
         return batch
 
     @property
     def has_waiting_batches(self) -> bool:
-        return bool(self._waiting) or (self._survey.largest.varies and self._is_nearly_over())
+        return bool(self._waiting) or (self._survey.varies and self._is_nearly_over())
 
     def look_ahead(self) -> None:
-        """Reads the loader from its start, within a time limit, and serves its largest batches next."""
-        survey, loaders = self._survey, self._loaders
-        if survey.is_done or survey.is_on_gpu or self._is_nearly_over() or not self._shapes_may_differ():
+        """Serves the largest batches next. It does so in each epoch, because a later one may hold more memory."""
+        survey = self._survey
+        if self._has_looked or survey.is_on_gpu or self._is_nearly_over() or not self._shapes_may_differ():
             return
-        survey.is_done, start, batches = True, time.thread_time(), loaders.open(survey.loader)
-        deadline = time.monotonic() + 3 * _SECONDS_IF_SHAPES_DIFFER  # for a loader that waits on a disk or a worker
-        try:
-            while time.monotonic() < deadline:
-                limit = _SECONDS_IF_SHAPES_DIFFER if survey.largest.varies else _SECONDS_IF_SHAPES_AGREE
-                if time.thread_time() - start > min(limit, loaders.seconds_left):
-                    break
-                batch = loaders.fetch(batches)
-                survey.largest.note(sizes_in(batch), batch)
-                survey.batches_read += 1
-        except StopIteration:
-            survey.reached_the_end = True
-        loaders.seconds_left -= time.thread_time() - start
-        self._waiting.extend(survey.largest.take())
+        self._has_looked = True
+        if not survey.is_done:
+            self._loaders.read_ahead(survey)
+        self._waiting.extend(map(copy.deepcopy, survey.largest))  # the script may change a batch in place
 
     def _is_nearly_over(self) -> bool:
         return self._survey.length is not None and 0 < self._survey.length - self._served <= _FEW_BATCHES
@@ -134,7 +150,7 @@ class _Batches:
         """The default collation only stacks samples of one shape, so with full batches all are alike."""
         loader = self._survey.loader
         stacks = loader.collate_fn is default_collate and type(loader.batch_sampler) is BatchSampler
-        return self._survey.largest.varies or not stacks or loader.batch_size == 1
+        return self._survey.varies or not stacks or loader.batch_size == 1
 
     def _consumer_goes_on(self) -> bool:
         """A loop that memest can't see, in a library or a comprehension, ends when its loader does."""

@@ -15,7 +15,7 @@ _LEAST_TRAINING_STEPS = 3  # the third is the first whose blocks lie where later
 _SHORT_LIST = 8  # such a list names phases or configurations, and each may differ
 _SAME_WITHOUT_A_MODEL = 200  # a loop that calls no model is only cut after this many iterations
 _MOST_BEFORE_AN_UPDATE = 130
-# Effort is counted in allocations, which cost about the same time each, so that a run is the same on any machine.
+# Limits on effort, which is about the number of allocations.
 _CHEAP = 1_500
 _EFFORT_FOR_A_BRANCH = 5_000
 _EFFORT_FOR_GROWTH = 12_000
@@ -174,8 +174,8 @@ class Loop:
                 return True
         effort = _EFFORT_WHEN_PATIENT if progress.is_patient else _CHEAP
         if remaining is None:
-            return progress.is_patient and 0 < self.history.allocations < effort // 4
-        return 0 < (remaining + self.index) * last.allocations <= effort
+            return progress.is_patient and last.allocations > 0 and self.history.effort < effort // 4
+        return (remaining + self.index) * last.effort <= effort and last.allocations > 0
 
     def _has_settled(self) -> bool:
         history, count = self.history, len(self.history.iterations)
@@ -183,10 +183,10 @@ class Loop:
         if history.grows_much():
             is_known = any(loop.extrapolations for loop in earlier)
             effort = _EFFORT_FOR_CHANGING_WORK if history.works_harder_each_time else _EFFORT_FOR_GROWTH
-            return self.is_of_steps and (is_known or self.is_outer or (count >= 6 and history.allocations >= effort))
+            return self.is_of_steps and (is_known or self.is_outer or (count >= 6 and history.effort >= effort))
         if self.is_outer and history.ends_as_it_began:
             return not history.updates or self._activity.updates >= _LEAST_TRAINING_STEPS
-        if not (history.repeats or history.is_quiet(bool(earlier)) or history.allocations > _EFFORT_FOR_CHANGING_WORK):
+        if not (history.repeats or history.is_quiet(bool(earlier)) or history.effort > _EFFORT_FOR_CHANGING_WORK):
             return False
         return self.is_of_steps and (count >= _LEAST_TRAINING_STEPS or "backward" not in history.iterations[-1].calls)
 
@@ -197,7 +197,7 @@ class Loop:
         ):
             iteration, counter = branch
             # The branch may wait for something real, such as a replay buffer that fills.
-            if not self.source.can_skip and self.history.allocations < _EFFORT_FOR_A_BRANCH and self._is_cheap():
+            if not self.source.can_skip and self.history.effort < _EFFORT_FOR_A_BRANCH and self._is_cheap():
                 return 0
             visits.append(iteration)
         elif self._awaits_an_update():

@@ -89,21 +89,16 @@ class Largest:
     """Keeps the batch with the most elements, and those in which one part, such as the target text, is largest."""
 
     def __init__(self) -> None:
-        self.varies = False
-        self._first: list[int] | None = None
         self._records: dict[int, tuple[int, Any]] = {}  # by the part's position; -1 is the whole batch
 
     def note(self, sizes: list[int], batch: Any = None) -> None:
         """A batch that has already run is noted as None, so that only a larger one is kept."""
-        self._first = sizes if self._first is None else self._first
-        self.varies |= sizes != self._first
         for part, size in enumerate((sum(sizes), *sizes), -1):
             if size > self._records.get(part, (0, None))[0]:
                 self._records[part] = size, batch
 
-    def take(self) -> list[Any]:
+    def batches(self) -> list[Any]:
         ranked = sorted(self._records.values(), key=lambda record: -record[0])
-        self._records = {part: (size, None) for part, (size, _) in self._records.items()}
         return list({id(batch): batch for _, batch in ranked if batch is not None}.values())[:_MOST_CANDIDATES]
 
 
@@ -112,4 +107,4 @@ def largest_positions(sequences: Iterable[Sequence[Any]], start: int) -> list[in
     largest = Largest()
     for position, item in enumerate(itertools.islice(zip(*sequences), _MOST_ITEMS_MEASURED)):
         largest.note(sizes_in(item[0] if len(item) == 1 else item), position if position >= start else None)
-    return sorted(largest.take())
+    return sorted(largest.batches())

@@ -1,0 +1,71 @@
+import os
+import textwrap
+from dataclasses import replace
+
+import pytest
+
+import memest
+from memest.from_torch.script import front_end
+from memest.from_torch.script.messages import Imports
+from memest.from_torch.script.process import ScriptProcess
+
+PRELUDE = """\
+import torch
+from torch import nn
+model = nn.Linear(256, 256).cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def step(rows=8):
+    model(torch.zeros(rows, 256, device="cuda")).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+def spike(mebibytes):
+    torch.empty(mebibytes << 20, dtype=torch.uint8, device="cuda")
+"""
+
+
+class SharedProcess:
+    """Every run is forked from one child, so that the tests import torch once."""
+
+    is_alive = True
+
+    def __init__(self):
+        self.process = None
+        self.imports = Imports()
+
+    def run(self, order):
+        if not (self.process and self.process.is_alive):
+            self.process = ScriptProcess("train.py", os.environ)
+        return self.process.run(replace(order, imports=self.imports))
+
+    def preload(self, *modules):
+        self.imports = Imports(modules)
+
+    def close(self):
+        pass
+
+
+@pytest.fixture(scope="package")
+def shared_process():
+    shared = SharedProcess()
+    shared.preload("torch._dynamo")
+    yield shared
+    if shared.process:
+        shared.process.close()
+
+
+@pytest.fixture
+def warm(shared_process, monkeypatch, tmp_path):
+    monkeypatch.setattr(front_end, "ScriptProcess", lambda *_: shared_process)
+    monkeypatch.chdir(tmp_path)
+    return shared_process
+
+
+@pytest.fixture
+def estimate(warm, tmp_path):
+    """Estimates a script for the H100. With the prelude, which defines `step` and `spike`, it starts at line 11."""
+
+    def estimate(text, *args, prelude=PRELUDE, function=memest.estimate, **settings):
+        (tmp_path / "train.py").write_text(prelude + textwrap.dedent(text).lstrip("\n"))
+        return function(memest.Script("train.py", args), gpu="h100", torch_version="2.11", **settings)
+
+    return estimate
