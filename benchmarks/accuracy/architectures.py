@@ -22,22 +22,22 @@ from benchmarks.accuracy.zoo import IMAGE, Entry, FirstOutput, MaskedFirstOutput
 BLOCKS_KEPT = 2
 
 TIMM_CNNS = """
-    botnet26t_256:256 convformer_s18 convmixer_768_32 convnextv2_atto cs3darknet_m cspresnet50 darknet53 densenetblur121d
-    dla34 dm_nfnet_f0 dpn68 eca_nfnet_l0 ecaresnet26t edgenext_xx_small efficientnet_lite0 ese_vovnet19b_dw fasternet_t0
-    fbnetv3_b focalnet_tiny_srf gcresnext26ts:256 gernet_s ghostnet_100 ghostnetv2_100 halonet26t:256 hardcorenas_a
-    hgnetv2_b0 hrnet_w18_small inception_next_atto inception_resnet_v2 inception_v4 lambda_resnet26t:256 lcnet_100
-    mambaout_femto mixnet_s mobilenetv4_conv_small mobileone_s0 nf_regnet_b0 nf_resnet26 rdnet_tiny regnetz_b16
-    repghostnet_100 repvgg_a0 repvit_m0_9 res2net50_26w_4s resnest14d resnetblur18 resnetrs50 resnetv2_50
-    resnetv2_50d_evos resnetv2_50d_frn resnetv2_50x1_bit rexnet_100 selecsls42b seresnext26d_32x4d skresnet18 starnet_s1
-    tf_efficientnet_b0 tresnet_m vovnet39a
+    botnet26t_256:256 convformer_s18 convmixer_768_32 convnextv2_atto cs3darknet_m cspresnet50 darknet53
+    densenetblur121d dla34 dm_nfnet_f0 dpn68 eca_nfnet_l0 ecaresnet26t edgenext_xx_small efficientnet_lite0
+    ese_vovnet19b_dw fasternet_t0 fbnetv3_b focalnet_tiny_srf gcresnext26ts:256 gernet_s ghostnet_100 ghostnetv2_100
+    halonet26t:256 hardcorenas_a hgnetv2_b0 hrnet_w18_small inception_next_atto inception_resnet_v2 inception_v4
+    lambda_resnet26t:256 lcnet_100 mambaout_femto mixnet_s mobilenetv4_conv_small mobileone_s0 nf_regnet_b0
+    nf_resnet26 rdnet_tiny regnetz_b16 repghostnet_100 repvgg_a0 repvit_m0_9 res2net50_26w_4s resnest14d resnetblur18
+    resnetrs50 resnetv2_50 resnetv2_50d_evos resnetv2_50d_frn resnetv2_50x1_bit rexnet_100 selecsls42b
+    seresnext26d_32x4d skresnet18 starnet_s1 tf_efficientnet_b0 tresnet_m vovnet39a
 """
 TIMM_TRANSFORMERS = """
-    beit_base_patch16_224 caformer_s18 cait_xxs24_224 coat_lite_tiny coatnet_nano_rw_224 convit_tiny crossvit_tiny_240:240
-    davit_tiny efficientformer_l1 efficientformerv2_s0 efficientvit_b1 efficientvit_m0 eva02_tiny_patch14_224 fastvit_t8
-    gcvit_xxtiny gmlp_ti16_224 hiera_tiny_224 levit_128s maxvit_pico_rw_256:256 mobilevit_xxs:256 mobilevitv2_050:256
-    mvitv2_tiny nest_tiny nextvit_small pit_ti_224 poolformer_s12 pvt_v2_b0 resmlp_12_224 shvit_s1 swiftformer_xs
-    swinv2_tiny_window8_256:256 tiny_vit_5m_224 tnt_s_patch16_224 twins_svt_small visformer_tiny
-    vit_relpos_small_patch16_224 volo_d1_224 xcit_nano_12_p16_224
+    beit_base_patch16_224 caformer_s18 cait_xxs24_224 coat_lite_tiny coatnet_nano_rw_224 convit_tiny
+    crossvit_tiny_240:240 davit_tiny efficientformer_l1 efficientformerv2_s0 efficientvit_b1 efficientvit_m0
+    eva02_tiny_patch14_224 fastvit_t8 gcvit_xxtiny gmlp_ti16_224 hiera_tiny_224 levit_128s maxvit_pico_rw_256:256
+    mobilevit_xxs:256 mobilevitv2_050:256 mvitv2_tiny nest_tiny nextvit_small pit_ti_224 poolformer_s12 pvt_v2_b0
+    resmlp_12_224 shvit_s1 swiftformer_xs swinv2_tiny_window8_256:256 tiny_vit_5m_224 tnt_s_patch16_224
+    twins_svt_small visformer_tiny vit_relpos_small_patch16_224 volo_d1_224 xcit_nano_12_p16_224
 """
 TORCHVISION = "mnasnet1_0 regnet_x_400mf swin_v2_t vgg11_bn wide_resnet50_2"
 DECODERS = """
@@ -177,7 +177,9 @@ ZOO = {
     **timm_entries(TIMM_CNNS, "cnn"),
     **timm_entries(TIMM_TRANSFORMERS, "vision transformer"),
     **{
-        name: Entry(partial(from_torchvision, name), IMAGE, 24, family="vision transformer" if "swin" in name else "cnn")
+        name: Entry(
+            partial(from_torchvision, name), IMAGE, 24, family="vision transformer" if "swin" in name else "cnn"
+        )
         for name in TORCHVISION.split()
     },
     **transformers_entries(DECODERS, "CausalLM", FirstOutput, *TEXT, family="text decoder"),
@@ -186,9 +188,11 @@ ZOO = {
     **transformers_entries(VISION_MODELS, "ImageClassification", FirstOutput, IMAGE, 24, family="transformers vision"),
     **transformers_entries(SPEECH_MODELS, "CTC", FirstOutput, floats(32000), 12, family="audio"),
     "unet_2d": diffusers_entry("UNet2DModel", timestep, 3, 64, 64, **PLAIN_UNET),
-    "unet_2d_condition": diffusers_entry("UNet2DConditionModel", prompt, 4, 32, 32, cross_attention_dim=128, **PROMPTED_UNET),
+    "unet_2d_condition": diffusers_entry(
+        "UNet2DConditionModel", prompt, 4, 32, 32, cross_attention_dim=128, **PROMPTED_UNET
+    ),
     "autoencoder_kl": diffusers_entry("AutoencoderKL", lambda _: {}, 3, 64, 64, **CODER),
     "autoencoder_tiny": diffusers_entry("AutoencoderTiny", lambda _: {}, 3, 128, 128, **SHALLOW_CODER),
     "vq_model": diffusers_entry("VQModel", lambda _: {}, 3, 64, 64, **CODER),
     "dit": diffusers_entry("DiTTransformer2DModel", label, 4, 32, 32, **DIT),
-}  # fmt: skip
+}

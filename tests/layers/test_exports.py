@@ -31,11 +31,12 @@ class Decoder(nn.Module):
         self.norms = nn.ModuleList(nn.LayerNorm(16) for _ in range(2))
         self.qkv, self.out, self.drop = nn.Linear(16, 48), nn.Linear(16, 16), nn.Dropout(0.1)
         self.rnn = nn.GRU(16, 8, 2, batch_first=True, bidirectional=True)
+        self.positions = nn.Parameter(torch.rand(6, 16))
         if tied:
             self.head.weight = self.embed.weight
 
     def forward(self, ids):
-        x = self.embed(ids)
+        x = self.embed(ids) + self.positions
         q, k, v = (t.reshape(-1, 6, 2, 8).transpose(1, 2) for t in self.qkv(self.norms[0](x)).split(16, -1))
         y = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
         x = x + self.drop(self.out(F.gelu(y)))
@@ -106,7 +107,7 @@ def test_an_output_head_is_compared_with_the_embedding_or_else_guessed(tmp_path)
     path = tmp_path / "weightless.onnx"
     onnx.save(separate, path, save_as_external_data=True, location="absent", size_threshold=8192)
     (tmp_path / "absent").unlink()
-    assert any("tied-embeddings" in line for line in memest.estimate(path).assumptions)
+    assert any("tied_embeddings" in line for line in memest.estimate(path).assumptions)
     assert trained_bytes(path, tied_embeddings=True) == parameter_bytes(Decoder())
 
 
@@ -114,10 +115,10 @@ def test_each_guess_is_stated_with_the_flag_that_settles_it():
     def guesses(name, flavour, **settings):
         return " ".join(memest.estimate(exported(name, flavour), **settings).assumptions)
 
-    assert "--no-dropout" in guesses("decoder", "script")
+    assert "dropout=False" in guesses("decoder", "script")
     assert "dropout" not in guesses("decoder", "train").lower() + guesses("decoder", "script", dropout=False).lower()
     assert "BatchNorm" in guesses("cnn", "dynamo")
-    assert "--no-inplace" in guesses("cnn", "train")
+    assert "inplace=False" in guesses("cnn", "train")
 
 
 def test_a_training_export_without_dropout_gets_none():

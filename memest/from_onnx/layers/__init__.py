@@ -7,14 +7,18 @@ from memest.from_onnx.layers.bodies import inline_bodies
 from memest.from_onnx.layers.draft import Draft
 from memest.from_onnx.layers.exact.activations import fuse_activations
 from memest.from_onnx.layers.exact.attention import fuse_attention
+from memest.from_onnx.layers.exact.compound_calls import fuse_compound_calls
+from memest.from_onnx.layers.exact.dtypes import mark_dtypes
 from memest.from_onnx.layers.exact.idioms import fuse_idioms, remove_no_ops
 from memest.from_onnx.layers.exact.linear import fuse_linear
 from memest.from_onnx.layers.exact.normalization import fuse_normalization
 from memest.from_onnx.layers.exact.recurrent import fuse_recurrent
+from memest.from_onnx.layers.exact.removed_calls import restore_removed_calls
 from memest.from_onnx.layers.exact.stock_attention import mark_stock_attention
 from memest.from_onnx.layers.guesses.dropout import restore_dropout
-from memest.from_onnx.layers.guesses.folded_batch_norm import mark_in_place, unfold_batch_norm
+from memest.from_onnx.layers.guesses.folded_batch_norm import unfold_batch_norm
 from memest.from_onnx.layers.guesses.held_variables import mark_variables
+from memest.from_onnx.layers.guesses.in_place import mark_in_place
 from memest.from_onnx.layers.guesses.shared_weights import split_merged_vectors, tie_embeddings
 from memest.from_onnx.layers.network import Layer, Network
 from memest.from_onnx.layers.roles import find_roles
@@ -33,17 +37,21 @@ def lift(graph: Graph, options: Options) -> Network:
     fuse_linear(draft)
     fuse_activations(draft)
     fuse_idioms(draft)
-    draft.commit()
+    fuse_compound_calls(draft)
+    draft.commit_replacements()
     fuse_normalization(draft)
     fuse_attention(draft, options.attention)
     tie_embeddings(draft, options.tied_embeddings)
-    draft.commit()
+    draft.commit_replacements()
     split_merged_vectors(draft)
     mark_stock_attention(draft, fast_path=not training and not str(options.precision).startswith("amp"))
     unfold_batch_norm(draft, options.folded_batch_norm)
     draft.commit()
     restore_dropout(draft, options.dropout if training else False)
-    draft.commit()
+    draft.commit_replacements()
+    restore_removed_calls(draft)
+    mark_dtypes(draft)
+    draft.commit_replacements()
     mark_in_place(draft, options.inplace)
     mark_variables(draft, options.hold_variables, training)
     network = draft.network
@@ -58,6 +66,8 @@ def _as_exported(graph: Graph) -> Network:
     for node in nodes:
         op = f"{node.domain}.{node.op}" if node.domain not in ("", "ai.onnx") else node.op
         inplace = {"0": False, "1": True}.get(node.metadata.get("memest.inplace", ""))
-        layers.append(Layer(node.name, op, node.inputs, node.outputs, node.attributes, *scopes.of(node), inplace))
+        layer = Layer(node.name, op, node.inputs, node.outputs, node.attributes, *scopes.of(node), inplace)
+        layer.recorded_call = node.metadata.get("pkg.torch.onnx.fx_node", "")
+        layers.append(layer)
     fill_missing_scopes(layers, [bool(node.metadata.get("namespace")) for node in nodes])
     return Network(graph, layers, dict(graph.tensors), roles)

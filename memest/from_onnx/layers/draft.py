@@ -8,7 +8,7 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from memest.from_onnx.graph import Shape, Tensor
+from memest.from_onnx.graph import Shape, Tensor, is_float
 from memest.from_onnx.layers.network import Layer, Network
 
 
@@ -17,6 +17,7 @@ class Draft:
         self.network = network
         self.tensors = network.tensors
         self.roles = network.roles
+        self.cast_to_own_dtype: set[str] = set()  # such a cast does nothing in the file, but may in half precision
         self._replaced: dict[Layer, tuple[Layer, ...]] = {}
         self._makers: dict[str, Layer] = {}
         self._readers: dict[str, list[Layer]] = {}
@@ -40,6 +41,11 @@ class Draft:
         self._replaced, self._readers = {}, dict(readers)
         self._makers = {name: layer for layer in kept for name in layer.outputs}
 
+    def commit_replacements(self) -> None:
+        """A commit, which is skipped if no layer was replaced."""
+        if self._replaced:
+            self.commit()
+
     def each(self, *ops: str) -> Iterator[Layer]:
         return (layer for layer in self.network.layers if layer.op in ops and layer not in self._replaced)
 
@@ -61,6 +67,17 @@ class Draft:
             return None
         readers = self.readers(layer.outputs[0])
         return readers[0] if len(readers) == 1 and readers[0].op in ops else None
+
+    def maker_before(self, name: str, *passed: str) -> Layer | None:
+        """The layer that makes this tensor, looking back through any layers of the `passed` operators."""
+        layer = self._makers.get(name)
+        while layer and layer.op in passed:
+            layer = self._makers.get(layer.inputs[0])
+        return layer
+
+    def is_activation(self, name: str) -> bool:
+        """Whether this is a floating-point tensor that depends on the input."""
+        return bool(name) and self.tensors[name].depends_on_input and is_float(self.tensors[name].dtype)
 
     def shape(self, name: str) -> Shape:
         return self.tensors[name].shape
@@ -113,6 +130,11 @@ class Draft:
         self.tensors[name] = Tensor(name, shape, dtype, "initializer")
         self.roles[name] = "parameter" if trained else "buffer"
         return name
+
+    def give_variable(self, name: str) -> None:
+        """Keeps a tensor until the function that makes and reads it returns."""
+        for reader in self.readers(name):
+            reader.variables += (name,)
 
     def replace(self, old: Layer, *new: Layer) -> None:
         self._replaced[old] = new

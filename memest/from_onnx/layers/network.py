@@ -14,10 +14,20 @@ A layer is an ONNX node with the same meaning, or one of these, which the export
                                           ONNX's attributes and `dropout`; y is [steps, batch, directions * hidden]
                                           or, if its rank is 4, as in ONNX
     Gelu, Silu, Mish, HardSwish, Rsqrt    (x)
-    Contiguous     (x)
+    Standardize    (x, weight)            batch norm without running statistics, as applied to a convolution's weight
+    CustomGelu     (x)                    the tanh formula inside an autograd.Function, which saves only x
+    AddBatchedProduct, AddProduct   (a, b, addend)     baddbmm and addcmul
+    AssignSlice    (x, values)            `x[:, 1:] = values`; where the slice starts is not kept
+    Square         (x)
+    Contiguous, Copy   (x)                Copy stands for arithmetic that changes no value, such as `x * 1.0`
     Roll           (x)                    `shift`, `axis`
 
-`any_strides` marks a layer that is part of a fused kernel, and so never copies its input.
+Some layers get attributes that ONNX doesn't have:
+
+    any_strides        it is part of a fused kernel, and so never copies its input
+    padded_first       a Conv whose padding is a call of F.pad
+    through_float32    a Softmax that computes in fp32, and whose result is cast back
+    random_mask        a Mul by the mask of stochastic depth, which has the other operand's dtype
 """
 
 from __future__ import annotations
@@ -32,6 +42,24 @@ from memest.from_onnx.graph import Graph, Tensor
 # A parameter is trained; a buffer sits on the GPU untrained; a host value is a scalar or a shape.
 Role = Literal["parameter", "buffer", "host"]
 
+NORMS = ("BatchNorm", "LayerNorm", "GroupNorm", "RMSNorm", "InstanceNormalization", "LRN")
+VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Expand")
+
+
+_USUALLY_MODULES = (
+    *NORMS,
+    "Conv",
+    "Linear",
+    "Relu",
+    "Gelu",
+    "Silu",
+    "Dropout",
+)  # numbered ones are items of a Sequential
+
+
+def _innermost_numbered(scope: tuple[str, ...]) -> str:
+    return next((path for path in reversed(scope) if path.rpartition(".")[2].isdigit()), "")
+
 
 @dataclass(slots=True, eq=False)
 class Layer:
@@ -43,12 +71,18 @@ class Layer:
     scope: tuple[str, ...] = ()  # the paths of the modules that are running, outermost first
     origin: str = ""  # the ATen operator that the exporter names, such as "linear"
     inplace: bool | None = None  # it overwrites its first input; None where nothing tells
-    variables: tuple[str, ...] = ()  # inputs that a variable holds until the function that has them returns
+    variables: tuple[str, ...] = ()  # tensors that stay until the function that runs both it and their maker returns
     holds: tuple[str, ...] = ()  # other tensors that stay as long as its inputs do
+    recorded_call: str = ""  # torch.export's text of the ATen call, with its arguments
 
     @property
     def module(self) -> str:
         return self.scope[-1] if self.scope else ""
+
+    @property
+    def block(self) -> str:
+        """The repeated block that it is in, such as "encoder.layer.3". Empty outside one."""
+        return _innermost_numbered(self.scope[:-1] if self.op in _USUALLY_MODULES else self.scope)
 
     def paths(self) -> Iterator[str]:
         """Its module's path and every ancestor's, outermost first; its own name where the file has no modules."""

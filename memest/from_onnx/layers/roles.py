@@ -25,6 +25,7 @@ _WEIGHT_POSITIONS = {
 }
 # What modules customarily register as buffers, where nothing but the name tells.
 _BUFFER_NAME = re.compile(r"(^|[._])(running_(mean|var)|inv_freq|mask|mean|std|pe|cos|sin)(_cached?)?$")
+_ATTRIBUTE_PATH = re.compile(r"(\w+\.)+[A-Za-z_]\w*")
 _SIGNATURE = re.compile(r"^\w+: (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'", re.MULTILINE)
 
 
@@ -107,6 +108,7 @@ def _stored_role(tensor: Tensor, uses: list[tuple[str, int]], declared: dict[str
         return untrained
     if _in_weight_position(uses):
         return "parameter"
-    if declared or prod(tensor.shape) <= 1 or _BUFFER_NAME.search(tensor.name):
+    if declared or _BUFFER_NAME.search(tensor.name):
         return untrained
-    return "parameter"
+    is_module_attribute = pytorch and _ATTRIBUTE_PATH.fullmatch(tensor.name)
+    return "parameter" if prod(tensor.shape) > 1 or is_module_attribute else untrained

@@ -15,7 +15,7 @@ def last_references(layers: list[Layer]) -> list[list[str]]:
     last: dict[str, int] = {}
     for index, layer in enumerate(layers):
         ends = returns[index]  # of the model's forward, then of each module around the layer, then of the layer
-        for name in (*layer.inputs, *layer.holds):
+        for name in (*layer.inputs, *layer.holds, *layer.variables):
             if name in made_in:
                 depth = _shared_depth(made_in[name], layer.scope)
                 last[name] = max(last[name], ends[depth if name in layer.variables else depth + 1])

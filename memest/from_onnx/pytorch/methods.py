@@ -110,7 +110,8 @@ def to_widest(*operands: Tensor) -> list[Tensor]:
 
 def promoted(default: str, *operands: Tensor) -> str:
     """The dtype of arithmetic on these operands; `default` where it isn't floating-point, or none of them is."""
-    floats = {x.dtype for x in operands if is_float(x.dtype) and not x.on_host}
+    tensors = [x for x in operands if is_float(x.dtype) and not x.on_host]
+    floats = {x.dtype for x in tensors if x.shape} or {x.dtype for x in tensors}  # a scalar tensor promotes nothing
     if not floats or not is_float(default):
         return default
     return floats.pop() if len(floats) == 1 else "float64" if "float64" in floats else "float32"

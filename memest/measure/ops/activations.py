@@ -115,3 +115,19 @@ def softmax(call: Call, x: Tensor, *, axis: int | None = None) -> Tensor:
 @operator("Trilu")
 def triangle(call: Call, x: Tensor, *, upper: int = 1) -> Tensor:
     return (torch.triu if upper else torch.tril)(x, call.scalar(1, default=0))
+
+
+@operator("CustomGelu")
+def custom_gelu(call: Call, x: Tensor) -> Tensor:
+    """The built-in kernel saves what the author's function does, though it has none of its temporaries."""
+    return F.gelu(x, approximate="tanh")
+
+
+@operator("Square")
+def square(call: Call, x: Tensor) -> Tensor:
+    return x.square()
+
+
+@operator("Copy")
+def times_one(call: Call, x: Tensor) -> Tensor:
+    return x * 1

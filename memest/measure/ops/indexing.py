@@ -64,3 +64,10 @@ def scatter_nd(call: Call, x: Tensor, indices: Tensor, updates: Tensor, *, reduc
 @operator("TopK")
 def top_k(call: Call, x: Tensor, *, axis: int = -1, largest: int = 1) -> tuple[Tensor, Tensor]:
     return x.topk(call.shape[axis], axis, bool(largest))
+
+
+@operator("AssignSlice")
+def assign_slice(call: Call, x: Tensor, values: Tensor) -> Tensor:
+    """The slice is put at the start, since its place changes no allocation."""
+    x[tuple(slice(size) for size in values.shape)] = values
+    return x

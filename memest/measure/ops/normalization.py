@@ -66,3 +66,8 @@ def local_response_norm(
 @operator("LpNormalization")
 def normalize(call: Call, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     return F.normalize(x, p, axis)
+
+
+@operator("Standardize")
+def standardize(call: Call, x: Tensor, weight: Tensor, *, epsilon: float = EPSILON) -> Tensor:
+    return F.batch_norm(x, None, None, weight, training=True, eps=epsilon)

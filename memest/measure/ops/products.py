@@ -89,3 +89,15 @@ def rotary_embedding(
     a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, -1)
     pair = [a * cos - b * sin, a * sin + b * cos]
     return torch.cat([*([torch.stack(pair, -1).flatten(-2)] if interleaved else pair), rest], -1).reshape(x.shape)
+
+
+@operator("AddBatchedProduct")
+def add_batched_product(
+    call: Call, a: Tensor, b: Tensor, addend: Tensor, *, alpha: float = 1, beta: float = 1
+) -> Tensor:
+    return torch.baddbmm(addend, a, b, beta=beta, alpha=alpha)
+
+
+@operator("AddProduct")
+def add_product(call: Call, a: Tensor, b: Tensor, addend: Tensor, *, alpha: float = 1) -> Tensor:
+    return torch.addcmul(addend, a, b, value=alpha)

@@ -7,6 +7,11 @@ from math import isclose, pi, sqrt
 from memest.from_onnx.layers.draft import Draft, other_input
 from memest.from_onnx.layers.network import Layer
 
+_CUSTOM_GELU = (
+    "A GELU is written out in the form that custom autograd functions use, so it is assumed to save only its input. "
+    "As plain arithmetic it would save four more tensors of that size."
+)
+
 
 def fuse_activations(draft: Draft) -> None:
     for gate in draft.each("Sigmoid", "HardSigmoid", "Tanh"):
@@ -36,10 +41,11 @@ def _fuse_gated(draft: Draft, gate: Layer) -> None:
 
 def _fuse_gelu(draft: Draft, curve: Layer) -> None:
     """0.5 x (1 + erf(x / √2)), or with tanh(√(2/π) (x + 0.044715 x³)), in any order of the factors."""
-    x = _gelu_input(draft, curve)
+    custom = _factored_gelu_input(draft, curve)
+    x = custom or _gelu_input(draft, curve)
     shifted = draft.next(curve, "Add")
     first = draft.next(shifted, "Mul")
-    if x is None or not shifted or not first or _written_by_hand(curve):
+    if x is None or not shifted or not first or (_written_by_hand(curve) and not custom):
         return
     if draft.scalar(other_input(shifted, curve)) != 1:
         return
@@ -50,8 +56,22 @@ def _fuse_gelu(draft: Draft, curve: Layer) -> None:
         factors = (factor, other_input(last, first)) if last else ()
         if x not in factors or 0.5 not in map(draft.scalar, factors):
             return
-    if last:
+    elif curve.op == "Erf" and curve.scope and not curve.origin:
+        return  # the TorchScript exporter halves last, so `x * 0.5 * (1 + erf(...))` is the author's own formula
+    if last and custom:
+        draft.fuse(last, "CustomGelu", (x,))
+        draft.network.assumptions[:] = dict.fromkeys([*draft.network.assumptions, _CUSTOM_GELU])
+    elif last:
         draft.fuse(last, "Gelu", (x,), approximate="tanh" if curve.op == "Tanh" else "none")
+
+
+def _factored_gelu_input(draft: Draft, curve: Layer) -> str | None:
+    """tanh(√(2/π) x (1 + 0.044715 x x)): the form written for fusing, which comes with a backward of its own."""
+    product = draft.maker(curve.inputs[0], "Mul") if curve.op == "Tanh" else None
+    if not product or not draft.maker(product.inputs[1], "Add"):
+        return None
+    scaled = draft.scaled(draft.maker(product.inputs[0]))
+    return scaled[0] if scaled and isclose(scaled[1], sqrt(2 / pi), rel_tol=1e-3) else None
 
 
 def _gelu_input(draft: Draft, curve: Layer) -> str | None:

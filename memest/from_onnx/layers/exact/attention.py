@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from memest.from_onnx.layers.draft import Draft
+from memest.from_onnx.layers.kinds import takes_images
 from memest.from_onnx.layers.network import Layer
 
 _FUSED = "scaled_dot_product_attention"
@@ -104,9 +105,11 @@ def _fuse(
     steps, keys = _keys(draft, scores)
     values = last.inputs[1]
     shared = [_before_repeat(draft, name, traced_mask) for name in (steps[0].inputs[0] if steps else keys, values)]
-    if shared[0] and shared[1]:
+    if grouped := all(shared):
         keys, values = shared
-    attributes = {"scale": scores.scale, "causal": causal, "dropout": dropout, "eager": eager}
+    attributes = {"scale": scores.scale, "causal": causal, "dropout": dropout, "eager": eager, "grouped": grouped}
+    # Vision models make their position bias contiguous, which no export keeps. Text models pass theirs as it is.
+    attributes["contiguous_mask"] = takes_images(draft)
     inputs = (scores.query, keys, values, mask)
     draft.replace(last, *steps, replace(last, op="Attention", inputs=inputs, attributes=attributes))
     return traced_mask

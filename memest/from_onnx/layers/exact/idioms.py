@@ -21,6 +21,7 @@ def remove_no_ops(draft: Draft) -> None:
         elif layer.op in ("Cast", "CastLike"):
             unchanged = draft.tensors[layer.inputs[0]].dtype == draft.tensors[layer.outputs[0]].dtype
             layer.op, layer.inputs = "Identity" if unchanged else "Cast", layer.inputs[:1]
+            draft.cast_to_own_dtype.update(layer.inputs if unchanged else ())
         if layer.op == "Identity" and layer.outputs[0] not in draft.network.graph.outputs:
             same[layer.outputs[0]] = layer.inputs[0]
 

@@ -22,6 +22,6 @@ def fuse_linear(draft: Draft) -> None:
         last, bias = product, ""
         if add := draft.next(product, "Add"):
             addend = other_input(add, product)
-            if addend in draft.roles and draft.shape(addend) == draft.shape(add.outputs[0])[-1:]:
+            if not draft.tensors[addend].depends_on_input and draft.shape(addend) == draft.shape(add.outputs[0])[-1:]:
                 last, bias = add, addend
         draft.fuse(last, "Linear", (x, weight, bias), transposed=transposed)

@@ -18,7 +18,9 @@ _SINGLE_NODES = {
 
 def fuse_normalization(draft: Draft) -> None:
     for layer in draft.each(*_SINGLE_NODES):
-        if not draft.has_side_outputs(layer):
+        if layer.op == "BatchNormalization" and draft.maker(layer.inputs[3], "ReduceMean"):
+            draft.fuse(layer, "Standardize", layer.inputs[:2], epsilon=layer.attributes.get("epsilon", 1e-5))
+        elif not draft.has_side_outputs(layer):
             op, attributes = _SINGLE_NODES[layer.op], {"epsilon": layer.attributes.get("epsilon", 1e-5)}
             if op == "GroupNorm":
                 attributes["groups"] = layer.attributes["num_groups"]
@@ -71,8 +73,20 @@ def _fuse_by_variance(draft: Draft, mean: Layer) -> None:
             last, weights = _affine(draft, last, channels, "Mul", "Add")
             draft.fuse(last, "LayerNorm", (centred.inputs[0], *weights), axis=axis, epsilon=epsilon)
         return
+    normalised = last
     last, weights = _affine(draft, last, channels, "Mul")
-    draft.fuse(last, "RMSNorm", (x, *weights), axis=axis, epsilon=epsilon, fused="rms_norm" in mean.origin)
+    if not weights and (product := draft.next(last, "Mul")) and _is_shifted_weight(draft, other_input(product, last)):
+        last, weights = product, [other_input(product, last)]
+    # The cast from fp32 comes before the weight in `weight * x.to(dtype)`, and last in `(x * weight).to(dtype)`.
+    casts_last = last.outputs[0] in draft.cast_to_own_dtype or last.inputs[0] == normalised.outputs[0]
+    attributes = {"axis": axis, "epsilon": epsilon, "fused": "rms_norm" in mean.origin, "casts_last": casts_last}
+    draft.fuse(last, "RMSNorm", (x, *weights), **attributes)
+
+
+def _is_shifted_weight(draft: Draft, name: str) -> bool:
+    """1 + weight."""
+    total = draft.maker(name, "Add")
+    return total is not None and all(operand in draft.roles for operand in total.inputs)
 
 
 def _fuse_group_norm(draft: Draft, norm: Layer) -> None:

@@ -4,44 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from memest.from_onnx.graph import RECURRENT
 from memest.from_onnx.layers.draft import Draft, other_input
+from memest.from_onnx.layers.exact.removed_calls import is_strided_view, removed_calls
+from memest.from_onnx.layers.kinds import (
+    attention_products,
+    is_from_transformers,
+    takes_images,
+    token_lookups,
+    vocabulary_head,
+)
 from memest.from_onnx.layers.network import Layer
 
 _USUAL_RATIO = 0.1
-_ACTIVATIONS = ("Relu", "Gelu", "Tanh", "HardSwish")
+_ACTIVATIONS = ("Relu", "Gelu", "Tanh", "HardSwish", "Silu")
 
-
-class _Site(NamedTuple):
-    layer: Layer  # whose output is dropped
-    reader: Layer
-    customary: bool  # most networks that use dropout have it here
+# Maps each layer whose output may be dropped to whether most networks that use dropout have it there.
+Sites = dict[Layer, bool]
 
 
 def restore_dropout(draft: Draft, dropout: bool | None) -> None:
     kept = any(draft.each("Dropout", "RandomUniformLike", "Bernoulli"))
     kept |= any(layer.attributes.get("dropout") for layer in draft.each("Attention", *RECURRENT))
-    if dropout is False or kept or not (sites := list(_possible_sites(draft))):
+    if dropout is False or kept or not (sites := _recorded_sites(draft) or dict(_possible_sites(draft))):
         return
     if dropout is None and _exported_for_training(draft):
         draft.network.assumptions.append(
-            "The file looks exported in training mode and has no Dropout, so none is assumed; --dropout adds it."
+            "The file was exported in training mode and has no Dropout, so none is counted. --dropout adds it."
         )
         return
-    sites = _where_it_was(draft, sites)
+    dropped = list(sites)
     if dropout is None:
-        sites = [site for site in sites if site.customary] if _usually_has_dropout(draft) else []
-        guess = f"assumed after {len(sites)} layers; --no-dropout removes" if sites else "left out; --dropout adds"
+        dropped = [layer for layer in sites if sites[layer]] if _usually_has_dropout(draft) else []
+        guess = f"It is assumed after {len(dropped)} layers; --no-dropout removes it"
         draft.network.guesses.add("dropout")
         draft.network.assumptions.append(
-            f"The file has no Dropout, which exports in eval mode lose. It is {guess} it, "
-            "and an export in training mode settles it."
+            f"An export in eval mode leaves Dropout out. {guess if dropped else 'None is assumed; --dropout adds it'}."
         )
-    for layer in draft.each("Attention") if sites else ():
+    for layer in draft.each("Attention") if dropped else ():
         layer.attributes = {**layer.attributes, "dropout": _USUAL_RATIO}
-    for layer, _, _ in sites:
+    for layer in dropped:
         whole = draft.add_tensor(layer.outputs[0], "before_dropout")
         drop = Layer(f"{layer.name}_dropout", "Dropout", (whole,), layer.outputs, {"ratio": _USUAL_RATIO})
         drop.scope = (*layer.scope[:-1], f"{layer.module}_dropout") if layer.scope else ()
@@ -59,32 +62,58 @@ def _exported_for_training(draft: Draft) -> bool:
 
 
 def _usually_has_dropout(draft: Draft) -> bool:
-    """Transformers of text or sound do, except the newer kind with RMSNorm and gated layers. Those of images don't."""
-    takes_images = any(len(draft.shape(name)) > 3 for name in draft.network.graph.inputs)
-    return not takes_images and any(draft.each("LayerNorm", "Relu")) and any(draft.each("Attention", "Softmax"))
+    """Transformers of text or sound do, and those of images don't.
+
+    The newer language models don't either. They have no ReLU, and either no biases or no position embeddings.
+    """
+    if takes_images(draft) or not any(draft.each("Attention", "Softmax")):
+        return False
+    if any(not draft.next(relu, "Pow", "Square") for relu in draft.each("Relu")):
+        return True
+    has_biases = any(layer.inputs[2] for layer in list(draft.each("Linear"))[:-1])
+    if not has_biases or not any(draft.each("LayerNorm")):
+        return False
+    return not vocabulary_head(draft) or any(_gets_positions(draft, lookup) for lookup in token_lookups(draft))
 
 
-def _possible_sites(draft: Draft) -> Iterator[_Site]:
+def _gets_positions(draft: Draft, lookup: Layer) -> bool:
+    """Whether something is added to the embeddings before any layer reads them."""
+    embeddings = (draft.next(lookup, "Mul", "Linear") or lookup).outputs[0]
+    return all(reader.op == "Add" for reader in draft.readers(embeddings))
+
+
+def _recorded_sites(draft: Draft) -> Sites:
+    """torch.export 2.11 leaves a clone in place of each Dropout. Its ratio is lost, and may have been 0."""
+    sites: Sites = {}
+    for reader in draft.network.layers:
+        if "%clone" not in reader.recorded_call or reader.origin == "_unsafe_view":
+            continue
+        for name, call in removed_calls(draft, reader).items():
+            maker, into_residual = draft.maker(name), reader.op == "Add" and not takes_images(draft)
+            is_dropout = call.startswith("clone") and (into_residual or not is_strided_view(draft, name))
+            if is_dropout and maker and len(maker.outputs) == 1:
+                sites[maker] = True
+    # Text models in transformers have a separate ratio for the feed-forward activation, which is 0 by default.
+    if sites and token_lookups(draft) and any(draft.each("LayerNorm")) and is_from_transformers(draft):
+        sites.update({layer: False for layer in sites if layer.op in _ACTIVATIONS})
+    return sites
+
+
+def _possible_sites(draft: Draft) -> Iterator[tuple[Layer, bool]]:
     """Hand-written attention weights, projections into a residual sum, activations before a Linear or a head."""
     for head in list(draft.each("Conv", "Linear"))[-1:]:
         hidden = draft.maker(head.inputs[0], *_ACTIVATIONS)
         if hidden and draft.next(hidden, "Conv") and draft.shape(head.inputs[1])[2:] == (1, 1):
-            yield _Site(hidden, head, False)
+            yield hidden, False
     for softmax in draft.each("Softmax"):
-        if product := draft.next(softmax, "MatMul"):
-            yield _Site(softmax, product, True)
+        if draft.next(softmax, "MatMul") or attention_products(draft, softmax):
+            yield softmax, True
     for linear in draft.each("Linear"):
         last = linear
         while view := draft.next(last, "Reshape", "Transpose"):
             last = view
         total, activation = draft.next(last, "Add"), draft.next(linear, *_ACTIVATIONS)
         if total and draft.tensors[other_input(total, last)].depends_on_input:
-            yield _Site(last, total, True)
-        elif activation and (following := draft.next(activation, "Linear")):
-            yield _Site(activation, following, activation.op == "Relu")
-
-
-def _where_it_was(draft: Draft, sites: list[_Site]) -> list[_Site]:
-    """torch.export 2.11 leaves a trace of a Dropout, though not of its ratio: the next call's argument is a clone."""
-    calls = {node.name: node.metadata.get("pkg.torch.onnx.fx_node", "") for node in draft.network.graph.nodes}
-    return [site._replace(customary=True) for site in sites if "%clone" in calls.get(site.reader.name, "")] or sites
+            yield last, True
+        elif activation and draft.next(activation, "Linear"):
+            yield activation, activation.op == "Relu"

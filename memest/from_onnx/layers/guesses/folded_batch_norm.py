@@ -1,4 +1,4 @@
-"""Puts back what exports lose: BatchNorm folded into its convolution, and inplace=True."""
+"""Puts back the BatchNorm that an export in eval mode folds into its convolution."""
 
 from __future__ import annotations
 
@@ -6,14 +6,11 @@ import re
 from dataclasses import replace
 
 from memest.from_onnx.layers.draft import Draft
-from memest.from_onnx.layers.network import Layer
+from memest.from_onnx.layers.network import NORMS, Layer
 
-_NORMS = ("BatchNorm", "LayerNorm", "GroupNorm", "RMSNorm", "InstanceNormalization", "LRN")
 _BATCH_NORM_NAME = re.compile(r"batch_?norm|(^|[^a-z])bn([^a-z]|$)", re.IGNORECASE)
 _TOO_DEEP_WITHOUT_NORM = 16
 _CONVOLUTIONS_PER_NORM = 8  # with more, the norms belong to another part of the network
-# What convolutional networks customarily build with inplace=True.
-_USUALLY_IN_PLACE = ("Relu", "Clip", "Silu", "HardSwish", "LeakyRelu")
 
 
 def unfold_batch_norm(draft: Draft, folded: bool | None) -> None:
@@ -52,7 +49,7 @@ def _unnormalised(draft: Draft, candidates: list[Layer]) -> list[Layer]:
         and not draft.next(layer, "Sigmoid", "Softmax")
         and max(draft.shape(layer.outputs[0])[2:]) > 1
     ]
-    return hidden if len(hidden) > _CONVOLUTIONS_PER_NORM * len(list(draft.each(*_NORMS))) else []
+    return hidden if len(hidden) > _CONVOLUTIONS_PER_NORM * len(list(draft.each(*NORMS, "Standardize"))) else []
 
 
 def _signs_of_a_norm(draft: Draft) -> tuple[bool, bool]:
@@ -77,14 +74,23 @@ def _shows_folding(draft: Draft, layer: Layer) -> bool:
     return bool(named) and not draft.next(layer, "BatchNorm")
 
 
+def _scope_of_weight(draft: Draft, layer: Layer) -> tuple[str, ...]:
+    """The modules that run the convolution: those around the norm, and any that the layer before it was in too."""
+    module, before = layer.inputs[1].rpartition(".")[0], draft.maker(layer.inputs[0])
+    if not module:
+        return layer.scope[:-1]
+    around = dict.fromkeys((*layer.scope[:-1], *(before.scope if before else ())))
+    return (*(path for path in around if path in layer.scope[:-1] or module.startswith(f"{path}.")), module)
+
+
 def _unfold(draft: Draft, layer: Layer) -> None:
     """The folded bias goes to the norm: a layer before one seldom has its own."""
     output = draft.tensors[layer.outputs[0]]
     between = draft.add_tensor(layer.outputs[0], "unnormalised")
     first = replace(layer, inputs=layer.inputs[:2], outputs=(between,))
     norm_scope = (*layer.scope[:-1], f"{layer.module}_bn")
-    if layer.origin:  # the node has the norm's module; the weight's name has the convolution's
-        norm_scope, first.scope = layer.scope, (*layer.scope[:-1], layer.inputs[1].rpartition(".")[0])
+    if "batch_norm" in layer.origin:  # the node has the norm's module
+        norm_scope, first.scope = layer.scope, _scope_of_weight(draft, layer)
     weights = [
         draft.add_weight(f"{layer.outputs[0]}.{name}", output.shape[1:2], output.dtype, name in ("weight", "bias"))
         for name in ("weight", "bias", "running_mean", "running_var")
@@ -93,26 +99,3 @@ def _unfold(draft: Draft, layer: Layer) -> None:
     norm = Layer(f"{layer.name}_bn", "BatchNorm", (between, *weights), layer.outputs, {"folded": True})
     norm.scope = norm_scope if layer.scope else ()
     draft.replace(layer, first, norm)
-
-
-def mark_in_place(draft: Draft, inplace: bool | None) -> None:
-    """An activation may overwrite a fresh result that nothing else reads; so may the sum before a ReLU."""
-    if inplace is False:
-        return
-    marked = 0
-    for layer in draft.each("Add", *_USUALLY_IN_PLACE, *(("Elu", "Selu", "HardSigmoid") if inplace else ())):
-        source = draft.maker(layer.inputs[0], "Conv", "ConvTranspose", "Linear", "Add", *_NORMS)
-        if layer.inplace is not None or not source or draft.next(source, layer.op) is not layer:
-            continue
-        shape = draft.shape(layer.outputs[0])
-        if shape != draft.shape(source.outputs[0]) or (layer.op == "Add" and not draft.next(layer, "Relu")):
-            continue
-        in_transformer = source.op in ("Linear", "LayerNorm", "RMSNorm") and len(shape) > 2
-        layer.inplace = bool(inplace) or not in_transformer
-        marked += layer.inplace
-    if marked and inplace is None:
-        draft.network.guesses.add("inplace")
-        draft.network.assumptions.append(
-            f"{marked} activations and sums are taken to work in place, which no export records; "
-            "--no-inplace says otherwise."
-        )

@@ -1,10 +1,14 @@
-"""Which tensors have a Python variable of their own, and so outlive their last use."""
+"""Guesses which tensors have a Python variable of their own, and so outlive their last use."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import prod
 
 from memest.from_onnx.layers.draft import Draft
+from memest.from_onnx.layers.guesses.attention_variables import mark_attention_variables
+from memest.from_onnx.layers.guesses.block_variables import mark_block_variables
+from memest.from_onnx.layers.kinds import is_from_transformers, token_lookups, vocabulary_head
 from memest.from_onnx.layers.network import Layer
 
 _FEWEST_IN_A_LIST = 3
@@ -14,30 +18,40 @@ def mark_variables(draft: Draft, hold_variables: bool | None, training: bool) ->
     for attention in draft.each("Attention"):
         attention.variables = attention.inputs[:3]
     guesses = [*_mark_embeddings(draft, hold_variables), *_mark_concatenations(draft, hold_variables)]
-    if guesses and hold_variables is None:
+    if not training:  # there, backward keeps most of these anyway
+        _mark_unpacked(draft)
+        if hold_variables is not False:
+            mark_attention_variables(draft, bool(hold_variables))
+            mark_block_variables(draft, bool(hold_variables))
+    if hold_variables is None and (guesses or not training):
         draft.network.guesses.add("variables")
-        if not training:  # there backward keeps most of them anyway
-            fate = "stay until forward returns; --no-hold-variables frees"
-            fate = fate if all(guesses) else "go after their last use; --hold-variables keeps"
-            draft.network.assumptions.append(f"Skip connections and embeddings are taken to {fate} them.")
+    if hold_variables is None and not training:
+        draft.network.assumptions.append(
+            "The file doesn't show how long Python variables keep tensors alive, so common ways of writing each "
+            "layer are assumed. --hold-variables keeps tensors longer, and --no-hold-variables frees them sooner."
+        )
 
 
 def _mark_embeddings(draft: Draft, hold_variables: bool | None) -> Iterator[bool]:
     """Transformers of text keep their token embeddings in a variable. Others may keep what positions are added to."""
     if not any(draft.each("Attention", "Softmax")):
         return
-    for layer in draft.each("Gather", "Add"):
-        first, second = (draft.tensors[name].depends_on_input for name in layer.inputs)
-        if layer.op == "Gather" and second and draft.roles.get(layer.inputs[0]) == "parameter":
-            name, held = layer.outputs[0], hold_variables is not False
-        elif layer.op == "Add" and first and not second and _is_position_table(draft, layer):
-            name, held = layer.inputs[0], bool(hold_variables)
-        else:
-            continue
-        for reader in draft.readers(name) if held else ():
-            reader.variables += (name,)
-        if layer.op == "Gather" or not draft.maker(name, "Gather"):
-            yield held
+    for lookup in token_lookups(draft):
+        scaling = draft.next(lookup, "Mul")
+        name = (scaling if scaling and scaling.scope == lookup.scope else lookup).outputs[0]
+        yield _hold(draft, name, hold_variables is not False)
+    for add in draft.each("Add"):
+        first, second = (draft.tensors[name].depends_on_input for name in add.inputs)
+        if first and not second and _is_position_table(draft, add) and not draft.maker(add.inputs[0], "Gather"):
+            yield _hold(draft, add.inputs[0], bool(hold_variables))
+    if hold_variables is not False and (head := vocabulary_head(draft)) and is_from_transformers(draft):
+        head.variables += head.inputs[:1]  # the base model's output object has it
+
+
+def _hold(draft: Draft, name: str, held: bool) -> bool:
+    if held:
+        draft.give_variable(name)
+    return held
 
 
 def _is_position_table(draft: Draft, add: Layer) -> bool:
@@ -45,29 +59,55 @@ def _is_position_table(draft: Draft, add: Layer) -> bool:
     return len(shape) == 3 and draft.shape(add.inputs[1])[-2:] == shape[-2:]
 
 
+def _mark_unpacked(draft: Draft) -> None:
+    """`a, b = x.split(...)` names each part, and a part keeps the whole alive."""
+    for split in draft.each("Split"):
+        for name in split.outputs:
+            draft.give_variable(name)
+
+
 def _mark_concatenations(draft: Draft, hold_variables: bool | None) -> Iterator[bool]:
     for concat in draft.each("Concat"):
         if not draft.tensors[concat.outputs[0]].depends_on_input or len(draft.shape(concat.outputs[0])) < 3:
             continue
-        skips = tuple(name for name in concat.inputs if _is_skip(draft, name, concat))
         consumer = _next_convolution(draft, concat)
         if len(concat.inputs) >= _FEWEST_IN_A_LIST:
             concat.variables = concat.inputs
-        elif skips and consumer:
+            starts_outside = any(concat.module not in maker.scope for maker in _makers(draft, concat.inputs))
+            if consumer and starts_outside and consumer.block == concat.block != "":
+                consumer.holds += concat.inputs  # the block passed the list in, and still has it
+        elif consumer and (skips := _skips(draft, concat)):
             # A decoder that loops over its stages may pop them from a list; a written-out one names each.
             loops = any(path[-1].isdigit() for path in consumer.scope[len(concat.scope) :][:1])
             yield (held := not loops if hold_variables is None else hold_variables)
             concat.variables = skips if held else ()
             # In `x = stage(cat([skip, enlarge(x)]))` the old x stays until the stage returns.
-            makers = (draft.maker(name) for name in concat.inputs if name not in skips)
-            consumer.holds = tuple(maker.inputs[0] for maker in makers if maker)
+            consumer.holds = tuple(
+                maker.inputs[0] for maker in _makers(draft, concat.inputs) if maker.outputs[0] not in skips
+            )
         if consumer:  # conv(relu(norm(joined))) is one expression
             consumer.holds += concat.outputs
 
 
-def _is_skip(draft: Draft, name: str, concat: Layer) -> bool:
-    maker = draft.maker(name)
-    return maker is not None and maker.op != "Split" and any(reader is not concat for reader in draft.readers(name))
+def _makers(draft: Draft, names: tuple[str, ...]) -> list[Layer]:
+    return [maker for name in names if (maker := draft.maker(name))]
+
+
+def _skips(draft: Draft, concat: Layer) -> tuple[str, ...]:
+    """The parts that went round a smaller feature map, as in a U-Net, or that were made in the same function."""
+    return tuple(
+        maker.outputs[0]
+        for maker in _makers(draft, concat.inputs)
+        if maker.op != "Split"
+        and any(reader is not concat for reader in draft.readers(maker.outputs[0]))
+        and (not concat.module or concat.module in maker.scope or _shrinks_between(draft, maker, concat))
+    )
+
+
+def _shrinks_between(draft: Draft, first: Layer, last: Layer) -> bool:
+    layers, pixels = draft.network.layers, prod(draft.shape(last.outputs[0])[2:])
+    between = layers[layers.index(first) : layers.index(last)]
+    return any(layer.op == "Conv" and 1 < prod(draft.shape(layer.outputs[0])[2:]) < pixels for layer in between)
 
 
 def _next_convolution(draft: Draft, layer: Layer | None) -> Layer | None:

@@ -6,6 +6,7 @@ from memest.from_onnx.pytorch.ops import (  # noqa: F401  (importing a module re
     attention,
     control,
     convolution,
+    einsum,
     fallback,
     indexing,
     normalization,

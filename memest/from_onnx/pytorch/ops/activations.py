@@ -56,9 +56,16 @@ def saves_whichever_is_left(call: Call, x: Tensor) -> Tensor:
     return saves_output(call, x) if call.layer.inplace else saves_input(call, x)
 
 
-@rule("Neg", "Floor", "Ceil", "Round", "Sign", "Trilu")
+@rule("Neg", "Floor", "Ceil", "Round", "Sign", "Trilu", "Copy")
 def saves_nothing(call: Call, x: Tensor) -> Tensor:
     return record(pointwise(x), (x,), formula(0))
+
+
+@rule("CustomGelu")
+def custom_gelu(call: Call, x: Tensor) -> Tensor:
+    """Forward and backward are both formulas, which hold four and five tensors at their fullest."""
+    y = [pointwise(x) for _ in range(4)][-1]
+    return record(y, (x,), formula(4), saved=(x,))
 
 
 @rule("PRelu")
@@ -77,10 +84,12 @@ def dropout(call: Call, x: Tensor) -> Tensor:
 
 
 @rule("Softmax", "LogSoftmax")
-def softmax(call: Call, x: Tensor) -> Tensor:
+def softmax(call: Call, x: Tensor, *, through_float32: bool = False) -> Tensor:
     """Under autocast the result is fp32, which the kernel can make from fp16 but not from bf16."""
-    dtype = "float32" if call.device.autocast and x.dtype != "float64" else x.dtype
-    return normalised_exponentials(x if x.dtype == "float16" else cast(x, dtype), dtype, call.layer.op == "LogSoftmax")
+    autocast = call.device.autocast
+    dtype = "float32" if (autocast or through_float32) and x.dtype != "float64" else x.dtype
+    y = normalised_exponentials(x if x.dtype == "float16" else cast(x, dtype), dtype, call.layer.op == "LogSoftmax")
+    return cast(y, autocast or x.dtype) if through_float32 else y
 
 
 def normalised_exponentials(x: Tensor, dtype: str, log: bool = False) -> Tensor:

@@ -7,10 +7,18 @@ from functools import reduce
 from memest.from_onnx.graph import Shape, is_float
 from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.methods import cast, in_place, pass_through, pointwise, promoted, to_full_precision
+from memest.from_onnx.pytorch.methods import (
+    cast,
+    in_place,
+    pass_through,
+    pointwise,
+    promoted,
+    to_full_precision,
+    to_widest,
+)
 from memest.from_onnx.pytorch.ops.activations import formula
 from memest.from_onnx.pytorch.ops.registry import Call, rule
-from memest.kernels.layout import dense, elementwise
+from memest.kernels.layout import Layout, dense, elementwise, like
 
 
 def _result(shape: Shape, dtype: str, *operands: Tensor) -> Tensor:
@@ -36,8 +44,26 @@ def subtract(call: Call, a: Tensor, b: Tensor) -> Tensor:
 
 
 @rule("Mul")
-def mul(call: Call, a: Tensor, b: Tensor) -> Tensor:
+def mul(call: Call, a: Tensor, b: Tensor, *, random_mask: int | None = None) -> Tensor:
+    if random_mask is not None:
+        x, mask = (a, b) if random_mask else (b, a)
+        a, b = x, cast(mask, x.dtype)
     return multiply(a, b, call.shape, call.dtype)
+
+
+@rule("AddProduct")
+def add_product(call: Call, a: Tensor, b: Tensor, addend: Tensor) -> Tensor:
+    """addcmul. The gradient of each factor is grad * (other * value)."""
+    a, b, addend = to_widest(a, b, addend)
+    layouts = (b.layout, a.layout)
+
+    def backward(wanted: Wanted, grad: Tensor) -> Gradients:
+        def product(other: Layout) -> Tensor:
+            return grad.new(like(other)).new(like(grad.layout))
+
+        return [*(own and product(other) for own, other in zip(wanted, layouts)), grad]
+
+    return record(_result(call.shape, call.dtype, addend, a, b), (a, b, addend), backward, saved=(a, b))
 
 
 def multiply(a: Tensor, b: Tensor, shape: Shape, dtype: str) -> Tensor:
@@ -74,6 +100,11 @@ def pow_(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
         return [layout and formula(3)(wanted, grad)[0] for layout in wanted]
 
     return record(y, (x, exponent), backward, saved=(x, exponent, exponent.edge and y))
+
+
+@rule("Square")
+def square(call: Call, x: Tensor) -> Tensor:
+    return power(x)
 
 
 def power(x: Tensor) -> Tensor:

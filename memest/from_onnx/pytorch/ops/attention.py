@@ -6,7 +6,7 @@ from math import prod
 
 from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.methods import cast, pass_through, pointwise, swap_last_two, to_low_precision
+from memest.from_onnx.pytorch.methods import cast, contiguous, pass_through, pointwise, swap_last_two, to_low_precision
 from memest.from_onnx.pytorch.ops.activations import dropout as apply_dropout
 from memest.from_onnx.pytorch.ops.activations import formula, normalised_exponentials
 from memest.from_onnx.pytorch.ops.products import multiply_matrices
@@ -29,6 +29,8 @@ def attention(
     causal: bool = False,
     dropout: float = 0.0,
     eager: bool = False,
+    grouped: bool = False,
+    contiguous_mask: bool = False,
 ) -> Tensor:
     device = call.device
     mask, v, k, q = to_low_precision(mask), to_low_precision(v), to_low_precision(k), to_low_precision(q)
@@ -51,10 +53,11 @@ def attention(
     )
     fusable = not eager and fuses_rank(len(q.shape), device.options.torch_version)
     fusable &= all(len(x.shape) == len(q.shape) and x.layout.strides[-1] == 1 for x in (q, k, v))
+    mask = contiguous(mask) if mask and contiguous_mask and mask.layout.strides[-1:] != (1,) else mask
     fusable &= mask is None or mask.layout.strides[-1:] == (1,) or problem.keys == 1
     backend = attention_backend(problem, device.gpu.capability, device.options.torch_version) if fusable else "math"
     if backend == "math":
-        return _math(call, problem, q, k, v, mask)
+        return _math(call, problem, q, k, v, mask, grouped)
     if backend == "efficient" and mask and problem.keys % 8:
         mask = record(q.new(dense((*mask.shape[:-1], round_up(problem.keys, 8)), q.dtype)), (mask,))
     return _fused(call, problem, backend, (q, k, v), mask)
@@ -89,14 +92,16 @@ def _with_batch_axis(layout: Layout) -> Layout:
     return Layout((1, *layout.shape), (layout.shape[0] * layout.strides[0], *layout.strides), layout.dtype)
 
 
-def _math(call: Call, problem: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def _math(
+    call: Call, problem: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool
+) -> Tensor:
     """_scaled_dot_product_attention_math, which works in fp32 and keeps the score matrix."""
 
     def scaled(x: Tensor) -> Tensor:
         return record(pointwise(x), (x,), formula(0))
 
     def for_each_query_head(x: Tensor) -> Tensor:
-        if problem.key_heads in (1, problem.heads):
+        if problem.key_heads == problem.heads or (problem.key_heads == 1 and not grouped):
             return x
         return record(x.new(dense((*x.shape[:-3], problem.heads, *x.shape[-2:]), x.dtype)), (x,))
 

@@ -6,8 +6,9 @@ from memest.from_onnx.graph import Shape
 from memest.from_onnx.layers.geometry import padding_of
 from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.methods import contiguous, to_low_precision
+from memest.from_onnx.pytorch.methods import to_low_precision
 from memest.from_onnx.pytorch.ops.registry import Call, rule
+from memest.from_onnx.pytorch.ops.views import pad_with_constant
 from memest.kernels.convolution import Convolution, convolution_backward, convolution_forward, runs_channels_last
 
 
@@ -21,11 +22,13 @@ def convolution(
     strides: Shape = (),
     dilations: Shape = (),
     group: int = 1,
+    padded_first: bool = False,
 ) -> Tensor:
+    rank, shape, padding = len(x.shape) - 2, call.shape, padding_of(call.layer, call.network)
+    if call.layer.op == "Conv" and (padded_first or padding[:rank] != padding[rank:]):  # PyTorch's own padding is even
+        sizes = (size + before + after for size, before, after in zip(x.shape[2:], padding, padding[rank:]))
+        x, padding = pad_with_constant(x, (*x.shape[:2], *sizes)), (0,) * rank
     bias, weight, x = to_low_precision(bias), to_low_precision(weight), to_low_precision(x)
-    rank, shape = len(x.shape) - 2, call.shape
-    if rank == 1:  # it runs as 2-D, on an input that is made contiguous where autograd sees it
-        x = contiguous(x)
     plan = Convolution(
         batch=shape[0],
         in_channels=x.shape[1],
@@ -34,7 +37,7 @@ def convolution(
         output=shape[2:],
         kernel=weight.shape[2:],
         stride=tuple(strides) or (1,) * rank,
-        padding=padding_of(call.layer, call.network)[:rank],
+        padding=padding[:rank],
         dilation=tuple(dilations) or (1,) * rank,
         groups=group,
         transposed=call.layer.op == "ConvTranspose",

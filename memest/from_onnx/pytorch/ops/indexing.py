@@ -48,6 +48,12 @@ def scatter(call: Call, x: Tensor, indices: Tensor, updates: Tensor, *, reductio
     return record(x.new(like(x.layout)), (x, updates), saved=(indices,))
 
 
+@rule("AssignSlice")
+def assign_slice(call: Call, x: Tensor, values: Tensor) -> Tensor:
+    """It works in place. Backward copies the whole gradient, and then the slice of it."""
+    return record(Tensor(x.storage, x.layout, x.is_view), (x, values))
+
+
 @rule("TopK")
 def top_k(call: Call, x: Tensor) -> tuple[Tensor, Tensor]:
     values, indices = x.new(dense(call.shape, x.dtype)), x.new(dense(call.shape, "int64"))

@@ -41,6 +41,11 @@ def batch_norm(call: Call, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return record(y, (x, weight, bias), backward, saved=(x, *statistics))
 
 
+@rule("Standardize")
+def standardize(call: Call, x: Tensor, weight: Tensor) -> Tensor:
+    return _normalised(x, (weight,), x.shape[1])
+
+
 def _normalised(x: Tensor, affine: tuple[Tensor | None, ...], rows: int, statistics: int = 2) -> Tensor:
     source, width = x.layout, prod(x.shape) // max(rows, 1)
 
@@ -69,7 +74,9 @@ def group_norm(call: Call, x: Tensor, *affine: Tensor | None, groups: int = 1) -
 
 
 @rule("RMSNorm")
-def rms_norm(call: Call, x: Tensor, weight: Tensor | None = None, *, axis: int = -1, fused: bool = True) -> Tensor:
+def rms_norm(
+    call: Call, x: Tensor, weight: Tensor | None = None, *, axis: int = -1, fused: bool = True, casts_last: bool = False
+) -> Tensor:
     if fused and call.device.options.torch_version >= (2, 12):  # earlier, autocast leaves rms_norm alone
         x = to_full_precision(x)
     if fused and (weight is None or weight.dtype == x.dtype):
@@ -82,6 +89,6 @@ def rms_norm(call: Call, x: Tensor, weight: Tensor | None = None, *, axis: int =
     padded = record(pointwise(variance), (variance,), pass_through)
     scale = pointwise(padded)
     x = multiply(x, record(scale, (padded,), formula(2), saved=(scale,)), shape, x.dtype)
-    if fused and weight:  # nn.RMSNorm takes these steps for a weight of another dtype, and casts last
+    if weight and (fused or casts_last):  # nn.RMSNorm takes these steps for a weight of another dtype
         return cast(multiply(x, weight, shape, x.dtype), dtype)
     return multiply(weight, cast(x, dtype), shape, dtype) if weight else cast(x, dtype)

@@ -8,7 +8,6 @@ from memest.from_onnx.graph import Shape
 from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
 from memest.from_onnx.pytorch.methods import (
-    contiguous,
     expand,
     pass_through,
     reshape,
@@ -20,7 +19,7 @@ from memest.kernels.cublas import use_cublas
 from memest.kernels.layout import Layout, dense, is_contiguous, viewed
 
 
-def _product(a: Tensor, b: Tensor, shape: Shape, bias: Tensor | None = None) -> Tensor:
+def product(a: Tensor, b: Tensor, shape: Shape, bias: Tensor | None = None) -> Tensor:
     """mm, addmm or bmm. Each operand is saved only if the other needs a gradient."""
 
     def backward(wanted: Wanted, grad: Tensor) -> Gradients:
@@ -36,7 +35,7 @@ def _product(a: Tensor, b: Tensor, shape: Shape, bias: Tensor | None = None) -> 
         return [of(wanted[0]), of(wanted[1]), grad] if fused else [of(wanted[1]), of(wanted[0])][::-1]
 
     y, fused = a.new(dense(shape, a.dtype)), bias is not None
-    use_cublas(a.device, lt=fused)
+    use_cublas(a.device, lt=fused and len(shape) == 2)
     return record(y, (a, b, bias) if fused else (a, b), backward, saved=(b.edge and a, a.edge and b))
 
 
@@ -59,40 +58,36 @@ def linear(
     weight = weight if transposed else swap_last_two(weight)
     shape = (prod(x.shape[:-1]), weight.shape[1])
     if len(x.shape) == 2:
-        return _product(x, weight, shape, bias)
+        return product(x, weight, shape, bias)
     fused = is_contiguous(x.layout)
-    y = reshape(_product(_rows(x), weight, shape, bias if fused else None), call.shape)
+    y = reshape(product(_rows(x), weight, shape, bias if fused else None), call.shape)
     return y if fused or bias is None else record(Tensor(y.storage, y.layout), (y, bias), pass_through)
 
 
 @rule("Gemm")
 def gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None, *, transA: int = 0, transB: int = 0) -> Tensor:
     b, a, c = to_low_precision(b), to_low_precision(a), to_low_precision(c)
-    return _product(swap_last_two(a) if transA else a, swap_last_two(b) if transB else b, call.shape, c)
+    return product(swap_last_two(a) if transA else a, swap_last_two(b) if transB else b, call.shape, c)
 
 
 @rule("MatMul")
 def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
     b, a = to_low_precision(b), to_low_precision(a)
     if len(a.shape) == 1 or len(b.shape) == 1:
-        return _product(a, b, call.shape)
+        return product(a, b, call.shape)
     return multiply_matrices(a, b, call.shape)
 
 
 def multiply_matrices(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
     """Batch axes are flattened by reshape, which copies split heads and broadcast operands."""
     if len(b.shape) == 2 and (b.edge or viewed(a.layout, (prod(a.shape[:-1]), a.shape[-1]))):
-        return reshape(_product(_rows(a), b, (prod(shape[:-1]), shape[-1])), shape)
+        return reshape(product(_rows(a), b, (prod(shape[:-1]), shape[-1])), shape)
     batch = shape[:-2]
     a, b = (reshape(expand(x, (*batch, *x.shape[-2:])), (prod(batch), *x.shape[-2:])) for x in (a, b))
-    return reshape(_product(a, b, (prod(batch), *shape[-2:])), shape)
+    return reshape(product(a, b, (prod(batch), *shape[-2:])), shape)
 
 
-@rule("Einsum")
-def einsum(call: Call, first: Tensor, *others: Tensor) -> Tensor:
-    """A chain of bmm, whose operands are permuted and flattened first."""
-    call.device.notes.add("Einsum is counted as matrix products of contiguous copies of its operands.")
-    result = contiguous(to_low_precision(first))
-    for operand in others:
-        result = _product(result, contiguous(to_low_precision(operand)), call.shape)
-    return result if others else record(first.new(dense(call.shape, first.dtype)), (first,))
+@rule("AddBatchedProduct")
+def add_batched_product(call: Call, a: Tensor, b: Tensor, addend: Tensor) -> Tensor:
+    b, a, addend = to_low_precision(b), to_low_precision(a), to_low_precision(addend)
+    return product(a, b, call.shape, addend)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from memest.from_onnx.graph import Shape
 from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.methods import pointwise, reshape, to_full_precision
+from memest.from_onnx.pytorch.methods import pointwise, reshape
 from memest.from_onnx.pytorch.ops.registry import Call, rule
 from memest.from_onnx.pytorch.ops.views import into_zeros
 from memest.from_onnx.pytorch.reduction import reduce
-from memest.kernels.layout import dense, expanded
+from memest.kernels.layout import dense, expanded, like
 
 
 def _axes(call: Call, x: Tensor) -> Shape:
@@ -52,9 +52,12 @@ def extreme(call: Call, x: Tensor) -> Tensor:
 
 @rule("ReduceL1", "ReduceL2", "ReduceProd", "ReduceLogSumExp", "ReduceLogSum", "ReduceSumSquare", "GlobalLpPool")
 def norm(call: Call, x: Tensor) -> Tensor:
-    def backward(wanted: Wanted, grad: Tensor) -> Gradients:
-        return [into_zeros(wanted, grad) for _ in range(2)][-1]  # grad * (x / norm)
+    """Autocast asks these for an fp32 result, which the kernel makes without a copy of its input."""
+    dtype = "float32" if call.device.autocast and x.dtype != "float64" else x.dtype
+    whole = like(x.layout, dtype)
 
-    x = to_full_precision(x)
-    y = reduce(x, _axes(call, x), call.shape)
+    def backward(_: Wanted, grad: Tensor) -> Gradients:
+        return [grad.new(whole).new(whole)]  # grad * (x / norm)
+
+    y = reduce(x, _axes(call, x), call.shape, dtype)
     return record(y, (x,), backward, saved=(x, y))

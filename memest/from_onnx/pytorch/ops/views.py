@@ -94,8 +94,12 @@ def pad(call: Call, x: Tensor, *, mode: str = "constant") -> Tensor:
     if all(old == new for old, new in zip_longest(x.shape, call.shape)):
         return record(pointwise(x), (x,), formula(0))
     if mode == "constant":
-        return record(x.new(formatted(call.shape, x.dtype, is_channels_last(x.layout))), (x,))
+        return pad_with_constant(x, call.shape)
     return record(packed(x).new(dense(call.shape, x.dtype)), (x,), into_zeros, saved=(x,))
+
+
+def pad_with_constant(x: Tensor, shape: Shape) -> Tensor:
+    return record(x.new(formatted(shape, x.dtype, is_channels_last(x.layout))), (x,))
 
 
 @rule("Tile", "DepthToSpace", "SpaceToDepth", "Roll", "ReverseSequence", "Col2Im", "CenterCropPad")

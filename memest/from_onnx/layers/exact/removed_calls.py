@@ -1,0 +1,73 @@
+"""Calls that the default exporter's optimiser removes, although PyTorch runs them.
+
+The call that follows a removed one still names it as its argument, in the node's metadata.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from functools import lru_cache
+
+from memest.from_onnx.layers.draft import Draft
+from memest.from_onnx.layers.network import Layer
+
+_ARGUMENT = re.compile(r"%(?![pbc]_|sym_|scalar_tensor)(\w+)")  # not a weight, a size or a number
+_NEUTRAL_ARITHMETIC = ("mul", "div", "add", "sub")
+_STRIDING_VIEWS = ("Transpose", "Slice", "Split", "Expand")
+
+
+def removed_calls(draft: Draft, layer: Layer) -> dict[str, str]:
+    """Maps each input that had passed through a removed call to that call's name, such as "clone_3"."""
+    arguments = [name for name in _arguments(layer.recorded_call) if name not in layer.inputs]
+    if not arguments:
+        return {}
+    named = _arguments(layer.recorded_call)
+    inputs = (name for name in layer.inputs if name and name not in named and name not in draft.roles)
+    return {name: argument for name, argument in zip(inputs, arguments) if argument not in draft.tensors}
+
+
+@lru_cache(maxsize=16384)
+def _arguments(recorded_call: str) -> tuple[str, ...]:
+    return tuple(_ARGUMENT.findall(recorded_call.partition("(args = ")[2]))
+
+
+def is_strided_view(draft: Draft, name: str) -> bool:
+    """A clone of such a tensor is `.contiguous()`. Any other clone is a Dropout in eval mode."""
+    maker = draft.maker_before(name, "Reshape", "Squeeze", "Unsqueeze")
+    if maker and maker.op == "Gather":
+        return not draft.shape(maker.inputs[1])
+    return maker is not None and maker.op in _STRIDING_VIEWS
+
+
+def restore_removed_calls(draft: Draft) -> None:
+    restored: dict[str, str] = {}  # the removed call's name -> its result
+    for layer in draft.network.layers:
+        if not layer.recorded_call or not (removed := removed_calls(draft, layer)):
+            continue
+        added, results = [], {}
+        for name, call in removed.items():
+            operator = call.partition("_")[0]
+            if operator == "pad" and layer.op == "Conv":
+                layer.attributes = {**layer.attributes, "padded_first": True}
+            elif op := _stand_in(draft, layer, name, operator):
+                if call not in restored:
+                    restored[call] = draft.add_tensor(name, call)
+                    added.append(Layer(f"node_{call}", op, (name,), (restored[call],), {}, _caller(draft, layer, name)))
+                results[name] = restored[call]
+        if results:
+            draft.replace(layer, *added, replace(layer, inputs=tuple(results.get(x, x) for x in layer.inputs)))
+
+
+def _stand_in(draft: Draft, reader: Layer, name: str, operator: str) -> str | None:
+    if operator in _NEUTRAL_ARITHMETIC and draft.is_activation(name):
+        return "Copy"
+    # Before _unsafe_view, the clone is the copy that the rule of Reshape makes.
+    is_contiguous_call = operator == "clone" and reader.origin != "_unsafe_view" and is_strided_view(draft, name)
+    return "Contiguous" if is_contiguous_call else None
+
+
+def _caller(draft: Draft, reader: Layer, name: str) -> tuple[str, ...]:
+    """The removed call is placed in the innermost module that runs both the tensor's maker and its reader."""
+    maker = draft.maker(name)
+    return tuple(path for path in reader.scope if maker and path in maker.scope)

@@ -1,0 +1,32 @@
+"""Guesses which activations and sums work in place, which no export records."""
+
+from __future__ import annotations
+
+from memest.from_onnx.layers.draft import Draft
+from memest.from_onnx.layers.network import NORMS
+
+# What convolutional networks customarily build with inplace=True.
+_USUALLY_IN_PLACE = ("Relu", "Clip", "Silu", "HardSwish", "LeakyRelu")
+
+
+def mark_in_place(draft: Draft, inplace: bool | None) -> None:
+    """An activation may overwrite a fresh result that nothing else reads; so may the sum before a ReLU."""
+    if inplace is False:
+        return
+    marked = 0
+    for layer in draft.each("Add", *_USUALLY_IN_PLACE, *(("Elu", "Selu", "HardSigmoid") if inplace else ())):
+        source = draft.maker(layer.inputs[0], "Conv", "ConvTranspose", "Linear", "Add", *NORMS)
+        if layer.inplace is not None or not source or draft.next(source, layer.op) is not layer:
+            continue
+        shape = draft.shape(layer.outputs[0])
+        if shape != draft.shape(source.outputs[0]) or (layer.op == "Add" and not draft.next(layer, "Relu")):
+            continue
+        in_transformer = source.op in ("Linear", "LayerNorm", "RMSNorm") and len(shape) > 2
+        layer.inplace = bool(inplace) or not in_transformer
+        marked += layer.inplace
+    if marked and inplace is None:
+        draft.network.guesses.add("inplace")
+        draft.network.assumptions.append(
+            f"{marked} activations and sums are taken to work in place, which no export records; "
+            "--no-inplace says otherwise."
+        )
