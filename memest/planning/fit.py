@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from memest.errors import OptionError
+from memest.options import settings_of
 from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
 from memest.planning.preallocation import pool_size, preallocation_for, with_gpu_mem_limit
 from memest.planning.search import Found, at_smallest_batch, largest_batch, largest_size
-from memest.result import Fit
+from memest.result import Fit, FrozenDict
 
 
 def pick(job: Job, solve: str, max_batch: int | None, fraction: float | None) -> tuple[Fit, Job]:
@@ -30,8 +31,10 @@ def pick(job: Job, solve: str, max_batch: int | None, fraction: float | None) ->
     limit = found.job.working_cap if batch and job.options.runtime == "onnxruntime" else None
     if limit and preallocation:
         preallocation = with_gpu_mem_limit(preallocation, limit)
+    asked = {"max_batch": max_batch, "preallocate": fraction, "solve": solve if solve == "size" else None}
+    settings = FrozenDict(settings_of(job.options) | {name: value for name, value in asked.items() if value})
     result = Fit(
-        **{**vars(estimate), "batch": batch},
+        **{**vars(estimate), "batch": batch, "settings": settings},
         solved=solve,
         size=found.pick if solve == "size" else None,
         batch_multiple_of_8=batch // 8 * 8,

@@ -6,10 +6,12 @@ from dataclasses import replace
 
 import pytest
 
+import memest
 from memest.options import Options, settings_of
 from memest.report import FORMATS, headline, notebook_html, render
 from memest.result import Advice
 from memest.version import VERSION
+from tests.models import example
 from tests.report.samples import (
     ADVICE,
     COMPARISON,
@@ -121,3 +123,9 @@ def test_python_gets_keywords_instead_of_flags(result):
 
 def test_json_names_the_version():
     assert json.loads(render(ESTIMATE, "json"))["version"] == VERSION
+
+
+def test_fit_names_the_options_that_it_was_given_and_not_those_it_tried():
+    result = memest.fit(example("resnet50"), gpu="t4", preallocate=0.5, max_batch=16)
+    assert "\nOptions: --gpu t4 --max-batch 16 --preallocate 0.5\n" in render(result)
+    assert "in a pool of 0.5 of the T4 16GB is 16" in headline(result)

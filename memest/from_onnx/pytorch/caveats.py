@@ -22,7 +22,7 @@ def assumptions_of(device: Device) -> list[str]:
         unmeasured.append("torch {}.{}".format(*options.torch_version))
     measured = "The kernels' workspaces were measured on an H100 with torch 2.11 and default settings"
     assumptions.append(
-        f"{measured}. For {' and '.join(unmeasured)}, they are adjusted by what PyTorch's source says."
+        f"{measured}. For {' and '.join(unmeasured)}, they are not measured, but follow PyTorch's source."
         if unmeasured
         else f"{measured}."
     )

@@ -39,6 +39,8 @@ def each_gpu(result: Estimate) -> str:
 
 def room(result: Estimate) -> str:
     """Where the job is to fit."""
+    if isinstance(result, Fit) and result.preallocation and result.preallocation.works:
+        return f"in a pool of {result.preallocation.asked:g} of the {result.step.gpu}"
     if result.verdict and result.settings.get("memory"):
         return f"in {format_size(result.verdict.memory)} {each_gpu(result)}".strip()
     return f"{each_gpu(result)} ({result.step.gpu})" if each_gpu(result) else f"on the {result.step.gpu}"
@@ -73,4 +75,5 @@ def _effect(result: Estimate, tip: Advice) -> str:
         return f"That is enough: the peak is then {allocated}."
     if tip.batch:
         return f"The largest batch is then {tip.batch:,}."
-    return f"The peak is then {allocated}."
+    still_short = result.verdict is not None and not result.verdict.fits
+    return f"The peak is then {allocated}{', which is still too much' * still_short}."

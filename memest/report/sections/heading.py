@@ -61,17 +61,12 @@ def _options_text(view: View) -> str:
 
 
 def _settings(result: Estimate) -> dict[str, Any]:
-    """Those that would give this report again. What a search tried last is its answer, not its option."""
+    """Those that would give this report again. The card or the batch that was searched for is not one of them."""
     settings = {name: value for name, value in result.settings.items() if value not in (None, (), {})}
     if isinstance(result, Comparison):
         settings.pop("gpu", None)
-    if isinstance(result, Fit):
-        if result.solved == "batch":
-            settings.pop("batch", None)
-        else:
-            settings["solve"] = result.solved
-        if result.preallocation and result.preallocation.asked is not None:
-            settings["preallocate"] = result.preallocation.asked
+    if isinstance(result, Fit) and result.solved == "batch":
+        settings.pop("batch", None)
     return settings
 
 

@@ -33,7 +33,7 @@ def budget(result: Estimate) -> Section:
     verdict = result.verdict
     if verdict is None or verdict.reason:
         return Section()
-    less = " That is less than the process figure, because the allocator frees its cache when memory is short."
+    less = " That is less than the process figure, because the allocator caches less when memory is short."
     return Section("What it needs", lead=[_budget_text(verdict) + less * (verdict.needed < result.peak.process)])
 
 
