@@ -59,6 +59,7 @@ class Tensor:
     value: NDArray[Any] | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)
     constant_node: str = ""  # the name of the Constant node that held it, whatever its size
+    is_sequence: bool = False
 
     @property
     def bytes(self) -> int:

@@ -53,7 +53,7 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
         if layer.op == LOOP_RESULTS:  # a carried value is the output of the body's last layer
             outputs = [name for name in layer.outputs[layer.attributes["carried"] :] if name]
         if layer.op not in _RESHAPES and (training or layer.op != "Dropout"):
-            tally.activation = runs * size_of(*outputs)
+            tally.activation = runs * size_of(*(name for name in outputs if not network.tensors[name].is_sequence))
         if options.im2col and (columns := _columns(layer, network)):
             tally.saved = byte_size((columns,), dtype_of(outputs[0]))
         if training:

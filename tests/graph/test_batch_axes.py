@@ -118,3 +118,20 @@ def test_onnxruntime_takes_a_size_of_0_literally():
 @pytest.mark.parametrize(("shape", "what"), [((2, 28), "batch"), ((1, 30), "size")])
 def test_onnxruntime_refuses_other_sizes_than_the_declared_ones(shape, what):
     assert f"takes this {what}" in memest.estimate(zeroed("float[1,28] x"), shape, runtime="onnxruntime").warnings[0]
+
+
+def test_stacked_layers_cut_their_states_from_one_input():
+    nodes = f"{FIRST}  h0, other = Split<num_outputs=2>(both)  {RECUR}"
+    model = parse(f"g (float[2,5,16] x, float[2,2,8] both) => (y) {{ {nodes} }}", **GRU)
+    assert input_shapes(graph_of(model, batch=6)) == [(6, 5, 16), (2, 6, 8)]
+
+
+def test_a_loop_that_carries_a_state_runs_along_time():
+    model = parse(
+        """g (float[9,2,4] x) => (y) { y = Loop(trips, "", start) <body = b (int64 i, bool go, float[?,?] h)
+            => (bool on, float[?,?] next) { on = Identity(go)  item = Gather(x, i)  next = Add(h, item) }> }""",
+        trips=9,
+        start=(2, 4),
+    )
+    graph = graph_of(model, batch=5)
+    assert (input_shapes(graph), output_shapes(graph)) == ([(9, 5, 4)], [(5, 4)])

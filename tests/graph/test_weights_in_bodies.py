@@ -116,3 +116,18 @@ def test_a_loop_saves_for_backward_what_pytorch_does(precision):
 def test_keep_all_keeps_every_trip():
     result = memest.estimate(MODELS["loop"], batch=2, runtime="keep-all", mode="infer")
     assert result.peak.breakdown["activations"] == 100 * 2 * 512 * 4
+
+
+@pytest.mark.parametrize("mode", ["infer", "train"])
+def test_a_list_that_a_loop_appends_to_holds_each_result_once(mode):
+    """The results of all the trips, which in training are also what backward keeps, and then their stack."""
+    proto = model(
+        """none = SequenceEmpty()  last, all = Loop(trips, yes, x, none) <
+            body = b (int64 i, bool go, float[?,?] h, items) => (bool on, float[?,?] next, more) {
+                on = Identity(go)  t = MatMul(h, w)  next = Tanh(t)  more = SequenceInsert(items, next) }>
+        y = ConcatFromSequence<axis=0, new_axis=1>(all)""",
+        w=SQUARE,
+    )
+    result = memest.estimate(proto, batch=512, mode=mode, loss="mean")
+    assert result.peak.breakdown["activations"] == pytest.approx(2 * 100 * MIB, rel=0.03)
+    assert mode == "infer" or result.totals.optimizer == 2 * WEIGHT

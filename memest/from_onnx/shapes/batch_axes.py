@@ -15,6 +15,7 @@ BatchAxes = Mapping[str, int | None]  # by input; None for one without a batch
 
 _BATCH = re.compile(r"(?i)batch|^(n|b|bs|bsz)$")
 _TIME = re.compile(r"(?i)^(t|time|time_?steps|steps|seq|seq_?len|seq(uence)?_length|sequence)$")
+_CUTS = frozenset(("Slice", "Split", "Gather", "Unsqueeze", "Identity", "Cast"))
 _GENERATED = re.compile(r"(?i)^(unk_*|[su]|dim_?)\d+$|dynamic|_dim_?\d+$")  # made up by an exporter
 
 
@@ -68,9 +69,14 @@ def with_free_states(inputs: Sequence[Declared], axes: BatchAxes) -> Iterator[tu
 
 
 def _recurrent_states(program: Program) -> dict[str, int]:
-    """Maps each initial state of a recurrent layer to its batch axis."""
-    layers = (node for node in program.main.all_nodes() if node.op in RECURRENT)
-    return {name: 1 - node.attributes.get("layout", 0) for node in layers for name in node.inputs[5:7]}
+    """Maps each initial state of a recurrent layer to its batch axis. Stacked layers cut theirs from one tensor."""
+    states: dict[str, int] = {}
+    for node in reversed(list(program.main.all_nodes())):
+        if node.op in RECURRENT:
+            states.update(dict.fromkeys(filter(None, node.inputs[5:7]), 1 - node.attributes.get("layout", 0)))
+        elif states and node.op in _CUTS and node.inputs and (cut := states.keys() & node.outputs):
+            states[node.inputs[0]] = states[cut.pop()]
+    return states
 
 
 def _opened(each: Declared, axis: int | None) -> Declared:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Literal
 
 from memest.from_onnx.graph import CONTROL_FLOW, Graph, Node, Tensor
 from memest.from_onnx.reading.facts import Fact
@@ -15,20 +16,22 @@ _NO_METADATA: dict[str, str] = {}
 
 def build(program: Program, trace: Trace, batch: int, scale: Callable[[Fact], Fact]) -> Graph:
     """`scale` takes a tensor from the batch of the walk to the one asked for."""
-    metadata = program.tensor_metadata
+    metadata, facts, live = program.tensor_metadata, trace.facts, trace.live
 
-    def tensor(name: str, is_input: bool = False) -> Tensor:
-        fact = trace.facts[name]
+    def tensor(name: str, origin: Literal["input", "computed"] = "computed") -> Tensor:
+        fact = facts[name]
+        is_sequence = fact.items is not None
         if fact.probe:
             fact = scale(fact)
-        origin, is_live = "input" if is_input else "computed", trace.live.get(name, False)
-        return Tensor(name, fact.shape, fact.dtype, origin, is_live, fact.value, metadata.get(name, _NO_METADATA))  # type: ignore[arg-type]
+        value = None if fact.data is None else fact.value
+        is_live, properties = live.get(name, False), metadata.get(name, _NO_METADATA)
+        return Tensor(name, fact.shape, fact.dtype, origin, is_live, value, properties, "", is_sequence)
 
     def with_bodies(node: Node) -> Node:
         bodies = {k: build(program, v, batch, scale) for k, v in node.attributes.items() if isinstance(v, Trace)}
         return replace(node, attributes={**node.attributes, **bodies}) if bodies else node
 
-    tensors = {name: tensor(name, is_input=True) for name in trace.inputs} | trace.stored
+    tensors = {name: tensor(name, "input") for name in trace.inputs} | trace.stored
     tensors.update({name: tensor(name) for node in trace.nodes for name in node.outputs if name})
     if trace.outer:
         reads = {*trace.outputs, *(name for node in trace.nodes for name in node.inputs if name)}

@@ -1,7 +1,8 @@
 """Tells whether a model whose axes have no telling names takes its time axis first, as in [time, batch].
 
-Samples never meet, while time steps do: in a recurrent layer, a Scan, or the softmax of attention. So the graph is
-walked with each of the first two axes marked in turn, to see which of them arrives at such a node.
+Samples never meet, while time steps do: in a recurrent layer, a Scan, a Loop that carries a state, or the softmax of
+attention. So the graph is walked with each of the first two axes marked in turn, to see which of them
+arrives at such a node.
 """
 
 from __future__ import annotations
@@ -27,7 +28,20 @@ def is_time_major(program: Program, lead: Declared) -> bool:
     # Most files have a batch of 1 first, and are spared the walks.
     ops = (*RECURRENT, "Scan", *(("Softmax",) if dims[0] != 1 and len(dims) < 4 else ()))
     nodes = [node for node in program.main.all_nodes() if node.op in ops]
+    nodes += _steps_through_inputs(program)
     return bool(nodes) and _meets(program, nodes, lead, 0) is True and _meets(program, nodes, lead, 1) is False
+
+
+def _steps_through_inputs(program: Program) -> Iterator[Node]:
+    """The nodes that take x[i] in a Loop that carries a state. A loop over the samples carries only lists."""
+    for subgraph in program.main.with_nested():
+        for step in subgraph.steps:
+            if step.node.op == "Loop" and (body := step.bodies.get("body")):
+                lists = {name for node in body.all_nodes() if node.op == "SequenceInsert" for name in node.inputs[:1]}
+                if set(body.inputs[2:]) - lists:
+                    yield from (
+                        node for node in body.all_nodes() if node.op == "Gather" and node.inputs[1:] == body.inputs[:1]
+                    )
 
 
 def _meets(program: Program, nodes: list[Node], lead: Declared, axis: int) -> bool | None:
@@ -66,7 +80,8 @@ def _sequences(node: Node, facts: Mapping[str, Fact]) -> Iterator[tuple[Fact, in
         names = node.inputs[-attributes.get("num_scan_inputs", 1) :]
         axes = attributes.get("scan_input_axes") or [0] * len(names)
     else:
-        names, axes = node.inputs[:1], [attributes.get("layout", 0) if node.op in RECURRENT else -1]
+        axis = -1 if node.op == "Softmax" else attributes.get("axis" if node.op == "Gather" else "layout", 0)
+        names, axes = node.inputs[:1], [axis]
     for name, axis in zip(names, axes):
         if name in facts and max(2, axis + 1, -axis) <= len(facts[name].shape):
             yield facts[name], axis

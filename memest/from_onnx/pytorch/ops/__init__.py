@@ -14,6 +14,7 @@ from memest.from_onnx.pytorch.ops import (  # noqa: F401  (importing a module re
     products,
     recurrent,
     reductions,
+    sequences,
     views,
 )
 from memest.from_onnx.pytorch.ops.registry import RULES, Call

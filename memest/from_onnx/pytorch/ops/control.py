@@ -10,6 +10,7 @@ from memest.from_onnx.pytorch.autograd import Gradients, Node, Wanted, record_ma
 from memest.from_onnx.pytorch.device import Storage, Tensor
 from memest.from_onnx.pytorch.methods import promoted
 from memest.from_onnx.pytorch.ops.registry import Call, rule
+from memest.from_onnx.pytorch.ops.sequences import TensorList, items_of, list_of
 from memest.kernels.layout import Layout, dense, size_of
 from memest.units import round_up
 
@@ -28,7 +29,7 @@ def _record(outputs: Sequence[Tensor | None], inputs: Sequence[Tensor | None], f
         grad = next(grad for grad in grads if grad)
         return [grad.new(dense(x.shape, x.dtype)) if x and is_fed else None for x, is_fed in zip(wanted, fed)]
 
-    if floats := [y for y in outputs if y and is_float(y.dtype)]:
+    if floats := [y for y in outputs if y and is_float(y.dtype) and not y.on_host]:
         record_many(floats, inputs, backward, inputs[:1])
 
 
@@ -40,7 +41,10 @@ def earlier_trips(call: Call, *inputs: Tensor | None, carried: int, scanned: int
     for index, name in enumerate(call.layer.outputs[1:]):
         source = inputs[index] if index < carried + scanned else None
         layout = _layout(call, name, source)
-        outputs.append(source.view(layout) if source and index >= carried else device.empty(layout))
+        if call.network.tensors[name].is_sequence:  # the earlier trips' items are added when their size is known
+            outputs.append(list_of(device, items_of(source)))
+        else:
+            outputs.append(source.view(layout) if source and index >= carried else device.empty(layout))
     # What the earlier trips computed from weights needs a gradient, even where the loop's inputs don't.
     weights = token.view(token.layout)
     if has_weights:
@@ -65,21 +69,29 @@ def loop_results(call: Call, token: Tensor, *inputs: Tensor | None, trips: int, 
     earlier_results = [device.raw((trips - 1) * size_of(x.layout)) for x in listed]
     stacks = [device.empty(_layout(call, n, x)) if n else None for n, x in zip(names[carried:], inputs[carried:])]
     earlier_results.clear()
-    outputs = [*(_as_output(call, name, x) for name, x in zip(names[:carried], inputs)), *stacks]
+    lasts = (_with_earlier_items(x, trips, saved) if isinstance(x, TensorList) else x for x in inputs[:carried])
+    outputs = [*(_as_output(call, name, x) for name, x in zip(names, lasts)), *stacks]
     _record(outputs, (token, *inputs), (False, *(index < len(names) for index in range(len(inputs)))))
     return outputs
 
 
+def _with_earlier_items(results: TensorList, trips: int, saved: set[Storage]) -> TensorList:
+    """Each trip is assumed to append one item like the last. Those that backward keeps are counted already."""
+    last = [x for x in results.items[-1:] if x.storage not in saved]
+    earlier = [x.new(dense((trips - 1, *x.shape), x.dtype)) for x in last]
+    return list_of(results.device, (*earlier, *results.items))
+
+
 def _saved_by_one_trip(call: Call, start: Node, carried: Sequence[Tensor | None]) -> set[Storage]:
-    """Without what all trips share: outer tensors, autocast's copies of the weights, and the items of a list."""
-    device, layers = call.device, call.network.layers
+    """Without what all trips share: outer tensors, and autocast's copies of the weights."""
+    device = call.device
     nodes = [node for node in device.tape if node.layer > start.layer]
-    storages = {each for node in nodes if "Sequence" not in layers[node.layer].op for each in node.saved}
+    storages = {each for node in nodes for each in node.saved}
     shared = {weight.storage for weight in device.cast_weights.values()}
     own = {each for each in storages - shared if each.layer > start.layer and each.buffer.kind != "weights"}
     # A trip's carried inputs are the results of the trip before, so they count once, as results.
     if any(each.layer == start.layer for each in storages) or any(node.recompute for node in nodes):
-        own.update(x.storage for x in carried if x and is_float(x.dtype))
+        own.update(x.storage for x in carried if x and is_float(x.dtype) and not x.on_host)
     return own
 
 
@@ -95,7 +107,7 @@ def if_results(call: Call, *inputs: Tensor | None) -> list[Tensor | None]:
 
 def _as_output(call: Call, name: str, x: Tensor | None) -> Tensor | None:
     """The body's own result, unless the node's output has another shape."""
-    if not name:
-        return None
+    if not name or isinstance(x, TensorList):
+        return x
     layout = _layout(call, name, x)
     return x.view(x.layout) if x and x.shape == layout.shape and not x.on_host else call.device.empty(layout)
