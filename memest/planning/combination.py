@@ -8,10 +8,12 @@ from math import prod
 from memest.errors import MemestError
 from memest.planning.changes import Change, applied, more_gpus
 from memest.planning.job import Job
+from memest.planning.need import own_replays, with_margin
 from memest.planning.verdict import has_room
 from memest.progress import report_progress
 
 _MOST_GPUS = 1024
+_CLOSE = 0.95  # of the memory
 
 
 def least_costly(job: Job, changes: Sequence[Change], may_shard: bool) -> list[Change] | None:
@@ -49,8 +51,9 @@ def on_more_gpus(job: Job, changes: Sequence[Change]) -> list[Change] | None:
 
 
 def _with(chosen: Sequence[Change], change: Change) -> list[Change]:
-    """A change replaces an earlier one of the same setting, as 8-bit AdamW does fused AdamW."""
-    return [*(each for each in chosen if not each.settings.keys() & change.settings.keys()), change]
+    """A change replaces an earlier one of the same setting. LoRA leaves too little state for a leaner optimizer."""
+    replaced = {*change.settings, *(("optimizer",) if "lora" in change.settings else ())}
+    return [*(each for each in chosen if replaced.isdisjoint(each.settings)), change]
 
 
 def _without_the_needless(job: Job, changes: list[Change]) -> list[Change]:
@@ -69,7 +72,13 @@ def _fits(job: Job, changes: Sequence[Change]) -> bool | None:
         report_progress(f"Trying {', '.join(change.words for change in changes)}")
         if changed.failed:
             return None
-        return changed.demand.without_workspaces <= changed.budget and has_room(changed)
+        if changed.demand.without_workspaces > changed.budget:
+            return False
+        if changed.front_end.is_traced and not changed.simulation.leak:  # one run is enough unless it is close
+            need = with_margin(changed, own_replays(changed)).total
+            if not _CLOSE * changed.memory < need <= changed.memory:
+                return need <= changed.memory
+        return has_room(changed)
     except MemestError:
         return None
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from heapq import nlargest
 
-from memest.errors import OptionError, ShapeError
 from memest.options import settings_of
 from memest.planning.job import Job
+from memest.planning.per_sample import per_sample
 from memest.planning.verdict import margin_explained, verdict_of
 from memest.result import KINDS, Estimate, FrozenDict, LayerMemory, LiveTensor, Peak, Step, StepPeak, Totals
 from memest.timeline.events import Timeline, alive_at
@@ -22,8 +22,8 @@ def estimate_of(job: Job, judged: bool) -> Estimate:
     usage = job.usage_as_reported(judged)
     rows = simulation.layers_of(usage.peak_step)
     verdict = verdict_of(job) if judged else None
-    per_sample, unknown = _per_sample(job)
-    assumptions = [*simulation.assumptions, *job.assumptions]
+    sample = per_sample(job)
+    assumptions = [*simulation.assumptions, *job.assumptions, *sample.assumptions]
     if usage.skipped:
         assumptions.append(_without_workspaces(options.runtime, len(usage.skipped)))
     if judged and job.working_cap not in (None, job.budget):
@@ -46,9 +46,9 @@ def estimate_of(job: Job, judged: bool) -> Estimate:
         layers=rows,
         totals=_totals(job, rows),
         peak=_peak(job, usage, rows),
-        per_sample=per_sample,
+        per_sample=sample.size,
         assumptions=tuple(assumptions),
-        warnings=(*job.warnings, *simulation.warnings, *unknown),
+        warnings=(*job.warnings, *simulation.warnings, *sample.warnings),
         incomplete=simulation.incomplete,
         verdict=verdict,
         moments=tuple(usage.moments),
@@ -67,27 +67,6 @@ def _without_workspaces(runtime: str, count: int) -> str:
         return "Memory is too short for ONNX Runtime's memory pattern, so it allocates the tensors one by one."
     calls = "One convolution call has" if count == 1 else f"{count} convolution calls have"
     return f"{calls} no room for a workspace, so cuDNN uses an algorithm that needs less and may be slower."
-
-
-def _per_sample(job: Job) -> tuple[int, list[str]]:
-    """From the bytes asked for, because the allocator's rounding would drown the difference."""
-    if not job.has_batch or job.failed:
-        return 0, []
-    try:
-        other = job.at_batch(_neighbour(job))
-        if not other.failed:
-            slopes = [(new - old) // (other.batch - job.batch) for new, old in zip(other.demand[:2], job.demand[:2])]
-            # A workspace that shrinks, because cuDNN changes its algorithm, says nothing about a sample.
-            return max(slopes[0] if slopes[0] > 0 else slopes[1], 0), []
-    except (ShapeError, OptionError):
-        pass
-    return 0, ["The bytes per batch element are unknown and shown as 0: the model takes no larger batch."]
-
-
-def _neighbour(job: Job) -> int:
-    """A run of traced code takes seconds, so it is compared with the nearest batch that has already run, if any."""
-    others = job.batches_replayed() - {job.batch} if job.front_end.is_traced else set()
-    return min(others, key=lambda batch: (abs(batch - job.batch), -batch), default=job.batch + 1)
 
 
 def _totals(job: Job, rows: Sequence[LayerMemory]) -> Totals:

@@ -90,8 +90,12 @@ class Requests:
         return self._peak(self._tensors) + self._small_pools
 
     def peak_at_half_the_batch(self) -> int:
-        """An upper bound, since gradients count in full."""
-        halved = [size >> (b.kind in FOLLOW_THE_BATCH) for size, b in zip(self._tensors, self._buffers)]
+        """A gradient with the size of a weight is taken to be that weight's."""
+        weights = {buffer.size for buffer in self._buffers if buffer.kind == "weights"}
+        halved = [
+            size >> (buffer.kind in FOLLOW_THE_BATCH or (buffer.kind == "gradients" and size not in weights))
+            for size, buffer in zip(self._tensors, self._buffers)
+        ]
         return self._peak(halved) + self._small_pools
 
     def _peak(self, sizes: list[int]) -> int:

@@ -17,7 +17,8 @@ from memest.planning.margin import margin_for, on_the_safe_side
 from memest.progress import report_progress
 
 # Half the batch is taken to need less, without a replay, where its tensors take under this share of the whole batch's.
-_CLEARLY_LESS = 0.85
+# A run of a config or a script takes seconds, so there it gets the benefit of the doubt sooner.
+_CLEARLY_LESS = {"onnx": 0.85, "module": 0.85, "config": 0.95, "script": 0.95}
 
 
 class Replayed(NamedTuple):
@@ -111,5 +112,5 @@ def _replay(job: Job, *other_sides: Job) -> _Known:
             cap = max(cap, requests.least_cap_of_expandable_segments())
         else:
             cap = requests.least_cap(AS_PREDICTED if options.margin == 0 else VARIED, at_least=cap)
-    half_may_need_more = requests.peak_at_half_the_batch() > _CLEARLY_LESS * tensors
+    half_may_need_more = requests.peak_at_half_the_batch() > _CLEARLY_LESS[job.front_end.kind] * tensors
     return _Known(Replayed(cap, tensors, requests.largest, context), half_may_need_more)

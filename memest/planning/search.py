@@ -56,6 +56,8 @@ def _within_the_need(job: Job, most: int | None = None) -> tuple[int, str]:
             f"memest can't change the batch of {job.front_end.name}. Write {{batch}} where the script takes its batch "
             f"size, as in: memest fit {job.front_end.name} -- --batch-size {{batch}}"
         )
+    if job.demand.resident - job.demand.activations > job.budget and not job.simulation.leak:
+        return 0, "memory"  # the weights and the optimizer's state alone are too much
     top = min(most or _LARGEST, _LARGEST)
 
     def need(batch: int) -> int | None:
