@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable, Sequence
-from itertools import chain, zip_longest
+from itertools import chain, compress, zip_longest
 
 from tabulate import DataRow, TableFormat, tabulate
 
 from memest.report import outline
 from memest.report.answer import answer
-from memest.report.document import Section, Table
+from memest.report.document import PROSE_COLUMNS, Section, Table
 from memest.report.text import elide
 from memest.report.view import View
 
 _NARROWEST = 40  # below this, wrapping helps nobody
-_UNLIMITED = 10_000
 _INDENT = "  "
 _SCREEN = 32  # lines that a terminal can be expected to show
 
@@ -58,7 +57,7 @@ def columns(rows: Sequence[Sequence[str]], align: str, gap: int = 2) -> list[str
 def _lines(section: Section, width: int) -> list[str]:
     lines = _wrap([section.title], width) + _wrap(section.lead, width)
     if section.table:
-        lines += (_table_of_lines if "line" in section.table.headers else _table)(section.table, width)
+        lines += _table(section.table, width)
     lines += [_INDENT + line for line in section.code]
     return lines + _wrap(section.notes, width) + _wrap(section.items, width, "  - ")
 
@@ -70,35 +69,33 @@ def _wrap(paragraphs: Iterable[str], width: int, bullet: str = "") -> list[str]:
 
 
 def _table(table: Table, width: int) -> list[str]:
-    gap = 1 if len(table.align) > 6 and width < (120 if table.short_names else 100) else 2
+    gap = 1 if table.short_names and len(table.align) > 6 and width < 120 else 2
+    table, below = _without_prose(table, width - len(_INDENT), gap)
     widths = _share_width(table, width - len(_INDENT) - gap * (len(table.align) - 1))
     rows = [row for row in (table.headers, *table.rows_within(widths[0]), table.total) if row]
-    if table.short_names:
-        rows = [list(map(elide, row, widths)) for row in rows]
-    else:
-        rows = [line for row in rows for line in _wrap_row(row, widths)]
-    lines = [_INDENT + line for line in columns(rows, table.align, gap)]
-    rule = _INDENT + "-" * (max(map(len, lines)) - len(_INDENT))
+    wrapped = [[list(map(elide, row, widths))] if table.short_names else _wrap_row(row, widths) for row in rows]
+    aligned = iter(columns(list(chain.from_iterable(wrapped)), table.align, gap))
+    blocks = [[_INDENT + next(aligned) for _ in row] for row in wrapped]  # the lines of each row
+    rule = _INDENT + "-" * (max(len(line) for block in blocks for line in block) - len(_INDENT))
+    for block, text in zip(blocks[1:], below):
+        block += _wrap([text], width, 3 * _INDENT)
     if table.headers:
-        lines.insert(1, rule)
+        blocks[0].append(rule)
     if table.total:
-        lines.insert(-1, rule)
+        blocks[-1].insert(0, rule)
     if table.marked >= 0:
-        lines[table.marked + 2] = "*" + lines[table.marked + 2][1:]
-        lines.append("* The peak is reached in this row.")
-    return lines
+        blocks[table.marked + 1][0] = "*" + blocks[table.marked + 1][0][1:]
+        blocks.append(["* The peak is reached in this row."])
+    return list(chain.from_iterable(blocks))
 
 
-def _table_of_lines(table: Table, width: int) -> list[str]:
-    """If the table is too wide, each row's file, line and code go under it, as in a traceback."""
-    whole = _table(table, _UNLIMITED)
-    if max(map(len, whole)) <= width:
-        return whole
-    first = table.headers.index("line")
-    header, rule, *rows = _table(table.with_columns([index < first for index in range(len(table.align))]), _UNLIMITED)
-    places = [": ".join(filter(None, row[first:])) for row in table.rows]
-    below = [elide(3 * _INDENT + place, width) if place else "" for place in places]
-    return [header, rule, *filter(None, chain.from_iterable(zip(rows, below)))]
+def _without_prose(table: Table, room: int, gap: int) -> tuple[Table, list[str]]:
+    """If the table is too wide, its columns of prose go under each row instead, as code does in a traceback."""
+    is_prose = [header in PROSE_COLUMNS for header in table.headers]
+    if not any(is_prose) or sum(max(map(len, cells)) + gap for cells in zip(table.headers, *table.rows)) - gap <= room:
+        return table, []
+    below = [": ".join(filter(None, compress(row, is_prose))) for row in table.rows]
+    return table.with_columns([not each for each in is_prose]), below
 
 
 def _share_width(table: Table, room: int) -> list[int]:

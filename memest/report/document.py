@@ -7,6 +7,9 @@ from itertools import compress
 
 from memest.report.text import elide_path, printable
 
+CODE_COLUMNS = ("options", "line", "code")  # by their headers; a format with fonts sets them as code
+PROSE_COLUMNS = (*CODE_COLUMNS, "note")  # on a narrow page, these go under their row
+
 
 class Table:
     def __init__(

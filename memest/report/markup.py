@@ -6,10 +6,8 @@ import html
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from memest.report.document import Section, Table
+from memest.report.document import CODE_COLUMNS, Section, Table
 from memest.report.text import printable
-
-_CODE_COLUMNS = ("options", "line", "code")
 
 
 def escape(text: str) -> str:
@@ -37,7 +35,7 @@ def section_html(section: Section) -> str:
 def _table(table: Table) -> str:
     # On a phone the headers are hidden, and each cell shows its own.
     attributes = [
-        f'class="{side}{" code" * (header in _CODE_COLUMNS)}" data-label="{header}"'
+        f'class="{side}{" code" * (header in CODE_COLUMNS)}" data-label="{header}"'
         for side, header in zip_longest(table.align, table.headers, fillvalue="")
     ]
 

@@ -258,3 +258,12 @@ def test_a_name_that_is_cut_keeps_the_number_of_its_block():
     names = [line.split()[0] for line in render(replace(ESTIMATE, layers=layers)).splitlines() if "4x64x512" in line]
     assert [name.split("…")[0] for name in names] == ["1", "11"]
     assert all(name.endswith("dense_projection_dropout") for name in names)
+
+
+def test_options_and_notes_go_under_their_row_when_the_table_is_too_wide():
+    flags = "--allocator expandable-segments --checkpoint auto --optimizer adafactor"
+    result = replace(ESTIMATE, advice=(replace(ADVICE[0], flags=flags, note="slower"),))
+    lines = render(result, width=90).splitlines()
+    row = next(index for index, line in enumerate(lines) if line.startswith("  Train in mixed precision"))
+    assert lines[row].split()[-4:] == ["700.0", "MiB", "4", "yes"] and lines[row + 1] == f"      {flags}: slower"
+    assert f"yes     {flags}  slower" in render(result, width=160)

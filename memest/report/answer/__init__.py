@@ -8,6 +8,7 @@ from memest.report.answer.phrases import Answer, script_error
 from memest.report.answer.verdicts import of_comparison, of_estimate, of_fit
 from memest.report.answer.verification import of_verification
 from memest.report.sections.planning import leaks
+from memest.report.sections.run import code_at
 from memest.report.text import counted
 from memest.report.view import View
 from memest.result import Comparison, Estimate, Fit, Leak, Verification
@@ -53,7 +54,7 @@ def _causes(result: Estimate) -> Iterator[str]:
     if error := script_error(result):
         yield f"Its error: {error}"
     if result.leak and (source := result.leak.source):
-        code = result.source_lines.get(source)
+        code = code_at(result, source)
         yield f"The tensors that pile up are made at {source}" + (f": {code}" if code else ".")
     if leaks(result) and result.advice and result.advice[0].note:
         yield f"To stop the leak, {result.advice[0].note}."

@@ -6,6 +6,7 @@ from math import ceil
 
 from memest.report.markup import panel
 from memest.report.page.axes import Axes, Strip
+from memest.report.sections.run import code_at
 from memest.result import Estimate, StepPeak
 from memest.units import format_size
 
@@ -43,5 +44,5 @@ def _bar(axes: Axes, steps: range, step: StepPeak, colour: str) -> str:
 
 def _describe(result: Estimate, index: int) -> list[str]:
     step = result.run[index]
-    line = [f"at {step.source}", result.source_lines.get(step.source, "")] if step.source else []
+    line = [f"at {step.source}", code_at(result, step.source)] if step.source else []
     return [f"Step {index} ({step.kind}): {format_size(step.allocated)}", *filter(None, line)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from memest.report.document import Section, Table
 from memest.report.view import View
-from memest.result import Advice, CardFit, Comparison, Estimate, Fit, Verdict
+from memest.result import CardFit, Comparison, Estimate, Fit, Verdict
 from memest.units import format_size
 
 
@@ -89,26 +89,25 @@ def advice(view: View) -> Section:
     """A table of the changes that were estimated, then a list of those that can only be named."""
     result = view.result
     tips = [tip for tip in result.advice if tip.estimated]
-    named = [f"{_change_text(tip)}." for tip in result.advice if not tip.estimated]
+    named = [
+        f"{tip.change} ({tip.note})." if tip.note else f"{tip.change}." for tip in result.advice if not tip.estimated
+    ]
     has_batch = result.kind != "script" or result.fitting_batch is not None or any(tip.batch for tip in tips)
     rows = [
         (
-            _change_text(tip),
-            view.spell(tip.flags),
+            tip.change,
             format_size(tip.allocated),
             batch_text(tip.batch if has_batch else None),
             "yes" if tip.reaches_goal else "",
+            view.spell(tip.flags),
+            tip.note,
         )
         for tip in tips
     ]
-    table = Table(("change", "options", "allocated", "largest batch", "enough"), rows, "llrrl")
+    table = Table(("change", "allocated", "largest batch", "enough", "options", "note"), rows, "lrrlll")
     notes = ["Each row is estimated with its change made."] if tips else []
     if any(tip.reaches_goal for tip in tips):
         notes[0] += ' "Enough" means that the job then fits at the batch that you asked for.'
     if named:
         notes.append("memest could not estimate these changes to your code. Make one, then run memest again:")
     return Section("What to change", table=table.without_empty_columns() if tips else None, notes=notes, items=named)
-
-
-def _change_text(tip: Advice) -> str:
-    return f"{tip.change} ({tip.note})" if tip.note else tip.change

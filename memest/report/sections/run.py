@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from memest.report.document import Section, Table
-from memest.report.text import shape_text
-from memest.result import Estimate, LiveTensor
+from memest.report.text import elide, shape_text
+from memest.result import Estimate
 from memest.units import format_size
+
+_NEGLIGIBLE = 0.001  # a tensor below this share of the peak is left out
+_LONGEST_CODE = 120
 
 
 def peak_step(result: Estimate) -> str:
@@ -16,7 +21,7 @@ def peak_step(result: Estimate) -> str:
 
 
 def step_peaks(result: Estimate) -> Section:
-    if len(result.step_peaks) < 2 or not (result.kind == "script" or result.settings.get("generate")):
+    if len(result.step_peaks) < 2 or result.kind != "script":
         return Section()
     rows = [(step.kind, format_size(step.allocated), *_line(result, step.source)) for step in result.step_peaks]
     table = Table(("step", "allocated", "line", "code"), rows, "lrll").without_empty_columns()
@@ -25,9 +30,7 @@ def step_peaks(result: Estimate) -> Section:
 
 def largest_tensors(result: Estimate) -> Section:
     """Tensors that are alike and come from one line, as in the blocks of a network, share a row."""
-    counts: dict[LiveTensor, int] = {}
-    for tensor in result.largest_tensors:
-        counts[tensor] = counts.get(tensor, 0) + 1
+    counts = Counter(tensor for tensor in result.largest_tensors if tensor.size >= _NEGLIGIBLE * result.peak.allocated)
     rows = [
         (
             format_size(tensor.size) if count == 1 else f"{count} x {format_size(tensor.size)}",
@@ -42,8 +45,12 @@ def largest_tensors(result: Estimate) -> Section:
     return Section("The largest tensors alive at the peak", table=table.without_empty_columns() if rows else None)
 
 
+def code_at(result: Estimate, source: str) -> str:
+    return elide(result.source_lines.get(source, ""), _LONGEST_CODE)
+
+
 def _line(result: Estimate, source: str) -> tuple[str, str]:
-    return source, result.source_lines.get(source, "")
+    return source, code_at(result, source)
 
 
 def coverage(result: Estimate) -> Section:
