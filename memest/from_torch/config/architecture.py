@@ -104,6 +104,8 @@ def _build(model_class: Any, config: Any, dtype: torch.dtype, use_cache: bool) -
     for each in (config, config.get_text_config(decoder=True)):
         if hasattr(each, "use_cache"):
             each.use_cache = use_cache
+        for name in filter(lambda name: name.endswith("layerdrop"), vars(each)):
+            setattr(each, name, 0.0)  # the peak comes in a step that happens to drop no layer
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = 0  # which token it is makes no difference to memory
     if getattr(config, "pad_token_id", None) is None and (config.is_encoder_decoder or _classifies(model_class)):

@@ -18,6 +18,7 @@ from memest.from_torch.config.shapes import at_batch, longest_sequence, named_in
 from memest.from_torch.module.example import Example
 from memest.from_torch.module.front_end import ModuleFrontEnd, Trace
 from memest.from_torch.module.source import ModelSource
+from memest.from_torch.module.step import STEPS
 from memest.from_torch.recipes.quantization import Scheme
 from memest.from_torch.recipes.requirements import require
 from memest.from_torch.recipes.stored_quantization import StoredQuantization, stored_quantization
@@ -90,6 +91,10 @@ class ConfigFrontEnd(ModuleFrontEnd):
 
     def simulate(self, options: Options, gpu: Gpu) -> Simulation:
         simulation = super().simulate(options, gpu)
+        if self.program(options).has_equal_steps:
+            timeline = simulation.timeline
+            timeline.steps = timeline.steps * STEPS
+            timeline.kinds = [*timeline.kinds, *["training" if options.mode == "train" else "inference"] * (STEPS - 1)]
         if self._stored and self._stored.warning and self._stored.flag == options.quantize:
             simulation.warnings.append(self._stored.warning)
             simulation.incomplete = True

@@ -21,6 +21,15 @@ class ConfigProgram(RecipeProgram):
         super().__init__(self._build, example, options)
         self._architecture, self._stored = architecture, stored
         self._last_loss: Tensor | None = None
+        self.steps = 1 if self.has_equal_steps else self.steps
+
+    @property
+    def has_equal_steps(self) -> bool:
+        """Whether one step can stand for all, as it leaves behind only what is made once, such as optimizer state.
+
+        DDP and FSDP rearrange their buffers after the first step, and 8-bit layers hold theirs into the next.
+        """
+        return not (self.options.parallel or self.options.generate or self.options.quantize == "int8")
 
     @property
     def scheme(self) -> Scheme | None:
@@ -55,6 +64,10 @@ class ConfigProgram(RecipeProgram):
         wrapped = super().wrap(model)
         torch.cuda.empty_cache()
         return wrapped
+
+    def train_step(self) -> None:
+        super().train_step()
+        self.model.zero_grad()
 
     def forward_loss(self) -> tuple[Tensor, Any]:
         """A loop's variable holds the loss until the next one replaces it, and with it what 8-bit layers saved."""

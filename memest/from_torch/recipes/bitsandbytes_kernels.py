@@ -6,6 +6,7 @@ code runs on the pretend device, and only the native calls are left out.
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,11 +19,14 @@ import torch
 from memest.errors import ModelError
 from memest.from_torch.import_hooks import when_imported
 from memest.from_torch.patches import Patches
+from memest.units import MIB
 
 if TYPE_CHECKING:
     from memest.from_torch.recorder import Recorder
 
 Kernel = Callable[..., Any]
+
+_HANDLE = {"bitsandbytes": 64 * MIB}  # 8-bit layers make a cuBLAS handle of their own
 
 _NO_OUTLIERS = (
     "8-bit layers are taken to meet no outliers. Those columns are multiplied in 16 bits, and are usually under 1% "
@@ -96,7 +100,8 @@ def _install(bnb: Any, patches: Patches, recorder: Recorder) -> None:
         patches.set(torch.ops.bitsandbytes, name, _Operator(name, getattr(torch.ops.bitsandbytes, name), kernels))
     patches.set(bnb.functional, "lib", _NoNativeCalls())
     patches.set(bnb.functional, "get_paged", paged)
-    patches.set(bnb.functional.CUBLAS_Context, "get_context", lambda *_: None)
+    patches.set(bnb.functional.CUBLAS_Context, "get_context", lambda *_: recorder.outside_allocator.update(_HANDLE))
+    patches.set(logging.getLogger("bitsandbytes.autograd._functions"), "disabled", True)  # it warns of every cast
     for cached in filter(lambda each: hasattr(each, "cache_clear"), quantize_rows.__globals__.values()):
         cached.cache_clear()  # its choice of kernel depends on the card
 
