@@ -45,7 +45,7 @@ def facts_of(func: OpOverload, rule: Callable[..., Any] | None) -> Facts:
         name,
         label,
         is_view=func.is_view or name in _SHARES_STORAGE,
-        is_composite=rule is None and has_kernel(func, "CompositeImplicitAutograd"),
+        is_composite=rule is None and has_kernel(func, "CompositeImplicitAutograd") and not has_kernel(func, "CPU"),
         is_cacheable=not reshapes and "c10d" not in label and not any(each.startswith("out") for _, each in writes),
         is_heavy=any(word in name for word in _HEAVY),
         is_sparse="sparse" in name,

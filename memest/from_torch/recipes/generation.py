@@ -53,7 +53,19 @@ def _generate(recorder: Recorder, original: Any, model: Any, *args: Any, **kwarg
     with Patches() as patches:
         patches.callback(_GENERATING.reset, _GENERATING.set(True))
         patches.wrap(model, "_update_model_kwargs_for_generation", measured)
-        return original(model, *args, **kwargs)
+        output = original(model, *args, **kwargs)
+    names = ("decoder_input_ids",) if model.config.is_encoder_decoder else ("input_ids", "inputs")
+    prompt = next((kwargs[name] for name in names if name in kwargs), args[0] if args and len(names) > 1 else None)
+    _write_ordinary_text(getattr(output, "sequences", output), prompt, model.config)
+    return output
+
+
+def _write_ordinary_text(sequences: Any, prompt: Any, config: Any) -> None:
+    """Code reads the tokens. Whisper searches them for timestamps, and would never end on unknown values."""
+    if isinstance(sequences, Tensor):
+        sequences.fill_(getattr(config.get_text_config(decoder=True), "vocab_size", 0) // 3)
+        if isinstance(prompt, Tensor) and prompt.dim() == 2 and len(prompt) == len(sequences):
+            sequences[:, : prompt.shape[1]] = prompt
 
 
 def _sample(recorder: Recorder, original: Any, model: Any, input_ids: Tensor, **options: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from memest.from_torch.kernel import Kernel
@@ -59,5 +60,17 @@ def bilinear_form(kernel: Kernel, *operands: Any) -> Any:
     """One product for each output feature, through a buffer of about an input's size."""
     result = meta_results(kernel)
     with holding(kernel, operands[0].nbytes):
+        use_cublas(kernel)
+    return result
+
+
+@rule("_grouped_mm")
+def grouped_product(kernel: Kernel, a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """CUTLASS serves bf16 on Hopper and the B200. Anything else is a loop of cuBLAS calls into slices of the result."""
+    narrow = (x.new_empty_strided(x.shape, x.stride(), dtype=torch.bfloat16) for x in (a, b))  # all that meta takes
+    shaped = kernel.op(*narrow, *args[:2], **{name: each for name, each in kwargs.items() if name != "out_dtype"})
+    result = a.new_empty_strided(shaped.shape, shaped.stride())
+    kernel.allocate(result)
+    if a.dtype != torch.bfloat16 or kernel.gpu.capability[0] not in (9, 10):
         use_cublas(kernel)
     return result

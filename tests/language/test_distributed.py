@@ -1,0 +1,99 @@
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import memest
+from memest.errors import OptionError
+from memest.from_torch.recipes.scripts import libraries_for_scripts
+from memest.from_torch.session import tracing
+from memest.hardware.select import choose_gpu
+from memest.options import Options
+from memest.units import MIB
+
+WIDTH, BLOCKS = 2048, 6
+BLOCK = 4 * WIDTH * WIDTH
+
+
+def blocks():
+    with torch.device("meta"):
+        return nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), nn.ReLU()) for _ in range(BLOCKS)))
+
+
+@pytest.fixture
+def rank_zero():
+    with tracing(choose_gpu("h100").gpu, Options.of(devices=4)) as recorder, libraries_for_scripts(recorder):
+        yield recorder
+
+
+def test_ddp_adds_buckets_as_large_as_the_gradients_and_nccl():
+    alone, one_of_four = (memest.estimate(blocks(), (2, WIDTH), gpu="h100", **more) for more in ({}, {"devices": 4}))
+    assert one_of_four.peak.allocated - alone.peak.allocated == pytest.approx(BLOCKS * BLOCK, abs=MIB)
+    context = [each.peak.process - each.peak.reserved for each in (alone, one_of_four)]
+    assert context[1] - context[0] == (70 + 106 + 4 + 24 * (6 + 12)) * MIB
+    assert any("measurement with one rank" in each and "not measured" in each for each in one_of_four.assumptions)
+    assert not dist.is_initialized()
+
+
+def test_fsdp_shards_the_state_and_gathers_a_few_blocks_at_a_time():
+    result = memest.estimate(blocks(), (2, WIDTH), devices=8, parallel="fsdp", ema=True)
+    assert result.totals.optimizer == 2 * BLOCKS * BLOCK // 8
+    shards = 2 * BLOCKS * BLOCK // 8  # with the average's
+    assert shards + BLOCK < memest.estimate(blocks(), (2, WIDTH), devices=8, parallel="fsdp", mode="infer").peak.allocated
+    assert result.totals.weights == shards
+    assert result.peak.reserved > result.peak.allocated + BLOCK  # each stream has its own pool
+
+
+def test_ddp_copes_with_a_weight_that_gets_no_gradient():
+    model = blocks()
+    model.spare = nn.Parameter(torch.empty(8, device="meta"))
+    assert any("spare gets no gradient" in each for each in memest.estimate(model, (2, WIDTH), devices=2).assumptions)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"parallel": "fsdp"}, "needs the number of GPUs"),
+        ({"parallel": "tensor", "devices": 2}, "tensor is not modelled"),
+        ({"parallel": "fsdp", "devices": 2, "quantize": "nf4"}, "not modelled"),
+        ({"devices": 10**9}, "at most 65,536"),
+    ],
+)
+def test_what_is_not_modelled_is_refused(settings, message):
+    with pytest.raises(OptionError, match=message):
+        memest.estimate(blocks(), (2, WIDTH), **settings)
+
+
+def test_a_script_finds_what_torchrun_and_nccl_would_give_it(rank_zero):
+    dist.init_process_group("nccl", device_id=torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    assert (dist.get_rank(), dist.get_world_size(), dist.get_backend()) == (0, 4, "nccl")
+    dist.all_gather_object(gathered := [None] * 4, {"loss": 1})
+    dist.all_gather(sizes := [torch.zeros(1, dtype=torch.int64).cuda() for _ in range(4)], torch.tensor([7]).cuda())
+    dist.barrier()
+    assert (gathered, [each.item() for each in sizes]) == ([{"loss": 1}] * 4, [7] * 4)
+    ranks = []
+    torch.multiprocessing.spawn(ranks.append, nprocs=4)
+    assert ranks == [0]
+
+
+def tensor_parallel():
+    from torch.distributed.tensor.parallel import parallelize_module
+
+    parallelize_module(nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize(
+    ("start", "name"),
+    [
+        (tensor_parallel, "tensor parallelism"),
+        (lambda: dist.send(torch.ones(1).cuda(), 1), "pipeline parallelism"),
+        (lambda: dist.all_to_all_single(torch.ones(4).cuda(), torch.ones(4).cuda()), "expert or sequence parallelism"),
+        (lambda: nn.DataParallel(nn.Linear(2, 2)), "nn.DataParallel"),
+    ],
+)
+def test_other_parallelism_in_a_script_is_refused_by_name(rank_zero, start, name):
+    dist.init_process_group("nccl")
+    with pytest.raises(OptionError, match=f"uses {name}"):
+        start()

@@ -1,0 +1,75 @@
+"""from_pretrained on a folder that holds a config and no weights."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from memest.errors import OptionError
+from memest.from_torch.recipes.scripts import libraries_for_scripts
+from memest.from_torch.session import tracing
+from memest.hardware.select import choose_gpu
+from memest.options import Options
+
+transformers = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
+load = transformers.AutoModelForCausalLM.from_pretrained
+
+
+@pytest.fixture
+def recorder():
+    with tracing(choose_gpu("t4").gpu, Options()) as recorder, libraries_for_scripts(recorder):
+        yield recorder
+
+
+def test_the_weights_go_where_the_device_map_says_in_the_configs_dtype(save_config, recorder):
+    folder = save_config(dtype="bfloat16", tie_word_embeddings=True)
+    assert load(folder).device.type == "cpu"
+    assert recorder.live_bytes == 0
+    model = load(folder, device_map="auto", attn_implementation="flash_attention_2")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert recorder.live_bytes == 2 * model.num_parameters() + sum(each.nbytes for each in model.buffers())
+    assert any("stands in for flash_attention_2" in each for each in recorder.finish().assumptions)
+
+
+@pytest.mark.parametrize(("bits", "stored"), [(4, False), (8, False), (4, True)])
+def test_bitsandbytes_quantizes_while_loading_and_peft_trains_on_it(save_config, recorder, bits, stored):
+    bnb = pytest.importorskip("bitsandbytes")
+    fields = {f"load_in_{bits}bit": True}
+    folder = save_config("GPT2LMHeadModel", **({"quantization_config": fields} if stored else {}))
+    model = load(folder, quantization_config=None if stored else transformers.BitsAndBytesConfig(**fields))
+    assert model.transformer.h[0].mlp.c_fc.weight.nbytes == 128 * 512 * bits // 8
+    model = peft.get_peft_model(peft.prepare_model_for_kbit_training(model), peft.LoraConfig(r=16)).train()
+    optimizer = bnb.optim.PagedAdamW8bit([each for each in model.parameters() if each.requires_grad])
+    tokens = torch.full((2, 16), 5).cuda()
+    model(input_ids=tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    assert len(optimizer.state) == 4  # two matrices in each of two layers
+
+
+def test_an_adapter_loads_from_its_config_alone(save_config, recorder, tmp_path):
+    peft.LoraConfig(r=4, target_modules=["q_proj"]).save_pretrained(tmp_path / "adapter")
+    model = load(save_config(), device_map="cuda")
+    before = recorder.live_bytes
+    model = peft.PeftModel.from_pretrained(model, tmp_path / "adapter")
+    assert recorder.live_bytes - before == 2 * 2 * 128 * 4 * 4
+
+
+@pytest.mark.parametrize(
+    ("keywords", "name"), [({"tp_size": 2}, "tensor or expert"), ({"device_map": {"model": 0, "lm_head": 1}}, "spreads")]
+)
+def test_splitting_a_model_over_gpus_is_refused(save_config, recorder, keywords, name):
+    with pytest.raises(OptionError, match=name):
+        load(save_config(), **keywords)
+
+
+def test_a_script_that_uses_none_of_the_libraries_imports_none():
+    code = (
+        "import sys\nfrom memest.from_torch.recipes.scripts import libraries_for_scripts\n"
+        "from memest.from_torch.session import tracing\nfrom memest.hardware.select import choose_gpu\n"
+        "from memest.options import Options\n"
+        "with tracing(choose_gpu('t4').gpu, Options()) as recorder, libraries_for_scripts(recorder):\n"
+        "    print(sorted({'transformers', 'peft', 'bitsandbytes', 'diffusers'} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
