@@ -39,10 +39,14 @@ class _Report:
 
     def show(self, result: Estimate, failed: bool) -> int:
         """Returns the exit status."""
-        deliver(render(result, self.format, depth=self.depth, top=self.top, width=self.width), self.path)
+        to_file = bool(self.path and not stream_behind(self.path))
+        view: dict[str, Any] = {"depth": self.depth, "top": self.top, "width": self.width, "warnings": to_file}
+        deliver(render(result, self.format, **view), self.path)
         for warning in result.warnings:  # last, where a long table doesn't push them off the screen
             tell(f"memest: warning: {warning}")
-        if self.path and not stream_behind(self.path):
+        for line in result.coverage.error.splitlines() if result.coverage else ():
+            tell(line)
+        if to_file:
             write_to_stderr(headline(result, self.columns))
             tell(f"The report is in {self.path}.")
         if result.coverage and result.coverage.error:

@@ -23,11 +23,13 @@ def render(
     top: int | None = None,
     width: int | None = None,
     keywords: bool = False,
+    warnings: bool = True,
 ) -> str:
     """Any result in one of FORMATS.
 
     `depth` folds the layers into their modules, `top` keeps the largest rows, and `width` is the terminal's.
-    `keywords` names options as Python keywords instead of command-line flags.
+    `keywords` names options as Python keywords instead of command-line flags. Without `warnings`, the terminal's
+    formats leave out the warnings and a script's traceback, for a caller that prints them elsewhere.
     """
     from memest.report.view import View
 
@@ -37,6 +39,7 @@ def render(
         top=None if top is None else parse_count(top, "--top"),
         width=width or PAGE_WIDTH,
         keywords=keywords,
+        warnings=warnings,
     )
     # A format's module is loaded only when it is asked for: tabulate alone takes 35 ms.
     writer = import_module(f"{__name__}.as_{parse_choice(format, '--format', FORMATS, ALIASES)}")

@@ -44,7 +44,7 @@ def write(view: View) -> str:
 
 def _parts(view: View) -> list[str]:
     result, limit = view.result, _limit(view.result)
-    urgent = [outline.warnings(result), *outline.next_steps(view)]
+    urgent = [*outline.alerts(result), *outline.next_steps(view)]
     if isinstance(result, Verification):
         urgent += [verification.peaks(view, result), verification.layer_checks(view, result)]
     return [

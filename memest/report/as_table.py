@@ -24,13 +24,9 @@ def write(view: View) -> str:
 
 
 def write_around(view: View, layers: str) -> str:
-    """The report around a table of layers. A terminal shows the end of a long output, so that repeats the answer.
-
-    The command line prints the warnings on standard error, so only Python's reader gets them here.
-    """
-    result = view.result
-    warnings = outline.warnings(result) if view.keywords else Section()
-    sections = [*outline.findings(view), outline.assumptions(result), warnings, *outline.next_steps(view)]
+    """The report around a table of layers. A terminal shows the end of a long output, so that repeats the answer."""
+    alerts = outline.alerts(view.result) if view.warnings else []
+    sections = [*outline.findings(view), outline.assumptions(view.result), *alerts, *outline.next_steps(view)]
     rest = write_sections(sections, view.width)
     text = "\n".join(filter(None, (write_sections(outline.opening(view), view.width), layers, rest)))
     if text.count("\n") <= _SCREEN:

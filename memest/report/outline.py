@@ -12,7 +12,7 @@ from memest.result import Comparison, Estimate, Verification
 def for_document(view: View) -> list[Section]:
     """A document is read from the top, so the long table of layers comes last."""
     result = view.result
-    urgent = [*opening(view), warnings(result), *next_steps(view)]
+    urgent = [*opening(view), *alerts(result), *next_steps(view)]
     return list(filter(None, [*urgent, *findings(view), assumptions(result), layers(view)]))
 
 
@@ -23,7 +23,7 @@ def opening(view: View) -> list[Section]:
 
 def next_steps(view: View) -> list[Section]:
     """What the reader can act on."""
-    return [run.error(view.result), planning.advice(view), planning.preallocation(view)]
+    return [planning.advice(view), planning.preallocation(view)]
 
 
 def findings(view: View) -> list[Section]:
@@ -47,5 +47,5 @@ def assumptions(result: Estimate) -> Section:
     return Section("Assumptions", items=result.assumptions)
 
 
-def warnings(result: Estimate) -> Section:
-    return Section("Warnings", items=result.warnings, alert=True)
+def alerts(result: Estimate) -> list[Section]:
+    return [Section("Warnings", items=result.warnings, alert=True), run.error(result)]

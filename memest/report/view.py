@@ -26,6 +26,7 @@ class View(NamedTuple):
     top: int | None
     width: int
     keywords: bool  # the reader calls memest from Python
+    warnings: bool  # False when the caller prints the warnings and the script's traceback itself
 
     @classmethod
     def of(
@@ -36,6 +37,7 @@ class View(NamedTuple):
         top: int | None = None,
         width: int = 0,
         keywords: bool = False,
+        warnings: bool = True,
     ) -> View:
         names, groups = names_of(result.layers), _group(result.layers, depth)
         shown = [Branch.of(name, members, result.layers, names) for name, members in groups]
@@ -43,7 +45,8 @@ class View(NamedTuple):
             shown = sorted(shown, key=lambda branch: -footprint(branch.row))[:top]
         peak_row = next((i for i, branch in enumerate(shown) if result.peak.layer_index in branch.members), -1)
         rows, row_names = [branch.row for branch in shown], [branch.name for branch in shown]
-        return cls(result, names, rows, row_names, peak_row, len(groups) - len(rows), depth, top, width, keywords)
+        hidden = len(groups) - len(rows)
+        return cls(result, names, rows, row_names, peak_row, hidden, depth, top, width, keywords, warnings)
 
     def spell(self, text: str) -> str:
         """Text that names flags, as this reader would type them."""

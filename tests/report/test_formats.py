@@ -13,6 +13,7 @@ from tests.models import ROOT
 from tests.report.samples import (
     ADVICE,
     COMPARISON,
+    CRASH,
     ESTIMATE,
     FIT,
     GIB,
@@ -267,3 +268,10 @@ def test_options_and_notes_go_under_their_row_when_the_table_is_too_wide():
     row = next(index for index, line in enumerate(lines) if line.startswith("  Train in mixed precision"))
     assert lines[row].split()[-4:] == ["700.0", "MiB", "4", "yes"] and lines[row + 1] == f"      {flags}: slower"
     assert f"yes     {flags}  slower" in render(result, width=160)
+
+
+@pytest.mark.parametrize("format", ["table", "simplenn"])
+def test_warnings_and_the_traceback_can_be_left_to_the_caller(format):
+    result = replace(CRASH, warnings=("It ran as eager.",))
+    for text in ("It ran as eager.", 'File "train.py", line 44'):
+        assert text in render(result, format) and text not in render(result, format, warnings=False)
