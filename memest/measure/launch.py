@@ -6,6 +6,7 @@ import os
 import re
 import tempfile
 from dataclasses import replace
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -99,7 +100,7 @@ def run(job: Job, model: Any, module: Any, cap: int | None, progress: Progress) 
 def _run_script(job: Job, cap: int | None, progress: Progress) -> Reading:
     from memest.from_torch.script.measuring import measure_script
 
-    with listening(progress):
+    with listening(cache(progress)):  # a line that repeats is shown once
         found = measure_script(cast("ScriptFrontEnd", job.front_end), job.options, job.gpu, cap, environment(job))
     reading = Reading(found.allocated, found.reserved, found.process, Place(None, ""), found.versions, note=found.note)
     if found.out_of_memory is None:

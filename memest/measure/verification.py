@@ -21,10 +21,7 @@ def verify(job: Job, model: Any, module: Any, tolerance: float, progress: Progre
     cap = None if live.options.memory is None else live.budget
     estimate = estimate_of(live, judged=cap is not None)
     if not live.runs_within(live.budget):
-        progress(
-            f"The estimate says that this can't fit: it needs {format_size(estimate.peak.process)} and has "
-            f"{format_size(live.memory)}. Trying anyway, to find where it fails."
-        )
+        progress(f"By the estimate, this can't fit in {format_size(live.memory)}. Running it to find where it fails.")
     reading = launch.run(live, model, module, cap, progress)
 
     source = _source(live, module)
@@ -116,7 +113,7 @@ def _warnings(asked: Job, live: Job, reading: Reading) -> Iterator[str]:
     if asked.gpu is not live.gpu:
         yield f"--gpu names a catalogue card; the estimate and the pass are both for this machine's {live.gpu.name}."
     if live.options.devices > 1:
-        yield "The real pass ran as one rank on one GPU, with no other ranks, so it lacks NCCL's buffers."
+        yield "The real pass ran as one rank on one GPU, with no other ranks, so its process figure lacks NCCL's buffers."
     if reading.process is None:
         yield "The process's memory was not measured: NVML doesn't list it, as in many containers and on Windows."
     yield from _unfollowed(live)

@@ -36,8 +36,8 @@ class ConfigProgram(RecipeProgram):
         return self._stored or super().scheme
 
     def _build(self) -> nn.Module:
-        # A real GPU may have no room for the weights before they are quantized.
-        waits_on_cpu = self.options.quantize and not active_recorder()
+        # As with from_pretrained, a real GPU must not hold a tied weight twice, or weights before they are quantized.
+        waits_on_cpu = not active_recorder()
         with torch.device("meta" if self.options.parallel == "fsdp" else "cpu" if waits_on_cpu else "cuda"):
             model: nn.Module = self._architecture.build(self.dtype or torch.float32, bool(self.options.generate))
         return model
