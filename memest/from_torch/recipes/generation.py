@@ -65,7 +65,7 @@ def _write_ordinary_text(sequences: Any, prompt: Any, config: Any) -> None:
     if isinstance(sequences, Tensor):
         sequences.fill_(getattr(config.get_text_config(decoder=True), "vocab_size", 0) // 3)
         if isinstance(prompt, Tensor) and prompt.dim() == 2 and len(prompt) == len(sequences):
-            sequences[:, : prompt.shape[1]] = prompt
+            sequences[:, : prompt.shape[1]] = prompt.cpu()
 
 
 def _sample(recorder: Recorder, original: Any, model: Any, input_ids: Tensor, **options: Any) -> Any:
