@@ -86,7 +86,7 @@ def can_shard(job: Job) -> bool:
 
 
 def _allocator(job: Job) -> Iterator[Change]:
-    if job.options.runtime == "torch" and job.options.allocator == "default" and sys.platform != "win32":
+    if job.options.runtime == "torch" and not job.has_expandable_segments and sys.platform != "win32":
         how = f"set {_ALLOCATOR_VARIABLE}=expandable_segments:True"
         if os.environ.get(_ALLOCATOR_VARIABLE):
             how = f"add expandable_segments:True to {_ALLOCATOR_VARIABLE}, which is set and hides PYTORCH_ALLOC_CONF"

@@ -24,7 +24,7 @@ class Condition(NamedTuple):
     extra: float = 0  # how far the cap starts above the need found so far, as a share of the largest tensor
     newest_first: bool = True  # which of two equal free blocks is taken; the driver's addresses decide that
     scale: float = 1  # for all but the weights and the optimizer's state: it stands for a nearby batch
-    workspaces: bool = True  # whether cuDNN takes its optional workspaces
+    leaner: float = 0  # the share of a refused workspace that cuDNN's next plan asks for
 
 
 AS_PREDICTED = (Condition(), Condition(newest_first=False), Condition(0.3), Condition(0.7, False))
@@ -33,10 +33,12 @@ VARIED = (
     Condition(0, False, 1.013),
     Condition(0, True, 0.97),
     Condition(0.05, False, 1.15),
-    Condition(0.1, True, workspaces=False),
     Condition(0.25, True, 0.87),
     Condition(0.5, False),
     Condition(1, True),
+    Condition(0, leaner=0.67),
+    Condition(0.3, leaner=0.75),
+    Condition(0.6, leaner=0.75),
 )
 
 
@@ -70,14 +72,17 @@ class Requests:
     def least_cap(self, conditions: Sequence[Condition], at_least: int = 0) -> int:
         """The highest cap that one of these replays had to rise to, or else `at_least`."""
         peak = self._peak(self._tensors)
+        has_workspaces = any(buffer.optional for buffer in self._buffers)
         need = max(peak, at_least - self._small_pools)
-        for extra, newest_first, scale, workspaces in conditions if peak else ():
+        for extra, newest_first, scale, leaner in conditions if peak else ():
+            if leaner and not has_workspaces:
+                continue
             tensors = [size + int(varying * (scale - 1)) for size, varying in zip(self._tensors, self._varying)]
             ratio = 1 if scale == 1 else self._peak(tensors) / peak
-            sizes = [size or buffer.size * workspaces for size, buffer in zip(tensors, self._buffers)]
+            sizes = [size or buffer.size for size, buffer in zip(tensors, self._buffers)]
             sizes = [-(-size // SMALLEST_BLOCK) * SMALLEST_BLOCK for size in sizes]
             start = int((need + extra * self.largest) * ratio)
-            if (end := final_cap_of_large_pool(self._order, self._buffers, sizes, start, newest_first)) > start:
+            if (end := final_cap_of_large_pool(self._order, self._buffers, sizes, start, newest_first, leaner)) > start:
                 need = int(end / ratio)
         return need + self._small_pools
 

@@ -11,6 +11,7 @@ from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
 from memest.options import Options
 from memest.timeline.events import Demand, demand
+from memest.timeline.expandable_allocator import ExpandableAllocator
 from memest.timeline.front_end import FrontEnd, Simulation, Workload
 from memest.timeline.replay import Usage, replay
 
@@ -78,6 +79,11 @@ class Job:
     @property
     def trains(self) -> bool:
         return (self.workload.mode if self.front_end.kind == "script" else self.options.mode) == "train"
+
+    @property
+    def has_expandable_segments(self) -> bool:
+        """A script can switch them on itself, so the front end is asked."""
+        return isinstance(self.front_end.make_allocator(self.options, None), ExpandableAllocator)
 
     @property
     def has_batch(self) -> bool:

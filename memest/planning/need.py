@@ -108,7 +108,7 @@ def _replay(job: Job, *other_sides: Job) -> _Known:
     for side in (job, *other_sides):
         requests = Requests(side.simulation.timeline)
         tensors = max(tensors, requests.peak())
-        if options.allocator == "expandable-segments":
+        if job.has_expandable_segments:
             cap = max(cap, requests.least_cap_of_expandable_segments())
         else:
             cap = requests.least_cap(AS_PREDICTED if options.margin == 0 else VARIED, at_least=cap)

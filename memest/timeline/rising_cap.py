@@ -14,6 +14,7 @@ from memest.timeline.caching_allocator import (
     OWN_SEGMENT_FROM,
     SMALL_REQUEST,
     SMALL_SEGMENT,
+    SMALLEST_BLOCK,
     CachingAllocator,
     MemoryBlock,
 )
@@ -23,6 +24,7 @@ from memest.units import round_up
 # An order is a list of numbers: n allocates buffer n, -n frees it, and 0 empties the cache. Buffer 0 is never used.
 Order = Sequence[int]
 
+_PLANS = 6
 _ADDRESS_BITS = 80
 _ADDRESS = (1 << _ADDRESS_BITS) - 1
 
@@ -48,9 +50,12 @@ def final_cap(order: Order, buffers: Sequence[Buffer], sizes: list[int], allocat
 
 
 def final_cap_of_large_pool(
-    order: Order, buffers: Sequence[Buffer], sizes: list[int], cap: int, newest_first: bool
+    order: Order, buffers: Sequence[Buffer], sizes: list[int], cap: int, newest_first: bool, leaner: float = 0
 ) -> int:
-    """As `final_cap` with a CachingAllocator, for sizes that it has rounded and that belong to its large pool."""
+    """As `final_cap` with a CachingAllocator, for sizes that it has rounded and that belong to its large pool.
+
+    When a workspace can't be had, cuDNN tries its other plans. Each is taken to need `leaner` times the one before.
+    """
     by_stream: dict[int, list[int]] = {}  # the free blocks, each as its size followed by its address
     pools = [by_stream.setdefault(buffer.stream, []) for buffer in buffers]
     segments: dict[int, list[int]] = {}  # each one as the free block that it would be, with its pool
@@ -82,17 +87,20 @@ def final_cap_of_large_pool(
                 start = before
         elif size := sizes[number]:
             pool = pools[number]
-            if (place := bisect_left(pool, size << _ADDRESS_BITS)) < len(pool):
+            place = bisect_left(pool, size << _ADDRESS_BITS)
+            if place == len(pool) and reserved + _segment_for(size) > cap:
+                reserved -= release()
+                if buffers[number].optional:
+                    size = sizes[number] = _workspace_within(size, leaner, cap - reserved, pool)
+                if not size:
+                    starts[number] = 0
+                    continue
+                place = bisect_left(pool, size << _ADDRESS_BITS)
+            if place < len(pool):
                 start = pool.pop(place) & _ADDRESS
                 del start_of[end := end_of.pop(start)]
             else:
-                segment = LARGE_SEGMENT if size < OWN_SEGMENT_FROM else round_up(size, SMALL_SEGMENT)
-                if reserved + segment > cap:
-                    reserved -= release()
-                if reserved + segment > cap and buffers[number].optional:
-                    sizes[number] = starts[number] = 0
-                    continue
-                reserved += segment
+                reserved += (segment := _segment_for(size))
                 cap = max(cap, reserved)
                 used_addresses += segment + 1  # the gap keeps segments from merging
                 start = _ADDRESS - used_addresses if newest_first else used_addresses - segment
@@ -109,3 +117,14 @@ def final_cap_of_large_pool(
         end_of[start], start_of[end] = end, start
         insort(pool, end - start << _ADDRESS_BITS | start)
     return cap
+
+
+def _segment_for(size: int) -> int:
+    return LARGE_SEGMENT if size < OWN_SEGMENT_FROM else round_up(size, SMALL_SEGMENT)
+
+
+def _workspace_within(size: int, leaner: float, room: int, pool: list[int]) -> int:
+    """The first plan's workspace that fits in a new segment or in a free block, or else 0."""
+    largest_free = pool[-1] >> _ADDRESS_BITS if pool else 0
+    plans = (round_up(int(size * leaner**plan), SMALLEST_BLOCK) for plan in range(_PLANS))
+    return next((each for each in plans if each <= largest_free or _segment_for(each) <= room), 0)
