@@ -6,8 +6,8 @@ A case is a line as in data/h100/limits.jsonl, and its figures are replaced. The
 
 - Without a "cap", the cap comes down in small steps until the three steps fail. "fails_in" is that cap, and "runs_in"
   the one before it.
-- With a "cap", "ran" tells whether the case ran within it. With "limit": true, the batch then rises until it fails:
-  "largest_batch" is the last that ran, and "fails_at" the next that was tried.
+- With a "cap" and "picks", each picked batch is run within that cap, and then larger ones until one fails. "ran" and
+  "failed" list the batches.
 """
 
 from __future__ import annotations
@@ -71,13 +71,24 @@ def highest_failing_cap(model: nn.Module, case: Case) -> Case:
 
 
 def within_the_cap(model: nn.Module, case: Case) -> Case:
-    ran = attempt(model, case, case["cap"]) is not None
-    if not (ran and case.get("limit")):
-        return {"ran": ran}
-    largest, step = case["batch"], max(case["batch"] // 30, 1)
-    while attempt(model, {**case, "batch": largest + step}, case["cap"]):
-        largest += step
-    return {"ran": True, "largest_batch": largest, "fails_at": largest + step}
+    found: Case = {"ran": [], "failed": []}
+
+    def runs(batch: int) -> bool:
+        ran = attempt(model, {**case, "batch": batch}, case["cap"]) is not None
+        found["ran" if ran else "failed"].append(batch)
+        return ran
+
+    for batch in sorted(set(case["picks"].values())):
+        runs(batch)
+    # Each new batch costs cuDNN a search for plans, so the steps are coarse: the limit is found to about 3%.
+    low, high = max(found["ran"], default=0), max(found["failed"], default=0)
+    step = max(low // 16, 1)
+    while low and high < low:
+        low, high, step = (low + step, high, 2 * step) if runs(low + step) else (low, low + step, step)
+    while low and high - low > max(low // 28, 1):
+        middle = (low + high) // 2
+        low, high = (middle, high) if runs(middle) else (low, middle)
+    return found
 
 
 def record(cases: list[Case], out: Path, deadline: float) -> None:

@@ -6,6 +6,7 @@ calibration/margin.py derives these figures from the limits that were recorded o
 from __future__ import annotations
 
 from dataclasses import replace
+from math import ceil
 from typing import NamedTuple
 
 from memest.options import Options
@@ -13,8 +14,15 @@ from memest.planning.job import Job
 
 
 class Margin(NamedTuple):
+    """The last two are multiples of the largest tensor, which is what one badly placed block can cost."""
+
     share: float  # of the allocator's memory
-    of_largest: float = 0  # a share of the largest tensor, which is what one badly placed block can cost
+    of_largest: float = 0  # added to what the replays need
+    least_lost: float = 0  # the least that is taken to be lost between blocks, whatever the replays find
+
+    def added_to(self, cap: int, tensors: int, largest: int) -> int:
+        """`cap` is what the replays need, and `tensors` is the most that the tensors take at once."""
+        return ceil(max(cap + self.of_largest * largest, tensors + self.least_lost * largest) / (1 - self.share))
 
 
 # By whether the job was traced, and by its mode.

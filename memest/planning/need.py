@@ -7,7 +7,6 @@ straight line between them.
 
 from __future__ import annotations
 
-from math import ceil
 from typing import NamedTuple
 
 from memest.errors import ShapeError
@@ -42,8 +41,7 @@ class _Known(NamedTuple):
 
 
 def with_margin(job: Job, replayed: Replayed) -> Need:
-    margin = margin_for(job)
-    cap = ceil((replayed.cap + margin.of_largest * replayed.largest) / (1 - margin.share))
+    cap = margin_for(job).added_to(replayed.cap, replayed.tensors, replayed.largest)
     context = replayed.context if job.options.context is None else job.options.context
     return Need(cap + context, context, 1 - replayed.cap / max(cap, 1))
 

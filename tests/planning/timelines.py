@@ -3,6 +3,8 @@
 from random import Random
 
 from memest.timeline.events import EMPTY_CACHE, Buffer, Timeline
+from memest.timeline.front_end import Simulation, Workload
+from memest.timeline.torch_allocator import torch_allocator
 from tests.models import MIB
 
 
@@ -25,3 +27,23 @@ def random_timeline(seed, batch=1):
             step.append((False, live.pop(random.randrange(len(live))), -1, "forward"))
     step += [(False, buffer, -1, "backward") for buffer in live]
     return Timeline(setup, [step] * 3)
+
+
+class MadeUp:
+    """A front end of any kind. `samples` is the size of its data set, and `edit` changes what a run gives."""
+
+    name = "made_up.py"
+    make_allocator = staticmethod(torch_allocator)
+
+    def __init__(self, seed, kind):
+        self.seed, self.kind, self.is_traced = seed, kind, kind != "onnx"
+        self.honours, self.batches_run = frozenset({"batch"}), set()
+        self.samples, self.edit = 1 << 40, lambda simulation, batch: simulation
+
+    def workload(self, options, gpu):
+        return Workload(options.batch, (), (), options.mode, "fp32", "none")
+
+    def simulate(self, options, gpu):
+        self.batches_run.add(options.batch)
+        timeline = random_timeline(self.seed, min(options.batch, self.samples))
+        return self.edit(Simulation(timeline, (), 100 * MIB), options.batch)

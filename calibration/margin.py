@@ -1,0 +1,78 @@
+"""Derives the safety margins in memest/planning/margin.py from the limits that were recorded on a GPU.
+
+    python -m calibration.margin [PREDICTIONS.jsonl]
+
+For each kind of job, it takes the margin that leaves the least memory unused among those under which every recorded
+case is given a cap that it ran in. calibration.limits records the limits, and calibration.margin_predictions writes
+what the replays find for them.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections import defaultdict
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tabulate import tabulate
+
+from calibration.records import RECORDED
+from memest.planning.margin import Margin
+
+Case = dict[str, Any]
+Kind = tuple[bool, str]  # whether the job was traced, and its mode
+
+LIMITS = RECORDED / "limits.jsonl"
+PREDICTIONS = RECORDED / "limit_predictions.jsonl"
+# No margin is taken to be smaller, since the next model can be a little worse than all of the recorded ones.
+LEAST_SHARE = 0.02
+
+
+class Sample(NamedTuple):
+    cap: int
+    tensors: int
+    largest: int
+    runs_in: int
+
+
+def read_cases(path: Path) -> list[Case]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def samples(predictions: Path = PREDICTIONS) -> dict[Kind, list[Sample]]:
+    runs_in = {(case["model"], case["mode"]): case["runs_in"] for case in read_cases(LIMITS)}
+    found = defaultdict(list)
+    for line in read_cases(predictions):
+        sample = Sample(line["cap"], line["tensors"], line["largest"], runs_in[line["model"], line["mode"]])
+        found[line["source"] == "traced", line["mode"]].append(sample)
+    return dict(sorted(found.items()))
+
+
+def used_shares(margin: Margin, of_kind: list[Sample]) -> np.ndarray:
+    """What each case needed on the GPU, as a share of what memest would ask for. Over 1, a pick could be too large."""
+    return np.array([each.runs_in / margin.added_to(*each[:3]) for each in of_kind])
+
+
+def fitted(of_kind: list[Sample]) -> Margin:
+    candidates = []
+    for of_largest, least_lost in product(range(11), range(11)):
+        without_share = Margin(0, of_largest / 10, least_lost / 4)
+        share = np.ceil(200 * (1 - 1 / used_shares(without_share, of_kind).max())) / 200
+        candidates.append(without_share._replace(share=max(float(share), LEAST_SHARE)))
+    return max(candidates, key=lambda margin: used_shares(margin, of_kind).mean())
+
+
+def main() -> None:
+    rows = []
+    for (traced, mode), of_kind in samples(*map(Path, sys.argv[1:])).items():
+        shares = used_shares(margin := fitted(of_kind), of_kind)
+        figures = (f"{share:.1%}" for share in (np.median(shares), shares.max()))
+        rows.append(("traced" if traced else "ONNX", mode, len(of_kind), *margin, *figures))
+    print(tabulate(rows, ("job", "mode", "cases", *Margin._fields, "median used", "most used")))
+
+
+if __name__ == "__main__":
+    main()
