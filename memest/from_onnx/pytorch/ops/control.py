@@ -43,6 +43,8 @@ def earlier_trips(call: Call, *inputs: Tensor | None, carried: int, scanned: int
         layout = _layout(call, name, source)
         if call.network.tensors[name].is_sequence:  # the earlier trips' items are added when their size is known
             outputs.append(list_of(device, items_of(source)))
+        elif index >= carried + scanned:  # the trip's number and the condition are Python values
+            outputs.append(Tensor(device.host, layout))
         else:
             outputs.append(source.view(layout) if source and index >= carried else device.empty(layout))
     # What the earlier trips computed from weights needs a gradient, even where the loop's inputs don't.
