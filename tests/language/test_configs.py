@@ -63,7 +63,7 @@ def test_a_config_reads_the_same_however_it_was_saved(save_config, tmp_path):
     [
         ("<!doctype html>", "not valid JSON.*save the raw file"),
         ("[1, 2]", 'has no "model_type"'),
-        ('{"peft_type": "LORA", "r": 8, "base_model_name_or_path": "acme/tiny"}', "hf:acme/tiny --lora 8"),
+        ('{"peft_type": "LORA", "r": 8, "base_model_name_or_path": "acme/tiny"}', "hf:acme/tiny, with lora=8"),
         ('{"model_type": "lama"}', "doesn't know. Did you mean llama"),
         ('{"model_type": "llama", "hidden_size": "wide"}', "transformers refuses.*hidden_size"),
         ('{"model_type": "llama", "num_hidden_layers": 1000000}', "at most 1,024 layers"),

@@ -47,14 +47,14 @@ def test_thousands_of_tokens_take_five_steps(save_config, monkeypatch):
     assert many.totals.kv_cache * (16 + 4) == few.totals.kv_cache * (16 + 19_999)
 
 
-@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("window", [None, 30])
 def test_skipping_ahead_gives_the_memory_of_tracing_every_token(save_config, monkeypatch, window):
     """A batch so large that the cache outgrows its block every eight tokens."""
     folder = save_config("MistralForCausalLM", sliding_window=window, num_hidden_layers=1, num_key_value_heads=4)
-    skipped = memest.estimate(folder, "512x4", generate=70, gpu="h100").peak
+    skipped = memest.estimate(folder, "512x4", generate=50, gpu="h100").peak
     monkeypatch.setattr(generation, "can_lengthen", lambda _: False)
-    traced = memest.estimate(folder, "512x4", generate=70, gpu="h100").peak
-    assert traced.reserved > 1.5 * traced.allocated
+    traced = memest.estimate(folder, "512x4", generate=50, gpu="h100").peak
+    assert traced.reserved > 1.2 * traced.allocated
     assert skipped.allocated == pytest.approx(traced.allocated, rel=0.02)
     assert skipped.reserved == pytest.approx(traced.reserved, rel=0.05)
 

@@ -38,7 +38,7 @@ def test_bitsandbytes_quantizes_while_loading_and_peft_trains_on_it(save_config,
     bnb = pytest.importorskip("bitsandbytes")
     fields = {f"load_in_{bits}bit": True}
     folder = save_config("GPT2LMHeadModel", **({"quantization_config": fields} if stored else {}))
-    model = load(folder, quantization_config=None if stored else transformers.BitsAndBytesConfig(**fields))
+    model = load(folder, **{} if stored else {"quantization_config": transformers.BitsAndBytesConfig(**fields)})
     assert model.transformer.h[0].mlp.c_fc.weight.nbytes == 128 * 512 * bits // 8
     model = peft.get_peft_model(peft.prepare_model_for_kbit_training(model), peft.LoraConfig(r=16)).train()
     optimizer = bnb.optim.PagedAdamW8bit([each for each in model.parameters() if each.requires_grad])

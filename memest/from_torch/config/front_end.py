@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 
-from memest.errors import OptionError, ShapeError
+from memest.errors import MemestError, OptionError, ShapeError
 from memest.from_torch.config.architecture import Architecture, Task, architecture_of, stated_positions
 from memest.from_torch.config.batches import holds_integers
 from memest.from_torch.config.program import ConfigProgram
 from memest.from_torch.config.reading import build_config, read_config_file
+from memest.from_torch.config.rescaling import rescaled, with_few_layers
 from memest.from_torch.config.shapes import at_batch, longest_sequence, named_inputs, target_length
 from memest.from_torch.module.example import Example
 from memest.from_torch.module.front_end import ModuleFrontEnd, Trace
@@ -25,6 +28,8 @@ from memest.from_torch.recipes.stored_quantization import StoredQuantization, st
 from memest.hardware.gpu import Gpu
 from memest.options import Inputs, Options, Settings
 from memest.timeline.front_end import Settled, Simulation
+
+_KEPT_WHOLE_TRACES = 6
 
 
 def open_config(model: str | os.PathLike[str], inputs: Inputs, settings: Settings) -> tuple[ConfigFrontEnd, Options]:
@@ -56,7 +61,8 @@ class ConfigFrontEnd(ModuleFrontEnd):
         super().__init__(name, ModelSource(architecture.skeleton), Example.of(architecture.skeleton, tensors))
         self.honours |= {"trust_remote_code"}
         self._architecture, self._stored, self._notes = architecture, stored, notes
-        self._longest_given = longest_sequence(architecture, given)
+        self._given, self._longest_given = given, longest_sequence(architecture, given)
+        self._whole_traces: deque[tuple[Options, Gpu, Trace]] = deque(maxlen=_KEPT_WHOLE_TRACES)
 
     def settle(self, options: Options) -> Settled:
         architecture = self._architecture
@@ -105,6 +111,23 @@ class ConfigFrontEnd(ModuleFrontEnd):
         with _quiet_transformers():
             return super().trace(options, gpu)
 
+    def _run(self, options: Options, gpu: Gpu) -> Trace:
+        for earlier, card, whole in reversed(self._whole_traces):
+            if card == gpu and _differ_only_in_size(earlier, options) and (shallow := self._shallow):
+                with suppress(MemestError):  # the whole model then says what is wrong, if anything is
+                    old, new = shallow.trace(earlier, gpu), shallow.trace(options, gpu)
+                    if recording := rescaled(whole.recording, old.recording, new.recording):
+                        return new._replace(recording=recording)
+        self._whole_traces.append((options, gpu, trace := super()._run(options, gpu)))
+        return trace
+
+    @cached_property
+    def _shallow(self) -> ConfigFrontEnd | None:
+        architecture = self._architecture
+        if architecture.main_input != "input_ids" or not (config := with_few_layers(architecture.config)):
+            return None
+        return ConfigFrontEnd(self.name, replace(architecture, config=config), self._given, self._stored, [])
+
     def _check_positions(self, options: Options) -> None:
         """Rotary positions go on for ever, so a length that the user gave is taken. A search stops at the model's."""
         architecture = self._architecture
@@ -115,6 +138,13 @@ class ConfigFrontEnd(ModuleFrontEnd):
             raise ShapeError(
                 f"{self.name} has {most:,} positions, and this job needs {length:,}{new}. Give a shorter --input."
             )
+
+
+def _differ_only_in_size(earlier: Options, options: Options) -> bool:
+    """And only in jobs that treat all layers alike: DDP's buckets span layers, and patterns may name a few."""
+    if options.generate or options.parallel == "ddp" or options.freeze or set(options.checkpoint) - {"auto"}:
+        return False
+    return replace(earlier, batch=options.batch, inputs=options.inputs) == options
 
 
 @contextmanager

@@ -55,7 +55,7 @@ def _fields(path: Path, name: str) -> dict[str, Any]:
 def _what_it_is(fields: dict[str, Any]) -> str:
     if "peft_type" in fields:
         base, rank = fields.get("base_model_name_or_path") or "ORG/NAME", fields.get("r", 16)
-        return f"describes an adapter, not a model. Name its base model: memest hf:{base} --lora {rank}"
+        return f"describes an adapter, not a model. Estimate its base model, hf:{base}, with --lora {rank}."
     if "_diffusers_version" in fields:
         return "is a config of diffusers, and memest reads those of transformers. Give memest the script that runs it."
     return 'has no "model_type", so it is not the config of a transformers model. Give the model\'s config.json.'

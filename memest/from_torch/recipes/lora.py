@@ -57,7 +57,8 @@ def _target_modules(model: Any, targets: Sequence[str]) -> str | list[str]:
 
 def _matching(model: Any, target: str) -> list[str]:
     """A target is the end of a module's path, as in peft, or a glob."""
-    target = target.strip("[]'\"")
+    if "'" in target or '"' in target:  # an item of a list that was pasted from Python
+        target = target.strip("[]'\"")
     paths = [name for name, _ in model.named_modules() if name]
     if any(path == target or path.endswith(f".{target}") for path in paths):
         return [target]

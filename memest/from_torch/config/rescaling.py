@@ -1,0 +1,100 @@
+"""Gives the trace of a deep model at another batch or length, without running all of its layers again.
+
+A copy of the model with a few layers is traced at the old size and at the new one, which shows what becomes of each
+buffer. Wherever those two traces don't account for every buffer and row of the deep one, there is no answer, and the
+caller traces the whole model.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from memest.from_torch.recording import Recording
+from memest.from_torch.rows import Row
+from memest.timeline.events import Buffer
+
+Value = TypeVar("Value")
+
+_FEWEST_LAYERS = 3  # the first, one in the middle and the last
+_LEAST_SAVING = 3  # times fewer layers
+_LATER_LAYER = re.compile(r"(?<=\.)[1-9]\d*(?=\.|$)")
+_SIZED = ("outputs", "activation", "saved", "output_gradient", "workspace")
+
+
+def with_few_layers(config: Any) -> Any:
+    """A config that keeps a layer of each type, or None if that saves too little."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config(decoder=True)
+    depth = getattr(text, "num_hidden_layers", None)
+    if config.is_encoder_decoder or not isinstance(depth, int):
+        return None
+    by_layer = {name: each for name, each in vars(text).items() if isinstance(each, list) and len(each) == depth}
+    kept = max([_FEWEST_LAYERS, *(values.index(each) + 1 for values in by_layer.values() for each in values)])
+    if kept * _LEAST_SAVING > depth:
+        return None
+    try:
+        text.num_hidden_layers = kept
+    except (AttributeError, NotImplementedError):  # some configs derive it from other fields
+        return None
+    vars(text).update({name: values[:kept] for name, values in by_layer.items()})
+    return config
+
+
+def rescaled(deep: Recording, old: Recording, new: Recording) -> Recording | None:
+    """`old` and `new` are traces of the shallow model, and `old` is at the size of `deep`."""
+    if _outline(old) != _outline(new):
+        return None
+    buffers = _function((key, (x.size, x.origin)) for (key, _), (_, x) in zip(_keyed(old), _keyed(new)))
+    rows = _function((_row_key(before), _sizes(after)) for before, after in zip(old.rows, new.rows))
+    changed: dict[Buffer, Buffer] = {}
+    try:
+        for key, buffer in _keyed(deep):
+            size, origin = buffers[key]
+            if (size, origin) != (buffer.size, buffer.origin):
+                changed[buffer] = Buffer(size, buffer.kind, buffer.optional, buffer.stream, origin)
+        resized = [replace(row, **dict(zip(_SIZED, rows[_row_key(row)]))) for row in deep.rows]
+    except KeyError:
+        return None
+    events = [(allocates, changed.get(buffer, buffer), row, phase) for allocates, buffer, row, phase in deep.events]
+    return replace(deep, events=events, rows=resized)
+
+
+def _outline(recording: Recording) -> object:
+    """All of a recording but its sizes. Each event is told by the position at which its buffer was made."""
+    made: dict[Buffer, int] = {}
+    events = [
+        (allocates, made.setdefault(buffer, len(made)), buffer.origin and buffer.origin.operator, buffer.optional, row)
+        for allocates, buffer, row, _ in recording.events
+    ]
+    notes = recording.assumptions, recording.warnings, recording.handles
+    return events, [row.name for row in recording.rows], recording.steps, recording.repeats, notes
+
+
+def _keyed(recording: Recording) -> Iterator[tuple[Hashable, Buffer]]:
+    """Each allocation, with a key that is the same in every layer that does the same thing."""
+    names = [_LATER_LAYER.sub("*", row.name) for row in recording.rows]
+    seen: Counter[Hashable] = Counter()
+    for allocates, buffer, row, phase in recording.events:
+        if allocates:
+            seen[place := (row, phase, buffer.size, buffer.origin)] += 1
+            yield (*place[1:], row >= 0 and (names[row], seen[place])), buffer
+
+
+def _row_key(row: Row) -> Hashable:
+    return _LATER_LAYER.sub("*", row.name), _sizes(row)
+
+
+def _sizes(row: Row) -> tuple[Any, ...]:
+    return tuple(getattr(row, name) for name in _SIZED)
+
+
+def _function(pairs: Iterable[tuple[Hashable, Value]]) -> dict[Hashable, Value]:
+    """Leaves out a key that has two different values."""
+    found: dict[Hashable, Value] = {}
+    ambiguous = {key for key, value in pairs if found.setdefault(key, value) != value}
+    return {key: value for key, value in found.items() if key not in ambiguous}
