@@ -17,12 +17,17 @@ from itertools import product
 from pathlib import Path
 
 from calibration.cudnn_plans import OPERATIONS, CudnnError, default_plan
+from calibration.records import read_records, shape_of
 from calibration.shapes import Shape, real_models
+from memest.kernels import convolution_table
+from memest.kernels.convolution import as_problem
+from memest.kernels.convolution_table import BLOCK, LARGEST, TABLE, entry
+from memest.kernels.convolution_trees import measured_model, predict
 
 PROCESSES = 16
 MOST_ELEMENTS = 2**30
 # The commonest first, since the time may run out.
-BATCHES = (32, 64, 128, 16, 8, 4, 256, 2, 1, 512, 24, 48, 96, 12)
+BATCHES = (32, 64, 128, 16, 8, 4, 256, 2, 1, 512, 24, 48)
 FORMATS = (("float32", False), ("bfloat16", False), ("float16", False), ("bfloat16", True), ("float16", True))
 WIDTHS = (16, 32, 64, 128, 256, 512, 1024)
 SIDES = (4, 7, 8, 12, 14, 16, 24, 28, 32, 48, 56, 64, 96, 112, 128, 192, 224, 256, 384, 512)
@@ -111,6 +116,20 @@ def measure(folder: Path, seconds: float) -> None:
     print(sum(map(len, shares)), "of", len(asked), "shapes were measured.")
 
 
+def keep(folder: Path) -> None:
+    """Run it again after each new fit of the trees."""
+    entries, count = set(), 0
+    for record in read_records([folder], "common"):
+        problem = as_problem(shape_of(record).convolution())
+        for direction in OPERATIONS.keys() & record.keys():
+            size, predicted = record[direction][0], predict(measured_model(), problem, direction)
+            count += 1
+            if abs(size - predicted) > BLOCK and size <= LARGEST and problem.batch in convolution_table.BATCHES:
+                entries.add(entry(problem, direction, size))
+    TABLE.write_bytes(b"".join(each.to_bytes(8, "little") for each in sorted(entries)))
+    print(f"The trees miss {len(entries)} of {count} workspaces.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("action", choices=("measure", "keep"))
@@ -119,6 +138,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.action == "measure":
         measure(arguments.folder, arguments.seconds)
+    else:
+        keep(arguments.folder)
 
 
 if __name__ == "__main__":

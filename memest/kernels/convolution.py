@@ -10,6 +10,7 @@ from functools import lru_cache
 from math import prod
 
 from memest.kernels.convolution_plans import Direction, Problem
+from memest.kernels.convolution_table import measured_workspace
 from memest.kernels.convolution_trees import measured_model, predict
 from memest.kernels.layout import Layout, dense, formatted, is_channels_last
 from memest.kernels.memory import Memory, Result, copy_size, holding
@@ -155,4 +156,6 @@ def convolution_workspace(conv: Convolution, direction: Direction) -> int:
     """Bytes for cuDNN's default plan: the forward pass, or the gradient of the input ("data") or of the weights."""
     if not uses_cudnn(conv) or 0 in (conv.batch, conv.in_channels, conv.out_channels, *conv.input, *conv.output):
         return 0
-    return predict(measured_model(), as_problem(conv), _TRANSPOSED[direction] if conv.transposed else direction)
+    problem, direction = as_problem(conv), _TRANSPOSED[direction] if conv.transposed else direction
+    measured = measured_workspace(problem, direction)
+    return predict(measured_model(), problem, direction) if measured is None else measured

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from math import prod
 
-from memest.kernels.dtypes import element_size
+from memest.kernels.dtypes import element_size, is_half
 from memest.kernels.layout import Layout, dense
 from memest.kernels.memory import Memory, Result, briefly, copy_size, holding
 from memest.kernels.sorting import radix_sort_scratch, scan_scratch
+from memest.units import round_up
 
 _MOST_UNSORTED_INDICES = 3072
 _ROWS_PER_PARTIAL_SUM = 10
@@ -34,5 +35,15 @@ def sum_sorted_rows(memory: Memory[Result], table: Layout, count: int, index: in
         briefly(memory, index * count, scan_scratch(count))
         with holding(memory, index * runs, index * runs):
             memory.scratch(scan_scratch(runs))
-            briefly(memory, 8, index * parts, max(4, element_size(table.dtype)) * parts * table.shape[1])
+            if _adds_atomically(memory, runs, parts, table.shape[1]):
+                briefly(memory, 8, index * parts, index * parts, 4 * prod(table.shape) * is_half(table.dtype))
+            else:
+                briefly(memory, 8, index * parts, max(4, element_size(table.dtype)) * parts * table.shape[1])
     return result
+
+
+def _adds_atomically(memory: Memory[object], runs: int, parts: int, width: int) -> bool:
+    """A table of a few rows would leave the GPU idle, so its parts are added straight into the gradient."""
+    threads = round_up(width, 32)
+    blocks = -(-runs * threads // min(threads, 1024))
+    return blocks < 4 * (memory.gpu.multiprocessors or 132) and parts > 4 * blocks

@@ -18,7 +18,7 @@ from memest.kernels.reduction import run_reduction
 
 
 @rule("logsumexp", "logsumexp.out", "binary_cross_entropy_with_logits", "soft_margin_loss")
-@rule("_euclidean_dist", "affine_grid_generator")
+@rule("_euclidean_dist", "affine_grid_generator", "_pack_padded_sequence")
 def written_in_other_operators(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
     with inner_calls(kernel):
         return run_portable_kernel(kernel.op, *args, **kwargs)

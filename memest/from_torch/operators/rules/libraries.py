@@ -12,7 +12,6 @@ from torch import Tensor
 from memest.from_torch.kernel import Kernel
 from memest.from_torch.operators.layouts import dtype_name, layout_of
 from memest.from_torch.operators.rules.registry import meta_results, rule
-from memest.kernels.cublas import use_cublas
 from memest.kernels.layout import dense, permuted, viewed
 from memest.kernels.memory import briefly, holding
 
@@ -56,6 +55,5 @@ def factorisation(kernel: Kernel, x: Tensor, *_: Any, **__: Any) -> Any:
         "cuSOLVER's own workspace is not known, and can be several times as large."
     )
     results = meta_results(kernel)
-    with holding(kernel, x.nbytes):
-        use_cublas(kernel)
+    kernel.scratch(x.nbytes)
     return results

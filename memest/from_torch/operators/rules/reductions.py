@@ -118,3 +118,23 @@ def sample(kernel: Kernel, weights: Tensor, count: int, replacement: bool = Fals
     result = meta_results(kernel)
     briefly(kernel, *[weights.nbytes] * (3 if replacement and count > 1 else 1))
     return result
+
+
+@rule("randperm", "randperm.generator")
+def shuffle(kernel: Kernel, count: int, **_: Any) -> Any:
+    """It sorts the numbers by random keys."""
+    result = meta_results(kernel)
+    briefly(kernel, result.nbytes, 8 * count, 8 * count, radix_sort_scratch(count, 8, result.element_size(), 40))
+    return result
+
+
+@rule("isin.Tensor_Tensor")
+def is_among(kernel: Kernel, x: Tensor, candidates: Tensor, **_: Any) -> Any:
+    """A few candidates are compared with every element. More are sorted along with the elements."""
+    result, count = meta_results(kernel), x.numel() + candidates.numel()
+    if candidates.numel() < 10 * x.numel() ** 0.145:
+        briefly(kernel, x.numel() * candidates.numel(), x.numel())
+    else:
+        key = x.element_size()
+        briefly(kernel, key * count, key * count, 8 * count, 8 * count, radix_sort_scratch(count, key, 8))
+    return result

@@ -68,7 +68,7 @@ def channels_first_only(kernel: Kernel, x: Tensor, *_: Any) -> Any:
 def through_channels_first(kernel: Kernel, x: Tensor, *_: Any) -> Any:
     """The results have the input's layout, but are computed in contiguous buffers."""
     results = _results(kernel, _is_last(x))
-    with copies(kernel, x, *tensors_in(results)):
+    with copies(kernel, *tensors_in(results), x):
         return results
 
 
