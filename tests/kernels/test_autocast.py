@@ -1,4 +1,4 @@
-"""Autocast on the pretend GPU, against PyTorch's own on fake CUDA tensors, which a CUDA build applies with no driver."""
+"""Autocast on the pretend GPU, against PyTorch's own on fake CUDA tensors, which needs no driver."""
 
 import pytest
 import torch
@@ -45,7 +45,9 @@ def arguments_of(operator, dtypes):
     def value(kind):
         if "Tensor" not in kind:
             return FILLERS.get(kind)
-        tensor = torch.empty(2, 2, dtype=next(kinds), device="cuda")
+        tensor = torch.empty(
+            2, 2, dtype=torch.int64 if kind == "List[Optional[Tensor]]" else next(kinds), device="cuda"
+        )
         return [tensor] if kind.startswith("List") else tensor
 
     required = (each for each in operator._schema.arguments if not each.has_default_value() and not each.kwarg_only)
@@ -69,7 +71,9 @@ def outcome(operator, dtypes, low):
 
 def test_the_same_operators_have_a_policy():
     ours = {name for name in Autocast(VERSION).policies if find_operator(name)}
-    assert ours | {"_cudnn_rnn"} >= {name for name in WITH_A_POLICY if "dimname" not in name.lower() and "names" not in name}
+    assert ours | {"_cudnn_rnn"} >= {
+        name for name in WITH_A_POLICY if "dimname" not in name.lower() and "names" not in name
+    }
     assert ours <= set(WITH_A_POLICY)
 
 

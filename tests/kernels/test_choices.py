@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from memest.from_torch.operators import RULES
 from memest.from_torch.operators.choices import CHOICES
+from memest.from_torch.operators.rules.registry import NAMES
 from memest.from_torch.operators.spare_key import find_operator, run_portable_kernel
 from memest.from_torch.session import tracing
 from memest.hardware.select import select_gpu
@@ -107,9 +107,8 @@ def test_nothing_is_left_installed():
     assert state() == before
 
 
-def test_this_release_has_the_operators_that_are_replaced():
-    assert [name for name in CHOICES if not find_operator(name)] == []
-    assert len(RULES) > 150
+def test_this_release_has_every_operator_that_a_choice_or_a_rule_names():
+    assert [name for name in (*CHOICES, *NAMES) if not find_operator(name)] == []
 
 
 def test_an_absent_portable_kernel_is_an_error_and_no_crash():

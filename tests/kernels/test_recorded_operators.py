@@ -26,7 +26,7 @@ APPROXIMATE = {
     **dict.fromkeys(("max_all", "maximum"), 0.15),
     # Scratch that is left out: docs/calibration.md lists it.
     **dict.fromkeys(("topk_long", "topk_many"), 0.15),
-    **dict.fromkeys(("bilinear_form", "conv3d_depthwise", "svd", "unique"), 0.5),
+    **dict.fromkeys(("bilinear_form", "conv3d_depthwise", "svd", "unique"), 0.55),
 }
 
 

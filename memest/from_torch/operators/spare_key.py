@@ -104,8 +104,10 @@ class InnerMode(TorchDispatchMode):
 
 def run_portable_kernel(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Runs the C++ kernel that serves every device by calling other operators."""
-    key = next(key for key in _PORTABLE_KEYS if has_kernel(operator, key))  # calling an absent kernel would crash
-    return operator._op_dk(getattr(_C.DispatchKey, key), *args, **kwargs)
+    for key in _PORTABLE_KEYS:
+        if has_kernel(operator, key):  # calling an absent kernel would crash the process
+            return operator._op_dk(getattr(_C.DispatchKey, key), *args, **kwargs)
+    raise LookupError(f"This release of PyTorch has no portable kernel for {operator.name()}.")
 
 
 def storage_of(tensor: torch.Tensor) -> int:

@@ -56,6 +56,11 @@ def attention(
     backend = choose_backend(target, q, k, v, mask, dropout, causal, enable_gqa)
     mask = _additive(mask, q.dtype)
     if backend == "math":
+        if not torch.backends.cuda.math_sdp_enabled():
+            raise RuntimeError(
+                "No available kernel. On this GPU, none of the attention kernels that are switched on "
+                f"takes a {q.dtype} query of shape {list(q.shape)} with these keys and this mask."
+            )
         return _math(q, k, v, mask, dropout, causal, enable_gqa)
     for_backward = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, mask))
     output: Tensor

@@ -12,8 +12,9 @@ from torch import Tensor
 from memest.from_torch.kernel import Kernel
 from memest.from_torch.operators.layouts import dtype_name, layout_of
 from memest.from_torch.operators.rules.registry import meta_results, rule
+from memest.kernels.cublas import use_cublas
 from memest.kernels.layout import dense, permuted, viewed
-from memest.kernels.memory import briefly, holding
+from memest.kernels.memory import briefly
 
 _LONGEST_SINGLE_PASS = 4096
 
@@ -47,8 +48,8 @@ def fourier_transform(kernel: Kernel, x: Tensor, dims: Sequence[int], *_: Any) -
     return result
 
 
-@rule("_linalg_svd", "_linalg_eigh", "linalg_qr", "linalg_inv_ex", "_linalg_solve_ex", "linalg_cholesky_ex")
-@rule("linalg_lu_factor_ex", "_linalg_det", "_linalg_slogdet", "linalg_solve_triangular")
+@rule("_linalg_svd", "_linalg_eigh", "linalg_qr", "linalg_cholesky_ex")
+@rule("linalg_lu_factor_ex", "_linalg_det", "_linalg_slogdet")
 def factorisation(kernel: Kernel, x: Tensor, *_: Any, **__: Any) -> Any:
     kernel.assume(
         "A matrix factorisation (torch.linalg) is counted as its results and one copy of its input. "
@@ -56,4 +57,12 @@ def factorisation(kernel: Kernel, x: Tensor, *_: Any, **__: Any) -> Any:
     )
     results = meta_results(kernel)
     kernel.scratch(x.nbytes)
+    return results
+
+
+@rule("linalg_inv_ex", "_linalg_solve_ex", "linalg_solve_triangular")
+def solution(kernel: Kernel, x: Tensor, *_: Any, **__: Any) -> Any:
+    """cuBLAS solves the triangular systems."""
+    results = factorisation(kernel, x)
+    use_cublas(kernel)
     return results

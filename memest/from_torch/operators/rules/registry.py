@@ -21,12 +21,14 @@ from memest.kernels.memory import copy_size, holding
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 RULES: dict[OpOverload, Callable[..., Any]] = {}
+NAMES: list[str] = []  # a test checks that a release still has them all
 
 
 def rule(*names: str) -> Callable[[Function], Function]:
     """Registers for these ATen operators, as far as this release of PyTorch has them."""
 
     def register(function: Function) -> Function:
+        NAMES.extend(names)
         RULES.update({operator: function for name in names if (operator := find_operator(name))})
         return function
 
