@@ -71,7 +71,7 @@ class Model:
         try:
             return self._graph(options)
         except Refusal:
-            if not self._find_states(options):
+            if not (self._find_states(options) or self._find_baked_batch(options)):
                 raise
         return self._graph(options)
 
@@ -91,6 +91,14 @@ class Model:
                 self.inputs, self.batch_axes, self._last = opened, axes, None
                 return True
         return False
+
+    def _find_baked_batch(self, options: Options) -> bool:
+        """A batch that is stored as 0 tells nothing of the constants, which may hold a batch of 1."""
+        if self.baked_batch or not any(self.batch_axes[each.name] in each.zeros for each in self.inputs):
+            return False
+        if self._takes(replace(options, batch=1)) and not self._takes(replace(options, batch=_ANOTHER_BATCH)):
+            self.baked_batch = 1
+        return bool(self.baked_batch)
 
     def _takes(self, options: Options) -> bool:
         try:

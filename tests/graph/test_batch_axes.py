@@ -135,3 +135,8 @@ def test_a_loop_that_carries_a_state_runs_along_time():
     )
     graph = graph_of(model, batch=5)
     assert (input_shapes(graph), output_shapes(graph)) == ([(9, 5, 4)], [(5, 4)])
+
+
+def test_a_batch_stored_as_0_is_followed_through_constants_that_hold_1():
+    model = parse("g (float[0,4,7] x) => (y) { y = Reshape(x, flat) }", flat=[1, 28])
+    assert output_shapes(graph_of(model, batch=5)) == [(5, 28)]

@@ -66,7 +66,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_a_weight_counts_once(name, runtime):
     result = memest.estimate(MODELS[name], batch=2, runtime=runtime, mode="infer")
-    assert result.totals.weights == pytest.approx(WEIGHT, abs=64)  # ONNX Runtime also loads a loop's condition
+    assert result.totals.weights == WEIGHT
     assert result.peak.breakdown["weights"] == pytest.approx(WEIGHT, abs=KIB)
 
 
@@ -83,7 +83,7 @@ def test_a_weight_is_trained_in_the_chosen_precision(name, runtime):
 def test_the_branch_that_is_not_taken_keeps_its_weights(nest, flag, runtime):
     proto = model(nest(branches(PRODUCT, "t = MatMul(x, w)  OUT = MatMul(t, v)")), w=SQUARE, v=SQUARE)
     result = memest.estimate(proto, runtime=runtime, mode="infer", values={"flag": flag})
-    assert result.totals.weights == pytest.approx(2 * WEIGHT, abs=64)
+    assert result.totals.weights == 2 * WEIGHT
 
 
 @pytest.mark.parametrize("values", [{}, {"flag": 1}])

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from memest.from_onnx.graph import CONTROL_FLOW, Declared, Graph
 from memest.from_onnx.onnxruntime import fusions
-from memest.from_onnx.onnxruntime.placement import insert_copies, place
+from memest.from_onnx.onnxruntime.placement import device_inputs, insert_copies, place
 from memest.from_onnx.onnxruntime.planned_shapes import foresee
 from memest.from_onnx.onnxruntime.program import Operation, Program
 from memest.from_onnx.onnxruntime.simplify import simplify
@@ -34,7 +34,7 @@ def _rewrite(program: Program, declared: Sequence[Declared]) -> list[Operation]:
 
 
 def _rewrite_bodies(outer: Program, operation: Operation, declared: Sequence[Declared]) -> list[Operation]:
-    """A body folds the outer constants that it reads into its own. One that is then unread is not loaded."""
+    """A body folds the outer constants that it reads into its own. One that the GPU then never reads stays off it."""
     # The bodies know the captured tensors by their names in the file, which rewriting may have changed outside.
     given = {name: now for name, now in zip(operation.source.inputs, operation.inputs) if name}
     unsupported, bodies = [], []
@@ -45,8 +45,10 @@ def _rewrite_bodies(outer: Program, operation: Operation, declared: Sequence[Dec
         bodies.append(Program(body, foresee(replace(body, declared=declared), varying), constants))
         unsupported += _rewrite(bodies[-1], declared)
     operation.bodies = bodies
+    on_gpu = {name for body in bodies for each in body for name in device_inputs(each)}
     for position, name in enumerate(operation.source.inputs):
         is_captured = position >= operation.attributes.get("own_inputs", len(operation.inputs))
-        if is_captured and not any(body.readers(name) or name in body.outputs for body in bodies):
+        is_read = name in on_gpu or any(name in body.outputs for body in bodies)
+        if is_captured and given[name] in outer.constants and not is_read:
             outer.drop_input(operation, position)
     return unsupported

@@ -15,7 +15,8 @@ from memest.from_onnx.onnxruntime.program import Operation, Program
 HOST_OPERANDS = {
     **SHAPE_OPERANDS,
     **dict.fromkeys(("CumSum", "Dropout", "Pad", "Squeeze", "Trilu", "Unsqueeze"), slice(1, None)),
-    **dict.fromkeys(("If", "Loop"), slice(0, 1)),
+    "If": slice(0, 1),
+    "Loop": slice(0, 2),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), slice(4, 5)),
     "GroupQueryAttention": slice(6, 7),
     "NonMaxSuppression": slice(2, None),

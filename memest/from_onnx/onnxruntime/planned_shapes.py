@@ -31,7 +31,7 @@ def foresee(graph: Graph, captured: Mapping[str, Foresight]) -> dict[str, Foresi
     """
     stated = {each.name: _stated(each) for each in graph.declared}
     known = dict.fromkeys(graph.tensors, FIXED) | {name: stated.get(name) for name in graph.inputs}
-    known |= captured
+    known.update(captured)
     varying = {*graph.inputs, *captured}  # tensors whose values can't be folded into constants
     for node in graph.nodes:
         inferred = _inferred(node, graph, known, varying)
