@@ -35,4 +35,4 @@ def context_assumptions(gpu: Gpu, options: Options) -> Iterator[str]:
     if gpu.multiprocessors is None:
         yield "The driver doesn't tell this card's size, so its CUDA context is taken to be as large as an H100's."
     else:
-        yield "The CUDA context was not measured on this card. It follows what users reported; --context sets it."
+        yield "The CUDA context was not measured on this card. Its size is from what users reported; --context sets it."

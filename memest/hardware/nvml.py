@@ -40,7 +40,7 @@ def read_gpus() -> Reading:
     except ImportError:
         return Reading(notes=("nvidia-ml-py is not installed.",))
     except Exception as error:
-        return Reading(notes=(f"NVML did not start: {error}.",))
+        return _NO_DRIVER if "Library Not Found" in str(error) else Reading(notes=(f"NVML did not start: {error}.",))
     notes: list[str] = []
     devices = [_read_device(nvml, index, notes) for index in range(_ask(nvml, "nvmlDeviceGetCount") or 0)]
     _ask(nvml, "nvmlShutdown")

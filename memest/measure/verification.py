@@ -113,7 +113,7 @@ def _warnings(asked: Job, live: Job, reading: Reading) -> Iterator[str]:
     if asked.gpu is not live.gpu:
         yield f"--gpu names a catalogue card; the estimate and the pass are both for this machine's {live.gpu.name}."
     if live.options.devices > 1:
-        yield "The real pass ran as one rank on one GPU, with no other ranks, so its process figure lacks NCCL's buffers."
+        yield "The real pass ran as one rank with no others, so its process figure lacks NCCL's buffers."
     if reading.process is None:
         yield "The process's memory was not measured: NVML doesn't list it, as in many containers and on Windows."
     yield from _unfollowed(live)
