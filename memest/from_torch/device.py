@@ -20,6 +20,7 @@ from memest.from_torch.private import (
     parse_to,
     storage_key,
     swap_contents,
+    without_dispatch_modes,
     without_torch_function,
 )
 from memest.from_torch.recorder import Recorder
@@ -98,6 +99,7 @@ def pretend_tensors(patches: Patches, dispatch: Dispatch) -> None:
     patches.wrap(torch.UntypedStorage, "resize_", _resize_storage)
     patches.wrap(torch.UntypedStorage, "clone", _clone_storage)
     patches.wrap(torch.UntypedStorage, "data_ptr", _storage_pointer)
+    patches.wrap(torch.UntypedStorage, "from_buffer", _storage_from_buffer)
 
 
 def _answering(read: Callable[[Tensor], object], on_gpu: object) -> property:
@@ -218,6 +220,12 @@ def _storage_pointer(original: Callable[[Any], int], storage: torch.UntypedStora
     recorder = _active[-1].recorder
     block = None if this_thread.in_kernel else recorder.blocks.get(key_of_storage(storage))
     return recorder.address_of(block) if block and block.buffer.size else original(storage)
+
+
+def _storage_from_buffer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Under a mode in FakeTensorMode's slot, PyTorch would drop the bytes. Collectives of objects need them."""
+    with without_dispatch_modes():
+        return original(*args, **kwargs)
 
 
 def _resize_storage(original: Callable[..., Any], storage: torch.UntypedStorage, size: int) -> Any:
