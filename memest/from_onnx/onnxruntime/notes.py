@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from memest.from_onnx.graph import Graph, Tensor
 from memest.from_onnx.onnxruntime.placement import kernel_table, support
-from memest.from_onnx.onnxruntime.program import Operation, Program
 from memest.from_onnx.onnxruntime.schedule import Schedule
 from memest.from_onnx.onnxruntime.scratch import has_unknown_scratch
+from memest.from_onnx.onnxruntime.session_graph import Operation, SessionGraph
 from memest.hardware.gpu import Gpu
 from memest.units import format_size
 
@@ -46,10 +46,10 @@ def spread(least: int, most: int) -> list[str]:
 
 
 def warnings(
-    graph: Graph, program: Program, order: Sequence[Operation], unsupported: Sequence[Operation]
+    graph: Graph, session: SessionGraph, order: Sequence[Operation], unsupported: Sequence[Operation]
 ) -> tuple[list[str], bool]:
     """The warnings, and whether memory may be missing from the count."""
-    notes, tensors = [], graph.all_tensors() | program.tensors
+    notes, tensors = [], graph.all_tensors() | session.tensors
     if any(node.op == "BatchNormalization" and node.attributes.get("training_mode") for node in graph.nodes):
         notes.append(
             "The CUDA provider refuses BatchNormalization in training mode, so this file won't load there. The "
@@ -66,7 +66,7 @@ def warnings(
             "tensors and weights are counted only where they are copied to the GPU."
         )
     on_gpu = [operation for operation in order if operation.on_gpu]
-    vague = (each for each in on_gpu if has_unknown_scratch(each) or support(program, each) in ("function", "unknown"))
+    vague = (each for each in on_gpu if has_unknown_scratch(each) or support(session, each) in ("function", "unknown"))
     if unknown := _counted(vague):
         notes.append(f"The scratch memory of {unknown} is unknown and not counted, so the estimate is incomplete.")
     return notes, bool(unknown)

@@ -9,31 +9,31 @@ from memest.from_onnx.graph import CONTROL_FLOW, Declared, Graph
 from memest.from_onnx.onnxruntime import fusions
 from memest.from_onnx.onnxruntime.placement import device_inputs, insert_copies, place
 from memest.from_onnx.onnxruntime.planned_shapes import foresee
-from memest.from_onnx.onnxruntime.program import Operation, Program
+from memest.from_onnx.onnxruntime.session_graph import Operation, SessionGraph
 from memest.from_onnx.onnxruntime.simplify import simplify
 from memest.from_onnx.onnxruntime.transposes import move_transposes
 
 
-def optimize(graph: Graph) -> tuple[Program, list[Operation]]:
-    """The program, and those of its operations that have no CUDA kernel."""
-    program = Program(graph, foresee(graph, {}))
-    return program, _rewrite(program, graph.declared)
+def optimize(graph: Graph) -> tuple[SessionGraph, list[Operation]]:
+    """The rewritten graph, and those of its operations that have no CUDA kernel."""
+    session = SessionGraph(graph, foresee(graph, {}))
+    return session, _rewrite(session, graph.declared)
 
 
-def _rewrite(program: Program, declared: Sequence[Declared]) -> list[Operation]:
-    for _ in program.until_settled():
-        simplify(program)
-        fusions.apply(program, fusions.BASIC)
-        move_transposes(program)
-    inside = [each for node in program.of_type(CONTROL_FLOW) for each in _rewrite_bodies(program, node, declared)]
-    unsupported = place(program)
-    for _ in program.until_settled():
-        fusions.apply(program, fusions.EXTENDED)
-    insert_copies(program)
+def _rewrite(session: SessionGraph, declared: Sequence[Declared]) -> list[Operation]:
+    for _ in session.until_settled():
+        simplify(session)
+        fusions.apply(session, fusions.BASIC)
+        move_transposes(session)
+    inside = [each for node in session.of_type(CONTROL_FLOW) for each in _rewrite_bodies(session, node, declared)]
+    unsupported = place(session)
+    for _ in session.until_settled():
+        fusions.apply(session, fusions.EXTENDED)
+    insert_copies(session)
     return unsupported + inside
 
 
-def _rewrite_bodies(outer: Program, operation: Operation, declared: Sequence[Declared]) -> list[Operation]:
+def _rewrite_bodies(outer: SessionGraph, operation: Operation, declared: Sequence[Declared]) -> list[Operation]:
     """A body folds the outer constants that it reads into its own. One that the GPU then never reads stays off it."""
     # The bodies know the captured tensors by their names in the file, which rewriting may have changed outside.
     given = {name: now for name, now in zip(operation.source.inputs, operation.inputs) if name}
@@ -42,7 +42,7 @@ def _rewrite_bodies(outer: Program, operation: Operation, declared: Sequence[Dec
         captured = given.keys() & body.tensors.keys()
         constants = {name for name in captured if given[name] in outer.constants}
         varying = {name: outer.foresight[given[name]] for name in captured - constants}
-        bodies.append(Program(body, foresee(replace(body, declared=declared), varying), constants))
+        bodies.append(SessionGraph(body, foresee(replace(body, declared=declared), varying), constants))
         unsupported += _rewrite(bodies[-1], declared)
     operation.bodies = bodies
     on_gpu = {name for body in bodies for each in body for name in device_inputs(each)}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from memest.from_onnx.onnxruntime.planned_shapes import SHAPE_OPERANDS
-from memest.from_onnx.onnxruntime.program import Operation, Program
+from memest.from_onnx.onnxruntime.session_graph import Operation, SessionGraph
 
 # The inputs that a CUDA kernel reads from host memory.
 HOST_OPERANDS = {
@@ -33,16 +33,16 @@ def kernel_table() -> dict[str, Any]:
     return table
 
 
-def support(program: Program, operation: Operation) -> str:
+def support(session: SessionGraph, operation: Operation) -> str:
     """One of cuda, cpu, function (ONNX Runtime expands it into other operators) and unknown."""
     versions = kernel_table()["operators"].get(operation.kernel, {})
     if operation.domain == "ai.onnx.ml":  # later opsets of the tree operators only mark them as deprecated
         versions = {since: each for since, each in versions.items() if each != "function"}
-    found = [each for since, each in versions.items() if operation.domain or int(since) <= program.opset]
+    found = [each for since, each in versions.items() if operation.domain or int(since) <= session.opset]
     if not found or isinstance(found[-1], str):
         return found[-1] if found else "unknown"
     typed = ((name, found[-1].get(str(position))) for position, name in enumerate(operation.inputs) if name)
-    return "cuda" if all(not kinds or program.tensors[name].dtype in kinds.split() for name, kinds in typed) else "cpu"
+    return "cuda" if all(not kinds or session.tensors[name].dtype in kinds.split() for name, kinds in typed) else "cpu"
 
 
 def device_inputs(operation: Operation) -> list[str]:
@@ -57,23 +57,23 @@ def device_outputs(operation: Operation) -> list[str]:
     return list(filter(None, operation.outputs)) if operation.on_gpu and operation.op not in HOST_RESULTS else []
 
 
-def place(program: Program) -> list[Operation]:
+def place(session: SessionGraph) -> list[Operation]:
     """Sends nodes to the CPU as framework/fallback_cpu_capability.cc does. Returns those that have no CUDA kernel."""
     on_host: set[str] = set()  # what follows from shapes; other results of the CPU go back to the GPU
     unsupported = []
-    for operation in program:
+    for operation in session:
         follows_shapes = not on_host.isdisjoint(operation.inputs)
-        if support(program, operation) == "cpu" or _is_refused(program, operation):
+        if support(session, operation) == "cpu" or _is_refused(session, operation):
             unsupported.append(operation)
             operation.on_gpu = False
-        elif follows_shapes and _suits_the_host(program, operation, on_host):
+        elif follows_shapes and _suits_the_host(session, operation, on_host):
             operation.on_gpu = False
         if operation.op in HOST_RESULTS or (follows_shapes and not operation.on_gpu):
             on_host.update(operation.outputs)
     return unsupported
 
 
-def _is_refused(program: Program, operation: Operation) -> bool:
+def _is_refused(session: SessionGraph, operation: Operation) -> bool:
     """Attributes that cuDNN has no way to honour."""
     attributes = operation.attributes
     if operation.op in ("GRU", "LSTM", "RNN"):
@@ -86,23 +86,23 @@ def _is_refused(program: Program, operation: Operation) -> bool:
     return False
 
 
-def _suits_the_host(program: Program, operation: Operation, on_host: set[str]) -> bool:
+def _suits_the_host(session: SessionGraph, operation: Operation, on_host: set[str]) -> bool:
     """Arithmetic on what is already on the host stays there, unless the CUDA kernel wants it there anyway."""
     wanted_on_device = device_inputs(operation)
     for name in filter(None, operation.inputs):
-        small = name in program.constants and prod(program.shape(name)) <= SMALL_CONSTANT
-        if not small and name not in program.inputs and (name not in on_host or name not in wanted_on_device):
+        small = name in session.constants and prod(session.shape(name)) <= SMALL_CONSTANT
+        if not small and name not in session.inputs and (name not in on_host or name not in wanted_on_device):
             return False
     return True
 
 
-def insert_copies(program: Program) -> None:
-    for operation in program.execution_order():
+def insert_copies(session: SessionGraph) -> None:
+    for operation in session.execution_order():
         on_device = device_outputs(operation)
         for name in filter(None, operation.outputs):
-            across = [each for each in program.readers(name) if (name in device_inputs(each)) != (name in on_device)]
+            across = [each for each in session.readers(name) if (name in device_inputs(each)) != (name in on_device)]
             if across:
-                copy = program.new_tensor(name)
+                copy = session.new_tensor(name)
                 for reader in across:
-                    program.set_input(reader, reader.inputs.index(name), copy)
-                program.add("MemcpyToHost" if on_device else "MemcpyFromHost", [name], [copy], operation.source)
+                    session.set_input(reader, reader.inputs.index(name), copy)
+                session.add("MemcpyToHost" if on_device else "MemcpyFromHost", [name], [copy], operation.source)

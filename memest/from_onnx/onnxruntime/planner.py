@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from memest.from_onnx.onnxruntime.placement import device_inputs, device_outputs
-from memest.from_onnx.onnxruntime.program import Operation, Program
+from memest.from_onnx.onnxruntime.session_graph import Operation, SessionGraph
 from memest.timeline.arena import aligned
 from memest.timeline.events import Buffer, Event
 
@@ -18,33 +18,33 @@ IN_PLACE = {
 }
 
 
-def share_buffers(program: Program, order: Sequence[Operation]) -> dict[str, str]:
+def share_buffers(session: SessionGraph, order: Sequence[Operation]) -> dict[str, str]:
     """Maps each tensor that a node leaves on the GPU to the first tensor that used the same buffer."""
     owner: dict[str, str] = {}
-    uses = Counter([*program.inputs, *program.outputs, *program.constants])  # a use that never ends
+    uses = Counter([*session.inputs, *session.outputs, *session.constants])  # a use that never ends
     idle: defaultdict[Hashable, list[str]] = defaultdict(list)
     for operation in order:
         inputs = [owner.get(name, name) for name in device_inputs(operation)]
         outputs = device_outputs(operation)
         for name in outputs:
-            form = program.form(name)
-            if name in program.outputs:
+            form = session.form(name)
+            if name in session.outputs:
                 owner[name] = name
-            elif operation.op in ALIASES or (_may_overwrite(program, operation) and uses[inputs[0]] == 1):
+            elif operation.op in ALIASES or (_may_overwrite(session, operation) and uses[inputs[0]] == 1):
                 owner[name] = inputs[0]
             else:
                 owner[name] = idle[form].pop() if form and idle[form] else name
-            uses[owner[name]] += len(program.readers(name)) + 1
+            uses[owner[name]] += len(session.readers(name)) + 1
         for name in inputs + [owner[name] for name in outputs]:
             uses[name] -= 1
             if not uses[name] and name in owner:
-                idle[program.form(name)].append(name)
+                idle[session.form(name)].append(name)
     return owner
 
 
-def _may_overwrite(program: Program, operation: Operation) -> bool:
-    form = program.form(operation.inputs[0]) if operation.op in IN_PLACE else None
-    return form is not None and form == program.form(operation.outputs[0])
+def _may_overwrite(session: SessionGraph, operation: Operation) -> bool:
+    form = session.form(operation.inputs[0]) if operation.op in IN_PLACE else None
+    return form is not None and form == session.form(operation.outputs[0])
 
 
 def pattern_size(events: Iterable[Event]) -> int:

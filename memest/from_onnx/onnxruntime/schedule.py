@@ -11,8 +11,8 @@ from memest.from_onnx.layers.scopes import Scopes
 from memest.from_onnx.onnxruntime.capped_arena import PatternSize
 from memest.from_onnx.onnxruntime.placement import device_inputs, device_outputs
 from memest.from_onnx.onnxruntime.planner import pattern_size, share_buffers
-from memest.from_onnx.onnxruntime.program import Operation, Program
 from memest.from_onnx.onnxruntime.scratch import kept_buffers, scratch
+from memest.from_onnx.onnxruntime.session_graph import Operation, SessionGraph
 from memest.hardware.gpu import Gpu
 from memest.result import LayerMemory, TensorInfo
 from memest.timeline.events import Buffer, Event
@@ -29,17 +29,17 @@ class Schedule:
     most_elements: int = 0  # of any tensor on the GPU
 
 
-def make_schedule(program: Program, order: Sequence[Operation], gpu: Gpu, loaded: Iterable[str] = ()) -> Schedule:
-    owner = share_buffers(program, order)
+def make_schedule(session: SessionGraph, order: Sequence[Operation], gpu: Gpu, loaded: Iterable[str] = ()) -> Schedule:
+    owner = share_buffers(session, order)
     read = {name for operation in order for name in device_inputs(operation)}
-    inputs = [Buffer(program.tensors[name].bytes, "inputs") for name in program.inputs if name in read]
-    buffers = {name: Buffer(program.tensors[name].bytes, "activations") for name in owner if owner[name] == name}
-    unloaded = program.constants.difference(loaded)
-    released = _released_after(program, order, owner)
+    inputs = [Buffer(session.tensors[name].bytes, "inputs") for name in session.inputs if name in read]
+    buffers = {name: Buffer(session.tensors[name].bytes, "activations") for name in owner if owner[name] == name}
+    unloaded = session.constants.difference(loaded)
+    released = _released_after(session, order, owner)
 
-    schedule, scopes = Schedule(), Scopes(sorted(program.constants))
+    schedule, scopes = Schedule(), Scopes(sorted(session.constants))
     schedule.most_elements = max(
-        (prod(program.shape(name)) for name in (read - program.constants) | owner.keys()), default=0
+        (prod(session.shape(name)) for name in (read - session.constants) | owner.keys()), default=0
     )
     events: list[Event] = []
     for row, operation in enumerate(order):
@@ -51,33 +51,33 @@ def make_schedule(program: Program, order: Sequence[Operation], gpu: Gpu, loaded
         inner_weights = [buffer.size for each in passes for buffer in each.weights]
         schedule.most_elements = max([schedule.most_elements, *(each.most_elements for each in passes)])
         sizes = [
-            *(program.tensors[name].bytes for name in names),
-            *kept_buffers(program, operation, gpu),
+            *(session.tensors[name].bytes for name in names),
+            *kept_buffers(session, operation, gpu),
             *inner_weights,
         ]
-        if row == 0 and program.idle_constants:  # both branches of an If are loaded
-            shared = _read_anywhere(program)
-            sizes += [tensor.bytes for name, tensor in program.idle_constants.items() if name not in shared]
+        if row == 0 and session.idle_constants:  # both branches of an If are loaded
+            shared = _read_anywhere(session)
+            sizes += [tensor.bytes for name, tensor in session.idle_constants.items() if name not in shared]
         schedule.weights += [Buffer(size, "weights") for size in sizes]
         new = [buffers[name] for name in device_outputs(operation) if name in buffers]
         inner_scratch = max((pattern_size(each.first_run) for each in passes), default=0)
         if operation.op == "If":  # a branch writes its results straight into the node's outputs
             inner_scratch = max(inner_scratch - _total(new), 0)
-        temporary = [Buffer(size, "workspace") for size in (*scratch(program, operation, gpu), inner_scratch) if size]
+        temporary = [Buffer(size, "workspace") for size in (*scratch(session, operation, gpu), inner_scratch) if size]
         events += [(True, buffer, row, PHASE) for buffer in new + temporary]
         events += [
             (False, buffer, row, PHASE) for buffer in temporary[::-1] + [buffers[name] for name in released[row]]
         ]
         schedule.layers.append(
             replace(
-                _row(program, operation, scopes),
+                _row(session, operation, scopes),
                 activation=_total(new),
                 weights=sum(sizes),
                 workspace=_total(temporary),
             )
         )
 
-    outputs = [buffers[name] for name in dict.fromkeys(program.outputs) if name in buffers]
+    outputs = [buffers[name] for name in dict.fromkeys(session.outputs) if name in buffers]
     planned = set(buffers.values()).difference(outputs)
     block = Buffer(PatternSize(pattern_size(e for e in events if e[1] in planned)), "activations", optional=True)
     unplanned = [event for event in events if event[1] not in planned]
@@ -87,21 +87,21 @@ def make_schedule(program: Program, order: Sequence[Operation], gpu: Gpu, loaded
     return schedule
 
 
-def _read_anywhere(program: Program) -> set[str]:
-    operations = program.execution_order()
+def _read_anywhere(session: SessionGraph) -> set[str]:
+    operations = session.execution_order()
     inner = (_read_anywhere(body) for operation in operations for body in operation.bodies)
     return {name for operation in operations for name in device_inputs(operation)}.union(*inner)
 
 
-def _released_after(program: Program, order: Sequence[Operation], owner: dict[str, str]) -> dict[int, list[str]]:
+def _released_after(session: SessionGraph, order: Sequence[Operation], owner: dict[str, str]) -> dict[int, list[str]]:
     """A buffer is freed after the last read of the last tensor in it. If nothing reads that, it stays to the end."""
     last: dict[str, int] = {}
     for row, operation in enumerate(order):
         last.update((owner[name], row) for name in device_inputs(operation) if name in owner)
-        last.update((owner[name], len(order) - 1) for name in device_outputs(operation) if not program.readers(name))
+        last.update((owner[name], len(order) - 1) for name in device_outputs(operation) if not session.readers(name))
     released = defaultdict(list)
     for name, row in last.items():
-        if name in owner and name not in program.outputs:
+        if name in owner and name not in session.outputs:
             released[row].append(name)
     return released
 
@@ -114,8 +114,8 @@ def _total(buffers: list[Buffer]) -> int:
     return sum(buffer.size for buffer in buffers)
 
 
-def _row(program: Program, operation: Operation, scopes: Scopes) -> LayerMemory:
-    outputs = (program.tensors[name] for name in operation.outputs if name)
+def _row(session: SessionGraph, operation: Operation, scopes: Scopes) -> LayerMemory:
+    outputs = (session.tensors[name] for name in operation.outputs if name)
     modules, _ = scopes.of(operation.source)
     return LayerMemory(
         name=operation.source.name,

@@ -8,8 +8,8 @@ from typing import Any
 
 from memest.from_onnx.graph import Shape, Tensor
 from memest.from_onnx.onnxruntime import attention_scratch, convolution  # noqa: F401 (it registers its rules)
-from memest.from_onnx.onnxruntime.program import MICROSOFT, Operation, Program
 from memest.from_onnx.onnxruntime.scratch_rules import RULES, rule, width
+from memest.from_onnx.onnxruntime.session_graph import MICROSOFT, Operation, SessionGraph
 from memest.hardware.gpu import Gpu
 from memest.kernels.convolution import Convolution
 from memest.kernels.recurrent import dropout_state_size
@@ -25,22 +25,22 @@ MICROSOFT_WITHOUT_SCRATCH = {
 MOST_PASSED_BY_VALUE = 32  # tensors of a Concat or a Split
 
 
-def scratch(program: Program, operation: Operation, gpu: Gpu) -> Sequence[int]:
+def scratch(session: SessionGraph, operation: Operation, gpu: Gpu) -> Sequence[int]:
     found = RULES.get(operation.kernel) if operation.on_gpu else None
-    outputs = [program.tensors[name] for name in operation.outputs if name]
+    outputs = [session.tensors[name] for name in operation.outputs if name]
     if not found or not outputs or not outputs[0].bytes:
         return ()
-    inputs = [program.tensors[name] if name else None for name in operation.inputs]
-    facts = {"op": operation.op, "outputs": outputs, "opset": program.opset, "capability": gpu.capability}
+    inputs = [session.tensors[name] if name else None for name in operation.inputs]
+    facts = {"op": operation.op, "outputs": outputs, "opset": session.opset, "capability": gpu.capability}
     sizes: Sequence[int] = found(outputs[0], *inputs, **{**operation.attributes, **facts})
     return sizes
 
 
-def kept_buffers(program: Program, operation: Operation, gpu: Gpu) -> Sequence[int]:
+def kept_buffers(session: SessionGraph, operation: Operation, gpu: Gpu) -> Sequence[int]:
     """A recurrent kernel keeps random-number states that it never uses, and the weights again in cuDNN's layout."""
     if operation.op not in RECURRENT_GATES or not operation.on_gpu:
         return ()
-    weights = [program.tensors[name] for name in operation.inputs[1:3]]  # each gets a bias
+    weights = [session.tensors[name] for name in operation.inputs[1:3]]  # each gets a bias
     return dropout_state_size(gpu), sum(each.bytes + each.bytes // each.shape[-1] for each in weights)
 
 

@@ -11,7 +11,7 @@ from memest.from_onnx.layers.selection import check_patterns
 from memest.from_onnx.precision import autocast_dtype, model_dtypes
 from memest.from_onnx.pytorch.caveats import assumptions_of, warnings_of
 from memest.from_onnx.pytorch.device import Device
-from memest.from_onnx.pytorch.model import Model
+from memest.from_onnx.pytorch.placed_network import PlacedNetwork
 from memest.from_onnx.pytorch.step import Passes, infer, optimize, train
 from memest.from_onnx.rows import layer_rows
 from memest.hardware.context import context_bytes
@@ -49,7 +49,7 @@ def _run_passes(network: Network, options: Options, gpu: Gpu) -> Passes:
     training = options.mode != "infer"
     check_patterns(network, "--freeze", options.freeze)
     check_patterns(network, "--checkpoint", options.checkpoint if training else ())
-    model = Model(network, Device(gpu, options, training), model_dtypes(options.precision))
+    model = PlacedNetwork(network, Device(gpu, options, training), model_dtypes(options.precision))
     if not training:
         return infer(model, autocast_dtype(options.precision))
     if not model.parameters:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from sys import getrefcount
 
-from memest.from_onnx.pytorch.device import Storage, Tensor
+from memest.from_onnx.pytorch.device import Node, Tensor
 from memest.from_onnx.pytorch.reduction import sum_to
 from memest.kernels.layout import Layout, elementwise, is_dense, like, same_strides
 
@@ -18,26 +17,6 @@ Backward = Callable[..., Gradients]
 
 _PROBE = [object()]
 _ONE_OWNER = getrefcount(_PROBE[0])
-
-
-@dataclass(slots=True, eq=False)
-class Node:
-    backward: Backward | None  # None for a parameter
-    edges: Sequence[tuple[Node, int] | None]
-    wanted: Wanted
-    saved: list[Storage]
-    gradients: list[Tensor | None]  # as they arrive, for each output
-    layer: int
-    saves: bool = False
-    recompute: Callable[[], None] | None = None  # refills `saved` under checkpointing
-    readers: int = 0  # of a parameter: the nodes that have yet to send a gradient
-    grad: Tensor | None = None  # of a parameter: its .grad
-
-    def discard(self) -> None:
-        """For a node that will never run."""
-        for edge in self.edges:
-            if edge:
-                edge[0].readers -= 1
 
 
 def require_grad(parameter: Tensor) -> Node:

@@ -7,11 +7,10 @@ models. A backward function must therefore close over layouts, never over tensor
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from memest.from_onnx.graph import Shape
 from memest.from_onnx.rows import Tally
@@ -19,9 +18,6 @@ from memest.hardware.gpu import Gpu
 from memest.kernels.layout import Layout, dense, size_of
 from memest.options import Options
 from memest.timeline.events import Buffer, Event
-
-if TYPE_CHECKING:
-    from memest.from_onnx.pytorch.autograd import Node
 
 
 class Storage:
@@ -66,6 +62,28 @@ class Tensor:
 
     def view(self, layout: Layout) -> Tensor:
         return Tensor(self.storage, layout, True)
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """An operator on the tape, or a parameter. autograd.py records and runs these."""
+
+    backward: Callable[..., Sequence[Tensor | None]] | None  # None for a parameter
+    edges: Sequence[tuple[Node, int] | None]
+    wanted: Sequence[Layout | None]
+    saved: list[Storage]
+    gradients: list[Tensor | None]  # as they arrive, for each output
+    layer: int
+    saves: bool = False
+    recompute: Callable[[], None] | None = None  # refills `saved` under checkpointing
+    readers: int = 0  # of a parameter: the nodes that have yet to send a gradient
+    grad: Tensor | None = None  # of a parameter: its .grad
+
+    def discard(self) -> None:
+        """For a node that will never run."""
+        for edge in self.edges:
+            if edge:
+                edge[0].readers -= 1
 
 
 class Device:

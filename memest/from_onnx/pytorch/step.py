@@ -8,7 +8,7 @@ from memest.from_onnx.graph import DTYPE_BITS
 from memest.from_onnx.pytorch.autograd import run_backward
 from memest.from_onnx.pytorch.device import Device, Tensor
 from memest.from_onnx.pytorch.losses import compute_loss
-from memest.from_onnx.pytorch.model import Model
+from memest.from_onnx.pytorch.placed_network import PlacedNetwork
 from memest.kernels.cublas import use_cublas
 from memest.kernels.layout import dense
 from memest.kernels.reduction import run_reduction
@@ -27,7 +27,7 @@ class Passes(NamedTuple):
     loss: str | None
 
 
-def infer(model: Model, autocast: str | None) -> Passes:
+def infer(model: PlacedNetwork, autocast: str | None) -> Passes:
     device = model.device
     setup, events = device.events, device.new_events()
     device.enter("forward", "activations")
@@ -37,7 +37,7 @@ def infer(model: Model, autocast: str | None) -> Passes:
     return Passes(device, setup, events, [], [], None)
 
 
-def train(model: Model, autocast: str | None, loss: str) -> Passes:
+def train(model: PlacedNetwork, autocast: str | None, loss: str) -> Passes:
     device = model.device
     setup, events = device.events, device.new_events()
     if device.options.accumulate:  # a pass that leaves its gradients for the next
@@ -59,7 +59,7 @@ def train(model: Model, autocast: str | None, loss: str) -> Passes:
     return Passes(device, setup, zero_grad + events, end_of_step, trained, loss)
 
 
-def _forward_and_backward(model: Model, autocast: str | None, kind: str) -> list[Tensor | None]:
+def _forward_and_backward(model: PlacedNetwork, autocast: str | None, kind: str) -> list[Tensor | None]:
     """Returns the outputs and the loss, which the training loop holds to the end of the step."""
     device = model.device
     device.enter("forward", "activations")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from memest.from_onnx.graph import is_float
 from memest.from_onnx.layers.bodies import EARLIER_TRIPS, IF_RESULTS, LOOP_RESULTS
-from memest.from_onnx.pytorch.autograd import Gradients, Node, Wanted, record_many, require_grad
-from memest.from_onnx.pytorch.device import Storage, Tensor
+from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record_many, require_grad
+from memest.from_onnx.pytorch.device import Node, Storage, Tensor
 from memest.from_onnx.pytorch.methods import promoted
 from memest.from_onnx.pytorch.ops.registry import Call, rule
 from memest.from_onnx.pytorch.ops.sequences import TensorList, items_of, list_of

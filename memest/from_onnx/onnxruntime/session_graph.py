@@ -29,14 +29,14 @@ class Operation:
     domain: str
     source: Node  # the node of the file that it is named after
     on_gpu: bool = True
-    bodies: Sequence[Program] = ()
+    bodies: Sequence[SessionGraph] = ()
 
     @property
     def kernel(self) -> str:
         return f"{self.domain}.{self.op}" if self.domain else self.op
 
 
-class Program:
+class SessionGraph:
     def __init__(self, graph: Graph, foresight: dict[str, Foresight], outer_constants: Iterable[str] = ()) -> None:
         self.opset, self.idle_constants = graph.opset, graph.idle_constants
         self.inputs, self.outputs = graph.inputs, graph.outputs

@@ -9,8 +9,8 @@ from memest.from_onnx.graph import RECURRENT, is_float
 from memest.from_onnx.layers import Network
 from memest.from_onnx.layers.bodies import idle_sizes
 from memest.from_onnx.layers.selection import frozen_parameters
-from memest.from_onnx.pytorch.autograd import Node, require_grad
-from memest.from_onnx.pytorch.device import Device, Tensor
+from memest.from_onnx.pytorch.autograd import require_grad
+from memest.from_onnx.pytorch.device import Device, Node, Tensor
 from memest.from_onnx.pytorch.lifetimes import last_references
 from memest.from_onnx.pytorch.ops import RULES, Call
 from memest.from_onnx.pytorch.ops.fallback import FALLBACK
@@ -19,7 +19,7 @@ from memest.kernels.layout import dense, formatted, size_of
 Variables = dict[str, Tensor]
 
 
-class Model:
+class PlacedNetwork:
     def __init__(self, network: Network, device: Device, dtypes: dict[str, str]) -> None:
         self.network, self.device = network, device
         self.calls = [Call(layer, network, device, dtypes) for layer in network.layers]
