@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
-from memest.from_onnx.graph import Graph, Tensor
+from memest.from_onnx.graph import Graph
 from memest.from_onnx.onnxruntime.placement import kernel_table, support
 from memest.from_onnx.onnxruntime.schedule import Schedule
 from memest.from_onnx.onnxruntime.scratch import has_unknown_scratch
@@ -46,27 +46,27 @@ def spread(least: int, most: int) -> list[str]:
 
 
 def warnings(
-    graph: Graph, session: SessionGraph, order: Sequence[Operation], unsupported: Sequence[Operation]
+    graph: Graph, running: Sequence[tuple[SessionGraph, Operation]], unsupported: Sequence[Operation]
 ) -> tuple[list[str], bool]:
     """The warnings, and whether memory may be missing from the count."""
-    notes, tensors = [], graph.all_tensors() | session.tensors
+    notes, on_gpu = [], [(session, each) for session, each in running if each.on_gpu]
+    without_kernel = set(unsupported)
     if any(node.op == "BatchNormalization" and node.attributes.get("training_mode") for node in graph.nodes):
         notes.append(
             "The CUDA provider refuses BatchNormalization in training mode, so this file won't load there. The "
             "estimate is for the same network exported in eval mode."
         )
-    if unsupported and not any(each.on_gpu and not each.op.startswith("Memcpy") for each in order):
+    if unsupported and all(each.op.startswith("Memcpy") for _, each in on_gpu):
         notes.append(
             f"The whole model runs on the CPU, because there is no CUDA kernel for {_counted(unsupported)}. "
             "Only the host's memory limits its batch."
         )
-    elif on_cpu := _counted(each for each in unsupported if _bytes(tensors, each) >= NOTICEABLE):
+    elif on_cpu := _counted(each for session, each in running if each in without_kernel and _is_large(session, each)):
         notes.append(
             f"There is no CUDA kernel for {on_cpu} at this opset and dtype. These nodes run on the CPU, so their "
             "tensors and weights are counted only where they are copied to the GPU."
         )
-    on_gpu = [operation for operation in order if operation.on_gpu]
-    vague = (each for each in on_gpu if has_unknown_scratch(each) or support(session, each) in ("function", "unknown"))
+    vague = (each for session, each in on_gpu if _has_unknown_memory(session, each))
     if unknown := _counted(vague):
         notes.append(f"The scratch memory of {unknown} is unknown and not counted, so the estimate is incomplete.")
     return notes, bool(unknown)
@@ -81,8 +81,12 @@ def past_index_limit(schedule: Schedule) -> str:
     )
 
 
-def _bytes(tensors: Mapping[str, Tensor], operation: Operation) -> int:
-    return sum(tensors[name].bytes for name in (*operation.inputs, *operation.outputs) if name in tensors)
+def _is_large(session: SessionGraph, operation: Operation) -> bool:
+    return sum(session.tensors[name].bytes for name in (*operation.inputs, *operation.outputs) if name) >= NOTICEABLE
+
+
+def _has_unknown_memory(session: SessionGraph, operation: Operation) -> bool:
+    return has_unknown_scratch(operation) or support(session, operation) in ("function", "unknown")
 
 
 def _counted(operations: Iterable[Operation]) -> str:

@@ -56,7 +56,7 @@ def make_schedule(session: SessionGraph, order: Sequence[Operation], gpu: Gpu, l
             *inner_weights,
         ]
         if row == 0 and session.idle_constants:  # both branches of an If are loaded
-            shared = _read_anywhere(session)
+            shared = {name for _, each in session.with_bodies() for name in device_inputs(each)}
             sizes += [tensor.bytes for name, tensor in session.idle_constants.items() if name not in shared]
         schedule.weights += [Buffer(size, "weights") for size in sizes]
         new = [buffers[name] for name in device_outputs(operation) if name in buffers]
@@ -85,12 +85,6 @@ def make_schedule(session: SessionGraph, order: Sequence[Operation], gpu: Gpu, l
     schedule.first_run = start + events + end
     schedule.later_run = start + _outside(True, [block]) + unplanned + _outside(False, [block]) + end
     return schedule
-
-
-def _read_anywhere(session: SessionGraph) -> set[str]:
-    operations = session.execution_order()
-    inner = (_read_anywhere(body) for operation in operations for body in operation.bodies)
-    return {name for operation in operations for name in device_inputs(operation)}.union(*inner)
 
 
 def _released_after(session: SessionGraph, order: Sequence[Operation], owner: dict[str, str]) -> dict[int, list[str]]:

@@ -85,6 +85,13 @@ class SessionGraph:
                 stack += [(self._operations[index], False) for index in makers if index not in seen]
         return order
 
+    def with_bodies(self) -> Iterator[tuple[SessionGraph, Operation]]:
+        """Its operations and those of its bodies, each with the graph that it belongs to."""
+        for operation in self.execution_order():
+            yield self, operation
+            for body in operation.bodies:
+                yield from body.with_bodies()
+
     def shape(self, name: str) -> Shape:
         return self.tensors[name].shape
 
