@@ -131,3 +131,8 @@ def test_a_list_that_a_loop_appends_to_holds_each_result_once(mode):
     result = memest.estimate(proto, batch=512, mode=mode, loss="mean")
     assert result.peak.breakdown["activations"] == pytest.approx(2 * 100 * MIB, rel=0.03)
     assert mode == "infer" or result.totals.optimizer == 2 * WEIGHT
+
+
+def test_unknown_scratch_inside_a_body_makes_the_estimate_incomplete():
+    result = memest.estimate(model(branches("OUT = Mish(x)", "OUT = Relu(x)")), runtime="onnxruntime")
+    assert result.incomplete and "Mish" in result.warnings[0]

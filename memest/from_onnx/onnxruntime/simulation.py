@@ -36,11 +36,12 @@ def make_allocator(options: Options, cap: int | None) -> Allocator:
 
 def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
     _check_precision(graph, options.precision)
-    program, unsupported = optimize(graph)
-    order = program.execution_order()
-    schedule = make_schedule(program, order, gpu)
-    assumptions = notes.assumptions(graph, order, gpu)
-    convolves = any(operation.op in ("Conv", "ConvTranspose") for operation in order)
+    session, unsupported = optimize(graph)
+    schedule = make_schedule(session, session.execution_order(), gpu)
+    running = list(session.with_bodies())
+    operations = [operation for _, operation in running]
+    assumptions = notes.assumptions(graph, operations, gpu)
+    convolves = any(operation.op in ("Conv", "ConvTranspose") for operation in operations)
     context = context_bytes(gpu, ()) + PROVIDER + CONVOLUTION_ENGINES * convolves
     if options.arena == "next-power-of-two":
         timeline, least, most = _typical_timeline(schedule, options)
@@ -48,7 +49,7 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
     else:
         timeline = _timeline(schedule, schedule.weights)
         context += sum(aligned(each.size, PAGE) - each.size for each in schedule.weights if 2 * each.size > PAGE)
-    warnings, incomplete = notes.warnings(graph, program, order, unsupported)
+    warnings, incomplete = notes.warnings(graph, running, unsupported)
     if cannot_run := notes.past_index_limit(schedule):
         warnings.append(cannot_run)
     return Simulation(timeline, schedule.layers, context, assumptions, warnings, incomplete, cannot_run=cannot_run)

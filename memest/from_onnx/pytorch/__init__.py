@@ -47,7 +47,7 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
 
 def _run_passes(network: Network, options: Options, gpu: Gpu) -> Passes:
     training = options.mode != "infer"
-    check_patterns(network, "--freeze", options.freeze)
+    check_patterns(network, "--freeze", options.freeze if training else ())
     check_patterns(network, "--checkpoint", options.checkpoint if training else ())
     model = PlacedNetwork(network, Device(gpu, options, training), model_dtypes(options.precision))
     if not training:
