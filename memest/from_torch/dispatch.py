@@ -87,7 +87,7 @@ class Dispatch(DriverlessMode):
         return tensor
 
     def _learn(self, func: OpOverload) -> Facts:
-        facts = self._facts[id(func)] = facts_of(func, RULES.get(func))
+        facts = self._facts[id(func)] = facts_of(func, RULES.get(func.name()))
         return facts
 
     def _route(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -47,7 +47,7 @@ def tracing(gpu: Gpu, options: Options) -> Iterator[Recorder]:
             autocast_vision_operators(patches)
             follow_phases(patches, recorder)
             run_eagerly(patches, recorder)
-            patches.enter_context(cuda_dispatch(gpu, options))
+            patches.enter_context(cuda_dispatch(gpu, options, recorder.assume))
             patches.enter_context(dispatch.installed())
             yield recorder
 

@@ -94,7 +94,8 @@ def test_every_policy_casts_as_pytorchs_does(monkeypatch):
                 expected = [outcome(find_operator(name), *mix) for name, *mix in calls]
             with pretending():
                 traced = [outcome(find_operator(name), *mix) for name, *mix in calls]
-    assert [(call, ours, theirs) for call, ours, theirs in zip(calls, traced, expected) if ours != theirs] == []
+    wrong = [(call, ours, theirs) for call, ours, theirs in zip(calls, traced, expected) if ours != theirs]
+    assert not wrong, wrong
     assert expected[calls.index(("mm", [full], half))] == [half, half]
 
 

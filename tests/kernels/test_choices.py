@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from memest.from_torch.operators import RULES
 from memest.from_torch.operators.choices import CHOICES
-from memest.from_torch.operators.rules.registry import NAMES
 from memest.from_torch.operators.spare_key import find_operator, run_portable_kernel
 from memest.from_torch.session import tracing
 from memest.hardware.select import select_gpu
@@ -94,6 +94,44 @@ def test_tensors_on_the_cpu_compute_as_ever_during_a_trace():
     torch.testing.assert_close(traced, expected)
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_keeps_no_scores():
+    with on() as recorder:
+        from torch.nn.attention.flex_attention import flex_attention
+
+        x = operand(1, 2, 4096, 64)
+        torch.compile(flex_attention)(x, x, x).sum().backward()
+        assert max(buffer.size for _, buffer, _, _ in recorder.events) == x.nbytes == x.grad.nbytes
+        assert any("flex_attention" in text for text in recorder.finish().assumptions)
+
+
+def test_function_transforms_pass_through_the_stand_ins():
+    def loss(x):
+        return functional.binary_cross_entropy_with_logits(functional.rms_norm(x, (16,)), x.detach())
+
+    with on():
+        assert torch.func.vmap(torch.func.grad(loss))(operand(8, 4, 16)).shape == (8, 4, 16)
+
+
+def test_the_kernels_of_sync_batch_norm_give_one_value_for_each_channel():
+    with on() as recorder:
+        x, weight = operand(8, 16, 10, 10).detach(), operand(16, dtype=torch.float32).detach()
+        local = [torch.stack([each] * 2) for each in torch.batch_norm_stats(x, 1e-5)]
+        mean, deviation = torch.batch_norm_gather_stats_with_counts(x, *local, weight, weight, 0.1, 1e-5, weight[:2])
+        y = torch.batch_norm_elemt(x, weight, weight, mean, deviation, 1e-5)
+        sums = torch.batch_norm_backward_reduce(y, x, mean, deviation, weight, True, True, True)
+        dx = torch.batch_norm_backward_elemt(y, x, mean, deviation, weight, *sums[:2], weight[:2].int())
+        assert [each.shape for each in (mean, *sums, dx)] == [(16,)] * 5 + [x.shape]
+        assert not recorder.incomplete
+
+
+def test_a_deformable_convolution_unfolds_its_input():
+    operators = pytest.importorskip("torchvision.ops")
+    with on() as recorder:
+        operators.deform_conv2d(operand(4, 8, 32, 32), operand(4, 18, 30, 30), operand(16, 8, 3, 3)).sum().backward()
+        assert 2 * (8 * 3 * 3) * (4 * 30 * 30) in {buffer.size for _, buffer, _, _ in recorder.events}
+
+
 def test_nothing_is_left_installed():
     def state():
         keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
@@ -108,7 +146,8 @@ def test_nothing_is_left_installed():
 
 
 def test_this_release_has_every_operator_that_a_choice_or_a_rule_names():
-    assert [name for name in (*CHOICES, *NAMES) if not find_operator(name)] == []
+    ruled = [name.removeprefix("aten::") for name in RULES if name.startswith("aten::")]
+    assert [name for name in (*CHOICES, *ruled) if not find_operator(name)] == []
 
 
 def test_an_absent_portable_kernel_is_an_error_and_no_crash():

@@ -100,9 +100,10 @@ class Autocast:
 
     def _norm(self, _: OpOverload, run: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
         """These overloads have no dtype argument, so their siblings run."""
-        if not _is_eligible(args[0]):
+        if not args[0].is_cuda:
             return run(*args, **kwargs)
-        return torch.ops.aten.norm(args[0], *(args[1:] or [2]), *[False] * (len(args) == 3), dtype=torch.float32)
+        dtype = torch.float32 if _is_eligible(args[0]) else args[0].dtype
+        return torch.ops.aten.norm(args[0], *(args[1:] or [2]), *[False] * (len(args) == 3), dtype=dtype)
 
     def _refused(self, _: OpOverload, run: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
         if args[0].is_cuda:

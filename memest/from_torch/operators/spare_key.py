@@ -115,6 +115,11 @@ def storage_of(tensor: torch.Tensor) -> int:
     return int(_C._storage_address(tensor))
 
 
+def is_plain_autograd(tensor: torch.Tensor) -> bool:
+    """Whether a simple autograd.Function can stand in for an operator: not in torch.func, nor for a tensor subclass."""
+    return type(tensor) is torch.Tensor and not _C._are_functorch_transforms_active()
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

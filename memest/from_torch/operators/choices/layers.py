@@ -10,6 +10,7 @@ from torch import Tensor
 
 from memest.from_torch.operators.choices.registry import CHOICES, Original, Target, choice
 from memest.from_torch.operators.layouts import dtype_name, suggested_format
+from memest.from_torch.operators.spare_key import is_plain_autograd
 from memest.kernels.batch_norm import BatchNorm, uses_cudnn_batch_norm
 
 aten = torch.ops.aten
@@ -85,7 +86,7 @@ def rms_norm(
 ) -> Any:
     """The fused kernel needs a weight of the input's dtype. Otherwise PyTorch takes separate steps in fp32."""
     fits = tuple(x.shape[-len(shape) :]) == tuple(shape) and (weight is None or weight.dtype == x.dtype)
-    if not fits or x.is_complex() or suggested_format(x) != torch.contiguous_format:
+    if not fits or not is_plain_autograd(x) or x.is_complex() or suggested_format(x) != torch.contiguous_format:
         return original(x, shape, weight, eps)
     return _FusedRmsNorm.apply(x, weight, list(shape))  # type: ignore[no-untyped-call]
 

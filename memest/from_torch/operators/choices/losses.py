@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.operators.choices.registry import Original, Target, choice
+from memest.from_torch.operators.spare_key import is_plain_autograd
 
 aten = torch.ops.aten
 
 
 @choice("binary_cross_entropy_with_logits")
 def binary_cross_entropy(target: Target, original: Original, logits: Tensor, labels: Tensor, *rest: Any) -> Any:
-    if labels.requires_grad or not (logits.requires_grad and torch.is_grad_enabled()) or type(logits) is not Tensor:
+    if labels.requires_grad or not (logits.requires_grad and torch.is_grad_enabled()) or not is_plain_autograd(logits):
         return original(logits, labels, *rest)
     return _BinaryCrossEntropy.apply(original, logits, labels, *rest)  # type: ignore[no-untyped-call]
 

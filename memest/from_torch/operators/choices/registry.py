@@ -22,6 +22,7 @@ Original = Callable[..., Any]
 class Target:
     gpu: Gpu
     torch_version: tuple[int, int]
+    assume: Callable[[str], None]
     kept: dict[str, Tensor] = field(default_factory=dict)  # what PyTorch allocates once and never frees
 
 

@@ -65,6 +65,11 @@ def loss_that_keeps_a_buffer(kernel: Kernel, x: Tensor, target: Tensor, reductio
     return result.as_strided((), ())
 
 
+@rule("mse_loss_backward", "smooth_l1_loss_backward", "huber_loss_backward")
+def loss_gradient(kernel: Kernel, dy: Tensor, x: Tensor, target: Tensor, *_: Any) -> Tensor:
+    return kernel.empty(dense(tuple(torch.broadcast_shapes(x.shape, target.shape)), dtype_name(x.dtype)))
+
+
 @rule("binary_cross_entropy")
 def binary_cross_entropy(kernel: Kernel, x: Tensor, target: Tensor, weight: Any = None, reduction: int = 1) -> Any:
     """As with mse_loss, the result keeps the storage of the elementwise losses."""

@@ -15,7 +15,7 @@ from memest.from_torch.operators.layouts import dtype_name, layout_of
 from memest.from_torch.operators.rules.registry import meta_results, rule
 from memest.kernels.batch_norm import batch_norm_backward, batch_norm_forward
 from memest.kernels.layer_norm import group_norm_backward, layer_norm_backward, layer_norm_forward
-from memest.kernels.layout import Layout, dense, size_of
+from memest.kernels.layout import Layout, dense, like, size_of
 from memest.kernels.memory import briefly, copy_size
 
 
@@ -46,6 +46,30 @@ def native_batch_norm_gradients(kernel: Kernel, dy: Tensor, x: Tensor, weight: A
     norm = describe_batch_norm(x, weight, training)
     after_cudnn = saved_deviations is None or not saved_deviations.numel()
     return tuple(batch_norm_backward(kernel, norm, layout_of(dy), layout_of(x), tuple(wanted), cudnn=after_cudnn))
+
+
+def _per_channel(kernel: Kernel, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    return kernel.empty(dense((x.shape[1],), dtype_name(dtype)))
+
+
+@rule("batch_norm_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts")
+def shared_statistics(kernel: Kernel, x: Tensor, *_: Any) -> Any:
+    """SyncBatchNorm takes batch norm's steps one by one. None of them has a meta kernel."""
+    return _per_channel(kernel, x), _per_channel(kernel, x)
+
+
+@rule("batch_norm_backward_reduce")
+def shared_sums(
+    kernel: Kernel, dy: Tensor, x: Tensor, mean: Tensor, deviations: Tensor, weight: Any, *wanted: bool
+) -> Any:
+    sums = [_per_channel(kernel, x) if wanted[0] else None for _ in range(2)]
+    dtype = torch.float32 if weight is None else weight.dtype
+    return *sums, *(_per_channel(kernel, x, dtype) if wants else None for wants in wanted[1:])
+
+
+@rule("batch_norm_elemt", "batch_norm_backward_elemt")
+def shared_normalisation(kernel: Kernel, x: Tensor, *_: Any) -> Tensor:
+    return kernel.empty(like(layout_of(x)))
 
 
 @rule("native_layer_norm")

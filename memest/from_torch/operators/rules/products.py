@@ -47,6 +47,13 @@ def biased_product(kernel: Kernel, bias: Tensor, a: Tensor, b: Tensor, *, beta: 
     return _multiply(kernel, a, b, lt=is_vector and beta == 1 and bias.is_contiguous() and min(b.shape) > 1)
 
 
+@rule("_scaled_mm")
+def float8_product(kernel: Kernel, *_: Any, **__: Any) -> Any:
+    result = meta_results(kernel)
+    use_cublas(kernel, lt=True)
+    return result
+
+
 @rule("mv", "addmv", "addmv_", "dot", "vdot")
 def vector_product(kernel: Kernel, *operands: Tensor, **_: Any) -> Any:
     result = meta_results(kernel)

@@ -14,22 +14,20 @@ from torch import Tensor
 
 from memest.from_torch.kernel import Kernel
 from memest.from_torch.operators.layouts import layout_of
-from memest.from_torch.operators.spare_key import InnerMode, OpOverload, find_operator
+from memest.from_torch.operators.spare_key import InnerMode, OpOverload
 from memest.from_torch.tensors import tensors_in
 from memest.kernels.memory import copy_size, holding
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-RULES: dict[OpOverload, Callable[..., Any]] = {}
-NAMES: list[str] = []  # a test checks that a release still has them all
+RULES: dict[str, Callable[..., Any]] = {}  # by the operator's full name, as "aten::sum.dim_IntList"
 
 
 def rule(*names: str) -> Callable[[Function], Function]:
-    """Registers for these ATen operators, as far as this release of PyTorch has them."""
+    """A name with no namespace is ATen's."""
 
     def register(function: Function) -> Function:
-        NAMES.extend(names)
-        RULES.update({operator: function for name in names if (operator := find_operator(name))})
+        RULES.update({name if "::" in name else f"aten::{name}": function for name in names})
         return function
 
     return register
@@ -47,7 +45,7 @@ def inner_calls(kernel: Kernel) -> InnerMode:
 
     def run(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with kernel.inner_call(operator, args, kwargs):
-            result = RULES[operator](kernel, *args, **kwargs) if operator in RULES else kernel.run()
+            result = inner(kernel, *args, **kwargs) if (inner := RULES.get(operator.name())) else kernel.run()
         kernel.allocate(*(x for x in tensors_in(result) if x.numel()))  # an empty one may yet be resized
         return result
 

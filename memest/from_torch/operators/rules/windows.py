@@ -101,8 +101,7 @@ def with_any_strides(kernel: Kernel, x: Tensor, *_: Any) -> Any:
     return _results(kernel, _is_last(x))
 
 
-@rule("pixel_shuffle", "pixel_unshuffle", "glu_backward", "mse_loss_backward", "smooth_l1_loss_backward")
-@rule("huber_loss_backward")
+@rule("pixel_shuffle", "pixel_unshuffle", "glu_backward")
 def contiguous_result(kernel: Kernel, *_: Any) -> Any:
     return _results(kernel, False)
 
