@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any
 
@@ -15,6 +16,8 @@ from memest.from_torch.tensors import extent, is_parameter
 
 _SMALLEST = 1 << 14  # elements; a smaller tensor costs nothing to initialise
 _INITIALISERS = {"uniform_", "normal_"}
+_LARGE_NOISE = 1 << 22  # elements; as in `nn.Parameter(torch.randn(rows, columns) * 0.02)`, or a made-up batch
+_SCALINGS = {"mul", "div"}
 _COPIES = {"_to_copy", "clone"}
 # What initialisation schemes do in place after the random fill, as trunc_normal_ does.
 _ADJUSTMENTS = {"erfinv_", "mul_", "div_", "add_", "sub_", "clamp_", "copy_", "zero_", "lerp_", *_INITIALISERS}
@@ -46,6 +49,12 @@ class HostWeights:
 
     def run(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs an operator on the CPU, unless it only initialises or copies weights."""
+        if facts.name == "randn" and math.prod(args[0]) >= _LARGE_NOISE and "out" not in kwargs:
+            on_meta = torch.empty(args[0], dtype=kwargs.get("dtype"), device="meta")
+            return self.blank_like(on_meta)
+        is_scaling = facts.name in _SCALINGS and isinstance(args[0], Tensor) and isinstance(args[1], int | float)
+        if is_scaling and self.is_blank(args[0]):
+            return self.blank_like(args[0])
         first = args[0] if facts.name in _ADJUSTMENTS or facts.name in _COPIES else None
         if isinstance(first, Tensor) and first.is_cpu and first.dtype.is_floating_point:
             if self.is_blank(first):

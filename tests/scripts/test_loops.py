@@ -42,6 +42,10 @@ LATE = {
     "    if (i + 1) % 64 == 0:\n        optimizer.step()\n        n += 1\n        if n % 500 == 0: spike(1024)",
     "a called function": "class Log:\n    n = 0\n    def tick(self):\n        self.n += 1\n"
     "        if self.n % 777 == 0: spike(1024)\nlog = Log()\nwhile True: step(); log.tick()",
+    "a length in a list": "for n in [1] * 7000 + [1024] + [1] * 7000: step(); spike(n)",
+    "a random size": "import random\nfor _ in range(9000): step(); spike(random.choice([1, 2, 3, 4, 1024]))",
+    "a generator's batch": "def xs():\n    for i in range(9000): yield torch.zeros(1024 if i == 7000 else 1 + i % 3)\n"
+    "for x in xs(): step(); spike(len(x))",
     "a phase": "for size in (1, 1, 1, 1024, 1):\n    for _ in range(999): step(); spike(size)",
     "a batch in a list": "xs = [torch.zeros(1)] * 9000\nxs[7000] = torch.zeros(1024)\n"
     "for i, x in enumerate(xs): step(); spike(len(x))",

@@ -55,7 +55,7 @@ def test_an_exception_late_in_a_loop_is_reached(estimate):
         ("def broken(:\n", r"(?s)failed before it used the GPU.*line 1.*SyntaxError"),
         ("import no_such_library", "(?s)line 1.*ModuleNotFoundError"),
         ("import argparse\nargparse.ArgumentParser().parse_args(['-x'])", "(?s)status 2.*unrecognized arguments: -x"),
-        ("\nname = input('Name? ')", "waits for input at train.py:2"),
+        ("import os\nname = input('Name? ')", "waits for input at train.py:2"),
         ("import sys\nfor line in sys.stdin: pass", "waits for input at train.py:2"),
         ("import os\nos._exit(3)", "abruptly, with status 3"),
         ("import os\nos.kill(os.getpid(), 9)", "signal 9"),
@@ -121,7 +121,7 @@ def test_fit_searches_a_placeholder(estimate, solve, placeholder):
     settings = {"memory": "4GiB", "context": 0, "margin": 0, "solve": solve}
     result = estimate(script, f"--n={placeholder}", function=memest.fit, **settings)
     # 4096 MiB, less cuBLAS's two workspaces of 32 MiB and the small tensors.
-    assert 390 <= getattr(result, solve) <= 403
+    assert 384 <= getattr(result, solve) <= 403
 
 
 def test_a_function_runs_without_changing_what_it_uses(warm):

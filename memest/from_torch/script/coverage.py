@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from memest.from_torch.script.loops.loaders import Survey
 from memest.from_torch.script.loops.loop import Loop
+from memest.from_torch.script.loops.survey import Survey
 
 _MOST_LOOPS = 6
 
@@ -31,7 +31,7 @@ def summary_of(steps: Sequence[tuple[int, str]], loops: Sequence[Loop], surveys:
 
 def _how_far(loop: Loop) -> str:
     length = "" if loop.source.length is None else f" of {loop.source.length:,}"
-    ran = len(loop.history.iterations) if loop.source.length is None else loop.source.length - loop.skipped
+    ran = len(loop.history.iterations)
     return f"{ran:,}{length} {'iterations' if loop.is_outer else 'steps'} at {loop.place}"
 
 
@@ -39,7 +39,7 @@ def _about_batches(cut: Sequence[Loop], surveys: Iterable[Survey]) -> Iterator[s
     explained = False
     for survey in surveys:
         explained |= survey.varies and survey.is_done
-        subject = f"The batches of the loader at {survey.place}"
+        subject = f"The batches at {survey.place}"
         if survey.reached_the_end and survey.varies:
             yield f"{subject} differ in shape, so memest read all {survey.batches_read:,} and ran the largest."
         elif survey.is_done and not survey.reached_the_end:

@@ -111,7 +111,7 @@ class ScriptFrontEnd:
         self.size(options)
         return replace(options, script_size=size)
 
-    def run(self, order: Order, environment: Mapping[str, str] = os.environ) -> Outcome:
+    def run(self, order: Order, environment: Mapping[str, str]) -> Outcome:
         """Runs again with fewer cuts if the script fails in a way that a cut may have caused."""
         outcome = self._run_once(replace(order, is_patient=self._is_patient), environment)
         if outcome.ending.may_come_from_a_cut and not self._is_patient:
@@ -131,7 +131,8 @@ class ScriptFrontEnd:
         for earlier, on, outcome in self._outcomes:
             if (earlier, on) == (options, gpu):
                 return outcome
-        outcome = self.run(Order(self.subject.program(options), gpu, options))
+        without_gpus = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+        outcome = self.run(Order(self.subject.program(options), gpu, options), without_gpus)
         self._outcomes.append((options, gpu, outcome))
         return outcome
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import linecache
+import marshal
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -30,9 +31,7 @@ def pack(function: Callable[..., Any], name: str) -> Function:
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, CodeType) and is_user_file(path := value.co_filename):
                 sources[path] = "".join(linecache.getlines(path))
-                return _watched, (_Plain(value),)
-            if isinstance(value, _Plain):
-                return self.dispatch_table[CodeType](value.code)
+                return _watched, (marshal.dumps(value),)
             return _reduced_tensor(value) or super().reducer_override(value)
 
     try:
@@ -43,11 +42,6 @@ def pack(function: Callable[..., Any], name: str) -> Function:
             "Create that object inside the function."
         ) from error
     return Function(pickled.getvalue(), tuple(sys.path), sources, {})
-
-
-class _Plain:
-    def __init__(self, code: CodeType) -> None:
-        self.code = code
 
 
 def _reduced_tensor(value: Any) -> Any:
@@ -72,8 +66,9 @@ def _rebuilt_tensor(content: Any, is_on_gpu: bool, is_parameter: bool, requires_
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
 
 
-def _watched(code: CodeType) -> CodeType:
+def _watched(marshalled: bytes) -> CodeType:
     """The same function, compiled again from its cell with the loops watched. Without its source it stays as it is."""
+    code: CodeType = marshal.loads(marshalled)
     same = [
         each
         for each in _functions_in(code.co_filename)

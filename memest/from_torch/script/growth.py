@@ -21,6 +21,8 @@ def find_leak(events: Sequence[Event], loops: Sequence[Loop]) -> tuple[Growing |
     """The worst leak, and a sentence for each loop whose memory grows for a plain reason, as results are collected."""
     leaks, notes = [], {}
     for loop in loops:
+        if loop.was_still_lengthening:
+            notes[loop.place] = _about_lengthening(loop)
         if not (growth := loop.growth) or not loop.is_of_steps:
             continue
         kept = _kept(events, growth) or _alive_from(events, growth.latest.start, growth.latest.end, growth.latest.end)
@@ -29,8 +31,8 @@ def find_leak(events: Sequence[Event], loops: Sequence[Loop]) -> tuple[Growing |
         if released is not None and not loop.history.updates and (trains or events[released][3] == "backward"):
             continue  # steps that are unrolled, and then trained through
         if loop.lengthens:
-            notes[loop.place] = f"The memory of the loop at {loop.place} grows with the length of its sequence."
-        elif trains or loop.has_gradients_on or (loop.source.length is None and loop.was_cut):
+            continue  # a key/value cache
+        if trains or loop.has_gradients_on or (loop.source.length is None and loop.was_cut):
             per_step = max(1, growth.per_iteration // loop.growth_steps)
             first_step, last_step = _span(loop, loops, released)
             leak = Leak(per_step, source, loop.step_of_growth - first_step)
@@ -67,6 +69,14 @@ def add_skipped_growth(recording: Recording, loops: Sequence[Loop]) -> None:
         recording.steps = [(start + count * (position < start), kind) for start, kind in recording.steps]
         for row in recording.rows:
             row.position += count * (position <= row.position)
+
+
+def _about_lengthening(loop: Loop) -> str:
+    counted = "What they would keep is extrapolated" if loop.growth else "The later ones would need more memory"
+    return (
+        f"Each step of the loop at {loop.place} is larger than the last, and memest ran only "
+        f"{len(loop.history.iterations):,} of them. {counted}; --steps N runs more."
+    )
 
 
 def _more_of(kept: Sequence[Buffer], size: int, origin: Origin) -> list[Buffer]:

@@ -20,7 +20,8 @@ from memest.from_torch.source_lines import is_user_file
 # What code raises when it finds fewer results than a whole run leaves, or none at all.
 _FROM_TOO_FEW_ITEMS = (LookupError, ValueError, ZeroDivisionError, FileNotFoundError, AssertionError, NameError)
 _ABOUT_SIZES = ("shape", "size", "empty")
-_REPORTS = re.compile(r"-packages[/\\](matplotlib|seaborn|plotly|pandas|sklearn)[/\\]")
+_LIBRARY = re.compile(r"-packages[/\\](\w+)")
+_PLOTS, _TABLES = {"matplotlib", "seaborn", "plotly"}, {"pandas", "sklearn"}
 
 
 def start(program: File | Function, watcher: object) -> None:
@@ -50,14 +51,16 @@ def ending_of(error: BaseException, was_cut: bool) -> Ending:
     summary = traceback.TracebackException.from_exception(error)
     frames = summary.stack
     _keep_users_frames(summary)
-    if was_cut and isinstance(error, ValueError) and any(_REPORTS.search(frame.filename) for frame in frames):
+    libraries = {found[1] for frame in frames if (found := _LIBRARY.search(frame.filename))}
+    if was_cut and isinstance(error, ValueError) and libraries & (_PLOTS | _TABLES):
         return Ending(
             "upset",
             f"The run ended at {failing_line(error)}, where a plot or a table got fewer results than it expects, since "
             f"memest had cut loops short ({str(error)[:100]}). Nothing after that line was seen.",
+            may_come_from_a_cut=not libraries & _PLOTS,  # plots come last, so another run would show nothing more
         )
     is_about_sizes = isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _ABOUT_SIZES)
-    is_deliberate = is_user_file(frames[-1].filename) and (frames[-1].line or "").startswith("raise")
+    is_deliberate = is_user_file(frames[-1].filename) and bool(re.search(r"\braise\b", frames[-1].line or ""))
     is_in_a_model = any(frame.name == "forward" for frame in frames)
     is_suspect = (isinstance(error, _FROM_TOO_FEW_ITEMS) or is_about_sizes) and not (is_deliberate or is_in_a_model)
     return Ending("failed", "".join(summary.format()).rstrip(), was_cut and is_suspect)

@@ -45,7 +45,7 @@ class Run:
         self._activity = Activity(device)
         self._progress = Progress(self._activity, order.options.steps or 0, order.is_patient)
         self._watcher = Watcher(self._progress)
-        self._loaders = Loaders(self._watcher, _user_line)
+        self._loaders = Loaders(self._watcher, _user_line, needs_values=order.is_real)
         self._facts = FactFinder(self._activity)
         self._patches = Patches()  # never undone, since the process ends with the run
         self._ending = threading.Lock()
@@ -103,7 +103,7 @@ class Run:
             used_gpu=device.read().allocations > 0,
             ran_a_model=bool(actions),
             steps=len(steps),
-            summary=summary_of(steps, loops, self._loaders.surveys.values()),
+            summary=summary_of(steps, loops, self._watcher.surveys.values()),
             facts=replace(self._facts.finish(), trains=any(each.what == "backward" for each in actions)),
             imports=self._imports(),
             assumptions=self._protected.notes(),
@@ -114,6 +114,7 @@ class Run:
         device.recorder.steps = [list(step) for step in steps]
         outcome.recording = device.recorder.finish()
         outcome.growing, outcome.warnings = find_leak(outcome.recording.events, loops)
+        outcome.recording.incomplete |= any(loop.was_still_lengthening and not loop.growth for loop in loops)
         add_skipped_growth(outcome.recording, loops)
         return outcome
 

@@ -19,7 +19,7 @@ _SECONDS_ASLEEP = 30  # with no work on the CPU either
 _SECONDS_WITHOUT_GPU = 60  # of CPU time, so that a busy machine doesn't shorten it
 _SECONDS_WHILE_PRINTING = 300  # a download or a progress bar shows that it is getting on
 _SECONDS_IN_ALL = 300
-_UPDATES_IN_AN_UNSEEN_LOOP = 30
+_UNSEEN_UPDATES, _UNSEEN_CALLS = 30, 3000  # with no step of a loop that memest watches
 
 End = Callable[[Ending], NoReturn]
 
@@ -35,12 +35,12 @@ class Watchdog:
     def __init__(self, progress: Progress, timeout: int | None, tell: Callable[[str], None], end: End) -> None:
         self._progress, self._timeout, self._tell, self._end = progress, timeout, tell, end
         self._thread = threading.get_ident()
-        self._unseen_updates = self._steps_run = 0
+        self._last_seen = 0, 0, 0  # the steps, updates and calls so far, when a watched loop last ran a step
         self._is_overdue = False
 
     def start(self) -> None:
         sys.stdin = sys.__stdin__ = _NoInput(self._wanted_input)  # type: ignore[assignment, misc]
-        self._progress.activity.on_update.append(self._updated)
+        self._progress.activity.on_output.append(self._stop_an_unseen_loop)
         self._progress.activity.on_output.append(self._stop_if_overdue)
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -51,10 +51,12 @@ class Watchdog:
         cure = "memest can't answer it. Give the answer as an argument, or remove the question."
         self._end(Ending("stuck", f"It waits for input{self._at()}, and {cure}"))
 
-    def _updated(self, _: object) -> None:
-        self._unseen_updates = self._unseen_updates + 1 if self._steps_run == self._progress.steps_run else 0
-        self._steps_run = self._progress.steps_run
-        if self._unseen_updates >= max(_UPDATES_IN_AN_UNSEEN_LOOP, self._progress.least_steps):
+    def _stop_an_unseen_loop(self, _: object) -> None:
+        progress, activity = self._progress, self._progress.activity
+        if self._last_seen[0] != progress.steps_run:
+            self._last_seen = progress.steps_run, activity.updates, len(activity.actions)
+        updates, calls = activity.updates - self._last_seen[1], len(activity.actions) - self._last_seen[2]
+        if updates >= max(_UNSEEN_UPDATES, progress.least_steps) or calls >= max(_UNSEEN_CALLS, progress.least_steps):
             why = f"The loop{self._at()} is inside a library, where memest can't cut it, so the run was stopped there."
             self._end(Ending("stopped", f"{why} Nothing after that loop was seen."))
 

@@ -92,6 +92,11 @@ class Pace(NamedTuple):
     change: int
 
 
+class Branch(NamedTuple):
+    iteration: int
+    counter: Counter
+
+
 class Paces:
     """How the counters move with one loop."""
 
@@ -101,14 +106,16 @@ class Paces:
     def note(self, counter: Counter, iteration: int) -> None:
         self._samples[counter] = [*self._samples.get(counter, ())[-2:], (iteration, counter.value)]
 
-    def next_branch(self, earliest: int, wants_update: bool) -> tuple[int, Counter] | None:
+    def next_branch(self, earliest: int, wants_update: bool) -> Branch | None:
         """The first iteration that should take a branch that has not run enough."""
         found = [
-            (pace.at + max(1, -(-distance // pace.change)) * pace.iterations, counter)
+            Branch(pace.at + max(1, -(-distance // pace.change)) * pace.iterations, counter)
             for counter, pace in self._regular().items()
             if (distance := counter.distance_to_other_branch(wants_update))
         ]
-        return min((each for each in found if each[0] >= earliest), key=lambda each: each[0], default=None)
+        return min(
+            (each for each in found if each.iteration >= earliest), key=lambda each: each.iteration, default=None
+        )
 
     def is_undecided(self, iteration: int) -> bool:
         """Whether this iteration used a comparison of which it is too early to tell if it counts towards something."""

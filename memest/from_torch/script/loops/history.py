@@ -10,9 +10,7 @@ from typing import NamedTuple
 from memest.from_torch.script.activity import Memory
 
 _NEGLIGIBLE_GROWTH = 4096  # a few scalars for each step, as in a list of losses
-_QUIET_ITERATIONS = 6  # when shapes differ from step to step, this many in a row must set no record
 _GROWING_ITERATIONS = 3
-_EFFORT_OF_AN_ITERATION = 30
 
 
 class Iteration(NamedTuple):
@@ -23,11 +21,7 @@ class Iteration(NamedTuple):
     allocations: int
     allocated_bytes: int
     after: Memory
-
-    @property
-    def effort(self) -> int:
-        """Stands for the time that it takes to trace, and is the same on any machine."""
-        return self.allocations + _EFFORT_OF_AN_ITERATION
+    effort: int  # stands for the time that it took, and is the same on any machine
 
 
 class Growth(NamedTuple):
@@ -63,14 +57,15 @@ class History:
         if "update" in calls:
             self.updates.append(iteration)
 
-    def is_quiet(self, has_run_before: bool) -> bool:
-        return self._since_record >= (2 if has_run_before else _QUIET_ITERATIONS)
+    def is_quiet(self, count: int) -> bool:
+        """Whether this many iterations in a row were no larger than an earlier one."""
+        return self._since_record >= count
 
     @property
     def is_uneven(self) -> bool:
-        """Its iterations do the same work on tensors of many sizes."""
-        work = {(each.calls, each.allocated_bytes) for each in self.iterations[1:]}
-        return len(work) > len({calls for calls, _ in work}) + 2
+        """Its iterations do the same work on tensors of different sizes."""
+        work = {(each.calls, each.allocations, each.allocated_bytes) for each in self.iterations}
+        return len(work) > len({each[:2] for each in work})
 
     @property
     def ends_as_it_began(self) -> bool:

@@ -106,5 +106,7 @@ def largest_positions(sequences: Iterable[Sequence[Any]], start: int) -> list[in
     """The positions, from `start` on, of the items that are larger than all those before `start`."""
     largest = Largest()
     for position, item in enumerate(itertools.islice(zip(*sequences), _MOST_ITEMS_MEASURED)):
-        largest.note(sizes_in(item[0] if len(item) == 1 else item), position if position >= start else None)
+        numbers = [each for each in item if type(each) is int]  # a length or an image side
+        sizes = [*numbers, *sizes_in(item[0] if len(item) == 1 else item)]
+        largest.note(sizes, position if position >= start else None)
     return sorted(largest.batches())

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from itertools import islice
 from typing import Any
 
 import torch
 
 from memest.from_torch.script.loops.counters import OPERATORS, Counter
+from memest.from_torch.script.loops.items import Items
 from memest.from_torch.script.loops.loop import Loop, Progress
 from memest.from_torch.script.loops.rewriting import Unwatched
 from memest.from_torch.script.loops.sources import describe
+from memest.from_torch.script.loops.survey import Survey
 
-_MOST_ITEMS_SKIPPED = 5_000_000  # beyond this, only the comparisons see the skip
 _LONG_INSIDE_A_MODULE = 64  # a shorter loop in a forward pass walks through layers; a longer one may be a sampler
+_SECONDS_TO_LOOK_AHEAD = 30.0  # in the whole run
 _IDLE_RUNS = 20  # after this many, a loop is taken to prepare data, and runs at its full speed
 _UNWATCHED = nullcontext()
 _COLLECTIONS = (list, tuple, set, frozenset, dict)
@@ -28,6 +28,8 @@ class Watcher:
         self.is_fetching = False  # a loader is preparing data, and its code must run as written
         self.running: list[Loop | None] = []  # the innermost is last; None is a loop that is left alone
         self.idle_runs: dict[str, int] = {}  # how often in a row each loop has run without using the GPU
+        self.seconds_to_look_ahead = _SECONDS_TO_LOOK_AHEAD
+        self.surveys: dict[object, Survey] = {}
         self._left_alone = _LeftAlone(self.running)
         self._activity = progress.activity
         self._counters: dict[str, Counter] = {}
@@ -49,12 +51,14 @@ class Watcher:
         if (loop := self._current()) is None:
             return items  # type: ignore[no-any-return]
         loop.source = source = describe(items)
+        if self.progress.is_patient:  # the script may index its results by the loop's variable
+            loop.source = source._replace(can_skip=False)
         is_sampler = (source.length or 0) > _LONG_INSIDE_A_MODULE and not torch.is_grad_enabled()
         if source.holds_layers or (self._activity.depth and not is_sampler):
             self.running[-1] = None
             return items  # type: ignore[no-any-return]
         self._activity.loop_depth = self._activity.depth
-        return _Items(loop, iter(items))
+        return Items(loop, iter(items), self)
 
     def goes_on(self) -> bool:
         if (loop := self._current()) is None or self._activity.depth:
@@ -78,6 +82,16 @@ class Watcher:
         self.progress.uses += 1
         self.progress.last_use[counter] = self.progress.uses
         return counter.evaluate(left, None if period is ... else period, right)
+
+    def fetch(self, batches: Iterator[Any]) -> Any:
+        self.is_fetching = True
+        try:
+            return next(batches)
+        finally:
+            self.is_fetching = False
+
+    def read_ahead(self, batches: Iterator[Any], survey: Survey) -> None:
+        self.seconds_to_look_ahead -= survey.read(lambda: self.fetch(batches), self.seconds_to_look_ahead)
 
     def _follows_counters(self) -> bool:
         activity = self._activity
@@ -115,21 +129,3 @@ class _LeftAlone:
 
     def __exit__(self, *_: object) -> None:
         self._running.pop()
-
-
-class _Items:
-    """Not a generator, which would keep each item alive until the next one is made."""
-
-    def __init__(self, loop: Loop, items: Iterator[Any]) -> None:
-        self._loop, self._items = loop, items
-
-    def __iter__(self) -> _Items:
-        return self
-
-    def __next__(self) -> Any:
-        skip = self._loop.advance()
-        if skip is None:
-            raise StopIteration
-        if skip and self._loop.source.can_skip:
-            deque(islice(self._items, min(skip, _MOST_ITEMS_SKIPPED)), maxlen=0)
-        return next(self._items)

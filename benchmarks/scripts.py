@@ -1,0 +1,97 @@
+"""Checks that a long script takes seconds, and that a large model takes little host memory.
+
+    python -m benchmarks.scripts [--runs N]
+
+Times are CPU seconds of the command and its child processes, compared within this run.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+MOST_TIMES_THE_IMPORT = 5
+MOST_HOST_GIB = 4
+
+CLASSIFIER = """
+import torch, torchvision
+from torch.utils.data import DataLoader, Dataset
+
+class Images(Dataset):
+    def __init__(self, length): self.length = length
+    def __len__(self): return self.length
+    def __getitem__(self, index): return torch.randn(3, 224, 224), index % 1000
+
+model = torchvision.models.resnet50().cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+for epoch in range(90):
+    model.train()
+    for step, (images, labels) in enumerate(DataLoader(Images(64 * 20_000), 64, shuffle=True, num_workers=2)):
+        loss = torch.nn.functional.cross_entropy(model(images.cuda()), labels.cuda())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if step % 10 == 0:
+            print(loss.item())
+    model.eval()
+    with torch.no_grad():
+        for images, labels in DataLoader(Images(50_000), 64, num_workers=2):
+            (model(images.cuda()).argmax(1) == labels.cuda()).sum().item()
+    torch.save(model.state_dict(), "last.pt")
+"""
+
+LARGE_MODEL = """
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+config = LlamaConfig(vocab_size=128256, intermediate_size=14336, num_key_value_heads=8)
+model = LlamaForCausalLM(config).to(torch.bfloat16).cuda()
+tokens = torch.randint(1000, (1, 512)).cuda()
+model(tokens, labels=tokens).loss.backward()
+torch.save(model.state_dict(), "last.pt")
+model.save_pretrained("last")
+"""
+
+_ESTIMATE = "-m", "memest", "--gpu=h100", "--format=json"
+
+
+def run(arguments: list[str], folder: str) -> tuple[float, float, str]:
+    """CPU seconds, the peak resident GiB of the largest process, and the output."""
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=output)
+        usage: resource.struct_rusage = os.wait4(process.pid, 0)[2]
+        output.seek(0)
+        return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 2**20, output.read()
+
+
+def estimate(script: str, folder: str) -> tuple[float, float, int]:
+    Path(folder, "train.py").write_text(script)
+    seconds, host, output = run([*_ESTIMATE, "train.py"], folder)
+    report = json.loads(output)
+    if report["incomplete"]:
+        raise SystemExit(f"The estimate is incomplete: {report['coverage']}")
+    return seconds, host, report["peak"]["breakdown"]["weights"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--runs", type=int, default=3)
+    runs = range(parser.parse_args().runs)
+    with tempfile.TemporaryDirectory() as folder:
+        baseline = min(run(["-c", "import torchvision"], folder)[0] for _ in runs)
+        seconds = min(estimate(CLASSIFIER, folder)[0] for _ in runs)
+        _, host, weights = estimate(LARGE_MODEL, folder)
+    ratio = seconds / baseline
+    print(f"90 epochs of ResNet-50: {seconds:.1f} s, {ratio:.1f} times the import (at most {MOST_TIMES_THE_IMPORT})")
+    print(f"{weights / 2e9:.1f}B weights built on the CPU: {host:.2f} GiB of host memory (at most {MOST_HOST_GIB})")
+    sys.exit(ratio > MOST_TIMES_THE_IMPORT or host > MOST_HOST_GIB)
+
+
+if __name__ == "__main__":
+    main()
