@@ -20,6 +20,7 @@ def input_shapes(graph):
         ("int64[100,2]", "e = Gather(table, x)", {"table": (50, 16)}),
         ("int64[100,2]", "i = Cast<to=6>(x)  t = Gather(table, i)  e = Dropout(t)", {"table": (50, 16)}),
         ("float[100,2,4]", "t = MatMul(x, w)  e = Relu(t)", {"w": (4, 16)}),
+        ("float[100,2]", "t = Unsqueeze(x, last)  e = MatMul(t, w)", {"w": (1, 16), "last": [2]}),
         ("float[100,2,16]", "e = LayerNormalization(x, w)", {"w": (16,)}),
         (
             "float[100,2,4]",
@@ -140,3 +141,8 @@ def test_a_loop_that_carries_a_state_runs_along_time():
 def test_a_batch_stored_as_0_is_followed_through_constants_that_hold_1():
     model = parse("g (float[0,4,7] x) => (y) { y = Reshape(x, flat) }", flat=[1, 28])
     assert output_shapes(graph_of(model, batch=5)) == [(5, 28)]
+
+
+def test_features_are_not_taken_for_the_batch():
+    model = parse("g (float[?,16] x) => (y) { e = Unsqueeze(x, one)  y = GRU<hidden_size=8>(e, W, R) }", one=[1], **GRU)
+    assert graph_of(model).batch_axes == {"x": 0}

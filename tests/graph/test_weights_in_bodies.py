@@ -55,6 +55,9 @@ MODELS = {
     "if in a loop": model(loop(branches(RECURRENCE, RECURRENCE, "next")), w=SQUARE),
     "loop in an if": model(branches(loop(RECURRENCE, "y_a"), PRODUCT), w=SQUARE),
     "if in a function": parse(IN_A_FUNCTION, w=SQUARE),
+    "transposed for the cheaper branch": model(
+        "v = Transpose(w) " + branches("OUT = MatMul(x, v)", "t = Relu(x)  OUT = Relu(t)"), w=SQUARE
+    ),
     "stored in a loop": with_weight_inside(model(loop(RECURRENCE))),
     "a Constant in a scan": with_weight_inside(model(SCAN, SCAN_HEAD), as_node=True),
     "stored in a nested branch": with_weight_inside(model(loop(branches(RECURRENCE, "OUT = Relu(h)", "next")))),

@@ -9,7 +9,8 @@ A loop becomes its last trip, between two layers:
 
 An If on the data becomes its costlier branch, followed by:
 
-    IfResults     (the branch's outputs, the condition, all else that either branch reads) -> the If's outputs
+    IfResults     (the branch's outputs, what only the other branch reads, the If's other inputs) -> the If's outputs
+                  `trained`: how many of these inputs get a gradient
 """
 
 from __future__ import annotations
@@ -69,15 +70,17 @@ def _inlined(graph: Graph) -> Graph:
 def _inline_branch(flat: Graph, node: Node, branches: Sequence[Graph]) -> None:
     taken, *others = sorted(branches, key=_computed_bytes, reverse=True)
     flat.tensors |= taken.tensors | flat.tensors
-    read = list(node.inputs)
+    unrun = [name for name in node.inputs[1:] if name not in taken.tensors]
     for other in others:
         for name, role in find_roles(other)[0].items():
             tensor = other.tensors[name]
             if role != "host" and tensor.origin != "computed" and name not in taken.tensors:
                 # No layer reads it, so nothing else would tell its role.
                 flat.tensors[name] = replace(tensor, metadata={**tensor.metadata, "memest.role": role})
-                read.append(name)
-    flat.nodes += [*taken.nodes, _results(flat, node, IF_RESULTS, (*taken.outputs, *dict.fromkeys(read)))]
+                unrun.append(name)
+    trained = (*taken.outputs, *dict.fromkeys(unrun))
+    held = [name for name in node.inputs if name not in unrun and flat.tensors[name].depends_on_input]
+    flat.nodes += [*taken.nodes, _results(flat, node, IF_RESULTS, (*trained, *held), trained=len(trained))]
 
 
 def _inline_loop(flat: Graph, node: Node, bodies: Sequence[Graph]) -> None:

@@ -145,7 +145,8 @@ class Program:
 
     def _plain(self, value: Any) -> Any:
         if isinstance(value, list):
-            return tuple(map(self._plain, value))
+            are_numbers = value and isinstance(value[0], int | float)  # a forest of trees has millions
+            return tuple(value if are_numbers else map(self._plain, value))
         if isinstance(value, bytes):
             return value.decode(errors="replace")
         if isinstance(value, onnx.TensorProto):

@@ -23,12 +23,14 @@ _LEADING, _OTHER = 2, 64  # stand in for the sizes that the file leaves open
 
 def is_time_major(program: Program, lead: Declared) -> bool:
     dims = lead.dims or ()
-    if len(dims) < (3 if is_float(lead.dtype) else 2):
+    if len(dims) < 2:
         return False
     # Most files have a batch of 1 first, and are spared the walks.
     ops = (*RECURRENT, "Scan", *(("Softmax",) if dims[0] != 1 and len(dims) < 4 else ()))
     nodes = [node for node in program.main.all_nodes() if node.op in ops]
     nodes += _steps_through_inputs(program)
+    if len(dims) == 2 and is_float(lead.dtype):  # only a recurrent layer tells a batch from the features here
+        nodes = [node for node in nodes if node.op in RECURRENT]
     return bool(nodes) and _meets(program, nodes, lead, 0) is True and _meets(program, nodes, lead, 1) is False
 
 
@@ -45,7 +47,7 @@ def _steps_through_inputs(program: Program) -> Iterator[Node]:
 
 
 def _meets(program: Program, nodes: list[Node], lead: Declared, axis: int) -> bool | None:
-    """Whether positions along this axis meet in the first of the nodes that it reaches. None if it reaches none."""
+    """Whether positions along this axis meet in the first node that it reaches. None if that doesn't tell."""
     inputs = {each.name: _stand_in(each) for each in program.inputs}
     size = inputs[lead.name].shape[axis]
     inputs[lead.name] = batched(inputs[lead.name], axis)
@@ -56,7 +58,9 @@ def _meets(program: Program, nodes: list[Node], lead: Declared, axis: int) -> bo
     for node in nodes:
         for fact, time in _sequences(node, facts):
             if fact.probe and fact.probe.shape != fact.shape:
-                return fact.probe.shape[time] != fact.shape[time]
+                marked = [size != other for size, other in zip(fact.shape, fact.probe.shape)]
+                are_features = node.op in RECURRENT and marked[-1]
+                return None if are_features else marked[time]
     return None
 
 

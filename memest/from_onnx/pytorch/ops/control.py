@@ -98,11 +98,11 @@ def _saved_by_one_trip(call: Call, start: Node, carried: Sequence[Tensor | None]
 
 
 @rule(IF_RESULTS)
-def if_results(call: Call, *inputs: Tensor | None) -> list[Tensor | None]:
+def if_results(call: Call, *inputs: Tensor | None, trained: int) -> list[Tensor | None]:
     """Any step may take the other branch, so its weights get gradients and optimizer state too."""
     names = call.layer.outputs
     outputs = [_as_output(call, name, x) for name, x in zip(names, inputs)]
-    fed = [index < len(names) or call.network.roles.get(x) == "parameter" for index, x in enumerate(call.layer.inputs)]
+    fed = [index < trained for index in range(len(inputs))]
     _record(outputs, (Tensor(call.device.host, dense((), "bool")), *inputs), (False, *fed))
     return outputs
 
