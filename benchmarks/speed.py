@@ -13,7 +13,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,8 +35,8 @@ def work_for(arguments: argparse.Namespace, folder: Path) -> dict[str, Work]:
     memest = [arguments.python, "-m", "memest"]
     work = {
         NUMPY: Work([arguments.python, "-c", NUMPY], ours=False),
-        "estimate, ResNet-50": Work([*memest, RESNET, "--batch=32"], 3.5),
-        "fit, ResNet-50, 80 GB": Work([*memest, "fit", RESNET, "--gpu=h100"], 7),
+        "estimate, ResNet-50": Work([*memest, RESNET, "--batch=32"], 3),
+        "fit, ResNet-50, 80 GB": Work([*memest, "fit", RESNET, "--gpu=h100"], 5),
         "batch of a million": Work([*memest, RESNET, "--batch=1000000"], 1.15, "estimate, ResNet-50"),
         "2,000 nodes": Work([*memest, folder / "small.onnx"]),
         "20,000 nodes": Work([*memest, folder / "large.onnx"], 12, "2,000 nodes"),
@@ -46,7 +45,9 @@ def work_for(arguments: argparse.Namespace, folder: Path) -> dict[str, Work]:
     }
     if arguments.llama:
         work["estimate, Llama"] = Work([*memest, arguments.llama.resolve(), "--input=4x512"], 15)
-        work["fit, Llama, 80 GB"] = Work([*memest, "fit", arguments.llama.resolve(), "--gpu=h100"])
+        fit = [*memest, "fit", arguments.llama.resolve(), "--gpu=t4"]
+        work["fit, Llama, T4"] = Work(fit, 15)
+        work["fit with advice, Llama, T4"] = Work([*fit, "--advise"], 50)
     if arguments.peers:
         onnx_tool = ["-m", "onnx_tool", "-i", folder / "resnet50.onnx", "-d", "input:f32:32x3x224x224"]
         work["onnx-tool, ResNet-50"] = Work([arguments.peers, *onnx_tool], ours=False)
@@ -55,13 +56,15 @@ def work_for(arguments: argparse.Namespace, folder: Path) -> dict[str, Work]:
 
 
 def run(command: list[str | Path], folder: Path) -> tuple[float, float]:
-    """Seconds, and the peak resident memory in MiB."""
-    start = time.perf_counter()
-    process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    """Seconds of processor time, which other work on the machine disturbs least, and the peak memory in MiB."""
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}  # or numpy's idle threads add to the baseline
+    process = subprocess.Popen(
+        command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"This failed: {' '.join(map(str, command))}")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def main() -> int:

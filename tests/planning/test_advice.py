@@ -4,13 +4,16 @@ import dataclasses
 import json
 import pickle
 import shlex
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import memest
+from memest.api import _job
 from memest.cli import main
+from memest.planning.changes import combinable_changes
 from tests.measure.running import export
 from tests.models import example
 
@@ -65,3 +68,59 @@ def test_results_are_frozen_and_show_themselves():
     assert pickle.loads(pickle.dumps(result)) == result
     assert json.loads(json.dumps(dataclasses.asdict(result)))["peak"]["breakdown"] == result.peak.breakdown
     assert "<table" in result._repr_html_() and "Alive at the peak" in str(result) and len(repr(result)) < 200
+
+
+def test_a_job_that_does_not_fit_gets_one_way_that_does():
+    result = memest.estimate(example("unet"), batch=32, memory="6GiB")
+    (best,) = (each for each in result.advice if each.recommended)
+    assert best.reaches_goal and 0 < result.fitting_batch < 32 and len(result.advice) <= 2
+    assert main([str(example("unet")), "--batch=32", "--memory=6GiB", *shlex.split(best.flags)]) == 0
+
+
+def test_changes_are_combined_when_no_single_one_is_enough():
+    """VGG-16 has 528 MiB of weights. With AdamW it holds five times that, and 16 images add 1.1 GiB."""
+    settings = {"batch": 16, "memory": "2200MiB", "context": 0}
+    advice = memest.estimate(example("vgg16"), **settings).advice
+    (best,) = (each for each in advice if each.reaches_goal)
+    flags = shlex.split(best.flags)
+    assert best.recommended and len(flags) > 2 and "--optimizer" in flags
+
+    def fits(flags):
+        return main([str(example("vgg16")), *(f"--{name}={value}" for name, value in settings.items()), *flags]) == 0
+
+    assert fits(flags)
+    assert not any(fits(flags[:at] + flags[at + 2 :]) for at in range(0, len(flags), 2))
+
+
+def test_expandable_segments_are_advised_in_the_variable_that_is_read_first(monkeypatch):
+    def notes():
+        job = _job(example("unet"), None, {})
+        return [change.note for change in combinable_changes(job) if "allocator" in change.settings]
+
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
+    assert notes() == ["set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"]
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:128")
+    assert "hides PYTORCH_ALLOC_CONF" in notes()[0]
+    monkeypatch.setattr("memest.planning.changes.sys", SimpleNamespace(platform="win32"))
+    assert notes() == []
+
+
+def test_the_chart_is_drawn_from_the_verdict_of_fit():
+    pick = memest.fit(example("unet"), memory="4GiB", curve=True)
+    points = {point.batch: point for point in pick.batch_curve.points}
+    assert pick.batch_curve.pick == pick.batch and {1, pick.batch + 1} <= points.keys()
+    assert all(point.fits == (batch <= pick.batch) == (point.needed <= 4 << 30) for batch, point in points.items())
+    assert (pick.batch, pick.peak.allocated, pick.peak.process) in pick.peak_by_batch
+    assert memest.estimate(example("unet"), batch=2, memory="4GiB", curve=True).batch_curve.pick == pick.batch
+
+
+def test_a_small_language_model_gets_lora_when_its_training_state_is_too_large(tmp_path):
+    """64M parameters: 244 MiB in fp32, and as much again for gradients whatever the optimizer."""
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("peft")
+    sizes = {"hidden_size": 1024, "intermediate_size": 8192, "num_hidden_layers": 2, "num_attention_heads": 8}
+    transformers.LlamaConfig(vocab_size=2560, dtype="float32", **sizes).save_pretrained(tmp_path)
+    settings = {"memory": "450MiB", "context": 0, "gpu": "t4"}
+    (best,) = memest.estimate(tmp_path, "1x64", **settings).advice
+    assert (best.flags, best.reaches_goal) == ("--lora 16", True)
+    assert memest.estimate(tmp_path, "1x64", lora=16, **settings).verdict.fits

@@ -1,10 +1,23 @@
 """The batch and size pickers, and the verdict that they must agree with."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
+from onnx import helper, numpy_helper
 
 import memest
+from memest.api import _job
+from memest.hardware.select import select_gpu
+from memest.options import Options
+from memest.planning.estimate import estimate_of
+from memest.planning.job import Job
+from memest.planning.per_sample import per_sample
+from memest.result import KINDS
+from memest.timeline.events import Buffer, Timeline, demand
 from tests.accuracy.test_recordings import graph
 from tests.models import GIB, MIB, example
+from tests.planning.timelines import MadeUp, random_timeline
 
 UNET = (example("unet"), "1x3x128x128")
 
@@ -79,3 +92,66 @@ def test_a_pick_that_fragmentation_broke_on_a_gpu_does_not_fit():
 def test_a_small_share_of_a_large_card_still_has_a_fraction():
     pool = memest.fit(*UNET, solve="size", gpu="h200", memory="3GiB").preallocation
     assert 0 < pool.lowest <= pool.highest < 3 * GIB / pool.total
+
+
+def dense_layer(batch):
+    weight = numpy_helper.from_array(np.ones((784, 10), "float32"), "w")
+    flat = numpy_helper.from_array(np.array([-1 if batch == "batch" else batch, 784]), "flat")
+    nodes = [helper.make_node("Reshape", ["x", "flat"], ["f"]), helper.make_node("MatMul", ["f", "w"], ["y"])]
+    x, y = (helper.make_tensor_value_info(n, 1, [batch, *shape]) for n, shape in (("x", (28, 28)), ("y", (10,))))
+    graph = helper.make_graph(nodes, "dense", [x], [y], [flat, weight])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
+
+
+def test_onnxruntime_gets_no_tensor_past_32_bit_indices():
+    pick = memest.fit(dense_layer("batch"), runtime="onnxruntime", gpu="a100")
+    assert (pick.batch, pick.limited_by) == ((2**31 - 1) // 784, "model")
+    verdict = memest.estimate(dense_layer("batch"), runtime="onnxruntime", gpu="a100", batch=pick.batch + 1).verdict
+    assert not verdict.fits and "elements" in verdict.reason
+
+
+def test_the_headline_says_when_onnxruntime_needs_a_new_export():
+    pick = memest.fit(dense_layer(1), runtime="onnxruntime", memory="1GiB")
+    assert pick.batch > 1 and pick.exported_batch == 1
+    assert "needs a new export" in " ".join(str(pick).split())[:300]
+
+
+@pytest.mark.parametrize("preallocate", [None, 0.2])
+def test_there_is_one_gpu_mem_limit_and_the_pick_runs_under_it(preallocate):
+    pick = memest.fit(*UNET, runtime="onnxruntime", gpu="t4", preallocate=preallocate)
+    assert f": {pick.gpu_mem_limit}}}" in pick.preallocation.settings["ONNX Runtime"]
+    assert _job(*UNET, {"runtime": "onnxruntime", "gpu": "t4", "batch": pick.batch}).runs_within(pick.gpu_mem_limit)
+
+
+def test_a_workspace_that_shrinks_does_not_make_a_sample_negative():
+    front_end = MadeUp(0, "onnx")
+
+    def with_a_workspace_at_batch_1(simulation, batch):
+        workspace = Buffer(GIB * 8 * (batch == 1), "workspace", optional=True)
+        simulation.timeline.setup += [(allocates, workspace, -1, "setup") for allocates in (True, False)]
+        return simulation
+
+    front_end.edit = with_a_workspace_at_batch_1
+    one, two = (demand(random_timeline(0, batch)).without_workspaces for batch in (1, 2))
+    assert per_sample(Job(front_end, Options(batch=1), select_gpu("t4"))).size == two - one > 0
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_the_moments_are_of_a_step_that_has_the_optimizer_state(batch):
+    result = memest.estimate(example("vgg16"), batch=batch)
+    two_moments = 2 * 138_357_544 * 4
+    assert all(moment.by_kind[KINDS.index("optimizer")] >= two_moments for moment in result.moments)
+    assert max(moment.allocated for moment in result.moments) == result.peak.allocated
+
+
+def test_steps_that_differ_are_all_judged():
+    """The peak is in the third of four steps, in a kind of buffer that memest has no name for."""
+    front_end = MadeUp(0, "script")
+    small, large = Buffer(100 * MIB, "activations"), Buffer(3 * GIB, "communication")
+    steps = [[(allocates, each, -1, "forward") for allocates in (True, False)] for each in (small, small, large, small)]
+    kinds = ("first step", "training", "validation", "training")
+    front_end.edit = lambda simulation, _: replace(simulation, timeline=Timeline([], steps, kinds))
+    result = estimate_of(Job(front_end, Options(batch=1, memory=2 * GIB), select_gpu("t4")), judged=True)
+    assert result.peak.allocated == 3 * GIB and result.verdict.headroom < -GIB
+    peaks = {each.kind: each.allocated for each in result.step_peaks}
+    assert peaks == {"first step": 100 * MIB, "training": 100 * MIB, "validation": 3 * GIB}
