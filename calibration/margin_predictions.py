@@ -56,12 +56,8 @@ def sources(cases: list[Case], graphs: Path | None, traced: bool) -> Iterator[tu
                     yield case, export, path
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--graphs", type=Path)
-    parser.add_argument("--traced", action="store_true")
-    arguments = parser.parse_args()
-    for case, source, model in sources(read_cases(LIMITS), arguments.graphs, arguments.traced):
+def predictions(cases: list[Case], graphs: Path | None, traced: bool) -> Iterator[str]:
+    for case, source, model in sources(cases, graphs, traced):
         try:
             found = replayed_at(job_for(model, case, 1 << case["batch"].bit_length() - 1), case["batch"])
         except MemestError as error:
@@ -69,7 +65,16 @@ def main() -> None:
             continue
         figures = {"cap": found.cap, "tensors": found.tensors, "largest": found.largest}
         line = {"model": case["model"], "mode": case["mode"], "source": source, **figures}
-        print(json.dumps(line, separators=(",", ":")), flush=True)
+        yield json.dumps(line, separators=(",", ":"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--graphs", type=Path)
+    parser.add_argument("--traced", action="store_true")
+    arguments = parser.parse_args()
+    for line in predictions(read_cases(LIMITS), arguments.graphs, arguments.traced):
+        print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from calibration.margin import LIMITS, Case, read_cases
 from calibration.margin_predictions import job_for, sources
 from calibration.records import RECORDED
 from memest.errors import MemestError
-from memest.planning.need import replayed_at
+from memest.planning.need import at_power_of_two
 from memest.planning.search import largest_batch
 
 PICKS = RECORDED / "picks.jsonl"
@@ -49,7 +49,8 @@ def picks_for(name: str, graphs: Path | None) -> Iterator[Case]:
             try:
                 job = job_for(model, case, 2 * entry.batch, memory=case["cap"], context=0)
                 if pick := largest_batch(job).pick:
-                    case["picks"][source], case["replayed"][source] = pick, replayed_at(job, pick)[:3]
+                    case["picks"][source], low = pick, 1 << pick.bit_length() - 1
+                    case["replayed"][source] = {n: at_power_of_two(job, n) for n in (low, 2 * low)}
             except MemestError as error:
                 print(f"{name}, {mode}, {source}: {error}", file=sys.stderr)
         if case["picks"]:

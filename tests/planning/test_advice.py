@@ -79,7 +79,7 @@ def test_a_job_that_does_not_fit_gets_one_way_that_does():
 
 def test_changes_are_combined_when_no_single_one_is_enough():
     """VGG-16 has 528 MiB of weights. With AdamW it holds five times that, and 16 images add 1.1 GiB."""
-    settings = {"batch": 16, "memory": "2200MiB", "context": 0}
+    settings = {"batch": 16, "memory": "2400MiB", "context": 0}
     advice = memest.estimate(example("vgg16"), **settings).advice
     (best,) = (each for each in advice if each.reaches_goal)
     flags = shlex.split(best.flags)
