@@ -7,7 +7,7 @@ from memest.options import settings_of
 from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
 from memest.planning.preallocation import pool_size, preallocation_for, with_gpu_mem_limit
-from memest.planning.search import Found, at_smallest_batch, largest_batch, largest_size
+from memest.planning.search import Found, at_smallest_batch, largest_batch, largest_size, require_a_batch
 from memest.result import Fit, FrozenDict
 
 
@@ -15,6 +15,8 @@ def pick(job: Job, solve: str, max_batch: int | None, fraction: float | None) ->
     """Returns the job at the pick too."""
     if solve == "size" and max_batch is not None:
         raise OptionError("--max-batch doesn't apply to --solve size, which keeps the batch. Set that with --batch.")
+    if solve == "batch":
+        require_a_batch(job)
 
     def search(job: Job) -> Found:
         if job.failed:  # the report shows the script's traceback

@@ -31,6 +31,18 @@ class Found(NamedTuple):
     limited_by: str
 
 
+def require_a_batch(job: Job) -> None:
+    if job.has_batch:
+        return
+    name = job.front_end.name
+    cure = "Its first input has no batch axis."
+    if job.front_end.kind == "script" and name.endswith(".py"):
+        cure = f"Write {{batch}} where the script takes its batch size: memest fit {name} -- --batch-size {{batch}}"
+    elif job.front_end.kind == "script":
+        cure = "Give the function a parameter named batch or batch_size."
+    raise OptionError(f"memest can't change the batch of {name}. {cure}")
+
+
 def largest_batch(job: Job, most: int | None = None) -> Found:
     pick, limited_by = _within_the_need(job, most)
     if pick and not _fits(at_pick := job.at_batch(pick)):  # a limit of the model or the runtime, or a failed replay
@@ -51,11 +63,7 @@ def largest_fitting(job: Job, most: int | None = None, confirmed: bool = False) 
 
 def _within_the_need(job: Job, most: int | None = None) -> tuple[int, str]:
     """The largest batch whose need is within the memory, and what limits it. The model isn't run at that batch."""
-    if not job.has_batch:
-        raise OptionError(
-            f"memest can't change the batch of {job.front_end.name}. Write {{batch}} where the script takes its batch "
-            f"size, as in: memest fit {job.front_end.name} -- --batch-size {{batch}}"
-        )
+    require_a_batch(job)
     if job.demand.resident - job.demand.activations > job.budget and not job.simulation.leak:
         return 0, "memory"  # the weights and the optimizer's state alone are too much
     top = min(most or _LARGEST, _LARGEST)
@@ -124,7 +132,12 @@ def largest_size(job: Job) -> Found:
     count = _bisect(within, low, min(2 * low, top + 1), resolution)
     if count and need(count) is not None and has_room(found := at(count)):
         is_last = count == top or need(count + resolution) is None
-        return Found(current + (count - known) * step, found, "model" if is_last else "memory")
+        size = current + (count - known) * step
+        # Half a step more is worth one more run where the grid is coarse, though the network may refuse it.
+        if job.front_end.is_traced and not is_last and count < _TRACED_RESOLUTION and step > 1:
+            between = _at_size(job, size + step // 2)
+            size, found = (size + step // 2, between) if _fits(between) else (size, found)
+        return Found(size, found, "model" if is_last else "memory")
     return Found(0, at(_bisect(lambda count: need(count) is None, 0, known) + 1), "memory")
 
 
