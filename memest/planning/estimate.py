@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from heapq import nlargest
 
 from memest.options import settings_of
+from memest.planning.guess_range import guess_range
 from memest.planning.job import Job
 from memest.planning.per_sample import per_sample
 from memest.planning.verdict import margin_explained, verdict_of
@@ -23,7 +24,7 @@ def estimate_of(job: Job, judged: bool) -> Estimate:
     rows = simulation.layers_of(usage.peak_step)
     verdict = verdict_of(job) if judged else None
     sample = per_sample(job)
-    assumptions = [*simulation.assumptions, *job.assumptions, *sample.assumptions]
+    assumptions = [*simulation.assumptions, *guess_range(job, usage.allocated), *job.assumptions, *sample.assumptions]
     if usage.skipped:
         assumptions.append(_without_workspaces(options.runtime, len(usage.skipped)))
     if judged and job.working_cap not in (None, job.budget):

@@ -51,7 +51,6 @@ def lift(graph: Graph, options: Options) -> Network:
     draft.commit_replacements()
     restore_removed_calls(draft)
     mark_dtypes(draft)
-    draft.commit_replacements()
     mark_in_place(draft, options.inplace)
     mark_variables(draft, options.hold_variables, training)
     network = draft.network

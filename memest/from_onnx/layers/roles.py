@@ -110,5 +110,8 @@ def _stored_role(tensor: Tensor, uses: list[tuple[str, int]], declared: dict[str
         return "parameter"
     if declared or _BUFFER_NAME.search(tensor.name):
         return untrained
+    # A learned scale has one axis. A folded factor with more is a table, such as the sines of rotary positions.
+    if tensor.name.startswith("onnx::Mul_") and sum(size > 1 for size in tensor.shape) > 1:
+        return untrained
     is_module_attribute = pytorch and _ATTRIBUTE_PATH.fullmatch(tensor.name)
     return "parameter" if prod(tensor.shape) > 1 or is_module_attribute else untrained

@@ -42,6 +42,7 @@ def is_strided_view(draft: Draft, name: str) -> bool:
 
 def restore_removed_calls(draft: Draft) -> None:
     restored: dict[str, str] = {}  # the removed call's name -> its result
+    cached: list[str] = []
     for layer in draft.network.layers:
         if not layer.recorded_call or not (removed := removed_calls(draft, layer)):
             continue
@@ -54,14 +55,20 @@ def restore_removed_calls(draft: Draft) -> None:
                 if call not in restored:
                     restored[call] = draft.add_tensor(name, call)
                     added.append(Layer(f"node_{call}", op, (name,), (restored[call],), {}, _caller(draft, layer, name)))
+                    if operator == "cat" and len(draft.shape(name)) == 4:
+                        cached.append(restored[call])
                 results[name] = restored[call]
         if results:
             draft.replace(layer, *added, replace(layer, inputs=tuple(results.get(x, x) for x in layer.inputs)))
+    # Keys or values that are joined to an empty tensor are entering a cache, which stays until forward returns.
+    draft.commit_replacements()
+    if cached and any(draft.each("Attention", "Softmax")):
+        draft.network.layers[-1].variables += tuple(cached)
 
 
 def _stand_in(draft: Draft, reader: Layer, name: str, operator: str) -> str | None:
-    if operator in _NEUTRAL_ARITHMETIC and draft.is_activation(name):
-        return "Copy"
+    if operator in (*_NEUTRAL_ARITHMETIC, "cat") and draft.is_activation(name):
+        return "Contiguous" if operator == "cat" and is_strided_view(draft, name) else "Copy"
     # Before _unsafe_view, the clone is the copy that the rule of Reshape makes.
     is_contiguous_call = operator == "clone" and reader.origin != "_unsafe_view" and is_strided_view(draft, name)
     return "Contiguous" if is_contiguous_call else None

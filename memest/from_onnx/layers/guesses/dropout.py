@@ -70,6 +70,8 @@ def _usually_has_dropout(draft: Draft) -> bool:
         return False
     if any(not draft.next(relu, "Pow", "Square") for relu in draft.each("Relu")):
         return True
+    if len(token_lookups(draft)) > 1 and any(draft.each("RMSNorm")):  # an encoder and a decoder, as in T5
+        return True
     has_biases = any(layer.inputs[2] for layer in list(draft.each("Linear"))[:-1])
     if not has_biases or not any(draft.each("LayerNorm")):
         return False
@@ -115,5 +117,13 @@ def _possible_sites(draft: Draft) -> Iterator[tuple[Layer, bool]]:
         total, activation = draft.next(last, "Add"), draft.next(linear, *_ACTIVATIONS)
         if total and draft.tensors[other_input(total, last)].depends_on_input:
             yield last, True
-        elif activation and draft.next(activation, "Linear"):
-            yield activation, activation.op == "Relu"
+        elif activation and (following := draft.next(activation, "Linear")):
+            # As in nn.TransformerEncoderLayer, which calls ReLU as a function, and in T5, which has RMSNorm.
+            is_classic = activation.scope == linear.scope[:-1] or any(draft.each("RMSNorm"))
+            yield activation, (activation.op == "Relu" and is_classic) or _skips_a_number(activation, following)
+
+
+def _skips_a_number(layer: Layer, following: Layer) -> bool:
+    """Whether a module of a Sequential left no node between the two."""
+    first, second = (each.module.rpartition(".")[2] for each in (layer, following))
+    return first.isdigit() and second.isdigit() and int(second) == int(first) + 2

@@ -89,6 +89,9 @@ def _unfold(draft: Draft, layer: Layer) -> None:
     between = draft.add_tensor(layer.outputs[0], "unnormalised")
     first = replace(layer, inputs=layer.inputs[:2], outputs=(between,))
     norm_scope = (*layer.scope[:-1], f"{layer.module}_bn")
+    activation = draft.next(layer, "Relu", "Gelu", "Silu", "HardSwish", "LeakyRelu", "Clip")
+    if activation and activation.scope[:-2] == layer.scope[:-1] and len(activation.scope) > len(layer.scope):
+        norm_scope = activation.scope[:-1]  # one module holds the norm and the activation
     if "batch_norm" in layer.origin:  # the node has the norm's module
         norm_scope, first.scope = layer.scope, _scope_of_weight(draft, layer)
     weights = [

@@ -16,7 +16,7 @@ _FEWEST_IN_A_LIST = 3
 
 def mark_variables(draft: Draft, hold_variables: bool | None, training: bool) -> None:
     for attention in draft.each("Attention"):
-        attention.variables = attention.inputs[:3]
+        attention.variables += attention.inputs[:3]
     guesses = [*_mark_embeddings(draft, hold_variables), *_mark_concatenations(draft, hold_variables)]
     if not training:  # there, backward keeps most of these anyway
         _mark_unpacked(draft)
@@ -72,7 +72,7 @@ def _mark_concatenations(draft: Draft, hold_variables: bool | None) -> Iterator[
             continue
         consumer = _next_convolution(draft, concat)
         if len(concat.inputs) >= _FEWEST_IN_A_LIST:
-            concat.variables = concat.inputs
+            concat.variables += concat.inputs
             starts_outside = any(concat.module not in maker.scope for maker in _makers(draft, concat.inputs))
             if consumer and starts_outside and consumer.block == concat.block != "":
                 consumer.holds += concat.inputs  # the block passed the list in, and still has it
@@ -80,9 +80,9 @@ def _mark_concatenations(draft: Draft, hold_variables: bool | None) -> Iterator[
             # A decoder that loops over its stages may pop them from a list; a written-out one names each.
             loops = any(path[-1].isdigit() for path in consumer.scope[len(concat.scope) :][:1])
             yield (held := not loops if hold_variables is None else hold_variables)
-            concat.variables = skips if held else ()
+            concat.variables += skips if held else ()
             # In `x = stage(cat([skip, enlarge(x)]))` the old x stays until the stage returns.
-            consumer.holds = tuple(
+            consumer.holds += tuple(
                 maker.inputs[0] for maker in _makers(draft, concat.inputs) if maker.outputs[0] not in skips
             )
         if consumer:  # conv(relu(norm(joined))) is one expression

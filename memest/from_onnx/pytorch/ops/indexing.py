@@ -50,8 +50,16 @@ def scatter(call: Call, x: Tensor, indices: Tensor, updates: Tensor, *, reductio
 
 @rule("AssignSlice")
 def assign_slice(call: Call, x: Tensor, values: Tensor) -> Tensor:
-    """It works in place. Backward copies the whole gradient, and then the slice of it."""
-    return record(Tensor(x.storage, x.layout, x.is_view), (x, values))
+    """It works in place."""
+
+    def backward(wanted: Wanted, grad: Tensor) -> Gradients:
+        """CopySlices copies the whole gradient and then the slice of it, and fills the slice from a tensor of zeros."""
+        results = [grad.new(whole), grad.new(part)]
+        grad.new(part)
+        return results
+
+    whole, part = like(x.layout), dense(values.shape, x.dtype)
+    return record(Tensor(x.storage, x.layout, x.is_view), (x, values), backward)
 
 
 @rule("TopK")

@@ -10,6 +10,7 @@ from memest.from_onnx.pytorch.device import Tensor
 from memest.from_onnx.pytorch.methods import (
     expand,
     pass_through,
+    pointwise,
     reshape,
     swap_last_two,
     to_low_precision,
@@ -19,7 +20,7 @@ from memest.kernels.cublas import use_cublas
 from memest.kernels.layout import Layout, dense, is_contiguous, viewed
 
 
-def product(a: Tensor, b: Tensor, shape: Shape, bias: Tensor | None = None) -> Tensor:
+def product(a: Tensor, b: Tensor, shape: Shape, bias: Tensor | None = None, scales_bias: bool = False) -> Tensor:
     """mm, addmm or bmm. Each operand is saved only if the other needs a gradient."""
 
     def backward(wanted: Wanted, grad: Tensor) -> Gradients:
@@ -32,7 +33,9 @@ def product(a: Tensor, b: Tensor, shape: Shape, bias: Tensor | None = None) -> T
             use_cublas(grad.device)
             return result
 
-        return [of(wanted[0]), of(wanted[1]), grad] if fused else [of(wanted[1]), of(wanted[0])][::-1]
+        if not fused:
+            return [of(wanted[1]), of(wanted[0])][::-1]
+        return [of(wanted[0]), of(wanted[1]), wanted[2] and pointwise(grad) if scales_bias else grad]
 
     y, fused = a.new(dense(shape, a.dtype)), bias is not None
     use_cublas(a.device, lt=fused and len(shape) == 2)
@@ -88,6 +91,6 @@ def multiply_matrices(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
 
 
 @rule("AddBatchedProduct")
-def add_batched_product(call: Call, a: Tensor, b: Tensor, addend: Tensor) -> Tensor:
+def add_batched_product(call: Call, a: Tensor, b: Tensor, addend: Tensor, *, beta: float = 1) -> Tensor:
     b, a, addend = to_low_precision(b), to_low_precision(a), to_low_precision(addend)
-    return product(a, b, call.shape, addend)
+    return product(a, b, call.shape, addend, scales_bias=beta != 1)

@@ -1,0 +1,28 @@
+"""How far the peak could move if the guesses about what an export hides are wrong."""
+
+from __future__ import annotations
+
+from memest.planning.job import Job
+from memest.planning.margin import on_the_safe_side
+from memest.units import format_size
+
+_WORTH_SAYING = 0.02  # of the peak
+
+
+def guess_range(job: Job, allocated: int) -> list[str]:
+    """An assumption that gives both sides of the estimate, unless they are close."""
+    # Working in place hardly moves a peak, and in training backward keeps what variables would.
+    guesses = job.guesses - ({"inplace", "variables"} if job.trains else {"inplace"})
+    if job.options.runtime != "torch" or not guesses:
+        return []
+    sides = [job, job.with_options(on_the_safe_side(job.options, guesses))]
+    if "dropout" in guesses and any(row.type == "Dropout" for row in job.simulation.layers):
+        sides.append(job.changed(dropout=False))
+    peaks = [allocated + side.demand.full - job.demand.full for side in sides]
+    if max(peaks) - min(peaks) <= _WORTH_SAYING * allocated:
+        return []
+    return [
+        f"Depending on what the export hides ({', '.join(sorted(guesses))}), the allocated peak is between "
+        f"{format_size(min(peaks))} and {format_size(max(peaks))}. memest needs no guesses when it is given the "
+        "PyTorch code: a training script, or package.module:factory."
+    ]

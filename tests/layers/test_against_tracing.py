@@ -1,0 +1,105 @@
+"""An export must give the peak of the module that it came from, which is run by PyTorch itself on the pretend GPU."""
+
+import functools
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import memest
+from tests.measure.networks import trained
+from tests.measure.running import export
+
+WIDTH = 64
+TOKENS, IMAGE = (128, WIDTH), (WIDTH, 32, 32)
+
+
+class Formula(nn.Module):
+    """Two layers around a function, which may use a weight of its own."""
+
+    def __init__(self, function, layer, weight_shape):
+        super().__init__()
+        self.function, self.first, self.last = function, layer(), layer()
+        self.weight = nn.Parameter(torch.rand(weight_shape))
+
+    def forward(self, x):
+        return self.last(self.function(self.first(x), self.weight))
+
+
+class FusedGelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * 0.5 * (1.0 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x)))
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        curve = torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x))
+        slope = 0.5 * x * ((1 - curve * curve) * (0.79788456 + 0.1070322243 * x * x)) + 0.5 * (1 + curve)
+        return slope * grad
+
+
+def biased_attention(x, bias):
+    return torch.baddbmm(bias, x, x.transpose(1, 2), alpha=0.125, beta=0.5).softmax(-1) @ x
+
+
+def einsum_attention(x, scale):
+    heads = (x * scale).reshape(-1, 128, 4, 16)
+    weights = torch.einsum("bqhd,bkhd->bhqk", heads, heads).softmax(-1)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, heads).flatten(2)
+
+
+def response_norm(x, weight):
+    return torch.addcmul(weight, weight, x * x.norm(p=2, dim=(2, 3), keepdim=True))
+
+
+def standardized_convolution(x, weight):
+    rows = F.batch_norm(weight.reshape(1, WIDTH, -1), None, None, training=True)
+    return F.conv2d(x, rows.reshape_as(weight), padding=1)
+
+
+def assigned_slice(x, weight):
+    x[:, 1:, 1:] = x[:, 1:, 1:] * 2 + weight
+    return x
+
+
+def padded_convolution(x, weight):
+    return F.conv2d(F.pad(x.relu(), (0, 1, 0, 1)), weight, stride=2)
+
+
+def channels_last_and_back(x, weight):
+    return (x.permute(0, 2, 3, 1).contiguous() * weight).permute(0, 3, 1, 2).sigmoid()
+
+
+CASES = {
+    "custom gelu": (lambda x, weight: FusedGelu.apply(x + weight), TOKENS, (WIDTH,), "train"),
+    "written-out gelu": (lambda x, w: (x * 0.5 * (1 + torch.erf(x / math.sqrt(2)))) + w, TOKENS, (WIDTH,), "train"),
+    "scalar parameter": (lambda x, weight: weight * x.relu().square(), TOKENS, (1,), "train"),
+    "baddbmm": (biased_attention, TOKENS, (1, 128), "train"),
+    "einsum": (einsum_attention, TOKENS, (WIDTH,), "train"),
+    "addcmul of a norm": (response_norm, IMAGE, (WIDTH, 1, 1), "train"),
+    "standardized weight": (standardized_convolution, IMAGE, (WIDTH, WIDTH, 3, 3), "train"),
+    "assigned slice": (assigned_slice, TOKENS, (WIDTH - 1,), "train"),
+    "uneven padding": (padded_convolution, IMAGE, (WIDTH, WIDTH, 3, 3), "dynamo"),
+    "contiguous": (channels_last_and_back, IMAGE, (WIDTH,), "dynamo"),
+}
+
+
+@functools.cache
+def module_and_export(name):
+    function, shape, weight_shape, flavour = CASES[name]
+    layer = functools.partial(nn.Linear, WIDTH, WIDTH) if shape == TOKENS else lambda: nn.Conv2d(WIDTH, WIDTH, 1)
+    module = trained(nn.Sequential(*(Formula(function, layer, weight_shape) for _ in range(3))))
+    return module, export(module, (torch.rand(2, *shape),), flavour)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "amp-bf16"])
+@pytest.mark.parametrize("name", CASES)
+def test_the_training_peak_is_that_of_the_module(name, precision):
+    settings = {"batch": 1024, "mode": "train", "precision": precision, "loss": "mean", "gpu": "h100"}
+    module, exported = module_and_export(name)
+    traced = memest.estimate(module, torch.rand(2, *CASES[name][1]), **settings).peak.allocated
+    assert memest.estimate(exported, **settings).peak.allocated == pytest.approx(traced, rel=0.02)
