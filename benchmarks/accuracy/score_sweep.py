@@ -67,7 +67,8 @@ def onnx_errors(graphs: Path, cases: list[Case]) -> list[Error]:
         error_of(path, shapes_of(case), case, flavour, row)
         for flavour, row in EXPORTS.items()
         for case in cases
-        if (path := graphs / f"{case['model']}.{flavour}.onnx").exists() and (flavour, case["mode"]) != ("train", "infer")
+        if (path := graphs / f"{case['model']}.{flavour}.onnx").exists()
+        and (flavour, case["mode"]) != ("train", "infer")
     ]
 
 

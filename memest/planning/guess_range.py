@@ -15,10 +15,10 @@ def guess_range(job: Job, allocated: int) -> list[str]:
     guesses = job.guesses - ({"inplace", "variables"} if job.trains else {"inplace"})
     if job.options.runtime != "torch" or not guesses:
         return []
-    sides = [job, job.with_options(on_the_safe_side(job.options, guesses))]
+    sides = [job.with_options(on_the_safe_side(job.options, guesses))]
     if "dropout" in guesses and any(row.type == "Dropout" for row in job.simulation.layers):
         sides.append(job.changed(dropout=False))
-    peaks = [allocated + side.demand.full - job.demand.full for side in sides]
+    peaks = [allocated, *(side.usage_as_reported(False).allocated for side in sides)]
     if max(peaks) - min(peaks) <= _WORTH_SAYING * allocated:
         return []
     return [

@@ -23,6 +23,7 @@ def recorded(path):
 
 
 PEAKS = recorded(HERE / "example_peaks.jsonl") + recorded(ROOT / "benchmarks/accuracy/zoo_peaks.jsonl")
+PEAKS += recorded(ROOT / "benchmarks/accuracy/sweep_peaks.jsonl")
 LIMITS = recorded(ROOT / "benchmarks/accuracy/zoo_limits.jsonl")
 
 

@@ -1,4 +1,4 @@
-"""Graph to the layers that the model's author wrote: undoes what the exporter did."""
+"""Turns a Graph back into the layers that the model's author wrote, by undoing what the exporter did."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ __all__ = ["Layer", "Network", "lift"]
 
 def lift(graph: Graph, options: Options) -> Network:
     draft, training = Draft(_as_exported(inline_bodies(graph))), options.mode != "infer"
-    # A commit shows the rewrites after it what those before it made.
+    # A rewrite sees the results of earlier ones only after a commit.
     remove_no_ops(draft)
     draft.commit()
     fuse_recurrent(draft)

@@ -1,4 +1,4 @@
-"""A network while it is being rewritten: who makes and who reads each tensor, and edits that keep the order."""
+"""A network that is being rewritten. It knows the layers that make and read each tensor, and keeps their order."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ class Draft:
         return name if name in self.roles else None
 
     def add_tensor(self, like: str, suffix: str, shape: Shape | None = None) -> str:
-        """A twin of a tensor, under the same ONNX name unless its shape differs."""
+        """Adds a tensor like another and returns its key. Reports show the old name, unless the shape differs."""
         key = f"{like}:{suffix}"
         while key in self.tensors:
             key += "'"

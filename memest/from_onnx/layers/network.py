@@ -35,6 +35,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any, Literal
 
 from memest.from_onnx.graph import Graph, Tensor
@@ -46,17 +47,10 @@ NORMS = ("BatchNorm", "LayerNorm", "GroupNorm", "RMSNorm", "InstanceNormalizatio
 VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Expand")
 
 
-_USUALLY_MODULES = (
-    *NORMS,
-    "Conv",
-    "Linear",
-    "Relu",
-    "Gelu",
-    "Silu",
-    "Dropout",
-)  # numbered ones are items of a Sequential
+_USUALLY_MODULES = (*NORMS, "Conv", "Linear", "Relu", "Gelu", "Silu", "Dropout")
 
 
+@lru_cache(maxsize=4096)
 def _innermost_numbered(scope: tuple[str, ...]) -> str:
     return next((path for path in reversed(scope) if path.rpartition(".")[2].isdigit()), "")
 
@@ -80,9 +74,14 @@ class Layer:
         return self.scope[-1] if self.scope else ""
 
     @property
+    def calling_scope(self) -> tuple[str, ...]:
+        """The scope of the code that calls it. That leaves out its own module, if it is one such as nn.Conv2d."""
+        return self.scope[:-1] if self.op in _USUALLY_MODULES else self.scope
+
+    @property
     def block(self) -> str:
         """The repeated block that it is in, such as "encoder.layer.3". Empty outside one."""
-        return _innermost_numbered(self.scope[:-1] if self.op in _USUALLY_MODULES else self.scope)
+        return _innermost_numbered(self.calling_scope)
 
     def paths(self) -> Iterator[str]:
         """Its module's path and every ancestor's, outermost first; its own name where the file has no modules."""
@@ -90,7 +89,7 @@ class Layer:
         return (".".join(atoms[: depth + 1]) for depth in range(len(atoms)))
 
     def match(self, patterns: tuple[str, ...]) -> str | None:
-        """The outermost of its paths that one of the globs takes."""
+        """The outermost of its paths that matches one of the globs."""
         return next((path for path in self.paths() if any(fnmatchcase(path, glob) for glob in patterns)), None)
 
 
@@ -98,9 +97,9 @@ class Layer:
 class Network:
     graph: Graph
     layers: list[Layer]
-    # The graph's tensors and those that the export lost. A lost one carries the name of its ONNX twin, if any.
+    # The graph's tensors, and those that a rewrite added. An added one may have the name of the tensor that it copies.
     tensors: dict[str, Tensor]
-    # Of every tensor that is read but is neither an input nor a layer's output. The graph may compute its value.
+    # The role of each tensor that is neither an input nor a layer's output. The graph may compute its value.
     roles: dict[str, Role]
     assumptions: list[str] = field(default_factory=list)
     # What the export hides and memest had to guess: "dropout", "inplace", "tied embeddings" and so on.

@@ -13,7 +13,7 @@ _REPEAT = re.compile(r"_\d+$")
 
 
 class Scopes:
-    """Reads nodes in order, because only that tells a second call (`relu_1`) from a module so named."""
+    """Must be given the nodes in order: only that tells a second call of `relu` from a module named `relu_1`."""
 
     def __init__(self, stored_names: list[str]) -> None:
         self._owners = {atom for name in stored_names for atom in name.split(".")}

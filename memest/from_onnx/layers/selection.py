@@ -10,7 +10,7 @@ from memest.from_onnx.layers.network import Network
 
 
 def frozen_parameters(network: Network, patterns: tuple[str, ...]) -> set[str]:
-    """Those of the matching layers, and those whose own name matches."""
+    """The parameters of the layers that match, and the parameters whose own name matches."""
     if not patterns:
         return set()
     by_name = {name for name in network.roles if any(fnmatchcase(name, glob) for glob in patterns)}
@@ -18,7 +18,7 @@ def frozen_parameters(network: Network, patterns: tuple[str, ...]) -> set[str]:
 
 
 def check_patterns(network: Network, flag: str, patterns: tuple[str, ...]) -> None:
-    """A pattern that takes nothing would pass for a saving that isn't there."""
+    """Refuses a pattern that matches nothing, since the user would otherwise believe that it had an effect."""
     for pattern in patterns:
         named = flag == "--freeze" and any(fnmatchcase(name, pattern) for name in network.roles)
         if named or any(layer.match((pattern,)) for layer in network.layers):

@@ -1,4 +1,4 @@
-"""Tensors without data on a device that only takes notes.
+"""Tensors without data, on a device that only records their allocations and frees.
 
 As in PyTorch, memory is freed when the last reference to it goes, so a rule reads like the code that it
 models. A backward function must therefore close over layouts, never over tensors.
@@ -143,7 +143,7 @@ class Device:
                 self.tallies[self.layer].saved += storage.buffer.size
 
     def new_events(self) -> list[Event]:
-        """The list that takes the notes from now on."""
+        """Starts a new list of events and returns it."""
         self.events = []
         return self.events
 

@@ -1,4 +1,4 @@
-"""When Python lets go of each tensor. No export records it, but the nesting of modules tells most of it."""
+"""Finds when Python drops its last reference to each tensor. No export records that, so it follows the modules."""
 
 from __future__ import annotations
 

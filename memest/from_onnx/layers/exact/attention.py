@@ -50,13 +50,13 @@ def fuse_attention(draft: Draft, choice: str) -> None:
             eager += 1
     if eager:
         draft.network.assumptions.append(
-            f"{eager} attention layers are written out by hand and keep their score matrices; "
+            f"{eager} attention layers are written as separate operators, so they store their score matrices. "
             "--attention fused estimates them as scaled_dot_product_attention."
         )
     if dropped_masks:
         draft.network.assumptions.append(
-            "Attention masks that don't depend on the input are taken to exist only in the export, "
-            "as is_causal or no mask at all; a padded batch would keep them."
+            "Constant attention masks are not counted: PyTorch usually passes is_causal, or no mask, instead. "
+            "A padded batch would keep them."
         )
 
 
@@ -92,7 +92,7 @@ def _weighted_sum(draft: Draft, softmax: Layer) -> tuple[Layer, float] | None:
 def _fuse(
     draft: Draft, scores: _Scores, last: Layer, dropout: float, ancestry: Callable[[str], set[str]], eager: bool
 ) -> bool:
-    """Returns whether a mask that the export built was dropped."""
+    """Replaces the chain with one Attention layer. Returns whether it dropped a mask that only the export has."""
     mask, causal = scores.mask, False
     choice = draft.maker(mask, "Where")
     if choice and draft.scalar(choice.inputs[1]) == 0 and (draft.scalar(choice.inputs[2]) or 0) < -1e4:

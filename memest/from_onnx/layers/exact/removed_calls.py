@@ -41,29 +41,31 @@ def is_strided_view(draft: Draft, name: str) -> bool:
 
 
 def restore_removed_calls(draft: Draft) -> None:
-    restored: dict[str, str] = {}  # the removed call's name -> its result
-    cached: list[str] = []
+    restored: dict[str, str] = {}  # maps each removed call's name to its result
     for layer in draft.network.layers:
-        if not layer.recorded_call or not (removed := removed_calls(draft, layer)):
-            continue
-        added, results = [], {}
-        for name, call in removed.items():
-            operator = call.partition("_")[0]
-            if operator == "pad" and layer.op == "Conv":
-                layer.attributes = {**layer.attributes, "padded_first": True}
-            elif op := _stand_in(draft, layer, name, operator):
-                if call not in restored:
-                    restored[call] = draft.add_tensor(name, call)
-                    added.append(Layer(f"node_{call}", op, (name,), (restored[call],), {}, _caller(draft, layer, name)))
-                    if operator == "cat" and len(draft.shape(name)) == 4:
-                        cached.append(restored[call])
-                results[name] = restored[call]
-        if results:
-            draft.replace(layer, *added, replace(layer, inputs=tuple(results.get(x, x) for x in layer.inputs)))
-    # Keys or values that are joined to an empty tensor are entering a cache, which stays until forward returns.
+        if layer.recorded_call and (removed := removed_calls(draft, layer)):
+            _restore_before(draft, layer, removed, restored)
     draft.commit_replacements()
-    if cached and any(draft.each("Attention", "Softmax")):
-        draft.network.layers[-1].variables += tuple(cached)
+    # Keys or values that are joined to an empty tensor enter a cache, which stays until forward returns.
+    joined = [name for call, name in restored.items() if call.startswith("cat") and len(draft.shape(name)) == 4]
+    if joined and any(draft.each("Attention", "Softmax")):
+        draft.network.layers[-1].variables += tuple(joined)
+
+
+def _restore_before(draft: Draft, reader: Layer, removed: dict[str, str], restored: dict[str, str]) -> None:
+    added, results = [], {}
+    for name, call in removed.items():
+        operator = call.partition("_")[0]
+        if operator == "pad" and reader.op == "Conv":
+            reader.attributes = {**reader.attributes, "padded_first": True}
+        elif op := _stand_in(draft, reader, name, operator):
+            if call not in restored:
+                restored[call] = draft.add_tensor(name, call)
+                scope = _caller(draft, reader, name) if op == "Contiguous" else reader.calling_scope
+                added.append(Layer(f"node_{call}", op, (name,), (restored[call],), {}, scope))
+            results[name] = restored[call]
+    if results:
+        draft.replace(reader, *added, replace(reader, inputs=tuple(results.get(x, x) for x in reader.inputs)))
 
 
 def _stand_in(draft: Draft, reader: Layer, name: str, operator: str) -> str | None:
@@ -75,6 +77,6 @@ def _stand_in(draft: Draft, reader: Layer, name: str, operator: str) -> str | No
 
 
 def _caller(draft: Draft, reader: Layer, name: str) -> tuple[str, ...]:
-    """The removed call is placed in the innermost module that runs both the tensor's maker and its reader."""
+    """The modules that run both the tensor's maker and its reader."""
     maker = draft.maker(name)
     return tuple(path for path in reader.scope if maker and path in maker.scope)

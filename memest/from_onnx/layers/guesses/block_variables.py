@@ -9,7 +9,12 @@ _RECTIFIERS = ("Relu", "Max")
 
 
 def mark_block_variables(draft: Draft, longest: bool) -> None:
-    first_ops = {path: layer.op for layer in reversed(draft.network.layers) if layer.op != "Concat" for path in layer.scope[-2:-1]}
+    first_ops = {
+        path: layer.op
+        for layer in reversed(draft.network.layers)
+        if layer.op != "Concat"
+        for path in layer.scope[-2:-1]
+    }
     for layer in draft.each(*_RECTIFIERS, "Silu", "Gelu", "LeakyRelu", "Concat"):
         _mark_branch_point(draft, layer)
     for norm in draft.each("BatchNorm", "GroupNorm"):

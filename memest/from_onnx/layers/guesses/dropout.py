@@ -52,7 +52,7 @@ def restore_dropout(draft: Draft, dropout: bool | None) -> None:
 
 
 def _exported_for_training(draft: Draft) -> bool:
-    """BatchNorm says so. Without one, the sign is that TorchScript left a weight's Transpose unfolded."""
+    """BatchNorm records the mode. Without one, the sign is that TorchScript left a weight's Transpose unfolded."""
     graph = draft.network.graph
     return graph.producer == "pytorch" and any(
         node.attributes.get("training_mode")

@@ -20,13 +20,15 @@ def unfold_batch_norm(draft: Draft, folded: bool | None) -> None:
     marked = [layer for layer in candidates if _shows_folding(draft, layer)]
     assumptions = draft.network.assumptions
     if marked:
-        assumptions.append(f"{len(marked)} BatchNorm layers that the export folded away are put back.")
+        assumptions.append(
+            f"{len(marked)} BatchNorm layers were folded into their neighbours by the export, and are counted again."
+        )
     elif unmarked := _unnormalised(draft, candidates):
         needs_norm, likely = _signs_of_a_norm(draft)
         if folded or likely:
             marked = unmarked
             assumptions.append(
-                f"The convolutions have no normalisation, so a folded BatchNorm is assumed after {len(marked)}; "
+                f"{len(marked)} convolutions have no normalisation, so a folded BatchNorm is assumed after each. "
                 "--no-folded-batch-norm leaves it out."
             )
         elif needs_norm:
@@ -40,7 +42,7 @@ def unfold_batch_norm(draft: Draft, folded: bool | None) -> None:
 
 
 def _unnormalised(draft: Draft, candidates: list[Layer]) -> list[Layer]:
-    """The hidden convolutions, if next to none has a norm. Heads and squeeze-and-excite gates never do."""
+    """The hidden convolutions, if almost none has a norm. Heads and squeeze-and-excite gates are left out."""
     hidden = [
         layer
         for layer in candidates
@@ -59,7 +61,7 @@ def _signs_of_a_norm(draft: Draft) -> tuple[bool, bool]:
     residual = any(
         layer.op != "Conv" and all(draft.tensors[x].depends_on_input for x in layer.inputs) for layer in images
     )
-    # PyTorch's exporters mark what they fold, so there it takes more: plain residual networks upscale images without.
+    # PyTorch's exporters mark what they fold, so its files need more evidence: super-resolution networks have no norm.
     modern = depthwise or any(draft.each("Silu", "HardSwish"))
     needs_norm = (depthwise or residual) and sum(layer.op == "Conv" for layer in images) >= _TOO_DEEP_WITHOUT_NORM
     return needs_norm, needs_norm and (modern or draft.network.graph.producer != "pytorch")
@@ -84,7 +86,7 @@ def _scope_of_weight(draft: Draft, layer: Layer) -> tuple[str, ...]:
 
 
 def _unfold(draft: Draft, layer: Layer) -> None:
-    """The folded bias goes to the norm: a layer before one seldom has its own."""
+    """Splits a layer into itself and a BatchNorm, which gets the bias: a layer before a norm seldom has one."""
     output = draft.tensors[layer.outputs[0]]
     between = draft.add_tensor(layer.outputs[0], "unnormalised")
     first = replace(layer, inputs=layer.inputs[:2], outputs=(between,))

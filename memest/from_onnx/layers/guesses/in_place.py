@@ -10,7 +10,7 @@ _USUALLY_IN_PLACE = ("Relu", "Clip", "Silu", "HardSwish", "LeakyRelu")
 
 
 def mark_in_place(draft: Draft, inplace: bool | None) -> None:
-    """An activation may overwrite a fresh result that nothing else reads; so may the sum before a ReLU."""
+    """Marks the activations, and the sums before a ReLU, whose input nothing else reads."""
     if inplace is False:
         return
     marked = 0
@@ -27,6 +27,6 @@ def mark_in_place(draft: Draft, inplace: bool | None) -> None:
     if marked and inplace is None:
         draft.network.guesses.add("inplace")
         draft.network.assumptions.append(
-            f"{marked} activations and sums are taken to work in place, which no export records; "
-            "--no-inplace says otherwise."
+            f"{marked} activations and sums are assumed to work in place, as with inplace=True, which no export "
+            "records. If they don't, pass --no-inplace."
         )

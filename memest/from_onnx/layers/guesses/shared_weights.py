@@ -13,7 +13,7 @@ _SAMPLES = 16
 
 
 def split_merged_vectors(draft: Draft) -> None:
-    """Equal biases and norm weights, as an untrained model has, are stored once. Each module owns one."""
+    """Exporters store equal biases and norm weights once. This gives each module its own again."""
     owners: dict[str, str] = {}
     copies: dict[tuple[str, str, int], str] = {}
 
@@ -39,7 +39,7 @@ def split_merged_vectors(draft: Draft) -> None:
 
 
 def tie_embeddings(draft: Draft, tied: bool | None) -> None:
-    """An output head stored as the transpose of an embedding table may be that table."""
+    """Ties the output head to the embedding table, if it is that table's transpose."""
     tables = {
         draft.shape(name): name
         for layer in draft.each("Gather")
@@ -58,8 +58,9 @@ def tie_embeddings(draft: Draft, tied: bool | None) -> None:
         equal = not any(draft.each(*RECURRENT))  # transformers mostly tie; RNNs seldom do
         draft.network.guesses.add("tied embeddings")
         draft.network.assumptions.append(
-            f"The output head is taken to {'share' if equal else 'be separate from'} the embedding's weight, "
-            f"whose values aren't there to compare; --{'no-' if equal else ''}tied-embeddings says otherwise."
+            f"The output head is assumed to {'share' if equal else 'be separate from'} the embedding's weight, "
+            "because the file has no values to compare. "
+            f"If that is wrong, pass --{'no-' if equal else ''}tied-embeddings."
         )
     if equal:
         draft.replace(head, replace(head, inputs=(x, table, bias), attributes={"transposed": False}))
