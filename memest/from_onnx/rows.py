@@ -1,4 +1,4 @@
-"""The per-layer rows of a runtime that starts from the layers."""
+"""Builds the report's rows for the runtimes that work on layers: PyTorch and keep-all."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from memest.from_onnx.layers import Network
+from memest.from_onnx.layers.bodies import EARLIER_TRIPS
 from memest.from_onnx.layers.geometry import windows
 from memest.result import LayerMemory, TensorInfo
 
@@ -23,12 +24,13 @@ class Tally:
 
 
 def layer_rows(network: Network, tallies: Mapping[int, Tally]) -> Iterator[LayerMemory]:
-    """Lazily: a search simulates many batches and reports one."""
+    """Rows are made on demand, because a search simulates many batches and reports one."""
     for index, (layer, window) in enumerate(zip(network.layers, windows(network))):
         tally = tallies[index]
+        shown = slice(1, 1 + layer.attributes["carried"]) if layer.op == EARLIER_TRIPS else slice(None)
         outputs = tuple(
             TensorInfo(tensor.name, tensor.shape, dtype or tensor.dtype)
-            for name, dtype in zip(layer.outputs, tally.dtypes)
+            for name, dtype in zip(layer.outputs[shown], tally.dtypes[shown])
             if (tensor := network.tensors.get(name))
         )
         sizes = (tally.activation, tally.saved, tally.weights, tally.gradient, tally.workspace)

@@ -43,7 +43,7 @@ class _Known(NamedTuple):
 def with_margin(job: Job, replayed: Replayed) -> Need:
     cap = margin_for(job).added_to(replayed.cap, replayed.tensors, replayed.largest)
     context = replayed.context if job.options.context is None else job.options.context
-    return Need(cap + context, context, 1 - replayed.cap / max(cap, 1))
+    return Need(cap + context, context, 1 - replayed.cap / cap if cap else 0)
 
 
 def replayed_at(job: Job, batch: int) -> Replayed:

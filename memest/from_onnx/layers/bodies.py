@@ -2,7 +2,8 @@
 
 A loop becomes its last trip, between two layers:
 
-    EarlierTrips  (carried values, scanned inputs, what the body reads from outside) -> (a token, the body's inputs)
+    EarlierIterations
+                  (carried values, scanned inputs, what the body reads from outside) -> (a token, the body's inputs)
                   `trips`, `carried` and `scanned` (how many), `has_weights`. It stands for every trip but the last.
     LoopResults   (the token, the body's outputs, what the body reads from outside) -> the loop's outputs
                   `trips`, `carried`
@@ -23,7 +24,7 @@ from memest.from_onnx.graph import CONTROL_FLOW, Graph, Node, Tensor, byte_size,
 from memest.from_onnx.layers.network import Layer
 from memest.from_onnx.layers.roles import find_roles
 
-EARLIER_TRIPS, LOOP_RESULTS, IF_RESULTS = "EarlierTrips", "LoopResults", "IfResults"
+EARLIER_TRIPS, LOOP_RESULTS, IF_RESULTS = "EarlierIterations", "LoopResults", "IfResults"
 
 
 def inline_bodies(graph: Graph) -> Graph:
@@ -91,7 +92,7 @@ def _inline_loop(flat: Graph, node: Node, bodies: Sequence[Graph]) -> None:
     else:  # the first version of Scan has one more input, the lengths
         inside, given, results = body.inputs, node.inputs[node.op == "Scan" and flat.opset < 9 :], body.outputs
         carried, counters = len(inside) - node.attributes.get("num_scan_inputs", len(inside)), ()
-    token = f"{node.name}/trips"
+    token = f"{node.name}/earlier_iterations"
     flat.tensors |= body.tensors | flat.tensors
     flat.tensors[token] = Tensor(token, (0,), "bool", "computed", depends_on_input=True)
     flat.tensors.update({name: replace(body.tensors[name], origin="computed") for name in body.inputs})

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 
 from memest.from_onnx.graph import Graph
 from memest.from_onnx.onnxruntime.placement import kernel_table, support
-from memest.from_onnx.onnxruntime.schedule import Schedule
 from memest.from_onnx.onnxruntime.scratch import has_unknown_scratch
 from memest.from_onnx.onnxruntime.session_graph import Operation, SessionGraph
 from memest.hardware.gpu import Gpu
@@ -72,12 +71,10 @@ def warnings(
     return notes, bool(unknown)
 
 
-def past_index_limit(schedule: Schedule) -> str:
-    if schedule.most_elements <= MOST_ELEMENTS:
-        return ""
+def index_limit(most_elements: int) -> str:
     return (
-        f"The largest tensor has {schedule.most_elements:,} elements. Many of ONNX Runtime's CUDA kernels index with "
-        f"32 bits, so a job with more than {MOST_ELEMENTS:,} in one tensor is taken not to fit, whatever the memory."
+        f"The largest tensor has {most_elements:,} elements. Many of ONNX Runtime's CUDA kernels index with 32 bits, "
+        f"so a job with more than {MOST_ELEMENTS:,} in one tensor is taken not to fit, whatever the memory."
     )
 
 
