@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -71,9 +70,9 @@ def run_eagerly(patches: Patches, recorder: Recorder) -> None:
     patches.answer(torch.cuda, "graph_pool_handle", lambda: (0, 0))
     patches.answer(torch.cuda, "make_graphed_callables", graphed)
     patches.set(torch.cuda, "CUDAGraph", _Graph)
-    patches.enter_context(torch.jit.optimized_execution(False))  # its profiler would remember the meta device
+    # TorchScript's profiler would remember the meta device.
+    patches.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
     patches.answer(torch, "compile", compile_nothing)
     patches.answer(torch.nn.Module, "compile", lambda *_, **__: recorder.warn(COMPILED))
     patches.enter_context(when_imported("triton.runtime", patch_triton))
-    if "torch._dynamo" in sys.modules:  # something may have been compiled before the trace began
-        patches.enter_context(torch.compiler.set_stance("force_eager"))
+    patches.enter_context(torch.compiler.set_stance("force_eager"))  # for what was compiled before the trace

@@ -126,7 +126,7 @@ def _index(dispatch: Dispatch, facts: Facts, tensor: Tensor, indices: Sequence[T
 
 @_kernel("masked_select")
 def _masked_select(dispatch: Dispatch, facts: Facts, tensor: Tensor, mask: Tensor) -> Any:
-    tensor, mask = torch.broadcast_tensors(torch.atleast_1d(tensor), torch.atleast_1d(mask))
+    tensor, mask = aten.broadcast_tensors([aten.atleast_1d(tensor), aten.atleast_1d(mask)])
     return dispatch.call(aten.index.Tensor, tensor, [mask])
 
 

@@ -92,7 +92,7 @@ def pretend_tensors(patches: Patches, dispatch: Dispatch) -> None:
     patches.answer(Tensor, "pin_memory", lambda tensor, *_, **__: tensor)
     patches.answer(Tensor, "is_pinned", lambda tensor, *_, **__: tensor.is_cpu)
     patches.answer(Tensor, "record_stream", lambda tensor, stream: None)
-    lazy: Any = torch.nn.parameter.UninitializedTensorMixin  # it lists the methods that it allows by their identity
+    lazy = vars(torch.nn.parameter)["UninitializedTensorMixin"]  # it lists the methods that it allows by identity
     patches.set(lazy, "_allowed_methods", [*lazy._allowed_methods, Tensor.to, Tensor.cuda, Tensor.get_device])
     patches.wrap(torch, "_has_compatible_shallow_copy_type", _can_set_data)
     patches.set(Tensor, "_make_wrapper_subclass", staticmethod(_make_wrapper_subclass))

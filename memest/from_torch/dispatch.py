@@ -45,7 +45,7 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
-class Dispatch(DriverlessMode):
+class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder, self.host = recorder, HostWeights()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memest.from_torch.device import CUDA, marked
+from memest.from_torch.device import CUDA, active_recorder, marked
 from memest.from_torch.dispatch import Dispatch
 from memest.from_torch.patches import Patches
 from memest.from_torch.private import DeviceContext, device_constructors, keep_scriptable
@@ -17,6 +17,7 @@ _FACTORIES = ("empty", "empty_strided", "zeros", "ones", "full", "rand", "randn"
 _LIKE = ("empty_like", "zeros_like", "ones_like", "full_like")
 _METHODS = ("new_empty", "new_zeros", "new_ones", "new_full")
 _TYPED = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+_RealGenerator = torch.Generator
 
 
 def pretend_factories(patches: Patches, dispatch: Dispatch) -> None:
@@ -70,14 +71,14 @@ def _normal_in_place(tensor: Tensor, mean: float, std: float, a: float, b: float
 
 class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, cls.__base__)
+        return isinstance(instance, _RealGenerator)
 
 
 class Generator(torch.Generator, metaclass=_AnyGenerator):
     """A generator for the GPU is one for the CPU that names another device."""
 
     def __new__(cls, device: Any = "cpu") -> Any:
-        return super().__new__(cls) if marked(device) == CUDA else cls.__base__(device)  # type: ignore[misc]
+        return super().__new__(cls) if active_recorder() and marked(device) == CUDA else _RealGenerator(device)
 
     def __init__(self, device: Any = "cpu") -> None: ...
 

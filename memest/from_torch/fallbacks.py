@@ -91,7 +91,10 @@ def _without_meta_kernel(dispatch: Dispatch, facts: Facts, args: Any, kwargs: di
             result = tree_map_only(Tensor, lambda each: torch.empty_like(each, device=META), on_cpu)
             return result, "Its results have the sizes that they have on the CPU. Its workspace is not counted."
     like = next((each for each in inputs if each.is_meta), torch.empty(0, device=META))
-    guesses = {"Tensor": lambda: torch.empty_like(like), "List[Tensor]": lambda: [torch.empty_like(like)]}
+    guesses: dict[str, Callable[[], Any]] = {
+        "Tensor": lambda: torch.empty_like(like),
+        "List[Tensor]": lambda: [torch.empty_like(like)],
+    }
     results = [guesses.get(kind, int)() for kind in return_types(facts.func)]
     how = "Each result is taken to be as large as its first input. Register a fake kernel for it to get the true size."
     return results[0] if len(results) == 1 else tuple(results) or None, how

@@ -17,9 +17,10 @@ from memest.from_torch.private import default_device
 
 def _settings() -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
     """How to read each setting, and how to write it."""
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    cuda: Any = torch.backends.cuda
+    cudnn: Any = torch.backends.cudnn
     attributes = [(cudnn, "enabled"), (cudnn, "benchmark"), (cudnn, "deterministic")]
-    attributes += [(owner, "fp32_precision") for owner in (cuda.matmul, cudnn.conv, cudnn.rnn)]  # type: ignore[attr-defined]
+    attributes += [(owner, "fp32_precision") for owner in (cuda.matmul, cudnn.conv, cudnn.rnn)]
     attention = ("flash", "mem_efficient", "math", "cudnn")
     return [
         (random.getstate, random.setstate),

@@ -163,9 +163,13 @@ def _maker(result: Any, inputs: Sequence[Tensor], slots: dict[int, int], known: 
         if fills_storage and slot not in made:
             tensor = empty_strided(shape, strides, dtype=dtype, device=META)
         else:
-            storage = made[slot].untyped_storage() if slot in made else torch.UntypedStorage(size, device=META)
+            storage = made[slot].untyped_storage() if slot in made else _new_storage(size)
             tensor = torch.empty(0, dtype=dtype, device=META).set_(storage, offset, shape, strides)
         made[slot] = tensor
         return tensor
 
     return make
+
+
+def _new_storage(size: int) -> torch.UntypedStorage:
+    return empty_strided((size,), (1,), dtype=torch.uint8, device=META).untyped_storage()

@@ -109,6 +109,8 @@ class Layers:
             elif not in_backward:
                 row = self._add_row(f"{path}.{name.strip('_')}".lstrip("."), type_of_operator(name), path)
             self._row_of_node.setdefault(next_sequence_number() - 1, row)
+        if in_backward and row >= 0:
+            self.rows[row].ran_backward = True
         self._recorder.row = row
 
     def before_view(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from memest.from_torch.private import OpOverload, has_kernel, written_arguments
+from memest.from_torch.private import OpOverload, has_kernel, label_of, written_arguments
 
 # They change which storage a tensor has, or its shape, so their results can't come from a cache.
 _RESHAPES_IN_PLACE = {"resize_", "resize_as_", "_resize_output_", "resize_storage_bytes_", "record_stream"}
@@ -36,16 +36,19 @@ class Facts:
 
 
 def facts_of(func: OpOverload, rule: Callable[..., Any] | None) -> Facts:
-    label = func.name()
+    label = label_of(func)
     name = label.partition("::")[2].partition(".")[0]
     writes, tags = written_arguments(func), func.tags
     reshapes = name in _RESHAPES_IN_PLACE or torch.Tag.inplace_view in tags
+    is_spelled_out = has_kernel(func, "CompositeImplicitAutograd") and not has_kernel(func, "CPU")
+    # Autograd marks the results of `chunk` and `narrow` as views, and refuses ones that their inner calls have marked.
+    is_tracked_view = func.is_view and has_kernel(func, "ADInplaceOrView")
     return Facts(
         func,
         name,
         label,
         is_view=func.is_view or name in _SHARES_STORAGE,
-        is_composite=rule is None and has_kernel(func, "CompositeImplicitAutograd") and not has_kernel(func, "CPU"),
+        is_composite=is_spelled_out and rule is None and not is_tracked_view,
         is_cacheable=not reshapes and "c10d" not in label and not any(each.startswith("out") for _, each in writes),
         is_heavy=any(word in name for word in _HEAVY),
         is_sparse="sparse" in name,

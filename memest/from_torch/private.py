@@ -9,23 +9,24 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch._dynamo  # optimizers import it, and in a trace it would keep the patched classes for good
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.jit._builtins import _find_builtin, _get_builtin_table, _register_builtin
+from torch.jit import _builtins
 from torch.utils._device import DeviceContext, _device_constructors
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import keystr, tree_leaves, tree_map, tree_map_only, tree_map_with_path
 
 __all__ = ["DeviceContext", "OpOverload", "keystr", "tree_leaves", "tree_map", "tree_map_only", "tree_map_with_path"]
 
 _C: Any = torch._C
+_BUILTINS: Any = _builtins
 
 TensorBase: Any = _C.TensorBase
 storage_key: Callable[[Tensor], int] = _C._storage_address
 current_node: Callable[[], Any] = _C._current_autograd_node
 next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 without_torch_function: Callable[[], Any] = _C.DisableTorchFunction
-without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 device_constructors: Callable[[], set[Any]] = _device_constructors
 parse_to: Callable[..., tuple[Any, Any, bool, Any]] = _C._nn._parse_to
 swap_contents: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
@@ -50,7 +51,7 @@ class DriverlessMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # the guard against torch.compile would import torch._dynamo, which takes a second
+        return False  # nothing is compiled in a trace, and the guard would slow each operator
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -81,8 +82,13 @@ def sequence_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def label_of(func: Any) -> str:
+    """As "aten::add_.Tensor"."""
+    return str(func.name())
+
+
 def has_kernel(func: OpOverload, key: str) -> bool:
-    name = func.name()
+    name = label_of(func)
     return bool(_C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key))
 
 
@@ -135,9 +141,9 @@ def inner_tensors(tensor: Tensor) -> list[Tensor]:
 
 def keep_scriptable(patched: Callable[..., Any], original: Callable[..., Any]) -> None:
     """TorchScript knows its built-in functions by their identity."""
-    if name := _find_builtin(original):
-        _register_builtin(patched, name)
-        weakref.finalize(patched, _get_builtin_table().pop, id(patched), None)
+    if name := _BUILTINS._find_builtin(original):
+        _BUILTINS._register_builtin(patched, name)
+        weakref.finalize(patched, _BUILTINS._get_builtin_table().pop, id(patched), None)
 
 
 def default_device() -> torch.device | None:

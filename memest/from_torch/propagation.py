@@ -64,7 +64,7 @@ class Propagation:
             self._forget(args[0])
             return
         written = [args[at] if at < len(args) else kwargs.get(name) for at, name in facts.writes]
-        target = written[0]
+        target: Any = written[0]
         block = self._recorder.block_of(target) if len(written) == 1 and isinstance(target, Tensor) else None
         if block is None or (block.buffer.kind == "weights" and not block.value) or not can_carry(target):
             self._forget(written)
@@ -128,12 +128,12 @@ def _choice(name: str, args: Sequence[Any], kwargs: dict[str, Any], place: View)
     first = 0 if among_experts else candidates // 3
 
     def compute() -> Tensor:
-        turns = first + torch.arange(prod(shape), device=CPU)
+        turns: Tensor = first + torch.arange(prod(shape), device=CPU)
         if len(shape) < rank:
-            return (turns % candidates).view(shape)
+            return turns.remainder(candidates).view(shape)
         if name == "sort":
             turns += turns // candidates
-        return (turns % candidates).view(*shape[:axis], *shape[axis + 1 :], shape[axis]).movedim(-1, axis)
+        return turns.remainder(candidates).view(*shape[:axis], *shape[axis + 1 :], shape[axis]).movedim(-1, axis)
 
     return holding(compute, place, Grade.SHARED if among_experts else Grade.GUESSED)
 

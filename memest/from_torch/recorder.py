@@ -116,7 +116,8 @@ class Recorder(Ledger):
         """Allocates memory that has no tensor, at the first use of the name, for the rest of the run."""
         if name not in self._kept:
             self._kept.add(name)
-            self.allocate(Buffer(size, kind, stream=self.stream, origin=Origin(self.user_line(), name)))
+            origin = Origin(self.user_line(), "cuBLAS workspace" if name.startswith("cublas") else name)
+            self.allocate(Buffer(size, kind, stream=self.stream, origin=origin))
 
     @contextmanager
     def labelled(self, phase: str | None = None, kind: str | None = None) -> Iterator[None]:

@@ -28,6 +28,7 @@ class Row:
     workspace: int = 0
     weights: dict[Buffer, bool] = field(default_factory=dict)  # those that it reads, and whether they are trained
     sources: set[tuple[int, str] | int] = field(default_factory=set)  # the rows that it reads, or an input's rank
+    ran_backward: bool = False
     geometry: Geometry | None = None
 
 
@@ -37,6 +38,7 @@ def layer_rows(rows: Sequence[Row], weights_alive: set[Buffer]) -> list[LayerMem
     for row, window in zip(rows, windows_of(rows)):
         claimed = [buffer for buffer in row.weights if buffer in unclaimed]
         unclaimed.difference_update(claimed)
+        trained = sum(buffer.size for buffer in claimed if row.weights[buffer])
         layers.append(
             LayerMemory(
                 row.name,
@@ -45,7 +47,7 @@ def layer_rows(rows: Sequence[Row], weights_alive: set[Buffer]) -> list[LayerMem
                 activation=row.activation,
                 saved=row.saved,
                 weights=sum(buffer.size for buffer in claimed),
-                gradient=row.output_gradient + sum(buffer.size for buffer in claimed if row.weights[buffer]),
+                gradient=row.output_gradient + trained if row.ran_backward else 0,
                 workspace=row.workspace,
                 module=row.module,
                 window=window,

@@ -38,9 +38,9 @@ def tracing(gpu: Gpu, options: Options) -> Iterator[Recorder]:
         dispatch = Dispatch(recorder)
         with restored(), Patches() as patches:
             patches.callback(recorder.close)
-            pretend_cuda(patches, recorder)
             pretend_streams(patches)
             pretend_tensors(patches, dispatch)
+            pretend_cuda(patches, recorder)
             pretend_factories(patches, dispatch)
             pretend_pickling(patches, dispatch)
             _follow_threads(patches, dispatch)

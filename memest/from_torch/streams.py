@@ -15,10 +15,16 @@ from memest.units import MIB
 
 _STREAM_POOL = 70 * MIB  # PyTorch makes its whole pool of streams at once; measured on an H100 by calibration/nccl.py
 _numbers = count(1)
+_RealStream: Any = torch.cuda.Stream
+_RealEvent: Any = torch.cuda.Event
 
 
 class Stream:
     device, device_index, device_type = CUDA, 0, 1
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A library that was imported in a trace keeps this class, and needs a real stream afterwards."""
+        return super().__new__(cls) if active_recorder() else _RealStream(*args, **kwargs)
 
     def __init__(self, device: Any = None, priority: int = 0, *, stream_id: int | None = None, **_: Any) -> None:
         self.stream_id = self.cuda_stream = next(_numbers) if stream_id is None else stream_id
@@ -66,6 +72,9 @@ class Stream:
 class Event:
     device = CUDA
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return super().__new__(cls) if active_recorder() else _RealEvent(*args, **kwargs)
+
     def __init__(self, *_: Any, **__: Any) -> None:
         self._time = 0.0
 
@@ -102,7 +111,8 @@ def _for_any_device(real: type, pretend: type) -> type:
 
     class Either(type):
         def __call__(cls, device: Any = None, **kwargs: Any) -> Any:
-            return (pretend if device is None or marked(device) == CUDA else real)(device, **kwargs)
+            is_pretend = active_recorder() and (device is None or marked(device) == CUDA)
+            return (pretend if is_pretend else real)(device, **kwargs)
 
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, real | pretend)

@@ -70,7 +70,8 @@ def _through(geometry: Geometry | None, shape: tuple[int, ...], field: Field) ->
         window = replace(window, filter_depth=weight[0 if transposed else 1], filters=shape[1])
         return window, receptive_field.through(field, window, transposed)
     else:
-        kernel, stride, padding, dilation = (*arguments, *(None, None, 0, 1)[len(arguments) :])[:4]
+        defaults: tuple[Any, ...] = (1, (), 0, 1)
+        kernel, stride, padding, dilation = (*arguments, *defaults[len(arguments) :])[:4]
         window = _sliding(rank, kernel, stride or kernel, padding, dilation if family == "max pool" else 1)
     return window, receptive_field.through(field, window)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
+from collections.abc import Callable
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -45,7 +46,7 @@ def without_weights(module: nn.Module) -> nn.Module:
         _rebind_closures(plain, memo)
         for part in plain:
             state = {name: _copied(value, memo) for name, value in vars(part).items() if name != "_compiled_call_impl"}
-            vars(memo[id(part)]).update(state)
+            memo[id(part)].__dict__.update(state)
             if isinstance(part, nn.RNNBase):  # it holds weak references to its weights, which point to the originals
                 memo[id(part)]._flat_weight_refs = [None] * len(part._flat_weights)
     twin: nn.Module = memo[id(module)]
@@ -112,7 +113,8 @@ def _copied(value: object, memo: Memo) -> object:
 
 def _stand_in(tensor: Tensor, is_registered: bool) -> Tensor:
     if nn.parameter.is_lazy(tensor):
-        return type(tensor)(tensor.requires_grad, "cpu", tensor.dtype)  # type: ignore[call-overload]
+        lazy: Callable[..., Tensor] = type(tensor)
+        return lazy(tensor.requires_grad, "cpu", tensor.dtype)
     is_parameter = isinstance(tensor, nn.Parameter)
     keeps_values = can_carry(tensor) and (tensor.is_cpu or is_on_gpu(tensor)) if is_registered else tensor.is_cpu
     if keeps_values and not is_parameter:

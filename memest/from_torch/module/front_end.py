@@ -104,7 +104,8 @@ class ModuleFrontEnd:
         dtypes = [dtype if dtype and slot.dtype.is_floating_point else slot.dtype for slot in slots]
         shapes = [self.example.shape_of(slot, options) for slot in slots]
         inputs = {
-            each.name: TensorInfo(each.name, *rest) for each, *rest in zip(slots, shapes, map(dtype_name, dtypes))
+            slot.name: TensorInfo(slot.name, shape, dtype_name(kind))
+            for slot, shape, kind in zip(slots, shapes, dtypes)
         }
         return Workload(
             batch=self.example.batch(options),

@@ -66,8 +66,12 @@ class Loss:
         first, *others = outputs
         if self.kind == "causal-lm":
             return self._causal_lm(first)
-        compute = {"mean": Tensor.mean, "mse": self._mse, "cross-entropy": _cross_entropy}[self.kind]
-        return sum((y.mean() for y in others), compute(first))
+        loss = (
+            first.mean() if self.kind == "mean" else self._mse(first) if self.kind == "mse" else _cross_entropy(first)
+        )
+        for y in others:
+            loss = loss + y.mean()
+        return loss
 
     def _mse(self, y: Tensor) -> Tensor:
         if self._target is None or self._target.shape != y.shape:
@@ -85,6 +89,6 @@ class Loss:
 
 def _cross_entropy(y: Tensor) -> Tensor:
     """Classes are on the last axis of a sequence, and on axis 1 otherwise."""
-    logits = y.flatten(0, 1) if y.dim() == 3 else torch.atleast_2d(y)
+    logits = y.flatten(0, 1) if y.dim() == 3 else y if y.dim() > 1 else y.view(1, -1)
     labels = torch.zeros((logits.shape[0], *logits.shape[2:]), dtype=torch.int64, device=y.device)
     return F.cross_entropy(logits, labels)

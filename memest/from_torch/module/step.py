@@ -27,6 +27,7 @@ from memest.result import TensorInfo
 # The second step is the first with optimizer state; the third is the first to start from its cache.
 STEPS = 3
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Program:
@@ -80,8 +81,7 @@ class Program:
     def adapt(self, model: nn.Module) -> None:
         options = self.options
         if options.memory_format == "channels-last":
-            is_3d = any(parameter.dim() == 5 for parameter in model.parameters())
-            _to_channels_last(model) if is_3d else model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            _to_channels_last(model)
         if options.attention != "auto":
             adapting.set_attention(model, options.attention)
         adapting.freeze(model, options.freeze)
@@ -178,11 +178,12 @@ def run(program: Program, recorder: Recorder | None = None) -> None:
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    is_image = tensor.dim() in formats and tensor.is_floating_point()
-    return tensor.contiguous(memory_format=formats[tensor.dim()]) if is_image else tensor
+    is_image = tensor.dim() in _CHANNELS_LAST and tensor.is_floating_point()
+    return tensor.contiguous(memory_format=_CHANNELS_LAST[tensor.dim()]) if is_image else tensor
 
 
 def _to_channels_last(model: nn.Module) -> None:
-    for parameter in model.parameters():
-        parameter.data = _channels_last(parameter.data)
+    """As `model.to(memory_format=...)`, which refuses a model with both 2-D and 3-D convolutions."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.dim() in _CHANNELS_LAST:
+            tensor.data = tensor.data.to(memory_format=_CHANNELS_LAST[tensor.dim()])

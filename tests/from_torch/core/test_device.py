@@ -165,3 +165,11 @@ def test_torchscript_still_knows_the_factories(recorder):
 
 def plus_ones(x):
     return x + torch.ones(3, device=x.device)
+
+
+def test_views_of_an_ordinary_tensor_in_inference_mode(recorder):
+    x = torch.ones(4, 6, device="cuda")
+    with torch.inference_mode():
+        views = [*x.chunk(2, -1), x.narrow(0, 0, 1), x.flatten(), x.T]
+        copy = x.T.reshape(-1)
+    assert all(each.is_cuda for each in (*views, copy)) and recorder.live_bytes == 2 * 96

@@ -97,7 +97,7 @@ def test_a_teacher_under_no_grad_saves_nothing():
             return {"loss": (self.student(x) - target).square().mean(), "target": target}
 
     result = estimate(model := Distil())
-    assert not any(row.saved for row in result.layers if row.module.startswith("teacher"))
+    assert not any(row.saved or row.gradient for row in result.layers if row.module.startswith("teacher"))
     assert result.totals.optimizer == 2 * bytes_of(model.student.parameters()) and "own" in result.step.loss
 
 
