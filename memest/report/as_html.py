@@ -7,7 +7,7 @@ from importlib.resources import files
 from memest.hardware.catalogue import match_card
 from memest.report import outline, page
 from memest.report.answer import answer
-from memest.report.markup import escape, section_html
+from memest.report.markup import escape, prose, section_html
 from memest.report.page import bars
 from memest.report.page.batch_chart import batch_chart
 from memest.report.page.layers import layer_table
@@ -47,6 +47,8 @@ def _parts(view: View) -> list[str]:
     urgent = [*outline.alerts(result), *outline.next_steps(view)]
     if isinstance(result, Verification):
         urgent += [verification.peaks(view, result), verification.layer_checks(view, result)]
+    lines = "".join(map(section_html, (run.step_peaks(result), run.largest_tensors(result))))
+    charts = f'{step_chart(view, limit)}<div class="pair">{batch_chart(result)}{bars.breakdown(view)}</div>'
     return [
         _masthead(view),
         _answer(view),
@@ -54,9 +56,7 @@ def _parts(view: View) -> list[str]:
         *map(section_html, urgent),
         _figures(result),
         run_chart(result, limit),
-        *map(section_html, (run.step_peaks(result), run.largest_tensors(result))),
-        step_chart(view, limit),
-        f'<div class="pair">{batch_chart(result)}{bars.breakdown(view)}</div>',
+        lines + charts if result.kind == "script" else charts + lines,  # in a script, the lines are the reader's own
         *map(section_html, (run.coverage(result), outline.assumptions(result))),
         layer_table(view),
     ]
@@ -73,8 +73,8 @@ def _masthead(view: View) -> str:
 
 def _answer(view: View) -> str:
     tone, verdict, details = answer(view)
-    lines = "".join(f"<p>{escape(line)}</p>" for line in details)
-    return f'<section id="answer" class="{tone}"><h2>{escape(verdict)}</h2>{lines}</section>'
+    lines = "".join(f"<p>{prose(line)}</p>" for line in details)
+    return f'<section id="answer" class="{tone}"><h2>{prose(verdict)}</h2>{lines}</section>'
 
 
 def _figures(result: Estimate) -> str:

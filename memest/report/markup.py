@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import html
+import re
 from collections.abc import Sequence
 from itertools import zip_longest
 
 from memest.report.document import CODE_COLUMNS, Section, Table
 from memest.report.text import printable
 
+_FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]{1,30}(?![\w-])")
+
 
 def escape(text: str) -> str:
     return html.escape(printable(text))
+
+
+def prose(text: str) -> str:
+    """A sentence whose flags are set as code, which also keeps a line from breaking inside one."""
+    return _FLAG.sub(r"<code>\g<0></code>", escape(text))
 
 
 def panel(name: str, title: str, body: str) -> str:
@@ -20,14 +28,14 @@ def panel(name: str, title: str, body: str) -> str:
 
 def section_html(section: Section) -> str:
     parts = [f"<h2>{escape(section.title)}</h2>"] if section.title else []
-    parts += [f"<p>{escape(text)}</p>" for text in section.lead]
+    parts += [f"<p>{prose(text)}</p>" for text in section.lead]
     if section.table:
         parts.append(_table(section.table))
     if section.code:
         parts.append("<pre>" + "\n".join(map(escape, section.code)) + "</pre>")
-    parts += [f'<p class="note">{escape(text)}</p>' for text in section.notes]
+    parts += [f'<p class="note">{prose(text)}</p>' for text in section.notes]
     if section.items:
-        parts.append(f"<ul>{''.join(f'<li>{escape(item)}</li>' for item in section.items)}</ul>")
+        parts.append(f"<ul>{''.join(f'<li>{prose(item)}</li>' for item in section.items)}</ul>")
     kind = ' class="alert"' if section.alert else ""
     return f"<section{kind}>{''.join(parts)}</section>\n" if section else ""
 

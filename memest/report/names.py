@@ -26,10 +26,10 @@ def _distinct(layers: Sequence[LayerMemory], replaced: tuple[str, ...]) -> list[
     """The rows of one module are told apart by their type, and then by a count: attn/MatMul, attn/MatMul#2."""
     by_module = [bool(layer.module) and layer.name.startswith(replaced) for layer in layers]
     plain = [layer.module if stands_in else layer.name for layer, stands_in in zip(layers, by_module)]
-    uses, seen = Counter(plain), Counter[str]()
+    types, seen = Counter(name for name, _ in set(zip(plain, (layer.type for layer in layers)))), Counter[str]()
     names = []
     for layer, name, stands_in in zip(layers, plain, by_module):
-        typed = f"{name}/{layer.type}" if stands_in and uses[name] > 1 else name
+        typed = f"{name}/{layer.type}" if stands_in and types[name] > 1 else name
         seen[typed] += 1
         names.append(typed if seen[typed] == 1 else f"{typed}#{seen[typed]}")
     return names

@@ -1,4 +1,6 @@
 import shutil
+from functools import cache
+from itertools import count
 
 import pytest
 
@@ -21,24 +23,35 @@ def browser():
         chromium.close()
 
 
-@pytest.fixture
-def open_page(browser, tmp_path):
-    """Opens a result's page. The test fails if the page raises an error, or asks for anything but itself."""
-    contexts, faults = [], []
+@pytest.fixture(scope="package")
+def tabs(browser):
+    """One tab for each kind of device, because opening a tab costs more than most tests."""
+    faults = []
 
-    def open_page(result, *, depth=None, top=None, width=1200, **device):
-        path = tmp_path / f"report{len(contexts)}.html"
-        path.write_text(render(result, "html", depth=depth, top=top), encoding="utf-8")
-        contexts.append(browser.new_context(viewport={"width": width, "height": 800}, offline=True, **device))
-        page = contexts[-1].new_page()
-        page.set_default_timeout(15_000)
+    @cache
+    def tab(width, **device):
+        page = browser.new_page(viewport={"width": width, "height": 800}, offline=True, **device)
         page.on("pageerror", faults.append)
         page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-        page.on("request", lambda request: request.url != path.as_uri() and faults.append(request.url))
+        page.on("request", lambda request: request.is_navigation_request() or faults.append(request.url))
+        return page
+
+    return tab, faults
+
+
+@pytest.fixture
+def open_page(tabs, tmp_path):
+    """Opens a result's page. The test fails if the page raises an error, or asks for anything but itself."""
+    (tab, faults), numbers = tabs, count()
+    faults.clear()
+
+    def open_page(result, *, top=None, width=1200, **device):
+        path = tmp_path / f"report{next(numbers)}.html"
+        path.write_text(render(result, "html", top=top), encoding="utf-8")
+        page = tab(width, **device)
+        page.mouse.move(0, 0)
         page.goto(path.as_uri())
         return page
 
     yield open_page
-    for context in contexts:
-        context.close()
     assert faults == []

@@ -116,7 +116,7 @@ def test_the_options_of_a_report_can_be_typed_again():
 @pytest.mark.parametrize("result", [ESTIMATE, TOO_LARGE, replace(FIT, limited_by="max-batch"), VERIFICATION])
 def test_python_gets_keywords_instead_of_flags(result):
     result = replace(result, assumptions=(), settings={"ema": True})
-    for text in (str(result), notebook_html(result)):
+    for text in (str(result), notebook_html(result).replace("<code>", "")):
         assert "ema=True" in text
         assert not any(word.lstrip("(").startswith("--") and word.strip("-") for word in text.split())
 

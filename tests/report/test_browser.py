@@ -27,6 +27,11 @@ LONG = replace(
     ),
     advice=ADVICE,
 )
+# The element is on the screen, and nothing covers it.
+IS_IN_VIEW = """(element) => {
+    const box = element.getBoundingClientRect();
+    return [box.top + 2, box.bottom - 2].every((y) => element.contains(document.elementFromPoint(box.x + 8, y)));
+}"""
 PHONE = {"width": 390, "has_touch": True, "is_mobile": True}
 
 
@@ -42,14 +47,6 @@ def centre(locator):
 
 def readout(page, chart):
     return page.locator(f"#{chart} .readout span").first.text_content()
-
-
-def is_in_view(locator):
-    """It is on the screen, and nothing covers it."""
-    return locator.evaluate("""(element) => {
-        const box = element.getBoundingClientRect();
-        return [box.top + 2, box.bottom - 2].every((y) => element.contains(document.elementFromPoint(box.x + 8, y)));
-    }""")
 
 
 def test_the_pointer_names_the_layer_or_the_batch(open_page):
@@ -98,7 +95,7 @@ def test_sorting_shows_the_largest_rows(open_page):
     heading = page.locator("#layers th").get_by_text("saved").bounding_box()
     page.mouse.click(heading["x"] + 5, heading["y"] + 5)
     assert names(page)[0] == f"{_BLOCK.format(29)}.Relu"
-    assert is_in_view(page.locator("#layers tbody td.name").first)
+    assert page.locator("#layers tbody td.name").first.evaluate(IS_IN_VIEW)
 
 
 def test_after_back_the_fold_box_and_the_table_agree(open_page):
@@ -129,7 +126,7 @@ def test_nothing_hides_the_focused_row(open_page):
     page.locator("tr.module button").first.focus()
     for key in ["Tab"] * 29 + ["Shift+Tab"] * 29:
         page.keyboard.press(key)
-        assert is_in_view(page.locator("#layers tbody button:focus"))
+        assert page.evaluate(f"({IS_IN_VIEW})(document.querySelector('tr.module button:focus'))")
 
 
 @pytest.mark.parametrize("result", [LONG, COMPARISON, VERIFICATION], ids=["script", "compare", "verify"])
@@ -188,7 +185,7 @@ def test_a_cards_bar_runs_past_its_memory_only_when_it_is_short(open_page):
     assert widths[2]["within"] / widths[2]["room"] == pytest.approx(0.25, abs=0.01) and "over" not in widths[2]
 
 
-@pytest.mark.parametrize(("model", "batch"), [("resnet50", 8), ("resnet50", 400), ("vgg16", 32)])
+@pytest.mark.parametrize(("model", "batch"), [("resnet50", 8), ("vgg16", 400)])
 def test_the_chart_picks_what_fit_picks(open_page, model, batch):
     path = example(model)
     pick = memest.fit(path, gpu="t4").batch

@@ -44,13 +44,11 @@ def _card(comparison: Comparison, card: CardFit, scale: int) -> str:
     sizes = {"room": card.memory, "within": min(card.needed, card.memory)}
     sizes = {"over": card.needed} | sizes if card.needed > card.memory else sizes
     bars = "".join(f'<i class="{name}" style="width:{size / scale:.1%}"></i>' for name, size in sizes.items())
-    facts = [
-        f"needs {format_size(card.needed)} of {format_size(card.memory)}",
-        f"allocated {format_size(card.allocated)}",
-    ]
+    figures = {"free": card.memory, "needed": card.needed, "allocated at the peak": card.allocated}
+    facts = [f"{format_size(size)} {name}" for name, size in figures.items()]
     if card.largest_batch is not None:
         facts.append(f"largest batch: {planning.batch_text(card.largest_batch)}")
     return (
-        f'<li><b>{escape(card.gpu)}</b><span class="track">{bars}</span><span class="verdict {tone}">{verdict}</span>'
+        f'<li><b>{escape(card.gpu)}</b><span class="verdict {tone}">{verdict}</span><span class="track">{bars}</span>'
         f"<small>{' · '.join(facts)}</small></li>"
     )
