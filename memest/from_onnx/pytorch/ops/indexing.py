@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.methods import to_widest
+from memest.from_onnx.pytorch.methods import cast, to_widest
 from memest.from_onnx.pytorch.ops.registry import Call, rule
 from memest.from_onnx.pytorch.ops.views import into_zeros
 from memest.kernels.embedding import embedding_backward
@@ -54,9 +54,8 @@ def assign_slice(call: Call, x: Tensor, values: Tensor) -> Tensor:
 
     def backward(wanted: Wanted, grad: Tensor) -> Gradients:
         """CopySlices copies the whole gradient and then the slice of it, and fills the slice from a tensor of zeros."""
-        results = [grad.new(whole), grad.new(part)]
-        grad.new(part)
-        return results
+        of_whole, of_part, zeros = grad.new(whole), grad.new(part), grad.new(part)
+        return [of_whole, wanted[1] and cast(of_part, wanted[1].dtype), zeros][:2]
 
     whole, part = like(x.layout), dense(values.shape, x.dtype)
     return record(Tensor(x.storage, x.layout, x.is_view), (x, values), backward)
