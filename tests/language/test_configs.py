@@ -41,11 +41,27 @@ def test_each_kind_of_model_trains_on_its_own_loss_with_a_stated_input(save_conf
     assert any(f"{name} is taken to be {'x'.join(map(str, shape))}" in each for each in result.assumptions)
 
 
+@pytest.mark.parametrize(("gpu", "precision"), [("t4", "fp16"), ("rtx4090", "amp-bf16")])
+def test_experts_are_modelled_in_full_where_the_grouped_kernel_is_not_used(save_config, gpu, precision):
+    result = memest.estimate(save_config("MixtralForCausalLM"), "2x64", gpu=gpu, precision=precision)
+    assert (result.incomplete, result.warnings) == (False, ())
+
+
+def test_a_mask_means_a_padded_batch_which_takes_more(save_config):
+    folder = save_config(dtype="bfloat16")
+    plain, padded = (memest.estimate(folder, each).totals.saved for each in ("2x256", "attention_mask:2x256"))
+    assert padded >= plain + 2 * 256 * 256 * 2
+
+
 def test_the_precision_is_the_configs_and_mixed_precision_doubles_it(save_config):
     folder = save_config(dtype="bfloat16")
     parameters = real_model(folder).num_parameters()
     own, mixed = memest.estimate(folder, "1x16"), memest.estimate(folder, "1x16", precision="amp-bf16")
-    assert (own.step.precision, own.totals.optimizer, mixed.totals.optimizer) == ("bf16", 4 * parameters, 8 * parameters)
+    assert (own.step.precision, own.totals.optimizer, mixed.totals.optimizer) == (
+        "bf16",
+        4 * parameters,
+        8 * parameters,
+    )
     assert any("keeps the weights in fp32" in each for each in (*mixed.assumptions, *mixed.warnings))
 
 
@@ -115,7 +131,7 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(save_config, tmp_path, m
         "class OwnConfig(transformers.LlamaConfig):\n    model_type = 'own'\n"
         "class OwnForCausalLM(transformers.LlamaForCausalLM):\n    config_class = OwnConfig\n"
     )
-    with pytest.raises(ModelError, match="own Python code.*trust.remote.code"):
+    with pytest.raises(ModelError, match=r"own Python code.*trust.remote.code"):
         memest.estimate(folder, "1x16")
     assert not witness.exists()
     assert memest.estimate(folder, "1x16", mode="infer", trust_remote_code=True).peak.allocated == plain.allocated

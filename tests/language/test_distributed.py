@@ -7,7 +7,7 @@ from torch import nn
 
 import memest
 from memest.errors import OptionError
-from memest.from_torch.recipes.scripts import libraries_for_scripts
+from memest.from_torch.recipes.libraries import libraries_for_scripts
 from memest.from_torch.session import tracing
 from memest.hardware.select import choose_gpu
 from memest.options import Options
@@ -41,7 +41,9 @@ def test_fsdp_shards_the_state_and_gathers_a_few_blocks_at_a_time():
     result = memest.estimate(blocks(), (2, WIDTH), devices=8, parallel="fsdp", ema=True)
     assert result.totals.optimizer == 2 * BLOCKS * BLOCK // 8
     shards = 2 * BLOCKS * BLOCK // 8  # with the average's
-    assert shards + BLOCK < memest.estimate(blocks(), (2, WIDTH), devices=8, parallel="fsdp", mode="infer").peak.allocated
+    assert (
+        shards + BLOCK < memest.estimate(blocks(), (2, WIDTH), devices=8, parallel="fsdp", mode="infer").peak.allocated
+    )
     assert result.totals.weights == shards
     assert result.peak.reserved > result.peak.allocated + BLOCK  # each stream has its own pool
 

@@ -36,6 +36,17 @@ def test_the_cache_is_as_large_as_a_real_one(save_config, architecture, fields):
     assert result.step.mode == "infer"
 
 
+def test_the_default_prompt_leaves_room_for_the_new_tokens(save_config):
+    result = memest.estimate(save_config("GPT2LMHeadModel", max_position_embeddings=64), generate=24)
+    assert (result.inputs[0].shape, result.outputs[0].shape) == ((1, 40), (1, 64))
+
+
+def test_whisper_ends_although_it_searches_its_tokens_for_timestamps(save_config):
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 50}
+    result = memest.estimate(save_config("WhisperForConditionalGeneration", small=False, **sizes), generate=20)
+    assert result.totals.kv_cache == 2 * 384 * 4 * (20 + 50)
+
+
 def test_thousands_of_tokens_take_five_steps(save_config, monkeypatch):
     calls, forward = [], transformers.LlamaModel.forward
     monkeypatch.setattr(transformers.LlamaModel, "forward", lambda *a, **k: calls.append(1) or forward(*a, **k))

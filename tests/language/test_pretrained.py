@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from memest.errors import OptionError
-from memest.from_torch.recipes.scripts import libraries_for_scripts
+from memest.from_torch.recipes.libraries import libraries_for_scripts
 from memest.from_torch.session import tracing
 from memest.hardware.select import choose_gpu
 from memest.options import Options
@@ -56,8 +56,20 @@ def test_an_adapter_loads_from_its_config_alone(save_config, recorder, tmp_path)
     assert recorder.live_bytes - before == 2 * 2 * 128 * 4 * 4
 
 
+def test_a_pipeline_of_diffusers_loads_from_its_configs_alone(recorder, tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [32]}
+    pipeline = diffusers.DDPMPipeline(diffusers.UNet2DModel(**blocks), diffusers.DDPMScheduler())
+    pipeline.save_config(tmp_path)
+    for name, part in pipeline.components.items():
+        part.save_config(tmp_path / name)
+    diffusers.DiffusionPipeline.from_pretrained(tmp_path, torch_dtype=torch.bfloat16).unet.cuda().eval()
+    assert recorder.allocated_bytes == 2 * pipeline.unet.num_parameters()
+
+
 @pytest.mark.parametrize(
-    ("keywords", "name"), [({"tp_size": 2}, "tensor or expert"), ({"device_map": {"model": 0, "lm_head": 1}}, "spreads")]
+    ("keywords", "name"),
+    [({"tp_size": 2}, "tensor or expert"), ({"device_map": {"model": 0, "lm_head": 1}}, "spreads")],
 )
 def test_splitting_a_model_over_gpus_is_refused(save_config, recorder, keywords, name):
     with pytest.raises(OptionError, match=name):
@@ -66,7 +78,7 @@ def test_splitting_a_model_over_gpus_is_refused(save_config, recorder, keywords,
 
 def test_a_script_that_uses_none_of_the_libraries_imports_none():
     code = (
-        "import sys\nfrom memest.from_torch.recipes.scripts import libraries_for_scripts\n"
+        "import sys\nfrom memest.from_torch.recipes.libraries import libraries_for_scripts\n"
         "from memest.from_torch.session import tracing\nfrom memest.hardware.select import choose_gpu\n"
         "from memest.options import Options\n"
         "with tracing(choose_gpu('t4').gpu, Options()) as recorder, libraries_for_scripts(recorder):\n"

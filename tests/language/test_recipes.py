@@ -35,7 +35,7 @@ def test_lora_targets_are_names_or_globs(save_config, targets):
 
 
 def test_a_target_that_names_no_layer_is_refused_with_the_nearest(save_config):
-    with pytest.raises(OptionError, match="no layer named 'qproj'. Did you mean q_proj"):
+    with pytest.raises(OptionError, match=r"no layer named 'qproj'\. Did you mean q_proj"):
         memest.estimate(save_config(), "1x16", lora=4, lora_targets="v_proj,qproj")
 
 

@@ -12,7 +12,9 @@ pytest.importorskip("peft")
 
 
 def outline(job):
-    events = [(allocates, x.size, x.kind, x.origin) for part in job.simulation.timeline.parts for allocates, x, *_ in part]
+    events = [
+        (allocates, x.size, x.kind, x.origin) for part in job.simulation.timeline.parts for allocates, x, *_ in part
+    ]
     return events, job.simulation.layers, job.workload
 
 

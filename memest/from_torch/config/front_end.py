@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
+from warnings import catch_warnings
 
 import torch
 
@@ -43,7 +44,7 @@ def open_config(model: str | os.PathLike[str], inputs: Inputs, settings: Setting
         config = build_config(file, options.trust_remote_code)
         stored = stored_quantization(config)
         architecture = architecture_of(config, file, options.trust_remote_code)
-    shapes, notes = named_inputs(architecture, options.inputs, options.batch)
+    shapes, notes = named_inputs(architecture, options)
     options = replace(options, inputs=dict(shapes.items()))
     return ConfigFrontEnd(file.name, architecture, options, stored, notes), options
 
@@ -154,6 +155,7 @@ def _quiet_transformers() -> Iterator[None]:
     before = logging.get_verbosity()
     logging.set_verbosity(logging.CRITICAL)
     try:
-        yield
+        with catch_warnings(action="ignore"):
+            yield
     finally:
         logging.set_verbosity(before)

@@ -13,6 +13,7 @@ from memest.parsing import Shape, nearest
 _DEFAULT_TOKENS, _DEFAULT_TARGET_TOKENS = 1024, 128
 _DEFAULT_SIDE = 224
 _TEN_SECONDS = 160_000  # samples, at the 16 kHz of most speech models
+_ONE_FOR_EACH_TOKEN = ("attention_mask", "token_type_ids")
 _AXES = {
     "input_ids": "batch x length, such as 2x2048",
     "pixel_values": "batch x channels x height x width, such as 8x3x224x224",
@@ -25,11 +26,9 @@ def text_of(shape: Shape) -> str:
     return "x".join(map(str, shape))
 
 
-def named_inputs(
-    architecture: Architecture, given: Mapping[str | int, Shape], batch: int | None
-) -> tuple[dict[str, Shape], list[str]]:
+def named_inputs(architecture: Architecture, options: Options) -> tuple[dict[str, Shape], list[str]]:
     """Every input by name, and what was assumed about those that were not given."""
-    order = _expected(architecture)
+    order, given = _expected(architecture), options.inputs
     if extra := [key for key in given if isinstance(key, int) and key >= len(order)]:
         raise ShapeError(f"--input gives {extra[-1] + 1} shapes, and this model takes {' and '.join(order)}.")
     shapes = {order[key] if isinstance(key, int) else key: shape for key, shape in given.items()}
@@ -37,10 +36,13 @@ def named_inputs(
         _check(architecture, name, shape, order)
     if len({shape[0] for shape in shapes.values()}) > 1:
         raise ShapeError("--input: the shapes differ in their first size. Give each the same batch.")
-    batch, notes = next((shape[0] for shape in shapes.values()), batch or 1), []
+    batch, notes = next((shape[0] for shape in shapes.values()), options.batch or 1), []
+    for name in _ONE_FOR_EACH_TOKEN if order[0] == "input_ids" else ():
+        if name in shapes and shapes.setdefault("input_ids", shapes[name]) != shapes[name]:
+            raise ShapeError(f"--input: {name} must have the shape of input_ids, {text_of(shapes['input_ids'])}.")
     for name in order:
         if name != "labels" and name not in shapes:
-            shapes[name] = (batch, *_default(architecture, name))
+            shapes[name] = (batch, *_default(architecture, name, options.generate or 0))
             notes.append(f"The input {name} is taken to be {text_of(shapes[name])}. Set it with --input.")
     return {name: shapes[name] for name in dict.fromkeys((*order, *shapes)) if name in shapes}, notes
 
@@ -76,7 +78,7 @@ def _expected(architecture: Architecture) -> list[str]:
 
 
 def _check(architecture: Architecture, name: str, shape: Shape, expected: list[str]) -> None:
-    known = [*expected, *(each for each in ("attention_mask", "token_type_ids") if architecture.takes(each))]
+    known = [*expected, *(each for each in _ONE_FOR_EACH_TOKEN if architecture.takes(each))]
     if name not in known:
         hint = nearest(name, known) or " For other inputs, give memest a script that calls the model."
         raise ShapeError(f"--input: for this model, memest can make {', '.join(known)}, but not {name}.{hint}")
@@ -92,11 +94,13 @@ def _usual_rank(architecture: Architecture, name: str) -> int:
         return 0
 
 
-def _default(architecture: Architecture, name: str) -> Shape:
+def _default(architecture: Architecture, name: str, new_tokens: int = 0) -> Shape:
     """One sample."""
     config = architecture.config
     if name == "input_ids":
-        return (min(_DEFAULT_TOKENS, architecture.position_table or stated_positions(config) or _DEFAULT_TOKENS),)
+        positions = architecture.position_table or stated_positions(config)
+        room = positions - (0 if config.is_encoder_decoder else new_tokens) if positions else _DEFAULT_TOKENS
+        return (max(1, min(_DEFAULT_TOKENS, room)),)
     if name in ("pixel_values", "pixel_values_videos"):
         return _image(getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config)
     if name == "input_values":

@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch._subclasses import fake_tensor
 
 from memest.errors import OptionError
 from memest.from_torch.distributed.nccl import STREAM_POOL, nccl_bytes, nccl_explained
@@ -39,6 +40,8 @@ def as_rank_zero(recorder: Recorder | None) -> Iterator[None]:
         patches.wrap(c10d, "_new_process_group_helper", groups.make)
         patches.answer(torch._C, "_get_accelerator", lambda *_: torch.device("cuda"))
         patches.answer(dist.Logger, "set_runtime_stats_and_log", lambda _: None)  # it would warn that it has no timer
+        if recorder:  # DTensor works out shapes on fake tensors, and a fake CUDA tensor starts the driver
+            patches.answer(fake_tensor, "init_gpu_context", lambda _: None)
         patches.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
         yield
 

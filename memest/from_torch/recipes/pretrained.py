@@ -29,6 +29,7 @@ _FLASH_ATTENTION = (
     "PyTorch's fused attention stands in for {}. "
     "With padded batches it needs a mask, and so a little more memory than that does."
 )
+_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.ckpt", "*.pt", "*.pth", "*.msgpack", "*.onnx*", "*.gguf")
 _UNLOADED = "not-read.safetensors"
 
 
@@ -39,6 +40,7 @@ def pretrained_without_weights(recorder: Recorder) -> Iterator[None]:
         "transformers.modeling_utils": _patch_transformers,
         "peft.peft_model": _patch_peft,
         "diffusers.models.modeling_utils": _patch_diffusers,
+        "diffusers.pipelines.pipeline_utils": _patch_pipelines,
     }
     with Patches() as patches:
         for module, hook in hooks.items():
@@ -147,3 +149,10 @@ def _patch_diffusers(patches: Patches, recorder: Recorder, library: Any) -> None
         return torch.nn.Module.to(model, "cuda" if device_map else None, dtype)
 
     patches.set(library.ModelMixin, "from_pretrained", classmethod(from_config_alone))
+
+
+def _patch_pipelines(patches: Patches, recorder: Recorder, library: Any) -> None:
+    def without_weights(original: Any, *args: Any, ignore_patterns: Any = None, **kwargs: Any) -> Any:
+        return original(*args, ignore_patterns=[*(ignore_patterns or ()), *_WEIGHT_FILES], **kwargs)
+
+    patches.wrap(library, "snapshot_download", without_weights)

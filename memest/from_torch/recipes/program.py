@@ -16,9 +16,8 @@ from memest.from_torch.distributed.parallel import replicate, shard
 from memest.from_torch.distributed.rank_zero import as_rank_zero
 from memest.from_torch.module import adapting
 from memest.from_torch.module.step import Program
-from memest.from_torch.recipes.bitsandbytes_kernels import bitsandbytes_on_the_pretend_gpu
 from memest.from_torch.recipes.generate_calls import call_generate
-from memest.from_torch.recipes.generation import generation_in_few_steps
+from memest.from_torch.recipes.libraries import libraries_for_models
 from memest.from_torch.recipes.lora import add_lora
 from memest.from_torch.recipes.quantization import Scheme, quantize
 from memest.options import Options
@@ -38,6 +37,8 @@ def settle_recipes(options: Options) -> Settled:
         assumptions.append("--parallel is taken to be ddp, which keeps a whole model on each GPU. fsdp shards it.")
     if options.parallel:
         assumptions.append(f"The figures and the batch are those of one GPU of {options.devices}.")
+    if options.quantize and str(options.precision).startswith("amp"):
+        assumptions.append(f"--precision {options.precision} keeps the weights that are not quantized in fp32.")
     if options.quantize and options.mode == "train" and not options.lora:
         warnings.append(
             "Quantized weights can't be trained, so only the other layers are, such as the embeddings. "
@@ -65,8 +66,7 @@ class RecipeProgram(Program):
     def libraries(self) -> Iterator[None]:
         with ExitStack() as stack:
             if recorder := active_recorder():
-                stack.enter_context(bitsandbytes_on_the_pretend_gpu(recorder))
-                stack.enter_context(generation_in_few_steps(recorder))
+                stack.enter_context(libraries_for_models(recorder))
             if self.options.parallel:
                 stack.enter_context(as_rank_zero(recorder))
             yield

@@ -13,7 +13,7 @@ from memest.errors import MeasureError
 from memest.from_torch.device import is_host_weight
 from memest.from_torch.distributed.rank_zero import under_torchrun
 from memest.from_torch.patches import Patches
-from memest.from_torch.recipes.scripts import libraries_for_scripts
+from memest.from_torch.recipes.libraries import libraries_for_scripts
 from memest.from_torch.script.activity import Memory
 from memest.from_torch.script.messages import Order, ScriptReading
 from memest.from_torch.script.programs import failing_line
