@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.jit import _builtins
 from torch.utils._device import DeviceContext, _device_constructors
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import keystr, tree_leaves, tree_map, tree_map_only, tree_map_with_path
 
 __all__ = ["DeviceContext", "OpOverload", "keystr", "tree_leaves", "tree_map", "tree_map_only", "tree_map_with_path"]
@@ -27,6 +27,7 @@ storage_key: Callable[[Tensor], int] = _C._storage_address
 current_node: Callable[[], Any] = _C._current_autograd_node
 next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 without_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 device_constructors: Callable[[], set[Any]] = _device_constructors
 parse_to: Callable[..., tuple[Any, Any, bool, Any]] = _C._nn._parse_to
 swap_contents: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
