@@ -27,10 +27,10 @@ class Margin(NamedTuple):
 
 # By whether the job was traced, and by its mode.
 CALIBRATED = {
-    (True, "train"): Margin(0.02, 0.25),
-    (True, "infer"): Margin(0.03, 0),
-    (False, "train"): Margin(0.03, 0.25),
-    (False, "infer"): Margin(0.08, 0),
+    (True, "train"): Margin(0.02, 0.1, 0),
+    (True, "infer"): Margin(0.02, 0, 1),
+    (False, "train"): Margin(0.025, 0.8, 0),
+    (False, "infer"): Margin(0.115, 0.4, 0.75),
 }
 OTHER_RUNTIMES = Margin(0.04)  # chosen: no limits were recorded for ONNX Runtime
 UNMEASURED_CARD = 0.01  # chosen: the workspaces were measured on one kind of card

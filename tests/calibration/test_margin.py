@@ -1,0 +1,18 @@
+"""The safety margins are the ones that the recorded limits give."""
+
+from calibration.margin import LIMITS, fitted, read_cases, samples, used_shares
+from calibration.picks import PICKS
+from memest.planning.margin import CALIBRATED
+
+
+def test_the_script_reproduces_the_margins():
+    assert {kind: fitted(of_kind) for kind, of_kind in samples().items()} == CALIBRATED
+
+
+def test_traced_jobs_leave_less_memory_unused():
+    used = {kind: used_shares(CALIBRATED[kind], of_kind).mean() for kind, of_kind in samples().items()}
+    assert used[True, "train"] > used[False, "train"] and used[True, "infer"] > used[False, "infer"]
+
+
+def test_the_picks_were_checked_on_other_models():
+    assert not {case["model"] for case in read_cases(LIMITS)} & {case["model"] for case in read_cases(PICKS)}
