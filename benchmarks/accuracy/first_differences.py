@@ -9,7 +9,7 @@ import argparse
 import csv
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,7 +53,10 @@ def estimated_step(graph: Path, case: Case) -> Iterator[Request]:
 
 def first_difference(graph: Path, trace: Path, case: Case) -> str:
     def large(requests: Iterator[Request]) -> Iterator[Request]:
-        return (request for request in requests if abs(request.size) > SMALLEST_SHARE * case["allocated"])
+        """The order within a run of frees changes nothing, so each run is sorted."""
+        kept = (request for request in requests if abs(request.size) > SMALLEST_SHARE * case["allocated"])
+        for frees, run in groupby(kept, lambda request: request.size < 0):
+            yield from sorted(run) if frees else run
 
     try:
         for real, ours in zip_longest(large(recorded_step(trace)), large(estimated_step(graph, case)), fillvalue=END):

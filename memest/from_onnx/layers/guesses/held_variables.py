@@ -17,6 +17,8 @@ _FEWEST_IN_A_LIST = 3
 def mark_variables(draft: Draft, hold_variables: bool | None, training: bool) -> None:
     for attention in draft.each("Attention"):
         attention.variables += attention.inputs[:3]
+    for norm in draft.each("LayerNorm"):
+        _mark_post_norm(draft, norm)
     guesses = [*_mark_embeddings(draft, hold_variables), *_mark_concatenations(draft, hold_variables)]
     if not training:  # there, backward keeps most of these anyway
         _mark_unpacked(draft)
@@ -57,6 +59,15 @@ def _hold(draft: Draft, name: str, held: bool) -> bool:
 def _is_position_table(draft: Draft, add: Layer) -> bool:
     shape = draft.shape(add.outputs[0])
     return len(shape) == 3 and draft.shape(add.inputs[1])[-2:] == shape[-2:]
+
+
+def _mark_post_norm(draft: Draft, norm: Layer) -> None:
+    """A module that is given the residual as an argument ends with `norm(hidden + residual)`, which keeps `hidden`."""
+    add = draft.maker(norm.inputs[0], "Add")
+    if add and add.scope and add.scope == norm.calling_scope and draft.next(add, "LayerNorm"):
+        own = [maker for maker in _makers(draft, add.inputs) if add.module in maker.scope]
+        if len(own) == 1 and len(own[0].scope) <= len(norm.scope):
+            norm.holds += own[0].outputs[:1]
 
 
 def _mark_unpacked(draft: Draft) -> None:
