@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.cuda.nccl
 import torch.distributed as dist
 from torch._subclasses import fake_tensor
 
@@ -22,6 +23,7 @@ from memest.from_torch.recorder import Recorder
 from memest.options import Options
 
 _BACKEND = "memest"
+_NCCL_VERSION = (2, 28, 9)  # the one that nccl.py was measured with
 
 
 @contextmanager
@@ -40,6 +42,10 @@ def as_rank_zero(recorder: Recorder | None) -> Iterator[None]:
         patches.wrap(c10d, "_new_process_group_helper", groups.make)
         patches.answer(torch._C, "_get_accelerator", lambda *_: torch.device("cuda"))
         patches.answer(dist.Logger, "set_runtime_stats_and_log", lambda _: None)  # it would warn that it has no timer
+        if not dist.is_nccl_available():  # libraries ask, and a CPU build would raise
+            patches.answer(torch.cuda.nccl, "version", lambda: _NCCL_VERSION)
+            patches.answer(dist, "is_nccl_available", lambda: True)
+            patches.answer(c10d, "_get_default_timeout", lambda _: c10d.default_pg_timeout)
         if recorder:  # DTensor works out shapes on fake tensors, and a fake CUDA tensor starts the driver
             patches.answer(fake_tensor, "init_gpu_context", lambda _: None)
         patches.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
