@@ -24,7 +24,7 @@ def estimate_of(job: Job, judged: bool) -> Estimate:
     rows = simulation.layers_of(usage.peak_step)
     verdict = verdict_of(job) if judged else None
     sample = per_sample(job)
-    assumptions = [*simulation.assumptions, *guess_range(job, usage.allocated), *job.assumptions, *sample.assumptions]
+    assumptions = [*simulation.assumptions, *guess_range(job, usage.allocated), *job.assumptions]
     if usage.skipped:
         assumptions.append(_without_workspaces(options.runtime, len(usage.skipped)))
     if judged and job.working_cap not in (None, job.budget):
