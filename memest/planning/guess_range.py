@@ -7,6 +7,8 @@ from memest.planning.margin import on_the_safe_side
 from memest.units import format_size
 
 _WORTH_SAYING = 0.02  # of the peak
+# For each guess that may be too large: the setting to turn off, and the layers without which that changes little.
+_LEAN_SIDES = {"dropout": ("dropout", {"Dropout"}), "variables": ("hold_variables", {"Softmax", "Concat"})}
 
 
 def guess_range(job: Job, allocated: int) -> list[str]:
@@ -16,8 +18,9 @@ def guess_range(job: Job, allocated: int) -> list[str]:
     if job.options.runtime != "torch" or not guesses:
         return []
     sides = [job.with_options(on_the_safe_side(job.options, guesses))]
-    if "dropout" in guesses and any(row.type == "Dropout" for row in job.simulation.layers):
-        sides.append(job.changed(dropout=False))
+    layers = {row.type for row in job.simulation.layers}
+    leaner = {setting: False for guess, (setting, signs) in _LEAN_SIDES.items() if guess in guesses and layers & signs}
+    sides += [job.changed(**leaner)] if leaner else []
     peaks = [allocated, *(side.usage_as_reported(False).allocated for side in sides)]
     if max(peaks) - min(peaks) <= _WORTH_SAYING * allocated:
         return []
