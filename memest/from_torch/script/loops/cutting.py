@@ -14,9 +14,9 @@ _LEAST_TRAINING_STEPS = 3  # the third is the first whose blocks lie where later
 _SHORT_LIST = 8  # such a list names phases or configurations, and each may differ
 _MOST_BEFORE_AN_UPDATE = 130
 _NEAR_WHEN_PATIENT = 12  # iterations to a branch
-_LEAST_WITH_GROWTH = _LEAST_WITH_CHANCE = 6
+_LEAST_WITH_GROWTH = _LEAST_WITH_CHANCE = _BEFORE_LOOKING_AHEAD = 6
 # How many steps in a row must be no larger than an earlier one, when the steps differ in size.
-_QUIET_AGAIN, _QUIET_WITH_A_LOADER, _QUIET = 2, 6, 40
+_QUIET_AGAIN, _QUIET, _QUIET_WHEN_UNEVEN = 2, 6, 40
 # Limits on effort, which is about the number of allocations.
 _SMALL_STEP = 130
 _WHOLE_LOOP_AGAIN = 1_500
@@ -66,7 +66,7 @@ class Cutter:
         loop, history, count = self._loop, self._history, len(self._history.iterations)
         if not loop.is_of_steps:
             return False
-        if history.works_harder_each_time and not loop.is_outer:
+        if loop.lengthens and history.works_harder_each_time:
             return history.effort > _FOR_LENGTHENING
         if history.grows_much():
             is_known = loop.is_outer or any(each.extrapolations for each in self._earlier)
@@ -79,14 +79,14 @@ class Cutter:
 
     def _sizes_have_settled(self) -> bool:
         loop, history = self._loop, self._history
-        if self._earlier or loop.is_outer:
-            return history.repeats or history.is_quiet(_QUIET_AGAIN)
+        if (self._earlier or loop.is_outer) and history.is_quiet(_QUIET_AGAIN):
+            return True
         if loop.loaders or loop.source.sequences:  # the largest batch will be looked for
-            return history.repeats or history.is_quiet(_QUIET_WITH_A_LOADER)
-        if history.is_uneven:
-            return history.is_quiet(_QUIET)
+            return history.repeats or len(history.iterations) >= _BEFORE_LOOKING_AHEAD
+        if history.is_uneven and not (self._earlier or loop.is_outer):
+            return history.is_quiet(_QUIET_WHEN_UNEVEN)
         may_draw_sizes = len(history.iterations) < _LEAST_WITH_CHANCE and random.getstate() != self._chance
-        return (history.repeats and not may_draw_sizes) or history.is_quiet(_QUIET_WITH_A_LOADER)
+        return (history.repeats and not may_draw_sizes) or history.is_quiet(_QUIET)
 
     def _skip_to_the_next_visit(self) -> int | None:
         loop, history = self._loop, self._history

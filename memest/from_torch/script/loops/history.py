@@ -48,7 +48,9 @@ class History:
         work = kind, iteration.allocations, iteration.allocated_bytes
         self.repeats = work in self._live_after and live - self._live_after[work] <= _NEGLIGIBLE_GROWTH
         self._live_after[work] = live
-        is_record = iteration.allocated_bytes > self._most_bytes.get(kind, -1)
+        is_record = (
+            kind not in self._most_bytes or iteration.allocated_bytes > self._most_bytes[kind] + _NEGLIGIBLE_GROWTH
+        )
         self._most_bytes[kind] = max(iteration.allocated_bytes, self._most_bytes.get(kind, 0))
         self._since_record = 0 if is_record else self._since_record + 1
         self._records_in_a_row = self._records_in_a_row + 1 if is_record else 0

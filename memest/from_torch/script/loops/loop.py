@@ -134,7 +134,8 @@ class Loop:
             progress.steps_run += 1
             progress.steps_covered += 1
         self.last_step = progress.steps_covered
-        self.lengthens |= self.history.works_harder_each_time and "backward" not in calls
+        may_generate = "backward" not in calls and not (self.is_outer or self.is_over_loader or self.source.sequences)
+        self.lengthens |= may_generate and self.history.works_harder_each_time
         self.has_gradients_on = activity.had_gradients_on
         if self.history.grows_much() and not self.extrapolations:
             self.growth, self.step_of_growth = self.history.growth(), progress.steps_covered
@@ -154,7 +155,7 @@ class Loop:
     def _skip(self, count: int) -> None:
         self.index += count
         self.skipped += count
-        self.was_still_lengthening |= self.history.works_harder_each_time and not self.is_outer
+        self.was_still_lengthening |= self.lengthens and self.history.works_harder_each_time
         self._progress.steps_covered += count * self.steps_each
         self.last_step = self._progress.steps_covered
         self.paces.skip_to(self.index)
