@@ -22,6 +22,7 @@ from calibration.margin import LIMITS, Case, read_cases
 from calibration.margin_predictions import job_for, sources
 from calibration.records import RECORDED
 from memest.errors import MemestError
+from memest.planning.margin import CALIBRATED
 from memest.planning.need import at_power_of_two
 from memest.planning.search import largest_batch
 
@@ -57,20 +58,36 @@ def picks_for(name: str, graphs: Path | None) -> Iterator[Case]:
             yield case
 
 
+def with_todays_margin(case: Case, source: str) -> int:
+    """The pick, worked out again from what the replays found at the two powers of two around it."""
+    margin = CALIBRATED[source == "traced", case["mode"]]
+    (low, below), (high, above) = (
+        (int(n), margin.added_to(*found[:3])) for n, found in case["replayed"][source].items()
+    )
+    return int(low + (case["cap"] - below) * (high - low) // (above - below))
+
+
 def score(cases: list[Case]) -> str:
-    shares, failures = defaultdict(list), []
+    """The share is of the largest batch that ran. A pick above that, and below any that failed, is unconfirmed."""
+    by_kind, doubts = defaultdict(list), []
     for case in cases:
-        for source, pick in case["picks"].items():
-            kind = ("traced" if source == "traced" else "ONNX", case["mode"])
-            failed = pick in case["failed"]
-            shares[kind].append((failed, pick / max(case["ran"], default=pick)))
-            if failed:
-                failures.append(f"Out of memory: {case['model']}, {case['mode']}, {source}, batch {pick}")
-    rows = [
-        (*kind, len(picks), sum(failed for failed, _ in picks), f"{median(share for _, share in picks):.0%}")
-        for kind, picks in sorted(shares.items())
-    ]
-    return "\n".join((tabulate(rows, ("job", "mode", "picks", "too large", "median share")), *failures))
+        largest, failing = max(case["ran"], default=0), min(case["failed"])
+        for source, as_run in case["picks"].items():
+            today = with_todays_margin(case, source)
+            counts = (as_run in case["failed"], today >= failing, largest < today < failing)
+            shares = (as_run / max(largest, 1), today / max(largest, 1))
+            by_kind["traced" if source == "traced" else "ONNX", case["mode"]].append((*counts, *shares))
+            if any(counts):
+                doubts.append(
+                    f"{case['model']}, {case['mode']}, {source}: picked {as_run}, today {today}, ran {largest}"
+                )
+    rows = []
+    for kind, picks in sorted(by_kind.items()):
+        failed, too_large, unconfirmed, as_run, today = zip(*picks)
+        figures = sum(failed), f"{median(as_run):.0%}", sum(too_large), sum(unconfirmed), f"{median(today):.0%}"
+        rows.append((*kind, len(picks), *figures))
+    headers = ("job", "mode", "picks", "failed as run", "share", "too large today", "unconfirmed", "share today")
+    return "\n".join((tabulate(rows, headers), *doubts))
 
 
 def main() -> None:

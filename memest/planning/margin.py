@@ -29,7 +29,7 @@ class Margin(NamedTuple):
 CALIBRATED = {
     (True, "train"): Margin(0.02, 0.1, 0),
     (True, "infer"): Margin(0.02, 0, 1),
-    (False, "train"): Margin(0.025, 0.8, 0),
+    (False, "train"): Margin(0.035, 0.1, 0),
     (False, "infer"): Margin(0.115, 0.4, 0.75),
 }
 OTHER_RUNTIMES = Margin(0.04)  # chosen: no limits were recorded for ONNX Runtime
