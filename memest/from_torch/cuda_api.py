@@ -123,6 +123,7 @@ def pretend_cuda(patches: Patches, recorder: Recorder) -> None:
     patches.set(torch.cuda, "_initialized", True)  # checkpointing reads this, to save the generator's state
     patches.set(torch.cuda, "default_generators", tuple(Generator("cuda") for _ in range(devices)))
     patches.answer(torch.backends.cuda, "is_built", _always(True))
+    patches.wrap(torch.autograd.profiler.profile, "__init__", _profile_cpu_only)
     patches.wrap(torch.nn.DataParallel, "forward", _on_one_gpu)
     for name in ("__enter__", "__exit__"):
         patches.answer(torch.accelerator.device_index, name, _always(None))
@@ -135,6 +136,11 @@ def _on_one_gpu(original: object, wrapper: torch.nn.DataParallel[Any], *args: An
     """DataParallel scatters its inputs in C++, even over one GPU."""
     args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cuda, (args, kwargs))
     return wrapper.module(*args, **kwargs)
+
+
+def _profile_cpu_only(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    kwargs.pop("use_cuda", None)
+    original(*args, **{**kwargs, "use_device": None, "use_cpu": True})
 
 
 def _always(answer: object) -> Callable[..., Any]:

@@ -85,6 +85,9 @@ def pretend_tensors(patches: Patches, dispatch: Dispatch) -> None:
     patches.wrap(Tensor, "__repr__", _repr)
     patches.wrap(Tensor, "data_ptr", _data_pointer)
     patches.wrap(Tensor, "get_device", lambda original, tensor: 0 if _pretends(tensor) else original(tensor))
+    for name in ("__float__", "__index__"):
+        patches.wrap(Tensor, name, _as_number)
+    patches.wrap(Tensor, "share_memory_", lambda original, tensor: tensor if _pretends(tensor) else original(tensor))
     patches.wrap(Tensor, "numpy", _numpy)
     patches.answer(Tensor, "cuda", _cuda)
     patches.wrap(Tensor, "new", _new)
@@ -155,6 +158,12 @@ def _new(original: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: 
     """Given data, a meta tensor's `new` would drop it without calling an operator."""
     has_data = len(args) == 1 and isinstance(args[0], list | tuple | np.ndarray) and not isinstance(args[0], torch.Size)
     return _new_tensor(tensor, args[0]) if has_data and _pretends(tensor) else original(tensor, *args, **kwargs)
+
+
+def _as_number(original: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    """`torch.tensor(list_of_losses)` converts each element with the dispatch mode turned off."""
+    is_readable = _pretends(tensor) and not inner_tensors(tensor) and tensor.numel() == 1
+    return original(data_dependent.read(_active[-1], tensor) if is_readable else tensor)
 
 
 def _numpy(original: Callable[..., Any], tensor: Tensor, *, force: bool = False) -> Any:

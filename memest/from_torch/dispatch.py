@@ -30,7 +30,7 @@ from memest.from_torch.private import (
 )
 from memest.from_torch.propagation import Propagation
 from memest.from_torch.recorder import Recorder
-from memest.from_torch.tensors import META, PLAIN_TENSORS, is_parameter, tensors_in
+from memest.from_torch.tensors import CPU, META, PLAIN_TENSORS, is_parameter, tensors_in
 from memest.timeline.events import Buffer, Origin
 
 # C++ code asks for "meta" when it means the device of a GPU tensor. So a request for the real one is marked.
@@ -123,6 +123,8 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
             return self._on_gpu(facts, args, on_meta, inputs, blocks)
         if reads_gpu and facts.name == "_to_copy":
             return data_dependent.to_host(self, args[0], kwargs)
+        if reads_gpu and device == CPU and not facts.reads_only_shapes:  # as torch.linspace(0, a_gpu_scalar, 5)
+            args = tree_map_only(Tensor, lambda each: data_dependent.read(self, each), args)
         return facts.func(*args, **on_meta if device == REAL_META else kwargs)
 
     def _off_the_real_gpu(self, tensor: Tensor) -> Tensor:

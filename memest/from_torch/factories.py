@@ -14,7 +14,8 @@ from memest.from_torch.patches import Patches
 from memest.from_torch.private import DeviceContext, device_constructors, keep_scriptable
 
 _FACTORIES = ("empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "randint", "arange", "eye", "tensor")
-_LIKE = ("empty_like", "zeros_like", "ones_like", "full_like")
+_RARER = ("linspace", "logspace", "randperm")
+_LIKE = ("rand_like", "randn_like", "empty_like", "zeros_like", "ones_like", "full_like")
 _METHODS = ("new_empty", "new_zeros", "new_ones", "new_full")
 _TYPED = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 _RealGenerator = torch.Generator
@@ -38,7 +39,7 @@ def pretend_factories(patches: Patches, dispatch: Dispatch) -> None:
             kwargs["device"] = marked(context.device) if dispatch.is_installed() else context.device
         return func(*args, **kwargs)
 
-    for name in (*_FACTORIES, *_LIKE, "as_tensor", "asarray"):
+    for name in (*_FACTORIES, *_RARER, *_LIKE, "as_tensor", "asarray"):
         original = getattr(torch, name)
         patches.wrap(torch, name, _convert if name.startswith("as") else make)
         keep_scriptable(getattr(torch, name), original)

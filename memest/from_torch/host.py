@@ -15,6 +15,7 @@ from memest.from_torch.private import key_of_storage, storage_key
 from memest.from_torch.tensors import extent, is_parameter
 
 _SMALLEST = 1 << 14  # elements; a smaller tensor costs nothing to initialise
+_SMALLEST_OTHER = 1 << 23  # a smaller tensor that is no parameter may well be data, whose values matter
 _INITIALISERS = {"uniform_", "normal_"}
 _LARGE_NOISE = 1 << 22  # elements; as in `nn.Parameter(torch.randn(rows, columns) * 0.02)`, or a made-up batch
 _SCALINGS = {"mul", "div"}
@@ -63,7 +64,9 @@ class HostWeights:
                 if facts.name in _COPIES and kwargs.get("device", first.device).type == "cpu":
                     on_meta = torch.empty_strided(first.shape, first.stride(), dtype=first.dtype, device="meta")
                     return self.blank_like(facts.func(on_meta, **{k: v for k, v in kwargs.items() if k != "device"}))
-            elif facts.name in _INITIALISERS and first.numel() >= _SMALLEST:
+            elif facts.name in _INITIALISERS and first.numel() >= (
+                _SMALLEST if is_parameter(first) else _SMALLEST_OTHER
+            ):
                 return self.mark_blank(first)
         return facts.func(*args, **kwargs)
 

@@ -122,3 +122,10 @@ def test_devices_are_parsed_and_remembered():
 def test_torch_function_can_be_turned_off():
     with torch.device("meta"), private.without_torch_function():
         assert torch.ones(1).is_cpu
+
+
+def test_dispatch_modes_can_be_turned_off():
+    watcher = Watcher()
+    with watcher.installed(), private.without_dispatch_modes():
+        torch.ones(1)
+    assert not watcher.seen

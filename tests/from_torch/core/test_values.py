@@ -37,6 +37,7 @@ FROM_DATA = {
     "one_hot": F.one_hot,
     "cumsum": lambda x: x.float().cumsum(0).flip(0)[1:],
     "topk": lambda x: x.float().topk(2).indices,
+    "list of tensors": lambda x: torch.tensor([x[0], x.sum()], device=x.device) * torch.Tensor([x[3] / 2]).to(x.device),
     "views": written_through_views,
     "counter": counter,
 }
@@ -74,6 +75,10 @@ def test_a_size_that_depends_on_the_weights_takes_its_upper_bound(recorder):
     kept, place = y[y > 0.9], here()
     assert kept.shape == (15,) and y.argmax(1).float().mul(y[:, 0]).unique().shape == (3,)
     assert any("upper bound" in each and place in each for each in recorder.finish().assumptions)
+
+
+def test_a_python_list_as_a_mask_keeps_at_most_everything(recorder):
+    assert scores(3, 5)[[True, False, True]].shape == (3, 5)
 
 
 def test_a_sample_of_a_mask_is_bounded_by_its_size(recorder):
