@@ -143,6 +143,11 @@ def test_errors_and_warnings_go_to_stderr_as_plain_text(api, run):
     assert err == "memest: warning: odd \\x9b\n" and "odd" not in out
 
 
+def test_the_output_that_a_scripts_error_quotes_keeps_its_lines(api, run):
+    api.answer = ModelError("Its last output was:\n  done \x1b[2J")
+    assert run("train.py")[2] == "memest: error: Its last output was:\n  done \\x1b[2J\n"
+
+
 def test_strict_fails_an_incomplete_estimate(api, run):
     api.answer = replace(ESTIMATE, incomplete=True)
     assert (run("net.onnx")[0], run("net.onnx --strict")[0]) == (0, 1)
