@@ -1,8 +1,9 @@
 """Checks that a long script takes seconds, and that a large model takes little host memory.
 
-    python -m benchmarks.scripts [--runs N]
+    python -m benchmarks.scripts [--runs N] [--accuracy]
 
-Times are CPU seconds of the command and its child processes, compared within this run.
+Times are CPU seconds of the command and its child processes, compared within this run. --accuracy instead compares
+the estimates of tests/scripts/recorded with their runs on an H100.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+RECORDED = Path(__file__).parents[1] / "tests" / "scripts" / "recorded"
 MOST_TIMES_THE_IMPORT = 5
 MOST_HOST_GIB = 4
 
@@ -79,11 +81,24 @@ def estimate(script: str, folder: str) -> tuple[float, float, int]:
     return seconds, host, report["peak"]["breakdown"]["weights"]
 
 
+def print_accuracy(folder: str) -> None:
+    for line in (RECORDED / "peaks.jsonl").read_text().splitlines():
+        real = json.loads(line)
+        output = run([*_ESTIMATE, "--torch-version=2.11", str(RECORDED / real["script"])], folder)[2]
+        peak = json.loads(output)["peak"]
+        errors = (f"{name} {peak[name] / real[name] - 1:+.2%}" for name in ("allocated", "reserved", "process"))
+        print(f"{real['script']:18}", *errors, flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=int, default=3)
-    runs = range(parser.parse_args().runs)
+    parser.add_argument("--accuracy", action="store_true")
+    arguments = parser.parse_args()
+    runs = range(arguments.runs)
     with tempfile.TemporaryDirectory() as folder:
+        if arguments.accuracy:
+            return print_accuracy(folder)
         baseline = min(run(["-c", "import torchvision"], folder)[0] for _ in runs)
         seconds = min(estimate(CLASSIFIER, folder)[0] for _ in runs)
         _, host, weights = estimate(LARGE_MODEL, folder)

@@ -24,21 +24,18 @@ def spike(mebibytes):
 
 
 class SharedProcess:
-    """Every run is forked from one child, so that the tests import torch once."""
+    """Every run is forked from one child for each GPU, so that the tests import torch once."""
 
     is_alive = True
 
     def __init__(self):
-        self.process = None
-        self.imports = Imports()
+        self.processes = {}
 
     def run(self, order):
-        if not (self.process and self.process.is_alive):
-            self.process = ScriptProcess("train.py", os.environ)
-        return self.process.run(replace(order, imports=self.imports))
-
-    def preload(self, *modules):
-        self.imports = Imports(modules)
+        device = order.gpu, order.options.torch_version
+        if device not in self.processes or not self.processes[device].is_alive:
+            self.processes[device] = ScriptProcess("train.py", os.environ)
+        return self.processes[device].run(replace(order, imports=Imports(("torch._dynamo",))))
 
     def close(self):
         pass
@@ -46,11 +43,9 @@ class SharedProcess:
 
 @pytest.fixture(scope="package")
 def shared_process():
-    shared = SharedProcess()
-    shared.preload("torch._dynamo")
-    yield shared
-    if shared.process:
-        shared.process.close()
+    yield (shared := SharedProcess())
+    for process in shared.processes.values():
+        process.close()
 
 
 @pytest.fixture

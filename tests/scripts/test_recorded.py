@@ -12,7 +12,7 @@ FOLDER = Path(__file__).parent / "recorded"
 RECORDED = {each["script"]: each for each in map(json.loads, (FOLDER / "peaks.jsonl").read_text().splitlines())}
 
 # The libraries that each needs, and the kinds of step that it has besides training. The other scripts take longer,
-# and are left to benchmarks/scripts.py.
+# and are left to `python -m benchmarks.scripts --accuracy`.
 SCRIPTS = {
     "char_gpt.py": ((), {"validation", "generation"}),
     "contrastive.py": ((), {"validation"}),

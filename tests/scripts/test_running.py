@@ -29,7 +29,7 @@ def test_it_finds_what_python_would_give_it(warm, tmp_path, capfd):
         "print('noise'); os.write(1, b'noise'); spike(sizes.MEBIBYTES); sys.exit(0); spike(4096)\n"
     )
     (folder / "train.py").write_text(script, encoding="utf-8-sig", newline="\r\n")
-    result = memest.estimate(memest.Script("my project/train.py", "--name 'é b'"), gpu="t4")
+    result = memest.estimate(memest.Script("my project/train.py", "--name 'é b'"), gpu="h100", torch_version="2.11")
     assert result.peak.allocated // GIB == 1 and not result.incomplete
     assert result.arguments == ("--name", "é b")
     assert capfd.readouterr().out == ""
@@ -138,7 +138,7 @@ def test_a_function_runs_without_changing_what_it_uses(warm):
         while True:
             one_step(batch_size)
 
-    result = memest.estimate(train, gpu="t4", batch=16)
+    result = memest.estimate(train, gpu="h100", torch_version="2.11", batch=16)
     assert result.model == "train()" and result.inputs[0].shape == (16, 4096)
     assert result.peak.breakdown["weights"] == pytest.approx(64 * MIB, rel=0.01)
     assert model.weight.is_cpu and torch.equal(model.weight, before) and model.weight.grad is None and not steps

@@ -47,6 +47,7 @@ class Activity:
         self.depth = 0
         self.loop_depth = 0  # calls at this depth count for the innermost loop, which may be inside a module
         self.updates = 0
+        self.updates_to_fill_state = 0  # L-BFGS keeps more with each step, until its history is full
         self.has_optimizer = False
         self.had_gradients_on = False  # in the last forward pass
         self.around_forward: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -112,6 +113,7 @@ class Activity:
 
     def _updated(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self.updates += 1
+        self.updates_to_fill_state = max(self.updates_to_fill_state, optimizer.defaults.get("history_size", 0))
         self._note("update", "update")
         for listener in self.on_update:
             listener(optimizer)

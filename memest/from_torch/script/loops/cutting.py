@@ -56,6 +56,12 @@ class Cutter:
         done = progress.activity.updates if history.updates else len(history.iterations)
         if done < progress.least_steps and (history.updates or not loop.is_outer):
             return True
+        if (
+            history.updates
+            and progress.activity.updates_to_fill_state + _LEAST_WITH_GROWTH > done
+            and history.grows_much()
+        ):
+            return True
         last = history.iterations[-1]
         if loop.source.length is None:
             return progress.is_patient and last.allocations > 0 and history.effort < _WHEN_PATIENT // 4
