@@ -57,7 +57,7 @@ def _parts(view: View) -> list[str]:
         _figures(result),
         run_chart(result, limit),
         lines + charts if result.kind == "script" else charts + lines,  # in a script, the lines are the reader's own
-        *map(section_html, (run.coverage(result), outline.assumptions(result))),
+        *map(section_html, (run.coverage(view), outline.assumptions(result))),
         layer_table(view),
     ]
 

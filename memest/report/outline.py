@@ -29,10 +29,10 @@ def next_steps(view: View) -> list[Section]:
 def findings(view: View) -> list[Section]:
     result = view.result
     if isinstance(result, Verification):
-        return [verification.peaks(view, result), verification.layer_checks(view, result), run.coverage(result)]
+        return [verification.peaks(view, result), verification.layer_checks(view, result), run.coverage(view)]
     if isinstance(result, Comparison):
-        return [planning.cards(result), run.coverage(result)]
-    from_the_run = [run.step_peaks(result), run.largest_tensors(result), run.coverage(result)]
+        return [planning.cards(result), run.coverage(view)]
+    from_the_run = [run.step_peaks(result), run.largest_tensors(result), run.coverage(view)]
     return [memory.peak(view), memory.breakdown(view), *from_the_run, planning.budget(result)]
 
 

@@ -48,7 +48,10 @@ def room(result: Estimate) -> str:
 
 def peak_text(view: View, opening: str = "The peak") -> str:
     result = view.result
-    if script_error(result) or (result.leak and result.leak.out_of_memory_step is not None):
+    runs_out = result.leak is not None and result.leak.out_of_memory_step is not None
+    if runs_out and result.verdict and result.verdict.headroom < 0:  # the skipped steps' growth is counted
+        opening += " with the leak"
+    elif runs_out or script_error(result):
         opening += " so far"
     sizes = f"{format_size(result.peak.allocated)} allocated"
     if result.verdict is None or result.peak.process <= result.verdict.memory:  # else this card would never show it

@@ -6,6 +6,7 @@ from collections import Counter
 
 from memest.report.document import Section, Table
 from memest.report.text import elide, shape_text
+from memest.report.view import View
 from memest.result import Estimate
 from memest.units import format_size
 
@@ -53,8 +54,8 @@ def _line(result: Estimate, source: str) -> tuple[str, str]:
     return source, code_at(result, source)
 
 
-def coverage(result: Estimate) -> Section:
-    summary = result.coverage.summary if result.coverage else ""
+def coverage(view: View) -> Section:
+    summary = view.spell(view.result.coverage.summary) if view.result.coverage else ""
     return Section("How far it ran", lead=[summary] if summary else [])
 
 
