@@ -103,8 +103,11 @@ class _RowsByStep(Mapping[int, Sequence[LayerMemory]]):
         return _Later(self, step)
 
     def _weights_alive(self, part: int) -> set[Buffer]:
+        """At the step's last allocation: a function's last step ends by freeing its model."""
         alive: set[Buffer] = set()
-        for events in self._events[: part + 1]:
+        step = self._events[part]
+        end = next((at + 1 for at in reversed(range(len(step))) if step[at][0]), 0)
+        for events in (*self._events[:part], step[:end]):
             for allocates, buffer, _, _ in events:
                 if buffer.kind == "weights":
                     alive.add(buffer) if allocates else alive.discard(buffer)

@@ -27,3 +27,14 @@ def test_each_kind_of_step_shows_its_own_line_of_code(tmp_path):
     assert "Arguments: --tag 'two words'" in rows
     assert next(row for row in rows if row.startswith("training ")).endswith("train.py:7 loss.backward()")
     assert "train.py:12 model(images)" in next(row for row in rows if row.startswith("validation "))
+
+
+def test_the_last_step_of_a_function_still_shows_its_weights():
+    torch = pytest.importorskip("torch")
+
+    def train():
+        model = torch.nn.Linear(1024, 1024, bias=False).cuda()
+        for rows in (8, 64):
+            model(torch.zeros(rows, 1024, device="cuda")).sum().backward()
+
+    assert memest.estimate(train).totals.weights == 1024 * 1024 * 4
