@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from memest.errors import MemestError, OptionError
+from memest.errors import MemestError, ModelError, OptionError
 from memest.from_torch.layers import dtype_name
 from memest.from_torch.module.example import Example, Slot
 from memest.from_torch.module.failures import RunError, describe
@@ -34,6 +34,7 @@ _RECIPES = ("lora", "quantize", "parallel", "generate")
 _FOR_OTHERS = frozenset(("steps", "timeout", "trust_remote_code", "arena", "im2col"))
 _KEPT_TRACES = 8
 _MOST_GUESSES = 50_000  # far more than the layers times the experts of any model
+_ABOUT_INPUTS = (RuntimeError, ValueError, TypeError, AssertionError, IndexError, ArithmeticError)
 _LENGTHS_ON_GPU = "should be a 1D CPU int64 tensor"
 
 
@@ -139,6 +140,7 @@ class ModuleFrontEnd:
 
     def trace(self, options: Options, gpu: Gpu) -> Trace:
         """Cards that choose the same kernels share a trace, unless the code asks about its card."""
+        options = replace(options, mode=options.mode or ("infer" if options.generate else "train"))
         apart = replace(
             options, gpu=None, memory=None, context=None, margin=None, allocator="default", given=frozenset()
         )
@@ -158,7 +160,7 @@ class ModuleFrontEnd:
                 self.source.guarded(),
                 warnings.catch_warnings(action="ignore"),
                 tracing(gpu, options) as recorder,
-                torch.enable_grad(),
+                torch.inference_mode(False),  # the caller may have gradients turned off
             ):
                 recorder.most_guesses = None if options.generate else _MOST_GUESSES
                 run(program, recorder)
@@ -169,6 +171,8 @@ class ModuleFrontEnd:
             if _LENGTHS_ON_GPU in str(error) and not self.example.keeps_lengths_on_cpu:
                 self.example = replace(self.example, keeps_lengths_on_cpu=True)
                 return self._run(options, gpu)
+            if not isinstance(error, _ABOUT_INPUTS):
+                raise ModelError(f"{self.name} fails. {describe(error)}") from error
             shapes = (f"{slot.name} {list(self.example.shape_of(slot, options))}" for slot in self.example.slots[:4])
             advice = "Check the example inputs" + (", or pass --mode infer." if options.mode == "train" else ".")
             raise RunError(f"{self.name} fails on {', '.join(shapes)}. {describe(error)} {advice}") from error

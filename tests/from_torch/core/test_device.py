@@ -17,7 +17,7 @@ from tests.from_torch.core.cards import H100, OPTIONS
 SIX_FLOATS = {
     "factory": lambda: torch.zeros(2, 3, device="cuda"),
     "index": lambda: torch.ones(6, device=0),
-    "unwrapped factory": lambda: torch.hann_window(6, device=torch.device("cuda")),
+    "unwrapped factory": lambda: torch.hann_window(6, periodic=False, device=torch.device("cuda")),
     "tensor": lambda: torch.tensor([1.0] * 6, device="cuda:0"),
     "as_tensor": lambda: torch.as_tensor(np.ones(6, "float32"), device="cuda"),
     "like": lambda: torch.rand_like(torch.ones(6), device="cuda"),

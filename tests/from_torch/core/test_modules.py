@@ -249,3 +249,22 @@ def test_the_manual_runs():
     for block in blocks("docs/modules.md", "python"):
         exec(block.replace('memest.fit(model, "1x3x224x224", gpu="t4").batch', ""), names)
     assert all(parameter.is_cpu for parameter in names["detector"].parameters())
+
+
+def test_a_factory_runs_as_its_own_program(tmp_path, capsys):
+    (tmp_path / "memest_test_neighbour.py").write_text("")
+    (tmp_path / "net.py").write_text(
+        "import argparse, torch\n"
+        "argparse.ArgumentParser().parse_args()\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def __init__(self):\n"
+        "        super().__init__(4, 4)\n"
+        "    def forward(self, x):\n"
+        "        import memest_test_neighbour\n"
+        "        print('running')\n"
+        "        return super().forward(x)\n"
+    )
+    with torch.inference_mode():
+        assert estimate(f"{tmp_path / 'net.py'}:Net", "2x4").totals.optimizer == 2 * 4 * 20
+    printed = capsys.readouterr()
+    assert not printed.out and "running" in printed.err
