@@ -18,7 +18,7 @@ def escape(text: str) -> str:
 
 
 def prose(text: str) -> str:
-    """A sentence whose flags are set as code, which also keeps a line from breaking inside one."""
+    """A sentence whose flags are marked as code, so that no line breaks inside one."""
     return _FLAG.sub(r"<code>\g<0></code>", escape(text))
 
 
