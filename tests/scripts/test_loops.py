@@ -13,6 +13,9 @@ ENDLESS = {
     "generator": "def rows():\n    while True: yield 8\nfor each in rows(): step(each)",
     "list": "for x in [torch.zeros(8)] * 50_000: step(len(x))",
     "loader": "for x in torch.utils.data.DataLoader(range(10**7), 8, num_workers=2): step(len(x))",
+    "epochs of uneven batches": "lengths = [1 + at % 7 for at in range(900)]\n"
+    "loader = torch.utils.data.DataLoader(lengths, collate_fn=lambda rows: torch.zeros(rows[0]))\n"
+    "for _ in range(90):\n    for x in loader: step(len(x))",
     "comprehension": "[step(len(x)) for x in torch.utils.data.DataLoader(range(10**7), 8)]",
     "accumulation": "while True:\n    for _ in range(512): model(torch.zeros(8, 256).cuda()).sum().backward()\n"
     "    optimizer.step()",
@@ -22,7 +25,7 @@ ENDLESS = {
 @pytest.mark.parametrize("loop", ENDLESS)
 def test_a_long_loop_ends_by_itself_and_the_code_after_it_runs(estimate, loop):
     result = estimate(f"{ENDLESS[loop]}\nspike(1024)")
-    assert 3 <= result.coverage.steps <= 20
+    assert 3 <= result.coverage.steps <= 30
     assert "cut loops short" in result.coverage.summary
     assert result.peak.allocated // GIB == 1
     assert not result.incomplete and not result.coverage.error

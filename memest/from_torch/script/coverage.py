@@ -46,7 +46,11 @@ def _about_batches(cut: Sequence[Loop], surveys: Iterable[Survey]) -> Iterator[s
             read = f"{survey.batches_read:,}" + ("" if survey.length is None else f" of {survey.length:,}")
             found = "differ in shape, and the largest was run" if survey.varies else "have one shape"
             yield f"{subject} {found}, among the {read} that memest had time to read. A later one may be larger."
-    uneven = [loop.place for loop in cut if loop.history.is_uneven and not (loop.is_outer or loop.source.sequences)]
+    uneven = [
+        loop.place
+        for loop in cut
+        if loop.history.is_uneven and not (loop.is_outer or loop.growth or loop.source.sequences)
+    ]
     if uneven and not explained:
         yield f"The steps at {uneven[0]} differ in size, and memest can't look ahead there. A later one may be larger."
 

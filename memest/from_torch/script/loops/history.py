@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from statistics import median
@@ -66,8 +67,10 @@ class History:
     @property
     def is_uneven(self) -> bool:
         """Its iterations do the same work on tensors of different sizes."""
-        work = {(each.calls, each.allocations, each.allocated_bytes) for each in self.iterations}
-        return len(work) > len({each[:2] for each in work})
+        sizes = defaultdict(list)
+        for each in self.iterations:
+            sizes[each.calls, each.allocations].append(each.allocated_bytes)
+        return any(max(alike) > 1.01 * min(alike) for alike in sizes.values())
 
     @property
     def ends_as_it_began(self) -> bool:

@@ -80,7 +80,8 @@ class _Batches:
         position = meter.position()
         batch = self._loaders.watcher.fetch(self._batches)
         self._survey.is_on_gpu |= meter.position() != position
-        self._progress.other_effort += sum(self._survey.note(batch)) // _ELEMENTS_FOR_AN_EFFORT
+        if self._served != self._survey.length:  # the last batch is often a part of one
+            self._progress.other_effort += sum(self._survey.note(batch)) // _ELEMENTS_FOR_AN_EFFORT
         return batch
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 from memest.from_torch.script.activity import Activity, Memory
 from memest.from_torch.script.loops.counters import Counter, Paces
@@ -17,7 +18,8 @@ _SAME_WITHOUT_A_MODEL = 200  # a loop that calls no model is only cut after this
 
 
 class Loader(Protocol):
-    has_waiting_batches: bool
+    @property
+    def has_waiting_batches(self) -> bool: ...
 
     def look_ahead(self) -> None: ...
 
@@ -38,7 +40,7 @@ class Progress:
     is_patient: bool = False  # run every loop to its end unless that takes long
     loops: list[Loop] = field(default_factory=list)  # those that ran a model, in the order of their first iterations
     last_use: dict[Counter, int] = field(default_factory=dict)  # counters, with the value of `uses` at their last use
-    last_fetch: dict[Loader, int] = field(default_factory=dict)
+    last_fetch: WeakKeyDictionary[Loader, int] = field(default_factory=WeakKeyDictionary)
     uses: int = 0
     other_effort: int = 0  # spent on iterations and on loading data, in units of one allocation
     steps_run: int = 0
@@ -68,7 +70,8 @@ class Loop:
         self.end = 0
         self._progress, self._activity = progress, progress.activity
         self.paces = Paces()
-        self.loaders: dict[Loader, None] = {}
+        self.loaders: list[Loader] = []  # those that feed one iteration after another, unlike an epoch's
+        self._fetched: list[Loader] = []
         self._cutter: Cutter | None = None
         self._start: tuple[int, int, int, int, int, int, Memory] | None = None
         self._idle_iterations = 0
@@ -119,7 +122,8 @@ class Loop:
             progress.loops.append(self)
             self._cutter = Cutter(self, progress)
         self.history.add(Iteration(self.index - 1, position, self.end, calls, *work, now, effort))
-        self.loaders.update((loader, None) for loader, at in progress.last_fetch.items() if at > uses)
+        fetched = [loader for loader, at in progress.last_fetch.items() if at > uses]
+        self.loaders, self._fetched = [loader for loader in fetched if loader in self._fetched], fetched
         for counter in (counter for counter, at in progress.last_use.items() if at > uses):
             self.paces.note(counter, self.index - 1)
             if "update" in calls and len(self.history.updates) < len(self.history.iterations):
