@@ -1,6 +1,6 @@
 """Times whole processes side by side and checks the targets, which are ratios within this run.
 
-    python -m benchmarks.speed [--python PLAIN_INSTALL] [--peers PYTHON] [--llama FILE] [--runs N]
+    python -m benchmarks.speed [--python PLAIN_INSTALL] [--peers PYTHON] [--llama FILE] [--runs N] [--cpu-time]
 
 --python is the interpreter of a plain `pip install .`; --peers is one that has onnx-tool, torch and torchvision.
 --llama is a TorchScript export of a 30-layer Llama with 7,000 nodes; docs/speed.md says how to make it.
@@ -13,6 +13,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,16 +56,14 @@ def work_for(arguments: argparse.Namespace, folder: Path) -> dict[str, Work]:
     return work
 
 
-def run(command: list[str | Path], folder: Path) -> tuple[float, float]:
-    """Seconds of processor time, which other work on the machine disturbs least, and the peak memory in MiB."""
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}  # or numpy's idle threads add to the baseline
-    process = subprocess.Popen(
-        command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
+def run(command: list[str | Path], folder: Path, cpu_time: bool) -> tuple[float, float]:
+    """Seconds, and the peak resident memory in MiB."""
+    start = time.perf_counter()
+    process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"This failed: {' '.join(map(str, command))}")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    return usage.ru_utime + usage.ru_stime if cpu_time else time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
 def main() -> int:
@@ -73,12 +72,16 @@ def main() -> int:
     parser.add_argument("--peers", type=os.path.abspath)
     parser.add_argument("--llama", type=Path)
     parser.add_argument("--runs", type=int, default=9)
+    parser.add_argument("--cpu-time", action="store_true", help="count processor time, for a machine that is busy")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         # In a process of its own, because a child's peak memory starts from its parent's.
         subprocess.run([sys.executable, "-m", "benchmarks.synthetic", folder := Path(name)], cwd=ROOT, check=True)
         work = work_for(arguments, folder)
-        rounds = [{name: run(each.command, folder) for name, each in work.items()} for _ in range(arguments.runs)]
+        rounds = [
+            {name: run(each.command, folder, arguments.cpu_time) for name, each in work.items()}
+            for _ in range(arguments.runs)
+        ]
     seconds = {name: min(timings[name][0] for timings in rounds) for name in work}  # noise only ever adds
     rows, missed = [], False
     for name, each in work.items():

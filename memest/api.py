@@ -67,15 +67,19 @@ def fit(
     model, inputs, advise, target_batch, curve: As for `estimate`. A script needs "{batch}" among its arguments.
     max_batch: Pick no batch above this.
     solve: "size" searches for the image side or the sequence length instead.
-    preallocate: Say whether a framework can take this share of the card's total memory up front.
+    preallocate: Say whether a framework can take this share of the card's total memory up front. False leaves out
+        `preallocation`, which saves an estimate at batch 1.
     verify: Run the pick on this machine's GPU.
     """
     from memest.planning.fit import pick
 
     solve = parse_choice(solve, "--solve", ("batch", "size"))
     most = None if max_batch is None else parse_count(max_batch, "--max-batch")
-    fraction = None if preallocate is None else parse_share(preallocate, "--preallocate", whole=True)
-    result, job = pick(_job(model, inputs, settings, any_size=solve == "size"), solve, most, fraction)
+    fraction = (
+        None if preallocate is None or preallocate is False else parse_share(preallocate, "--preallocate", whole=True)
+    )
+    job = _job(model, inputs, settings, any_size=solve == "size")
+    result, job = pick(job, solve, most, fraction, pools=preallocate is not False)
     if verify and result.batch:
         from memest.measure import confirm
 

@@ -92,6 +92,8 @@ def _fit(arguments: Namespace) -> int:
     keywords["solve"] = parse_choice(arguments.solve, "--solve", ("batch", "size"))
     if arguments.preallocate is not None:
         keywords["preallocate"] = parse_share(arguments.preallocate, "--preallocate", whole=True)
+    elif report.format != "json":  # only JSON has the fractions that nobody asked about
+        keywords["preallocate"] = False
     curve = report.format == "html"
     with status_line():
         result = memest.fit(arguments.model, arguments.input, verify=arguments.verify, curve=curve, **keywords)

@@ -126,7 +126,8 @@ def _optimizer(job: Job) -> Iterator[Change]:
         note = "pass fused=True; it makes no temporary copy of the state"
         yield Change("Fused AdamW", note, {"optimizer": "adamw-fused"})
     if optimizer in _ADAM:
-        yield Change("8-bit AdamW", "needs bitsandbytes", {"optimizer": "adamw-8bit"}, (1, 1, 0.25), True)
+        matters = 10 * job.simulation.optimizer_state > job.demand.without_workspaces
+        yield Change("8-bit AdamW", "needs bitsandbytes", {"optimizer": "adamw-8bit"}, (1, 1, 0.25), True, matters)
     if optimizer in (*_ADAM, "adamw-8bit", "rmsprop"):
         yield Change("Adafactor", "needs retuning", {"optimizer": "adafactor"}, (1, 1, 0), True, alone=False)
     if optimizer == "sgd-momentum":

@@ -17,14 +17,18 @@ from memest.timeline.replay import Usage
 _LARGEST_TENSORS = 10
 
 
-def estimate_of(job: Job, judged: bool) -> Estimate:
-    """`judged`: end with a verdict on the memory that the job is given, and report what happens within it."""
+def estimate_of(job: Job, judged: bool, with_range: bool = True) -> Estimate:
+    """`judged` adds a verdict on the job's memory, and reports what happens within that memory.
+
+    `with_range` says how far an export's guesses could move the peak. A pick doesn't need that: it allows for them.
+    """
     simulation, workload, options = job.simulation, job.workload, job.options
     usage = job.usage_as_reported(judged)
     rows = simulation.layers_of(usage.peak_step)
     verdict = verdict_of(job) if judged else None
     sample = per_sample(job)
-    assumptions = [*simulation.assumptions, *guess_range(job, usage.allocated), *job.assumptions]
+    both_sides = guess_range(job, usage.allocated) if with_range else ()
+    assumptions = [*simulation.assumptions, *both_sides, *job.assumptions]
     if usage.skipped:
         assumptions.append(_without_workspaces(options.runtime, len(usage.skipped)))
     if judged and job.working_cap not in (None, job.budget):

@@ -11,8 +11,8 @@ from memest.planning.search import Found, at_smallest_batch, largest_batch, larg
 from memest.result import Fit, FrozenDict
 
 
-def pick(job: Job, solve: str, max_batch: int | None, fraction: float | None) -> tuple[Fit, Job]:
-    """Returns the job at the pick too."""
+def pick(job: Job, solve: str, max_batch: int | None, fraction: float | None, pools: bool = True) -> tuple[Fit, Job]:
+    """Returns the job at the pick too. `pools` adds the fractions that work even if none is asked about."""
     if solve == "size" and max_batch is not None:
         raise OptionError("--max-batch doesn't apply to --solve size, which keeps the batch. Set that with --batch.")
     if solve == "batch":
@@ -24,11 +24,13 @@ def pick(job: Job, solve: str, max_batch: int | None, fraction: float | None) ->
         return largest_size(job) if solve == "size" else largest_batch(job, max_batch)
 
     found, preallocation = search(job), None
-    if fraction is not None or job.front_end.kind in ("onnx", "module"):  # it takes one more run, at batch 1
+    if fraction is not None or (
+        pools and job.front_end.kind in ("onnx", "module")
+    ):  # it takes one more run, at batch 1
         preallocation = preallocation_for(found.job if solve == "size" else at_smallest_batch(job), fraction)
     if fraction is not None and preallocation and preallocation.works:  # the pick must then fit in that pool
         found = search(job.changed(memory=pool_size(found.job, fraction) + found.job.context))
-    estimate = estimate_of(found.job, judged=True)
+    estimate = estimate_of(found.job, judged=True, with_range=False)
     batch = estimate.batch if found.pick else 0
     limit = found.job.working_cap if batch and job.options.runtime == "onnxruntime" else None
     if limit and preallocation:

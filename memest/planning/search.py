@@ -78,8 +78,7 @@ def _within_the_need(job: Job, most: int | None = None) -> tuple[int, str]:
         except ShapeError:
             return False
 
-    per_sample = max(job.demand.activations / job.batch, 1) * _USUAL_FRAGMENTATION
-    low = _power_of_two_below(need, job, job.batch, (job.budget - job.demand.resident) / per_sample, top)
+    low = _power_of_two_below(need, job, job.batch, _guessed_batch(job), top)
     if low and 2 * low <= top and _stopped_growing(job, 2 * low):
         return low, "model"
     pick = _bisect(within, low, min(2 * low, top + 1))
@@ -87,6 +86,13 @@ def _within_the_need(job: Job, most: int | None = None) -> tuple[int, str]:
         return pick, "max-batch"
     is_last = pick == top or (pick and need(2 * low) is None and not _runs(job.at_batch(pick + 1)))
     return pick, "model" if is_last else "memory"
+
+
+def _guessed_batch(job: Job) -> float:
+    """What comes and goes in a step follows the batch, unless it is mostly the optimizer's temporary copies."""
+    _, peak, resident, activations = job.demand
+    follows = max(activations, peak - resident) if 3 * activations > peak - resident else activations
+    return (job.budget - resident) / (max(follows / job.batch, 1) * _USUAL_FRAGMENTATION)
 
 
 def at_a_working_size(front_end: FrontEnd, options: Options) -> Options:
