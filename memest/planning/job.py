@@ -110,7 +110,7 @@ class Job:
 
     @property
     def card_total(self) -> int:
-        """Given only --memory on a machine without a GPU, that is all there is to go by."""
+        """The card's total memory. If no card was named or found, --memory stands for it."""
         known = self.options.gpu is not None or self.gpu.index is not None
         return max(self.gpu.total, self.memory) if known else self.memory
 
@@ -146,7 +146,12 @@ class Job:
         return next(filter(self.runs_within, caps if self.options.runtime == "onnxruntime" else caps[:1]), None)
 
     def runs_within(self, cap: int) -> bool:
-        return self.demand.without_workspaces <= cap and not self.usage(cap).refused
+        if self.demand.without_workspaces > cap:
+            return False
+        if cap == self.budget or cap in self._usages:  # the report reads this replay
+            return not self.usage(cap).refused
+        allocator = self.front_end.make_allocator(self.options, cap)
+        return not replay(self.simulation.timeline, allocator, watched=False).refused
 
     @cached_property
     def _usages(self) -> dict[int | None, Usage]:

@@ -15,7 +15,7 @@ def pool_size(job: Job, fraction: float) -> int:
 
 
 def preallocation_for(job: Job, asked: float | None) -> Preallocation:
-    """`job` is the step that the pool must hold. Fractions come in hundredths, unless it takes finer ones."""
+    """`job` is the step that the pool must hold. Fractions are in hundredths, or finer if no hundredth works."""
 
     need = needed(job)
     step = need.total - need.context

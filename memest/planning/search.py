@@ -67,6 +67,8 @@ def _within_the_need(job: Job, most: int | None = None) -> tuple[int, str]:
     if job.demand.resident - job.demand.activations > job.budget and not job.simulation.leak:
         return 0, "memory"  # the weights and the optimizer's state alone are too much
     top = min(most or _LARGEST, _LARGEST)
+    if (leak := job.simulation.leak) and leak.out_of_memory_step is not None:
+        top = min(top, job.batch - 1)  # the timeline of an endless loop doesn't show where its leak ends
 
     def need(batch: int) -> int | None:
         replayed = at_power_of_two(job, batch)
@@ -84,7 +86,7 @@ def _within_the_need(job: Job, most: int | None = None) -> tuple[int, str]:
     pick = _bisect(within, low, min(2 * low, top + 1))
     if pick == most:
         return pick, "max-batch"
-    is_last = pick == top or (pick and need(2 * low) is None and not _runs(job.at_batch(pick + 1)))
+    is_last = pick == _LARGEST or (pick and need(2 * low) is None and not _runs(job.at_batch(pick + 1)))
     return pick, "model" if is_last else "memory"
 
 

@@ -9,7 +9,7 @@ from memest.units import round_up
 
 ALIGNMENT = 256
 FIRST_REGION = 1 << 20
-MOST_DOUBLING = 1 << 30  # a region is larger only for a request that is
+MOST_DOUBLING = 1 << 30  # regions stop doubling here; only a larger request gets a larger one
 MOST_WASTE = 128 << 20
 
 
@@ -69,7 +69,7 @@ class Arena:
         """An arena never gives a region back."""
 
     def end_step(self) -> None:
-        """The end of a run clears the tags, so that free neighbours merge at last."""
+        """The end of a run clears the tags, so that free neighbours can merge."""
         self._free.clear()
         for first in self._regions:
             chunk: Chunk | None = first

@@ -1,4 +1,4 @@
-"""Which modules to checkpoint or freeze, as globs."""
+"""Chooses the modules to checkpoint or to freeze, and names them with glob patterns."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ class MemoryBlock:
 
 
 class CachingAllocator:
-    """`cap` bounds the reserved bytes. Equal fits go to the lowest address, which `newest_first` makes the newest."""
+    """`cap` bounds the reserved bytes. Of two equal free blocks it takes the older, or the newer if `newest_first`."""
 
     def __init__(self, cap: int | None = None, newest_first: bool = False) -> None:
         self.allocated = self.reserved = 0

@@ -33,7 +33,6 @@ class Usage:
     by_step: dict[int, Fullest] = field(default_factory=dict)  # a step that allocates nothing is left out
     moments: list[Moment] = field(default_factory=list)  # the fullest moment of each layer, in the peak's step
     refused: Event | None = None  # the request that ran out of memory, which ended the replay
-    wanted: int = 0  # what the allocator would have had to hold to meet it
     skipped: set[Buffer] = field(default_factory=set)  # the optional workspaces that it went without
 
 
@@ -45,22 +44,26 @@ def replay(timeline: Timeline, allocator: Allocator, watched: bool = True) -> Us
     for step, events in enumerate(timeline.parts, -1):
         moments, positions = _replay_step(events, allocator, live, by_kind, usage)
         if moments:
-            _note_step(usage, step, moments, positions)
+            _note_step(usage, step, moments, positions, events is timeline.parts[usage.peak_step + 1])
         if usage.refused:
             break
         allocator.end_step()
     return usage
 
 
-def _note_step(usage: Usage, step: int, moments: list[Moment], positions: list[int]) -> None:
+def _note_step(usage: Usage, step: int, moments: list[Moment], positions: list[int], repeats: bool) -> None:
+    """`repeats` says that this step has the same events as the one that holds the peak so far."""
     at = max(range(len(moments)), key=lambda index: moments[index].allocated)
     fullest = moments[at]
     usage.by_step[step] = Fullest(fullest.allocated, positions[at])
     if fullest.allocated >= usage.allocated:
         usage.allocated, usage.peak, usage.peak_step, usage.moments = fullest.allocated, fullest, step, moments
-    elif fullest[:2] == usage.peak[:2] and fullest.allocated >= _SAME_PEAK * usage.allocated:
+    elif repeats or (fullest[:2] == usage.peak[:2] and fullest.allocated >= _SAME_PEAK * usage.allocated):
         # The later step is the one to show, since the first has no optimizer state until its end.
-        usage.moments = [*moments[:at], usage.peak, *moments[at + 1 :]]
+        same_place = [index for index, moment in enumerate(moments) if moment[:2] == usage.peak[:2]]
+        if same_place:
+            at = max(same_place, key=lambda index: moments[index].allocated)
+            usage.moments = [*moments[:at], usage.peak, *moments[at + 1 :]]
 
 
 def _replay_step(
@@ -83,7 +86,7 @@ def _replay_step(
             continue
         if (block := allocator.allocate(buffer.size, buffer.stream)) is None:
             if not buffer.optional:
-                usage.refused, usage.wanted = events[position], allocator.reserved + buffer.size
+                usage.refused = events[position]
                 break
             usage.skipped.add(buffer)  # the leaner plan is cached, so later steps don't try again
             continue
