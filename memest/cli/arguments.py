@@ -157,17 +157,14 @@ def _refuse_unknown(unknown: Sequence[str], model: str, parser: _Parser) -> NoRe
     if command := next((word for word in (model, unknown[0]) if word in _COMMANDS), None):
         raise OptionError(f"the command comes first: `memest {command} ...`.")
     flag = unknown[0].partition("=")[0]
-    if model.lower().endswith(".py") and not nearest(flag, parser.flags):
-        raise OptionError(_misplaced(unknown, model, parser))
+    if model.lower().endswith(".py") and not any(flag in _parser(command).flags for command in _COMMANDS):
+        raise OptionError(
+            f"memest doesn't know {quote(flag)}. A script's own arguments go after `--`, as in "
+            f"`{parser.prog} {model} -- {shlex.join(unknown)}`."
+        )
     if not flag.startswith(("-", "–", "—")):
         parser.error(f"{quote(unknown[0])} is one word too many: give one model, and each value after its own option")
     if owners := [other.prog for other in map(_parser, _COMMANDS) if flag in other.flags]:
         raise OptionError(f"{flag} is an option of `{owners[0]}`, not of `{parser.prog}`.")
     hint = nearest(f"--{flag.lstrip('-–—').lower()}", parser.flags) or f" See `{parser.prog} --help`."
-    if model.lower().endswith(".py"):
-        hint += " The script's own arguments go after `--`."
     raise OptionError(f"there is no option {quote(flag)}.{hint}")
-
-
-def _misplaced(unknown: Sequence[str], script: str, parser: _Parser) -> str:
-    return f"the script's own arguments go after `--`: {parser.prog} {script} -- {shlex.join(unknown)}"
