@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
+from memest.hardware.caveats import context_assumptions
 from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
@@ -29,13 +30,14 @@ def compare_cards(job: Job, gpus: Sequence[str | int] | None = None) -> Comparis
     """A row for each of `gpus`, or else for each common card. The rest is about the smallest card that fits."""
     front_end = cast(FrontEnd, _RunOnceForEachGeneration(job.front_end)) if job.front_end.is_traced else job.front_end
     chosen = {choice.gpu: (name, choice) for name in gpus or COMMON_CARDS for choice in [choose_gpu(name)]}
-    why_the_first_card = choose_gpu(job.options.gpu).assumptions
-    assumptions = tuple(line for line in job.assumptions if line not in why_the_first_card)
+    about_the_first_card = (*choose_gpu(job.options.gpu).assumptions, *context_assumptions(job.gpu, job.options))
+    assumptions = tuple(line for line in job.assumptions if line not in about_the_first_card)
     cards, shown = [], None
     for gpu, (name, choice) in sorted(chosen.items(), key=lambda item: item[0].free):
         report_progress(f"Estimating for the {gpu.name}")
         options = replace(job.options, gpu=name, memory=None)
-        on_card = Job(front_end, options, gpu, (*choice.assumptions, *assumptions), job.warnings, job.replayed)
+        about_this_card = (*choice.assumptions, *context_assumptions(gpu, options))
+        on_card = Job(front_end, options, gpu, (*about_this_card, *assumptions), job.warnings, job.replayed)
         cards.append(_row(on_card))
         if not any(card.fits for card in cards[:-1]):
             shown = on_card

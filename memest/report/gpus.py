@@ -22,7 +22,7 @@ def render_gpus(reading: Reading, format: str, width: int) -> str:
         return dump({"gpus": live, "default": default, "notes": reading.notes, "catalogue": catalogue})
     from memest.report.as_table import write_sections
 
-    return write_sections([_live(reading), _catalogue()], width)
+    return write_sections([_catalogue(), _live(reading)], width)  # a terminal shows the end of the long list
 
 
 def _fields(gpu: Gpu) -> dict[str, object]:

@@ -81,6 +81,7 @@ def test_a_doubt_comes_first_and_nothing_says_that_it_fits(result, doubt):
         (replace(SCRIPT, advice=(Advice("Use autocast", "", 0, 0, estimated=False),)), "can't estimate by how much"),
         (COMPARISON, "It fits on 2 of 3 cards. The smallest is the Medium 4GB"),
         (replace(COMPARISON, cards=COMPARISON.cards[:1]), "the Small 1GB is 512.0 MiB short"),
+        (replace(COMPARISON, cards=(replace(COMPARISON.cards[0], largest_batch=2),)), "fits on the Small 1GB is 2."),
         (VERIFICATION, "shares the estimate's guesses"),
         (replace(VERIFICATION, source="module"), "This checks a step of your own module"),
         (
@@ -129,3 +130,9 @@ def test_fit_names_the_options_that_it_was_given_and_not_those_it_tried():
     result = memest.fit(example("resnet50"), gpu="t4", preallocate=0.5, max_batch=16)
     assert "\nOptions: --gpu t4 --max-batch 16 --preallocate 0.5\n" in render(result)
     assert "in a pool of 0.5 of the T4 16GB is 16" in headline(result)
+
+
+@pytest.mark.parametrize(("cards", "is_measured"), [(["t4", "h100"], True), (["h100", "t4", "b200"], False)])
+def test_a_comparison_gives_the_assumptions_of_the_card_that_it_describes(cards, is_measured):
+    too_large_for_all = memest.compare(example("vgg16"), batch=5000, gpus=cards)
+    assert any("context was not measured" in line for line in too_large_for_all.assumptions) != is_measured

@@ -77,6 +77,6 @@ def _effect(result: Estimate, tip: Advice) -> str:
     if tip.reaches_goal and not isinstance(result, Fit):
         return f"That is enough: the peak is then {allocated}."
     if tip.batch:
-        return f"The largest batch is then {tip.batch:,}."
+        return f"The largest batch is then {tip.batch}."
     still_short = result.verdict is not None and not result.verdict.fits
     return f"The peak is then {allocated}{', which is still too much' * still_short}."

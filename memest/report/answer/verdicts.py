@@ -32,7 +32,7 @@ def of_estimate(view: View) -> Answer:
 
 
 def _takes_text(result: Estimate) -> str:
-    subject = "The script" if result.kind == "script" else f"{work_text(result).capitalize()} at batch {result.batch:,}"
+    subject = "The script" if result.kind == "script" else f"{work_text(result).capitalize()} at batch {result.batch}"
     size = f"{'at least ' * result.incomplete}{format_size(result.peak.process)}"
     return f"{subject} takes {size} {each_gpu(result) or 'of GPU memory'}."
 
@@ -61,7 +61,7 @@ def _smaller_batch(result: Estimate) -> Iterator[str]:
     if leaks(result):
         return
     if result.fitting_batch:
-        yield f"The largest batch that {'may fit' if result.incomplete else 'fits'} is {result.fitting_batch:,}."
+        yield f"The largest batch that {'may fit' if result.incomplete else 'fits'} is {result.fitting_batch}."
     elif result.fitting_batch == 0:
         yield "Not even batch 1 fits."
     elif result.kind == "script":
@@ -71,7 +71,7 @@ def _smaller_batch(result: Estimate) -> Iterator[str]:
 def of_fit(view: View, fit: Fit) -> Answer:
     if not fit.batch:
         return _nothing_fits(view, fit)
-    what, pick = (f"size at batch {fit.batch:,}", fit.size) if fit.solved == "size" else ("batch", fit.batch)
+    what, pick = (f"size at batch {fit.batch}", fit.size) if fit.solved == "size" else ("batch", fit.batch)
     verdict = f"The largest {what} that {'may fit' if is_in_doubt(fit) else 'fits'} {room(fit)} is {pick}."
     if fit.exported_batch not in (None, fit.batch):
         verdict += f" That needs a new export: ONNX Runtime runs this file only at batch {fit.exported_batch}."
@@ -122,4 +122,6 @@ def of_comparison(view: View, comparison: Comparison) -> Answer:
         return Answer("bad", f"It can't run. {comparison.verdict.reason}", details)
     closest = min(cards, key=lambda card: card.needed - card.memory)
     short = f"the {closest.gpu} is {format_size(closest.needed - closest.memory)} short"
+    if closest.largest_batch:
+        details.insert(1, f"The largest batch that fits on the {closest.gpu} is {closest.largest_batch}.")
     return Answer("bad", f"It does not fit on any of these cards: {short}.", details)
