@@ -144,7 +144,8 @@ def _recipes(job: Job) -> Iterator[Change]:
     if lora:
         yield Change("LoRA", "only small adapters learn", lora, (1, 0, 0), True)
     if options.quantize != "nf4":
-        words, leaves = ("LoRA on 4-bit weights", (0.125, 0, 0)) if lora else ("4-bit weights", (0.125, 1, 1))
+        share = 0.5 if options.quantize else 0.25 if job.workload.precision in ("fp16", "bf16") else 0.125
+        words, leaves = ("LoRA on 4-bit weights", (share, 0, 0)) if lora else ("4-bit weights", (share, 1, 1))
         yield Change(words, "needs bitsandbytes; slower, and less precise", {**lora, "quantize": "nf4"}, leaves, True)
 
 

@@ -155,3 +155,9 @@ def test_steps_that_differ_are_all_judged():
     assert result.peak.allocated == 3 * GIB and result.verdict.headroom < -GIB
     peaks = {each.kind: each.allocated for each in result.step_peaks}
     assert peaks == {"first step": 100 * MIB, "training": 100 * MIB, "validation": 3 * GIB}
+
+
+def test_onnxruntime_picks_no_batch_that_failed_on_a_gpu():
+    """With this limit on an H100, VGG-16 ran at batches 35, 38 and 41, and failed at 43, 47 and 53."""
+    pick = memest.fit(example("vgg16"), runtime="onnxruntime", gpu="h100", memory="6GiB", context=0)
+    assert 35 <= pick.batch < 43
