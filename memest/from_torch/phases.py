@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -27,11 +28,14 @@ def follow_phases(patches: Patches, recorder: Recorder) -> None:
 class _Phases:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self._thread = get_ident()  # the one that runs the model
         self._steps_running = 0  # an optimizer may call another, or its base class
 
     def call_module(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         recorder, recomputing = self._recorder, in_backward()
         is_top = not recorder.layers.calls and not recomputing
+        if (is_top or get_ident() != self._thread) and self._is_cpu_transform(module, args, kwargs):
+            return call(module, *args, **kwargs)
         if is_top and type(module).__module__ == nn.modules.loss.__name__:
             recorder.phase = "loss"
             return call(module, *args, **kwargs)
@@ -49,11 +53,16 @@ class _Phases:
                 listener.module_returned(module, output)
         return output
 
+    def _is_cpu_transform(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Data augmentations are modules too, but no part of the model."""
+        has_weights = next(module.parameters(), None) is not None
+        return not has_weights and all(each.is_cpu for each in tensors_in([args, list(kwargs.values())]))
+
     def _before_top_level(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         recorder = self._recorder
         for listener in recorder.listeners:
             listener.module_called(module, args, kwargs)
-        recorder.phase = "forward"
+        recorder.phase, self._thread = "forward", get_ident()
         for tensor in tensors_in([args, list(kwargs.values())]):
             if (block := recorder.block_of(tensor)) and block.row < 0 and block.buffer.kind == "activations":
                 block.buffer.kind = "inputs"

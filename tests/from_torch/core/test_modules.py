@@ -1,6 +1,7 @@
 """An nn.Module or a factory as the model."""
 
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -144,8 +145,6 @@ def test_the_third_step_is_what_running_it_would_give(monkeypatch):
 
 
 def test_traces_are_shared_between_cards_with_the_same_kernels():
-    from dataclasses import replace
-
     front_end, options = open_module(convnet(), "2x3x32x32", {"mode": "infer"})
     trace = front_end.trace(options, H100)
     assert front_end.trace(replace(options, memory=1 << 30, batch=2), replace(H100, total=1 << 34)) is trace
@@ -268,3 +267,20 @@ def test_a_factory_runs_as_its_own_program(tmp_path, capsys):
         assert estimate(f"{tmp_path / 'net.py'}:Net", "2x4").totals.optimizer == 2 * 4 * 20
     printed = capsys.readouterr()
     assert not printed.out and "running" in printed.err
+
+
+# torch.cuda.max_memory_allocated() over three steps at 128x3x224x224, on an H100 80GB with torch 2.11.0+cu130.
+RESNET18_ON_AN_H100 = [
+    ({"mode": "infer"}, 1_058_737_152),
+    ({"optimizer": "none"}, 3_025_375_232),
+    ({"precision": "amp-bf16"}, 1_870_330_880),
+]
+
+
+@pytest.mark.parametrize(("settings", "measured"), RESNET18_ON_AN_H100)
+def test_the_peak_is_what_a_gpu_measured(settings, measured):
+    torchvision = pytest.importorskip("torchvision")
+    with torch.device("meta"):
+        model = torchvision.models.resnet18()
+    result = estimate(model, "128x3x224x224", torch_version="2.11", **settings)
+    assert result.peak.allocated == pytest.approx(measured, rel=0.002)

@@ -1,6 +1,7 @@
 """Each private interface of PyTorch that the tracer relies on. A failure here names what a new release has changed."""
 
 import threading
+import weakref
 from functools import reduce
 
 import pytest
@@ -85,8 +86,6 @@ def test_backward_tells_its_node_by_sequence_number():
 
 
 def test_a_storage_keeps_its_key_and_its_python_object_while_a_tensor_uses_it():
-    import weakref
-
     x = torch.empty(4, device="meta")
     view, storage = x[1:], weakref.ref(x.untyped_storage())
     del x

@@ -164,3 +164,25 @@ def test_the_process_is_left_as_it_was_after_an_exception():
     assert torch.ones(1).is_cpu and torch.ones(1).dtype == torch.float32 and zeros(1, device="meta").is_meta
     assert torch.is_grad_enabled() and not (torch.backends.cudnn.benchmark or torch.backends.cuda.matmul.allow_tf32)
     assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_transforms_on_the_cpu_have_no_rows(recorder):
+    transform, model = nn.Sequential(nn.Flatten(), nn.ReLU()), nn.Linear(4, 2).cuda()
+    recorder.begin_step("inference")
+    model(transform(torch.ones(3, 2, 2)).cuda())
+    assert [row.type for row in recorder.finish().simulation(H100).layers] == ["Linear"]
+
+
+def test_a_model_that_was_never_moved_is_refused_as_on_a_gpu(recorder):
+    with pytest.raises(RuntimeError, match="same device"):
+        nn.Conv2d(3, 4, 3)(torch.ones(1, 3, 8, 8, device="cuda"))
+
+
+def test_what_is_not_modelled_is_said(recorder):
+    torch.cuda.set_per_process_memory_fraction(0.5)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        x = torch.ones(3).to("cuda:1")
+    graph.replay()
+    recording = recorder.finish()
+    assert "--memory" in recording.warnings[0] and "CUDA graph" in recording.warnings[1]
+    assert "Only one GPU" in recording.assumptions[0] and recorder.live_bytes == x.nbytes

@@ -1,6 +1,7 @@
 """Tensors that come from data carry their true values. The CPU is the oracle."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -58,8 +59,6 @@ def scores(rows, columns):
 
 
 def here():
-    import sys
-
     return f"test_values.py:{sys._getframe(1).f_lineno}"
 
 
