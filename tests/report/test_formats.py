@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 
+import memest
 from memest.report import FORMATS, notebook_html, render
 from memest.result import Moment, OutOfMemory, TensorInfo
-from tests.models import ROOT
+from memest.units import format_size
+from tests.models import ROOT, example
 from tests.report.samples import (
     ADVICE,
     COMPARISON,
@@ -275,3 +277,11 @@ def test_warnings_and_the_traceback_can_be_left_to_the_caller(format):
     result = replace(CRASH, warnings=("It ran as eager.",))
     for text in ("It ran as eager.", 'File "train.py", line 44'):
         assert text in render(result, format) and text not in render(result, format, warnings=False)
+
+
+def test_the_page_of_a_fit_has_one_figure_for_the_pick():
+    fit = memest.fit(example("vgg16"), gpu="t4", curve=True)
+    chart = render(fit, "html").partition('<section id="batches">')[2]
+    readout = re.findall("<span>(.*?)</span>", re.search('<p class="readout">.*?</p>', chart)[0])
+    needed, allocated = format_size(fit.verdict.needed), format_size(fit.peak.allocated)
+    assert readout == [f"Batch {fit.batch} is within the limit", f"needed {needed}", f"allocated {allocated}"]
