@@ -135,7 +135,7 @@ def _model_class(config: Any, file: ConfigFile) -> Any:
     found = getattr(transformers, named, None) if named else None
     if isinstance(found, type) and isinstance(config, getattr(found, "config_class", None) or ()):
         return found
-    heads = _ENCODER_DECODER_HEADS if config.is_encoder_decoder else _HEADS
+    heads: tuple[str, ...] = _ENCODER_DECODER_HEADS if config.is_encoder_decoder else _HEADS
     if getattr(config, "is_decoder", False) and not config.is_encoder_decoder:
         heads = ("ForCausalLM", *heads)
     for head in (*(suffix for suffix in (*_TASK_BY_SUFFIX, "ForCausalLM") if named.endswith(suffix)), *heads):

@@ -20,7 +20,7 @@ from memest.from_torch.config.reading import build_config, read_config_file
 from memest.from_torch.config.rescaling import rescaled, with_few_layers
 from memest.from_torch.config.shapes import at_batch, longest_sequence, named_inputs, target_length
 from memest.from_torch.module.example import Example
-from memest.from_torch.module.front_end import ModuleFrontEnd, Trace
+from memest.from_torch.module.front_end import ModuleFrontEnd, Trace, as_traced
 from memest.from_torch.module.source import ModelSource
 from memest.from_torch.module.step import STEPS
 from memest.from_torch.recipes.quantization import Scheme
@@ -145,7 +145,7 @@ def _differ_only_in_size(earlier: Options, options: Options) -> bool:
     """And only in jobs that treat all layers alike: DDP's buckets span layers, and patterns may name a few."""
     if options.generate or options.parallel == "ddp" or options.freeze or set(options.checkpoint) - {"auto"}:
         return False
-    return replace(earlier, batch=options.batch, inputs=options.inputs) == options
+    return as_traced(replace(earlier, batch=options.batch, inputs=options.inputs)) == as_traced(options)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ class PretendGroup(dist.ProcessGroup):
     """
 
     def __init__(self, rank: int, size: int, name: str, on_gpu_use: Callable[[str], None]) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._name, self._on_gpu_use = name, on_gpu_use
 
     @property

@@ -41,14 +41,15 @@ def as_rank_zero(recorder: Recorder | None) -> Iterator[None]:
         patches.set(c10d, "rendezvous", groups.rendezvous)
         patches.wrap(c10d, "_new_process_group_helper", groups.make)
         patches.answer(torch._C, "_get_accelerator", lambda *_: torch.device("cuda"))
-        patches.answer(dist.Logger, "set_runtime_stats_and_log", lambda _: None)  # it would warn that it has no timer
+        # DDP's logger would warn that it has no timer for this device.
+        patches.answer(vars(dist)["Logger"], "set_runtime_stats_and_log", lambda _: None)
         if not dist.is_nccl_available():  # libraries ask, and a CPU build would raise
             patches.answer(torch.cuda.nccl, "version", lambda: _NCCL_VERSION)
             patches.answer(dist, "is_nccl_available", lambda: True)
             patches.answer(c10d, "_get_default_timeout", lambda _: c10d.default_pg_timeout)
         if recorder:  # DTensor works out shapes on fake tensors, and a fake CUDA tensor starts the driver
             patches.answer(fake_tensor, "init_gpu_context", lambda _: None)
-        patches.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
+        patches.callback(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         yield
 
 
@@ -79,12 +80,13 @@ class _Groups:
         self._connected: set[str] = set()
 
     def rendezvous(self, _url: str, _rank: int, size: int, **_: Any) -> Iterator[tuple[Any, int, int]]:
+        c10d: Any = dist.distributed_c10d
         recorder, size = self._recorder, size if size > 0 else int(os.environ.get("WORLD_SIZE", 1))
         if recorder and size == 1 and "devices" not in recorder.options.given:
             recorder.warn("The script joins a process group, here of one GPU. Give their number with --devices.")
         elif recorder and size != recorder.options.devices:
             recorder.assume(f"The figures are for one of the {size} GPUs that the script asks for.")
-        yield dist.HashStore(), 0, size
+        yield getattr(dist, "HashStore", c10d.Store)(), 0, size  # Windows has no HashStore
 
     def make(
         self, original: Any, size: int, rank: int, ranks: list[int], backend: str, store: Any, name: str, **options: Any

@@ -141,10 +141,7 @@ class ModuleFrontEnd:
     def trace(self, options: Options, gpu: Gpu) -> Trace:
         """Cards that choose the same kernels share a trace, unless the code asks about its card."""
         options = replace(options, mode=options.mode or ("infer" if options.generate else "train"))
-        apart = replace(
-            options, gpu=None, memory=None, context=None, margin=None, allocator="default", given=frozenset()
-        )
-        job = repr(replace(apart, batch=self.example.batch(options)))
+        job = repr(replace(as_traced(options), batch=self.example.batch(options)))
         shared, own = (job, gpu.capability, gpu.multiprocessors), (job, gpu, options.memory)
         if not (trace := self._traces.get(shared) or self._traces.get(own)):
             trace = self._run(options, gpu)
@@ -188,6 +185,11 @@ class ModuleFrontEnd:
                 counts[parameter.dtype] += parameter.numel()
         dtype = max(counts, key=counts.__getitem__, default=torch.float32)
         return next((name for name, same in DTYPES.items() if same == dtype), dtype_name(dtype))
+
+
+def as_traced(options: Options) -> Options:
+    """Without the settings that matter only when the trace is replayed."""
+    return replace(options, gpu=None, memory=None, context=None, margin=None, allocator="default", given=frozenset())
 
 
 def _uses_recipes(options: Options) -> bool:

@@ -91,7 +91,7 @@ class _Decoding:
         self._skipped = self._steps_since_jump = 0
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._criteria)
+        yield from self._criteria
 
     def note_arguments(self, update: Any, *args: Any, **kwargs: Any) -> Any:
         self._arguments = update(*args, **kwargs)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 from unittest import mock
 
@@ -97,14 +98,13 @@ def _patch_transformers(patches: Patches, recorder: Recorder, library: Any) -> N
 
 def _quantized_while_loading(recorder: Recorder, original: Any, config: Any, given: Any, *args: Any, **kw: Any) -> Any:
     """Weights that were saved quantized end up as those that bitsandbytes quantizes while they load."""
-    from transformers import BitsAndBytesConfig
-
+    bitsandbytes_config = import_module("transformers").BitsAndBytesConfig
     stored = stored_quantization(config)
-    if stored is None and given is not None and not isinstance(given, BitsAndBytesConfig):
+    if stored is None and given is not None and not isinstance(given, bitsandbytes_config):
         stored = as_bitsandbytes(given)
     if stored and stored.warning:
         recorder.warn(stored.warning, incomplete=True)
-    return original(config, BitsAndBytesConfig(**stored.fields) if stored else given, *args, **kw)
+    return original(config, bitsandbytes_config(**stored.fields) if stored else given, *args, **kw)
 
 
 def _one_gpu(recorder: Recorder, original: Any, model: Any, device_map: Any, max_memory: Any, *args: Any) -> Any:
@@ -133,13 +133,17 @@ def _stored_shape(model: Any, name: str, tensor: torch.Tensor) -> tuple[int, ...
 
 
 def _patch_peft(patches: Patches, recorder: Recorder, library: Any) -> None:
+    def no_weights(*_: Any, **__: Any) -> dict[str, torch.Tensor]:
+        recorder.assume(_NOT_READ)
+        return {}
+
     nothing_missing = torch.nn.modules.module._IncompatibleKeys
-    patches.answer(library, "load_peft_weights", lambda *_, **__: recorder.assume(_NOT_READ) or {})
+    patches.answer(library, "load_peft_weights", no_weights)
     patches.answer(library, "set_peft_model_state_dict", lambda *_, **__: nothing_missing([], []))
 
 
 def _patch_diffusers(patches: Patches, recorder: Recorder, library: Any) -> None:
-    def from_config_alone(cls: Any, pretrained_model_name_or_path: Any, **options: Any) -> Any:
+    def from_config_alone(cls: Any, /, pretrained_model_name_or_path: Any, **options: Any) -> Any:
         recorder.assume(_NOT_READ)
         dtype, device_map = options.pop("torch_dtype", None) or options.pop("dtype", None), options.get("device_map")
         if options.pop("quantization_config", None):

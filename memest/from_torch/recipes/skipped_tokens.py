@@ -70,7 +70,7 @@ def events_across(gap: Gap, row_key: Callable[[int], Hashable]) -> Iterator[Even
 
 def _places(events: Sequence[Event], row_key: Callable[[int], Hashable]) -> dict[Buffer, Place]:
     seen: Counter[Hashable] = Counter()
-    places = {}
+    places: dict[Buffer, Place] = {}
     for allocates, buffer, row, _ in events:
         if allocates:
             seen[maker := (row_key(row), buffer.origin and buffer.origin.operator)] += 1

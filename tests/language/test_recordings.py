@@ -1,0 +1,43 @@
+"""A few of the H100's recordings in benchmarks/language_accuracy, one for each mechanism."""
+
+import json
+import sys
+
+import pytest
+
+from tests.docs.pages import ROOT
+
+pytest.importorskip("transformers")
+pytest.importorskip("peft")
+pytest.importorskip("bitsandbytes")
+
+FOLDER = ROOT / "benchmarks" / "language_accuracy"
+RECORDED = {row["command"]: row for row in map(json.loads, (FOLDER / "h100.jsonl").read_text().splitlines())}
+
+
+@pytest.fixture
+def estimated(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.setenv("MODEL", str(tmp_path))
+    from score import estimated
+
+    yield lambda command: estimated(command, tmp_path)
+    for name in ("score", "record", "cases"):  # other benchmarks have modules with these names
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "gemma3 --input 1x1024 --precision bf16 --optimizer adamw-8bit",
+        "mistral --input 4x256 --precision bf16 --generate 400",
+        "qwen3 --input 2x1024 --precision amp-bf16 --lora 32 --quantize nf4",
+        "phi --input 2x512 --precision bf16 --devices 2 --parallel ddp",
+        "olmoe --input 2x1024 --precision amp-bf16 --devices 8 --parallel fsdp --checkpoint auto",
+        "scripts/qlora.py -- --bits 8",
+    ],
+)
+def test_the_estimate_is_what_the_h100_measured(estimated, command):
+    answer = estimated(command)
+    assert answer["allocated"] == pytest.approx(RECORDED[command]["allocated"], rel=0.005)
+    assert answer["process"] == pytest.approx(RECORDED[command]["process"], rel=0.02)
