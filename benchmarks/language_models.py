@@ -69,6 +69,7 @@ def main() -> None:
         rows, missed = [(BASELINE, baseline, 1.0, None, mib)], []
         for title, work in WORK.items():
             seconds, mib = measure([sys.executable, "-m", "memest", *work.arguments.split()], folder, runs)
+            print(f"{title}: {seconds:.1f} s, {seconds / baseline:.1f} times, {mib} MiB", file=sys.stderr)
             rows.append((title, seconds, seconds / baseline, work.most, mib))
             if mib >= MOST_MIB or (work.most and seconds > work.most * baseline):
                 missed.append(title)

@@ -48,6 +48,17 @@ def test_bitsandbytes_quantizes_while_loading_and_peft_trains_on_it(save_config,
     assert len(optimizer.state) == 4  # two matrices in each of two layers
 
 
+def test_a_release_with_another_loader_gets_the_same_weights(save_config, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    folder, held = save_config(dtype="bfloat16"), []
+    for _ in range(2):
+        with tracing(choose_gpu("t4").gpu, Options()) as recorder, libraries_for_scripts(recorder):
+            model = load(folder, dtype="auto", quantization_config=transformers.BitsAndBytesConfig(load_in_4bit=True))
+            held.append((recorder.live_bytes, model.is_loaded_in_4bit))
+        monkeypatch.delattr(transformers.modeling_utils, "LoadStateDictConfig", raising=False)
+    assert held[0] == held[1]
+
+
 def test_an_adapter_loads_from_its_config_alone(save_config, recorder, tmp_path):
     peft.LoraConfig(r=4, target_modules=["q_proj"]).save_pretrained(tmp_path / "adapter")
     model = load(save_config(), device_map="cuda")

@@ -79,4 +79,4 @@ def test_bitsandbytes_still_computes_on_the_cpu_afterwards():
 
     memest.estimate(layers(), (4, WIDTH), quantize="nf4", mode="infer")
     weight = torch.linspace(-1, 1, 256).view(4, 64)
-    assert torch.allclose(dequantize_4bit(*quantize_4bit(weight, quant_type="nf4")), weight, atol=0.2)
+    assert torch.allclose(dequantize_4bit(*quantize_4bit(weight, compress_statistics=True)), weight, atol=0.2)

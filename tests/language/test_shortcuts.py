@@ -9,6 +9,7 @@ from memest.front_ends import open_model
 from memest.planning.job import Job
 
 pytest.importorskip("peft")
+pytest.importorskip("bitsandbytes")
 
 
 def outline(job):
@@ -21,7 +22,7 @@ def outline(job):
 @pytest.mark.parametrize(
     ("architecture", "fields", "settings"),
     [
-        ("LlamaForCausalLM", {}, {"lora": 8, "checkpoint": "auto"}),
+        ("LlamaForCausalLM", {}, {"lora": 8, "checkpoint": "auto", "quantize": "nf4"}),
         ("Gemma2ForCausalLM", {"sliding_window": 16, "head_dim": 32}, {"precision": "bf16", "mode": "infer"}),
     ],
 )

@@ -16,6 +16,7 @@ from memest.units import MIB, format_size
 
 _LARGEST_FILE = 16 * MIB  # a classifier with 20,000 named labels has a config of 2 MiB
 _MOST_LAYERS = 1024
+_OLDEST_TRANSFORMERS = 5
 
 
 class ConfigFile(NamedTuple):
@@ -63,6 +64,11 @@ def _what_it_is(fields: dict[str, Any]) -> str:
 
 def build_config(file: ConfigFile, trust_remote_code: bool) -> Any:
     transformers = require("transformers", "Reading a model's config")
+    if int(transformers.__version__.partition(".")[0]) < _OLDEST_TRANSFORMERS:
+        raise ModelError(
+            f"Reading a config needs transformers {_OLDEST_TRANSFORMERS} or later, and this is "
+            f"{transformers.__version__}. Run: pip install --upgrade transformers"
+        )
     model_type, remote = file.fields.get("model_type", "timm_wrapper"), file.fields.get("auto_map") or {}
     if not (trust_remote_code and "AutoConfig" in remote) and str(model_type) not in transformers.CONFIG_MAPPING:
         if remote:

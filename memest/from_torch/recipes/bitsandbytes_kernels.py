@@ -100,6 +100,9 @@ def _install(bnb: Any, patches: Patches, recorder: Recorder) -> None:
         patches.set(torch.ops.bitsandbytes, name, _Operator(name, getattr(torch.ops.bitsandbytes, name), kernels))
     patches.set(bnb.functional, "lib", _NoNativeCalls())
     patches.set(bnb.functional, "get_paged", paged)
+    # These keep tensors for the life of the process, which must not be left with pretend ones.
+    patches.set(bnb.functional, "name2qmap", {})
+    patches.set(bnb.functional.GlobalPageManager, "_instance", None)
     patches.set(bnb.functional.CUBLAS_Context, "get_context", lambda *_: recorder.outside_allocator.update(_HANDLE))
     patches.set(logging.getLogger("bitsandbytes.autograd._functions"), "disabled", True)  # it warns of every cast
     for cached in filter(lambda each: hasattr(each, "cache_clear"), quantize_rows.__globals__.values()):

@@ -120,6 +120,8 @@ class _Decoding:
         for name in (f"{prefix}attention_mask", f"{prefix}position_ids", "token_type_ids", "mm_token_type_ids"):
             if isinstance(arguments.get(name), Tensor):
                 arguments[name] = _repeat_last(arguments[name], tokens)
+        if isinstance(arguments.get("cache_position"), Tensor):  # older releases pass it
+            arguments["cache_position"] = arguments["cache_position"] + tokens
         lengthen(cache_in(arguments), tokens)
         self._marks.append(self._recorder.mark())
         self._skipped, self._steps_since_jump = tokens, 0

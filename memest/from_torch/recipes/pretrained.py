@@ -17,6 +17,7 @@ from memest.from_torch.distributed.refusals import not_modelled
 from memest.from_torch.import_hooks import when_imported
 from memest.from_torch.patches import Patches
 from memest.from_torch.recipes.layers import is_conv1d_class
+from memest.from_torch.recipes.plain_loading import load_from_config
 from memest.from_torch.recipes.stored_quantization import as_bitsandbytes, stored_quantization
 from memest.from_torch.recorder import Recorder
 
@@ -31,6 +32,7 @@ _FLASH_ATTENTION = (
     "With padded batches it needs a mask, and so a little more memory than that does."
 )
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.ckpt", "*.pt", "*.pth", "*.msgpack", "*.onnx*", "*.gguf")
+_LOADER = ("LoadStateDictConfig", "_get_resolved_checkpoint_files", "_get_dtype", "get_hf_quantizer", "_get_device_map")
 _UNLOADED = "not-read.safetensors"
 
 
@@ -87,6 +89,9 @@ def _patch_transformers(patches: Patches, recorder: Recorder, library: Any) -> N
         raise not_modelled("tensor or expert parallelism (tp_plan or distributed_config)")
 
     base = library.PreTrainedModel
+    if not all(hasattr(library, name) for name in _LOADER):
+        patches.set(base, "from_pretrained", classmethod(partial(load_from_config, recorder)))
+        return
     patches.wrap(library, "_get_resolved_checkpoint_files", no_files)
     patches.wrap(library, "_get_dtype", dtype_without_files)
     patches.wrap(library, "get_hf_quantizer", partial(_quantized_while_loading, recorder))
