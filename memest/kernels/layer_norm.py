@@ -22,17 +22,23 @@ def layer_norm_backward(
 ) -> list[Result | None]:
     """The gradients of the input, the weight and the bias. `width` is the number of values in one normalised row."""
     rows = prod(x.shape) // max(width, 1)
-    with holding(memory, copy_size(x), copy_size(dy)):
+    with holding(memory, copy_size(x)):
         results = [layout and memory.empty(dense(layout.shape, layout.dtype)) for layout in wanted]
-        # Many narrow rows would leave most of the GPU idle, so blocks of rows are summed apart and then added up.
-        if rows > 64 * 1024 and width // 32 < (memory.gpu.multiprocessors or 132) // 2:
-            blocks = min(-(-rows // _ROWS_PER_PARTIAL_SUM), 32 * 1024 // -(-width // 32))
-            partial = dense((blocks, width), x.dtype)
-            sums = [layout for layout in wanted[1:] if layout]
-            with holding(memory, *[size_of(partial)] * len(sums)):
-                for _ in sums:
-                    run_reduction(memory, partial, (0,))
+        with holding(memory, copy_size(dy)):
+            _sum_in_blocks(memory, dense((rows, width), x.dtype), sum(layout is not None for layout in wanted[1:]))
     return results
+
+
+def _sum_in_blocks(memory: Memory[object], x: Layout, gradients: int) -> None:
+    """Many narrow rows would leave most of the GPU idle, so blocks of rows are summed apart and then added up."""
+    rows, width = x.shape
+    if rows <= 64 * 1024 or width // 32 >= (memory.gpu.multiprocessors or 132) // 2:
+        return
+    blocks = min(-(-rows // _ROWS_PER_PARTIAL_SUM), 32 * 1024 // -(-width // 32))
+    partial = dense((blocks, width), x.dtype)
+    with holding(memory, *[size_of(partial)] * gradients):
+        for _ in range(gradients):
+            run_reduction(memory, partial, (0,))
 
 
 def group_norm_backward(
