@@ -30,7 +30,7 @@ def measured_workspace(problem: Problem, direction: Direction) -> int | None:
     """None leaves it to the trees. Between two batches that they both miss, it is a straight line, as in one plan."""
     table, first = _table(), _first_entry(problem, direction)
     entries = table[bisect_left(table, first) : bisect_left(table, first + (1 << _SIZE_BITS + _BATCH_BITS))]
-    sizes = {BATCHES[(each - first) >> _SIZE_BITS]: BLOCK * (each % 2**_SIZE_BITS) for each in entries}
+    sizes: dict[int, int] = {BATCHES[(each - first) >> _SIZE_BITS]: BLOCK * (each % 2**_SIZE_BITS) for each in entries}
     if not sizes or problem.batch in BATCHES or not 0 < (above := bisect_left(BATCHES, problem.batch)) < len(BATCHES):
         return sizes.get(problem.batch)
     low, high = BATCHES[above - 1 : above + 1]

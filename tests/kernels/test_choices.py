@@ -151,5 +151,5 @@ def test_this_release_has_every_operator_that_a_choice_or_a_rule_names():
 
 
 def test_an_absent_portable_kernel_is_an_error_and_no_crash():
-    with pytest.raises(LookupError, match="aten::nonzero"):
+    with pytest.raises(LookupError, match="nonzero"):
         run_portable_kernel(torch.ops.aten.nonzero.default, torch.ones(1))

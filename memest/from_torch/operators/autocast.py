@@ -80,32 +80,32 @@ class Autocast:
         """C++ evaluates the casts from the last argument to the first."""
         return run(*[self._cast(value, dtype) for value in reversed(args)][::-1], **kwargs)
 
-    def _low_precision(self, _: OpOverload, run: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _low_precision(self, op: OpOverload, run: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
         return self._run_in(torch.get_autocast_dtype("cuda"), run, args, kwargs)
 
-    def _full_precision(self, _: OpOverload, run: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _full_precision(self, op: OpOverload, run: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
         return self._run_in(torch.float32, run, args, kwargs)
 
-    def _widest(self, _: OpOverload, run: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _widest(self, op: OpOverload, run: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
         has_float32 = any(_is_eligible(value) and value.dtype == torch.float32 for value in args)
         return self._run_in(torch.float32 if has_float32 else torch.get_autocast_dtype("cuda"), run, args, kwargs)
 
-    def _full_precision_result(self, operator: OpOverload, run: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _full_precision_result(self, op: OpOverload, run: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
         """The operator is asked for fp32, unless the caller chose a dtype. Its input is not copied here."""
-        position = argument_names(operator).index("dtype")
+        position = argument_names(op).index("dtype")
         chosen = args[position] if position < len(args) else kwargs.get("dtype")
         if chosen is not None or not _is_eligible(args[0]):
             return run(*args, **kwargs)
         return run(*args[:position], **{**kwargs, "dtype": torch.float32})
 
-    def _norm(self, _: OpOverload, run: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _norm(self, op: OpOverload, run: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
         """These overloads have no dtype argument, so their siblings run."""
         if not args[0].is_cuda:
             return run(*args, **kwargs)
         dtype = torch.float32 if _is_eligible(args[0]) else args[0].dtype
         return torch.ops.aten.norm(args[0], *(args[1:] or [2]), *[False] * (len(args) == 3), dtype=dtype)
 
-    def _refused(self, _: OpOverload, run: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _refused(self, op: OpOverload, run: Handler, args: Any, kwargs: dict[str, Any]) -> Any:
         if args[0].is_cuda:
             raise RuntimeError(
                 "binary_cross_entropy and BCELoss are unsafe to autocast, so PyTorch refuses them on a GPU. "

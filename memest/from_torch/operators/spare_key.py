@@ -107,7 +107,7 @@ def run_portable_kernel(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
     for key in _PORTABLE_KEYS:
         if has_kernel(operator, key):  # calling an absent kernel would crash the process
             return operator._op_dk(getattr(_C.DispatchKey, key), *args, **kwargs)
-    raise LookupError(f"This release of PyTorch has no portable kernel for {operator.name()}.")
+    raise LookupError(f"This release of PyTorch has no portable kernel for {operator}.")
 
 
 def storage_of(tensor: torch.Tensor) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from memest.from_torch.operators.spare_key import attention_priorities
 from memest.kernels.attention import Attention, Backend, attention_backend, fuses_rank
 
 aten = torch.ops.aten
+_SWITCHES: Any = torch.backends.cuda
 _ALIGNMENT = 8
 _BACKENDS: dict[int, Backend] = {
     SDPBackend.FLASH_ATTENTION.value: "flash",
@@ -44,10 +46,10 @@ def attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor:
+) -> Any:
     is_invalid = not q.dtype == k.dtype == v.dtype or min(q.dim(), k.dim(), v.dim()) < 2
     if is_invalid or not (q.numel() and v.numel()):  # PyTorch has the error message, or the empty result
-        return original(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)  # type: ignore[no-any-return]
+        return original(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
     if q.dim() == k.dim() == v.dim() == 3 and fuses_rank(3, target.torch_version):
         mask = mask.unsqueeze(0) if mask is not None and mask.dim() == 3 else mask
         batched = q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0)
@@ -56,14 +58,13 @@ def attention(
     backend = choose_backend(target, q, k, v, mask, dropout, causal, enable_gqa)
     mask = _additive(mask, q.dtype)
     if backend == "math":
-        if not torch.backends.cuda.math_sdp_enabled():
+        if not _SWITCHES.math_sdp_enabled():
             raise RuntimeError(
                 "No available kernel. On this GPU, none of the attention kernels that are switched on "
                 f"takes a {q.dtype} query of shape {list(q.shape)} with these keys and this mask."
             )
         return _math(q, k, v, mask, dropout, causal, enable_gqa)
     for_backward = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, mask))
-    output: Tensor
     if backend == "cudnn":
         output = aten._scaled_dot_product_cudnn_attention(q, k, v, mask, for_backward, dropout, causal)[0]
     elif backend == "flash":
@@ -89,12 +90,11 @@ def choose_backend(
         needs_gradient=needs_gradient,
         mask_needs_gradient=mask is not None and mask.requires_grad,
     )
-    flags = torch.backends.cuda
     enabled = {
-        "flash": flags.flash_sdp_enabled(),
-        "efficient": flags.mem_efficient_sdp_enabled(),
-        "math": flags.math_sdp_enabled(),
-        "cudnn": flags.cudnn_sdp_enabled(),
+        "flash": _SWITCHES.flash_sdp_enabled(),
+        "efficient": _SWITCHES.mem_efficient_sdp_enabled(),
+        "math": _SWITCHES.math_sdp_enabled(),
+        "cudnn": _SWITCHES.cudnn_sdp_enabled(),
     }
     order = (_BACKENDS[number] for number in attention_priorities() if number in _BACKENDS)
     allowed = tuple(backend for backend in order if enabled[backend])
@@ -135,7 +135,7 @@ def _math(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, 
     The variables hold their tensors as long as C++ does. The scale changes no size, so any will do.
     """
     dtype = q.dtype
-    if dtype in (torch.float16, torch.bfloat16) and not torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed():
+    if dtype in (torch.float16, torch.bfloat16) and not _SWITCHES.fp16_bf16_reduction_math_sdp_allowed():
         q, k, v = q.float(), k.float(), v.float()
     scaled = q * 0.5
     if causal:

@@ -22,7 +22,7 @@ def flex_attention(
     )
     if torch.is_autocast_enabled("cuda"):
         q, k, v = (x.to(torch.get_autocast_dtype("cuda")) for x in (q, k, v))
-    return _Compiled.apply(q, k, v)  # type: ignore[no-untyped-call]
+    return _Compiled.apply(q, k, v)
 
 
 class _Compiled(torch.autograd.Function):

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 def binary_cross_entropy(target: Target, original: Original, logits: Tensor, labels: Tensor, *rest: Any) -> Any:
     if labels.requires_grad or not (logits.requires_grad and torch.is_grad_enabled()) or not is_plain_autograd(logits):
         return original(logits, labels, *rest)
-    return _BinaryCrossEntropy.apply(original, logits, labels, *rest)  # type: ignore[no-untyped-call]
+    return _BinaryCrossEntropy.apply(original, logits, labels, *rest)
 
 
 class _BinaryCrossEntropy(torch.autograd.Function):

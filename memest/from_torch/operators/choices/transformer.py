@@ -5,7 +5,8 @@ After ATen/native/transformers/{transformer.cpp,cuda/attention.cu}. They are wri
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,40 +18,46 @@ from memest.from_torch.operators.choices.registry import Original, Target, choic
 aten = torch.ops.aten
 
 
+class _Affine(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+
+
+def _pairs(tensors: Sequence[Tensor]) -> list[_Affine]:
+    return [_Affine(*pair) for pair in zip(tensors[::2], tensors[1::2])]
+
+
 @choice("_native_multi_head_attention")
-def multi_head_attention(
+def multi_head_attention(target: Target, original: Original, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None]:
+    """Python takes this path only for self-attention, so the key and the value are `x`."""
+    _key, _value, _width, heads, *rest_of_call = rest
+    return _attend(target, x, heads, _pairs(rest_of_call[:4]), *rest_of_call[4:])
+
+
+def _attend(
     target: Target,
-    original: Original,
     x: Tensor,
-    key: Tensor,
-    value: Tensor,
-    width: int,
     heads: int,
-    qkv_weight: Tensor,
-    qkv_bias: Tensor,
-    out_weight: Tensor,
-    out_bias: Tensor,
+    projections: list[_Affine],
     mask: Tensor | None = None,
     need_weights: bool = True,
     average_weights: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Python takes this path only for self-attention, so the key and the value are `x`."""
-    batch, length, _ = x.shape
+    (batch, length, width), (inward, outward) = x.shape, projections
 
     def split(rows: Tensor) -> Tensor:
-        return rows.unflatten(-1, (heads, -1)).transpose(1, 2)
+        return rows.view(batch, length, heads, width // heads).transpose(1, 2)
 
-    def merged(attended: Tensor) -> Tensor:
-        return attended.transpose(1, 2).reshape(batch, length, width)
+    def projected(attended: Tensor) -> Tensor:
+        return functional.linear(attended.transpose(1, 2).reshape(x.shape), outward.weight, outward.bias)
 
     may_fuse = mask is None and not need_weights and width // heads % 8 == 0
-    if may_fuse and choose_backend(target, *[split(x)] * 3, None, 0.0, False, False) != "math":
-        qkv = functional.linear(x, qkv_weight, qkv_bias)
-        attended = functional.scaled_dot_product_attention(*map(split, qkv.chunk(3, -1)))
-        return functional.linear(merged(attended), out_weight, out_bias), None
+    if may_fuse and choose_backend(target, split(x), split(x), split(x), None, 0.0, False, False) != "math":
+        q, k, v = map(split, functional.linear(x, inward.weight, inward.bias).chunk(3, -1))
+        return projected(functional.scaled_dot_product_attention(q, k, v)), None
 
-    qkv = x @ qkv_weight.t()
+    qkv = x @ inward.weight.t()
     qkv = qkv.new_empty((3, batch, heads, length, width // heads))  # the bias is added as the heads are split
     scores = qkv[0] @ qkv[1].transpose(2, 3)
     if mask is not None:
@@ -58,33 +65,25 @@ def multi_head_attention(
     # Without a mask, softmax runs in place. The product with the values overwrites the queries.
     weights = scores if need_weights else None
     del scores
-    output = functional.linear(merged(qkv[0]), out_weight, out_bias)
-    return output, weights.sum(1) if weights is not None and average_weights else weights
+    return projected(qkv[0]), weights.sum(1) if weights is not None and average_weights else weights
 
 
 @choice("_transformer_encoder_layer_fwd")
-def encoder_layer(
-    target: Target,
-    original: Original,
-    source: Tensor,
-    width: int,
-    heads: int,
-    *rest: Any,
-) -> Tensor:
-    projections, (gelu, norm_first, eps) = rest[:4], rest[4:7]
-    first_norm, second_norm, up, down = rest[7:9], rest[9:11], rest[11:13], rest[13:15]
+def encoder_layer(target: Target, original: Original, source: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    projections, (gelu, norm_first, eps) = _pairs(rest[:4]), rest[4:7]
+    first_norm, second_norm, up, down = _pairs(rest[7:15])
     mask, mask_type = (*rest[15:], None, None)[:2]
 
-    def norm(x: Tensor, affine: tuple[Tensor, ...]) -> Tensor:
-        return functional.layer_norm(x, (width,), affine[0], affine[1], eps)
+    def norm(x: Tensor, affine: _Affine) -> Tensor:
+        return functional.layer_norm(x, (width,), affine.weight, affine.bias, eps)
 
     x = norm(source, first_norm) if norm_first else source
-    x = multi_head_attention(target, original, x, x, x, width, heads, *projections, mask, False, True, mask_type)[0]
+    x = _attend(target, x, heads, projections, mask, False, True, mask_type)[0]
     x.add_(source)
     residual = x = x if norm_first else norm(x, first_norm)
     x = norm(x, second_norm) if norm_first else x
-    hidden = aten._addmm_activation(up[1], x.reshape(-1, width), up[0].t(), use_gelu=gelu)
-    x = torch.addmm(down[1], hidden, down[0].t()).view(source.shape)
+    hidden = aten._addmm_activation(up.bias, x.reshape(-1, width), up.weight.t(), use_gelu=gelu)
+    x = torch.addmm(down.bias, hidden, down.weight.t()).view(source.shape)
     del hidden
     x.add_(residual)
     return x if norm_first else norm(x, second_norm)
