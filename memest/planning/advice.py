@@ -10,7 +10,7 @@ from memest.planning.changes import Change, applied, can_shard, combinable_chang
 from memest.planning.combination import least_costly, on_more_gpus
 from memest.planning.job import Job
 from memest.planning.script_advice import changes_to_the_code
-from memest.planning.search import largest_fitting
+from memest.planning.search import at_smallest_batch, largest_fitting
 from memest.planning.verdict import has_room
 from memest.progress import report_progress
 from memest.result import Advice
@@ -47,14 +47,15 @@ def advice_for(job: Job, goal: int | None, every_change: bool) -> tuple[Advice, 
 
 
 def _best_plan(job: Job, changes: Sequence[Change], goal: int, fitting: int, thorough: bool) -> list[Change] | None:
-    """Failing the goal, it makes batch 1 fit."""
+    """Failing the goal, it makes the smallest batch fit."""
     if fitting and not thorough:  # a smaller batch is the lesser change
         return least_costly(job.at_batch(goal), [change for change in changes if not change.alters_training], False)
     plan = least_costly(job.at_batch(goal) if job.has_batch else job, changes, can_shard(job))
     if plan or fitting or not job.has_batch:
         return plan
-    plan = least_costly(job.at_batch(1), changes, can_shard(job)) if goal > 1 else None
-    return plan or least_costly(job.at_batch(1), [*changes, *other_changes(job.at_batch(1))], False)
+    smallest = at_smallest_batch(job)
+    plan = least_costly(smallest, changes, can_shard(job)) if goal > smallest.batch else None
+    return plan or least_costly(smallest, [*changes, *other_changes(smallest)], False)
 
 
 def _estimated(job: Job, plan: Sequence[Change], goal: int | None) -> Advice | None:

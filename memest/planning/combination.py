@@ -93,7 +93,7 @@ def _takes(job: Job, change: Change) -> bool:
 def _least_state(job: Job, changes: Sequence[Change]) -> float:
     """A lower bound on the weights, their gradients and the optimizer's state, which are all alive at once."""
     state = job.simulation.optimizer_state
-    weights = min(sum(row.weights for row in job.simulation.layers), job.demand.resident)
+    weights = min(sum(row.weights for row in job.simulation.layers), job.demand.state)
     gradients = min(weights, state // 2)  # no optimizer keeps more than two copies of what it trains
     sharded = job.options.devices if job.options.parallel == "fsdp" else 1
     regrouped = sharded if any("devices" in change.settings for change in changes) else 1

@@ -12,12 +12,10 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from memest.timeline.caching_allocator import SMALL_REQUEST, SMALL_SEGMENT, SMALLEST_BLOCK
-from memest.timeline.events import EMPTY_CACHE, FOLLOW_THE_BATCH, Buffer, Timeline
+from memest.timeline.events import EMPTY_CACHE, FOLLOW_THE_BATCH, SAME_AT_EVERY_BATCH, Buffer, Timeline
 from memest.timeline.expandable_allocator import ExpandableAllocator
 from memest.timeline.rising_cap import final_cap, final_cap_of_large_pool
 from memest.units import round_up
-
-_FIXED_KINDS = ("weights", "optimizer")
 
 
 class Condition(NamedTuple):
@@ -66,7 +64,7 @@ class Requests:
         self._buffers = list(numbers)
         self._small_pools = round_up(most_small, SMALL_SEGMENT) + SMALL_SEGMENT
         self._tensors = [0 if buffer.optional else buffer.size for buffer in numbers]
-        self._varying = [0 if b.optional or b.kind in _FIXED_KINDS else b.size for b in numbers]
+        self._varying = [0 if b.optional or b.kind in SAME_AT_EVERY_BATCH else b.size for b in numbers]
         self.largest = max(self._varying)
 
     def least_cap(self, conditions: Sequence[Condition], at_least: int = 0) -> int:

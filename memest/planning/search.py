@@ -64,7 +64,7 @@ def largest_fitting(job: Job, most: int | None = None, confirmed: bool = False) 
 def _within_the_need(job: Job, most: int | None = None) -> tuple[int, str]:
     """The largest batch whose need is within the memory, and what limits it. The model isn't run at that batch."""
     require_a_batch(job)
-    if job.demand.resident - job.demand.activations > job.budget and not job.simulation.leak:
+    if job.demand.state > job.budget:
         return 0, "memory"  # the weights and the optimizer's state alone are too much
     top = min(most or _LARGEST, _LARGEST)
     if (leak := job.simulation.leak) and leak.out_of_memory_step is not None:
@@ -84,6 +84,8 @@ def _within_the_need(job: Job, most: int | None = None) -> tuple[int, str]:
     if low and 2 * low <= top and _stopped_growing(job, 2 * low):
         return low, "model"
     pick = _bisect(within, low, min(2 * low, top + 1))
+    if pick and pick == low and need(low) is None:  # the only batch that is small enough is one that it refuses
+        return 0, "memory"
     if pick == most:
         return pick, "max-batch"
     is_last = pick == _LARGEST or (pick and need(2 * low) is None and not _runs(job.at_batch(pick + 1)))
@@ -92,7 +94,7 @@ def _within_the_need(job: Job, most: int | None = None) -> tuple[int, str]:
 
 def _guessed_batch(job: Job) -> float:
     """What comes and goes in a step follows the batch, unless it is mostly the optimizer's temporary copies."""
-    _, peak, resident, activations = job.demand
+    _, peak, resident, _, activations = job.demand
     follows = max(activations, peak - resident) if 3 * activations > peak - resident else activations
     return (job.budget - resident) / (max(follows / job.batch, 1) * _USUAL_FRAGMENTATION)
 

@@ -32,6 +32,7 @@ Event = tuple[bool, Buffer, int, str]
 EMPTY_CACHE = "empty cache"
 
 FOLLOW_THE_BATCH = frozenset(("inputs", "activations"))
+SAME_AT_EVERY_BATCH = frozenset(("weights", "optimizer"))
 
 
 @dataclass(slots=True)
@@ -57,6 +58,7 @@ class Demand(NamedTuple):
     full: int
     without_workspaces: int  # no allocator runs the job in less
     resident: int  # what is still alive at the end
+    state: int  # the part of that which is weights and optimizer state, the same at every batch
     activations: int  # the most that the inputs and the activations take, which is what follows the batch
 
 
@@ -79,7 +81,8 @@ def demand(timeline: Timeline) -> Demand:
                 needed -= buffer.size
                 if buffer.kind in FOLLOW_THE_BATCH:
                     activations -= buffer.size
-    return Demand(max(full, least), least, needed, most_activations)
+    state = sum(buffer.size for buffer in live if buffer.kind in SAME_AT_EVERY_BATCH)
+    return Demand(max(full, least), least, needed, state, most_activations)
 
 
 def _without_repeats(parts: Sequence[list[Event]]) -> Iterator[list[Event]]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
+from torch import nn
 
 import memest
 from memest.api import _job
@@ -161,3 +162,17 @@ def test_onnxruntime_picks_no_batch_that_failed_on_a_gpu():
     """With this limit on an H100, VGG-16 ran at batches 35, 38 and 41, and failed at 43, 47 and 53."""
     pick = memest.fit(example("vgg16"), runtime="onnxruntime", gpu="h100", memory="6GiB", context=0)
     assert 35 <= pick.batch < 43
+
+
+def test_a_model_that_refuses_batch_1_is_never_told_that_it_fits():
+    model = nn.Sequential(nn.Conv2d(3, 64, 1), nn.AdaptiveAvgPool2d(1), nn.BatchNorm2d(64))
+    settings = {"context": 0, "loss": "mean", "gpu": "t4"}
+    assert memest.fit(model, "4x3x512x512", memory="1GiB", **settings).batch > 2
+    too_little = memest.estimate(model, "4x3x512x512", memory="100MiB", **settings)  # 64 MiB for each sample
+    assert too_little.fitting_batch == 0 and all(each.batch != 1 for each in too_little.advice)
+
+
+def test_the_batch_that_fits_is_found_from_one_that_is_far_too_large():
+    settings = {"runtime": "keep-all", "gpu": "rtx4060"}
+    pick = memest.fit(example("vgg16_trunk"), "1x3x512x512", **settings).batch
+    assert memest.estimate(example("vgg16_trunk"), "64x3x512x512", **settings).fitting_batch == pick > 0
