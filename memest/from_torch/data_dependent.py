@@ -111,9 +111,9 @@ def _index(dispatch: Dispatch, facts: Facts, tensor: Tensor, indices: Sequence[T
     """A mask becomes the indices of its true places, as in the real kernel."""
     if tensor.is_cpu:
         return facts.func(tensor, [None if each is None else read(dispatch, each) for each in indices])
-    for index in tensors_in(indices):
-        if index.is_meta and not dispatch.recorder.block_of(index):  # a Python list, which C++ converts on its own
-            dispatch.adopt(index, facts.name)
+    for given in tensors_in(indices):
+        if given.is_meta and not dispatch.recorder.block_of(given):  # a Python list, which C++ converts on its own
+            dispatch.adopt(given, facts.name)
     if not any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices):
         return NotImplemented
     expanded: list[Tensor | None] = []

@@ -23,6 +23,7 @@ from memest.from_torch.private import (
     called_by_autograd,
     dispatches_itself,
     in_backward,
+    label_of,
     run_composite,
     storage_key,
     tree_map_only,
@@ -87,7 +88,7 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
         return tensor
 
     def _learn(self, func: OpOverload) -> Facts:
-        facts = self._facts[id(func)] = facts_of(func, RULES.get(func.name()))
+        facts = self._facts[id(func)] = facts_of(func, RULES.get(label_of(func)))
         return facts
 
     def _route(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
