@@ -167,3 +167,18 @@ def test_a_list_of_losses_and_an_unrolled_network_are_no_leaks(estimate):
             losses.append(x.sum().detach())
     """)
     assert result.leak is None and not result.warnings
+
+
+def test_watching_a_loop_keeps_none_of_its_tensors_alive(estimate):
+    result = estimate("""
+        from torch.utils.data import DataLoader, TensorDataset
+        def use_rollout():
+            rollout = torch.zeros(1 << 28, device="cuda")
+            for part in rollout.chunk(4):
+                step()
+            for part in DataLoader(TensorDataset(rollout[:64]), 8):
+                step()
+        for _ in range(1000):
+            use_rollout()
+    """)
+    assert result.peak.allocated // GIB == 1 and result.leak is None

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from memest.from_torch.script.loops.loop import Loop
 from memest.from_torch.script.loops.survey import Survey
 
-_MOST_LOOPS = 6
+_MOST_LOOPS, _MOST_SOURCES = 6, 3
 
 
 def summary_of(steps: Sequence[tuple[int, str]], loops: Sequence[Loop], surveys: Iterable[Survey]) -> str:
@@ -22,7 +22,7 @@ def summary_of(steps: Sequence[tuple[int, str]], loops: Sequence[Loop], surveys:
     sentences = [
         ran,
         f"It cut loops short: {'; '.join(map(_how_far, list(reversed(firsts.values()))[:_MOST_LOOPS]))}.",
-        *dict.fromkeys(_about_batches(cut, surveys)),
+        *list(dict.fromkeys(_about_batches(cut, surveys)))[:_MOST_SOURCES],
         "It may have missed a change that comes later and depends on the loss, the data or the clock; "
         "--steps N runs the loops further.",
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -66,9 +67,7 @@ def _precision(module: torch.nn.Module) -> str:
     if torch.is_autocast_enabled("cuda"):
         return f"amp-{_PRECISIONS.get(torch.get_autocast_dtype('cuda'), 'fp16')}"
     if "_original_forward" in vars(module):  # Accelerate enters autocast inside the call
-        from accelerate.state import AcceleratorState
-
-        return f"amp-{AcceleratorState().mixed_precision}"
+        return f"amp-{sys.modules['accelerate.state'].AcceleratorState().mixed_precision}"
     weight = next((each for each in module.parameters() if each.is_floating_point()), None)
     return "fp32" if weight is None else _PRECISIONS.get(weight.dtype, "fp32")
 

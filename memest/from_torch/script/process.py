@@ -45,7 +45,7 @@ class ScriptProcess:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env={**environment, "MPLBACKEND": "agg"},  # a plot's window would wait to be closed
+                env={**environment, "TMPDIR": str(self._folder), "MPLBACKEND": "agg"},  # a plot's window would wait
                 start_new_session=True,
             )
         self._runs: list[int] = []

@@ -103,7 +103,7 @@ class Run:
             used_gpu=device.read().allocations > 0,
             ran_a_model=bool(actions),
             steps=len(steps),
-            summary=summary_of(steps, loops, self._watcher.surveys.values()),
+            summary=summary_of(steps, loops, self._watcher.surveys),
             facts=replace(self._facts.finish(), trains=any(each.what == "backward" for each in actions)),
             imports=self._imports(),
             assumptions=self._protected.notes(),
@@ -121,7 +121,7 @@ class Run:
     def _imports(self) -> Imports:
         """Empty if a module of the user's hides an installed one, which a library loaded beforehand would find."""
         specs = [vars(module).get("__spec__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
-        files = {spec.name: spec.origin for spec in specs if getattr(spec, "has_location", False)}
+        files = {spec.name: spec.origin for spec in specs if spec and getattr(spec, "has_location", False)}
         users = {name.partition(".")[0] for name, path in files.items() if is_user_file(path)}
         if any(PathFinder.find_spec(name, self._search_path) for name in users):
             return Imports()

@@ -15,7 +15,7 @@ _GROWING_ITERATIONS = 3
 
 
 class Iteration(NamedTuple):
-    index: int
+    number: int
     start: int  # its first event's position
     end: int
     calls: frozenset[Hashable]
@@ -94,7 +94,7 @@ class History:
         if len(self.updates) in (0, len(self.iterations)):
             return _growth_over(self.iterations[-_GROWING_ITERATIONS - 1 :], 1)
         updates = self.updates[-_GROWING_ITERATIONS - 1 :]
-        period = min((b.index - a.index for a, b in pairwise(updates)), default=1)
+        period = min((b.number - a.number for a, b in pairwise(updates)), default=1)
         return _growth_over(self.iterations[-_GROWING_ITERATIONS - 1 :], 1) or _growth_over(updates, period)
 
     def grows_much(self) -> bool:

@@ -51,6 +51,5 @@ class Items:
         if survey.varies and not (survey.is_done or survey.is_on_gpu or self._loop.loaders):
             survey.batches_read = len(self._loop.history.iterations)
             self._watcher.read_ahead(self._items, survey)
-            self._watcher.surveys.setdefault(survey.place, survey)
             self._waiting, survey.largest = survey.largest, []
         return bool(self._waiting)

@@ -6,6 +6,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
@@ -24,14 +25,15 @@ class Loaders:
     def __init__(self, watcher: Watcher, user_line: Callable[[], str], needs_values: bool) -> None:
         self.watcher = watcher
         self._user_line, self._needs_values = user_line, needs_values
+        self.surveys = WeakKeyDictionary[DataLoader[Any], Survey]()
         self._plain_iter = DataLoader.__iter__
 
     def install(self, patches: Patches) -> None:
         def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
             if self.watcher.is_fetching or not self.watcher.progress.activity.is_scripts_thread:
                 return self.open(loader)
-            if loader not in self.watcher.surveys:
-                self.watcher.surveys[loader] = Survey(self._user_line(), describe(loader).length)
+            if loader not in self.surveys:
+                self.surveys[loader] = Survey(self._user_line(), describe(loader).length)
             return _Batches(self, loader)
 
         patches.set(DataLoader, "__iter__", iterate)
@@ -48,7 +50,7 @@ class Loaders:
 
 class _Batches:
     def __init__(self, loaders: Loaders, loader: DataLoader[Any]) -> None:
-        survey = loaders.watcher.surveys[loader]
+        survey = loaders.surveys[loader]
         self._loader = loader
         self._loaders, self._survey, self._progress = loaders, survey, loaders.watcher.progress
         self._batches = loaders.open(loader)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from memest.from_torch.script.activity import Activity, Memory
 from memest.from_torch.script.loops.counters import Counter, Paces
@@ -48,6 +48,8 @@ class Progress:
 
 
 class Loop:
+    """It outlives the loop, so it holds nothing of the script's that may be on the GPU."""
+
     def __init__(self, progress: Progress, place: str, source: Source | None = None) -> None:
         self.place = place
         self.source = source or Source()
@@ -70,8 +72,8 @@ class Loop:
         self.end = 0
         self._progress, self._activity = progress, progress.activity
         self.paces = Paces()
-        self.loaders: list[Loader] = []  # those that feed one iteration after another, unlike an epoch's
-        self._fetched: list[Loader] = []
+        self.loaders = WeakSet[Loader]()  # those that feed one iteration after another, unlike an epoch's
+        self._fetched = WeakSet[Loader]()
         self._cutter: Cutter | None = None
         self._start: tuple[int, int, int, int, int, int, Memory] | None = None
         self._idle_iterations = 0
@@ -104,6 +106,10 @@ class Loop:
         self.index += 1
         return skip
 
+    def finish(self) -> None:
+        self.close_iteration()
+        self.source = self.source._replace(sequences=tuple(() for _ in self.source.sequences))
+
     def close_iteration(self) -> bool:
         """Returns whether the iteration that has just ended did work that counts."""
         if self._start is None:
@@ -123,7 +129,7 @@ class Loop:
             self._cutter = Cutter(self, progress)
         self.history.add(Iteration(self.index - 1, position, self.end, calls, *work, now, effort))
         fetched = [loader for loader, at in progress.last_fetch.items() if at > uses]
-        self.loaders, self._fetched = [loader for loader in fetched if loader in self._fetched], fetched
+        self.loaders, self._fetched = WeakSet(each for each in fetched if each in self._fetched), WeakSet(fetched)
         for counter in (counter for counter, at in progress.last_use.items() if at > uses):
             self.paces.note(counter, self.index - 1)
             if "update" in calls and len(self.history.updates) < len(self.history.iterations):

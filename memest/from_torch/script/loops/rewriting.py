@@ -140,7 +140,7 @@ class _Rewriter(ast.NodeTransformer):
     def _comparison(self, at: ast.expr, left: ast.expr, symbol: str, right: ast.expr) -> ast.expr:
         period: Any = ...
         if isinstance(left, ast.BinOp) and isinstance(left.op, ast.Mod):
-            left, period = left.left, left.right
+            period, left = left.right, left.left
         return _call("compare", at, f"{self._file}:{at.lineno}:{at.col_offset}", left, period, symbol, right)
 
     def _watched(self, loop: ast.For | ast.While) -> ast.AST:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 _IN_MEMORY = (range, list, tuple, np.ndarray)
-_ITERATORS = tuple({type(iter(each)) for each in (range(1), range(1 << 70), [], ())})
+_ITERATORS = tuple(type(iter(each)) for each in (range(1), range(1 << 70), [0], (0,)))
 _MOST_ITEMS_MEASURED = 100_000
 _MOST_CANDIDATES = 3
 

@@ -29,7 +29,7 @@ class Watcher:
         self.running: list[Loop | None] = []  # the innermost is last; None is a loop that is left alone
         self.idle_runs: dict[str, int] = {}  # how often in a row each loop has run without using the GPU
         self.seconds_to_look_ahead = _SECONDS_TO_LOOK_AHEAD
-        self.surveys: dict[object, Survey] = {}
+        self.surveys: list[Survey] = []  # those that read ahead
         self._left_alone = _LeftAlone(self.running)
         self._activity = progress.activity
         self._counters: dict[str, Counter] = {}
@@ -91,6 +91,7 @@ class Watcher:
             self.is_fetching = False
 
     def read_ahead(self, batches: Iterator[Any], survey: Survey) -> None:
+        self.surveys.append(survey)
         self.seconds_to_look_ahead -= survey.read(lambda: self.fetch(batches), self.seconds_to_look_ahead)
 
     def _follows_counters(self) -> bool:
@@ -113,7 +114,7 @@ class _Running:
 
     def __exit__(self, *_: object) -> None:
         if loop := self._watcher.running.pop():
-            loop.close_iteration()
+            loop.finish()
         activity, idle_runs = self._watcher.progress.activity, self._watcher.idle_runs
         activity.loop_depth = self._outer_depth
         is_idle = (activity.meter.position(), activity.clock) == (self._position, self._clock)
