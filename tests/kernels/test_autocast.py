@@ -77,6 +77,7 @@ def test_the_same_operators_have_a_policy():
     assert ours <= set(WITH_A_POLICY)
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="only a CUDA build can make fake CUDA tensors")
 def test_every_policy_casts_as_pytorchs_does(monkeypatch):
     monkeypatch.setattr(install, "CHOICES", {})

@@ -34,6 +34,11 @@ def find_operator(name: str) -> OpOverload | None:
     return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
 
 
+def name_of(operator: OpOverload) -> str:
+    """As "aten::sum.dim_IntList"."""
+    return str(operator.name())  # type: ignore[no-untyped-call]
+
+
 def argument_names(operator: OpOverload) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
 

@@ -88,7 +88,7 @@ def rms_norm(
     fits = tuple(x.shape[-len(shape) :]) == tuple(shape) and (weight is None or weight.dtype == x.dtype)
     if not fits or not is_plain_autograd(x) or x.is_complex() or suggested_format(x) != torch.contiguous_format:
         return original(x, shape, weight, eps)
-    return _FusedRmsNorm.apply(x, weight, list(shape))  # type: ignore[no-untyped-call]
+    return _FusedRmsNorm.apply(x, weight, list(shape))
 
 
 class _FusedRmsNorm(torch.autograd.Function):

@@ -24,7 +24,7 @@ def flat_size(weights: Sequence[Tensor]) -> int:
 
 
 def views_of(flat: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
-    parts = flat[: flat_size(weights)].split([weight.numel() for weight in weights])
+    parts = torch.split(flat[: flat_size(weights)], [weight.numel() for weight in weights])
     return [part.view(weight.shape) for part, weight in zip(parts, weights)]
 
 
@@ -89,7 +89,7 @@ def _run_cudnn(
     return tuple(aten._cudnn_rnn(x, weights, per_layer, flat, states[0], cell, mode, *sizes, None)[: 1 + len(states)])
 
 
-def _alias(view: Tensor) -> Tensor:
+def _alias(view: Any) -> Any:
     """The same memory, but no view to autograd: writing to a view would make its backward copy the whole buffer."""
     return view.new_empty(0).set_(view)
 

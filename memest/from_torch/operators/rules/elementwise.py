@@ -67,7 +67,7 @@ def loss_that_keeps_a_buffer(kernel: Kernel, x: Tensor, target: Tensor, reductio
 
 @rule("mse_loss_backward", "smooth_l1_loss_backward", "huber_loss_backward")
 def loss_gradient(kernel: Kernel, dy: Tensor, x: Tensor, target: Tensor, *_: Any) -> Tensor:
-    return kernel.empty(dense(tuple(torch.broadcast_shapes(x.shape, target.shape)), dtype_name(x.dtype)))
+    return kernel.empty(dense(tuple((x - target).shape), dtype_name(x.dtype)))
 
 
 @rule("binary_cross_entropy")

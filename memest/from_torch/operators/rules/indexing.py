@@ -38,7 +38,9 @@ def embedding_bag_gradient(kernel: Kernel, dy: Tensor, indices: Tensor, *rest: A
 def _broadcast_positions(indices: Sequence[Tensor | None]) -> list[Tensor]:
     """Empty for masks, whose sizes depend on their values."""
     given = [index for index in indices if index is not None]
-    return [] if any(index.dtype in (torch.bool, torch.uint8) for index in given) else torch.broadcast_tensors(*given)
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given):
+        return []
+    return list(torch.ops.aten.broadcast_tensors(given))
 
 
 @rule("index.Tensor")

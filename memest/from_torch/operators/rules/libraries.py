@@ -19,13 +19,13 @@ from memest.kernels.memory import briefly
 _LONGEST_SINGLE_PASS = 4096
 
 
-def _needs_workspace(lengths: Sequence[int]) -> bool:
-    """cuFFT does without one for a short 1-D transform whose length has no prime factor above 7."""
-    rest = lengths[0]
+def _needs_workspace(length: int) -> bool:
+    """cuFFT does without one for a short axis whose length has no prime factor above 7."""
+    rest = length
     for prime in (2, 3, 5, 7):
         while rest > 1 and rest % prime == 0:
             rest //= prime
-    return len(lengths) > 1 or lengths[0] > _LONGEST_SINGLE_PASS or rest > 1
+    return length > _LONGEST_SINGLE_PASS or rest > 1
 
 
 @rule("_fft_r2c", "_fft_c2c", "_fft_c2r")
@@ -36,14 +36,14 @@ def fourier_transform(kernel: Kernel, x: Tensor, dims: Sequence[int], *_: Any) -
     y = kernel.run()
     if not dims:
         return y
-    batch_axes = sorted((axis for axis in range(x.dim()) if axis not in dims), key=lambda axis: -x.stride(axis))
+    batch_axes = sorted((axis for axis in range(x.dim()) if axis not in dims), key=lambda axis: -x.stride()[axis])
     order = (*batch_axes, *dims)
     result = kernel.empty(dense(tuple(y.shape), dtype_name(y.dtype), order[::-1]))
     to_real = not y.is_complex()
     source = dense(tuple(x.shape), dtype_name(x.dtype)) if to_real else layout_of(x)
     batched = (prod(x.shape[axis] for axis in batch_axes), *(x.shape[axis] for axis in dims))
     reshaped = x.nbytes * (viewed(permuted(source, order), batched) is None)
-    workspace = max(x.nbytes, y.nbytes) * _needs_workspace([max(x.shape[axis], y.shape[axis]) for axis in dims])
+    workspace = max(x.nbytes, y.nbytes) * any(_needs_workspace(max(x.shape[axis], y.shape[axis])) for axis in dims)
     briefly(kernel, x.nbytes * to_real, reshaped, workspace)
     return result
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from memest.from_torch.kernel import Kernel, tensors_in
+from memest.from_torch.kernel import Kernel
 from memest.from_torch.operators.layouts import dtype_name, layout_of
 from memest.from_torch.operators.rules.registry import copies, rule
+from memest.from_torch.tensors import tensors_in
 from memest.kernels.layout import dense, formatted, is_channels_last
 
 _FEWEST_NHWC_CHANNELS = 4
