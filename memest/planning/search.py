@@ -130,6 +130,8 @@ def largest_size(job: Job) -> Found:
         sized = at(count)
         if not _runs(sized) or sized.simulation.cannot_run:
             return None
+        if job.front_end.kind == "script" and count > known and sized.demand.activations <= job.demand.activations:
+            return None  # the size doesn't reach the GPU, and a huge one could fill this machine's own memory
         tensors = sized.demand.without_workspaces + sized.context
         return tensors if tensors > job.memory else needed(sized).total
 

@@ -10,7 +10,7 @@ from memest.api import _job
 from memest.hardware.select import select_gpu
 from memest.options import Options
 from memest.planning.job import Job
-from memest.planning.search import largest_batch
+from memest.planning.search import largest_batch, largest_size
 from memest.planning.verdict import has_room, verdict_of
 from memest.result import Coverage, Leak
 from tests.models import GIB, MIB, example
@@ -78,6 +78,13 @@ def test_a_script_whose_batch_stops_at_its_data_set_gets_no_huge_pick():
     job = made_up(0, "script", memory=80 * GIB)
     job.front_end.samples = 10
     assert largest_batch(job)[::2] == (16, "model")
+
+
+def test_a_script_that_ignores_its_size_is_not_run_at_a_huge_one():
+    job, tried = made_up(0, "script", memory=80 * GIB), []
+    job.front_end.size = lambda options: 256
+    job.front_end.with_size = lambda options, size: tried.append(size) or replace(options, script_size=size)
+    assert largest_size(job)[::2] == (256, "model") and max(tried) <= 4096
 
 
 def test_a_batch_at_which_the_script_fails_is_never_picked():
