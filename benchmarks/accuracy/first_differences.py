@@ -55,8 +55,8 @@ def first_difference(graph: Path, trace: Path, case: Case) -> str:
     def large(requests: Iterator[Request]) -> Iterator[Request]:
         """The order within a run of frees changes nothing, so each run is sorted."""
         kept = (request for request in requests if abs(request.size) > SMALLEST_SHARE * case["allocated"])
-        for frees, run in groupby(kept, lambda request: request.size < 0):
-            yield from sorted(run) if frees else run
+        for _, run in groupby(kept, lambda request: request.size < 0):
+            yield from sorted(run, key=lambda request: min(request.size, 0))
 
     try:
         for real, ours in zip_longest(large(recorded_step(trace)), large(estimated_step(graph, case)), fillvalue=END):

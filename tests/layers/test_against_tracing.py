@@ -52,6 +52,11 @@ def einsum_attention(x, scale):
     return torch.einsum("bhqk,bkhd->bqhd", weights, heads).flatten(2)
 
 
+def one_key_head(x, scale):
+    heads = (x * scale).reshape(-1, 128, 4, 16).transpose(1, 2)
+    return F.scaled_dot_product_attention(heads, heads[:, :1], heads[:, 1:2]).transpose(1, 2).flatten(2)
+
+
 def response_norm(x, weight):
     return torch.addcmul(weight, weight, x * x.norm(p=2, dim=(2, 3), keepdim=True))
 
@@ -80,6 +85,7 @@ CASES = {
     "scalar parameter": (lambda x, weight: weight * x.relu().square(), TOKENS, (1,), "train"),
     "baddbmm": (biased_attention, TOKENS, (1, 128), "train"),
     "einsum": (einsum_attention, TOKENS, (WIDTH,), "train"),
+    "key heads that broadcast": (one_key_head, TOKENS, (WIDTH,), "train"),
     "addcmul of a norm": (response_norm, IMAGE, (WIDTH, 1, 1), "train"),
     "standardized weight": (standardized_convolution, IMAGE, (WIDTH, WIDTH, 3, 3), "train"),
     "assigned slice": (assigned_slice, TOKENS, (WIDTH - 1,), "train"),

@@ -36,7 +36,8 @@ def fuse_attention(draft: Draft, choice: str) -> None:
         )
         if plain and not draft.has_side_outputs(node):
             causal, scale = bool(node.attributes.get("is_causal")), node.attributes.get("scale")
-            draft.fuse(node, "Attention", node.inputs[:4], scale=scale, causal=causal, eager=choice == "eager")
+            attributes = {"scale": scale, "causal": causal, "eager": choice == "eager", "grouped": True}
+            draft.fuse(node, "Attention", node.inputs[:4], **attributes)
         else:
             draft.replace(node, replace(node, op="ai.onnx.Attention"))
     for softmax in draft.each("Softmax"):

@@ -53,6 +53,7 @@ def attention(
     )
     fusable = not eager and fuses_rank(len(q.shape), device.options.torch_version)
     fusable &= all(len(x.shape) == len(q.shape) and x.layout.strides[-1] == 1 for x in (q, k, v))
+    fusable &= grouped or problem.key_heads == problem.heads  # without enable_gqa, only the math back end broadcasts
     mask = contiguous(mask) if mask and contiguous_mask and mask.layout.strides[-1:] != (1,) else mask
     fusable &= mask is None or mask.layout.strides[-1:] == (1,) or problem.keys == 1
     backend = attention_backend(problem, device.gpu.capability, device.options.torch_version) if fusable else "math"
