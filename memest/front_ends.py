@@ -17,6 +17,7 @@ from memest.timeline.front_end import FrontEnd
 
 Opened = tuple[FrontEnd, Options]
 
+_CONFIG_FILES = ("config.json", "adapter_config.json")
 _HUB_NAME = re.compile(r"\s*(hf\s*:|(https?://)?(www\.)?(huggingface|hf)\.co/(?!.*\.onnx))", re.IGNORECASE)
 _FACTORY = re.compile(r"(.+\.py|[\w./\\]{2,}):[A-Za-z_][\w.]*(\(\))?")
 
@@ -30,7 +31,7 @@ def kind_of(model: Any) -> str:
     if not isinstance(model, str | os.PathLike):
         return "onnx"
     name = os.path.expanduser(os.fsdecode(model))
-    if _HUB_NAME.match(name) or os.path.isfile(os.path.join(name, "config.json")):
+    if _HUB_NAME.match(name) or any(os.path.isfile(os.path.join(name, each)) for each in _CONFIG_FILES):
         return "config"
     if _FACTORY.fullmatch(name.strip()) and not os.path.exists(name) and not name.lower().endswith(".onnx"):
         return "module"

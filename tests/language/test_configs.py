@@ -91,6 +91,12 @@ def test_a_file_that_is_no_usable_config_says_why(tmp_path, content, message):
         memest.estimate(path)
 
 
+def test_an_adapters_folder_points_to_its_base_model(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "base_model_name_or_path": "acme/tiny"}')
+    with pytest.raises(ModelError, match="Estimate its base model, hf:acme/tiny"):
+        memest.estimate(tmp_path)
+
+
 def test_a_config_without_architectures_says_which_class_it_took(tmp_path):
     (path := tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_layer": 1, "n_embd": 48}')
     assert any("GPT2LMHeadModel" in each for each in memest.estimate(path, "1x8", mode="infer").assumptions)

@@ -31,6 +31,7 @@ from memest.options import Inputs, Options, Settings
 from memest.timeline.front_end import Settled, Simulation
 
 _KEPT_WHOLE_TRACES = 6
+_OTHER_MODALITIES = {"vision_config", "audio_config"}
 
 
 def open_config(model: str | os.PathLike[str], inputs: Inputs, settings: Settings) -> tuple[ConfigFrontEnd, Options]:
@@ -80,10 +81,7 @@ class ConfigFrontEnd(ModuleFrontEnd):
             shapes = at_batch(options)
             target = f"{self.example.batch(options)}x{target_length(architecture, shapes)}"
             assumptions.append(f"The decoder's target is taken to be {target}. Set it with --input labels:{target}.")
-        if architecture.task is Task.NEXT_TOKEN and set(architecture.config.sub_configs) & {
-            "vision_config",
-            "audio_config",
-        }:
+        if architecture.task is Task.NEXT_TOKEN and _OTHER_MODALITIES & set(architecture.config.sub_configs):
             warnings.append("The model is given text alone. For images or sound, which take more, use a script.")
         if (positions := stated_positions(architecture.config) or 0) and self._longest_given > positions:
             warnings.append(f"The model was made for {positions:,} positions; this job has {self._longest_given:,}.")

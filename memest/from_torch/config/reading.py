@@ -32,7 +32,7 @@ def read_config_file(model: str | os.PathLike[str]) -> ConfigFile:
         name = parse_hub_name(text)
         return ConfigFile(str(name), _fields(fetch_config(name), str(name)), name.repo, name.revision)
     path = Path(text).expanduser()
-    file = path / "config.json" if path.is_dir() else path
+    file = next(filter(Path.is_file, (path / "config.json", path / "adapter_config.json")), path)
     return ConfigFile(text, _fields(file, str(file)), str(file.parent))
 
 

@@ -123,7 +123,8 @@ class RecipeProgram(Program):
                 self.notes.append(
                     f"DDP needs find_unused_parameters=True: {unused.partition('.')[2]} gets no gradient."
                 )
-                self.model, wrapper = wrapper.module, wrapper.module
+                self.model = wrapper.module
+                del wrapper  # frees its buckets before the new ones are made
                 self.model = replicate(self.model, self.options, find_unused_parameters=True)
         return held
 
