@@ -23,6 +23,7 @@ from memest.kernels import convolution_table
 from memest.kernels.convolution import as_problem
 from memest.kernels.convolution_table import BLOCK, LARGEST, TABLE, entry
 from memest.kernels.convolution_trees import measured_model, predict
+from memest.units import MIB, round_up
 
 PROCESSES = 16
 MOST_ELEMENTS = 2**30
@@ -124,7 +125,11 @@ def keep(folder: Path) -> None:
         for direction in OPERATIONS.keys() & record.keys():
             size, predicted = record[direction][0], predict(measured_model(), problem, direction)
             count += 1
-            if abs(size - predicted) > BLOCK and size <= LARGEST and problem.batch in convolution_table.BATCHES:
+            # One block more or less matters too where the workspace comes from the pool of large blocks.
+            differs = round_up(size, BLOCK) != round_up(predicted, BLOCK) and (
+                size > MIB or abs(size - predicted) > BLOCK
+            )
+            if differs and size <= LARGEST and problem.batch in convolution_table.BATCHES:
                 entries.add(entry(problem, direction, size))
     TABLE.write_bytes(b"".join(each.to_bytes(8, "little") for each in sorted(entries)))
     print(f"The trees miss {len(entries)} of {count} workspaces.")

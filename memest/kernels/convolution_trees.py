@@ -11,6 +11,7 @@ from typing import Any
 from memest.kernels.convolution_plans import PLANS, Direction, Problem
 
 TREES = Path(__file__).with_name("convolution_h100.json")
+_ALIGNMENT_BYTES = 16
 _HALVES = {"float16": 1, "bfloat16": 2}
 
 # A leaf, or [feature, threshold, subtree for at most the threshold, subtree for more]. A leaf is never a list of four.
@@ -61,7 +62,9 @@ def predict(model: dict[str, Any], p: Problem, direction: Direction) -> int:
     trees, values = model[direction], features(p)
     plan = leaf_of(trees["plan"], values)
     unit, count = leaf_of(trees["remainder"], [*values, plan])
-    return PLANS[model["plans"][plan]](p, direction) + int(count * remainder_units(p)[unit])
+    size = PLANS[model["plans"][plan]](p, direction) + int(count * remainder_units(p)[unit])
+    # Nearly every engine for these directions adds a few bytes, which start another of the allocator's blocks.
+    return size + _ALIGNMENT_BYTES * (direction != "weight" and size > 0 and size % 512 == 0)
 
 
 @cache
