@@ -1,3 +1,3 @@
 """The version of memest, for the package's metadata and for reports."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"

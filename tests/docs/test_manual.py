@@ -22,3 +22,15 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles], target
+
+
+@pytest.mark.parametrize("example", "\n".join(blocks("README.md", "console")).split("$ ")[1:], ids=lambda x: x[:30])
+def test_the_readme_shows_what_its_commands_print(example, tmp_path):
+    """This checks the wording, not the figures."""
+    command, *shown = re.sub(r"hf:\S+", "gpt2.json", example).splitlines()
+    (tmp_path / "gpt2.json").write_text('{"model_type": "gpt2"}')  # the defaults are GPT-2's, so no network is needed
+
+    def wording(text):
+        return " ".join(re.sub(r"\d[\d.]*", "N", text).split())
+
+    assert wording("\n".join(shown)) in wording(run_in(tmp_path, command).stdout)

@@ -6,37 +6,28 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import update_wrapper, wraps
 from inspect import getattr_static
 from types import ModuleType
 from typing import Any
 
 from memest.from_torch.import_hooks import when_imported
+from memest.from_torch.patches import Patches
 
 # Called with the original function, and then with the caller's arguments.
 Replacement = Callable[..., Any]
 
-_ABSENT = object()
 # The import system calls these directly, and must stay fast.
 _LEFT_ALONE = frozenset(("posix", "nt", "_io"))
 
 
-class StandIns(ExitStack):
+class StandIns(Patches):
     """Undoes each replacement on exit. A stand-in that some module still holds then calls the original."""
 
     def __init__(self) -> None:
         super().__init__()
         self.is_active = True
         self.callback(setattr, self, "is_active", False)
-
-    def set(self, owner: Any, name: str, value: Any) -> None:
-        previous = vars(owner).get(name, _ABSENT)
-        setattr(owner, name, value)
-        if previous is _ABSENT:
-            self.callback(delattr, owner, name)
-        else:
-            self.callback(setattr, owner, name, previous)
 
     def set_variable(self, name: str, value: str) -> None:
         if name in os.environ:
