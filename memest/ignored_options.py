@@ -20,6 +20,7 @@ _FOR_TORCH = (
 
 def ignored_options(options: Options) -> Iterator[str]:
     """Takes settled options, since a graph that can't train is estimated for inference."""
+    names: tuple[str, ...]
     if options.runtime == "onnxruntime":
         names, why = (*_FOR_TRAINING, *_FOR_TORCH), "ONNX Runtime runs the file as it is, and only for inference"
     elif options.mode == "infer":

@@ -106,7 +106,7 @@ def prepare(request: Request, device: str, probe: Probe) -> MeasuredStep:
     values = Values(network, model_dtypes(options.precision))
     inputs = {name: values.input(name, place) for name in network.graph.inputs}
     if options.memory_format == "channels-last":
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
         images = [name for name, x in inputs.items() if x.dim() == 4 and x.is_floating_point()]
         inputs |= {name: inputs[name].contiguous(memory_format=torch.channels_last) for name in images}
     in_order = Arguments(tuple(inputs.values()), {})

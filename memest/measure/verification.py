@@ -34,7 +34,7 @@ def verify(job: Job, model: Any, module: Any, tolerance: float, progress: Progre
     warnings = (*estimate.warnings, *_warnings(job, live, reading))
     return Verification(
         **vars(replace(estimate, assumptions=assumptions, warnings=warnings)),
-        measured=Peak(**figures, layer=name, phase=place.phase, breakdown=FrozenDict(), layer_index=index),
+        measured=Peak(reading.allocated, reading.reserved, figures["process"], name, place.phase, FrozenDict(), index),
         measured_on=f"{live.gpu.name}, {reading.versions}",
         source=source,
         errors=FrozenDict(errors),

@@ -48,7 +48,7 @@ def redirect_python_files(overlay: Overlay, stand_ins: StandIns) -> None:
     tests = [name for name in ("exists", "isfile", "isdir") if isinstance(getattr(os.path, name), BuiltinFunctionType)]
     stand_ins.replace(os.path.__name__, dict.fromkeys(tests, files.reading(follow=True)))
     # NamedTemporaryFile holds the original os.unlink as a default argument.
-    for method in vars(tempfile._TemporaryFileCloser).values():
+    for method in vars(tempfile._TemporaryFileCloser).values():  # type: ignore[attr-defined]
         if defaults := getattr(method, "__defaults__", None):
             stand_ins.callback(setattr, method, "__defaults__", defaults)
             method.__defaults__ = tuple(os.unlink if each is real.unlink else each for each in defaults)
@@ -89,8 +89,8 @@ class _Files:
     def open(self, original: Any, file: Any, *args: Any, opener: Any = None, **kwargs: Any) -> Any:
         if isinstance(file, int):
             return original(file, *args, opener=opener, **kwargs)
-        if len(args) == 7:
-            args, opener = args[:6], args[6]
+        if args[6:]:  # the opener, given by position
+            args, opener = args[:6], args[-1]
 
         def open_descriptor(path: Any, flags: int) -> int:
             self._opening.through_stand_in = False
