@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from memest.from_onnx.graph import RECURRENT
 from memest.from_onnx.layers import Layer, Network
-from memest.from_onnx.layers.exact.recurrent import RECURRENT
 from memest.from_onnx.layers.selection import frozen_parameters
 from memest.from_onnx.precision import model_dtypes
 from memest.from_onnx.pytorch.lifetimes import last_references
