@@ -1,4 +1,4 @@
-"""The private interfaces of PyTorch that the tracer calls. tests/from_torch/test_private.py checks each one."""
+"""The private interfaces of PyTorch that the tracer calls. Each has a test in test_private.py."""
 
 from __future__ import annotations
 

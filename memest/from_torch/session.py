@@ -8,19 +8,19 @@ from contextlib import contextmanager
 from threading import RLock, Thread
 
 from memest.errors import ModelError
-from memest.from_torch.compilers import run_eagerly
-from memest.from_torch.cuda_api import pretend_cuda
-from memest.from_torch.device import active_recorder, pretend_tensors
-from memest.from_torch.dispatch import Dispatch
-from memest.from_torch.factories import pretend_factories
-from memest.from_torch.global_state import restored
+from memest.from_torch.dispatching.dispatch import Dispatch
 from memest.from_torch.operators import cuda_dispatch, on_this_thread
+from memest.from_torch.operators.torchvision_autocast import autocast_vision_operators
 from memest.from_torch.patches import Patches
-from memest.from_torch.phases import follow_phases
-from memest.from_torch.pickling import pretend_pickling
-from memest.from_torch.recorder import Recorder
-from memest.from_torch.streams import pretend_streams
-from memest.from_torch.vision import autocast_vision_operators
+from memest.from_torch.pretend_gpu.compilers import run_eagerly
+from memest.from_torch.pretend_gpu.cuda_api import pretend_cuda
+from memest.from_torch.pretend_gpu.device import active_recorder, pretend_tensors
+from memest.from_torch.pretend_gpu.factories import pretend_factories
+from memest.from_torch.pretend_gpu.global_state import restored
+from memest.from_torch.pretend_gpu.pickling import pretend_pickling
+from memest.from_torch.pretend_gpu.streams import pretend_streams
+from memest.from_torch.record.phases import follow_phases
+from memest.from_torch.record.recorder import Recorder
 from memest.hardware.gpu import Gpu
 from memest.options import Options
 

@@ -19,7 +19,7 @@ from memest.errors import OptionError
 from memest.from_torch.distributed.nccl import STREAM_POOL, nccl_bytes, nccl_explained
 from memest.from_torch.distributed.refusals import refuse_other_parallelism
 from memest.from_torch.patches import Patches
-from memest.from_torch.recorder import Recorder
+from memest.from_torch.record.recorder import Recorder
 from memest.options import Options
 
 _BACKEND = "memest"

@@ -13,14 +13,14 @@ import torch
 from torch import nn
 
 from memest.errors import MemestError, ModelError, OptionError
-from memest.from_torch.layers import dtype_name
 from memest.from_torch.module.example import Example, Slot
 from memest.from_torch.module.failures import RunError, describe
 from memest.from_torch.module.losses import OWN
 from memest.from_torch.module.source import ModelSource
 from memest.from_torch.module.step import DTYPES, Program, run
 from memest.from_torch.private import tree_leaves
-from memest.from_torch.recording import Recording
+from memest.from_torch.record.layers import dtype_name
+from memest.from_torch.record.recording import Recording
 from memest.from_torch.session import tracing
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu

@@ -15,10 +15,10 @@ from typing import Any
 from torch import nn
 
 from memest.errors import MemestError, ModelError
-from memest.from_torch.device import active_recorder
 from memest.from_torch.module.copying import without_weights
 from memest.from_torch.module.failures import describe
 from memest.from_torch.patches import Patches
+from memest.from_torch.pretend_gpu.device import active_recorder
 from memest.from_torch.protection import files_protected
 from memest.from_torch.session import tracing
 from memest.hardware.gpu import Gpu

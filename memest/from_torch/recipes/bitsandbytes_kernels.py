@@ -22,7 +22,7 @@ from memest.from_torch.patches import Patches
 from memest.units import MIB
 
 if TYPE_CHECKING:
-    from memest.from_torch.recorder import Recorder
+    from memest.from_torch.record.recorder import Recorder
 
 Kernel = Callable[..., Any]
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from memest.errors import OptionError
-from memest.from_torch.layers import dtype_name
 from memest.from_torch.module.example import Arguments
 from memest.from_torch.module.losses import named_tensors
+from memest.from_torch.record.layers import dtype_name
 from memest.result import TensorInfo
 
 _MOST_TRACED_TOKENS = 32  # of a loop that memest can't skip ahead in

@@ -19,7 +19,7 @@ from memest.from_torch.import_hooks import when_imported
 from memest.from_torch.patches import Patches
 from memest.from_torch.recipes.key_value_cache import cache_bytes, cache_in, can_lengthen, lengthen, windows_of
 from memest.from_torch.recipes.skipped_tokens import Gap, events_across
-from memest.from_torch.recorder import Recorder
+from memest.from_torch.record.recorder import Recorder
 
 _TRACED_AFTER, _TRACED_BEFORE = 3, 2  # steps after the start or a window's edge, and before such an edge or the end
 _SHORTEST_JUMP = 3

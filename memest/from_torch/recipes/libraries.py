@@ -14,7 +14,7 @@ from memest.from_torch.distributed.rank_zero import under_torchrun
 from memest.from_torch.recipes.bitsandbytes_kernels import bitsandbytes_on_the_pretend_gpu
 from memest.from_torch.recipes.generation import generation_in_few_steps
 from memest.from_torch.recipes.pretrained import pretrained_without_weights
-from memest.from_torch.recorder import Recorder
+from memest.from_torch.record.recorder import Recorder
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 
 from memest.from_torch.recipes.quantization import Scheme, quantize
 from memest.from_torch.recipes.stored_quantization import as_bitsandbytes, stored_quantization
-from memest.from_torch.recorder import Recorder
+from memest.from_torch.record.recorder import Recorder
 
 _HOW_IT_IS_LOADED = (
     "from_pretrained built the model from its config and read no weights. With this release of transformers, the "

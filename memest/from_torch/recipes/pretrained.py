@@ -19,7 +19,7 @@ from memest.from_torch.patches import Patches
 from memest.from_torch.recipes.layers import is_conv1d_class
 from memest.from_torch.recipes.plain_loading import load_from_config
 from memest.from_torch.recipes.stored_quantization import as_bitsandbytes, stored_quantization
-from memest.from_torch.recorder import Recorder
+from memest.from_torch.record.recorder import Recorder
 
 _NOT_READ = "from_pretrained read only the config. No weights were downloaded or read."
 _NO_DTYPE = "The config states no dtype, so the weights are taken to be saved in fp32."

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from memest.errors import OptionError
-from memest.from_torch.device import active_recorder
 from memest.from_torch.distributed.parallel import replicate, shard
 from memest.from_torch.distributed.rank_zero import as_rank_zero
 from memest.from_torch.module import adapting
 from memest.from_torch.module.step import Program
+from memest.from_torch.pretend_gpu.device import active_recorder
 from memest.from_torch.recipes.generate_calls import call_generate
 from memest.from_torch.recipes.libraries import libraries_for_models
 from memest.from_torch.recipes.lora import add_lora

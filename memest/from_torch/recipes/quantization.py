@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from memest.errors import OptionError
-from memest.from_torch.device import active_recorder
+from memest.from_torch.pretend_gpu.device import active_recorder
 from memest.from_torch.recipes.layers import all_but_the_head, is_conv1d
 from memest.from_torch.recipes.requirements import require
 from memest.units import format_size

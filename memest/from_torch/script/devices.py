@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from memest.errors import MeasureError
-from memest.from_torch.device import is_host_weight
 from memest.from_torch.distributed.rank_zero import under_torchrun
 from memest.from_torch.patches import Patches
+from memest.from_torch.pretend_gpu.device import is_host_weight
 from memest.from_torch.recipes.libraries import libraries_for_scripts
 from memest.from_torch.script.activity import Memory
 from memest.from_torch.script.messages import Order, ScriptReading

@@ -12,9 +12,9 @@ from types import CodeType
 from typing import Any
 
 from memest.errors import ModelError
+from memest.from_torch.record.source_lines import is_user_file
 from memest.from_torch.script.loops.rewriting import compile_watched
 from memest.from_torch.script.messages import Function
-from memest.from_torch.source_lines import is_user_file
 
 _LARGE_WEIGHT = 1 << 18  # elements; the values of a larger one are not sent
 

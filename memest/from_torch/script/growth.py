@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from memest.from_torch.recording import Recording
+from memest.from_torch.record.recording import Recording
 from memest.from_torch.script.loops.history import Growth
 from memest.from_torch.script.loops.loop import Loop
 from memest.from_torch.script.messages import Growing

@@ -12,7 +12,7 @@ from memest.options import Options
 from memest.result import Leak, TensorInfo
 
 if TYPE_CHECKING:
-    from memest.from_torch.recording import Recording
+    from memest.from_torch.record.recording import Recording
 
 
 class File(NamedTuple):

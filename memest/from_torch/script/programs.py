@@ -13,9 +13,9 @@ from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+from memest.from_torch.record.source_lines import is_user_file
 from memest.from_torch.script.loops.rewriting import WATCHER, WatchedImports, compile_watched
 from memest.from_torch.script.messages import Ending, File, Function
-from memest.from_torch.source_lines import is_user_file
 
 # What code raises when it finds fewer results than a whole run leaves, or none at all.
 _FROM_TOO_FEW_ITEMS = (LookupError, ValueError, ZeroDivisionError, FileNotFoundError, AssertionError, NameError)

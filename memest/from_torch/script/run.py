@@ -18,6 +18,7 @@ import torch
 from memest.errors import MemestError
 from memest.from_torch.patches import Patches
 from memest.from_torch.protection import Protected, protect_files
+from memest.from_torch.record.source_lines import is_user_file
 from memest.from_torch.script import programs
 from memest.from_torch.script.activity import Activity
 from memest.from_torch.script.changes import apply_changes
@@ -32,7 +33,6 @@ from memest.from_torch.script.loops.watcher import Watcher
 from memest.from_torch.script.messages import Ending, Imports, Order, Outcome
 from memest.from_torch.script.steps import find_steps
 from memest.from_torch.script.watchdog import Watchdog, line_running_in
-from memest.from_torch.source_lines import is_user_file
 
 
 def set_up_device(order: Order) -> PretendDevice | RealDevice:

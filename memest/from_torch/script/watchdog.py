@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from memest.from_torch.record.source_lines import is_user_file
 from memest.from_torch.script.loops.loop import Progress
 from memest.from_torch.script.messages import Ending
-from memest.from_torch.source_lines import is_user_file
 
 _SECONDS_ASLEEP = 30  # with no work on the CPU either
 _SECONDS_WITHOUT_GPU = 60  # of CPU time, so that a busy machine doesn't shorten it

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from memest.from_torch.kernel import Kernel
+from memest.from_torch.dispatching.kernel import Kernel
 from memest.from_torch.operators.choices.attention import describe
 from memest.from_torch.operators.layouts import layout_of, tensor_of
 from memest.from_torch.operators.rules.registry import rule

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memest.from_torch.kernel import Kernel
+from memest.from_torch.dispatching.kernel import Kernel
 from memest.from_torch.operators.choices.recurrent import flat_size, views_of
 from memest.from_torch.operators.layouts import dtype_name, layout_of
 from memest.from_torch.operators.rules.registry import inner_calls, rule

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from memest.from_torch.kernel import Kernel
+from memest.from_torch.dispatching.kernel import Kernel
 from memest.from_torch.operators.layouts import layout_of
 from memest.from_torch.operators.spare_key import InnerMode, OpOverload, name_of
 from memest.from_torch.tensors import tensors_in

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from memest.from_torch.kernel import Kernel
+from memest.from_torch.dispatching.kernel import Kernel
 from memest.from_torch.operators.layouts import dtype_name, layout_of
 from memest.from_torch.operators.rules.registry import copies, rule
 from memest.from_torch.tensors import tensors_in

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-from memest.from_torch.host import untouched_zeros
 from memest.from_torch.script.loops.sources import sizes_in
+from memest.from_torch.tensor_values.host import untouched_zeros
 
 _LARGE = 1 << 22  # elements in a batch
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memest.from_torch.host import HostWeights
-from memest.from_torch.ledger import Block
-from memest.from_torch.operator_facts import Facts
-from memest.from_torch.recorder import Recorder
+from memest.from_torch.dispatching.operator_facts import Facts
+from memest.from_torch.record.ledger import Block
+from memest.from_torch.record.recorder import Recorder
+from memest.from_torch.tensor_values.host import HostWeights
+from memest.from_torch.tensor_values.values import Call, Grade, Value, View, can_carry, holding, snapshot
 from memest.from_torch.tensors import CPU
-from memest.from_torch.values import Call, Grade, Value, View, can_carry, holding, snapshot
 
 _MOST_EXPERTS = 1024  # a choice among more than this is of tokens or boxes
 _CHOICES = {"topk": 1, "argmax": 0, "max": 1, "multinomial": 0, "sort": 1}  # the place of the indices in the result

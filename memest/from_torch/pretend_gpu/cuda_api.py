@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from memest.from_torch.factories import Generator
 from memest.from_torch.patches import Patches
+from memest.from_torch.pretend_gpu.factories import Generator
 from memest.from_torch.private import tree_map_only
-from memest.from_torch.recorder import Recorder
+from memest.from_torch.record.recorder import Recorder
 from memest.hardware.context import context_bytes
 from memest.timeline.allocator import Allocation
 from memest.timeline.events import EMPTY_CACHE, Buffer

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from memest.from_torch.operator_facts import Facts
+from memest.from_torch.dispatching.operator_facts import Facts
 from memest.from_torch.private import tree_map_only
-from memest.from_torch.propagation import known_value
+from memest.from_torch.tensor_values.propagation import known_value
+from memest.from_torch.tensor_values.values import Grade, View, can_carry
 from memest.from_torch.tensors import CPU, META, tensors_in
-from memest.from_torch.values import Grade, View, can_carry
 from memest.timeline.events import Buffer, Origin
 
 if TYPE_CHECKING:
-    from memest.from_torch.dispatch import Dispatch
+    from memest.from_torch.dispatching.dispatch import Dispatch
 
 aten = torch.ops.aten
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from memest.from_torch.rows import Row, layer_rows
+from memest.from_torch.record.rows import Row, layer_rows
 from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
 from memest.result import LayerMemory

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from memest.from_torch.windows import Geometry, windows_of
+from memest.from_torch.record.windows import Geometry, windows_of
 from memest.result import LayerMemory, TensorInfo
 from memest.timeline.events import Buffer
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memest.from_torch.layers import Layers
-from memest.from_torch.ledger import Block, Ledger
 from memest.from_torch.private import in_backward, storage_key
-from memest.from_torch.recording import Recording, repeated
-from memest.from_torch.source_lines import NO_PLACE, SourceLines
+from memest.from_torch.record.layers import Layers
+from memest.from_torch.record.ledger import Block, Ledger
+from memest.from_torch.record.recording import Recording, repeated
+from memest.from_torch.record.source_lines import NO_PLACE, SourceLines
 from memest.hardware.gpu import Gpu
 from memest.options import Options
 from memest.timeline.events import Buffer, Origin

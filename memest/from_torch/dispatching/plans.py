@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memest.from_torch.kernel import ALLOCATE, ASSUME, FREE, KEEP, LIBRARY, Plan
-from memest.from_torch.layers import dtype_name
-from memest.from_torch.operator_facts import Facts
-from memest.from_torch.recorder import Recorder
+from memest.from_torch.dispatching.kernel import ALLOCATE, ASSUME, FREE, KEEP, LIBRARY, Plan
+from memest.from_torch.dispatching.operator_facts import Facts
+from memest.from_torch.record.layers import dtype_name
+from memest.from_torch.record.recorder import Recorder
 from memest.from_torch.tensors import NO_TENSORS
 from memest.timeline.events import Buffer, Origin
 

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memest.from_torch import data_dependent
-from memest.from_torch.dispatch import REAL_META, Dispatch, this_thread
+from memest.from_torch.dispatching.dispatch import REAL_META, Dispatch, this_thread
 from memest.from_torch.patches import Patches
 from memest.from_torch.private import (
     TensorBase,
@@ -23,8 +22,9 @@ from memest.from_torch.private import (
     without_dispatch_modes,
     without_torch_function,
 )
-from memest.from_torch.recorder import Recorder
-from memest.from_torch.values import Grade, can_carry
+from memest.from_torch.record.recorder import Recorder
+from memest.from_torch.tensor_values import data_dependent
+from memest.from_torch.tensor_values.values import Grade, can_carry
 
 CUDA = torch.device("cuda", 0)
 _OTHER_GPUS = "Only one GPU is modelled, so what goes to another is counted on it too, at"

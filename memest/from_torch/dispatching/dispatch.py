@@ -9,14 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memest.from_torch import data_dependent, fallbacks
-from memest.from_torch.host import HostWeights
-from memest.from_torch.kernel import Kernel
-from memest.from_torch.layers import dtype_name
-from memest.from_torch.ledger import Block
-from memest.from_torch.operator_facts import Facts, facts_of
+from memest.from_torch.dispatching import fallbacks
+from memest.from_torch.dispatching.kernel import Kernel
+from memest.from_torch.dispatching.operator_facts import Facts, facts_of
+from memest.from_torch.dispatching.plans import carry_out, key_of, plans_for
 from memest.from_torch.operators import RULES, reentering
-from memest.from_torch.plans import carry_out, key_of, plans_for
 from memest.from_torch.private import (
     DriverlessMode,
     OpOverload,
@@ -29,8 +26,12 @@ from memest.from_torch.private import (
     tree_map_only,
     without_torch_function,
 )
-from memest.from_torch.propagation import Propagation
-from memest.from_torch.recorder import Recorder
+from memest.from_torch.record.layers import dtype_name
+from memest.from_torch.record.ledger import Block
+from memest.from_torch.record.recorder import Recorder
+from memest.from_torch.tensor_values import data_dependent
+from memest.from_torch.tensor_values.host import HostWeights
+from memest.from_torch.tensor_values.propagation import Propagation
 from memest.from_torch.tensors import CPU, META, PLAIN_TENSORS, is_parameter, tensors_in
 from memest.timeline.events import Buffer, Origin
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from memest.from_torch.device import CUDA, active_recorder, marked
 from memest.from_torch.patches import Patches
+from memest.from_torch.pretend_gpu.device import CUDA, active_recorder, marked
 from memest.units import MIB
 
 _STREAM_POOL = 70 * MIB  # PyTorch makes its whole pool of streams at once; measured on an H100 by calibration/nccl.py

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memest.from_torch.device import CUDA, active_recorder, marked
-from memest.from_torch.dispatch import Dispatch
+from memest.from_torch.dispatching.dispatch import Dispatch
 from memest.from_torch.patches import Patches
+from memest.from_torch.pretend_gpu.device import CUDA, active_recorder, marked
 from memest.from_torch.private import DeviceContext, device_constructors, keep_scriptable
 
 _FACTORIES = ("empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "randint", "arange", "eye", "tensor")

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from memest.from_torch.layer_types import type_of_module, type_of_operator
-from memest.from_torch.ledger import Block
 from memest.from_torch.private import current_node, next_sequence_number, sequence_number
-from memest.from_torch.rows import Row
+from memest.from_torch.record.layer_types import type_of_module, type_of_operator
+from memest.from_torch.record.ledger import Block
+from memest.from_torch.record.rows import Row
+from memest.from_torch.record.windows import Geometry, family_of
 from memest.from_torch.tensors import tensors_in
-from memest.from_torch.windows import Geometry, family_of
 
 if TYPE_CHECKING:
-    from memest.from_torch.recorder import Recorder
+    from memest.from_torch.record.recorder import Recorder
 
 
 class _Call(NamedTuple):

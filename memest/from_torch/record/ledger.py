@@ -11,7 +11,7 @@ from memest.from_torch.private import key_of_storage
 from memest.timeline.events import EMPTY_CACHE, Buffer, Event
 
 if TYPE_CHECKING:
-    from memest.from_torch.values import Value
+    from memest.from_torch.tensor_values.values import Value
 
 _FIRST_ADDRESS, _ALIGNMENT = 0x7F00_0000_0000, 512
 

@@ -11,8 +11,8 @@ import torch
 
 from memest.from_torch.import_hooks import when_imported
 from memest.from_torch.patches import Patches
-from memest.from_torch.recorder import Recorder
-from memest.from_torch.streams import Stream
+from memest.from_torch.pretend_gpu.streams import Stream
+from memest.from_torch.record.recorder import Recorder
 from memest.from_torch.tensors import tensors_in
 
 COMPILED = (

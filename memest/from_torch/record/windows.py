@@ -13,7 +13,7 @@ from memest.timeline import receptive_field
 from memest.timeline.receptive_field import Field
 
 if TYPE_CHECKING:
-    from memest.from_torch.rows import Row
+    from memest.from_torch.record.rows import Row
 
 _FAMILIES = {
     "convolution": r"convolution",

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from memest.from_torch.kernel import Kernel
-from memest.from_torch.operator_facts import Facts
+from memest.from_torch.dispatching.kernel import Kernel
+from memest.from_torch.dispatching.operator_facts import Facts
 from memest.from_torch.private import has_kernel, return_types, tree_map_only
+from memest.from_torch.tensor_values.values import can_carry
 from memest.from_torch.tensors import META, tensors_in
-from memest.from_torch.values import can_carry
 
 if TYPE_CHECKING:
-    from memest.from_torch.dispatch import Dispatch
+    from memest.from_torch.dispatching.dispatch import Dispatch
 
 # Their operators allocate nothing but their results, or have a rule that says what else.
 _KNOWN_LIBRARIES = {"aten", "prims", "torchvision", "c10d", "_c10d_functional", "_dtensor", "fsdp", "inductor"}

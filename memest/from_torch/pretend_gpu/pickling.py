@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memest.from_torch.device import CUDA, active_dispatch, is_on_gpu, marked
-from memest.from_torch.dispatch import Dispatch
+from memest.from_torch.dispatching.dispatch import Dispatch
 from memest.from_torch.patches import Patches
+from memest.from_torch.pretend_gpu.device import CUDA, active_dispatch, is_on_gpu, marked
 from memest.from_torch.private import inner_tensors, map_location
-from memest.from_torch.values import Grade
+from memest.from_torch.tensor_values.values import Grade
 
 _MOST_SAVED_ELEMENTS = 1 << 16  # of a tensor that is saved with its values, such as a step counter
 

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from memest.from_torch.patches import Patches
 from memest.from_torch.private import in_backward, inner_tensors
-from memest.from_torch.recorder import Recorder
+from memest.from_torch.record.recorder import Recorder
 from memest.from_torch.tensors import tensors_in
 
 

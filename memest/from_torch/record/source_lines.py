@@ -9,7 +9,9 @@ import sysconfig
 from functools import cache
 from types import FrameType
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+import memest
+
+_PACKAGE = os.path.dirname(memest.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 NO_PLACE = "PyTorch's own code"

@@ -1,0 +1,1 @@
+"""The pretend GPU: what Python code sees when it asks for CUDA."""

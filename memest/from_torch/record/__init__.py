@@ -1,0 +1,1 @@
+"""Records a trace: its events, steps and rows, and the lines of code behind them."""
