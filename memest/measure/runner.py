@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from memest.from_onnx.graph import RECURRENT
 from memest.from_onnx.layers import Layer, Network
+from memest.from_onnx.layers.bodies import EARLIER_TRIPS, IF_RESULTS, LOOP_RESULTS
 from memest.from_onnx.layers.selection import frozen_parameters
 from memest.from_onnx.precision import model_dtypes
 from memest.from_onnx.pytorch.lifetimes import last_references
@@ -24,9 +25,13 @@ from memest.options import Options
 Variables = dict[str, Tensor]
 
 
+# The layers that stand for control flow, and what the file calls it.
+CONTROL_FLOW = {IF_RESULTS: "If", LOOP_RESULTS: "Loop or Scan", EARLIER_TRIPS: "Loop or Scan"}
+
+
 def check_operators(network: Network) -> None:
-    if missing := sorted({layer.op for layer in network.layers} - OPERATORS.keys()):
-        raise unsupported(missing)
+    if missing := {layer.op for layer in network.layers} - OPERATORS.keys():
+        raise unsupported(sorted({CONTROL_FLOW.get(op, op) for op in missing}))
 
 
 class Runner(nn.Module):

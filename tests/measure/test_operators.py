@@ -7,6 +7,7 @@ from onnx import helper, numpy_helper
 from memest.errors import MeasureError
 from memest.from_onnx.pytorch.ops import RULES
 from memest.measure.ops import OPERATORS
+from memest.measure.runner import CONTROL_FLOW
 from tests.measure.running import run_in_onnxruntime, run_in_torch
 
 X, ROWS = (2, 4, 6, 6), (3, 4)
@@ -108,7 +109,7 @@ def test_an_unsupported_operator_is_named_with_the_ways_around_it():
 
 
 def test_whatever_layers_invents_can_be_run():
-    """A layer that is no ONNX operator has no other way to be verified."""
+    """A layer that is no ONNX operator has no other way to be verified. Control flow is refused by name."""
     from onnx.defs import has
 
-    assert {op for op in RULES if op.isidentifier() and not has(op)} <= OPERATORS.keys()
+    assert {op for op in RULES if op.isidentifier() and not has(op)} - OPERATORS.keys() == CONTROL_FLOW.keys()

@@ -121,12 +121,14 @@ def test_trackers_are_switched_off(tmp_path, server):
     (tmp_path / "mocks/wandb.py").write_text("def init(mode=None): return mode\ndef login(): raise SystemExit(1)")
     (tmp_path / "mocks/mlflow.py").write_text("def set_tracking_uri(uri): raise SystemExit(1)")
     code = f"""
-        import os, urllib.request, mlflow, wandb
+        import os, sys, urllib.request
+        sys.path.insert(0, "../mocks")
+        import mlflow, wandb
         wandb.login()
         mlflow.set_tracking_uri({url!r})
         print(wandb.init(mode="online"), os.environ["WANDB_MODE"], os.environ["MLFLOW_TRACKING_URI"][:6])
         print(urllib.request.urlopen({url!r}, data=b"loss=0.1").status)
     """
-    finished = run_protected(tmp_path, code, PYTHONPATH=str(tmp_path / "mocks"), MLFLOW_TRACKING_URI=url)
+    finished = run_protected(tmp_path, code, MLFLOW_TRACKING_URI=url)
     assert finished.stdout == "disabled disabled sqlite\n200\n"
     assert requests == []

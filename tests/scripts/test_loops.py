@@ -16,6 +16,8 @@ ENDLESS = {
     "epochs of uneven batches": "lengths = [1 + at % 7 for at in range(900)]\n"
     "loader = torch.utils.data.DataLoader(lengths, collate_fn=lambda rows: torch.zeros(rows[0]))\n"
     "for _ in range(90):\n    for x in loader: step(len(x))",
+    "after a tuple that can't be sliced": "class Names(tuple):\n    def __getitem__(self, name): raise KeyError(name)\n"
+    "for _ in Names('ab'): pass\nwhile True: step()",
     "comprehension": "[step(len(x)) for x in torch.utils.data.DataLoader(range(10**7), 8)]",
     "accumulation": "while True:\n    for _ in range(512): model(torch.zeros(8, 256).cuda()).sum().backward()\n"
     "    optimizer.step()",

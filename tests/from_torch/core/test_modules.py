@@ -221,8 +221,9 @@ def test_a_hook_that_closes_over_the_module_reaches_the_copy():
 @pytest.mark.parametrize("wrap", [torch.jit.script, torch.compile, nn.DataParallel, torch.fx.symbolic_trace])
 def test_a_wrapped_module_has_the_same_peak_and_stays_untouched(wrap):
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3))
-    assert estimate(wrap(model)).peak.allocated == estimate(model).peak.allocated
-    assert model[1].num_batches_tracked == 0 and all(p.grad is None and p.is_cpu for p in model.parameters())
+    wrapped, device = wrap(model), model[0].weight.device  # DataParallel moves it to a real GPU, if there is one
+    assert estimate(wrapped).peak.allocated == estimate(model).peak.allocated
+    assert model[1].num_batches_tracked == 0 and all(p.grad is None and p.device == device for p in model.parameters())
 
 
 def test_a_lazy_module_stays_lazy():

@@ -55,7 +55,9 @@ def describe(items: Any) -> Source:
 def _in_memory(items: Any, length: int | None) -> Source:
     if not isinstance(items, list | tuple):
         return Source(length, can_skip=True)
-    holds_layers = any(isinstance(each, torch.nn.Module) for each in items[:1])
+    holds_layers = any(
+        isinstance(each, torch.nn.Module) for each in itertools.islice(items, 1)
+    )  # a subclass may not slice
     return Source(length, True, (items,) if len(items) == length else (), holds_layers)
 
 
