@@ -54,6 +54,11 @@ def open_model(model: Any, inputs: Inputs, settings: Settings) -> Opened:
         from memest.from_onnx.model import load
 
         return OnnxFrontEnd(load(model)), options
+    if find_spec("torch") is None and kind == "config":
+        raise ModelError(
+            'A Hugging Face model needs torch and transformers. Run pip install ".[hf]" in a clone of memest, or: '
+            'pip install "torch>=2.11" "transformers>=5" peft accelerate bitsandbytes'
+        )
     if find_spec("torch") is None:
         raise ModelError('Reading PyTorch code needs torch. Any build will do: pip install "torch>=2.11"')
     if kind == "module" and Options.of(None, **settings).runtime != "torch":

@@ -125,6 +125,7 @@ class Leak:
     source: str  # the user's file and line that made what is kept
     steps_seen: int
     out_of_memory_step: int | None = None  # extrapolated, for the memory that the job is given
+    full_at_step: int | None = None  # in its place, when the script's loops end before the memory does
 
     @property
     def is_serious(self) -> bool:

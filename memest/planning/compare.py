@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from memest.hardware.caveats import context_assumptions
+from memest.hardware.caveats import card_warnings, context_assumptions
 from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
@@ -32,12 +32,14 @@ def compare_cards(job: Job, gpus: Sequence[str | int] | None = None) -> Comparis
     chosen = {choice.gpu: (name, choice) for name in gpus or COMMON_CARDS for choice in [choose_gpu(name)]}
     about_the_first_card = (*choose_gpu(job.options.gpu).assumptions, *context_assumptions(job.gpu, job.options))
     assumptions = tuple(line for line in job.assumptions if line not in about_the_first_card)
+    about_cards = (line for gpu in (job.gpu, *chosen) for line in card_warnings(gpu, job.options))
+    warnings = tuple(dict.fromkeys((*job.warnings, *about_cards)))
     cards, shown = [], None
     for gpu, (name, choice) in sorted(chosen.items(), key=lambda item: item[0].free):
         report_progress(f"Estimating for the {gpu.name}")
         options = replace(job.options, gpu=name, memory=None)
         about_this_card = (*choice.assumptions, *context_assumptions(gpu, options))
-        on_card = Job(front_end, options, gpu, (*about_this_card, *assumptions), job.warnings, job.replayed)
+        on_card = Job(front_end, options, gpu, (*about_this_card, *assumptions), warnings, job.replayed)
         cards.append(_row(on_card))
         if not any(card.fits for card in cards[:-1]):
             shown = on_card

@@ -39,3 +39,8 @@ def test_a_card_that_cannot_do_what_is_asked_gets_a_warning(settings, warning):
 def test_a_reported_context_is_called_so():
     result = memest.estimate(example("unet"), gpu="t4")
     assert result.warnings == () and "users reported" in " ".join(result.assumptions)
+
+
+def test_compare_warns_of_each_card():
+    (warning,) = memest.compare(example("vgg16_trunk"), gpus="t4,k80").warnings
+    assert "no build of torch 2.14 for the K80" in warning

@@ -154,6 +154,7 @@ def test_a_leak_is_named_with_the_step_that_runs_out(estimate, loop):
 def test_a_leak_that_ends_in_time_counts_for_all_its_steps(estimate):
     result = estimate(KEEPS.format(loop="for _ in range(5000):", size=2))
     assert result.coverage.steps < 5000 and result.leak.out_of_memory_step is None
+    assert result.leak.full_at_step > result.coverage.steps
     assert result.peak.allocated == pytest.approx(5000 * 2 * MIB, rel=0.01)
 
 

@@ -16,6 +16,6 @@ def require(library: str, purpose: str) -> Any:
     except ImportError as error:
         lacking = "is not installed" if error.name == library else f"can't be imported ({error})"
         raise ModelError(
-            f"{purpose} needs {library}, which {lacking}. Run: pip install {_PACKAGES.get(library, library)}\n"
-            'In a clone of memest, pip install ".[hf]" installs all the libraries for language models.'
+            f"{purpose} needs {library}, which {lacking}. Run: pip install {_PACKAGES.get(library, library)}  "
+            '(In a clone of memest, pip install ".[hf]" installs all the libraries for language models.)'
         ) from error

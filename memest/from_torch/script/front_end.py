@@ -172,4 +172,5 @@ def _leak(outcome: Outcome, budget: int) -> Leak | None:
         return None
     leak, peak, last_step = outcome.growing
     step = max(1, leak.steps_seen + (budget - peak) // leak.per_step + 1)
-    return leak if last_step is not None and step > last_step else replace(leak, out_of_memory_step=step)
+    ends_first = last_step is not None and step > last_step
+    return replace(leak, full_at_step=step) if ends_first else replace(leak, out_of_memory_step=step)

@@ -38,7 +38,8 @@ def answer(view: View) -> Answer:
 def _growth_text(leak: Leak) -> str:
     grows = f"memory grows by {format_size(leak.per_step)} a step"
     if leak.out_of_memory_step is None:
-        return f"{grows}. This run is short enough to finish, but a longer one would run out of memory."
+        when = f" near step {leak.full_at_step:,}" if leak.full_at_step else ""
+        return f"{grows}. This run is short enough to finish, but a longer one would run out of memory{when}."
     return f"{grows}; out of memory near step {leak.out_of_memory_step:,}."
 
 
