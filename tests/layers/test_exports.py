@@ -97,8 +97,10 @@ def test_an_export_without_parameters_still_has_weights(name, tmp_path):
     build, example = NETWORKS[name]
     module = trained(build() if name == "cnn" else Decoder(tied=False))
     torch.onnx.export(module, (example(2),), path := tmp_path / "m.onnx", dynamo=False, export_params=False)
-    assert trained_bytes(path) == parameter_bytes(module)
-    assert len(memest.estimate(path).inputs) == 1
+    # A parameter of the top module with a name of its own can't be told from an input.
+    bare = dict(module.named_parameters(recurse=False))
+    assert trained_bytes(path) == parameter_bytes(module) - sum(each.nbytes for each in bare.values())
+    assert [each.name for each in memest.estimate(path).inputs[1:]] == list(bare)
 
 
 def test_an_output_head_is_compared_with_the_embedding_or_else_guessed(tmp_path):

@@ -89,6 +89,7 @@ def test_the_script_can_work_in_a_folder_that_it_made(project, tmp_path):
         Path("log").write_text("one")
         assert os.getcwd() == str(project / "outputs/today")
         assert glob.glob("../*/log") == ["../today/log"]
+        assert list(project.glob("outputs/*/log")) == [project / "outputs/today/log"]
         assert (project / "best.pt").read_text() == "empty"
     assert os.getcwd() == str(project)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import glob
 import os
 import stat
 import sys
@@ -47,6 +48,11 @@ def redirect_python_files(overlay: Overlay, stand_ins: StandIns) -> None:
     # On Windows these are built in, and don't call os.stat.
     tests = [name for name in ("exists", "isfile", "isdir") if isinstance(getattr(os.path, name), BuiltinFunctionType)]
     stand_ins.replace(os.path.__name__, dict.fromkeys(tests, files.reading(follow=True)))
+    # From Python 3.13, Path.glob goes through a class that holds the original functions.
+    globber = vars(glob).get("_StringGlobber", object)
+    for name in ("scandir", "lstat"):
+        if getattr(globber, name, None) is getattr(real, name):
+            stand_ins.set(globber, name, getattr(os, name))
     # NamedTemporaryFile holds the original os.unlink as a default argument.
     for method in vars(tempfile._TemporaryFileCloser).values():  # type: ignore[attr-defined]
         if defaults := getattr(method, "__defaults__", None):
