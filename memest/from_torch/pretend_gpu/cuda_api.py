@@ -147,6 +147,21 @@ def _always(answer: object) -> Callable[..., Any]:
     return lambda *_, **__: answer
 
 
+# The catalogue doesn't know these, so every card answers as an H100. Libraries read them to choose a fast kernel.
+_OTHER_PROPERTIES = {
+    "L2_cache_size": 50 * 2**20,
+    "clock_rate": 1_980_000,
+    "memory_clock_rate": 2_619_000,
+    "memory_bus_width": 5120,
+    "shared_memory_per_block": 48 * 1024,
+    "shared_memory_per_block_optin": 227 * 1024,
+    "shared_memory_per_multiprocessor": 228 * 1024,
+    "regs_per_multiprocessor": 65536,
+    "max_threads_per_block": 1024,
+    **dict.fromkeys(("pci_bus_id", "pci_device_id", "pci_domain_id"), 0),
+}
+
+
 def _properties(recorder: Recorder) -> SimpleNamespace:
     gpu, recorder.asked_about_card = recorder.gpu, True
     return SimpleNamespace(
@@ -161,4 +176,5 @@ def _properties(recorder: Recorder) -> SimpleNamespace:
         is_multi_gpu_board=0,
         gcnArchName=gpu.name,
         uuid=gpu.uuid or "0",
+        **_OTHER_PROPERTIES,
     )

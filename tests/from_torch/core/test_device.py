@@ -3,7 +3,9 @@
 import copy
 import io
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -173,3 +175,11 @@ def test_views_of_an_ordinary_tensor_in_inference_mode(recorder):
         views = [*x.chunk(2, -1), x.narrow(0, 0, 1), x.flatten(), x.T]
         copy = x.T.reshape(-1)
     assert all(each.is_cuda for each in (*views, copy)) and recorder.live_bytes == 2 * 96
+
+
+def test_the_card_has_every_property_that_torch_declares():
+    stub = (Path(torch.__file__).parent / "_C/__init__.pyi").read_text(encoding="utf-8")
+    declared = re.findall(r"(\w+):", stub.partition("class _CudaDeviceProperties:")[2].partition("\n\n")[0])
+    with tracing(H100, OPTIONS):
+        properties = torch.cuda.get_device_properties(0)
+    assert declared and [name for name in declared if not hasattr(properties, name)] == []

@@ -110,6 +110,7 @@ def _possible_sites(draft: Draft) -> Iterator[tuple[Layer, bool]]:
     for softmax in draft.each("Softmax"):
         if draft.next(softmax, "MatMul") or attention_products(draft, softmax):
             yield softmax, True
+    has_rms_norm = any(draft.each("RMSNorm"))
     for linear in draft.each("Linear"):
         last = linear
         while view := draft.next(last, "Reshape", "Transpose"):
@@ -119,7 +120,7 @@ def _possible_sites(draft: Draft) -> Iterator[tuple[Layer, bool]]:
             yield last, True
         elif activation and (following := draft.next(activation, "Linear")):
             # As in nn.TransformerEncoderLayer, which calls ReLU as a function, and in T5, which has RMSNorm.
-            is_classic = activation.scope == linear.scope[:-1] or any(draft.each("RMSNorm"))
+            is_classic = activation.scope == linear.scope[:-1] or has_rms_norm
             yield activation, (activation.op == "Relu" and is_classic) or _skips_a_number(activation, following)
 
 
