@@ -6,6 +6,7 @@ import io
 import os
 import sys
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -106,10 +107,10 @@ def _hold_back_requests(overlay: Overlay, stand_ins: StandIns) -> None:
         answer = sys.modules["urllib3"].HTTPResponse(io.BytesIO(b"{}"), status=200, preload_content=False)
         return adapter.build_response(request, answer)
 
-    def through_httpx(original: Any, transport: Any, request: Any) -> Any:
+    def through_httpx(library: str, original: Any, transport: Any, request: Any) -> Any:
         if not is_held_back(request.method, request.url):
             return original(transport, request)
-        return sys.modules["httpx"].Response(200, json={})
+        return sys.modules[library].Response(200, json={})
 
     def refusing(original: Any, client: Any, method: str, url: Any, *args: Any, **kwargs: Any) -> Any:
         if is_held_back(method, url, getattr(client, "host", None)):
@@ -124,7 +125,8 @@ def _hold_back_requests(overlay: Overlay, stand_ins: StandIns) -> None:
         return answer
 
     stand_ins.replace("requests.adapters", {"HTTPAdapter.send": through_requests})
-    stand_ins.replace("httpx", {"HTTPTransport.handle_request": through_httpx})
+    for library in ("httpx", "httpx2"):
+        stand_ins.replace(library, {"HTTPTransport.handle_request": partial(through_httpx, library)})
     stand_ins.replace("urllib.request", {"AbstractHTTPHandler.do_open": through_urllib})
     stand_ins.replace("http.client", {"HTTPConnection.putrequest": refusing})
     stand_ins.replace("aiohttp", {"ClientSession._request": refusing})

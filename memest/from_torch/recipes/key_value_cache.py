@@ -9,7 +9,7 @@ import torch
 
 from memest.from_torch.private import tree_leaves
 
-_CACHE_NAMES = ("past_key_values", "cache_params", "state", "mems")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems")
 # The layers whose `update` takes any number of new tokens, and that hold nothing else that grows.
 _PLAIN_LAYERS = {
     *("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer", "LinearAttentionLayer"),

@@ -31,6 +31,7 @@ _FLASH_ATTENTION = (
     "PyTorch's fused attention stands in for {}. "
     "With padded batches it needs a mask, and so a little more memory than that does."
 )
+_NO_HUB_KERNELS = "transformers' PyTorch code stands in for its kernels from the Hub, which may take less memory."
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.ckpt", "*.pt", "*.pth", "*.msgpack", "*.onnx*", "*.gguf")
 _LOADER = ("LoadStateDictConfig", "_get_resolved_checkpoint_files", "_get_dtype", "get_hf_quantizer", "_get_device_map")
 _UNLOADED = "not-read.safetensors"
@@ -88,7 +89,12 @@ def _patch_transformers(patches: Patches, recorder: Recorder, library: Any) -> N
     def refuse_splitting(*_: Any, **__: Any) -> None:
         raise not_modelled("tensor or expert parallelism (tp_plan or distributed_config)")
 
+    def without_hub_kernels(model: Any, use_kernels: Any, *_: Any, **__: Any) -> None:
+        if use_kernels:
+            recorder.assume(_NO_HUB_KERNELS)
+
     base = library.PreTrainedModel
+    patches.answer(base, "set_use_kernels", without_hub_kernels)
     if not all(hasattr(library, name) for name in _LOADER):
         patches.set(base, "from_pretrained", classmethod(partial(load_from_config, recorder)))
         return
