@@ -2,6 +2,7 @@
 
 import pytest
 
+from memest.from_torch.script.loops.rewriting import WatchedImports
 from memest.units import GIB, MIB
 
 ENDLESS = {
@@ -185,3 +186,10 @@ def test_watching_a_loop_keeps_none_of_its_tensors_alive(estimate):
             use_rollout()
     """)
     assert result.peak.allocated // GIB == 1 and result.leak is None
+
+
+def test_a_checkout_of_a_followed_library_is_not_rewritten(tmp_path):
+    for name in ("transformers", "mine"):
+        (tmp_path / f"{name}.py").write_text("")
+    finder = WatchedImports(lambda path: True)
+    assert finder.find_spec("transformers", [str(tmp_path)]) is None and finder.find_spec("mine", [str(tmp_path)])

@@ -57,6 +57,10 @@ class Unwatched:
         return OPERATORS[symbol](left if period is ... else left % period, right)
 
 
+# These have their loops cut through callbacks, so they stay as they are even when they run from a checkout.
+_FOLLOWED_LIBRARIES = frozenset(("torch", "transformers", "accelerate", "lightning", "pytorch_lightning"))
+
+
 class WatchedImports:
     """A finder for `sys.meta_path` that rewrites the user's own modules as they are imported."""
 
@@ -64,6 +68,8 @@ class WatchedImports:
         self._is_users = is_users
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name.partition(".")[0] in _FOLLOWED_LIBRARIES:
+            return None
         spec = PathFinder.find_spec(name, path, target)
         if spec and spec.origin and type(spec.loader) is SourceFileLoader and self._is_users(spec.origin):
             spec.loader = _Loader(name, spec.origin)
