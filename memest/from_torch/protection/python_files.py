@@ -11,6 +11,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -58,9 +59,22 @@ def redirect_python_files(overlay: Overlay, stand_ins: StandIns) -> None:
         if defaults := getattr(method, "__defaults__", None):
             stand_ins.callback(setattr, method, "__defaults__", defaults)
             method.__defaults__ = tuple(os.unlink if each is real.unlink else each for each in defaults)
-    sys.addaudithook(
-        lambda event, args: files.audit(event, args) if event in _AUDITED and stand_ins.is_active else None
-    )
+    _auditors().append(files.audit)
+    stand_ins.callback(_auditors().remove, files.audit)
+
+
+@cache
+def _auditors() -> list[Callable[[str, tuple[Any, ...]], None]]:
+    """An audit hook can't be removed, and even `id` calls it. So the process gets only one, which serves this list."""
+    auditors: list[Callable[[str, tuple[Any, ...]], None]] = []
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if event in _AUDITED:
+            for audit in auditors:
+                audit(event, args)
+
+    sys.addaudithook(hook)
+    return auditors
 
 
 @contextmanager
