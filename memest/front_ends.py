@@ -17,6 +17,7 @@ from memest.timeline.front_end import FrontEnd
 
 Opened = tuple[FrontEnd, Options]
 
+_PACKAGES = {"script": "command", "module": "module", "config": "config"}
 _CONFIG_FILES = ("config.json", "adapter_config.json")
 _HUB_NAME = re.compile(r"\s*(hf\s*:|(https?://)?(www\.)?(huggingface|hf)\.co/(?!.*\.onnx))", re.IGNORECASE)
 _FACTORY = re.compile(r"(.+\.py|[\w./\\]{2,}):[A-Za-z_][\w.]*(\(\))?")
@@ -67,5 +68,5 @@ def open_model(model: Any, inputs: Inputs, settings: Settings) -> Opened:
         return open_export(model, inputs, settings)
     if kind == "script" and isinstance(model, str | os.PathLike):
         model = Script(model)
-    opener = getattr(import_module(f"memest.from_torch.{kind}.front_end"), f"open_{kind}")
+    opener = getattr(import_module(f"memest.from_torch.{_PACKAGES[kind]}.front_end"), f"open_{kind}")
     return cast(Callable[[Any, Inputs, Settings], Opened], opener)(model, inputs, settings)

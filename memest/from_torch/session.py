@@ -8,21 +8,21 @@ from contextlib import contextmanager
 from threading import RLock, Thread
 
 from memest.errors import ModelError
-from memest.from_torch.dispatching.dispatch import Dispatch
-from memest.from_torch.operators import cuda_dispatch, on_this_thread
-from memest.from_torch.operators.torchvision_autocast import autocast_vision_operators
-from memest.from_torch.patches import Patches
-from memest.from_torch.pretend_gpu.compilers import run_eagerly
-from memest.from_torch.pretend_gpu.cuda_api import pretend_cuda
-from memest.from_torch.pretend_gpu.device import active_recorder, pretend_tensors
-from memest.from_torch.pretend_gpu.factories import pretend_factories
-from memest.from_torch.pretend_gpu.global_state import restored
-from memest.from_torch.pretend_gpu.pickling import pretend_pickling
-from memest.from_torch.pretend_gpu.streams import pretend_streams
-from memest.from_torch.record.phases import follow_phases
-from memest.from_torch.record.recorder import Recorder
+from memest.from_torch.gpu.device.compilers import run_eagerly
+from memest.from_torch.gpu.device.cuda_api import pretend_cuda
+from memest.from_torch.gpu.device.device import active_recorder, pretend_tensors
+from memest.from_torch.gpu.device.factories import pretend_factories
+from memest.from_torch.gpu.device.global_state import restored
+from memest.from_torch.gpu.device.pickling import pretend_pickling
+from memest.from_torch.gpu.device.streams import pretend_streams
+from memest.from_torch.gpu.dispatching.dispatch import Dispatch
+from memest.from_torch.gpu.operators import cuda_dispatch, on_this_thread
+from memest.from_torch.gpu.record.phases import follow_phases
+from memest.from_torch.gpu.record.recorder import Recorder
+from memest.from_torch.libraries.torchvision import autocast_vision_operators
 from memest.hardware.gpu import Gpu
 from memest.options import Options
+from memest.patching.patches import Patches
 
 _ONE_AT_A_TIME = RLock()  # the patches are global
 

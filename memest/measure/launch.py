@@ -25,8 +25,8 @@ from memest.progress import listening
 from memest.units import MIB, quote
 
 if TYPE_CHECKING:
+    from memest.from_torch.command.front_end import ScriptFrontEnd
     from memest.from_torch.module.front_end import ModuleFrontEnd
-    from memest.from_torch.script.front_end import ScriptFrontEnd
 
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING")
 _FACTORY = re.compile(r"[\w.]+:[\w.]+")
@@ -98,7 +98,7 @@ def run(job: Job, model: Any, module: Any, cap: int | None, progress: Progress) 
 
 
 def _run_script(job: Job, cap: int | None, progress: Progress) -> Reading:
-    from memest.from_torch.script.measuring import measure_script
+    from memest.from_torch.command.measuring import measure_script
 
     with listening(cache(progress)):  # a line that repeats is shown once
         found = measure_script(cast("ScriptFrontEnd", job.front_end), job.options, job.gpu, cap, environment(job))

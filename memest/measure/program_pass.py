@@ -11,11 +11,11 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from memest.from_torch.module.step import Program
-from memest.from_torch.protection import files_protected
 from memest.measure import native
 from memest.measure.probe import Probe
 from memest.measure.request import Place, Progress, Reading
 from memest.measure.torch_pass import on_the_gpu, read_steps
+from memest.running.protection import files_protected
 
 
 def measure(saved: bytes, cap: int | None, progress: Progress) -> Reading:

@@ -5,9 +5,9 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
-from memest.from_torch.operators import install
-from memest.from_torch.operators.autocast import Autocast
-from memest.from_torch.operators.spare_key import find_operator
+from memest.from_torch.gpu.operators import install
+from memest.from_torch.gpu.operators.autocast import Autocast
+from memest.from_torch.gpu.operators.spare_key import find_operator
 from memest.from_torch.session import tracing
 from memest.hardware.select import select_gpu
 from memest.options import Options

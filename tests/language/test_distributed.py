@@ -7,7 +7,7 @@ from torch import nn
 
 import memest
 from memest.errors import OptionError
-from memest.from_torch.recipes.libraries import libraries_for_scripts
+from memest.from_torch.libraries.install import libraries_for_scripts
 from memest.from_torch.session import tracing
 from memest.hardware.select import choose_gpu
 from memest.options import Options

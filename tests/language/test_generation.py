@@ -4,7 +4,7 @@ from torch import nn
 
 import memest
 from memest.errors import OptionError
-from memest.from_torch.recipes import generation
+from memest.from_torch.libraries.transformers import generation
 
 transformers = pytest.importorskip("transformers")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from memest.errors import OptionError
-from memest.from_torch.recipes.libraries import libraries_for_scripts
+from memest.from_torch.libraries.install import libraries_for_scripts
 from memest.from_torch.session import tracing
 from memest.hardware.select import choose_gpu
 from memest.options import Options
@@ -89,7 +89,7 @@ def test_splitting_a_model_over_gpus_is_refused(save_config, recorder, keywords,
 
 def test_a_script_that_uses_none_of_the_libraries_imports_none():
     code = (
-        "import sys\nfrom memest.from_torch.recipes.libraries import libraries_for_scripts\n"
+        "import sys\nfrom memest.from_torch.libraries.install import libraries_for_scripts\n"
         "from memest.from_torch.session import tracing\nfrom memest.hardware.select import choose_gpu\n"
         "from memest.options import Options\n"
         "with tracing(choose_gpu('t4').gpu, Options()) as recorder, libraries_for_scripts(recorder):\n"

@@ -5,7 +5,7 @@ import textwrap
 
 _PROTECTED = """
 import runpy, sys
-from memest.from_torch.protection import protect_files
+from memest.running.protection import protect_files
 with protect_files(sys.argv[1], for_good=sys.argv[2] == "True") as protected:
     runpy.run_path(sys.argv[3], run_name="__main__")
 print(*protected.notes(), file=sys.stderr)

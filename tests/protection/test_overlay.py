@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from memest.from_torch.protection import protect_files
+from memest.running.protection import protect_files
 from tests.protection.running import make_project, snapshot
 
 NAMES = ["best.pt", "train.log", "new", "runs", "runs/checkpoint-1", "runs/new", "latest", "latest/model.pt", "new/a"]

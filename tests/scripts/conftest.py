@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 import memest
-from memest.from_torch.script import front_end
-from memest.from_torch.script.messages import Imports
-from memest.from_torch.script.process import ScriptProcess
+from memest.from_torch.command import front_end
+from memest.from_torch.command.messages import Imports
+from memest.from_torch.command.process import ScriptProcess
 
 PRELUDE = """\
 import torch

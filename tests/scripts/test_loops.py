@@ -2,7 +2,7 @@
 
 import pytest
 
-from memest.from_torch.script.loops.rewriting import WatchedImports
+from memest.from_torch.loops.rewriting import WatchedImports
 from memest.units import GIB, MIB
 
 ENDLESS = {

@@ -6,10 +6,10 @@ import pytest
 
 pytest.importorskip("torch")
 
-from memest.from_torch.script.activity import Activity, Memory
-from memest.from_torch.script.loops.loop import Progress
-from memest.from_torch.script.loops.rewriting import WATCHER, compile_watched
-from memest.from_torch.script.loops.watcher import Watcher
+from memest.from_torch.loops.activity import Activity, Memory
+from memest.from_torch.loops.loop import Progress
+from memest.from_torch.loops.rewriting import WATCHER, compile_watched
+from memest.from_torch.loops.watcher import Watcher
 
 DEEP = "".join(f"{' ' * level}for i{level} in [1]:\n" for level in range(15)) + " " * 15 + "out.append(i14)"
 PROGRAMS = [

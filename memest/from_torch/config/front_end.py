@@ -19,13 +19,13 @@ from memest.from_torch.config.program import ConfigProgram
 from memest.from_torch.config.reading import build_config, read_config_file
 from memest.from_torch.config.rescaling import rescaled, with_few_layers
 from memest.from_torch.config.shapes import at_batch, longest_sequence, named_inputs, target_length
+from memest.from_torch.libraries.bitsandbytes.quantization import Scheme
+from memest.from_torch.libraries.requirements import require
+from memest.from_torch.libraries.transformers.stored_quantization import StoredQuantization, stored_quantization
 from memest.from_torch.module.example import Example
 from memest.from_torch.module.front_end import ModuleFrontEnd, Trace, as_traced
 from memest.from_torch.module.source import ModelSource
 from memest.from_torch.module.step import STEPS
-from memest.from_torch.recipes.quantization import Scheme
-from memest.from_torch.recipes.requirements import require
-from memest.from_torch.recipes.stored_quantization import StoredQuantization, stored_quantization
 from memest.hardware.gpu import Gpu
 from memest.options import Inputs, Options, Settings
 from memest.timeline.front_end import Settled, Simulation

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from memest.errors import ModelError
-from memest.from_torch.recipes.requirements import require
+from memest.from_torch.libraries.requirements import require
 from memest.progress import report_progress
 
 _PREFIX = re.compile(r"(hf\s*:\s*(//)?)?\s*['\"]?((https?://)?(www\.)?(huggingface|hf)\.co/)?", re.IGNORECASE)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from memest.from_torch.config.architecture import Architecture
 from memest.from_torch.config.batches import make_batch
+from memest.from_torch.gpu.device.device import active_recorder
+from memest.from_torch.libraries.bitsandbytes.quantization import Scheme
 from memest.from_torch.module.example import Arguments, Example
-from memest.from_torch.pretend_gpu.device import active_recorder
-from memest.from_torch.recipes.program import RecipeProgram
-from memest.from_torch.recipes.quantization import Scheme
+from memest.from_torch.module.recipes import RecipeProgram
 from memest.options import Options
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from memest.errors import ModelError
 from memest.from_torch.config.hub import fetch_config, is_hub_name, parse_hub_name
-from memest.from_torch.recipes.requirements import require
+from memest.from_torch.libraries.requirements import require
 from memest.parsing import nearest
 from memest.units import MIB, format_size
 

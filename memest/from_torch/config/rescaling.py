@@ -14,8 +14,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from memest.from_torch.record.recording import Recording
-from memest.from_torch.record.rows import Row
+from memest.from_torch.gpu.record.recording import Recording
+from memest.from_torch.gpu.record.rows import Row
 from memest.timeline.events import Buffer
 
 Value = TypeVar("Value")

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memest.from_torch.patches import Patches
-from memest.from_torch.pretend_gpu.compilers import COMPILED
-from memest.from_torch.pretend_gpu.device import active_recorder, is_on_gpu
-from memest.from_torch.private import as_leaf
-from memest.from_torch.tensor_values.values import can_carry
+from memest.from_torch.gpu.device.compilers import COMPILED
+from memest.from_torch.gpu.device.device import active_recorder, is_on_gpu
+from memest.from_torch.gpu.private import as_leaf
+from memest.from_torch.gpu.values.values import can_carry
+from memest.patching.patches import Patches
 
 Memo = dict[int, Any]
 

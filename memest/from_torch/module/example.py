@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from memest.errors import OptionError, ShapeError
-from memest.from_torch.private import keystr, tree_leaves, tree_map, tree_map_with_path
-from memest.from_torch.tensor_values.values import can_carry
+from memest.from_torch.gpu.private import keystr, tree_leaves, tree_map, tree_map_with_path
+from memest.from_torch.gpu.values.values import can_carry
 from memest.options import Options
 from memest.parsing import parse_inputs
 

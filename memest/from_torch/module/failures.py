@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 
 from memest.errors import ModelError, ShapeError
-from memest.from_torch.record.source_lines import shown_name
+from memest.from_torch.gpu.record.source_lines import shown_name
 
 _LONGEST_MESSAGE = 400
 _EXTENSION_SIGNS = ("must be a CUDA tensor", "is_cuda", "CUDA error", "CUDA driver", "NVIDIA driver", "device type")

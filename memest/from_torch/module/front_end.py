@@ -13,14 +13,14 @@ import torch
 from torch import nn
 
 from memest.errors import MemestError, ModelError, OptionError
+from memest.from_torch.gpu.private import tree_leaves
+from memest.from_torch.gpu.record.layers import dtype_name
+from memest.from_torch.gpu.record.recording import Recording
 from memest.from_torch.module.example import Example, Slot
 from memest.from_torch.module.failures import RunError, describe
 from memest.from_torch.module.losses import OWN
 from memest.from_torch.module.source import ModelSource
 from memest.from_torch.module.step import DTYPES, Program, run
-from memest.from_torch.private import tree_leaves
-from memest.from_torch.record.layers import dtype_name
-from memest.from_torch.record.recording import Recording
 from memest.from_torch.session import tracing
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
@@ -87,7 +87,7 @@ class ModuleFrontEnd:
         settled = Settled(replace(options, mode=mode), assumed, warned)
         if not _uses_recipes(options):
             return settled
-        from memest.from_torch.recipes.program import settle_recipes
+        from memest.from_torch.module.recipes import settle_recipes
 
         more = settle_recipes(settled.options)
         return Settled(more.options, assumed + more.assumptions, warned + more.warnings)
@@ -95,7 +95,7 @@ class ModuleFrontEnd:
     def program(self, options: Options) -> Program:
         if not _uses_recipes(options):
             return Program(self.source.build, self.example, options)
-        from memest.from_torch.recipes.program import RecipeProgram
+        from memest.from_torch.module.recipes import RecipeProgram
 
         return RecipeProgram(self.source.build, self.example, options)
 

@@ -15,15 +15,15 @@ from typing import Any
 from torch import nn
 
 from memest.errors import MemestError, ModelError
+from memest.from_torch.gpu.device.device import active_recorder
 from memest.from_torch.module.copying import without_weights
 from memest.from_torch.module.failures import describe
-from memest.from_torch.patches import Patches
-from memest.from_torch.pretend_gpu.device import active_recorder
-from memest.from_torch.protection import files_protected
 from memest.from_torch.session import tracing
 from memest.hardware.gpu import Gpu
 from memest.options import Options
 from memest.parsing import nearest
+from memest.patching.patches import Patches
+from memest.running.protection import files_protected
 
 
 class ModelSource:

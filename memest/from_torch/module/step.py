@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from memest.errors import OptionError
+from memest.from_torch.gpu.device.device import active_recorder
+from memest.from_torch.gpu.private import tree_map_only
+from memest.from_torch.gpu.record.layers import dtype_name
+from memest.from_torch.gpu.record.recorder import Recorder
+from memest.from_torch.gpu.record.recording import Recording
 from memest.from_torch.module import adapting
 from memest.from_torch.module.example import Arguments, Example
 from memest.from_torch.module.losses import OWN, Loss, likely_loss, named_tensors, own_loss
-from memest.from_torch.pretend_gpu.device import active_recorder
-from memest.from_torch.private import tree_map_only
-from memest.from_torch.record.layers import dtype_name
-from memest.from_torch.record.recorder import Recorder
-from memest.from_torch.record.recording import Recording
 from memest.optimizers import OPTIMIZERS
 from memest.options import Options
 from memest.result import TensorInfo

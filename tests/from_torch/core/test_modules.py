@@ -10,8 +10,8 @@ from torch import nn
 import memest
 import memest.report
 from memest.errors import ModelError, OptionError, ShapeError
+from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.module.front_end import open_module
-from memest.from_torch.record.recorder import Recorder
 from tests.docs.pages import blocks
 from tests.from_torch.core.cards import H100, T4
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from memest.from_torch import private
+from memest.from_torch.gpu import private
 
 aten = torch.ops.aten
 

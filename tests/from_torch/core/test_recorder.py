@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from memest.from_torch.record.recorder import Listener
+from memest.from_torch.gpu.record.recorder import Listener
 from memest.from_torch.session import tracing
 from memest.timeline.events import demand
 from memest.units import MIB

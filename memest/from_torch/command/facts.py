@@ -1,0 +1,91 @@
+"""Notes a script's inputs, precision and optimizers as it runs, for the head of the report."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from memest.from_torch.command.messages import Facts
+from memest.from_torch.loops.activity import Activity
+from memest.result import TensorInfo
+
+_PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+_MOST_TENSORS = 8
+
+
+class FactFinder:
+    """The inputs and outputs are those of the largest call of the first model that is trained, or else of any."""
+
+    def __init__(self, activity: Activity) -> None:
+        self.facts = Facts()
+        self._rank = (False, -1)
+        self._model: int | None = None
+        self._wants_output = False
+        activity.on_forward.append(self._called)
+        activity.on_output.append(self._returned)
+        activity.on_update.append(self._updated)
+
+    def finish(self) -> Facts:
+        settings = (os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
+        self.facts.has_expandable_segments = any("expandable_segments:True" in x.replace(" ", "") for x in settings)
+        return self.facts
+
+    def _called(self, module: torch.nn.Module, arguments: Any) -> None:
+        args, kwargs = arguments
+        named = {**{f"input {at + 1}" if at else "input": each for at, each in enumerate(args)}, **kwargs}
+        tensors = [(name, tensor) for name, tensor in _tensors("", named) if tensor.is_cuda]
+        size = sum(tensor.numel() * tensor.element_size() for _, tensor in tensors)
+        is_training = module.training and torch.is_grad_enabled()
+        is_better = is_training > self._rank[0] or (
+            self._model in (None, id(module)) and (is_training, size) > self._rank
+        )
+        self._wants_output = is_better and bool(tensors)
+        if self._wants_output:
+            self._rank, self._model = (is_training, size), id(module)
+            self.facts.inputs, self.facts.input_bytes = _described(tensors), size
+            self.facts.precision = _precision(module)
+
+    def _returned(self, output: Any) -> None:
+        if self._wants_output:
+            self.facts.outputs = _described(list(_tensors("" if isinstance(output, Mapping) else "output", output)))
+
+    def _updated(self, optimizer: torch.optim.Optimizer) -> None:
+        name = type(optimizer).__name__.lower()
+        if name == "sgd" and optimizer.defaults.get("momentum"):
+            name = "sgd-momentum"
+        elif name == "adamw" and optimizer.defaults.get("fused"):
+            name = "adamw-fused"
+        if name not in self.facts.optimizers:
+            self.facts.optimizers.append(name)
+
+
+def _precision(module: torch.nn.Module) -> str:
+    if torch.is_autocast_enabled("cuda"):
+        return f"amp-{_PRECISIONS.get(torch.get_autocast_dtype('cuda'), 'fp16')}"
+    if "_original_forward" in vars(module):  # Accelerate enters autocast inside the call
+        return f"amp-{sys.modules['accelerate.state'].AcceleratorState().mixed_precision}"
+    weight = next((each for each in module.parameters() if each.is_floating_point()), None)
+    return "fp32" if weight is None else _PRECISIONS.get(weight.dtype, "fp32")
+
+
+def _tensors(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        if not value.is_nested:
+            yield name, value
+    elif isinstance(value, Mapping) and depth < 4:
+        for key, each in value.items():
+            yield from _tensors(f"{name}.{key}" if name else str(key), each, depth + 1)
+    elif isinstance(value, list | tuple) and depth < 4:
+        for at, each in enumerate(value):
+            yield from _tensors(f"{name}[{at}]", each, depth + 1)
+
+
+def _described(tensors: list[tuple[str, torch.Tensor]]) -> tuple[TensorInfo, ...]:
+    return tuple(
+        TensorInfo(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+        for name, tensor in tensors[:_MOST_TENSORS]
+    )

@@ -1,0 +1,176 @@
+"""The front end for a script or a notebook's function. It runs in the parent process, and imports no torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from memest.errors import ModelError, OptionError, ShapeError
+from memest.from_torch.command.messages import Imports, Order, Outcome
+from memest.from_torch.command.process import ScriptProcess, quoted_output
+from memest.from_torch.command.subject import Subject, subject_of
+from memest.hardware.gpu import Gpu
+from memest.options import FOR_FILES, Inputs, Options, Settings, refuse
+from memest.result import Coverage, Leak
+from memest.timeline.allocator import Allocator
+from memest.timeline.front_end import Settled, Simulation, Workload
+from memest.timeline.torch_allocator import torch_allocator
+
+_ONLY_FOR_THE_REPLAY = {"allocator": "default", "gpu": None, "memory": None, "context": None, "margin": None}
+_HONOURED = frozenset((*_ONLY_FOR_THE_REPLAY, "devices", "steps", "timeout", "torch_version", "workspace_limit"))
+_FIRST_BATCH = 2  # batch norm refuses a batch of one value
+_FIRST_SIZE = 256
+
+
+def open_script(model: Any, inputs: Inputs, settings: Settings) -> tuple[ScriptFrontEnd, Options]:
+    options = Options.of(None, **settings)
+    if inputs is not None and not (isinstance(inputs, list | tuple | dict) and not inputs):
+        raise OptionError(
+            "--input doesn't apply to a script, which makes its own inputs. Give the script's arguments after --."
+        )
+    return ScriptFrontEnd(subject_of(model)), options
+
+
+class ScriptFrontEnd:
+    kind = "script"
+    is_traced = True
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.name = subject, subject.name
+        self.honours = _HONOURED | ({"batch"} if subject.takes_batch else set())
+        self._outcomes: list[tuple[Options, Gpu, Outcome]] = []
+        self._process: tuple[object, ScriptProcess] | None = None
+        self._imports = Imports()
+        self._is_patient = False
+
+    def settle(self, options: Options) -> Settled:
+        refuse(options, ["runtime"], "a script, which runs on PyTorch. Export the model to ONNX for another runtime")
+        refuse(options, FOR_FILES, "a script. It only says what an ONNX file leaves out")
+        decided = set(Settings.__annotations__) - _HONOURED - {"batch"}
+        refuse(options, decided, "a script, whose own code decides that. Change the script or its arguments")
+        if "optimizer" in options.given:
+            raise OptionError("--optimizer doesn't apply to a script, which makes its own.")
+        if options.batch is not None and not self.subject.takes_batch:
+            raise OptionError(f"--batch needs to know where the batch size goes. {self.subject.how_to_take('batch')}")
+        if self.subject.takes_batch:
+            options = replace(options, batch=options.batch or self.subject.default("batch") or _FIRST_BATCH)
+        if self.subject.takes_size:
+            options = replace(options, script_size=self.size(options))
+        return Settled(options)
+
+    def workload(self, options: Options, gpu: Gpu) -> Workload:
+        outcome = self._outcome(options, gpu)
+        facts = outcome.facts
+        leading = next((each.shape[0] for each in facts.inputs if each.shape), 1)
+        return Workload(
+            batch=options.batch or self.subject.stated_batch() or leading,
+            inputs=facts.inputs,
+            outputs=facts.outputs,
+            mode="train" if facts.trains else "infer",
+            precision=facts.precision,
+            optimizer=" + ".join(facts.optimizers) or "none",
+            input_bytes=facts.input_bytes,
+            kv_cache=outcome.recording.kv_cache if outcome.recording else 0,
+        )
+
+    def simulate(self, options: Options, gpu: Gpu) -> Simulation:
+        outcome = self._outcome(options, gpu)
+        assert outcome.recording
+        simulation, ending = outcome.recording.simulation(gpu), outcome.ending
+        simulation.assumptions += outcome.assumptions
+        simulation.warnings += outcome.warnings
+        simulation.arguments = self.subject.arguments(options)
+        summary, error = outcome.summary, ""
+        if ending.how == "stopped":
+            summary = f"{summary.removesuffix(' No loop was cut short.')} {ending.text}"
+        elif ending.how in ("overdue", "upset"):
+            simulation.warnings.append(ending.text)
+        elif ending.how != "finished":
+            error = self._failure(outcome)
+        simulation.incomplete |= ending.how not in ("finished", "stopped")
+        simulation.coverage = Coverage(outcome.steps, summary, error)
+        if outcome.facts.has_expandable_segments:
+            simulation.assumptions.append("The allocator has expandable segments, as PYTORCH_ALLOC_CONF says.")
+        context = simulation.context if options.context is None else options.context
+        simulation.leak = _leak(outcome, (options.memory or gpu.free) - context)
+        return simulation
+
+    def make_allocator(self, options: Options, cap: int | None) -> Allocator:
+        if any(outcome.facts.has_expandable_segments for _, _, outcome in self._outcomes):
+            options = replace(options, allocator="expandable-segments")
+        return torch_allocator(options, cap)
+
+    def size(self, options: Options) -> int:
+        if not self.subject.takes_size:
+            raise ShapeError(f"memest needs to know where the size goes. {self.subject.how_to_take('size')}")
+        return options.script_size or self.subject.default("size") or _FIRST_SIZE
+
+    def with_size(self, options: Options, size: int) -> Options:
+        self.size(options)
+        return replace(options, script_size=size)
+
+    def run(self, order: Order, environment: Mapping[str, str]) -> Outcome:
+        """Runs again with fewer cuts if the script fails in a way that a cut may have caused."""
+        outcome = self._run_once(replace(order, is_patient=self._is_patient), environment)
+        if outcome.ending.may_come_from_a_cut and not self._is_patient:
+            self._is_patient = True
+            outcome = self._run_once(replace(order, is_patient=True), environment)
+        if not outcome.used_gpu:
+            self.close()
+            raise ModelError(self._why_no_gpu(outcome))
+        return outcome
+
+    def close(self) -> None:
+        if self._process:
+            self._process[1].close()
+
+    def _outcome(self, options: Options, gpu: Gpu) -> Outcome:
+        options, gpu = replace(options, **_ONLY_FOR_THE_REPLAY), replace(gpu, free=gpu.total, users=())  # type: ignore[arg-type]
+        for earlier, on, outcome in self._outcomes:
+            if (earlier, on) == (options, gpu):
+                return outcome
+        without_gpus = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+        outcome = self.run(Order(self.subject.program(options), gpu, options), without_gpus)
+        self._outcomes.append((options, gpu, outcome))
+        return outcome
+
+    def _run_once(self, order: Order, environment: Mapping[str, str]) -> Outcome:
+        options = order.options
+        device = order.gpu, order.is_real, options.devices, options.torch_version, options.workspace_limit
+        if not self._process or self._process[0] != device or not self._process[1].is_alive:
+            self.close()
+            self._process = device, ScriptProcess(self.name, environment)
+        outcome = self._process[1].run(replace(order, imports=Imports() if order.is_real else self._imports))
+        self._imports = outcome.imports
+        if not (self._outcomes or self.subject.takes_batch or self.subject.takes_size):
+            self.close()  # a second run is unlikely
+        return outcome
+
+    def _failure(self, outcome: Outcome) -> str:
+        ending = outcome.ending
+        if ending.how == "failed":
+            hint = "\nmemest cut loops short before this, which may be the cause; --steps N runs them further."
+            return ending.text + (hint if ending.may_come_from_a_cut else "")
+        return ending.text + (quoted_output(outcome.output) if ending.how == "exited" else "")
+
+    def _why_no_gpu(self, outcome: Outcome) -> str:
+        on_cpu = "It runs its model on the CPU. " if outcome.ran_a_model else ""
+        if outcome.ending.how == "failed":
+            return f"{self.name} failed before it used the GPU.\n{self._failure(outcome)}"
+        if outcome.ending.how == "exited" or (outcome.ending.how == "stuck" and not on_cpu):
+            return f"{self.name} never used the GPU. {self._failure(outcome)}"
+        return (
+            f"{self.name} never used the GPU, so there is nothing to estimate. {on_cpu}Move the model and its data "
+            f'with .to("cuda"), or give the argument that chooses the device.{quoted_output(outcome.output)}'
+        )
+
+
+def _leak(outcome: Outcome, budget: int) -> Leak | None:
+    if outcome.growing is None:
+        return None
+    leak, peak, last_step = outcome.growing
+    step = max(1, leak.steps_seen + (budget - peak) // leak.per_step + 1)
+    ends_first = last_step is not None and step > last_step
+    return replace(leak, full_at_step=step) if ends_first else replace(leak, out_of_memory_step=step)

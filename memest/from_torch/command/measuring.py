@@ -1,0 +1,36 @@
+"""Runs a script's first steps on a real GPU, with the same cuts and the same protection of files as the estimate."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from memest.errors import MeasureError, ModelError
+from memest.from_torch.command.front_end import ScriptFrontEnd
+from memest.from_torch.command.messages import Order, ScriptReading
+from memest.from_torch.command.process import quoted_output
+from memest.hardware.gpu import Gpu
+from memest.options import Options
+
+__all__ = ["ScriptReading", "measure_script"]
+
+
+def measure_script(
+    front_end: ScriptFrontEnd, options: Options, gpu: Gpu, cap: int | None, environment: Mapping[str, str]
+) -> ScriptReading:
+    """`cap` limits PyTorch's allocator, and `environment` is that of the script's process."""
+    try:
+        outcome = front_end.run(
+            Order(front_end.subject.program(options), gpu, options, is_real=True, cap=cap), environment
+        )
+    except ModelError as error:
+        raise MeasureError(f"The real run failed. {error}") from None
+    finally:
+        front_end.close()
+    reading, ending = outcome.reading, outcome.ending
+    assert reading
+    if reading.out_of_memory is None and ending.how in ("failed", "exited", "stuck"):
+        output = quoted_output(outcome.output) if ending.how == "exited" else ""
+        raise MeasureError(f"The real run of {front_end.name} failed.\n{ending.text}{output}")
+    stopped = f" {ending.text}" if ending.text and reading.out_of_memory is None else ""
+    return replace(reading, steps=outcome.steps, note=f"On the GPU, {outcome.summary}{stopped}")

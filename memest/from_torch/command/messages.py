@@ -1,0 +1,111 @@
+"""What the parent and the child process send each other. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from memest.hardware.gpu import Gpu
+from memest.options import Options
+from memest.result import Leak, TensorInfo
+
+if TYPE_CHECKING:
+    from memest.from_torch.gpu.record.recording import Recording
+
+
+class File(NamedTuple):
+    path: str
+    args: tuple[str, ...]
+
+
+class Function(NamedTuple):
+    pickled: bytes
+    search_path: tuple[str, ...]
+    sources: Mapping[str, str]  # the notebook's cells, by their file names
+    keywords: Mapping[str, int]
+
+
+class Imports(NamedTuple):
+    """The libraries that a run imported, with the environment variables that the script had set."""
+
+    modules: tuple[str, ...] = ()
+    variables: Mapping[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Order:
+    program: File | Function
+    gpu: Gpu
+    options: Options
+    is_patient: bool = False  # cut only the loops that would take long
+    is_real: bool = False  # run on the GPU itself
+    cap: int | None = None  # on the allocator of a real run
+    folder: str = field(default_factory=os.getcwd)
+    scratch: str = ""
+    imports: Imports = field(
+        default_factory=Imports
+    )  # to load before the run starts, so that later runs find them loaded
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Why a run ended. `text` is a traceback or a sentence."""
+
+    how: Literal["finished", "failed", "exited", "stuck", "stopped", "overdue", "upset"] = "finished"
+    text: str = ""
+    may_come_from_a_cut: bool = False  # the kind of error that a list with too few items causes
+
+
+@dataclass
+class Facts:
+    """What the script turned out to do."""
+
+    inputs: tuple[TensorInfo, ...] = ()
+    outputs: tuple[TensorInfo, ...] = ()
+    input_bytes: int = 0
+    kv_cache: int = 0
+    precision: str = "fp32"
+    optimizers: list[str] = field(default_factory=list)
+    trains: bool = False
+    has_expandable_segments: bool = False
+
+
+class Growing(NamedTuple):
+    """A leak, and what is needed to say when it runs out of memory."""
+
+    leak: Leak
+    peak_bytes: int  # when it had run `leak.steps_seen` steps
+    last_step: int | None  # None if the loop has no known end
+
+
+@dataclass(frozen=True)
+class ScriptReading:
+    """The peaks of a script's run on a real GPU."""
+
+    allocated: int
+    reserved: int
+    process: int | None  # None where NVML doesn't list the process
+    versions: str
+    out_of_memory: str | None = None  # the user's file and line
+    requested: int | None = None
+    steps: int = 0
+    note: str = ""
+
+
+@dataclass
+class Outcome:
+    ending: Ending
+    used_gpu: bool
+    ran_a_model: bool
+    steps: int
+    summary: str
+    facts: Facts
+    imports: Imports
+    assumptions: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    recording: Recording | None = None
+    growing: Growing | None = None
+    reading: ScriptReading | None = None
+    output: str = ""  # the last lines that the script printed

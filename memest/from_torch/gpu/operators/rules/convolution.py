@@ -1,0 +1,82 @@
+"""Convolutions of any rank, transposed or not."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from torch import Tensor
+
+from memest.from_torch.gpu.dispatching.kernel import Kernel
+from memest.from_torch.gpu.operators.layouts import dtype_name, layout_of
+from memest.from_torch.gpu.operators.rules.registry import meta_results, rule
+from memest.kernels.convolution import Convolution, convolution_backward, convolution_forward, runs_channels_last
+from memest.kernels.cublas import use_cublas
+from memest.kernels.memory import holding
+
+_MOST_UNFOLDED_IMAGES = 32
+
+
+def _describe(x: Tensor, weight: Tensor, y: Tensor, geometry: Sequence[Any]) -> Convolution:
+    stride, padding, dilation, transposed, _, groups = geometry[:6]
+    rank = x.dim() - 2
+    stride, padding, dilation = (tuple(each) * (rank // len(each)) for each in (stride, padding, dilation))
+    return Convolution(
+        batch=x.shape[0],
+        in_channels=x.shape[1],
+        out_channels=y.shape[1],
+        input=tuple(x.shape[2:]),
+        output=tuple(y.shape[2:]),
+        kernel=tuple(weight.shape[2:]),
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        transposed=transposed,
+        dtype=dtype_name(x.dtype),
+        channels_last=runs_channels_last(layout_of(x), layout_of(weight)),
+    )
+
+
+@rule("convolution", "_convolution")
+def convolution(kernel: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
+    if x.dtype != weight.dtype:  # the meta kernel lets this pass
+        raise RuntimeError(f"Input type ({x.dtype}) and weight type ({weight.dtype}) should be the same")
+    y = kernel.run()
+    if not x.numel() or x.is_complex():
+        return y
+    return convolution_forward(kernel, _describe(x, weight, y, geometry), layout_of(x), layout_of(weight))
+
+
+@rule("convolution_backward")
+def convolution_gradients(kernel: Kernel, dy: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *rest: Any) -> Any:
+    *geometry, wanted = rest
+    if not x.numel() or x.is_complex():
+        return meta_results(kernel)
+    conv = _describe(x, weight, dy, geometry)
+    return tuple(convolution_backward(kernel, conv, layout_of(dy), layout_of(x), layout_of(weight), tuple(wanted)))
+
+
+@rule("torchvision::deform_conv2d")
+def deformable(kernel: Kernel, x: Tensor, weight: Tensor, offsets: Tensor, *_: Any) -> Any:
+    """It multiplies the unfolded input into one buffer, transposes that into a second, and adds the bias last."""
+    y = kernel.run()
+    with holding(kernel, y.nbytes, _unfolded(x, weight, offsets), y.nbytes):
+        use_cublas(kernel)
+        kernel.allocate(y)
+    return y
+
+
+@rule("torchvision::_deform_conv2d_backward")
+def deformable_gradients(kernel: Kernel, dy: Tensor, x: Tensor, weight: Tensor, offsets: Tensor, *_: Any) -> Any:
+    results = meta_results(kernel)
+    with holding(kernel, dy.nbytes, _unfolded(x, weight, offsets)):
+        use_cublas(kernel)
+    return results
+
+
+def _unfolded(x: Tensor, weight: Tensor, offsets: Tensor) -> int:
+    """torchvision unfolds as many images at once as divide the batch, up to 32."""
+    images = max(count for count in range(1, _MOST_UNFOLDED_IMAGES + 1) if len(x) % count == 0)
+    return x.element_size() * x.shape[1] * prod(weight.shape[2:]) * images * prod(offsets.shape[2:])

@@ -1,0 +1,57 @@
+"""The table of kernel rules.
+
+A rule takes a Kernel and then the operator's arguments, as plain meta tensors. It allocates as the CUDA kernel does,
+and returns the operator's results. It reads only shapes, strides, dtypes and scalars, so its effects can be cached.
+An operator with no rule allocates the results of its meta kernel and nothing else.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from memest.from_torch.gpu.dispatching.kernel import Kernel
+from memest.from_torch.gpu.operators.layouts import layout_of
+from memest.from_torch.gpu.operators.spare_key import InnerMode, OpOverload, name_of
+from memest.from_torch.gpu.tensors import tensors_in
+from memest.kernels.memory import copy_size, holding
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+RULES: dict[str, Callable[..., Any]] = {}  # by the operator's full name, as "aten::sum.dim_IntList"
+
+
+def rule(*names: str) -> Callable[[Function], Function]:
+    """A name with no namespace is ATen's."""
+
+    def register(function: Function) -> Function:
+        RULES.update({name if "::" in name else f"aten::{name}": function for name in names})
+        return function
+
+    return register
+
+
+def meta_results(kernel: Kernel) -> Any:
+    """Allocates the meta kernel's results, in order."""
+    results = kernel.run()
+    kernel.allocate(*tensors_in(results))
+    return results
+
+
+def inner_calls(kernel: Kernel) -> InnerMode:
+    """In this `with` block, the operators that a rule calls allocate as they would on the GPU."""
+
+    def run(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with kernel.inner_call(operator, args, kwargs):
+            result = inner(kernel, *args, **kwargs) if (inner := RULES.get(name_of(operator))) else kernel.run()
+        kernel.allocate(*(x for x in tensors_in(result) if x.numel()))  # an empty one may yet be resized
+        return result
+
+    return InnerMode(run)
+
+
+def copies(kernel: Kernel, *tensors: Tensor | None, channels_last: bool = False) -> holding:
+    """Holds a contiguous copy of each tensor that isn't contiguous, for a `with` block."""
+    return holding(kernel, *(copy_size(layout_of(x), channels_last) for x in tensors if x is not None))

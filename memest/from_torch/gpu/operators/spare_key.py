@@ -1,0 +1,134 @@
+"""Python kernels on a dispatch key above autograd. The package's uses of PyTorch's private interfaces are all here.
+
+A TorchFunctionMode can't do this job: it is off inside composite operators and inside backward.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from memest.from_torch.gpu.private import has_kernel, run_composite
+
+__all__ = ["OpOverload"]
+
+_C: Any = torch._C
+_KEY_NAME = "AutocastPrivateUse1"  # autocast for a third-party device, which a process with no device never has
+_KEY = getattr(_C.DispatchKey, _KEY_NAME)
+_VIEW_TRACKING = _C.DispatchKey.ADInplaceOrView
+_PORTABLE_KEYS = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_BELOW = _C._dispatch_keyset_full_after(_KEY)
+
+Handler = Callable[..., Any]
+
+
+def find_operator(name: str) -> OpOverload | None:
+    """The ATen operator named as "sum" or "sum.dim_IntList", if this release has it."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+
+
+def name_of(operator: OpOverload) -> str:
+    """As "aten::sum.dim_IntList"."""
+    return str(operator.name())  # type: ignore[no-untyped-call]
+
+
+def argument_names(operator: OpOverload) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+@contextmanager
+def intercepting(kernels: Mapping[OpOverload, Handler]) -> Iterator[None]:
+    """On this thread, each operator calls `kernel(original, *args, **kwargs)` before autograd sees it."""
+    with (
+        torch.library._scoped_library("_", "IMPL") as every_operator,
+        torch.library._scoped_library("aten", "IMPL") as aten,
+    ):
+        if not _C._dispatch_has_backend_fallback(_KEY):
+            every_operator.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+        for operator, kernel in kernels.items():
+            aten.impl(operator, _boxed(operator, kernel), _KEY_NAME, with_keyset=True)
+        with on_this_thread():
+            yield
+
+
+@contextmanager
+def on_this_thread() -> Iterator[None]:
+    """Makes the kernels of `intercepting` apply to the running thread."""
+    included = _C._dispatch_tls_is_dispatch_key_included(_KEY)
+    _C._dispatch_tls_set_dispatch_key_included(_KEY, True)
+    try:
+        with reentering():
+            yield
+    finally:
+        _C._dispatch_tls_set_dispatch_key_included(_KEY, included)
+
+
+@contextmanager
+def reentering() -> Iterator[None]:
+    """Turns the key on again inside a dispatch mode, which runs with every key above it off.
+
+    Views are tracked again too: even in inference mode, matmul picks its path by whether `weight.t()` needs a gradient.
+    """
+    with _C._SetExcludeDispatchKeyGuard(_KEY, False), _C._SetExcludeDispatchKeyGuard(_VIEW_TRACKING, False):
+        yield
+
+
+def _boxed(operator: OpOverload, kernel: Handler) -> Handler:
+    def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        # C++ has no __torch_function__, so the user's modes and subclasses must not see these calls.
+        with _C.DisableTorchFunction():
+            return kernel(partial(operator.redispatch, keys & _BELOW), *args, **kwargs)
+
+    return call
+
+
+class InnerMode(TorchDispatchMode):
+    """Hands each operator to `run(operator, args, kwargs)`, after spelling out the composite ones."""
+
+    def __init__(self, run: Handler) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._run = run
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the guard against torch.compile would import torch._dynamo, which takes a second
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not has_kernel(func, "CompositeImplicitAutograd"):
+            return self._run(func, args, kwargs or {})
+        with self:
+            return run_composite(func, args, kwargs or {})
+
+
+def run_portable_kernel(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Runs the C++ kernel that serves every device by calling other operators."""
+    for key in _PORTABLE_KEYS:
+        if has_kernel(operator, key):  # calling an absent kernel would crash the process
+            return operator._op_dk(getattr(_C.DispatchKey, key), *args, **kwargs)
+    raise LookupError(f"This release of PyTorch has no portable kernel for {operator}.")
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """A number that tensors have in common if they share memory."""
+    return int(_C._storage_address(tensor))
+
+
+def is_plain_autograd(tensor: torch.Tensor) -> bool:
+    """Whether a simple autograd.Function can stand in for an operator: not in torch.func, nor for a tensor subclass."""
+    return type(tensor) is torch.Tensor and not _C._are_functorch_transforms_active()
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def attention_priorities() -> list[int]:
+    """The SDPBackend numbers, in the order that sdpa_kernel(set_priority=True) leaves."""
+    return list(_C._get_sdp_priority_order())

@@ -1,0 +1,113 @@
+"""Follows what the code is doing: moving a model, running forward or backward, or stepping an optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from memest.from_torch.gpu.private import in_backward, inner_tensors
+from memest.from_torch.gpu.record.recorder import Recorder
+from memest.from_torch.gpu.tensors import tensors_in
+from memest.patching.patches import Patches
+
+
+def follow_phases(patches: Patches, recorder: Recorder) -> None:
+    phases = _Phases(recorder)
+    patches.wrap(nn.Module, "_call_impl", phases.call_module)
+    patches.wrap(nn.Module, "_apply", phases.convert_module)
+    patches.wrap(torch.autograd, "_engine_run_backward", phases.run_backward)
+    patches.callback(register_optimizer_step_pre_hook(phases.before_step).remove)
+    patches.callback(register_optimizer_step_post_hook(phases.after_step).remove)
+
+
+class _Phases:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._thread = get_ident()  # the one that runs the model
+        self._steps_running = 0  # an optimizer may call another, or its base class
+
+    def call_module(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        recorder, recomputing = self._recorder, in_backward()
+        is_top = not recorder.layers.calls and not recomputing
+        if (is_top or get_ident() != self._thread) and self._is_cpu_transform(module, args, kwargs):
+            return call(module, *args, **kwargs)
+        if is_top and type(module).__module__ == nn.modules.loss.__name__:
+            recorder.phase = "loss"
+            return call(module, *args, **kwargs)
+        if is_top:
+            self._before_top_level(module, args, kwargs)
+        recorder.layers.enter(module, args, recomputing)
+        output = None
+        try:
+            output = call(module, *args, **kwargs)
+        finally:
+            recorder.layers.leave(output, recomputing)
+        if is_top:
+            recorder.phase = "loss" if torch.is_grad_enabled() else "forward"
+            for listener in recorder.listeners:
+                listener.module_returned(module, output)
+        return output
+
+    def _is_cpu_transform(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Data augmentations are modules too, but no part of the model."""
+        has_weights = next(module.parameters(), None) is not None
+        return not has_weights and all(each.is_cpu for each in tensors_in([args, list(kwargs.values())]))
+
+    def _before_top_level(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        recorder = self._recorder
+        for listener in recorder.listeners:
+            listener.module_called(module, args, kwargs)
+        recorder.phase, self._thread = "forward", get_ident()
+        for tensor in tensors_in([args, list(kwargs.values())]):
+            if (block := recorder.block_of(tensor)) and block.row < 0 and block.buffer.kind == "activations":
+                block.buffer.kind = "inputs"
+
+    def convert_module(self, apply: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        recorder = self._recorder
+        # TorchScript holds a parameter's contents, which a move swaps for others, and not its Python object.
+        scripted = [*module.named_parameters(recurse=False)] if isinstance(module, torch.jit.ScriptModule) else []
+        with recorder.labelled(kind="weights"):
+            result = apply(module, *args, **kwargs)
+        for name, parameter in scripted:
+            setattr(module, name, parameter)
+        return result
+
+    def run_backward(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        recorder = self._recorder
+        if in_backward():  # reentrant checkpointing
+            return run(*args, **kwargs)
+        calls, recorder.layers.calls = recorder.layers.calls, []  # a forward pass may call backward
+        recorder.phase = "backward"
+        try:
+            result = run(*args, **kwargs)
+        finally:
+            recorder.layers.calls, recorder.row = calls, -1
+            recorder.phase = "forward" if calls else "loss"
+            recorder.settle_inheritance()
+        for listener in recorder.listeners:
+            listener.backward_ran()
+        return result
+
+    def before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self._steps_running += 1
+        self._recorder.phase = "optimizer"
+
+    def after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        recorder = self._recorder
+        self._steps_running -= 1
+        if self._steps_running:
+            return
+        recorder.phase = "backward" if in_backward() else "forward"
+        state = tensors_in([list(each.values()) for each in optimizer.state.values() if isinstance(each, dict)])
+        local = (part for tensor in state for part in inner_tensors(tensor) or [tensor])
+        buffers = {block.buffer for tensor in local if (block := recorder.block_of(tensor))}
+        for buffer in buffers:
+            buffer.kind = "optimizer"
+        recorder.optimizer_state[id(optimizer)] = sum(buffer.size for buffer in buffers)
+        for listener in recorder.listeners:
+            listener.optimizer_stepped(optimizer)

@@ -1,0 +1,182 @@
+"""The record of a trace as it runs: events, steps, notes for the user, and who is listening."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memest.from_torch.gpu.private import in_backward, storage_key
+from memest.from_torch.gpu.record.layers import Layers
+from memest.from_torch.gpu.record.ledger import Block, Ledger
+from memest.from_torch.gpu.record.recording import Recording, repeated
+from memest.from_torch.gpu.record.source_lines import NO_PLACE, SourceLines
+from memest.hardware.gpu import Gpu
+from memest.options import Options
+from memest.timeline.events import Buffer, Origin
+
+_MOST_PLACES = 40
+_BENCHMARK = (
+    "cudnn.benchmark is on. Its search for the fastest convolutions takes more than this estimate while memory is "
+    "free, and makes do with less when it isn't."
+)
+_KIND_BY_PHASE = {"backward": "gradients", "optimizer": "optimizer"}
+
+
+class Listener:
+    """Override any of these. Calls of modules are top-level ones, outside backward. Raising ends the run."""
+
+    def module_called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+
+    def module_returned(self, module: nn.Module, output: Any) -> None: ...
+
+    def backward_ran(self) -> None: ...
+
+    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None: ...
+
+
+class Recorder(Ledger):
+    def __init__(self, gpu: Gpu, options: Options) -> None:
+        super().__init__()
+        self.gpu, self.options = gpu, options
+        self.steps: list[list[Any]] = []  # [mark, kind]
+        self.listeners: list[Listener] = []
+        self.substitutes: dict[str, Callable[..., Any]] = {}  # Python kernels by operator name; their calls are traced
+        self.handles: set[tuple[str, str]] = set()  # (library, thread)
+        self.lines = SourceLines()
+        self.layers = Layers(self)
+        self.forced_kind: str | None = None
+        self.optimizer_state: dict[int, int] = {}  # bytes by optimizer
+        self.outside_allocator: dict[str, int] = {}  # named bytes that add to the CUDA context
+        self.most_guesses: int | None = None  # at one place, before it counts as an endless loop
+        self.optional_workspaces: dict[Hashable, Buffer] = {}
+        self.kv_cache = self.repeats = 0
+        self.incomplete = self.asked_about_card = self.is_closed = False
+        self._assumptions: dict[str, None] = {}
+        self._warnings: dict[str, None] = {}
+        self._guesses: dict[str, Counter[str]] = {}
+        self._kept: set[str] = set()
+
+    @property
+    def used_gpu(self) -> bool:
+        return self.allocations > 0
+
+    @property
+    def depth(self) -> int:
+        """How many modules are running."""
+        return len(self.layers.calls)
+
+    def mark(self) -> int:
+        return len(self.events)
+
+    def begin_step(self, kind: str, at: int | None = None) -> None:
+        self.steps.append([self.mark() if at is None else at, kind])
+
+    def signature(self, start: int, end: int | None = None) -> Hashable:
+        """Equal for two stretches of events that allocate and free the same sizes in the same order."""
+        return hash(tuple([each.size if allocates else -each.size for allocates, each, _, _ in self.events[start:end]]))
+
+    def is_steady(self) -> bool:
+        """Whether the running step has left memory as the step before it did, so more of them would add nothing."""
+        if len(self.steps) < 2:
+            return False
+        (first, _), (second, _) = self.steps[-2:]
+        return repeated(self.events[first:second], self.events[second:]) is not None
+
+    def live_buffers(self) -> list[Buffer]:
+        return [block.buffer for block in list(self.blocks.values()) if block.buffer.size]
+
+    def user_line(self) -> str:
+        return self.lines.user_line()
+
+    def name_modules(self, root: nn.Module, prefix: str = "") -> None:
+        self.layers.name_modules(root, prefix)
+
+    def block_of(self, tensor: Tensor) -> Block | None:
+        try:
+            return self.blocks.get(storage_key(tensor))
+        except (NotImplementedError, RuntimeError):  # sparse and nested tensors have no single storage
+            return None
+
+    def relabel(self, tensor: Tensor, kind: str) -> None:
+        if block := self.block_of(tensor):
+            block.buffer.kind = kind
+
+    def kind(self) -> str:
+        """What a tensor that is made now is for. Weights and optimizer state are relabelled when they are known."""
+        if self.forced_kind:
+            return self.forced_kind
+        return "activations" if self.layers.calls else _KIND_BY_PHASE.get(self.phase, "activations")
+
+    def keep(self, name: str, size: int, kind: str = "workspace") -> None:
+        """Allocates memory that has no tensor, at the first use of the name, for the rest of the run."""
+        if name not in self._kept:
+            self._kept.add(name)
+            origin = Origin(self.user_line(), "cuBLAS workspace" if name.startswith("cublas") else name)
+            self.allocate(Buffer(size, kind, stream=self.stream, origin=origin))
+
+    @contextmanager
+    def labelled(self, phase: str | None = None, kind: str | None = None) -> Iterator[None]:
+        before = self.phase, self.forced_kind
+        self.phase, self.forced_kind = phase or self.phase, kind or self.forced_kind
+        try:
+            yield
+        finally:
+            self.phase, self.forced_kind = before[0] if phase else self.phase, before[1]
+
+    def assume(self, text: str) -> None:
+        self._assumptions[text] = None
+
+    def warn(self, text: str, incomplete: bool = False) -> None:
+        self._warnings[text] = None
+        self.incomplete |= incomplete
+
+    def guess(self, text: str) -> None:
+        """Notes that the running line needs something that a trace can't know. The places are listed after `text`."""
+        place = self.lines.place()
+        times = self._guesses.setdefault(text, Counter())
+        times[place] += 1
+        if self.most_guesses and times[place] > self.most_guesses:
+            raise RuntimeError(f"a loop at {place} waits for a value that depends on the weights, and may never end")
+
+    def use_library(self, name: str) -> None:
+        self.handles.add((name, "backward" if in_backward() else "main"))
+        if name == "cudnn" and torch.backends.cudnn.benchmark:
+            self.warn(_BENCHMARK)
+
+    def close(self) -> None:
+        super().close()
+        self.is_closed = True
+        self.lines.outermost = None
+
+    def on_free(self, block: Block) -> None:
+        if self.phase == "backward" and in_backward():
+            self.layers.freed_in_backward(block)
+
+    def finish(self) -> Recording:
+        guesses = [f"{text}: {_listed(list(places))}." for text, places in self._guesses.items()]
+        return Recording(
+            list(self.events),
+            sorted(((mark, kind) for mark, kind in self.steps), key=lambda step: step[0]),
+            list(self.layers.rows),
+            set(self.handles),
+            [*self._assumptions, *guesses],
+            list(self._warnings),
+            self.incomplete,
+            sum(self.optimizer_state.values()),
+            self.kv_cache,
+            dict(self.outside_allocator),
+            self.asked_about_card,
+            self.repeats,
+            source_lines=self.lines.code(),
+        )
+
+
+def _listed(places: list[str]) -> str:
+    places = [place for place in places if place != NO_PLACE] or places  # backward repeats what forward guessed
+    more = len(places) - _MOST_PLACES
+    return ", ".join(places[:_MOST_PLACES]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,79 @@
+"""Weights that are built on the CPU. Their values never matter, so they are never written and take no host memory."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from memest.from_torch.gpu.dispatching.operator_facts import Facts
+from memest.from_torch.gpu.private import key_of_storage, storage_key
+from memest.from_torch.gpu.tensors import extent, is_parameter
+
+_SMALLEST = 1 << 14  # elements; a smaller tensor costs nothing to initialise
+_SMALLEST_OTHER = 1 << 23  # a smaller tensor that is no parameter may well be data, whose values matter
+_INITIALISERS = {"uniform_", "normal_"}
+_LARGE_NOISE = 1 << 22  # elements; as in `nn.Parameter(torch.randn(rows, columns) * 0.02)`, or a made-up batch
+_SCALINGS = {"mul", "div"}
+_COPIES = {"_to_copy", "clone"}
+# What initialisation schemes do in place after the random fill, as trunc_normal_ does.
+_ADJUSTMENTS = {"erfinv_", "mul_", "div_", "add_", "sub_", "clamp_", "copy_", "zero_", "lerp_", *_INITIALISERS}
+
+
+def untouched_zeros(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """The operating system gives these pages memory only when they are written."""
+    storage = torch.from_numpy(np.zeros(extent(shape, strides) * dtype.itemsize, np.uint8)).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
+
+
+class HostWeights:
+    def __init__(self) -> None:
+        self._blank: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        return is_parameter(tensor) or self.is_blank(tensor)
+
+    def is_blank(self, tensor: Tensor) -> bool:
+        return bool(self._blank) and tensor.layout == torch.strided and storage_key(tensor) in self._blank
+
+    def mark_blank(self, tensor: Tensor) -> Tensor:
+        key = storage_key(tensor)
+        self._blank[key] = weakref.ref(tensor.untyped_storage(), lambda _: self._blank.pop(key, None))
+        return tensor
+
+    def blank_like(self, tensor: Tensor) -> Tensor:
+        return self.mark_blank(untouched_zeros(tensor.shape, tensor.stride(), tensor.dtype))
+
+    def run(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs an operator on the CPU, unless it only initialises or copies weights."""
+        if facts.name == "randn" and math.prod(args[0]) >= _LARGE_NOISE and "out" not in kwargs:
+            on_meta = torch.empty(args[0], dtype=kwargs.get("dtype"), device="meta")
+            return self.blank_like(on_meta)
+        is_scaling = facts.name in _SCALINGS and isinstance(args[0], Tensor) and isinstance(args[1], int | float)
+        if is_scaling and self.is_blank(args[0]):
+            return self.blank_like(args[0])
+        first = args[0] if facts.name in _ADJUSTMENTS or facts.name in _COPIES else None
+        if isinstance(first, Tensor) and first.is_cpu and first.dtype.is_floating_point:
+            if self.is_blank(first):
+                if facts.name in _ADJUSTMENTS and (facts.name != "copy_" or self._is_for_weights(first, args[1])):
+                    return first
+                if facts.name in _COPIES and kwargs.get("device", first.device).type == "cpu":
+                    on_meta = torch.empty_strided(first.shape, first.stride(), dtype=first.dtype, device="meta")
+                    return self.blank_like(facts.func(on_meta, **{k: v for k, v in kwargs.items() if k != "device"}))
+            elif facts.name in _INITIALISERS and first.numel() >= (
+                _SMALLEST if is_parameter(first) else _SMALLEST_OTHER
+            ):
+                return self.mark_blank(first)
+        return facts.func(*args, **kwargs)
+
+    def _is_for_weights(self, target: Tensor, source: Tensor) -> bool:
+        return is_parameter(target) or self.is_weight(source)
+
+    def copy_of_blank(self, storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
+        if key_of_storage(storage) not in self._blank:
+            return None
+        return self.mark_blank(untouched_zeros((storage.nbytes(),), (1,), torch.uint8)).untyped_storage()

@@ -1,0 +1,1 @@
+"""Quantized layers and 8-bit optimizers from bitsandbytes."""

@@ -1,0 +1,110 @@
+"""Makes torch.distributed treat this process as rank 0, with no other process and no network."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.cuda.nccl
+import torch.distributed as dist
+from torch._subclasses import fake_tensor
+
+from memest.errors import OptionError
+from memest.from_torch.gpu.record.recorder import Recorder
+from memest.from_torch.libraries.distributed.nccl import STREAM_POOL, nccl_bytes, nccl_explained
+from memest.from_torch.libraries.distributed.refusals import refuse_other_parallelism
+from memest.options import Options
+from memest.patching.patches import Patches
+
+_BACKEND = "memest"
+_NCCL_VERSION = (2, 28, 9)  # the one that nccl.py was measured with
+
+
+@contextmanager
+def as_rank_zero(recorder: Recorder | None) -> Iterator[None]:
+    """Any process group made inside the block is pretended, and ends with it. Without a recorder, the GPU is real."""
+    if not dist.is_available():
+        yield
+        return
+    if dist.is_initialized():
+        raise OptionError("This process has joined a real process group. Call memest before init_process_group.")
+    c10d: Any = dist.distributed_c10d
+    with Patches() as patches:
+        groups = _Groups(recorder)
+        patches.set(sys, "excepthook", sys.excepthook)  # init_process_group replaces it
+        patches.set(c10d, "rendezvous", groups.rendezvous)
+        patches.wrap(c10d, "_new_process_group_helper", groups.make)
+        patches.answer(torch._C, "_get_accelerator", lambda *_: torch.device("cuda"))
+        # DDP's logger would warn that it has no timer for this device.
+        patches.answer(vars(dist)["Logger"], "set_runtime_stats_and_log", lambda _: None)
+        if not dist.is_nccl_available():  # libraries ask, and a CPU build would raise
+            patches.answer(torch.cuda.nccl, "version", lambda: _NCCL_VERSION)
+            patches.answer(dist, "is_nccl_available", lambda: True)
+            patches.answer(c10d, "_get_default_timeout", lambda _: c10d.default_pg_timeout)
+        if recorder:  # DTensor works out shapes on fake tensors, and a fake CUDA tensor starts the driver
+            patches.answer(fake_tensor, "init_gpu_context", lambda _: None)
+        patches.callback(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+        yield
+
+
+@contextmanager
+def under_torchrun(options: Options, recorder: Recorder | None) -> Iterator[None]:
+    """For a script. Given --devices, it finds the variables that torchrun sets."""
+    devices = options.devices
+    with Patches() as patches:
+        if devices > 1 or "devices" in options.given:
+            first = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"), "0")
+            counts = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(devices))
+            others = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500", "TORCHELASTIC_RUN_ID": "none"}
+            patches.enter_context(mock.patch.dict(os.environ, first | counts | others))
+        for name in ("spawn", "start_processes"):
+            patches.answer(torch.multiprocessing, name, _run_the_first_process)
+        refuse_other_parallelism(patches)
+        patches.enter_context(as_rank_zero(recorder))
+        yield
+
+
+def _run_the_first_process(fn: Callable[..., Any], args: tuple[Any, ...] = (), *_: Any, **__: Any) -> None:
+    fn(0, *args)
+
+
+class _Groups:
+    def __init__(self, recorder: Recorder | None) -> None:
+        self._recorder = recorder
+        self._connected: set[str] = set()
+
+    def rendezvous(self, _url: str, _rank: int, size: int, **_: Any) -> Iterator[tuple[Any, int, int]]:
+        c10d: Any = dist.distributed_c10d
+        recorder, size = self._recorder, size if size > 0 else int(os.environ.get("WORLD_SIZE", 1))
+        if recorder and size == 1 and "devices" not in recorder.options.given:
+            recorder.warn("The script joins a process group, here of one GPU. Give their number with --devices.")
+        elif recorder and size != recorder.options.devices:
+            recorder.assume(f"The figures are for one of the {size} GPUs that the script asks for.")
+        yield getattr(dist, "HashStore", c10d.Store)(), 0, size  # Windows has no HashStore
+
+    def make(
+        self, original: Any, size: int, rank: int, ranks: list[int], backend: str, store: Any, name: str, **options: Any
+    ) -> Any:
+        from memest.from_torch.libraries.distributed.group import PretendGroup
+
+        def create(_store: Any, rank: int, size: int, _timeout: timedelta) -> PretendGroup:
+            return PretendGroup(rank, size, name, (lambda _: None) if backend == "gloo" else self._connect)
+
+        dist.Backend.register_backend(_BACKEND, create, devices=["cpu", "cuda"])
+        options.update(device_id=None, backend_options=None)
+        group, group_store = original(size, rank, ranks, dist.Backend(_BACKEND), store, name, **options)
+        if isinstance(group, PretendGroup):  # libraries ask for the backend's name, and expect the one they gave
+            dist.distributed_c10d._world.pg_map[group] = ("nccl" if backend == _BACKEND else backend, group_store)
+        return group, group_store
+
+    def _connect(self, group: str) -> None:
+        if (recorder := self._recorder) and group not in self._connected:
+            self._connected.add(group)
+            recorder.outside_allocator.update(streams=STREAM_POOL, nccl=nccl_bytes(recorder.gpu, len(self._connected)))
+            recorder.assume(nccl_explained(recorder.gpu, len(self._connected)))

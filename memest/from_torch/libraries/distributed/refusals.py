@@ -1,0 +1,52 @@
+"""Stops a script that splits its work in a way that memest doesn't model, and names that way."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+
+from memest.errors import OptionError
+from memest.patching.import_hooks import when_imported
+from memest.patching.patches import Patches
+
+# The module, the function or method that starts it, and its name.
+_ENTRY_POINTS = (
+    ("torch.distributed.tensor.parallel", "parallelize_module", "tensor parallelism (parallelize_module)"),
+    ("torch.distributed.tensor.experimental", "context_parallel", "context parallelism"),
+    ("torch.distributed.pipelining", "PipelineStage.__init__", "pipeline parallelism (PipelineStage)"),
+    ("torch.distributed.pipelining", "pipeline", "pipeline parallelism (torch.distributed.pipelining)"),
+    ("torch.distributed.rpc", "init_rpc", "torch.distributed.rpc"),
+    ("deepspeed", "initialize", "DeepSpeed, whose ZeRO stage 3 shards as FSDP does"),
+    ("deepspeed", "init_distributed", "DeepSpeed, whose ZeRO stage 3 shards as FSDP does"),
+    ("megatron.core.parallel_state", "initialize_model_parallel", "Megatron's tensor and pipeline parallelism"),
+    ("horovod.torch", "init", "Horovod"),
+)
+
+
+def not_modelled(kind: str) -> OptionError:
+    return OptionError(
+        f"The script uses {kind}, and memest doesn't model that. It models one GPU alone, "
+        "or one of --devices N under DistributedDataParallel or FSDP."
+    )
+
+
+def refuse_other_parallelism(patches: Patches) -> None:
+    for module, path, kind in _ENTRY_POINTS:
+        patches.enter_context(when_imported(module, partial(_refuse_calls, patches, path, kind)))
+    patches.wrap(torch.nn.DataParallel, "__init__", _on_one_gpu_only)
+
+
+def _refuse_calls(patches: Patches, path: str, kind: str, module: Any) -> None:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise not_modelled(kind)
+
+    owner, _, name = path.rpartition(".")
+    patches.answer(getattr(module, owner, None) if owner else module, name, refuse)
+
+
+def _on_one_gpu_only(original: Any, self: Any, module: Any, device_ids: Any = None, *args: Any, **kwargs: Any) -> None:
+    if (torch.cuda.device_count() if device_ids is None else len(device_ids)) > 1:
+        raise not_modelled("nn.DataParallel over several GPUs")
+    original(self, module, device_ids, *args, **kwargs)

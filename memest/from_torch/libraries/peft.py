@@ -1,0 +1,70 @@
+"""Adds peft's LoRA adapters to a model."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from memest.errors import OptionError
+from memest.from_torch.libraries.linear_layers import all_but_the_head, is_from_transformers, linear_layers
+from memest.from_torch.libraries.requirements import require
+from memest.parsing import nearest
+from memest.patching.patches import Patches
+
+_ALL_LINEAR = "all-linear"
+
+
+def add_lora(model: Any, rank: int, targets: Sequence[str]) -> None:
+    """Freezes the model and adapts it in place, so that its modules keep their paths. A new head stays trainable."""
+    peft = require("peft", "--lora")
+    config = peft.LoraConfig(r=rank, target_modules=_target_modules(model, targets), task_type=_task_type(model))
+    with Patches() as patches, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they are about what peft infers, such as fan_in_fan_out
+        patches.set(torch.nn.init, "kaiming_uniform_", lambda tensor, *_, **__: tensor)  # peft runs it on the CPU
+        try:
+            peft.get_peft_model(model, config)
+        except (ValueError, TypeError) as error:
+            cause = " ".join(str(error).split())[:300]
+            raise OptionError(f"peft can't adapt these layers. Name others with --lora-targets. {cause}") from error
+
+
+def _task_type(model: Any) -> str | None:
+    """For these tasks peft trains a copy of the head. The task changes nothing else that takes memory."""
+    tasks = {
+        "ForSequenceClassification": "SEQ_CLS",
+        "ForTokenClassification": "TOKEN_CLS",
+        "ForQuestionAnswering": "QUESTION_ANS",
+    }
+    name = type(model).__name__ if is_from_transformers(model) else ""
+    return next((task for suffix, task in tasks.items() if name.endswith(suffix)), None)
+
+
+def _target_modules(model: Any, targets: Sequence[str]) -> str | list[str]:
+    if targets and _ALL_LINEAR not in targets:
+        return list(dict.fromkeys(name for target in targets for name in _matching(model, target)))
+    if not (layers := all_but_the_head(model)):
+        raise OptionError(
+            "--lora adapts every Linear but the head, and this model has no other. "
+            "Name the layers to adapt, such as its convolutions, with --lora-targets."
+        )
+    # peft's own shorthand also reaches the stacked weights of a mixture of experts.
+    return _ALL_LINEAR if is_from_transformers(model) and model.can_generate() else list(layers)
+
+
+def _matching(model: Any, target: str) -> list[str]:
+    """A target is the end of a module's path, as in peft, or a glob."""
+    if "'" in target or '"' in target:  # an item of a list that was pasted from Python
+        target = target.strip("[]'\"")
+    paths = [name for name, _ in model.named_modules() if name]
+    if any(path == target or path.endswith(f".{target}") for path in paths):
+        return [target]
+    leaves = [path for path in paths if hasattr(model.get_submodule(path), "weight")]
+    if found := [path for path in leaves if fnmatchcase(path, target) or fnmatchcase(path, f"*.{target}")]:
+        return found
+    known = list(dict.fromkeys(name.rpartition(".")[2] for name in linear_layers(model)))
+    listed = f" Its Linear layers are named {', '.join(known[:20])}." if known else ""
+    raise OptionError(f"--lora-targets: the model has no layer named {target!r}.{nearest(target, known) or listed}")

@@ -1,0 +1,1 @@
+"""Pretrained models, generation and the Trainer of transformers."""

@@ -1,0 +1,51 @@
+"""Measures and lengthens the key/value caches of transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from memest.from_torch.gpu.private import tree_leaves
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems")
+# The layers whose `update` takes any number of new tokens, and that hold nothing else that grows.
+_PLAIN_LAYERS = {
+    *("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer", "LinearAttentionLayer"),
+    *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
+}
+
+
+def cache_in(arguments: Mapping[str, Any]) -> Any:
+    return next((arguments[name] for name in _CACHE_NAMES if arguments.get(name) is not None), None)
+
+
+def cache_bytes(cache: Any) -> int:
+    """Keys and values, of cross-attention too, and the states of recurrent layers."""
+    if hasattr(cache, "self_attention_cache"):
+        return cache_bytes(cache.self_attention_cache) + cache_bytes(cache.cross_attention_cache)
+    held = [getattr(part, "__dict__", part) for part in getattr(cache, "layers", [cache])]
+    tensors = {id(each): each for each in tree_leaves(held) if isinstance(each, torch.Tensor) and each.dim() > 1}
+    return sum(each.nbytes for each in tensors.values() if each.is_cuda)
+
+
+def can_lengthen(cache: Any) -> bool:
+    return cache is None or (
+        bool(layers := _layers(cache)) and {type(each).__name__ for each in layers} <= _PLAIN_LAYERS
+    )
+
+
+def windows_of(cache: Any) -> set[int]:
+    """The lengths at which some layers stop growing."""
+    return {layer.sliding_window for layer in _layers(cache) if getattr(layer, "sliding_window", None)}
+
+
+def lengthen(cache: Any, tokens: int) -> None:
+    for layer in _layers(cache):
+        if getattr(layer, "keys", None) is not None and layer.keys.dim() > 1:
+            layer.update(*(old.new_empty(*old.shape[:-2], tokens, old.shape[-1]) for old in (layer.keys, layer.values)))
+
+
+def _layers(cache: Any) -> list[Any]:
+    return list(getattr(getattr(cache, "self_attention_cache", cache), "layers", ()))

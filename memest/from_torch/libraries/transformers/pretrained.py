@@ -1,0 +1,173 @@
+"""Makes `from_pretrained` work without downloading or reading any weights. Only configs are fetched."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from typing import Any
+from unittest import mock
+
+import torch
+
+from memest.from_torch.gpu.record.recorder import Recorder
+from memest.from_torch.libraries.distributed.refusals import not_modelled
+from memest.from_torch.libraries.linear_layers import is_conv1d_class
+from memest.from_torch.libraries.transformers.plain_loading import load_from_config
+from memest.from_torch.libraries.transformers.stored_quantization import as_bitsandbytes, stored_quantization
+from memest.patching.import_hooks import when_imported
+from memest.patching.patches import Patches
+
+_NOT_READ = "from_pretrained read only the config. No weights were downloaded or read."
+_NO_DTYPE = "The config states no dtype, so the weights are taken to be saved in fp32."
+_ALL_ON_THE_GPU = (
+    'device_map="{}" is taken to put the whole model on the GPU. '
+    "Where that doesn't fit, transformers would keep some layers on the CPU, which is slow and can't train."
+)
+_FLASH_ATTENTION = (
+    "PyTorch's fused attention stands in for {}. "
+    "With padded batches it needs a mask, and so a little more memory than that does."
+)
+_NO_HUB_KERNELS = "transformers' PyTorch code stands in for its kernels from the Hub, which may take less memory."
+_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.ckpt", "*.pt", "*.pth", "*.msgpack", "*.onnx*", "*.gguf")
+_LOADER = ("LoadStateDictConfig", "_get_resolved_checkpoint_files", "_get_dtype", "get_hf_quantizer", "_get_device_map")
+_UNLOADED = "not-read.safetensors"
+
+
+@contextmanager
+def pretrained_without_weights(recorder: Recorder) -> Iterator[None]:
+    """Imports nothing: it takes effect when the script imports one of these libraries."""
+    hooks = {
+        "transformers.modeling_utils": _patch_transformers,
+        "peft.peft_model": _patch_peft,
+        "diffusers.models.modeling_utils": _patch_diffusers,
+        "diffusers.pipelines.pipeline_utils": _patch_pipelines,
+    }
+    with Patches() as patches:
+        for module, hook in hooks.items():
+            patches.enter_context(when_imported(module, partial(hook, patches, recorder)))
+        yield
+
+
+class _AbsentWeight:
+    """Stands for one tensor of a checkpoint. transformers slices it, and then moves it to its device."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+
+    def __getitem__(self, _: object) -> _AbsentWeight:
+        return self
+
+    def to(self, device: Any, dtype: torch.dtype) -> torch.Tensor:
+        tensor = torch.empty(self.shape, dtype=dtype, device=device)
+        if not tensor.is_cpu:
+            return tensor
+        return tensor.uniform_() if dtype.is_floating_point else tensor.zero_()  # the tracer skips a random fill
+
+
+def _patch_transformers(patches: Patches, recorder: Recorder, library: Any) -> None:
+    def no_files(original: Any, pretrained_model_name_or_path: Any, **options: Any) -> Any:
+        if pretrained_model_name_or_path is None:  # the script gives a state dict of its own
+            return original(pretrained_model_name_or_path=None, **options)
+        recorder.assume(_NOT_READ)
+        return [_UNLOADED], {"dtype": torch.float32, "weight_map": {}, "all_checkpoint_keys": []}
+
+    def dtype_without_files(original: Any, dtype: Any, files: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+        if dtype == "auto" and files == [_UNLOADED] and getattr(config, "dtype", None) is None:
+            recorder.assume(_NO_DTYPE)
+        return original(dtype, files, config, *args, **kwargs)
+
+    def attention(original: Any, model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
+        if "flash" in str(attn_implementation):
+            recorder.assume(_FLASH_ATTENTION.format(attn_implementation))
+            attn_implementation = "sdpa"
+        return original(model, attn_implementation, *args, **kwargs)
+
+    def refuse_splitting(*_: Any, **__: Any) -> None:
+        raise not_modelled("tensor or expert parallelism (tp_plan or distributed_config)")
+
+    def without_hub_kernels(model: Any, use_kernels: Any, *_: Any, **__: Any) -> None:
+        if use_kernels:
+            recorder.assume(_NO_HUB_KERNELS)
+
+    base = library.PreTrainedModel
+    patches.answer(base, "set_use_kernels", without_hub_kernels)
+    if not all(hasattr(library, name) for name in _LOADER):
+        patches.set(base, "from_pretrained", classmethod(partial(load_from_config, recorder)))
+        return
+    patches.wrap(library, "_get_resolved_checkpoint_files", no_files)
+    patches.wrap(library, "_get_dtype", dtype_without_files)
+    patches.wrap(library, "get_hf_quantizer", partial(_quantized_while_loading, recorder))
+    patches.wrap(library, "_get_device_map", partial(_one_gpu, recorder))
+    patches.wrap(base, "_check_and_adjust_attn_implementation", attention)
+    patches.answer(base, "prepare_distribute_model", refuse_splitting)
+    patches.set(base, "_load_pretrained_model", staticmethod(partial(_load_nothing, base._load_pretrained_model)))
+
+
+def _quantized_while_loading(recorder: Recorder, original: Any, config: Any, given: Any, *args: Any, **kw: Any) -> Any:
+    """Weights that were saved quantized end up as those that bitsandbytes quantizes while they load."""
+    bitsandbytes_config = import_module("transformers").BitsAndBytesConfig
+    stored = stored_quantization(config)
+    if stored is None and given is not None and not isinstance(given, bitsandbytes_config):
+        stored = as_bitsandbytes(given)
+    if stored and stored.warning:
+        recorder.warn(stored.warning, incomplete=True)
+    return original(config, bitsandbytes_config(**stored.fields) if stored else given, *args, **kw)
+
+
+def _one_gpu(recorder: Recorder, original: Any, model: Any, device_map: Any, max_memory: Any, *args: Any) -> Any:
+    if isinstance(device_map, str) and recorder.options.devices == 1 and max_memory is None:
+        recorder.assume(_ALL_ON_THE_GPU.format(device_map))
+        return {"": 0}
+    places = original(model, device_map, max_memory, *args)
+    if len({str(place).removeprefix("cuda:") for place in places.values()} - {"cpu", "disk"}) > 1:
+        raise not_modelled("a device_map that spreads one model's layers over several GPUs")
+    return places
+
+
+def _load_nothing(original: Any, model: Any, state_dict: Any, files: Any, load_config: Any, *args: Any) -> Any:
+    if files == [_UNLOADED]:
+        tied = model.all_tied_weights_keys
+        shapes = {name: _stored_shape(model, name, each) for name, each in model.state_dict().items()}
+        state_dict = {name: _AbsentWeight(shape) for name, shape in shapes.items() if name not in tied}
+        load_config = replace(load_config, weight_mapping=[])  # the names are already the model's own
+    with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):  # the tracer sees only this thread
+        return original(model, state_dict, files, load_config, *args)
+
+
+def _stored_shape(model: Any, name: str, tensor: torch.Tensor) -> tuple[int, ...]:
+    replaced = getattr(model.get_submodule(name.rpartition(".")[0]), "source_cls", None)
+    return tuple(tensor.shape)[:: -1 if replaced and is_conv1d_class(replaced) else 1]
+
+
+def _patch_peft(patches: Patches, recorder: Recorder, library: Any) -> None:
+    def no_weights(*_: Any, **__: Any) -> dict[str, torch.Tensor]:
+        recorder.assume(_NOT_READ)
+        return {}
+
+    nothing_missing = torch.nn.modules.module._IncompatibleKeys
+    patches.answer(library, "load_peft_weights", no_weights)
+    patches.answer(library, "set_peft_model_state_dict", lambda *_, **__: nothing_missing([], []))
+
+
+def _patch_diffusers(patches: Patches, recorder: Recorder, library: Any) -> None:
+    def from_config_alone(cls: Any, /, pretrained_model_name_or_path: Any, **options: Any) -> Any:
+        recorder.assume(_NOT_READ)
+        dtype, device_map = options.pop("torch_dtype", None) or options.pop("dtype", None), options.get("device_map")
+        if options.pop("quantization_config", None):
+            recorder.warn(f"The quantization of {cls.__name__} is not modelled: it counts at full size.", True)
+        config, overrides = cls.load_config(pretrained_model_name_or_path, return_unused_kwargs=True, **options)
+        model = cls.from_config(config, **overrides).eval()
+        return torch.nn.Module.to(model, "cuda" if device_map else None, dtype)
+
+    patches.set(library.ModelMixin, "from_pretrained", classmethod(from_config_alone))
+
+
+def _patch_pipelines(patches: Patches, recorder: Recorder, library: Any) -> None:
+    def without_weights(original: Any, *args: Any, ignore_patterns: Any = None, **kwargs: Any) -> Any:
+        return original(*args, ignore_patterns=[*(ignore_patterns or ()), *_WEIGHT_FILES], **kwargs)
+
+    patches.wrap(library, "snapshot_download", without_weights)

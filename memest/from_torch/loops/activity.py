@@ -1,0 +1,135 @@
+"""Notes what a script does with its models: forward passes, backward passes and optimizer steps."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import wraps
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from memest.patching.patches import Patches
+
+
+class Memory(NamedTuple):
+    live_bytes: int = 0
+    live_buffers: int = 0
+    allocations: int = 0  # since the start
+    allocated_bytes: int = 0  # since the start
+
+
+class Meter(Protocol):
+    """Reads the pretend device or a real GPU."""
+
+    def read(self) -> Memory: ...
+
+    def position(self) -> int:
+        """How many events have been recorded."""
+
+
+class Action(NamedTuple):
+    position: int
+    # A forward pass is "evaluation" in eval mode, and else "forward" or "inference" as gradients are on or off.
+    what: str  # one of those, "backward", "update" or "generate"
+
+
+class Activity:
+    """Calls inside a module, a backward pass or `generate` are part of it, and are not noted."""
+
+    def __init__(self, meter: Meter) -> None:
+        self.meter = meter
+        self.actions: list[Action] = []
+        self.clock = 0  # advances with every noted call
+        self.last_call: dict[Hashable, int] = {}  # the clock at the last call of each module, "backward" and "update"
+        self.depth = 0
+        self.loop_depth = 0  # calls at this depth count for the innermost loop, which may be inside a module
+        self.updates = 0
+        self.updates_to_fill_state = 0  # L-BFGS keeps more with each step, until its history is full
+        self.has_optimizer = False
+        self.had_gradients_on = False  # in the last forward pass
+        self.around_forward: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self.on_forward: list[Callable[[torch.nn.Module, Any], None]] = []
+        self.on_output: list[Callable[[Any], None]] = []
+        self.on_update: list[Callable[[torch.optim.Optimizer], None]] = []
+        self._thread = threading.get_ident()
+
+    @property
+    def is_scripts_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def install(self, patches: Patches) -> None:
+        # Global module hooks would change which path a module takes, and don't see `generate`.
+        patches.set(torch.nn.Module, "_call_impl", self._module_call(torch.nn.Module._call_impl))
+        patches.set(torch.autograd, "backward", self.noting("backward", torch.autograd.backward))
+        patches.set(torch.autograd, "grad", self.noting("backward", torch.autograd.grad))
+        make_optimizer = torch.optim.Optimizer.__init__
+
+        @wraps(make_optimizer)
+        def note_optimizer(*args: Any, **kwargs: Any) -> None:
+            self.has_optimizer = True
+            make_optimizer(*args, **kwargs)
+
+        patches.set(torch.optim.Optimizer, "__init__", note_optimizer)
+        register_optimizer_step_post_hook(self._updated)
+
+    def noting(self, what: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            self._note(what, what)
+            with self._deeper():
+                return function(*args, **kwargs)
+
+        return noted
+
+    def calls_since(self, clock: int) -> frozenset[Hashable]:
+        return frozenset(call for call, at in self.last_call.items() if at > clock)
+
+    def _module_call(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(call)
+        def noted(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if self.depth > self.loop_depth or not self.is_scripts_thread:
+                return call(module, *args, **kwargs)
+            if next(module.parameters(), None) is None:  # a loss, an activation or a transform of the data
+                with self._deeper():
+                    return call(module, *args, **kwargs)
+            self.had_gradients_on = torch.is_grad_enabled()
+            in_training = "forward" if self.had_gradients_on else "inference"
+            self._note(id(module), in_training if module.training else "evaluation")
+            if self.depth:
+                with self._deeper():
+                    return call(module, *args, **kwargs)
+            with self._deeper(), self.around_forward():
+                for listener in self.on_forward:
+                    listener(module, (args, kwargs))
+                output = call(module, *args, **kwargs)
+            for on_output in self.on_output:
+                on_output(output)
+            return output
+
+        return noted
+
+    def _updated(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self.updates += 1
+        self.updates_to_fill_state = max(self.updates_to_fill_state, optimizer.defaults.get("history_size", 0))
+        self._note("update", "update")
+        for listener in self.on_update:
+            listener(optimizer)
+
+    def _note(self, call: Hashable, what: str) -> None:
+        if self.depth <= self.loop_depth and self.is_scripts_thread:
+            self.clock += 1
+            self.last_call[call] = self.clock
+            if not self.depth:
+                self.actions.append(Action(self.meter.position(), what))
+
+    @contextmanager
+    def _deeper(self) -> Iterator[None]:
+        step = int(self.is_scripts_thread)
+        self.depth += step
+        try:
+            yield
+        finally:
+            self.depth -= step

@@ -1,0 +1,126 @@
+"""The rules that say which iterations of a loop need to run."""
+
+from __future__ import annotations
+
+import random
+from typing import TYPE_CHECKING
+
+from memest.from_torch.loops.sources import largest_positions
+
+if TYPE_CHECKING:
+    from memest.from_torch.loops.loop import Loop, Progress
+
+_LEAST_TRAINING_STEPS = 3  # the third is the first whose blocks lie where later ones will
+_SHORT_LIST = 8  # such a list names phases or configurations, and each may differ
+_MOST_BEFORE_AN_UPDATE = 130
+_NEAR_WHEN_PATIENT = 12  # iterations to a branch
+_LEAST_WITH_GROWTH = _LEAST_WITH_CHANCE = _BEFORE_LOOKING_AHEAD = 6
+# How many steps in a row must be no larger than an earlier one, when the steps differ in size.
+_QUIET_AGAIN, _QUIET, _QUIET_WHEN_UNEVEN = 2, 6, 40
+# Limits on effort, which is about the number of allocations.
+_SMALL_STEP = 130
+_WHOLE_LOOP_AGAIN = 1_500
+_WHOLE_LOOP = 8_000
+_FOR_A_BRANCH = 5_000
+_FOR_GROWTH = 12_000
+_FOR_UNEVEN_STEPS = 50_000
+_FOR_LENGTHENING = 120_000
+_WHEN_PATIENT = 200_000
+
+
+class Cutter:
+    def __init__(self, loop: Loop, progress: Progress) -> None:
+        self._loop, self._history, self._progress = loop, loop.history, progress
+        self._earlier = [each for each in progress.loops if each.place == loop.place and each is not loop]
+        self._to_visit: list[int] | None = None
+        self._resting_until = 0
+        self._chance = random.getstate()
+
+    def choose(self) -> int | None:
+        """How many iterations to skip before the next one runs, or None to end the loop."""
+        loop = self._loop
+        if loop.remaining == 0 or self._must_run_all() or not self._has_settled():
+            return 0
+        for loader in loop.loaders:
+            loader.look_ahead()
+        if any(loader.has_waiting_batches for loader in loop.loaders):
+            self._resting_until = loop.index + 2  # a wrapper around the loader may hold one batch in advance
+        if loop.index < self._resting_until or loop.paces.is_undecided(loop.index - 1):
+            return 0
+        return self._skip_to_the_next_visit()
+
+    def _must_run_all(self) -> bool:
+        loop, history, progress = self._loop, self._history, self._progress
+        if loop.source.sequences and len(loop.source.sequences[0]) <= _SHORT_LIST:
+            return True
+        done = progress.activity.updates if history.updates else len(history.iterations)
+        if done < progress.least_steps and (history.updates or not loop.is_outer):
+            return True
+        if (
+            history.updates
+            and progress.activity.updates_to_fill_state + _LEAST_WITH_GROWTH > done
+            and history.grows_much()
+        ):
+            return True
+        last = history.iterations[-1]
+        if loop.source.length is None:
+            return progress.is_patient and last.allocations > 0 and history.effort < _WHEN_PATIENT // 4
+        limit = _WHEN_PATIENT if progress.is_patient else _WHOLE_LOOP_AGAIN if self._earlier else _WHOLE_LOOP
+        return last.allocations > 0 and loop.source.length * last.effort <= limit
+
+    def _has_settled(self) -> bool:
+        loop, history, count = self._loop, self._history, len(self._history.iterations)
+        if not loop.is_of_steps:
+            return False
+        if loop.lengthens and history.works_harder_each_time:
+            return history.effort > _FOR_LENGTHENING
+        if history.grows_much():
+            is_known = loop.is_outer or any(each.extrapolations for each in self._earlier)
+            return is_known or (count >= _LEAST_WITH_GROWTH and history.effort >= _FOR_GROWTH)
+        if loop.is_outer and history.ends_as_it_began:
+            return not history.updates or self._progress.activity.updates >= _LEAST_TRAINING_STEPS
+        if count < _LEAST_TRAINING_STEPS and ("backward" in history.iterations[-1].calls or count == 1):
+            return False
+        return history.effort > _FOR_UNEVEN_STEPS or self._sizes_have_settled()
+
+    def _sizes_have_settled(self) -> bool:
+        loop, history = self._loop, self._history
+        if (self._earlier or loop.is_outer) and history.is_quiet(_QUIET_AGAIN):
+            return True
+        if loop.loaders or loop.source.sequences:  # the largest batch will be looked for
+            return history.repeats or len(history.iterations) >= _BEFORE_LOOKING_AHEAD
+        if history.is_uneven and not (self._earlier or loop.is_outer):
+            return history.is_quiet(_QUIET_WHEN_UNEVEN)
+        may_draw_sizes = len(history.iterations) < _LEAST_WITH_CHANCE and random.getstate() != self._chance
+        return (history.repeats and not may_draw_sizes) or history.is_quiet(_QUIET)
+
+    def _skip_to_the_next_visit(self) -> int | None:
+        loop, history = self._loop, self._history
+        length, visits = loop.source.length, []
+        branch = loop.paces.next_branch(loop.index, self._awaits_an_update())
+        if branch and (length is None or branch.iteration < length):
+            # The branch may wait for something real, such as a replay buffer that fills.
+            is_cheap = history.iterations[-1].effort < _SMALL_STEP and history.effort < _FOR_A_BRANCH
+            is_near = self._progress.is_patient and branch.iteration - loop.index <= _NEAR_WHEN_PATIENT
+            if is_near or (is_cheap and not loop.source.can_skip):
+                return 0
+            visits.append(branch.iteration)
+        elif self._awaits_an_update():
+            return 0
+        if loop.source.can_skip and length is not None:
+            if self._to_visit is None:
+                self._to_visit = largest_positions(loop.source.sequences, loop.index)
+            visits += [each for each in (*self._to_visit, length - 1) if each >= loop.index]
+        if not visits:
+            return None
+        if branch and min(visits) == branch.iteration:
+            branch.counter.visits += 1
+            self._resting_until = branch.iteration + 2  # the step after a change is the first to run with its effects
+        return min(visits) - loop.index
+
+    def _awaits_an_update(self) -> bool:
+        """A library may accumulate gradients over many batches."""
+        history = self._history
+        accumulates = "backward" in history.iterations[-1].calls and self._progress.activity.has_optimizer
+        waits = accumulates and len(history.updates) < 2 and not self._loop.source.can_skip
+        return waits and len(history.iterations) < _MOST_BEFORE_AN_UPDATE

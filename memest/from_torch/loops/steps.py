@@ -1,0 +1,68 @@
+"""Divides a run into steps, and names the kind of each."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from memest.from_torch.loops.activity import Action
+from memest.from_torch.loops.loop import Loop
+
+_TRAINS = ("backward", "update")
+_MOST_UPDATES_IN_A_STEP = 3  # more than this, and a loop that memest can't see is running
+
+
+def find_steps(actions: Sequence[Action], loops: Sequence[Loop]) -> list[tuple[int, str]]:
+    """The position at which each step starts, and its kind. What comes before the first is the set-up."""
+    starts: dict[int, Loop | None] = {}
+    for loop in (each for each in loops if each.is_of_steps):
+        starts.setdefault(loop.end, None)
+        for iteration in loop.history.iterations:
+            if starts.get(iteration.start) is None or not loop.is_outer:
+                starts[iteration.start] = loop
+    trains = any(action.what in _TRAINS for action in actions)
+    updates = any(action.what == "update" for action in actions)
+    steps: list[tuple[int, str]] = []
+    has_updated = awaits_backward = False
+    for start, loop_here, done in _stretches(actions, starts):
+        kind = _kind(done, loop_here, trains)
+        is_set_up = kind != "training" and trains and not steps and loop_here is None
+        if kind and not is_set_up and not (awaits_backward and kind == "training"):
+            steps.append((start, "first step" if kind == "training" and not has_updated else kind))
+        awaits_backward = kind == "training" and "backward" not in done and "update" not in done
+        has_updated |= "update" in done or ("backward" in done and not updates)
+    return steps
+
+
+def _stretches(
+    actions: Sequence[Action], starts: dict[int, Loop | None]
+) -> Iterator[tuple[int, Loop | None, list[str]]]:
+    """Splits the run at the loops' iterations, and also where something else follows an optimizer step."""
+    positions = [action.position for action in actions]
+    # An update is noted when it ends, so one that stands on a boundary belongs to what came before.
+    positions = [at - 0.5 if action.what == "update" else at for at, action in zip(positions, actions)]  # type: ignore[misc]
+    for start, end in pairwise([*sorted({0, *starts}), float("inf")]):
+        inside = actions[bisect_left(positions, start) : bisect_left(positions, end)]
+        loop, done = starts.get(int(start)), [action.what for action in inside]
+        last_training = max((at for at, what in enumerate(done) if what in _TRAINS), default=-1)
+        is_unseen_loop = done.count("update") > _MOST_UPDATES_IN_A_STEP or loop is None
+        cuts = [
+            at
+            for at in range(1, len(done))
+            if (done[at - 1] == "update" != done[at] and (is_unseen_loop or at > last_training))
+            or (done[at] == "generate" and at > last_training)
+        ]
+        for first, last in pairwise([0, *cuts, len(done)]) if done else ():
+            yield int(start) if loop and not first else inside[first].position, loop, done[first:last]
+
+
+def _kind(done: list[str], loop: Loop | None, trains: bool) -> str | None:
+    """None for a stretch that only ends the step before it."""
+    if set(done) == {"update"}:
+        return None
+    if "backward" in done or "update" in done or ("forward" in done and trains and not (loop and loop.growth)):
+        return "training"
+    if "generate" in done or (loop and loop.lengthens):
+        return "generation"
+    return "validation" if trains and "inference" not in done else "inference"

@@ -1,1 +1,0 @@
-"""LoRA, quantized weights, pretrained models and generation, by running their own libraries."""

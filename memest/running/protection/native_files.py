@@ -1,0 +1,92 @@
+"""Sends the libraries that open files in C, C++ or Rust through the overlay."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+from memest.running.protection.overlay import Overlay, mode_of, real
+from memest.running.protection.stand_ins import Replacement, StandIns
+
+# Opening a data set with numpy.memmap's default mode must not copy it.
+_LARGEST_COPY = 256 * 2**20
+
+
+def redirect_native_files(overlay: Overlay, stand_ins: StandIns) -> None:
+    def place_for(path: str, mode: str) -> str:
+        if mode.startswith("r") and "+" not in mode:
+            return overlay.to_read(path)
+        return overlay.to_write(path, keep_content=not mode.startswith("w"), even_in_cache=True)
+
+    def path_at(position: int, keyword: str, mode: str | Callable[..., str]) -> Replacement:
+        """Replaces one argument. `mode` is as for `open`, or a function of the call's arguments that gives it."""
+
+        def call(original: Any, *args: Any, **kwargs: Any) -> Any:
+            path = args[position] if position < len(args) else kwargs.get(keyword)
+            if isinstance(path, str | bytes | os.PathLike):
+                place = place_for(os.fsdecode(path), mode if isinstance(mode, str) else mode(*args, **kwargs))
+                if position < len(args):
+                    args = (*args[:position], place, *args[position + 1 :])
+                else:
+                    kwargs[keyword] = place
+            return original(*args, **kwargs)
+
+        return call
+
+    def mode_at(position: int, default: str = "r") -> Callable[..., str]:
+        return lambda *args, **kwargs: str(args[position] if position < len(args) else kwargs.get("mode", default))
+
+    def if_shared(filename: Any = None, shared: bool = False, *args: Any, **kwargs: Any) -> str:
+        return "a" if shared else "r"
+
+    def connect(original: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
+        name = os.fsdecode(database)
+        if name.startswith("file:") and kwargs.get("uri"):
+            uri = urlsplit(name)
+            mode = parse_qs(uri.query).get("mode", [""])[0]
+            if mode != "memory" and uri.path != ":memory:":
+                database = f"file:{quote(place_for(unquote(uri.path), 'r' if mode == 'ro' else 'a'))}?{uri.query}"
+        elif name not in ("", ":memory:"):
+            database = place_for(name, "a")
+        return original(database, *args, **kwargs)
+
+    def memmap(original: Any, cls: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        kwargs |= zip(("dtype", "mode", "offset", "shape", "order"), args, strict=False)
+        if kwargs.get("mode", "r+") in ("r+", "readwrite") and isinstance(filename, str | os.PathLike):
+            place = overlay.resolve(os.fspath(filename), follow=True)[1]
+            if mode_of(place) and not overlay.is_writable(place) and real.stat(place).st_size > _LARGEST_COPY:
+                kwargs["mode"] = "c"  # changes stay in memory
+        return original(cls, filename, **kwargs)
+
+    libraries: dict[str, dict[str, Replacement]] = {
+        "torch": {
+            "_C.PyTorchFileWriter.__init__": path_at(1, "", "w"),
+            "_C.PyTorchFileReader.__init__": path_at(1, "", "r"),
+            "_C.ScriptModule.save": path_at(1, "filename", "w"),
+            "_C.ScriptFunction.save": path_at(1, "filename", "w"),
+            "_C.import_ir_module": path_at(1, "", "r"),
+            "_C._autograd._ProfilerResult.save": path_at(1, "", "w"),
+            "UntypedStorage.from_file": path_at(0, "filename", if_shared),
+        },
+        "safetensors": {"serialize_file": path_at(1, "filename", "w"), "safe_open": path_at(0, "filename", "r")},
+        "tokenizers": {"Tokenizer.save": path_at(1, "path", "w"), "Tokenizer.from_file": path_at(0, "path", "r")},
+        "torchvision.io.image": {"write_file": path_at(0, "filename", "w"), "read_file": path_at(0, "path", "r")},
+        "numpy": {"memmap.__new__": memmap},
+        "sqlite3": {"connect": connect},
+        "h5py": {"File.__init__": path_at(1, "name", mode_at(2))},
+        "soundfile": {"SoundFile.__init__": path_at(1, "file", mode_at(2))},
+        "cv2": {
+            "imwrite": path_at(0, "filename", "w"),
+            "VideoWriter": path_at(0, "filename", "w"),
+            "imread": path_at(0, "filename", "r"),
+        },
+        "pyarrow": {"memory_map": path_at(0, "path", mode_at(1)), "OSFile": path_at(0, "path", mode_at(1))},
+        "pyarrow.parquet": {
+            "ParquetWriter.__init__": path_at(1, "where", "w"),
+            "read_table": path_at(0, "source", "r"),
+        },
+    }
+    for library, replacements in libraries.items():
+        stand_ins.replace(library, replacements)

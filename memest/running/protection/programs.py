@@ -1,0 +1,104 @@
+"""Skips the other programs that a script starts, such as `rm` or `rsync`: their writes can't be redirected."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from memest.running.protection.overlay import Overlay
+from memest.running.protection.stand_ins import StandIns
+
+# Libraries and scripts need the answers of these programs, which only read.
+_READERS = frozenset(
+    [
+        "cat",
+        "cut",
+        "df",
+        "du",
+        "echo",
+        "false",
+        "fc-list",
+        "ffprobe",
+        "file",
+        "free",
+        "getconf",
+        "grep",
+        "head",
+        "hostname",
+        "id",
+        "ldd",
+        "ls",
+        "lscpu",
+        "nproc",
+        "ps",
+        "pwd",
+        "sleep",
+        "sw_vers",
+        "tail",
+        "tr",
+        "true",
+        "uname",
+        "ver",
+        "wc",
+        "which",
+        "whoami",
+        "zcat",
+    ]
+)
+_GIT_READERS = frozenset(("describe", "diff", "log", "ls-files", "rev-parse", "show", "status", "version"))
+_QUESTIONS = (["--version"], ["-V"], ["-version"])
+_DO_NOTHING = [sys.executable, "-I", "-S", "-c", ""]
+
+
+def skip_programs(overlay: Overlay, stand_ins: StandIns) -> None:
+    def is_skipped(commands: list[list[str]]) -> bool:
+        others = [words for words in commands if not _only_reads(words)]
+        for words in others:
+            overlay.remark("program", os.path.basename(words[0]))
+        return bool(others)
+
+    def popen(original: Any, process: Any, args: Any, *rest: Any, **kwargs: Any) -> None:
+        words = [os.fsdecode(args)] if isinstance(args, str | bytes | os.PathLike) else [*map(os.fsdecode, args)]
+        if is_skipped(_commands_in(words[0]) if kwargs.get("shell") else [words]):
+            args, kwargs = _DO_NOTHING, {**kwargs, "shell": False, "executable": None, "cwd": None}
+        original(process, args, *rest, **kwargs)
+
+    def system(original: Any, command: Any) -> int:
+        return 0 if is_skipped(_commands_in(os.fsdecode(command))) else int(original(command))
+
+    def refuse(original: Any, path: Any, *args: Any) -> None:
+        raise PermissionError(f"memest can't follow the script into {os.fsdecode(path)}. Give it the one that trains.")
+
+    stand_ins.set_variable("GIT_OPTIONAL_LOCKS", "0")  # or else `git status` rewrites the index
+    stand_ins.replace("subprocess", {"Popen.__init__": popen})
+    stand_ins.replace("os", {"system": system, "execv": refuse, "execve": refuse})
+
+
+def _commands_in(line: str) -> list[list[str]]:
+    """The commands of a shell's pipeline or list. Any other syntax stays in the words, where it counts as a write."""
+    lexer = shlex.shlex(
+        re.sub(r"\d?>\s*(/dev/null|&\d)", "", line).replace("\n", ";"), posix=True, punctuation_chars=True
+    )
+    lexer.whitespace_split = True
+    try:
+        return [[*words] for is_joint, words in groupby(lexer, {"|", "||", "&&", ";"}.__contains__) if not is_joint]
+    except ValueError:
+        return [["sh", line]]
+
+
+def _only_reads(words: Sequence[str]) -> bool:
+    program, arguments = os.path.basename(words[0]).removesuffix(".exe"), list(words[1:])
+    if any(re.search(r"^[>&(]|`|^--output", word) for word in arguments):
+        return False
+    if program == "git":
+        return bool(_GIT_READERS.intersection(arguments[2:3] if arguments[:1] == ["-C"] else arguments[:1]))
+    if program == "ffmpeg":
+        return arguments[-1:] in (["-"], ["pipe:"], ["pipe:1"])
+    if program == "nvidia-smi":
+        return all(word.startswith(("--query", "--format", "--id", "-L", "-q")) for word in arguments)
+    return program in _READERS or arguments in _QUESTIONS or (program, arguments) == ("ldconfig", ["-p"])
