@@ -3,7 +3,7 @@
     python -m benchmarks.scripts [--runs N] [--accuracy]
 
 Times are CPU seconds of the command and its child processes, compared within this run. --accuracy instead compares
-the estimates of tests/scripts/recorded with their runs on an H100.
+the estimates of tests/from_torch/command/recorded with their runs on an H100.
 """
 
 from __future__ import annotations

@@ -6,7 +6,7 @@ import pytest
 
 import memest
 from memest.cli import main
-from tests.gpus.fake_nvml import Device, FakeNvml
+from tests.hardware.fake_nvml import Device, FakeNvml
 from tests.models import GIB, MIB, example
 
 # VGG-16's trunk at 512 px: (side, channels in, channels out) of convolutions, and (side, channels) of pools.

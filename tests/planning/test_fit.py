@@ -16,7 +16,7 @@ from memest.planning.job import Job
 from memest.planning.per_sample import per_sample
 from memest.result import KINDS
 from memest.timeline.events import Buffer, Timeline, demand
-from tests.accuracy.test_recordings import graph
+from tests.from_onnx.accuracy.test_recordings import graph
 from tests.models import GIB, MIB, example
 from tests.planning.timelines import MadeUp, random_timeline
 

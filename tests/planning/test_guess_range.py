@@ -2,7 +2,7 @@
 
 import memest
 from memest.units import format_size
-from tests.accuracy.test_recordings import graph
+from tests.from_onnx.accuracy.test_recordings import graph
 
 SETTINGS = {"inputs": {"input_ids": (16, 256), "attention_mask": (16, 256)}, "gpu": "h100", "mode": "train"}
 

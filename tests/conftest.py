@@ -1,0 +1,1 @@
+pytest_plugins = ["tests.from_torch.configs", "tests.from_torch.scripts"]

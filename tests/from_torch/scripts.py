@@ -1,0 +1,66 @@
+import os
+import textwrap
+from dataclasses import replace
+
+import pytest
+
+import memest
+from memest.from_torch.command import front_end
+from memest.from_torch.command.messages import Imports
+from memest.from_torch.command.process import ScriptProcess
+
+PRELUDE = """\
+import torch
+from torch import nn
+model = nn.Linear(256, 256).cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def step(rows=8):
+    model(torch.zeros(rows, 256, device="cuda")).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+def spike(mebibytes):
+    torch.empty(mebibytes << 20, dtype=torch.uint8, device="cuda")
+"""
+
+
+class SharedProcess:
+    """Every run is forked from one child for each GPU, so that the tests import torch once."""
+
+    is_alive = True
+
+    def __init__(self):
+        self.processes = {}
+
+    def run(self, order):
+        device = order.gpu, order.options.torch_version
+        if device not in self.processes or not self.processes[device].is_alive:
+            self.processes[device] = ScriptProcess("train.py", os.environ)
+        return self.processes[device].run(replace(order, imports=Imports(("torch._dynamo",))))
+
+    def close(self):
+        pass
+
+
+@pytest.fixture(scope="session")
+def shared_process():
+    yield (shared := SharedProcess())
+    for process in shared.processes.values():
+        process.close()
+
+
+@pytest.fixture
+def warm(shared_process, monkeypatch, tmp_path):
+    monkeypatch.setattr(front_end, "ScriptProcess", lambda *_: shared_process)
+    monkeypatch.chdir(tmp_path)
+    return shared_process
+
+
+@pytest.fixture
+def estimate(warm, tmp_path):
+    """Estimates a script for the H100. With the prelude, which defines `step` and `spike`, it starts at line 11."""
+
+    def estimate(text, *args, prelude=PRELUDE, function=memest.estimate, **settings):
+        (tmp_path / "train.py").write_text(prelude + textwrap.dedent(text).lstrip("\n"))
+        return function(memest.Script("train.py", args), gpu="h100", torch_version="2.11", **settings)
+
+    return estimate
