@@ -1,6 +1,6 @@
 """Runs whole scripts on a CUDA GPU, each in a fresh process, and prints their peaks as JSON lines.
 
-    python benchmarks/record_scripts.py tests/from_torch/command/recorded/*.py > tests/from_torch/command/recorded/peaks.jsonl
+    cd tests/from_torch/command/recorded && python ../../../../benchmarks/record_scripts.py *.py > peaks.jsonl
 
 With --events FOLDER it also writes each script's allocations and frees, to compare with a timeline.
 """

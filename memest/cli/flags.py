@@ -73,6 +73,19 @@ def add_step(parser: ArgumentParser) -> None:
     add("--steps", metavar="N", help="run a script's loops for at least N steps")
     add("--timeout", metavar="SECONDS", help="how long a script may go without GPU work before memest stops it")
     add("--trust-remote-code", action="store_true", default=None, help="run the model's own code from the hub")
+    add(
+        "--allow-host",
+        dest="allow_hosts",
+        action="append",
+        metavar="HOST[:PORT]",
+        help="let your code send anything to this server, such as a database",
+    )
+    add(
+        "--allow-unguarded",
+        action="store_true",
+        default=None,
+        help="run your code even where the system can't stop native libraries from writing",
+    )
 
     add = parser.add_argument_group("what an ONNX export hides (by default, memest guesses and says so)").add_argument
     add("--tied-embeddings", action=BooleanOptionalAction, help="the output head shares the embedding's weight")

@@ -9,6 +9,7 @@ from typing import Any, TypedDict, Unpack
 
 from memest import optimizers, parsing
 from memest.errors import OptionError
+from memest.notes import flag_of as flag_of
 from memest.units import MIB, format_size, parse_share, parse_size
 
 MODES = ("train", "infer")
@@ -80,6 +81,8 @@ class Settings(TypedDict, total=False):
     generate: The number of new tokens to generate after the prompt.
     steps, timeout: For a script: the fewest steps to run, and the seconds that it may go without GPU work.
     trust_remote_code: Run a Hugging Face model's own code.
+    allow_hosts: The servers, as "HOST" or "HOST:PORT", to which your code may send anything.
+    allow_unguarded: Run your code even where the system can't stop native libraries from writing.
     tied_embeddings, dropout, inplace, hold_variables, folded_batch_norm: What an ONNX export hides.
     attention: "auto", "fused" or "eager".
     torch_version, allocator, workspace_limit: The PyTorch to estimate for.
@@ -113,6 +116,8 @@ class Settings(TypedDict, total=False):
     steps: int | None
     timeout: int | None
     trust_remote_code: bool | None
+    allow_hosts: str | Iterable[str] | None
+    allow_unguarded: bool | None
     tied_embeddings: bool | None
     dropout: bool | None
     inplace: bool | None
@@ -157,6 +162,8 @@ class Options:
     steps: int | None = None  # the least that a script's loops run
     timeout: int | None = None  # the seconds that a script may go without GPU work
     trust_remote_code: bool = False
+    allow_hosts: tuple[str, ...] = ()
+    allow_unguarded: bool = False
     script_size: int | None = None  # what {size} stands for in a script's arguments
 
     # What an export hides; None leaves it to memest, which then states its guess.
@@ -191,12 +198,6 @@ class Options:
         options = cls(inputs={} if inputs is None else parsing.parse_inputs(inputs), given=frozenset(parsed), **parsed)
         _check_together(options)
         return options
-
-
-def flag_of(setting: str) -> str:
-    """The command line's name for a setting."""
-    singular = setting.removesuffix("s") if setting in ("dims", "values", "shapes") else setting
-    return "--" + singular.replace("_", "-")
 
 
 def settings_of(options: Options) -> dict[str, Any]:
@@ -262,6 +263,8 @@ _PARSERS: dict[str, Callable[[object, str], Any]] = {
     "steps": parsing.parse_count,
     "timeout": parsing.parse_count,
     "trust_remote_code": parsing.parse_switch,
+    "allow_hosts": _parse_names,
+    "allow_unguarded": parsing.parse_switch,
     "tied_embeddings": parsing.parse_switch,
     "dropout": parsing.parse_switch,
     "inplace": parsing.parse_switch,

@@ -90,3 +90,6 @@ class FrontEnd(Protocol):
 
     def with_size(self, options: Options, size: int) -> Options:
         """The same options at another image side or sequence length."""
+
+    def close(self) -> None:
+        """Ends the process that runs the user's code, if there is one."""

@@ -19,7 +19,18 @@ from memest.timeline.front_end import Settled, Simulation, Workload
 from memest.timeline.torch_allocator import torch_allocator
 
 _ONLY_FOR_THE_REPLAY = {"allocator": "default", "gpu": None, "memory": None, "context": None, "margin": None}
-_HONOURED = frozenset((*_ONLY_FOR_THE_REPLAY, "devices", "steps", "timeout", "torch_version", "workspace_limit"))
+_HONOURED = frozenset(
+    (
+        *_ONLY_FOR_THE_REPLAY,
+        "devices",
+        "steps",
+        "timeout",
+        "torch_version",
+        "workspace_limit",
+        "allow_hosts",
+        "allow_unguarded",
+    )
+)
 _FIRST_BATCH = 2  # batch norm refuses a batch of one value
 _FIRST_SIZE = 256
 
@@ -43,7 +54,7 @@ class ScriptFrontEnd:
         self._outcomes: list[tuple[Options, Gpu, Outcome]] = []
         self._process: tuple[object, ScriptProcess] | None = None
         self._imports = Imports()
-        self._is_patient = False
+        self._cut_only_long_loops = False
 
     def settle(self, options: Options) -> Settled:
         refuse(options, ["runtime"], "a script, which runs on PyTorch. Export the model to ONNX for another runtime")
@@ -85,7 +96,7 @@ class ScriptFrontEnd:
         summary, error = outcome.summary, ""
         if ending.how == "stopped":
             summary = f"{summary.removesuffix(' No loop was cut short.')} {ending.text}"
-        elif ending.how in ("overdue", "upset"):
+        elif ending.how in ("overdue", "plot_failed_after_cut"):
             simulation.warnings.append(ending.text)
         elif ending.how != "finished":
             error = self._failure(outcome)
@@ -113,10 +124,10 @@ class ScriptFrontEnd:
 
     def run(self, order: Order, environment: Mapping[str, str]) -> Outcome:
         """Runs again with fewer cuts if the script fails in a way that a cut may have caused."""
-        outcome = self._run_once(replace(order, is_patient=self._is_patient), environment)
-        if outcome.ending.may_come_from_a_cut and not self._is_patient:
-            self._is_patient = True
-            outcome = self._run_once(replace(order, is_patient=True), environment)
+        outcome = self._run_once(replace(order, cut_only_long_loops=self._cut_only_long_loops), environment)
+        if outcome.ending.may_come_from_a_cut and not self._cut_only_long_loops:
+            self._cut_only_long_loops = True
+            outcome = self._run_once(replace(order, cut_only_long_loops=True), environment)
         if not outcome.used_gpu:
             self.close()
             raise ModelError(self._why_no_gpu(outcome))

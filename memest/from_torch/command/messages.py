@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from memest.from_torch.loops.growing import Growing
 from memest.hardware.gpu import Gpu
 from memest.options import Options
-from memest.result import Leak, TensorInfo
+from memest.result import TensorInfo
 
 if TYPE_CHECKING:
     from memest.from_torch.gpu.record.recording import Recording
@@ -39,7 +40,7 @@ class Order:
     program: File | Function
     gpu: Gpu
     options: Options
-    is_patient: bool = False  # cut only the loops that would take long
+    cut_only_long_loops: bool = False
     is_real: bool = False  # run on the GPU itself
     cap: int | None = None  # on the allocator of a real run
     folder: str = field(default_factory=os.getcwd)
@@ -53,7 +54,7 @@ class Order:
 class Ending:
     """Why a run ended. `text` is a traceback or a sentence."""
 
-    how: Literal["finished", "failed", "exited", "stuck", "stopped", "overdue", "upset"] = "finished"
+    how: Literal["finished", "failed", "exited", "stuck", "stopped", "overdue", "plot_failed_after_cut"] = "finished"
     text: str = ""
     may_come_from_a_cut: bool = False  # the kind of error that a list with too few items causes
 
@@ -65,19 +66,10 @@ class Facts:
     inputs: tuple[TensorInfo, ...] = ()
     outputs: tuple[TensorInfo, ...] = ()
     input_bytes: int = 0
-    kv_cache: int = 0
     precision: str = "fp32"
     optimizers: list[str] = field(default_factory=list)
     trains: bool = False
     has_expandable_segments: bool = False
-
-
-class Growing(NamedTuple):
-    """A leak, and what is needed to say when it runs out of memory."""
-
-    leak: Leak
-    peak_bytes: int  # when it had run `leak.steps_seen` steps
-    last_step: int | None  # None if the loop has no known end
 
 
 @dataclass(frozen=True)
@@ -102,7 +94,7 @@ class Outcome:
     steps: int
     summary: str
     facts: Facts
-    imports: Imports
+    imports: Imports = field(default_factory=Imports)
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     recording: Recording | None = None

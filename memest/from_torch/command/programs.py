@@ -54,7 +54,7 @@ def ending_of(error: BaseException, was_cut: bool) -> Ending:
     libraries = {found[1] for frame in frames if (found := _LIBRARY.search(frame.filename))}
     if was_cut and isinstance(error, ValueError) and libraries & (_PLOTS | _TABLES):
         return Ending(
-            "upset",
+            "plot_failed_after_cut",
             f"The run ended at {failing_line(error)}, where a plot or a table got fewer results than it expects, since "
             f"memest had cut loops short ({str(error)[:100]}). Nothing after that line was seen.",
             may_come_from_a_cut=not libraries & _PLOTS,  # plots come last, so another run would show nothing more

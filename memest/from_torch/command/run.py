@@ -1,4 +1,4 @@
-"""One run of a script, in the child process, from protecting the user's files to sending the outcome."""
+"""One run of a script, in the child process, from its first line to its outcome."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
-from importlib.machinery import PathFinder
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -20,9 +19,8 @@ from memest.from_torch.command import programs
 from memest.from_torch.command.changes import apply_changes
 from memest.from_torch.command.devices import PretendDevice, RealDevice
 from memest.from_torch.command.facts import FactFinder
-from memest.from_torch.command.messages import Ending, Imports, Order, Outcome
+from memest.from_torch.command.messages import Ending, Order, Outcome
 from memest.from_torch.command.watchdog import Watchdog, line_running_in
-from memest.from_torch.gpu.record.source_lines import is_user_file
 from memest.from_torch.loops.activity import Activity
 from memest.from_torch.loops.coverage import summary_of
 from memest.from_torch.loops.growth import add_skipped_growth, find_leak
@@ -32,7 +30,6 @@ from memest.from_torch.loops.steps import find_steps
 from memest.from_torch.loops.trainers import follow_trainers
 from memest.from_torch.loops.watcher import Watcher
 from memest.patching.patches import Patches
-from memest.running.protection import Protected, protect_files
 
 
 def set_up_device(order: Order) -> PretendDevice | RealDevice:
@@ -40,27 +37,30 @@ def set_up_device(order: Order) -> PretendDevice | RealDevice:
 
 
 class Run:
-    def __init__(self, order: Order, device: PretendDevice | RealDevice, send: Callable[[str, Any], None]) -> None:
-        self._order, self._device, self._send = order, device, send
+    def __init__(
+        self,
+        order: Order,
+        device: PretendDevice | RealDevice,
+        tell: Callable[[str], None],
+        finish: Callable[[Outcome], NoReturn],
+    ) -> None:
+        """`tell` takes a line of progress. `finish` sends the outcome and ends the process."""
+        self._order, self._device, self._tell, self._finish = order, device, tell, finish
         self._activity = Activity(device)
-        self._progress = Progress(self._activity, order.options.steps or 0, order.is_patient)
+        self._progress = Progress(self._activity, order.options.steps or 0, order.cut_only_long_loops)
         self._watcher = Watcher(self._progress)
         self._loaders = Loaders(self._watcher, _user_line, needs_values=order.is_real)
         self._facts = FactFinder(self._activity)
         self._patches = Patches()  # never undone, since the process ends with the run
         self._ending = threading.Lock()
-        self._search_path = list(sys.path)
-        self._protected: Protected
-        self._variables: dict[str, str]
 
     def to_the_end(self) -> NoReturn:
         order, process = self._order, os.getpid()
         try:
             self._prepare()
             programs.start(order.program, self._watcher)
-        except MemestError as error:
-            self._send("refusal", error)
-            os._exit(0)
+        except MemestError:
+            raise
         except BaseException as error:
             if os.getpid() != process:  # the script forked, and this is its child
                 os._exit(1)
@@ -73,27 +73,23 @@ class Run:
 
     def _prepare(self) -> None:
         order = self._order
-        os.chdir(order.folder)
         self._device.start(order)
-        self._protected = self._patches.enter_context(protect_files(order.scratch, for_good=True))
-        self._variables = dict(os.environ)
         for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
             seed(0)  # so that each run of a search sees the same data
         self._activity.install(self._patches)
         self._loaders.install(self._patches)
         follow_trainers(self._patches, self._watcher, _user_line)
         apply_changes(order.options, self._activity)
-        Watchdog(self._progress, order.options.timeout, lambda line: self._send("progress", line), self._end).start()
+        Watchdog(self._progress, order.options.timeout, self._tell, self._end).start()
 
     def _end(self, ending: Ending, error: BaseException | None = None) -> NoReturn:
         """Ends the process from wherever it is called, because the script might catch any exception."""
         self._ending.acquire()
         try:
-            self._send("outcome", self._outcome(ending, error))
+            self._finish(self._outcome(ending, error))
         except BaseException:
             traceback.print_exc(file=sys.__stderr__)
             os._exit(1)
-        os._exit(0)
 
     def _outcome(self, ending: Ending, error: BaseException | None) -> Outcome:
         device, loops, actions = self._device, self._progress.loops, self._activity.actions
@@ -105,8 +101,6 @@ class Run:
             steps=len(steps),
             summary=summary_of(steps, loops, self._watcher.surveys),
             facts=replace(self._facts.finish(), trains=any(each.what == "backward" for each in actions)),
-            imports=self._imports(),
-            assumptions=self._protected.notes(),
         )
         if isinstance(device, RealDevice):
             outcome.reading = device.reading(error)
@@ -117,16 +111,6 @@ class Run:
         outcome.recording.incomplete |= any(loop.was_still_lengthening and not loop.growth for loop in loops)
         add_skipped_growth(outcome.recording, loops)
         return outcome
-
-    def _imports(self) -> Imports:
-        """Empty if a module of the user's hides an installed one, which a library loaded beforehand would find."""
-        specs = [vars(module).get("__spec__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
-        files = {spec.name: spec.origin for spec in specs if spec and getattr(spec, "has_location", False)}
-        users = {name.partition(".")[0] for name, path in files.items() if is_user_file(path)}
-        if any(PathFinder.find_spec(name, self._search_path) for name in users):
-            return Imports()
-        variables = {name: value for name, value in os.environ.items() if self._variables.get(name) != value}
-        return Imports(tuple(name for name in files if name.partition(".")[0] not in users), variables)
 
 
 def _user_line() -> str:

@@ -14,7 +14,9 @@ from contextlib import suppress
 from importlib import import_module
 from typing import IO, Any, NoReturn
 
+from memest.errors import MemestError
 from memest.from_torch.command.messages import Imports, Order
+from memest.running.protection import protect_files
 
 CAN_FORK = sys.platform == "linux"  # elsewhere, the libraries that torch loads don't survive a fork
 _IDLE_SECONDS = 120
@@ -53,7 +55,11 @@ class Server:
                     if CAN_FORK:
                         os.setpgid(0, 0)  # so that whatever the script starts can be ended with it
                     self.send("started", os.getpid())
-                    Run(order, device, self.send).to_the_end()
+                    os.chdir(order.folder)
+                    with protect_files(order.scratch, for_good=True):
+                        Run(order, device, lambda line: self.send("progress", line), self._finish).to_the_end()
+                except MemestError as error:
+                    self.send("refusal", error)
                 except BaseException:  # a fault of memest's own, which the parent reports from the log
                     traceback.print_exc()
                     sys.stderr.flush()
@@ -66,6 +72,10 @@ class Server:
                 order = self._orders.get(timeout=_IDLE_SECONDS)
             except queue.Empty:
                 self._end()
+
+    def _finish(self, outcome: Any) -> NoReturn:
+        self.send("outcome", outcome)
+        os._exit(0)
 
     def send(self, kind: str, content: Any) -> None:
         message = pickle.dumps((kind, content))

@@ -64,8 +64,8 @@ class Cutter:
             return True
         last = history.iterations[-1]
         if loop.source.length is None:
-            return progress.is_patient and last.allocations > 0 and history.effort < _WHEN_PATIENT // 4
-        limit = _WHEN_PATIENT if progress.is_patient else _WHOLE_LOOP_AGAIN if self._earlier else _WHOLE_LOOP
+            return progress.cut_only_long_loops and last.allocations > 0 and history.effort < _WHEN_PATIENT // 4
+        limit = _WHEN_PATIENT if progress.cut_only_long_loops else _WHOLE_LOOP_AGAIN if self._earlier else _WHOLE_LOOP
         return last.allocations > 0 and loop.source.length * last.effort <= limit
 
     def _has_settled(self) -> bool:
@@ -101,7 +101,7 @@ class Cutter:
         if branch and (length is None or branch.iteration < length):
             # The branch may wait for something real, such as a replay buffer that fills.
             is_cheap = history.iterations[-1].effort < _SMALL_STEP and history.effort < _FOR_A_BRANCH
-            is_near = self._progress.is_patient and branch.iteration - loop.index <= _NEAR_WHEN_PATIENT
+            is_near = self._progress.cut_only_long_loops and branch.iteration - loop.index <= _NEAR_WHEN_PATIENT
             if is_near or (is_cheap and not loop.source.can_skip):
                 return 0
             visits.append(branch.iteration)

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from memest.from_torch.command.messages import Growing
 from memest.from_torch.gpu.record.recording import Recording
+from memest.from_torch.loops.growing import Growing
 from memest.from_torch.loops.history import Growth
 from memest.from_torch.loops.loop import Loop
 from memest.result import Leak

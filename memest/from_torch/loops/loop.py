@@ -37,7 +37,7 @@ class Progress:
 
     activity: Activity
     least_steps: int = 0
-    is_patient: bool = False  # run every loop to its end unless that takes long
+    cut_only_long_loops: bool = False  # run every loop to its end unless that takes long
     loops: list[Loop] = field(default_factory=list)  # those that ran a model, in the order of their first iterations
     last_use: dict[Counter, int] = field(default_factory=dict)  # counters, with the value of `uses` at their last use
     last_fetch: WeakKeyDictionary[Loader, int] = field(default_factory=WeakKeyDictionary)

@@ -51,7 +51,7 @@ class Watcher:
         if (loop := self._current()) is None:
             return items  # type: ignore[no-any-return]
         loop.source = source = describe(items)
-        if self.progress.is_patient:  # the script may index its results by the loop's variable
+        if self.progress.cut_only_long_loops:  # the script may index its results by the loop's variable
             loop.source = source._replace(can_skip=False)
         is_sampler = (source.length or 0) > _LONG_INSIDE_A_MODULE and not torch.is_grad_enabled()
         if source.holds_layers or (self._activity.depth and not is_sampler):
