@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar, Unpack
 
@@ -43,9 +44,9 @@ def estimate(
     curve: Add the memory at other batches, for a plot.
     strict: Give a verdict even when neither `gpu` nor `memory` is given, for the card that memest assumes.
     """
-    job = _job(model, inputs, settings)
-    result = estimate_of(job, judged=strict or job.options.gpu is not None or job.options.memory is not None)
-    return _with_extras(result, job, advise, target_batch, curve)
+    with _job(model, inputs, settings) as job:
+        result = estimate_of(job, judged=strict or job.options.gpu is not None or job.options.memory is not None)
+        return _with_extras(result, job, advise, target_batch, curve)
 
 
 @public
@@ -78,13 +79,13 @@ def fit(
     fraction = (
         None if preallocate is None or preallocate is False else parse_share(preallocate, "--preallocate", whole=True)
     )
-    job = _job(model, inputs, settings, any_size=solve == "size")
-    result, job = pick(job, solve, most, fraction, pools=preallocate is not False)
-    if verify and result.batch:
-        from memest.measure import confirm
+    with _job(model, inputs, settings, any_size=solve == "size") as given:
+        result, job = pick(given, solve, most, fraction, pools=preallocate is not False)
+        if verify and result.batch:
+            from memest.measure import confirm
 
-        result = confirm(result, job, model)
-    return _with_extras(result, job, advise, target_batch, curve)
+            result = confirm(result, job, model)
+        return _with_extras(result, job, advise, target_batch, curve)
 
 
 @public
@@ -103,7 +104,8 @@ def compare(
     named = [*([gpus] if isinstance(gpus, str | int) else gpus or ()), settings.get("gpu")]
     cards = [card for each in named if each is not None for card in parse_gpus(each)]
     settings["gpu"] = cards[0] if cards else DEFAULT_CARD
-    return compare_cards(_job(model, inputs, settings), cards or None)
+    with _job(model, inputs, settings) as job:
+        return compare_cards(job, cards or None)
 
 
 @public
@@ -125,17 +127,23 @@ def verify(
     """
     from memest import measure
 
-    return measure.verify(_job(model, inputs, settings), model, module, parse_share(tolerance, "--tolerance"), progress)
+    with _job(model, inputs, settings) as job:
+        return measure.verify(job, model, module, parse_share(tolerance, "--tolerance"), progress)
 
 
-def _job(model: Any, inputs: Inputs, settings: Settings, any_size: bool = False) -> Job:
+@contextmanager
+def _job(model: Any, inputs: Inputs, settings: Settings, any_size: bool = False) -> Iterator[Job]:
     front_end, options = open_model(model, inputs, settings)
-    if any_size:
-        from memest.planning.search import at_a_working_size
+    try:
+        if any_size:
+            from memest.planning.search import at_a_working_size
 
-        options = at_a_working_size(front_end, options)
-    job = Job.of(front_end, options)
-    return replace(job, warnings=(*ignored_options(job.options), *job.warnings))
+            options = at_a_working_size(front_end, options)
+        job = Job.of(front_end, options)
+        yield replace(job, warnings=(*ignored_options(job.options), *job.warnings))
+    finally:
+        if hasattr(front_end, "close"):
+            front_end.close()
 
 
 def _with_extras(result: Result, job: Job, advise: bool, target_batch: int | None, curve: bool) -> Result:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 _REPEATED = frozenset(("inputs", "dims", "values", "shapes", "allow_hosts"))  # each use of the flag gives one
@@ -60,15 +60,40 @@ class Note:
         object.__setattr__(self, "facts", facts)
 
     def worded(self, keywords: bool) -> str:
-        facts = (each.worded(keywords) if isinstance(each, Note | Setting) else each for each in self.facts)
+        facts = (each.worded(keywords) if isinstance(each, Note | Setting | Worded) else each for each in self.facts)
         return self.template.format(*facts)
 
     def __str__(self) -> str:
         return self.worded(keywords=False)
 
 
+class Worded(str):
+    """A note in a result, where it must be a string. It keeps the note, so a report can still word it either way."""
+
+    note: Note
+
+    def worded(self, keywords: bool) -> str:
+        return self.note.worded(keywords)
+
+
 Text = str | Note  # a sentence that names no option needs no wording
 
 
 def worded(text: Text, keywords: bool) -> str:
-    return text if isinstance(text, str) else text.worded(keywords)
+    return text.worded(keywords) if isinstance(text, Note | Worded) else text
+
+
+def as_string(text: Text, keywords: bool = False) -> str:
+    """For a field of a result, such as `Coverage.summary`. Unlike `str`, it keeps the note."""
+    note = text.note if isinstance(text, Worded) else text
+    if isinstance(note, str):
+        return note
+    string = Worded(note.worded(keywords))
+    string.note = note
+    return string
+
+
+def joined(separator: str, parts: Iterable[Text | Setting]) -> Note:
+    """Like `str.join`."""
+    facts = tuple(parts)
+    return Note(separator.join(["{}"] * len(facts)), *facts)

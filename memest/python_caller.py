@@ -12,6 +12,7 @@ from typing import ParamSpec, TypeVar
 
 from memest.errors import MemestError
 from memest.keywords import as_keywords
+from memest.notes import worded
 from memest.options import Settings
 from memest.result import Estimate
 
@@ -38,9 +39,11 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
         try:
             result = function(*args, **kwargs)
         except MemestError as error:
-            error.args = (as_keywords(str(error)),)
+            error.args = (as_keywords(worded(error.text, keywords=True)),)
             raise
-        assumptions, warnings = (tuple(map(as_keywords, each)) for each in (result.assumptions, result.warnings))
+        assumptions, warnings = (
+            tuple(as_keywords(worded(line, True)) for line in each) for each in (result.assumptions, result.warnings)
+        )
         return replace(result, assumptions=assumptions, warnings=warnings)
 
     # Type checkers read Unpack[Settings], but help() and Jupyter read only the signature.

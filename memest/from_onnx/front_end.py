@@ -18,7 +18,7 @@ from memest.hardware.select import DEFAULT_CARD, select_gpu
 from memest.options import FOR_CODE, Options, Settings, refuse
 from memest.result import TensorInfo
 from memest.timeline.allocator import Allocator
-from memest.timeline.front_end import Settled, Simulation, Workload
+from memest.timeline.front_end import Capabilities, Settled, Simulation, Workload
 
 _RUNTIME_MODULES = {"torch": "pytorch", "onnxruntime": "onnxruntime", "keep-all": "keep_all"}
 _NEEDS_CODE = "an ONNX file, because it needs the model's code. Give hf:ORG/NAME, package.module:factory or a script"
@@ -34,6 +34,7 @@ class OnnxFrontEnd:
     kind = "onnx"
     is_traced = False
     honours = frozenset(Settings.__annotations__) - FOR_CODE
+    capabilities = Capabilities(honours=honours)
 
     def __init__(self, model: Model) -> None:
         self.model, self.name = model, model.name
@@ -101,6 +102,9 @@ class OnnxFrontEnd:
 
     def with_size(self, options: Options, size: int) -> Options:
         return self.model.with_size(options, size)
+
+    def close(self) -> None:
+        """No process runs for a file."""
 
 
 def _runtime(options: Options) -> Runtime:

@@ -10,6 +10,7 @@ from memest.hardware.caveats import card_warnings, context_assumptions
 from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
+from memest.notes import Text
 from memest.options import Options
 from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
@@ -77,8 +78,8 @@ class _RunOnceForEachGeneration:
         if simulation.leak:  # the step at which memory runs out is the card's own
             return self._front_end.simulate(replace(options, memory=gpu.free), first)
 
-        def renamed(lines: list[str]) -> list[str]:
-            return [line.replace(first.name, gpu.name) for line in lines]
+        def renamed(lines: list[Text]) -> list[Text]:
+            return [line.replace(first.name, gpu.name) if isinstance(line, str) else line for line in lines]
 
         return replace(
             simulation,

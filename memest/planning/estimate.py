@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from heapq import nlargest
 
+from memest.notes import as_string
 from memest.options import settings_of
 from memest.planning.guess_range import guess_range
 from memest.planning.job import Job
@@ -52,8 +53,8 @@ def estimate_of(job: Job, judged: bool, with_range: bool = True) -> Estimate:
         totals=_totals(job, rows),
         peak=_peak(job, usage, rows),
         per_sample=sample.size,
-        assumptions=tuple(assumptions),
-        warnings=(*job.warnings, *simulation.warnings, *sample.warnings),
+        assumptions=tuple(map(as_string, assumptions)),
+        warnings=tuple(map(as_string, (*job.warnings, *simulation.warnings, *sample.warnings))),
         incomplete=simulation.incomplete,
         verdict=verdict,
         moments=tuple(usage.moments),

@@ -9,6 +9,7 @@ from typing import Any
 from memest.hardware.caveats import card_warnings, context_assumptions
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
+from memest.notes import Text
 from memest.options import Options
 from memest.timeline.events import Demand, demand
 from memest.timeline.expandable_allocator import ExpandableAllocator
@@ -21,8 +22,8 @@ class Job:
     front_end: FrontEnd
     options: Options
     gpu: Gpu
-    assumptions: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    assumptions: tuple[Text, ...] = ()
+    warnings: tuple[Text, ...] = ()
     # What the replays found, by `key` and batch. Every job that is made from this one shares it.
     replayed: dict[str, dict[int, Any]] = field(default_factory=dict, compare=False)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from math import ceil
 
+from memest.notes import as_string
 from memest.planning.job import Job
 from memest.planning.margin import margin_for
 from memest.planning.need import Need, own_replays, replayed_at, with_margin
@@ -63,7 +64,7 @@ def _obstacle(job: Job) -> str:
     leak = job.simulation.leak
     if leak and leak.out_of_memory_step is not None:
         return _leak_text(job)
-    return "The script stopped with an error." if job.failed else job.simulation.cannot_run
+    return "The script stopped with an error." if job.failed else as_string(job.simulation.cannot_run)
 
 
 def _leak_text(job: Job) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from memest.keywords import as_keywords
+from memest.notes import worded
 from memest.report.names import Name, names_of
 from memest.report.text import counted
 from memest.result import Estimate, LayerMemory
@@ -50,7 +51,7 @@ class View(NamedTuple):
 
     def spell(self, text: str) -> str:
         """Text that names flags, as this reader would type them."""
-        return as_keywords(text) if self.keywords else text
+        return as_keywords(worded(text, True)) if self.keywords else text
 
     def index_of(self, layer: str) -> int:
         """-1 for a name that no layer has, such as that of a module in a real run."""

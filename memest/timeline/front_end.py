@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from memest.notes import Text
 from memest.options import Options
 from memest.result import Coverage, LayerMemory, Leak, TensorInfo
 from memest.timeline.allocator import Allocator
@@ -16,12 +18,33 @@ if TYPE_CHECKING:
     from memest.hardware.gpu import Gpu
 
 
+class Cost(IntEnum):
+    """How long one simulation takes. The dearer it is, the fewer of them a search makes."""
+
+    LOW = 0  # a fraction of a second, as for a graph
+    MEDIUM = 1  # about a second, as for a module
+    HIGH = 2  # many seconds, as for a script or a large language model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a front end can do. It is known once the model is open, and a proxy can copy it."""
+
+    honours: frozenset[str]  # the options that change its timeline; "batch" is absent when the batch is fixed
+    cost: Cost = Cost.LOW
+    is_traced: bool = False  # it records real code, so it needs no guesses and knows each tensor's source line
+    runs_own_loop: bool = False  # the user's code chooses the inputs and the step, so advice is about that code
+    derives_inputs: bool = False  # the shape of the first input sets those of the others
+    suits_adapters: bool = False  # LoRA and 4-bit weights are worth a try, however few Linear layers the rows show
+    if_batch_is_fixed: Text = "Its first input has no batch axis."  # the cause or the cure, for `fit` to say
+
+
 class Settled(NamedTuple):
     """The options with the front end's defaults filled in, and what the result should say about them."""
 
     options: Options
-    assumptions: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    assumptions: tuple[Text, ...] = ()
+    warnings: tuple[Text, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,16 +69,16 @@ class Simulation:
     timeline: Timeline
     rows: Iterable[LayerMemory]  # an event's layer is an index into these
     context: int  # the CUDA context with the libraries that this job loads
-    assumptions: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    assumptions: list[Text] = field(default_factory=list)
+    warnings: list[Text] = field(default_factory=list)
     incomplete: bool = False
     loss: str | None = None
     optimizer_state: int = 0
     guesses: frozenset[str] = frozenset()  # what an export hides, as in Network.guesses
     rows_by_step: Mapping[int, Sequence[LayerMemory]] = field(default_factory=dict)  # for steps with other rows
     leak: Leak | None = None
-    coverage: Coverage | None = None
-    cannot_run: str = ""  # a sentence that says why the job fails at this size, whatever the memory
+    coverage: Coverage | None = None  # a note in it is made a string by `notes.as_string`
+    cannot_run: Text = ""  # a sentence that says why the job fails at this size, whatever the memory
     source_lines: Mapping[str, str] = field(default_factory=dict)  # the code of each "train.py:42"
     arguments: tuple[str, ...] = ()  # those that a script ran with
 
@@ -68,10 +91,21 @@ class Simulation:
 
 
 class FrontEnd(Protocol):
-    """A model that has been opened. To ask again at another batch, pass options with another `batch`."""
+    """A model that has been opened. To ask again at another batch, pass options with another `batch`.
+
+    Each has the attribute `capabilities`:
+
+    ONNX file: Capabilities(honours=...)
+    module: Capabilities(honours=..., cost=Cost.MEDIUM, is_traced=True)
+    config: Capabilities(honours=..., cost=Cost.HIGH, is_traced=True, derives_inputs=True, suits_adapters=True)
+    script: Capabilities(honours=..., cost=Cost.HIGH, is_traced=True, runs_own_loop=True, if_batch_is_fixed=...)
+
+    A function says "Give the function a parameter named batch or batch_size.", and a file says
+    "Write {batch} where the script takes its batch size: memest fit NAME -- --batch-size {batch}".
+    """
 
     name: str
-    kind: str  # "onnx", "module", "config" or "script"
+    kind: str  # only the label of the result: "onnx", "module", "config" or "script"
     honours: frozenset[str]  # the settings that change its timeline; "batch" is absent when the batch is fixed
     is_traced: bool  # each simulation runs the user's code: it takes seconds, and it needs no guesses
 
