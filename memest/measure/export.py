@@ -3,71 +3,53 @@
 from __future__ import annotations
 
 import glob
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import onnx
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 
 from memest.errors import ModelError, OptionError
 from memest.from_onnx.front_end import OnnxFrontEnd
-from memest.from_onnx.graph import Graph
 from memest.from_onnx.layers import Network, lift
-from memest.from_onnx.model import Model
-from memest.from_onnx.reading.program import Program
-from memest.from_onnx.reading.stored_values import Store
-from memest.hardware.select import select_gpu
+from memest.from_torch.module.source import ModelSource
+from memest.measure.exported import Exported
 from memest.measure.request import Arguments
 from memest.options import Options, Settings
 from memest.parsing import parse_inputs
 
 
-class ExportedModel(Model):
-    def __init__(self, name: str, proto: onnx.ModelProto, notes: list[str]) -> None:
-        super().__init__(name, Program(proto, Store(None)))
-        self.notes = notes
-
-    def graph(self, options: Options) -> Graph:
-        graph = super().graph(options)
-        graph.warnings += self.notes
-        return graph
+def open_export(model: Any, inputs: Any, settings: Settings) -> tuple[OnnxFrontEnd, Options]:
+    return export_model(model, inputs, settings).opened()
 
 
-def open_export(module: nn.Module | str, inputs: Any, settings: Settings) -> tuple[OnnxFrontEnd, Options]:
-    if not isinstance(module, nn.Module):
-        from memest.from_torch.module.source import ModelSource
-
-        options = Options.of(None, **settings)
-        module = ModelSource.from_factory(os.fsdecode(module).strip(), select_gpu(options.gpu), options).module
-    model, options = export_module(module, inputs, settings)
-    return OnnxFrontEnd(model), options
-
-
-def export_module(module: nn.Module, inputs: Any, settings: Settings) -> tuple[Model, Options]:
-    """Leaves the module as it is, and reads none of its weights."""
+def export_model(model: Any, inputs: Any, settings: Settings) -> Exported:
+    """Takes an nn.Module or a factory. Leaves a module as it is, and reads none of its weights."""
     try:
         from memest.measure.torch_export import trace
     except ModuleNotFoundError as error:
         raise ModelError(f"Exporting an nn.Module needs {error.name}. Run: pip install onnxscript") from error
     options = Options.of(None, **settings)
+    source = ModelSource.of(model, options)
+    module = source.module
     example = _example(module, inputs)
     shapes = {_name(path): tuple(x.shape) for path, x in tree_leaves_with_path(example) if isinstance(x, Tensor)}
     training = options.mode != "infer" and options.runtime != "onnxruntime"
-    proto, notes = trace(module, example, list(shapes), training, marks_inplace=options.inplace is None)
-    model = ExportedModel(type(module).__name__, proto, notes)
+    with source.running():
+        proto, notes = trace(module, example, list(shapes), training, marks_inplace=options.inplace is None)
+    exported = Exported(type(module).__name__, proto.SerializeToString(), tuple(notes), options)
+    front_end, _ = exported.opened()
 
     # The module has settled these, so nothing is to be guessed unless the user asks.
     hidden = ("dropout", "tied_embeddings", "folded_batch_norm")
     settled: dict[str, Any] = {name: False for name in hidden if getattr(options, name) is None}
-    options = replace(options, inputs={each.name: shapes[each.name] for each in model.inputs}, **settled)
+    options = replace(options, inputs={each.name: shapes[each.name] for each in front_end.model.inputs}, **settled)
     if training and not all(parameter.requires_grad for parameter in module.parameters()):
-        frozen = _frozen(module, "", lift(model.graph(options), options))
+        frozen = _frozen(module, "", lift(front_end.graph(options), options))
         options = replace(options, freeze=(*options.freeze, *map(glob.escape, frozen)))
-    return model, options
+    return replace(exported, options=options)
 
 
 def _example(module: nn.Module, inputs: Any) -> Arguments:

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import inspect
 import io
-import os
-import pkgutil
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial, wraps
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from memest.errors import MeasureError, OptionError
 from memest.from_onnx.precision import model_dtypes
+from memest.from_torch.module.factory import parse_factory
 from memest.measure.ops.registry import torch_dtype
 from memest.measure.probe import Probe
 from memest.measure.request import Arguments
@@ -40,22 +38,13 @@ def saved(module: object) -> bytes:
     return buffer.getvalue()
 
 
+def loaded(saved: bytes) -> Any:
+    return torch.load(io.BytesIO(saved), map_location="cpu", weights_only=False)
+
+
 def build(source: str | bytes) -> nn.Module:
-    """From a saved module, or from the name of a function that takes no arguments."""
-    if isinstance(source, bytes):
-        module: nn.Module = torch.load(io.BytesIO(source), map_location="cpu", weights_only=False)
-        return module
-    sys.path.insert(0, os.getcwd())
-    try:
-        found = pkgutil.resolve_name(source)
-        module = found if isinstance(found, nn.Module) else found()
-    except Exception as error:
-        raise MeasureError(
-            f"--module {source} failed with {type(error).__name__}: {error}. Name a function that can be imported "
-            "from the current folder, takes no arguments and returns the nn.Module."
-        ) from error
-    if not isinstance(module, nn.Module):
-        raise MeasureError(f"--module {source} returned a {type(module).__name__}. It must return the nn.Module.")
+    """From a saved module, or from the name of a factory."""
+    module: nn.Module = factory.build() if (factory := parse_factory(source)) else loaded(cast(bytes, source))
     return module
 
 

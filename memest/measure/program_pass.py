@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -15,15 +13,14 @@ from memest.measure import native
 from memest.measure.probe import Probe
 from memest.measure.request import Place, Progress, Reading
 from memest.measure.torch_pass import on_the_gpu, read_steps
-from memest.running.protection import files_protected
 
 
 def measure(saved: bytes, cap: int | None, progress: Progress) -> Reading:
     """Runs in the child."""
 
     def run(probe: Probe) -> Reading:
-        program: Program = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=False)
-        with files_protected(), program.libraries():
+        program: Program = native.loaded(saved)
+        with program.libraries():
             return read_steps(lambda: _prepare(program, probe), _explain, "cuda", probe, progress)
 
     return on_the_gpu(cap, run)

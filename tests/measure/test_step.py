@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from memest.errors import MeasureError, OptionError
+from memest.errors import MemestError, OptionError
 from memest.measure import native
 from memest.measure.probe import Interval, Probe
 from memest.measure.request import Arguments, Place
@@ -106,14 +106,14 @@ def test_a_local_class_on_the_meta_device_travels_and_stays_tied():
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        ("no_such_package:net", "No module named 'no_such_package'"),
-        (f"{NETWORKS}:absent", "has no attribute 'absent'"),
-        ("builtins:dict", "returned a dict"),
+        ("no_such_package:net", "no module no_such_package"),
+        (f"{NETWORKS}:absent", "has no absent"),
+        ("builtins:dict", "gives a dict"),
         (f"{NETWORKS}:Block", "failed in forward at conv with RuntimeError.*takes the graph's inputs"),
     ],
 )
 def test_a_wrong_module_gets_its_cause(unet, module, message):
-    with pytest.raises(MeasureError, match=message):
+    with pytest.raises(MemestError, match=message):
         run_steps(request_for(unet, module), "cpu", idle_probe(), print)
 
 

@@ -28,7 +28,7 @@ from memest.from_torch.module.source import ModelSource
 from memest.from_torch.module.step import STEPS
 from memest.hardware.gpu import Gpu
 from memest.options import Inputs, Options, Settings
-from memest.timeline.front_end import Settled, Simulation
+from memest.timeline.front_end import Capabilities, Cost, Settled, Simulation
 
 _KEPT_WHOLE_TRACES = 6
 _OTHER_MODALITIES = {"vision_config", "audio_config"}
@@ -62,6 +62,9 @@ class ConfigFrontEnd(ModuleFrontEnd):
         }
         super().__init__(name, ModelSource(architecture.skeleton), Example.of(architecture.skeleton, tensors))
         self.honours |= {"trust_remote_code"}
+        self.capabilities = Capabilities(
+            honours=self.honours, cost=Cost.HIGH, is_traced=True, derives_inputs=True, suits_adapters=True
+        )
         self._architecture, self._stored, self._notes = architecture, stored, notes
         self._given, self._longest_given = given, longest_sequence(architecture, given)
         self._whole_traces: deque[tuple[Options, Gpu, Trace]] = deque(maxlen=_KEPT_WHOLE_TRACES)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -23,11 +22,10 @@ from memest.from_torch.module.source import ModelSource
 from memest.from_torch.module.step import DTYPES, Program, run
 from memest.from_torch.session import tracing
 from memest.hardware.gpu import Gpu
-from memest.hardware.select import choose_gpu
 from memest.options import FOR_FILES, Inputs, Options, Settings, flag_of, refuse
 from memest.result import TensorInfo
 from memest.timeline.allocator import Allocator
-from memest.timeline.front_end import Settled, Simulation, Workload
+from memest.timeline.front_end import Capabilities, Cost, Settled, Simulation, Workload
 from memest.timeline.torch_allocator import torch_allocator
 
 _RECIPES = ("lora", "quantize", "parallel", "generate")
@@ -46,14 +44,10 @@ class Trace(NamedTuple):
 
 def open_module(model: Any, inputs: Inputs, settings: Settings) -> tuple[ModuleFrontEnd, Options]:
     options = Options.of(None, **settings)
-    if isinstance(model, nn.Module):
-        name, source = type(model).__name__, ModelSource(model)
-    else:
-        name = os.fsdecode(model).strip()
-        source = ModelSource.from_factory(name, choose_gpu(options.gpu)[0], options)
+    source = ModelSource.of(model, options)
     example = Example.of(source.module, inputs)
     shapes: dict[str | int, tuple[int, ...]] = {slot.name: slot.shape for slot in example.slots}
-    return ModuleFrontEnd(name, source, example), replace(options, inputs=shapes)
+    return ModuleFrontEnd(source.name, source, example), replace(options, inputs=shapes)
 
 
 class ModuleFrontEnd:
@@ -64,6 +58,7 @@ class ModuleFrontEnd:
         self.name, self.source, self.example = name, source, example
         fixed = () if example.has_batch else ("batch",)
         self.honours = frozenset(Settings.__annotations__).difference(FOR_FILES, _FOR_OTHERS, fixed)
+        self.capabilities = Capabilities(honours=self.honours, cost=Cost.MEDIUM, is_traced=True)
         self._traces: dict[tuple[object, ...], Trace] = {}
 
     def settle(self, options: Options) -> Settled:
@@ -138,6 +133,9 @@ class ModuleFrontEnd:
     def with_size(self, options: Options, size: int) -> Options:
         return self.example.with_size(options, size)
 
+    def close(self) -> None:
+        self._traces.clear()
+
     def trace(self, options: Options, gpu: Gpu) -> Trace:
         """Cards that choose the same kernels share a trace, unless the code asks about its card."""
         options = replace(options, mode=options.mode or ("infer" if options.generate else "train"))
@@ -154,7 +152,7 @@ class ModuleFrontEnd:
         program = self.program(options)
         try:
             with (
-                self.source.guarded(),
+                self.source.running(),
                 warnings.catch_warnings(action="ignore"),
                 tracing(gpu, options) as recorder,
                 torch.inference_mode(False),  # the caller may have gradients turned off
@@ -174,7 +172,6 @@ class ModuleFrontEnd:
             advice = "Check the example inputs" + (", or pass --mode infer." if options.mode == "train" else ".")
             raise RunError(f"{self.name} fails on {', '.join(shapes)}. {describe(error)} {advice}") from error
         recording.assumptions[:0] = program.notes
-        program.finish(recording)
         return Trace(recording, program.outputs, program.loss_name)
 
     def _own_precision(self) -> str:

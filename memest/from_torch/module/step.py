@@ -16,7 +16,6 @@ from memest.from_torch.gpu.device.device import active_recorder
 from memest.from_torch.gpu.private import tree_map_only
 from memest.from_torch.gpu.record.layers import dtype_name
 from memest.from_torch.gpu.record.recorder import Recorder
-from memest.from_torch.gpu.record.recording import Recording
 from memest.from_torch.module import adapting
 from memest.from_torch.module.example import Arguments, Example
 from memest.from_torch.module.losses import OWN, Loss, likely_loss, named_tensors, own_loss
@@ -158,9 +157,6 @@ class Program:
             self._loss = Loss(self.options.loss or likely_loss(trained[0], shape))
         self.loss_name = self._loss.kind
         return self._loss(trained), None if self.loss_name == "causal-lm" else output
-
-    def finish(self, recording: Recording) -> None:
-        """May change the recording of a trace."""
 
 
 def run(program: Program, recorder: Recorder | None = None) -> None:
