@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch._dynamo  # optimizers import it, and in a trace it would keep the patched classes for good
-from torch import Tensor
+from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch.jit import _builtins
 from torch.utils._device import DeviceContext, _device_constructors
@@ -31,6 +31,8 @@ without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 device_constructors: Callable[[], set[Any]] = _device_constructors
 parse_to: Callable[..., tuple[Any, Any, bool, Any]] = _C._nn._parse_to
 swap_contents: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
+
+MODULE_CALL = nn.Module, "_call_impl"
 
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _FAKE_SLOT = _C._TorchDispatchModeKey.FAKE

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from memest.from_torch.gpu.module_calls import ModuleCall, observe_module_calls
 from memest.patching.patches import Patches
 
 
@@ -61,8 +62,7 @@ class Activity:
         return threading.get_ident() == self._thread
 
     def install(self, patches: Patches) -> None:
-        # Global module hooks would change which path a module takes, and don't see `generate`.
-        patches.set(torch.nn.Module, "_call_impl", self._module_call(torch.nn.Module._call_impl))
+        observe_module_calls(patches, self._around_module)
         patches.set(torch.autograd, "backward", self.noting("backward", torch.autograd.backward))
         patches.set(torch.autograd, "grad", self.noting("backward", torch.autograd.grad))
         make_optimizer = torch.optim.Optimizer.__init__
@@ -87,29 +87,27 @@ class Activity:
     def calls_since(self, clock: int) -> frozenset[Hashable]:
         return frozenset(call for call, at in self.last_call.items() if at > clock)
 
-    def _module_call(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(call)
-        def noted(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if self.depth > self.loop_depth or not self.is_scripts_thread:
-                return call(module, *args, **kwargs)
-            if next(module.parameters(), None) is None:  # a loss, an activation or a transform of the data
-                with self._deeper():
-                    return call(module, *args, **kwargs)
+    @contextmanager
+    def _around_module(self, call: ModuleCall) -> Iterator[None]:
+        module = call.module
+        if self.depth > self.loop_depth or not self.is_scripts_thread:
+            yield
+            return
+        is_model = next(module.parameters(), None) is not None  # not a loss, an activation or a transform of the data
+        if is_model:
             self.had_gradients_on = torch.is_grad_enabled()
             in_training = "forward" if self.had_gradients_on else "inference"
             self._note(id(module), in_training if module.training else "evaluation")
-            if self.depth:
-                with self._deeper():
-                    return call(module, *args, **kwargs)
-            with self._deeper(), self.around_forward():
-                for listener in self.on_forward:
-                    listener(module, (args, kwargs))
-                output = call(module, *args, **kwargs)
-            for on_output in self.on_output:
-                on_output(output)
-            return output
-
-        return noted
+        if self.depth or not is_model:
+            with self._deeper():
+                yield
+            return
+        with self._deeper(), self.around_forward():
+            for listener in self.on_forward:
+                listener(module, (call.args, call.kwargs))
+            yield
+        for on_output in self.on_output:
+            on_output(call.output)
 
     def _updated(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self.updates += 1

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from memest.from_torch.gpu.record.recorder import Listener
 from memest.from_torch.session import tracing
 from memest.timeline.events import demand
 from memest.units import MIB
@@ -18,20 +17,7 @@ def peak(recorder):
     return demand(recorder.finish().simulation(H100).timeline).full
 
 
-def test_a_step_has_kinds_phases_lines_and_listeners(recorder):
-    heard = []
-
-    class Ear(Listener):
-        def module_called(self, module, args, kwargs):
-            heard.append(type(module).__name__)
-
-        def backward_ran(self):
-            heard.append("backward")
-
-        def optimizer_stepped(self, optimizer):
-            heard.append("step")
-
-    recorder.listeners.append(Ear())
+def test_a_step_has_kinds_phases_and_lines(recorder):
     model, x = nn.Sequential(nn.Linear(8, 16, bias=False), nn.Tanh()).cuda(), torch.ones(4, 8).cuda()
     optimizer, marks = torch.optim.SGD(model.parameters(), momentum=0.9), []
     for _ in range(3):
@@ -41,7 +27,6 @@ def test_a_step_has_kinds_phases_lines_and_listeners(recorder):
         y = model(x)
         y.sum().backward()
         optimizer.step()
-    assert heard == ["Sequential", "backward", "step"] * 3
     assert recorder.signature(marks[0], marks[1]) != recorder.signature(marks[1], marks[2])
     assert recorder.signature(marks[1], marks[2]) == recorder.signature(marks[2])
     alive = {buffer.kind: buffer.size for buffer in recorder.live_buffers()}

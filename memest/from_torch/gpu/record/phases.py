@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from threading import get_ident
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from memest.from_torch.gpu.module_calls import ModuleCall, observe_module_calls
 from memest.from_torch.gpu.private import in_backward, inner_tensors
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.tensors import tensors_in
@@ -18,7 +20,7 @@ from memest.patching.patches import Patches
 
 def follow_phases(patches: Patches, recorder: Recorder) -> None:
     phases = _Phases(recorder)
-    patches.wrap(nn.Module, "_call_impl", phases.call_module)
+    observe_module_calls(patches, phases.around_module)
     patches.wrap(nn.Module, "_apply", phases.convert_module)
     patches.wrap(torch.autograd, "_engine_run_backward", phases.run_backward)
     patches.callback(register_optimizer_step_pre_hook(phases.before_step).remove)
@@ -31,39 +33,31 @@ class _Phases:
         self._thread = get_ident()  # the one that runs the model
         self._steps_running = 0  # an optimizer may call another, or its base class
 
-    def call_module(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    @contextmanager
+    def around_module(self, call: ModuleCall) -> Iterator[None]:
         recorder, recomputing = self._recorder, in_backward()
         is_top = not recorder.layers.calls and not recomputing
-        if (is_top or get_ident() != self._thread) and self._is_cpu_transform(module, args, kwargs):
-            return call(module, *args, **kwargs)
-        if is_top and type(module).__module__ == nn.modules.loss.__name__:
+        if (is_top or get_ident() != self._thread) and _is_cpu_transform(call):
+            yield
+            return
+        if is_top and type(call.module).__module__ == nn.modules.loss.__name__:
             recorder.phase = "loss"
-            return call(module, *args, **kwargs)
+            yield
+            return
         if is_top:
-            self._before_top_level(module, args, kwargs)
-        recorder.layers.enter(module, args, recomputing)
-        output = None
+            self._before_top_level(call)
+        recorder.layers.enter(call.module, call.args, recomputing)
         try:
-            output = call(module, *args, **kwargs)
+            yield
         finally:
-            recorder.layers.leave(output, recomputing)
+            recorder.layers.leave(call.output, recomputing)
         if is_top:
             recorder.phase = "loss" if torch.is_grad_enabled() else "forward"
-            for listener in recorder.listeners:
-                listener.module_returned(module, output)
-        return output
 
-    def _is_cpu_transform(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Data augmentations are modules too, but no part of the model."""
-        has_weights = next(module.parameters(), None) is not None
-        return not has_weights and all(each.is_cpu for each in tensors_in([args, list(kwargs.values())]))
-
-    def _before_top_level(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _before_top_level(self, call: ModuleCall) -> None:
         recorder = self._recorder
-        for listener in recorder.listeners:
-            listener.module_called(module, args, kwargs)
         recorder.phase, self._thread = "forward", get_ident()
-        for tensor in tensors_in([args, list(kwargs.values())]):
+        for tensor in _inputs(call):
             if (block := recorder.block_of(tensor)) and block.row < 0 and block.buffer.kind == "activations":
                 block.buffer.kind = "inputs"
 
@@ -84,14 +78,11 @@ class _Phases:
         calls, recorder.layers.calls = recorder.layers.calls, []  # a forward pass may call backward
         recorder.phase = "backward"
         try:
-            result = run(*args, **kwargs)
+            return run(*args, **kwargs)
         finally:
             recorder.layers.calls, recorder.row = calls, -1
             recorder.phase = "forward" if calls else "loss"
             recorder.settle_inheritance()
-        for listener in recorder.listeners:
-            listener.backward_ran()
-        return result
 
     def before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._steps_running += 1
@@ -109,5 +100,12 @@ class _Phases:
         for buffer in buffers:
             buffer.kind = "optimizer"
         recorder.optimizer_state[id(optimizer)] = sum(buffer.size for buffer in buffers)
-        for listener in recorder.listeners:
-            listener.optimizer_stepped(optimizer)
+
+
+def _inputs(call: ModuleCall) -> list[torch.Tensor]:
+    return tensors_in([call.args, list(call.kwargs.values())])
+
+
+def _is_cpu_transform(call: ModuleCall) -> bool:
+    """Data augmentations are modules too, but no part of the model."""
+    return next(call.module.parameters(), None) is None and all(each.is_cpu for each in _inputs(call))

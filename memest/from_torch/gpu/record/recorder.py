@@ -1,4 +1,4 @@
-"""The record of a trace as it runs: events, steps, notes for the user, and who is listening."""
+"""The record of a trace as it runs: events, steps and notes for the user."""
 
 from __future__ import annotations
 
@@ -27,24 +27,11 @@ _BENCHMARK = (
 _KIND_BY_PHASE = {"backward": "gradients", "optimizer": "optimizer"}
 
 
-class Listener:
-    """Override any of these. Calls of modules are top-level ones, outside backward. Raising ends the run."""
-
-    def module_called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
-
-    def module_returned(self, module: nn.Module, output: Any) -> None: ...
-
-    def backward_ran(self) -> None: ...
-
-    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None: ...
-
-
 class Recorder(Ledger):
     def __init__(self, gpu: Gpu, options: Options) -> None:
         super().__init__()
         self.gpu, self.options = gpu, options
         self.steps: list[list[Any]] = []  # [mark, kind]
-        self.listeners: list[Listener] = []
         self.substitutes: dict[str, Callable[..., Any]] = {}  # Python kernels by operator name; their calls are traced
         self.handles: set[tuple[str, str]] = set()  # (library, thread)
         self.lines = SourceLines()
