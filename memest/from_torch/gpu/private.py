@@ -36,6 +36,7 @@ MODULE_CALL = nn.Module, "_call_impl"
 
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _FAKE_SLOT = _C._TorchDispatchModeKey.FAKE
+_BETWEEN_AUTOGRAD_AND_MODE = ("memest.from_torch.gpu.operators", "memest.from_torch.gpu.spare_key", "torch._ops")
 
 
 class DriverlessMode(TorchDispatchMode):
@@ -121,7 +122,7 @@ def called_by_autograd() -> bool:
     while frame.f_back and frame.f_code.co_name != "__torch_dispatch__":
         frame = frame.f_back
     caller = frame.f_back
-    while caller and caller.f_globals.get("__name__", "").startswith(("memest.from_torch.gpu.operators", "torch._ops")):
+    while caller and caller.f_globals.get("__name__", "").startswith(_BETWEEN_AUTOGRAD_AND_MODE):
         caller = caller.f_back  # autocast's Python kernels stand between the two
     return caller is not None and caller.f_code.co_name == "_engine_run_backward"
 

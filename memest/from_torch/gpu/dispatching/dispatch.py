@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.dispatching import fallbacks
-from memest.from_torch.gpu.dispatching.kernel import Kernel
-from memest.from_torch.gpu.dispatching.operator_facts import Facts, facts_of
 from memest.from_torch.gpu.dispatching.plans import carry_out, key_of, plans_for
+from memest.from_torch.gpu.operator_facts import Facts, facts_of
 from memest.from_torch.gpu.operators import RULES, reentering
+from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.private import (
     DriverlessMode,
     OpOverload,

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from memest.from_torch.gpu.dispatching.kernel import Kernel
-from memest.from_torch.gpu.dispatching.operator_facts import Facts
+from memest.from_torch.gpu.operator_facts import Facts
+from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.private import has_kernel, return_types, tree_map_only
 from memest.from_torch.gpu.tensors import META, tensors_in
 from memest.from_torch.gpu.values.values import can_carry

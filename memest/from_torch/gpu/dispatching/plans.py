@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memest.from_torch.gpu.dispatching.kernel import ALLOCATE, ASSUME, FREE, KEEP, LIBRARY, Plan
-from memest.from_torch.gpu.dispatching.operator_facts import Facts
+from memest.from_torch.gpu.operator_facts import Facts
+from memest.from_torch.gpu.operators.kernel import ALLOCATE, ASSUME, FREE, KEEP, LIBRARY, Plan
 from memest.from_torch.gpu.record.layers import dtype_name
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.tensors import NO_TENSORS

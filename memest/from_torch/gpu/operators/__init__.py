@@ -8,6 +8,6 @@ from __future__ import annotations
 
 from memest.from_torch.gpu.operators.install import cuda_dispatch
 from memest.from_torch.gpu.operators.rules import RULES
-from memest.from_torch.gpu.operators.spare_key import on_this_thread, reentering
+from memest.from_torch.gpu.spare_key import on_this_thread, reentering
 
 __all__ = ["RULES", "cuda_dispatch", "on_this_thread", "reentering"]

@@ -14,7 +14,7 @@ from torch import nn
 from memest.from_torch.gpu.operators.autocast import Autocast
 from memest.from_torch.gpu.operators.choices import CHOICES, Target, flatten_parameters, padded_encoder
 from memest.from_torch.gpu.operators.choices.flex_attention import flex_attention
-from memest.from_torch.gpu.operators.spare_key import Handler, OpOverload, find_operator, intercepting
+from memest.from_torch.gpu.spare_key import Handler, OpOverload, find_operator, intercepting
 from memest.hardware.gpu import Gpu
 from memest.options import Options
 from memest.patching.import_hooks import when_imported

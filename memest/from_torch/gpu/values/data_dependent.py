@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from memest.from_torch.gpu.dispatching.operator_facts import Facts
+from memest.from_torch.gpu.operator_facts import Facts
 from memest.from_torch.gpu.private import tree_map_only
 from memest.from_torch.gpu.tensors import CPU, META, tensors_in
 from memest.from_torch.gpu.values.propagation import known_value

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memest.from_torch.gpu.dispatching.operator_facts import Facts
+from memest.from_torch.gpu.operator_facts import Facts
 from memest.from_torch.gpu.private import key_of_storage, storage_key
 from memest.from_torch.gpu.tensors import extent, is_parameter
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memest.from_torch.gpu.dispatching.operator_facts import Facts
+from memest.from_torch.gpu.operator_facts import Facts
 from memest.from_torch.gpu.record.ledger import Block
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.tensors import CPU

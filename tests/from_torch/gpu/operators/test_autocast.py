@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from memest.from_torch.gpu.operators import install
 from memest.from_torch.gpu.operators.autocast import Autocast
-from memest.from_torch.gpu.operators.spare_key import find_operator
+from memest.from_torch.gpu.spare_key import find_operator
 from memest.from_torch.session import tracing
 from memest.hardware.select import select_gpu
 from memest.options import Options

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from memest.from_torch.gpu.operators import RULES
 from memest.from_torch.gpu.operators.choices import CHOICES
-from memest.from_torch.gpu.operators.spare_key import find_operator, run_portable_kernel
+from memest.from_torch.gpu.spare_key import find_operator, run_portable_kernel
 from memest.from_torch.session import tracing
 from memest.hardware.select import select_gpu
 from memest.options import Options

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend
 
 from memest.from_torch.gpu.operators.choices.registry import Original, Target, choice
 from memest.from_torch.gpu.operators.layouts import dtype_name
-from memest.from_torch.gpu.operators.spare_key import attention_priorities
+from memest.from_torch.gpu.spare_key import attention_priorities
 from memest.kernels.attention import Attention, Backend, attention_backend, fuses_rank
 
 aten = torch.ops.aten

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.operators.choices.registry import Original, Target, choice
-from memest.from_torch.gpu.operators.spare_key import is_plain_autograd
+from memest.from_torch.gpu.spare_key import is_plain_autograd
 
 aten = torch.ops.aten
 

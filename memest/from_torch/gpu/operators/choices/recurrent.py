@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from memest.from_torch.gpu.operators.choices.registry import CHOICES, Original, Target, choice
-from memest.from_torch.gpu.operators.spare_key import storage_of
+from memest.from_torch.gpu.spare_key import storage_of
 from memest.kernels.recurrent import dropout_state_size
 
 aten = torch.ops.aten

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from memest.from_torch.gpu.dispatching.kernel import Kernel
 from memest.from_torch.gpu.operators.choices.attention import describe
+from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import layout_of, tensor_of
 from memest.from_torch.gpu.operators.rules.registry import rule
 from memest.kernels.attention import Backend

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memest.from_torch.gpu.dispatching.kernel import Kernel
+from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import dtype_name, layout_of
 from memest.from_torch.gpu.operators.rules.registry import inner_calls, meta_results, rule
-from memest.from_torch.gpu.operators.spare_key import run_portable_kernel
+from memest.from_torch.gpu.spare_key import run_portable_kernel
 from memest.kernels.layout import Layout, dense, like, size_of
 from memest.kernels.memory import briefly, holding
 from memest.kernels.reduction import run_reduction

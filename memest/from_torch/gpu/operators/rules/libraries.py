@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memest.from_torch.gpu.dispatching.kernel import Kernel
+from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import dtype_name, layout_of
 from memest.from_torch.gpu.operators.rules.registry import meta_results, rule
 from memest.kernels.cublas import use_cublas

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memest.from_torch.gpu.dispatching.kernel import Kernel
 from memest.from_torch.gpu.operators.choices.layers import describe_batch_norm
+from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import dtype_name, layout_of
 from memest.from_torch.gpu.operators.rules.registry import meta_results, rule
 from memest.kernels.batch_norm import batch_norm_backward, batch_norm_forward

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memest.from_torch.gpu.dispatching.kernel import Kernel
 from memest.from_torch.gpu.operators.choices.recurrent import flat_size, views_of
+from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import dtype_name, layout_of
 from memest.from_torch.gpu.operators.rules.registry import inner_calls, rule
 from memest.kernels.layout import Layout, dense, size_of

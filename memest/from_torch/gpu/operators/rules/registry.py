@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from memest.from_torch.gpu.dispatching.kernel import Kernel
+from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import layout_of
-from memest.from_torch.gpu.operators.spare_key import InnerMode, OpOverload, name_of
+from memest.from_torch.gpu.spare_key import InnerMode, OpOverload, name_of
 from memest.from_torch.gpu.tensors import tensors_in
 from memest.kernels.memory import copy_size, holding
 

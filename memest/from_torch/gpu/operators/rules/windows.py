@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from memest.from_torch.gpu.dispatching.kernel import Kernel
+from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import dtype_name, layout_of
 from memest.from_torch.gpu.operators.rules.registry import copies, rule
 from memest.from_torch.gpu.tensors import tensors_in
