@@ -26,6 +26,7 @@ from memest.options import FOR_FILES, Inputs, Options, Settings, flag_of, refuse
 from memest.result import TensorInfo
 from memest.timeline.allocator import Allocator
 from memest.timeline.front_end import Capabilities, Cost, Settled, Simulation, Workload
+from memest.timeline.step import assumed_loss
 from memest.timeline.torch_allocator import torch_allocator
 
 _RECIPES = ("lora", "quantize", "parallel", "generate")
@@ -121,7 +122,7 @@ class ModuleFrontEnd:
         if trace.loss == OWN and options.loss:
             simulation.warnings.append(f"--loss {options.loss} is ignored: the model returns its own loss.")
         elif trace.loss and trace.loss != OWN and not options.loss:
-            simulation.assumptions.insert(0, f"The loss is taken to be {trace.loss}, from the output; --loss sets it.")
+            simulation.assumptions.insert(0, assumed_loss(trace.loss))
         return simulation
 
     def make_allocator(self, options: Options, cap: int | None) -> Allocator:

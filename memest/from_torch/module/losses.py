@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from memest.timeline.step import choose_loss
+
 OWN = "the model's own"
 
 _PASSED_THROUGH = ("View", "Reshape", "Squeeze", "Permute", "Transpose", "Upsample", "Softmax", "ToCopy", "Clone")
 _PROJECTIONS = ("Addmm", "Mm", "Convolution", "Linear")
-_IMAGE_CHANNELS = 3
 _IGNORED_LABEL = -100
 
 
@@ -44,15 +45,11 @@ def own_loss(output: Any) -> Tensor | None:
     return sum(terms[1:], terms[0])
 
 
-def likely_loss(y: Tensor, input_shape: tuple[int, ...]) -> str:
-    """Class scores get cross-entropy, an image or a single number gets MSE, and features get their mean."""
-    classes = y.shape[-1] if y.dim() == 3 else y.shape[1] if y.dim() > 1 else 1
-    if classes == 1 or (y.dim() > 3 and (classes == _IMAGE_CHANNELS or y.shape == input_shape)):
-        return "mse"
+def likely_loss(y: Tensor, input_shape: Sequence[int]) -> str:
     node: Any = y.grad_fn
     while node and any(word in node.name() for word in _PASSED_THROUGH):
         node = node.next_functions[0][0]
-    return "cross-entropy" if y.dim() == 2 or (node and node.name().startswith(_PROJECTIONS)) else "mean"
+    return choose_loss(y.shape, input_shape, bool(node and node.name().startswith(_PROJECTIONS)))
 
 
 class Loss:

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 from memest.from_onnx.graph import is_float
 from memest.from_onnx.layers.network import Network
+from memest.timeline.step import choose_loss
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Transpose", "Identity")
-_MOST_IMAGE_CHANNELS = 3
+_PASSED_THROUGH = (*_VIEWS, "Cast", "Contiguous", "Resize", "Softmax", "LogSoftmax")
+_PROJECTIONS = ("Linear", "Conv", "ConvTranspose")
 
 
 def likely_loss(network: Network) -> str:
-    """Class scores get cross-entropy, an image or a single number gets MSE, and features get their mean."""
-    name = next((name for name in network.graph.outputs if is_float(network.tensors[name].dtype)), None)
-    if name is None:
+    graph, tensors = network.graph, network.tensors
+    output = next((name for name in graph.outputs if is_float(tensors[name].dtype)), None)
+    if output is None:
         return "mean"
-    shape = network.tensors[name].shape
+    input_shape = tensors[graph.inputs[0]].shape if graph.inputs else ()
+    return choose_loss(tensors[output].shape, input_shape, _is_projected(network, output))
+
+
+def _is_projected(network: Network, name: str) -> bool:
     for layer in reversed(network.layers):
         if name in layer.outputs:
-            if layer.op not in (*_VIEWS, "Resize", "Softmax", "LogSoftmax"):
-                break
+            if layer.op not in _PASSED_THROUGH:
+                return layer.op in _PROJECTIONS
             name = layer.inputs[0]
-    else:
-        return "mean"
-    classes = shape[-1] if len(shape) == 3 else shape[1] if len(shape) > 1 else 1
-    if classes == 1 or (len(shape) > 3 and classes == _MOST_IMAGE_CHANNELS):
-        return "mse"
-    return "cross-entropy" if len(shape) == 2 or layer.op in ("Linear", "Conv", "ConvTranspose") else "mean"
+    return False
