@@ -10,9 +10,9 @@ from typing import Any, TypeVar, Unpack
 from memest.errors import OptionError
 from memest.front_ends import open_model
 from memest.hardware.select import DEFAULT_CARD
-from memest.ignored_options import ignored_options
 from memest.options import Inputs, Settings
-from memest.parsing import parse_choice, parse_count, parse_gpus
+from memest.options.parsing import parse_choice, parse_count, parse_gpus
+from memest.options.unused import ignored_options
 from memest.planning.estimate import estimate_of
 from memest.planning.extras import with_extras
 from memest.planning.job import Job

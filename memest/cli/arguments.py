@@ -13,7 +13,7 @@ from typing import NoReturn
 from memest.cli import flags
 from memest.cli.streams import deliver
 from memest.errors import OptionError
-from memest.parsing import nearest
+from memest.options.parsing import nearest
 from memest.script import Script
 from memest.units import UNIT, quote
 

@@ -13,7 +13,7 @@ from memest.cli.output_file import output_path
 from memest.cli.status_line import status_line
 from memest.cli.streams import deliver, stream_behind, tell, write_to_stderr
 from memest.options import Options, Settings
-from memest.parsing import parse_choice, parse_count, parse_gpus
+from memest.options.parsing import parse_choice, parse_count, parse_gpus
 from memest.report import ALIASES, FORMATS, PAGE_WIDTH, headline, render
 from memest.result import Estimate
 from memest.units import parse_share

@@ -8,7 +8,7 @@ from memest.errors import OptionError
 from memest.hardware.catalogue import CARDS, find_card, matching_cards
 from memest.hardware.gpu import Gpu
 from memest.hardware.nvml import read_gpus
-from memest.parsing import parse_gpu
+from memest.options.parsing import parse_gpu
 from memest.units import format_size, quote
 
 DEFAULT_CARD = "H100"  # the card that memest was measured on

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, TypedDict, Unpack
 
-from memest import optimizers, parsing
+from memest import optimizers
 from memest.errors import OptionError
 from memest.notes import flag_of as flag_of
+from memest.options import parsing
 from memest.units import MIB, format_size, parse_share, parse_size
 
 MODES = ("train", "infer")

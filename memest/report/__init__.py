@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from memest.parsing import parse_choice, parse_count
+from memest.options.parsing import parse_choice, parse_count
 
 if TYPE_CHECKING:
     from memest.result import Estimate
