@@ -10,15 +10,14 @@ from typing import Any, TypeVar, Unpack
 from memest.errors import OptionError
 from memest.front_ends import open_model
 from memest.hardware.select import DEFAULT_CARD
-from memest.options import Inputs, Settings
-from memest.options.parsing import parse_choice, parse_count, parse_gpus
-from memest.options.unused import ignored_options
+from memest.notes import Note, Setting
+from memest.options import TABLE, Inputs, Settings, ignored_options
+from memest.options.parsing import parse_gpus
 from memest.planning.estimate import estimate_of
 from memest.planning.extras import with_extras
 from memest.planning.job import Job
 from memest.python_caller import public
 from memest.result import Comparison, Estimate, Fit, Verification
-from memest.units import parse_share
 
 Result = TypeVar("Result", bound=Estimate)
 
@@ -74,11 +73,8 @@ def fit(
     """
     from memest.planning.fit import pick
 
-    solve = parse_choice(solve, "--solve", ("batch", "size"))
-    most = None if max_batch is None else parse_count(max_batch, "--max-batch")
-    fraction = (
-        None if preallocate is None or preallocate is False else parse_share(preallocate, "--preallocate", whole=True)
-    )
+    solve, most = TABLE["solve"].parse(solve) or "batch", TABLE["max_batch"].parse(max_batch)
+    fraction = None if preallocate is False else TABLE["preallocate"].parse(preallocate)
     with _job(model, inputs, settings, any_size=solve == "size") as given:
         result, job = pick(given, solve, most, fraction, pools=preallocate is not False)
         if verify and result.batch:
@@ -100,7 +96,9 @@ def compare(
     from memest.planning.compare import compare_cards
 
     if settings.get("memory") is not None:
-        raise OptionError("--memory describes one card, and `compare` takes each card to be empty. Leave it out.")
+        raise OptionError(
+            Note("{} describes one card, and `compare` takes each card to be empty. Leave it out.", Setting("memory"))
+        )
     named = [*([gpus] if isinstance(gpus, str | int) else gpus or ()), settings.get("gpu")]
     cards = [card for each in named if each is not None for card in parse_gpus(each)]
     settings["gpu"] = cards[0] if cards else DEFAULT_CARD
@@ -128,7 +126,7 @@ def verify(
     from memest import measure
 
     with _job(model, inputs, settings) as job:
-        return measure.verify(job, model, module, parse_share(tolerance, "--tolerance"), progress)
+        return measure.verify(job, model, module, TABLE["tolerance"].parser(tolerance, Setting("tolerance")), progress)
 
 
 @contextmanager
@@ -147,5 +145,4 @@ def _job(model: Any, inputs: Inputs, settings: Settings, any_size: bool = False)
 
 
 def _with_extras(result: Result, job: Job, advise: bool, target_batch: int | None, curve: bool) -> Result:
-    target = None if target_batch is None else parse_count(target_batch, "--target-batch")
-    return with_extras(result, job, advise, target, curve)
+    return with_extras(result, job, advise, TABLE["target_batch"].parse(target_batch), curve)

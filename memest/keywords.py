@@ -13,21 +13,7 @@ _KEYWORDS = {flag_of(name): name for name in Settings.__annotations__} | {
     **{flag_of(name): name for name in ("module", "tolerance")},
 }
 _SWITCHES = {"advise", "verify"} | {name for name, kind in Settings.__annotations__.items() if "bool" in str(kind)}
-_CHOICES = {
-    "mode": options.MODES,
-    "runtime": options.RUNTIMES,
-    "precision": options.PRECISIONS,
-    "optimizer": options.OPTIMIZERS,
-    "loss": options.LOSSES,
-    "allocator": options.ALLOCATORS,
-    "arena": options.ARENAS,
-    "attention": options.ATTENTIONS,
-    "memory_format": options.MEMORY_FORMATS,
-    "quantize": options.QUANTIZATIONS,
-    "parallel": options.PARALLELISMS,
-    "checkpoint": ("auto",),
-    "solve": ("batch", "size"),
-}
+_CHOICES = {name: option.choices for name, option in options.TABLE.items()} | {"checkpoint": ("auto",)}
 _MAPPINGS = ("dims", "values", "shapes")
 _FLAG = re.compile(r"(?<![\w-])--(no-)?([a-z][a-z0-9]*(?:-[a-z0-9]+)*)( '[^']*'| (?!--)\S*[^\s.,;:)`])?( (?=--))?")
 # A word after a flag is its value, not the rest of the sentence, if it has a digit or a sign, or is a placeholder.

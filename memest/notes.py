@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from shlex import quote
 
-_REPEATED = frozenset(("inputs", "dims", "values", "shapes", "allow_hosts"))  # each use of the flag gives one
+# These keywords take several values and their flags take one, so the flags are singular.
+_PLURALS = frozenset(("inputs", "dims", "values", "shapes", "allow_hosts", "gpus"))
 
 
 def flag_of(option: str) -> str:
     """The command line's name for an option."""
-    return "--" + (option.removesuffix("s") if option in _REPEATED else option).replace("_", "-")
+    return "--" + (option.removesuffix("s") if option in _PLURALS else option).replace("_", "-")
 
 
 class Placeholder(str):
@@ -20,29 +22,36 @@ class Placeholder(str):
 
 @dataclass(frozen=True)
 class Setting:
-    """An option that a note names, by its keyword. Without a value it is only the name."""
+    """An option that a note names, by its keyword. Without a value it is only the name; a list repeats the flag."""
 
     name: str
-    value: object = None
+    value: object = field(default=None, hash=False)  # it may be a mapping
 
     def worded(self, keywords: bool) -> str:
         return self._as_keyword() if keywords else self._as_flag()
 
     def _as_flag(self) -> str:
         flag, value = flag_of(self.name), self.value
-        if isinstance(value, Mapping):
-            return " ".join(f"{flag} {key}={each}" for key, each in value.items())
         if value is None or isinstance(value, bool):
-            return f"--no-{flag[2:]}" if value is False else flag
-        return f"{flag} '{value}'" if any(sign in str(value) for sign in "*?[ ") else f"{flag} {value}"
+            return flag_of(f"no_{self.name}") if value is False else flag
+        if isinstance(value, Mapping):
+            separator = "x" if self.name == "shapes" else ","
+            texts = (separator.join(map(str, each)) if isinstance(each, tuple) else each for each in value.values())
+            value = [f"{key}={text}" for key, text in zip(value, texts)]
+        words = value if isinstance(value, list | tuple) else [value]
+        return " ".join(f"{flag} {word if isinstance(word, Placeholder) else quote(str(word))}" for word in words)
 
     def _as_keyword(self) -> str:
-        def literal(value: object) -> str:
-            if isinstance(value, Mapping):
-                return "{" + ", ".join(f"{literal(key)}: {literal(each)}" for key, each in value.items()) + "}"
-            return json.dumps(value, ensure_ascii=False) if type(value) is str else str(value)
+        value = self.value[0] if isinstance(self.value, list | tuple) and len(self.value) == 1 else self.value
+        return f"{self.name}={'' if value is None else _literal(value)}"
 
-        return f"{self.name}={'' if self.value is None else literal(self.value)}"
+
+def _literal(value: object) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_literal, value))}]"
+    return json.dumps(value, ensure_ascii=False) if type(value) is str else str(value)
 
 
 @dataclass(frozen=True, init=False)
@@ -67,6 +76,16 @@ class Note:
         return self.worded(keywords=False)
 
 
+class Together(Note):
+    """Settings that are given at once, as they would be typed."""
+
+    def __init__(self, settings: Iterable[Setting]) -> None:
+        super().__init__("", *settings)
+
+    def worded(self, keywords: bool) -> str:
+        return Note((", " if keywords else " ").join(["{}"] * len(self.facts)), *self.facts).worded(keywords)
+
+
 class Worded(str):
     """A note in a result, where it must be a string. It keeps the note, so a report can still word it either way."""
 
@@ -77,6 +96,7 @@ class Worded(str):
 
 
 Text = str | Note  # a sentence that names no option needs no wording
+Label = Text | Setting  # what a message calls the thing that it is about
 
 
 def worded(text: Text, keywords: bool) -> str:
@@ -93,7 +113,12 @@ def as_string(text: Text, keywords: bool = False) -> str:
     return string
 
 
-def joined(separator: str, parts: Iterable[Text | Setting]) -> Note:
+def joined(separator: str, parts: Iterable[Label]) -> Note:
     """Like `str.join`."""
     facts = tuple(parts)
     return Note(separator.join(["{}"] * len(facts)), *facts)
+
+
+def listed(parts: Sequence[Label], conjunction: str = "and") -> Note:
+    """Such as "a, b and c"."""
+    return joined(f" {conjunction} ", [joined(", ", parts[:-1]), parts[-1]] if parts[1:] else parts)

@@ -13,7 +13,7 @@ from typing import ParamSpec, TypeVar
 from memest.errors import MemestError
 from memest.keywords import as_keywords
 from memest.notes import worded
-from memest.options import Settings
+from memest.options import SETTINGS, Settings
 from memest.result import Estimate
 
 Arguments = ParamSpec("Arguments")
@@ -54,5 +54,7 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
         for name, kind in Settings.__annotations__.items()
     ]
     call.__signature__ = signature.replace(parameters=[*own, *settings])  # type: ignore[attr-defined]
-    call.__doc__ = f"{inspect.getdoc(function)}\n\n{inspect.getdoc(Settings)}"
+    heading = 'Settings (None stands for the default; a size is bytes, or text such as "6GiB"):'
+    lines = "\n".join(f"{name}: {option.explained(keywords=True)}" for name, option in SETTINGS.items())
+    call.__doc__ = f"{inspect.getdoc(function)}\n\n{heading}\n\n{lines}"
     return call

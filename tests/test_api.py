@@ -32,6 +32,12 @@ def test_an_option_with_no_effect_gets_a_warning(inference, setting):
     assert warning.startswith(*setting) and "has no effect" in warning and result.peak == plain.peak
 
 
+def test_an_onnx_file_takes_the_options_of_protection_without_a_warning():
+    plain = memest.estimate(example("vgg16_trunk"))
+    result = memest.estimate(example("vgg16_trunk"), allow_hosts="https://me:secret@DB:1/x", allow_unguarded=True)
+    assert (result.warnings, result.peak, result.settings["allow_hosts"]) == (plain.warnings, plain.peak, ("db:1",))
+
+
 def test_strict_judges_the_assumed_card():
     assert memest.estimate(example("vgg16"), batch=4096).verdict is None
     assert not memest.estimate(example("vgg16"), batch=4096, strict=True).verdict.fits

@@ -3,7 +3,7 @@ import pickle
 import pytest
 
 from memest.errors import OptionError
-from memest.notes import Note, Placeholder, Setting, as_string, joined, worded
+from memest.notes import Note, Placeholder, Setting, Together, as_string, joined, worded
 
 
 @pytest.mark.parametrize(
@@ -15,6 +15,9 @@ from memest.notes import Note, Placeholder, Setting, as_string, joined, worded
         (Setting("inplace", False), "--no-inplace", "inplace=False"),
         (Setting("freeze", "layer.*"), "--freeze 'layer.*'", 'freeze="layer.*"'),
         (Setting("dims", {"height": 32}), "--dim height=32", 'dims={"height": 32}'),
+        (Setting("shapes", {"a b": (2, 3)}), "--shape 'a b=2x3'", 'shapes={"a b": [2, 3]}'),
+        (Setting("freeze", ("a", "it's")), "--freeze a --freeze 'it'\"'\"'s'", 'freeze=["a", "it\'s"]'),
+        (Together([Setting("ema", True), Setting("batch", 8)]), "--ema --batch 8", "ema=True, batch=8"),
         (Setting("gpu"), "--gpu", "gpu="),
     ],
 )

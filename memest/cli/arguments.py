@@ -6,13 +6,14 @@ import argparse
 import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NoReturn
 
-from memest.cli import flags
+from memest.cli.flags import add_flags
 from memest.cli.streams import deliver
 from memest.errors import OptionError
+from memest.options import TABLE
 from memest.options.parsing import nearest
 from memest.script import Script
 from memest.units import UNIT, quote
@@ -33,34 +34,27 @@ MODEL is one of these. All but the first need torch, and memest runs the code th
   hf:ORG/NAME                      a Hugging Face model; or its folder, or its config.json
   package.module:factory           a function that returns an nn.Module"""
 
-# command -> its description, an example, and its groups of options
-_COMMANDS: dict[str, tuple[str, str, Sequence[Callable[[argparse.ArgumentParser], None]]]] = {
-    "estimate": (
-        _OVERVIEW,
-        "memest vgg16.onnx --input 4x3x512x512 --gpu rtx4090",
-        (flags.add_model, flags.add_step, flags.add_advice, flags.add_output),
-    ),
+# Each command with its description and an example.
+_COMMANDS = {
+    "estimate": (_OVERVIEW, "memest vgg16.onnx --input 4x3x512x512 --gpu rtx4090"),
     "fit": (
         "The largest batch, image side or sequence length that fits a GPU.",
         "memest fit resnet50.onnx --gpu t4 --precision amp-fp16",
-        (flags.add_model, flags.add_fit, flags.add_step, flags.add_advice, flags.add_output),
     ),
     "compare": (
         "For each common card, or each --gpu, whether the job fits, its peak and the largest batch.",
         "memest compare hf:Qwen/Qwen2.5-7B --input 2x2048 --lora 16 --gpu rtx4090,l40s,a100",
-        (flags.add_model, flags.add_step, flags.add_output),
     ),
     "verify": (
         "Runs the step on the GPU, and shows the estimate beside what was measured.",
         "memest verify resnet50.onnx --batch 32 --module torchvision.models:resnet50",
-        (flags.add_model, flags.add_verify, flags.add_step, flags.add_output),
     ),
     "gpus": (
         "This machine's GPUs with who holds their memory, and the catalogue of cards that --gpu takes.",
         "memest gpus --format json",
-        (partial(flags.add_output, layers=False),),
     ),
 }
+_FLAGS = frozenset(option.flag for option in TABLE.values())
 _STATUS = "exit status: 0 done; 1 it doesn't fit, or verify is out of tolerance; 2 bad input, or the script failed"
 
 
@@ -76,39 +70,46 @@ class _Parser(argparse.ArgumentParser):
         return list(self._option_string_actions)
 
 
-def parse(words: Sequence[str]) -> tuple[str, argparse.Namespace]:
-    words, script_arguments = _split_at_dashes(words)
-    words = _mend(words)
+def split_at_dashes(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """memest's own words, and those after `--`, which are never its options."""
+    at = words.index("--") if "--" in words else len(words)
+    return words[:at], words[at + 1 :]
+
+
+def parse(own: Sequence[str], after_dashes: Sequence[str]) -> tuple[str, argparse.Namespace]:
+    words = _mend(own)
     if words[:1] == ["help"]:
         words = [*words[1:2], "--help"]
     if {"--version", "-V"} & set(words):
         return "version", argparse.Namespace()
-    if not words:
+    if not words and not after_dashes:
         raise OptionError("no model was given. Try `memest MODEL.onnx --input 4x3x224x224`, or `memest --help`.")
-    _refuse_mistyped(words[0])
-    command, words = (words[0], words[1:]) if words[0] in _COMMANDS else ("estimate", words)
+    if words:
+        _refuse_mistyped(words[0])
+    command, words = (words[0], words[1:]) if words and words[0] in _COMMANDS else ("estimate", words)
     parser = _parser(command)
     arguments, unknown = parser.parse_known_args(words)
     if unknown:
-        _refuse_unknown(unknown, getattr(arguments, "model", ""), parser)
-    if script_arguments:
-        if not getattr(arguments, "model", "").lower().endswith(".py"):
-            raise OptionError("the words after `--` are a script's own arguments, and the model is not a .py file.")
-        arguments.model = Script(arguments.model, script_arguments)
+        _refuse_unknown(unknown, getattr(arguments, "model", None) or "", parser)
+    if command != "gpus":
+        arguments.model = _model(arguments.model, after_dashes, parser)
+    elif after_dashes:
+        parser.error("`gpus` takes nothing after `--`")
     return command, arguments
 
 
-def _split_at_dashes(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
-    """After a script, `--` starts its own arguments. Before the model, it only marks a name that starts with a dash."""
-    at = words.index("--") if "--" in words else 0
-    names_model = (
-        len(words) == at + 2 and os.path.exists(words[-1]) and not any(w.lower().endswith(".py") for w in words[:at])
-    )
-    return (words[:at], words[at + 1 :]) if at and not names_model else (words, ())
+def _model(name: str | None, after_dashes: Sequence[str], parser: _Parser) -> str | Script:
+    if name is None:  # then `--` marks a name that may start with a dash
+        if not after_dashes:
+            parser.error("the following arguments are required: MODEL")
+        name, *after_dashes = after_dashes
+    if after_dashes and not name.lower().endswith(".py"):
+        raise OptionError("the words after `--` are a script's own arguments, and the model is not a .py file.")
+    return Script(name, after_dashes) if after_dashes else name
 
 
 def _parser(command: str) -> _Parser:
-    description, example, groups = _COMMANDS[command]
+    description, example = _COMMANDS[command]
     parser = _Parser(
         prog="memest" if command == "estimate" else f"memest {command}",
         usage="%(prog)s [options]" if command == "gpus" else "%(prog)s MODEL [options] [-- a script's arguments]",
@@ -119,8 +120,7 @@ def _parser(command: str) -> _Parser:
         add_help=False,
         allow_abbrev=False,
     )
-    for add_group in groups:
-        add_group(parser)
+    add_flags(parser, command)
     return parser
 
 
@@ -135,7 +135,8 @@ def _mend(words: Sequence[str]) -> list[str]:
             mended[-1] += f" {word}"
         elif word.startswith("--"):
             flag, equals, value = word.partition("=")
-            mended.append(flag.replace("_", "-") + equals + value)
+            dashed = flag.replace("_", "-")
+            mended.append(dashed + equals + value if dashed.replace("--no-", "--", 1) in _FLAGS else word)
         else:
             mended.append(word)
     return mended

@@ -9,14 +9,16 @@ from collections.abc import Callable
 from typing import Any
 
 import memest
+from memest.cli.flags import options_of
 from memest.cli.output_file import output_path
 from memest.cli.status_line import status_line
-from memest.cli.streams import deliver, stream_behind, tell, write_to_stderr
-from memest.options import Options, Settings
-from memest.options.parsing import parse_choice, parse_count, parse_gpus
-from memest.report import ALIASES, FORMATS, PAGE_WIDTH, headline, render
+from memest.cli.streams import deliver, stream_behind, tell, tell_lines, write_to_stderr
+from memest.options import SETTINGS, TABLE, Options
+from memest.options.option import Group
+from memest.options.parsing import parse_gpus
+from memest.options.table import FORMAT
+from memest.report import PAGE_WIDTH, headline, render
 from memest.result import Estimate
-from memest.units import parse_share
 from memest.version import VERSION
 
 DONE, FAILED, BAD_INPUT = 0, 1, 2
@@ -25,15 +27,14 @@ DONE, FAILED, BAD_INPUT = 0, 1, 2
 class _Report:
     """The output options, checked before the work starts."""
 
-    def __init__(self, arguments: Namespace, formats: tuple[str, ...] = FORMATS) -> None:
+    def __init__(self, arguments: Namespace, command: str) -> None:
         given = vars(arguments)
         self.path = output_path(arguments.output, given.get("model"))
-        self.strict = given.get("strict", False)
+        self.strict = bool(given.get("strict"))
         suffix = os.path.splitext(arguments.output or "")[1][1:].lower()
-        implied = suffix if suffix in (*FORMATS, *ALIASES) else "table"
-        self.format = parse_choice(arguments.format or implied, "--format", formats, ALIASES)
-        self.depth = _count(given.get("depth"), "--depth")
-        self.top = _count(given.get("top"), "--top")
+        implied = suffix if suffix in (*FORMAT.choices, *FORMAT.aliases) else "table"
+        self.format = options_of(command)["format"].parse(arguments.format or implied)
+        self.depth, self.top = (TABLE[name].parse(given.get(name)) for name in ("depth", "top"))
         self.columns = shutil.get_terminal_size((PAGE_WIDTH, 24)).columns
         self.width = PAGE_WIDTH if self.path else self.columns
 
@@ -44,8 +45,7 @@ class _Report:
         deliver(render(result, self.format, **view), self.path)
         for warning in result.warnings:  # last, where a long table doesn't push them off the screen
             tell(f"memest: warning: {warning}")
-        for line in result.coverage.error.splitlines() if result.coverage else ():
-            tell(line)
+        tell_lines(result.coverage.error if result.coverage else "")
         if to_file:
             write_to_stderr(headline(result, self.columns))
             tell(f"The report is in {self.path}.")
@@ -54,67 +54,53 @@ class _Report:
         return FAILED if failed or (self.strict and result.incomplete) else DONE
 
 
-def _count(given: str | None, option: str) -> int | None:
-    return None if given is None else parse_count(given, option)
-
-
-def _settings(arguments: Namespace, one_gpu: bool = True) -> dict[str, Any]:
-    given = {name: value for name in Settings.__annotations__ if (value := vars(arguments).get(name)) is not None}
-    if one_gpu and arguments.gpus:
-        *others, given["gpu"] = arguments.gpus
-        if others:
+def _keywords(arguments: Namespace, command: str) -> dict[str, Any]:
+    """What was given for the API's function. A typo is refused here, before anything slow is imported."""
+    names = [name for name, option in options_of(command).items() if option.group is not Group.OUTPUT]
+    given = {name: value for name in names if (value := vars(arguments)[name]) is not None}
+    cards = given.pop("gpu", [])
+    if command != "compare" and cards:
+        given["gpu"] = cards[-1]
+        if len(cards) > 1:
             tell(
-                f"memest: warning: Only the last --gpu counts, which is {given['gpu']}. "
+                f"memest: warning: Only the last --gpu counts, which is {cards[-1]}. "
                 "`memest compare` takes several cards, and --devices splits a job over several GPUs."
             )
-    Options.of(arguments.input, **given)  # a typo is refused before anything slow is imported
-    return given
-
-
-def _advice(arguments: Namespace) -> dict[str, Any]:
-    target = _count(arguments.target_batch, "--target-batch")
-    return {"advise": arguments.advise or target is not None, "target_batch": target}
+    settings = {name: given.pop(name) for name in SETTINGS if name in given}
+    Options.of(given.pop("inputs", None), **settings)
+    return settings | {name: TABLE[name].parse(value) for name, value in given.items()}
 
 
 def _estimate(arguments: Namespace) -> int:
-    report = _Report(arguments)
-    keywords = _settings(arguments) | _advice(arguments)
-    keywords |= {"curve": report.format == "html", "strict": arguments.strict}
+    report = _Report(arguments, "estimate")
+    keywords = _keywords(arguments, "estimate") | {"curve": report.format == "html", "strict": report.strict}
     with status_line():
-        result = memest.estimate(arguments.model, arguments.input, **keywords)
+        result = memest.estimate(arguments.model, arguments.inputs, **keywords)
     return report.show(result, failed=result.verdict is not None and not result.verdict.fits)
 
 
 def _fit(arguments: Namespace) -> int:
-    report = _Report(arguments)
-    keywords = _settings(arguments) | _advice(arguments)
-    keywords["max_batch"] = _count(arguments.max_batch, "--max-batch")
-    keywords["solve"] = parse_choice(arguments.solve, "--solve", ("batch", "size"))
-    if arguments.preallocate is not None:
-        keywords["preallocate"] = parse_share(arguments.preallocate, "--preallocate", whole=True)
-    elif report.format != "json":  # only JSON has the fractions that nobody asked about
-        keywords["preallocate"] = False
-    curve = report.format == "html"
+    report = _Report(arguments, "fit")
+    keywords = _keywords(arguments, "fit") | {"curve": report.format == "html"}
+    if report.format != "json":  # only JSON has the fractions that nobody asked about
+        keywords.setdefault("preallocate", False)
     with status_line():
-        result = memest.fit(arguments.model, arguments.input, verify=arguments.verify, curve=curve, **keywords)
+        result = memest.fit(arguments.model, arguments.inputs, **keywords)
     pool_fails = result.preallocation is not None and result.preallocation.works is False
     return report.show(result, failed=result.batch == 0 or pool_fails or result.confirmed is False)
 
 
 def _compare(arguments: Namespace) -> int:
-    report = _Report(arguments)
-    keywords = _settings(arguments, one_gpu=False)
-    cards = [card for each in arguments.gpus or () for card in parse_gpus(each)]
+    report, keywords = _Report(arguments, "compare"), _keywords(arguments, "compare")
+    cards = [card for each in arguments.gpu or () for card in parse_gpus(each)]
     with status_line():
-        result = memest.compare(arguments.model, arguments.input, gpus=cards, **keywords)
+        result = memest.compare(arguments.model, arguments.inputs, gpus=cards, **keywords)
     return report.show(result, failed=not any(card.fits for card in result.cards))
 
 
 def _verify(arguments: Namespace) -> int:
-    report = _Report(arguments)
-    keywords = _settings(arguments)
-    keywords["tolerance"] = parse_share(arguments.tolerance, "--tolerance")
-    result = memest.verify(arguments.model, arguments.input, module=arguments.module, progress=tell, **keywords)
+    report, keywords = _Report(arguments, "verify"), _keywords(arguments, "verify")
+    result = memest.verify(arguments.model, arguments.inputs, progress=tell, **keywords)
     return report.show(result, failed=not result.passed)
 
 
@@ -122,7 +108,7 @@ def _gpus(arguments: Namespace) -> int:
     from memest.hardware.nvml import read_gpus
     from memest.report.gpus import render_gpus
 
-    report = _Report(arguments, ("table", "json"))
+    report = _Report(arguments, "gpus")
     deliver(render_gpus(read_gpus(), report.format, report.width), report.path)
     return DONE
 

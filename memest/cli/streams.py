@@ -19,6 +19,12 @@ def tell(message: str) -> None:
     write_to_stderr(printable(message) + "\n")
 
 
+def tell_lines(message: str) -> None:
+    """Like `tell`, for text that keeps its lines, such as a traceback."""
+    for line in message.splitlines():
+        tell(line.expandtabs())
+
+
 def write_to_stderr(text: str) -> None:
     with suppress(OSError):  # a lost message must not change the exit status
         _write(sys.stderr, text)

@@ -15,7 +15,7 @@ from memest.from_onnx.model import Model
 from memest.from_onnx.precision import model_dtypes, precision_of
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import DEFAULT_CARD, select_gpu
-from memest.options import FOR_CODE, Options, Settings, refuse
+from memest.options import SETTINGS, Options, honoured_by, refuse
 from memest.result import TensorInfo
 from memest.timeline.allocator import Allocator
 from memest.timeline.front_end import Capabilities, Settled, Simulation, Workload
@@ -33,7 +33,7 @@ class Runtime(Protocol):
 class OnnxFrontEnd:
     kind = "onnx"
     is_traced = False
-    honours = frozenset(Settings.__annotations__) - FOR_CODE
+    honours = honoured_by("onnx")
     capabilities = Capabilities(honours=honours)
 
     def __init__(self, model: Model) -> None:
@@ -44,7 +44,7 @@ class OnnxFrontEnd:
         return self._recent.get(SHAPES, options, lambda: self.model.graph(options))
 
     def settle(self, options: Options) -> Settled:
-        refuse(options, FOR_CODE, _NEEDS_CODE)
+        refuse(options, SETTINGS.keys() - self.capabilities.honours, _NEEDS_CODE)
         graph = self.graph(options)
         mode = "infer" if options.runtime == "onnxruntime" else options.mode or "train"
         if mode == "train" and (graph.untrainable or not has_parameters(inline_bodies(graph))):

@@ -5,14 +5,13 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from memest.options.parsing import parse_choice, parse_count
+from memest.options.table import FORMAT, TABLE
 
 if TYPE_CHECKING:
     from memest.result import Estimate
 
 PAGE_WIDTH = 100
-FORMATS = ("table", "simplenn", "markdown", "csv", "latex", "json", "html")
-ALIASES = {"txt": "table", "text": "table", "md": "markdown", "tex": "latex", "htm": "html"}
+FORMATS = FORMAT.choices
 
 
 def render(
@@ -35,14 +34,14 @@ def render(
 
     view = View.of(
         result,
-        depth=None if depth is None else parse_count(depth, "--depth"),
-        top=None if top is None else parse_count(top, "--top"),
+        depth=TABLE["depth"].parse(depth),
+        top=TABLE["top"].parse(top),
         width=width or PAGE_WIDTH,
         keywords=keywords,
         warnings=warnings,
     )
     # A format's module is loaded only when it is asked for: tabulate alone takes 35 ms.
-    writer = import_module(f"{__name__}.as_{parse_choice(format, '--format', FORMATS, ALIASES)}")
+    writer = import_module(f"{__name__}.as_{TABLE['format'].parse(format)}")
     return str(writer.write(view))
 
 

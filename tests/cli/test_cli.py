@@ -68,12 +68,12 @@ def test_options_reach_the_api_on_either_side_of_the_model(api, run, line, optio
 
 def test_the_keywords_of_each_command(api, run):
     run("net.onnx --target-batch 64 --format html")
-    assert api.keywords == {"advise": True, "target_batch": 64, "curve": True, "strict": False}
+    assert api.keywords == {"target_batch": 64, "curve": True, "strict": False}
 
     api.answer = FIT
     run("fit net.onnx --max-batch 32 --solve Size --preallocate 80% --verify")
     search = {"max_batch": 32, "solve": "size", "preallocate": 0.8, "verify": True}
-    assert api.keywords == search | {"advise": False, "target_batch": None, "curve": False}
+    assert api.keywords == search | {"curve": False}
 
     api.answer = VERIFICATION
     run("verify net.onnx --module a.b:c --tolerance 2%")
@@ -113,6 +113,8 @@ def test_exit_status(api, run, command, answer, status):
         ("net.onnx --batch-size 4", "Did you mean --batch"),
         ("net.onnx —input 4x3", "Did you mean --input"),
         ("train.py --epochs 4", "memest train.py -- --epochs 4"),
+        ("train.py --learning_rate 4", "memest train.py -- --learning_rate 4"),
+        ("gpus -- --help", "nothing after"),
         ("train.py --batch-size 4", "go after `--`"),
         ("net.onnx -- --epochs 4", "not a .py file"),
         ("net.onnx --max-batch 4", "option of `memest fit`"),
@@ -157,6 +159,27 @@ def test_a_script_that_failed_gets_its_report_and_status_2(api, run):
     api.answer = replace(ESTIMATE, incomplete=True, coverage=Coverage(1, "It ran 1 step.", "KeyError: 'label'"))
     status, out, _ = run("train.py -- --epochs 3 -- x")
     assert (status, api.model.args) == (2, ("--epochs", "3", "--", "x")) and "KeyError: 'label'" in out
+
+
+@pytest.mark.parametrize("flag", ["--debug", "--help", "-h", "--version", "-V", "--format=json", "--gpu_id", "-o"])
+@pytest.mark.parametrize("start", ["train.py --", "fit train.py --", "-- train.py", "fit --gpu t4 -- train.py"])
+def test_nothing_after_the_dashes_is_an_option_of_memest(api, run, start, flag):
+    api.answer = ModelError("bad")
+    assert run(f"{start} {flag}") == (2, "", "memest: error: bad\n")
+    assert api.model == memest.Script("train.py", [flag])
+
+
+@pytest.mark.parametrize("name", ["-net.onnx", "--version", "--help", "--debug", "--my_net.onnx"])
+def test_the_dashes_can_mark_the_model(api, run, name):
+    api.answer = ModelError("bad")
+    assert (run(f"-- {name}")[0], api.model) == (2, name)
+
+
+@pytest.mark.parametrize("line", ["train.py", "models:make", "hf:org/name", "verify net.onnx --module models:make"])
+def test_a_traceback_in_an_error_keeps_its_lines(api, run, line):
+    api.answer = ModelError('It raised:\r\nTraceback (most recent call last):\n  File "a.py"\n\tf()\nKeyError: 1\n')
+    lines = ["memest: error: It raised:", "Traceback (most recent call last):", '  File "a.py"', "        f()"]
+    assert run(line)[2].split("\n") == [*lines, "KeyError: 1", ""]
 
 
 def test_a_second_gpu_gets_a_warning(api, run):

@@ -1,3 +1,4 @@
+import inspect
 from dataclasses import fields
 
 import numpy as np
@@ -5,8 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import memest
 from memest.errors import OptionError
-from memest.options import Options, Settings
+from memest.options import SETTINGS, TABLE, Options, Settings, honoured_by
+from memest.options.option import MODEL_COMMANDS, MODEL_KINDS, Group
 
 SHAPE = (4, 3, 512, 512)
 
@@ -132,7 +135,51 @@ def test_bad_settings(keywords, message):
         Options.of(**keywords)
 
 
-def test_every_option_is_a_setting():
+@pytest.mark.parametrize(
+    ("given", "hosts"),
+    [
+        ("DB.Example.com", ["db.example.com"]),
+        ("db.example.com.:05432", ["db.example.com:5432"]),
+        (["a:1, b", "c,a:1"], ["a:1", "b", "c"]),
+        ("user:secret@db:5432,cache", ["db:5432", "cache"]),
+        ("postgresql://user:se,cr:et@DB:5432/name?options=a,b", ["db:5432"]),
+        ("postgresql://user:s@cret@db/name", ["db"]),
+        ("mongodb://user:secret@one:27017,two:27017/name", ["one:27017", "two:27017"]),
+        ("a,https://b/path,c http://user:secret@d:80#part", ["a", "b", "c", "d:80"]),
+        (["[::1]:5432", "::1", "redis://[2001:DB8:0:0:0:0:0:1]/0"], ["[::1]:5432", "[::1]", "[2001:db8::1]"]),
+        ([], []),
+    ],
+)
+def test_hosts_are_normalised(given, hosts):
+    assert Options.of(allow_hosts=given).allow_hosts == tuple(hosts)
+
+
+@pytest.mark.parametrize(
+    "given",
+    ["", ",", "db:0", "db:65536", "db:secret", "*.example.com", "[::g]", "https://", "https://u:12/secret@db", 5432],
+)
+def test_a_bad_host_is_refused_without_its_password(given):
+    with pytest.raises(OptionError, match=r"^--allow-host takes a host") as raised:
+        Options.of(allow_hosts=given)
+    assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("kind", MODEL_KINDS)
+def test_every_kind_of_model_takes_the_options_of_protection(kind):
+    assert honoured_by(kind) >= {"allow_hosts", "allow_unguarded"}
+
+
+@pytest.mark.parametrize("command", MODEL_COMMANDS)
+def test_each_flag_of_a_command_is_a_keyword_of_its_function(command):
+    flags = {name for name, option in TABLE.items() if command in option.commands and option.group is not Group.OUTPUT}
+    assert flags <= inspect.signature(getattr(memest, command)).parameters.keys()
+
+
+def test_the_typed_keywords_agree_with_the_table():
+    assert list(Settings.__annotations__) == list(SETTINGS)
+    for name, kind in Settings.__annotations__.items():
+        assert ("bool" in kind.__forward_arg__) == (not SETTINGS[name].metavar), name
+        assert ("Iterable" in kind.__forward_arg__) == (SETTINGS[name].repeats and name != "gpu"), name
     assert {field.name for field in fields(Options)} == {"inputs", "script_size", "given", *Settings.__annotations__}
     assert Options.of(**dict.fromkeys(Settings.__annotations__)) == Options()
 
