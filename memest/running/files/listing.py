@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from memest.running.protection.overlay import Overlay, mode_of, real
+from memest.running.files.overlay import Overlay, mode_of, real
 
 
 class Listing:

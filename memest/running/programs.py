@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from memest.running.protection.overlay import Overlay
-from memest.running.protection.stand_ins import StandIns
+from memest.running.files.overlay import Overlay
+from memest.running.stand_ins import StandIns
 
 # Libraries and scripts need the answers of these programs, which only read.
 _READERS = frozenset(

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from memest.running.protection.overlay import Overlay
-from memest.running.protection.stand_ins import Replacement, StandIns
+from memest.running.files.overlay import Overlay
+from memest.running.stand_ins import Replacement, StandIns
 
 _TRACKER_SWITCHES = {
     "WANDB_MODE": "disabled",

@@ -14,13 +14,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from memest.running.protection.landlock import allow_writes_only_in
-from memest.running.protection.native_files import redirect_native_files
-from memest.running.protection.overlay import Overlay, is_within, real
-from memest.running.protection.programs import skip_programs
-from memest.running.protection.python_files import redirect_python_files
-from memest.running.protection.stand_ins import StandIns
-from memest.running.protection.uploads import stop_uploads
+from memest.running.files.native_files import redirect_native_files
+from memest.running.files.overlay import Overlay, is_within, real
+from memest.running.files.python_files import redirect_python_files
+from memest.running.guards.landlock import allow_writes_only_in
+from memest.running.network.clients import stop_uploads
+from memest.running.programs import skip_programs
+from memest.running.stand_ins import StandIns
 
 _MOST_NAMED = 3
 

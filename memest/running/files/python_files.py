@@ -15,9 +15,9 @@ from functools import cache
 from types import BuiltinFunctionType
 from typing import Any
 
-from memest.running.protection.listing import Listing
-from memest.running.protection.overlay import Overlay, failure, mode_of, real
-from memest.running.protection.stand_ins import Replacement, StandIns
+from memest.running.files.listing import Listing
+from memest.running.files.overlay import Overlay, failure, mode_of, real
+from memest.running.stand_ins import Replacement, StandIns
 
 _CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _READERS = ("stat", "access", "statvfs", "getxattr", "listxattr")

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from memest.running.protection.overlay import Overlay, mode_of, real
-from memest.running.protection.stand_ins import Replacement, StandIns
+from memest.running.files.overlay import Overlay, mode_of, real
+from memest.running.stand_ins import Replacement, StandIns
 
 # Opening a data set with numpy.memmap's default mode must not copy it.
 _LARGEST_COPY = 256 * 2**20

@@ -1,0 +1,1 @@
+"""Shows the code its own changes to files, and keeps them from the real ones."""

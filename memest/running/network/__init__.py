@@ -1,0 +1,1 @@
+"""Lets the code read from the network, and holds back whatever else it sends."""
