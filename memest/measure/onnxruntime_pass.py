@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-import pynvml
 
 from memest.errors import MeasureError
 from memest.from_onnx.graph import byte_size
+from memest.hardware.own_process import process_bytes
 from memest.units import round_up
 
 CUDA = "CUDAExecutionProvider"
@@ -135,16 +135,6 @@ def make_feed(session: Any, shapes: Shapes, values: Values) -> dict[str, Any]:
 def node_events(session: Any) -> list[dict[str, Any]]:
     events = json.loads(Path(session.end_profiling()).read_text(encoding="utf-8"))
     return [event for event in events if "provider" in event.get("args", {})]
-
-
-def process_bytes() -> int | None:
-    try:
-        pynvml.nvmlInit()
-        cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        users = [user for card in cards for user in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
-    except pynvml.NVMLError:
-        return None
-    return max((user.usedGpuMemory for user in users if user.pid == os.getpid() and user.usedGpuMemory), default=None)
 
 
 def with_weights(model: Path, folder: Path) -> Path:

@@ -5,35 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from memest.from_torch.real_gpu import Peaks
 from memest.measure.request import Place
-
-
-class Interval(NamedTuple):
-    """What the allocator saw since it was last asked."""
-
-    allocated: int
-    reserved: int
-    requests: int
-
-
-def read_cuda() -> Interval:
-    stats = torch.cuda.memory_stats_as_nested_dict()
-    torch.cuda.reset_peak_memory_stats()
-    torch.cuda.reset_accumulated_memory_stats()
-    allocated, reserved = (stats[name]["all"]["peak"] for name in ("allocated_bytes", "reserved_bytes"))
-    return Interval(allocated, reserved, stats["allocation"]["all"]["allocated"])
 
 
 class Probe:
     """Holds no tensor and no autograd node, so it changes no lifetime."""
 
-    def __init__(self, read: Callable[[], Interval]) -> None:
+    def __init__(self, read: Callable[[], Peaks]) -> None:
         self.place = self.fullest = Place(None, "setup")
         self.allocated = self.reserved = 0
         self.by_place: dict[Place, int] = {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,18 +11,13 @@ from torch import nn
 
 from memest.errors import MeasureError, MemestError
 from memest.from_onnx.precision import model_dtypes
+from memest.from_torch import real_gpu
 from memest.measure import native
-from memest.measure.onnxruntime_pass import process_bytes
-from memest.measure.probe import Probe, read_cuda
+from memest.measure.probe import Probe
 from memest.measure.request import STEPS, Arguments, Place, Progress, Reading, Request
 from memest.measure.runner import Runner, check_operators
 from memest.measure.step import MeasuredStep
 from memest.measure.values import Values
-from memest.units import parse_size
-
-# The libraries allocate outside torch, and have their own words for a full device.
-_FULL = re.compile(r"out of memory|ALLOC(ATION)?_FAILED")
-_REQUEST = re.compile(r"Tried to allocate ([\d.]+ \w+)")
 
 
 def measure(request: Request, progress: Progress) -> Reading:
@@ -33,28 +27,9 @@ def measure(request: Request, progress: Progress) -> Reading:
 
 
 def on_the_gpu(cap: int | None, run: Callable[[Probe], Reading]) -> Reading:
-    _start_cuda(cap)
-    reading = run(Probe(read_cuda))
-    held = process_bytes()
-    # NVML knows only the present, and the allocator may have given some of its peak back.
-    return replace(reading, process=held and held - torch.cuda.memory_reserved() + reading.reserved)
-
-
-def _start_cuda(cap: int | None) -> None:
-    if torch.version.cuda is None:
-        raise MeasureError(
-            f"The installed torch {torch.__version__} has no CUDA. Install a build with it: "
-            "https://pytorch.org/get-started/locally/"
-        )
-    try:
-        total = torch.cuda.mem_get_info()[1]
-    except RuntimeError as error:
-        raise MeasureError(
-            f"torch {torch.__version__} can't start CUDA {torch.version.cuda}: {_first_line(error)}. "
-            "Check with nvidia-smi that the card has memory free and that the driver supports this CUDA."
-        ) from error
-    if cap is not None:
-        torch.cuda.set_per_process_memory_fraction(min(max(cap, 0) / total, 1.0))
+    real_gpu.start_cuda(cap)
+    reading = run(Probe(real_gpu.read_and_reset_peaks))
+    return replace(reading, process=real_gpu.process_peak(reading.reserved))
 
 
 def run_steps(request: Request, device: str, probe: Probe, progress: Progress) -> Reading:
@@ -79,18 +54,18 @@ def read_steps(
             probe.by_place.clear()
             step()
         torch.get_device_module(device).synchronize()
-    except MemestError:
-        raise
     except Exception as error:
-        if not _FULL.search(str(error)):
+        if real_gpu.is_out_of_memory(error):
+            failed_at, requested = probe.place, real_gpu.refused_bytes(error)
+        elif isinstance(error, MemestError):
+            raise
+        else:
             name, cure = explain(probe.place)
             where = f"{probe.place.phase} at {name}" if name else probe.place.phase
-            cause = f"{type(error).__name__}: {_first_line(error)}"
+            cause = f"{type(error).__name__}: {real_gpu.first_line(error)}"
             raise MeasureError(f"The pass failed in {where} with {cause}. {cure}") from error
-        asked = _REQUEST.search(str(error))
-        failed_at, requested = probe.place, parse_size(asked[1], "the request") if asked else None
     probe.enter(*probe.place)
-    versions = f"torch {torch.__version__}"
+    versions = real_gpu.VERSIONS
     return Reading(probe.allocated, probe.reserved, None, probe.fullest, versions, probe.by_place, failed_at, requested)
 
 
@@ -122,7 +97,3 @@ def _explain(request: Request, place: Place) -> tuple[str | None, str]:
         else "Check that the module takes the graph's inputs, by name or in their order."
     )
     return name, cure
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")

@@ -9,14 +9,15 @@ import torch
 
 from memest.from_onnx.layers import lift
 from memest.from_onnx.model import load
-from memest.measure.probe import Interval, Probe
+from memest.from_torch.real_gpu import Peaks
+from memest.measure.probe import Probe
 from memest.measure.request import Request
 from memest.measure.runner import Runner
 from memest.options import Options
 
 
 def idle_probe():
-    return Probe(lambda: Interval(0, 0, 0))
+    return Probe(lambda: Peaks(0, 0, 0))
 
 
 def network_of(proto, inputs=None, **settings):

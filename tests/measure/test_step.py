@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from memest.errors import MemestError, OptionError
+from memest.from_torch.real_gpu import Peaks
 from memest.measure import native
-from memest.measure.probe import Interval, Probe
+from memest.measure.probe import Probe
 from memest.measure.request import Arguments, Place
 from memest.measure.step import MeasuredStep
 from memest.measure.torch_pass import prepare, run_steps
@@ -27,7 +28,7 @@ SETTINGS = [
 
 
 def counting_probe():
-    return Probe(lambda: Interval(1, 1, 1))
+    return Probe(lambda: Peaks(1, 1, 1))
 
 
 def memory_events(step):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import re
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
-from memest.errors import MeasureError
+from memest.from_torch import real_gpu
 from memest.from_torch.command.messages import Order, ScriptReading
 from memest.from_torch.command.programs import failing_line
 from memest.from_torch.gpu.device.device import is_host_weight
@@ -18,11 +17,7 @@ from memest.from_torch.libraries.install import libraries_for_scripts
 from memest.from_torch.libraries.safetensors import save_without_weights
 from memest.from_torch.loops.activity import Memory
 from memest.from_torch.session import tracing
-from memest.hardware.nvml import read_gpus
 from memest.patching.patches import Patches
-from memest.units import parse_size
-
-_REQUEST = re.compile(r"Tried to allocate ([\d.]+ \w+)")
 
 
 class PretendDevice:
@@ -46,19 +41,13 @@ class PretendDevice:
 class RealDevice:
     def __init__(self) -> None:
         self._patches = Patches()
-        self._peaks = {"allocated_bytes": 0, "reserved_bytes": 0}
+        self._allocated = self._reserved = 0
 
     def start(self, order: Order) -> None:
-        """Comes before the files are protected, because the driver writes under /proc as it starts."""
-        try:
-            total = torch.cuda.mem_get_info()[1]
-        except (RuntimeError, AssertionError) as error:
-            raise MeasureError(f"torch {torch.__version__} can't start CUDA: {str(error).splitlines()[0]}") from None
-        if order.cap is not None:
-            torch.cuda.set_per_process_memory_fraction(min(max(order.cap, 0) / total, 1.0))
+        real_gpu.start_cuda(order.cap)
         self._patches.enter_context(under_torchrun(order.options, None))
         for owner in (torch.cuda, torch.cuda.memory):  # the script may reset the peaks for its own logging
-            self._patches.wrap(owner, "reset_peak_memory_stats", self._after_noting_peaks)
+            self._patches.wrap(owner, "reset_peak_memory_stats", self._reset_peaks)
 
     def read(self) -> Memory:
         stats = torch.cuda.memory_stats_as_nested_dict()
@@ -69,19 +58,16 @@ class RealDevice:
         return self.read().allocations
 
     def reading(self, error: BaseException | None) -> ScriptReading:
-        self._after_noting_peaks(lambda: None)
-        allocated, reserved = self._peaks.values()
-        users = [user for gpu in read_gpus().gpus for user in gpu.users]
-        held = next((user.used for user in users if user.pid == os.getpid()), None)
-        # NVML knows only the present, and the allocator may have given some of its peak back.
-        process = held and held - torch.cuda.memory_reserved() + reserved
-        if not isinstance(error, torch.OutOfMemoryError):
-            return ScriptReading(allocated, reserved, process, f"torch {torch.__version__}")
-        asked = _REQUEST.search(str(error))
-        requested = parse_size(asked[1], "the request") if asked else None
-        return ScriptReading(allocated, reserved, process, f"torch {torch.__version__}", failing_line(error), requested)
+        self._note_peaks()
+        figures = self._allocated, self._reserved, real_gpu.process_peak(self._reserved), real_gpu.VERSIONS
+        if error is not None and real_gpu.is_out_of_memory(error):
+            return ScriptReading(*figures, failing_line(error), real_gpu.refused_bytes(error))
+        return ScriptReading(*figures)
 
-    def _after_noting_peaks(self, function: Any, *args: Any, **kwargs: Any) -> None:
-        stats = torch.cuda.memory_stats_as_nested_dict()
-        self._peaks = {name: max(peak, stats[name]["all"]["peak"]) for name, peak in self._peaks.items()}
-        function(*args, **kwargs)
+    def _reset_peaks(self, reset: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._note_peaks()
+        reset(*args, **kwargs)
+
+    def _note_peaks(self) -> None:
+        allocated, reserved, _ = real_gpu.read_peaks()
+        self._allocated, self._reserved = max(self._allocated, allocated), max(self._reserved, reserved)
