@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import glob
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
+from torch import nn
 
-from memest.errors import ModelError, OptionError
+from memest.errors import ModelError
 from memest.from_onnx.front_end import OnnxFrontEnd
 from memest.from_onnx.layers import Network, lift
+from memest.from_torch.module.example import Example
 from memest.from_torch.module.source import ModelSource
 from memest.measure.exported import Exported
-from memest.measure.request import Arguments
 from memest.options import Options, Settings
-from memest.parsing import parse_inputs
 
 
 def open_export(model: Any, inputs: Any, settings: Settings) -> tuple[OnnxFrontEnd, Options]:
@@ -34,11 +31,11 @@ def export_model(model: Any, inputs: Any, settings: Settings) -> Exported:
     options = Options.of(None, **settings)
     source = ModelSource.of(model, options)
     module = source.module
-    example = _example(module, inputs)
-    shapes = {_name(path): tuple(x.shape) for path, x in tree_leaves_with_path(example) if isinstance(x, Tensor)}
+    example = Example.of(module, inputs)
+    shapes = {slot.name: slot.shape for slot in example.slots}
     training = options.mode != "infer" and options.runtime != "onnxruntime"
     with source.running():
-        proto, notes = trace(module, example, list(shapes), training, marks_inplace=options.inplace is None)
+        proto, notes = trace(module, example, training, marks_inplace=options.inplace is None)
     exported = Exported(type(module).__name__, proto.SerializeToString(), tuple(notes), options)
     front_end, _ = exported.opened()
 
@@ -50,32 +47,6 @@ def export_model(model: Any, inputs: Any, settings: Settings) -> Exported:
         frozen = _frozen(module, "", lift(front_end.graph(options), options))
         options = replace(options, freeze=(*options.freeze, *map(glob.escape, frozen)))
     return replace(exported, options=options)
-
-
-def _example(module: nn.Module, inputs: Any) -> Arguments:
-    """Tensors stay as they are given; shapes become tensors without storage."""
-    if inputs is None:
-        raise OptionError("An nn.Module needs example inputs: a tensor, a tuple or dict of them, or a shape.")
-    inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs  # a tokenizer's output is no plain dict
-    if any(isinstance(leaf, Tensor) for leaf in tree_leaves(inputs)):
-        if isinstance(inputs, dict):
-            return Arguments((), inputs)
-        return Arguments((inputs,) if isinstance(inputs, Tensor) else tuple(inputs), {})
-    floats = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
-    embeds = any(isinstance(part, nn.Embedding) for part in module.modules())
-    tensors = {
-        key: torch.empty(shape, dtype=torch.int64 if embeds and len(shape) <= 2 else floats, device="meta")
-        for key, shape in parse_inputs(inputs).items()
-    }
-    keywords = {key: x for key, x in tensors.items() if isinstance(key, str)}
-    return Arguments(tuple(x for key, x in tensors.items() if key not in keywords), keywords)
-
-
-def _name(path: tuple[Any, ...]) -> str:
-    """A keyword names its tensor; the others are `input`, `input_1` and so on."""
-    _, place, *inner = path
-    name = place.key if hasattr(place, "key") else f"input_{place.idx}".removesuffix("_0")
-    return str(name) + keystr(tuple(inner))
 
 
 def _frozen(module: nn.Module, path: str, network: Network) -> Iterator[str]:

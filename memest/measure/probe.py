@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor
 
+from memest.from_torch.module.outputs import named_tensors
 from memest.from_torch.real_gpu import Peaks
 from memest.measure.request import Place
 
@@ -50,7 +50,7 @@ class Probe:
         """The autograd nodes behind these tensors that have no layer yet are the running layer's."""
         if self.place.phase != "forward":
             return
-        pending: list[Any] = [tensor.grad_fn for tensor in tensors_in(results)]
+        pending: list[Any] = [tensor.grad_fn for tensor in named_tensors(results).values()]
         while pending:
             node = pending.pop()
             if node is not None and node.next_functions and "memest" not in node.metadata:
@@ -61,16 +61,3 @@ class Probe:
     def _before_backward(self, layer: int | str | None, _: object) -> None:
         if self.place != (layer, "backward"):
             self.enter(layer, "backward")
-
-
-def tensors_in(value: object, objects: bool = False) -> list[Tensor]:
-    """Through tuples, lists, dicts and dataclasses; with `objects` through any other, such as a key/value cache."""
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif hasattr(value, "__dataclass_fields__"):
-        value = [getattr(value, name) for name in value.__dataclass_fields__]
-    elif objects and hasattr(value, "__dict__") and not callable(value):
-        value = list(vars(value).values())
-    return [x for item in value for x in tensors_in(item, objects)] if isinstance(value, tuple | list) else []

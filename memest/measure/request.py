@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from memest.from_onnx.layers import Network
 from memest.options import Options
+from memest.timeline.step import STEPS as STEPS
 
-STEPS = 3
 Progress = Callable[[str], None]
 
 
@@ -18,18 +18,13 @@ class Place(NamedTuple):
     phase: str
 
 
-class Arguments(NamedTuple):
-    positional: Sequence[Any]
-    keywords: Mapping[str, Any]
-
-
 @dataclass(frozen=True)
 class Request:
     network: Network
     options: Options
     loss: str | None
     cap: int | None = None  # the most that the allocator may reserve
-    module: str | bytes | None = None  # "package.module:factory" or a saved module; None runs the network
+    module: str | bytes | None = None  # the name of a factory, or a saved module; None runs the network
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import io
 import logging
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
@@ -17,11 +17,11 @@ from onnxscript import ir, optimizer
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from memest.errors import ModelError
-from memest.measure.probe import tensors_in
-from memest.measure.request import Arguments
+from memest.from_torch.gpu.private import tree_map_only
+from memest.from_torch.module.example import Example, Slot
+from memest.from_torch.module.outputs import named_tensors
 from memest.units import MIB, format_size
 
 _TRACED_BATCH = 2  # a size of 1 would be taken for a constant
@@ -29,13 +29,14 @@ _LARGEST_COPIED = MIB  # of a buffer's bytes; its values may be indices or steer
 
 
 def trace(
-    module: nn.Module, example: Arguments, names: list[str], training: bool, marks_inplace: bool
+    module: nn.Module, example: Example, training: bool, marks_inplace: bool
 ) -> tuple[onnx.ModelProto, list[str]]:
-    """The graph, whose inputs have these names, and warnings about what it lacks."""
+    """The graph, whose inputs have the example's names, and warnings about what it lacks."""
     try:
         with _quietly(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             twin = _stand_in(module, training)
             program, notes = _capture(twin, example)
+            names = [slot.name for slot in example.slots]
             onnx_program = torch.onnx.export(program, input_names=names, optimize=False, verbose=False)
             proto = _finish(onnx_program, twin, marks_inplace)
     except Exception as error:
@@ -70,29 +71,29 @@ def _stand_in(module: nn.Module, training: bool) -> nn.Module:
     attributes = (value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor))
     for tensor in (*module.buffers(), *attributes):
         is_copied = not tensor.is_meta and tensor.nbytes <= _LARGEST_COPIED
-        replacements[id(tensor)] = tensor.detach().to("cpu", copy=True) if is_copied else _blank(tensor)
+        stand_in = tensor.detach().to("cpu", copy=True) if is_copied else _blank(tensor.shape, tensor.dtype)
+        replacements[id(tensor)] = stand_in
     twin = copy.deepcopy(module, replacements).train(training)
     for part in twin.modules():
         if isinstance(part, nn.modules.batchnorm._BatchNorm):
             part.eval()  # one node, where training adds the arithmetic of the running statistics
         elif isinstance(part, nn.Dropout):
             part.inplace = False  # or it is spelled out
-    twin.register_forward_hook(lambda _, __, output: tuple(tensors_in(output, objects=not training)))
+    twin.register_forward_hook(lambda _, __, output: tuple(named_tensors(output, in_objects=not training).values()))
     return twin
 
 
-def _blank(tensor: Tensor, batch_axis: int | None = None) -> Tensor:
-    shape = [_TRACED_BATCH if axis == batch_axis else size for axis, size in enumerate(tensor.shape)]
-    return (torch.empty if tensor.is_floating_point() else torch.zeros)(shape, dtype=tensor.dtype)
+def _blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return (torch.empty if dtype.is_floating_point else torch.zeros)(shape, dtype=dtype)
 
 
-def _capture(twin: nn.Module, example: Arguments) -> tuple[ExportedProgram, list[str]]:
+def _capture(twin: nn.Module, example: Example) -> tuple[ExportedProgram, list[str]]:
     """With a free batch if the module allows, else at the example's."""
     notes: list[str] = []
-    batch_axis: int | None = _batch_axis(twin)
+    frees_batch = any(slot.batch_axis is not None for slot in example.slots)
     while True:
         try:
-            return _export(twin, example, batch_axis), notes
+            return _export(twin, example, frees_batch), notes
         except GuardOnDataDependentSymNode as error:
             # Training code that branches on a random number, as LayerDrop does, goes straight on in eval mode.
             path = _innermost_module(twin, error)
@@ -104,9 +105,9 @@ def _capture(twin: nn.Module, example: Arguments) -> tuple[ExportedProgram, list
                 "mode; its submodules still train."
             )
         except Exception:
-            if batch_axis is None:
+            if not frees_batch:
                 raise
-            batch_axis = None
+            frees_batch = False
 
 
 def _innermost_module(twin: nn.Module, error: Exception) -> str:
@@ -115,32 +116,17 @@ def _innermost_module(twin: nn.Module, error: Exception) -> str:
     return next((paths[owner] for owner in reversed(owners) if owner in paths), "")
 
 
-def _batch_axis(module: nn.Module) -> int:
-    """torch's own sequence modules take time first unless they are told otherwise."""
-    flags = (part.batch_first for part in module.modules() if hasattr(part, "batch_first"))
-    return int(
-        type(module).__module__.startswith("torch.nn")
-        and not isinstance(module, nn.Sequential)
-        and not next(flags, True)
-    )
-
-
-def _export(twin: nn.Module, example: Arguments, batch_axis: int | None) -> ExportedProgram:
-    tensors = [leaf for leaf in tree_leaves(example) if isinstance(leaf, Tensor)]
-
-    def axis_of(x: Tensor) -> int | None:
-        has_batch = batch_axis is not None and min(x.dim(), tensors[0].dim()) > batch_axis
-        return batch_axis if has_batch and x.shape[batch_axis or 0] == tensors[0].shape[batch_axis or 0] else None
-
+def _export(twin: nn.Module, example: Example, frees_batch: bool) -> ExportedProgram:
     shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
 
-    def traced(x: Tensor) -> Tensor:
-        blank = _blank(x, axis := axis_of(x))
+    def traced(slot: Slot) -> Tensor:
+        axis = slot.batch_axis if frees_batch else None
+        blank = _blank([_TRACED_BATCH if at == axis else size for at, size in enumerate(slot.shape)], slot.dtype)
         if axis is not None:
             shapes[blank] = {axis: Dim.DYNAMIC}
         return blank
 
-    positional, keywords = tree_map_only(Tensor, traced, (tuple(example.positional), dict(example.keywords)))
+    positional, keywords = tree_map_only(Slot, traced, example.arguments)
     free = shapes.dynamic_shapes(twin, positional, keywords)
     return torch.export.export(twin, positional, keywords, dynamic_shapes=free, strict=False)
 

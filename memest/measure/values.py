@@ -15,8 +15,10 @@ from memest.from_onnx.graph import Node, is_float
 from memest.from_onnx.layers import Layer, Network
 from memest.measure.ops import OPERATORS, Call
 from memest.measure.ops.registry import torch_dtype
+from memest.notes import Note, Setting
 
 CPU = torch.device("cpu")
+USE_OWN_MODULE = Note("Measure your own module with {}", Setting("module", "package.module:factory"))
 
 
 class Values:
@@ -70,10 +72,8 @@ def fill(tensor: Tensor, trained: bool) -> Tensor:
 
 
 def unsupported(ops: list[str]) -> MeasureError:
-    return MeasureError(
-        f"memest can't run {', '.join(ops)} in torch. Measure your own module with --module package.module:factory, "
-        "or the file itself with --runtime onnxruntime."
-    )
+    facts = ", ".join(ops), USE_OWN_MODULE, Setting("runtime", "onnxruntime")
+    return MeasureError(Note("memest can't run {} in torch. {}, or the file itself with {}.", *facts))
 
 
 def _from_numpy(value: Any, dtype: torch.dtype) -> Tensor:

@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from memest.measure import launch
-from memest.measure.request import STEPS, Place, Progress, Reading
+from memest.measure.request import Place, Progress, Reading
 from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
 from memest.result import Estimate, Fit, FrozenDict, LayerCheck, OutOfMemory, Peak, Verification
+from memest.timeline.step import STEPS
 from memest.units import MIB, format_size
 
 

@@ -1,20 +1,21 @@
 """Whole steps on the CPU, of the graph and of a module."""
 
 import gc
-from dataclasses import replace
+import sys
+from itertools import accumulate
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from memest.errors import MemestError, OptionError
+from memest.from_torch.module.front_end import open_module
 from memest.from_torch.real_gpu import Peaks
 from memest.measure import native
 from memest.measure.probe import Probe
-from memest.measure.request import Arguments, Place
-from memest.measure.step import MeasuredStep
-from memest.measure.torch_pass import prepare, run_steps
-from memest.options import Options
+from memest.measure.request import Place
+from memest.measure.torch_pass import prepared, program_of, run_steps
 from tests.measure.networks import UNet, images
 from tests.measure.running import idle_probe, request_for
 
@@ -24,6 +25,7 @@ SETTINGS = [
     {"mode": "infer", "precision": "bf16"},
     {"precision": "amp-bf16", "optimizer": "sgd-momentum", "accumulate": True},
     {"precision": "amp-fp16", "optimizer": "none", "checkpoint": "block", "freeze": "stem"},
+    {"ema": True, "memory_format": "channels-last", "attention": "eager"},
 ]
 
 
@@ -39,6 +41,16 @@ def memory_events(step):
         step()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return [event.nbytes() for event in events if event.name() == "[memory]"]
+
+
+def events_of(request):
+    probe = idle_probe()
+    with prepared(program_of(request, "cpu", probe), probe) as step:
+        return memory_events(step)
+
+
+def levels_at_allocations(events):
+    return [level for size, level in zip(events, accumulate(events)) if size > 0]
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
@@ -57,36 +69,35 @@ def test_three_steps_visit_the_layers_in_each_phase(unet, module, settings):
     assert ("backward" in phases_of("stem.0")) == (trains and "freeze" not in settings)
 
 
-@pytest.mark.parametrize("checkpoint", [False, True])
-def test_watching_a_module_changes_no_allocation_and_no_lifetime(checkpoint):
-    def events(watched):
-        module, probe, options = UNet(), idle_probe(), Options(mode="train", checkpoint=("block",) * checkpoint)
-        if watched:
-            native.set_up(module, options, torch.device("cpu"), probe)
-        elif checkpoint:
-            forward = module.block.forward
-            module.block.forward = lambda x: torch.utils.checkpoint.checkpoint(forward, x, use_reentrant=False)
-        step = MeasuredStep(module, Arguments(images(2), {}), options, "mse", "cpu", probe)
-        return memory_events(step)
+@pytest.mark.parametrize("checkpoint", [(), ("block",)])
+def test_the_probed_step_allocates_and_frees_as_a_plain_loop_does(unet, checkpoint):
+    module, (x,), target = UNet(), images(2), []
+    optimizer = torch.optim.AdamW(module.parameters())
+    if checkpoint:
+        forward = module.block.forward
+        module.block.forward = lambda x: torch.utils.checkpoint.checkpoint(forward, x, use_reentrant=False)
 
-    plain = events(watched=False)
-    assert len(plain) > 100 and events(watched=True) == plain
+    def plain_step():
+        module.zero_grad()
+        y = module(x)
+        target[:] = target or [torch.zeros_like(y)]
+        loss = F.mse_loss(y, target[0])
+        loss.backward()
+        optimizer.step()
+        del y, loss
+
+    plain = memory_events(plain_step)
+    probed = events_of(request_for(unet, f"{NETWORKS}:UNet", "mse", batch=2, checkpoint=checkpoint))
+    assert len(plain) > 100 and [size for size in probed if size > 0] == [size for size in plain if size > 0]
+    assert levels_at_allocations(probed) == levels_at_allocations(plain)
 
 
 @pytest.mark.parametrize("settings", [{}, {"checkpoint": "block"}], ids=str)
 def test_the_graph_peaks_as_its_module_does(unet, settings):
     def peak(module):
-        step = prepare(request_for(unet, module, inputs="16x3x8x8", **settings), "cpu", idle_probe())
-        return torch.tensor(memory_events(step)).cumsum(0).max().item()
+        return max(accumulate(events_of(request_for(unet, module, inputs="16x3x8x8", **settings))))
 
     assert peak(None) == pytest.approx(peak(f"{NETWORKS}:UNet"), rel=0.02)
-
-
-def test_an_overflow_under_the_grad_scaler_still_makes_the_optimizers_state():
-    module, x = nn.Linear(2, 2), torch.full((2, 2), torch.inf)
-    step = MeasuredStep(module, Arguments((x,), {}), Options(precision="amp-fp16"), "mean", "cpu", idle_probe())
-    step()
-    assert not module.weight.isfinite().any()  # a skipped step would have left it alone
 
 
 def test_out_of_memory_is_a_result_with_its_place_and_size(unet):
@@ -100,7 +111,8 @@ def test_a_local_class_on_the_meta_device_travels_and_stays_tied():
             super().__init__(nn.Linear(3, 3, device="meta"), nn.Linear(3, 3, device="meta"))
             self[1].weight = self[0].weight
 
-    module = native.set_up(native.build(native.saved(Tied())), Options(), torch.device("cpu"), idle_probe())
+    module = native.loaded(native.saved(Tied()))
+    native.ProbeListener(idle_probe()).on_model(module)
     assert module[0].weight is module[1].weight and module(torch.ones(3)).isfinite().all()
 
 
@@ -118,7 +130,54 @@ def test_a_wrong_module_gets_its_cause(unet, module, message):
         run_steps(request_for(unet, module), "cpu", idle_probe(), print)
 
 
-def test_a_pattern_that_the_module_lacks_is_refused(unet):
-    request = replace(request_for(unet, freeze="stem"), module=f"{NETWORKS}:Block")
-    with pytest.raises(OptionError, match="'stem' matches the graph but nothing in the module"):
-        prepare(request, "cpu", idle_probe())
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"freeze": "stem"}, "stem matches no module. Paths look like: layers"),
+        ({"checkpoint": "layers"}, r"layers is a list of modules and is never called. Pass .*layers\.\*"),
+    ],
+)
+def test_a_pattern_that_the_module_cannot_follow_is_refused(unet, settings, message):
+    module = nn.Module()
+    module.layers = nn.ModuleList([nn.Linear(2, 2)])
+    with pytest.raises(OptionError, match=message):
+        run_steps(request_for(unet, native.saved(module), **settings), "cpu", idle_probe(), print)
+
+
+NET = """
+import argparse
+from tests.measure.networks import UNet
+
+argparse.ArgumentParser().parse_args()
+
+class Net(UNet):
+    def forward(self, x):
+        import {neighbour}
+        return super().forward(x)
+"""
+
+
+@pytest.mark.parametrize("name", ["my nets/u-net.py:Net", "memest_test_unet:Net()"])
+def test_a_factory_is_loaded_as_for_an_estimate(unet, name, tmp_path, monkeypatch):
+    """With a file, and in the program that a front end sends to a process that has never imported the factory."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each not in ("", ".")])
+    path = tmp_path / (name.partition(":")[0].removesuffix(".py") + ".py")
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(NET.format(neighbour="memest_test_sibling"))
+    path.with_name("memest_test_sibling.py").touch()
+
+    def forget():
+        for module in ("memest_test_unet", "memest_test_sibling"):
+            sys.modules.pop(module, None)
+
+    reading = run_steps(request_for(unet, name), "cpu", counting_probe(), print)
+    assert Place("block.conv", "backward") in reading.by_place
+
+    front_end, options = open_module(name, "2x3x8x8", {})
+    saved = native.saved(front_end.program(options))
+    forget()
+    program = native.loaded(saved)
+    with program.running():
+        assert program.build()(*images(2)).shape == (2, 5, 8, 8)
+    forget()

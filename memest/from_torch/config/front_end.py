@@ -25,10 +25,10 @@ from memest.from_torch.libraries.transformers.stored_quantization import StoredQ
 from memest.from_torch.module.example import Example
 from memest.from_torch.module.front_end import ModuleFrontEnd, Trace, as_traced
 from memest.from_torch.module.source import ModelSource
-from memest.from_torch.module.step import STEPS
 from memest.hardware.gpu import Gpu
 from memest.options import Inputs, Options, Settings
 from memest.timeline.front_end import Capabilities, Cost, Settled, Simulation
+from memest.timeline.step import STEPS
 
 _KEPT_WHOLE_TRACES = 6
 _OTHER_MODALITIES = {"vision_config", "audio_config"}

@@ -13,12 +13,13 @@ from memest.from_torch.gpu.device.device import active_recorder
 from memest.from_torch.libraries.bitsandbytes.quantization import Scheme
 from memest.from_torch.module.example import Arguments, Example
 from memest.from_torch.module.recipes import RecipeProgram
+from memest.from_torch.module.source import ModelSource
 from memest.options import Options
 
 
 class ConfigProgram(RecipeProgram):
     def __init__(self, architecture: Architecture, example: Example, options: Options, stored: Scheme | None) -> None:
-        super().__init__(self._build, example, options)
+        super().__init__(ModelSource(architecture.skeleton), example, options)
         self._architecture, self._stored = architecture, stored
         self._last_loss: Tensor | None = None
         self.steps = 1 if self.has_equal_steps else self.steps
@@ -35,16 +36,16 @@ class ConfigProgram(RecipeProgram):
     def scheme(self) -> Scheme | None:
         return self._stored or super().scheme
 
-    def _build(self) -> nn.Module:
+    def build(self) -> nn.Module:
         # As with from_pretrained, a real GPU must not hold a tied weight twice, or weights before they are quantized.
         waits_on_cpu = not active_recorder()
         with torch.device("meta" if self.options.parallel == "fsdp" else "cpu" if waits_on_cpu else "cuda"):
             model: nn.Module = self._architecture.build(self.dtype or torch.float32, bool(self.options.generate))
         return model
 
-    def build_in_its_dtype(self) -> nn.Module:
-        """Converting it afterwards would also convert the buffers that transformers keeps in fp32."""
-        return self.build()
+    def convert(self, model: nn.Module) -> nn.Module:
+        """It is built in its dtype. Converting it would also convert the buffers that transformers keeps in fp32."""
+        return model
 
     def load(self) -> nn.Module:
         model = super().load()

@@ -1,10 +1,9 @@
-"""What --freeze, --checkpoint and --attention do to a model."""
+"""Freezes and checkpoints parts of a model, and chooses its attention."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -13,36 +12,47 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from memest.errors import OptionError
+from memest.notes import Note, Setting
+from memest.timeline.step import unmatched_pattern
 
-_LISTS = (nn.ModuleList, nn.ModuleDict)  # they are never called
-_NEARLY_ALL = 0.8
+NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)
+
+_AUTO = Setting("checkpoint", "auto")
+_MIN_SHARE_IN_BLOCKS = 0.8  # of a stage's weights
 
 
 def freeze(model: nn.Module, patterns: tuple[str, ...]) -> None:
     parts: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
     parts |= model.named_parameters(remove_duplicate=False)
-    for path in _matching(parts, patterns, "--freeze"):
+    for path in matching(parts, patterns, "freeze"):
         parts[path].requires_grad_(False)
 
 
-def add_checkpoints(model: nn.Module, patterns: tuple[str, ...]) -> str | None:
-    """Returns a sentence that says what `auto` chose."""
-    modules, note = dict(model.named_modules()), None
-    paths = _matching(modules, [each for each in patterns if each != "auto"], "--checkpoint")
-    if "auto" in patterns and _use_own_checkpointing(model):
-        note = "--checkpoint auto turns on the model's own gradient checkpointing."
-    elif "auto" in patterns:
-        if not (blocks := repeated_blocks(modules)):
-            raise OptionError(
-                "--checkpoint auto finds no repeated blocks in this model. Name the modules instead, as in "
-                f"--checkpoint {next((path for path in modules if path), 'encoder')!r}."
-            )
-        note = f"--checkpoint auto recomputes {len(blocks)} repeated blocks, from {blocks[0]} to {blocks[-1]}."
-        paths += blocks
-    for path in _outermost(paths):
-        for module in _callable_parts(modules[path]):
-            module.forward = partial(_checkpointed, module.forward)
-    return note
+def add_checkpoints(model: nn.Module, patterns: tuple[str, ...]) -> list[Note]:
+    """Returns what `auto` chose, if it is among the patterns."""
+    modules = dict(model.named_modules())
+    paths = matching(modules, [each for each in patterns if each != "auto"], "checkpoint")
+    if "auto" not in patterns:
+        _checkpoint(modules, paths)
+        return []
+    if note := checkpoint_automatically(model, paths):
+        return [note]
+    example = Setting("checkpoint", next((path for path in modules if path), "encoder"))
+    raise OptionError(
+        Note("{} finds no repeated blocks in this model. Name the modules instead, as in {}.", _AUTO, example)
+    )
+
+
+def checkpoint_automatically(model: nn.Module, also: Sequence[str] = ()) -> Note | None:
+    """Uses the model's own switch, or else its repeated blocks, and says which. None if it has neither."""
+    modules = dict(model.named_modules())
+    if _use_own_checkpointing(model):
+        _checkpoint(modules, also)
+        return Note("{} turns on the model's own gradient checkpointing.", _AUTO)
+    if not (blocks := repeated_blocks(modules)):
+        return None
+    _checkpoint(modules, [*also, *blocks])
+    return Note("{} recomputes {} repeated blocks, from {} to {}.", _AUTO, len(blocks), blocks[0], blocks[-1])
 
 
 def set_attention(model: nn.Module, attention: str) -> None:
@@ -54,26 +64,31 @@ def set_attention(model: nn.Module, attention: str) -> None:
             try:
                 choose("sdpa" if attention == "fused" else "eager")
             except ValueError:
-                raise OptionError(f"--attention fused: {type(module).__name__} has no fused attention.") from None
+                name, setting = type(module).__name__, Setting("attention", attention)
+                raise OptionError(Note("{}: {} has no {} attention.", setting, name, attention)) from None
+
+
+def _checkpoint(modules: dict[str, nn.Module], paths: Iterable[str]) -> None:
+    for path in outermost(paths):
+        for module in _callable_parts(modules[path]):
+            module.forward = partial(_checkpointed, module.forward)
 
 
 def _checkpointed(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
-def _matching(known: Iterable[str], patterns: Iterable[str], flag: str) -> list[str]:
-    """A pattern that takes nothing would pass for a saving that isn't there, so it is refused."""
+def matching(known: Iterable[str], patterns: Iterable[str], option: str) -> list[str]:
+    """The paths that the option's patterns take. Each must take one."""
     paths, found = [path for path in known if path], []
     for pattern in patterns:
         if not (taken := [path for path in paths if fnmatchcase(path, pattern)]):
-            endings = [path for path in paths if fnmatchcase(path, f"*.{pattern}")]
-            nearest = (endings or get_close_matches(pattern, paths) or sorted(paths, key=lambda p: p.count(".")))[:5]
-            raise OptionError(f"{flag} {pattern!r} matches no module. Paths look like: {', '.join(nearest)}.")
+            raise unmatched_pattern(option, pattern, paths)
         found += taken
     return found
 
 
-def _outermost(paths: Iterable[str]) -> list[str]:
+def outermost(paths: Iterable[str]) -> list[str]:
     chosen = dict.fromkeys(paths)
     return [path for path in chosen if not any(outer in chosen for outer in _ancestors(path))]
 
@@ -84,7 +99,7 @@ def _ancestors(path: str) -> Iterator[str]:
 
 
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
-    if isinstance(module, _LISTS):
+    if isinstance(module, NEVER_CALLED):
         for child in module.children():
             yield from _callable_parts(child)
     else:
@@ -112,9 +127,9 @@ def repeated_blocks(modules: dict[str, nn.Module]) -> list[str]:
     by_class: dict[type, list[str]] = defaultdict(list)
     for path, module in modules.items():
         parent = modules.get(path.rpartition(".")[0])
-        if path and isinstance(parent, (nn.Sequential, *_LISTS)) and next(module.children(), None) is not None:
+        if path and isinstance(parent, (nn.Sequential, *NEVER_CALLED)) and next(module.children(), None) is not None:
             by_class[type(module)].append(path)
-    families = [paths for each in by_class.values() if len(paths := _outermost(each)) > 1]
+    families = [paths for each in by_class.values() if len(paths := outermost(each)) > 1]
     if not families:
         return []
 
@@ -124,7 +139,7 @@ def repeated_blocks(modules: dict[str, nn.Module]) -> list[str]:
     def holds_blocks(paths: list[str]) -> bool:
         inside = [path for other in families if other is not paths for path in other if {*_ancestors(path)} & {*paths}]
         is_plain_stage = all(modules[path].__class__ is nn.Sequential or "stage" in path.lower() for path in paths)
-        return is_plain_stage and weights(_outermost(inside)) >= _NEARLY_ALL * weights(paths) > 0
+        return is_plain_stage and weights(outermost(inside)) >= _MIN_SHARE_IN_BLOCKS * weights(paths) > 0
 
     chosen = {path for paths in families if not holds_blocks(paths) for path in paths}
-    return _outermost(path for path in modules if path in (chosen or families[0]))
+    return outermost(path for path in modules if path in (chosen or families[0]))

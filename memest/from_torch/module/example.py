@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from memest.errors import OptionError, ShapeError
 from memest.from_torch.gpu.private import keystr, tree_leaves, tree_map, tree_map_with_path
 from memest.from_torch.gpu.values.values import can_carry
+from memest.notes import Note, Setting
 from memest.options import Options
 from memest.parsing import parse_inputs
 
 Shape = tuple[int, ...]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-_MOST_CHANNELS = 4  # of an image: grey, RGB or RGBA
+_MAX_CHANNELS = 4  # of an image: grey, RGB or RGBA
 _INTEGER_NAMES = ("_ids", "labels", "attention_mask")
 
 
@@ -45,10 +46,8 @@ class Example:
     def of(cls, module: nn.Module, inputs: Any) -> Example:
         """From a tensor, a tuple of arguments, a mapping of keywords, or shapes."""
         if inputs is None:
-            raise OptionError(
-                "An nn.Module needs example inputs: a tensor, a tuple or dict of them, "
-                "or a shape such as --input 32x3x224x224."
-            )
+            needs = "An nn.Module needs example inputs: a tensor, a tuple or dict of them, or a shape such as {}."
+            raise OptionError(Note(needs, Setting("inputs", "32x3x224x224")))
         inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs  # a tokenizer's output is no plain dict
         inputs = tree_map(lambda each: torch.from_numpy(each.copy()) if _is_array(each) else each, inputs)
         if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(inputs)):
@@ -143,8 +142,8 @@ class Example:
         if len(axes) == 1 or not lead.dtype.is_floating_point:
             return axes[-1:]
         if len(axes) == 2:  # a signal with a few channels, or a sequence of feature vectors
-            return axes[1:] if lead.shape[axes[0]] <= _MOST_CHANNELS < lead.shape[axes[1]] else axes[:1]
-        sides = axes[:-1] if lead.shape[axes[-1]] <= _MOST_CHANNELS < lead.shape[axes[0]] else axes[1:]
+            return axes[1:] if lead.shape[axes[0]] <= _MAX_CHANNELS < lead.shape[axes[1]] else axes[:1]
+        sides = axes[:-1] if lead.shape[axes[-1]] <= _MAX_CHANNELS < lead.shape[axes[0]] else axes[1:]
         # A clip's frames are not a side of its images; a cube's depth is.
         return sides[1:] if len(sides) == 3 and lead.shape[sides[0]] != lead.shape[sides[1]] else sides
 

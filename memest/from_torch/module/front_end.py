@@ -14,15 +14,18 @@ from torch import nn
 from memest.errors import MemestError, ModelError, OptionError
 from memest.from_torch.gpu.private import tree_leaves
 from memest.from_torch.gpu.record.layers import dtype_name
+from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.record.recording import Recording
 from memest.from_torch.module.example import Example, Slot
 from memest.from_torch.module.failures import RunError, describe
 from memest.from_torch.module.losses import OWN
+from memest.from_torch.module.program import ModuleProgram
 from memest.from_torch.module.source import ModelSource
-from memest.from_torch.module.step import DTYPES, Program, run
+from memest.from_torch.module.step import DTYPES, Program
 from memest.from_torch.session import tracing
 from memest.hardware.gpu import Gpu
-from memest.options import FOR_FILES, Inputs, Options, Settings, flag_of, refuse
+from memest.notes import Note, Setting, Text, as_string, joined
+from memest.options import FOR_FILES, Inputs, Options, Settings, refuse
 from memest.result import TensorInfo
 from memest.timeline.allocator import Allocator
 from memest.timeline.front_end import Capabilities, Cost, Settled, Simulation, Workload
@@ -31,9 +34,9 @@ from memest.timeline.torch_allocator import torch_allocator
 
 _RECIPES = ("lora", "quantize", "parallel", "generate")
 _FOR_OTHERS = frozenset(("steps", "timeout", "trust_remote_code", "arena", "im2col"))
-_KEPT_TRACES = 8
-_MOST_GUESSES = 50_000  # far more than the layers times the experts of any model
-_ABOUT_INPUTS = (RuntimeError, ValueError, TypeError, AssertionError, IndexError, ArithmeticError)
+_CACHED_TRACES = 8
+_MAX_GUESSES = 50_000  # far more than the layers times the experts of any model
+_INPUT_ERRORS = (RuntimeError, ValueError, TypeError, AssertionError, IndexError, ArithmeticError)
 _LENGTHS_ON_GPU = "should be a 1D CPU int64 tensor"
 
 
@@ -65,21 +68,20 @@ class ModuleFrontEnd:
     def settle(self, options: Options) -> Settled:
         refuse(options, ("steps",), "a module, which always runs three steps. It is for scripts")
         if options.batch and not self.example.has_batch:
-            raise OptionError("--batch doesn't apply: the model's first input has no axes.")
-        ignored = sorted(map(flag_of, options.given & FOR_FILES))
-        warned = (f"A module is traced, so what only an export needs is ignored: {', '.join(ignored)}.",) * bool(
-            ignored
-        )
-        assumed: tuple[str, ...] = ()
+            raise OptionError(Note("{} doesn't apply: the model's first input has no axes.", Setting("batch")))
+        assumed: tuple[Text, ...] = ()
+        warned: tuple[Text, ...] = ()
+        if ignored := sorted(options.given & FOR_FILES):
+            names = joined(", ", map(Setting, ignored))
+            warned = (Note("A module is traced, so what only an export needs is ignored: {}.", names),)
         mode = options.mode or ("infer" if options.generate else "train")
         if mode == "train" and not options.lora and not any(p.requires_grad for p in self.source.module.parameters()):
             mode, said = "infer", ("The estimate is for inference: the model has no parameters that are trained.",)
             assumed, warned = (assumed, warned + said) if options.mode else (said, warned)
         own = self._own_precision()
         if str(options.precision).startswith("amp") and own != "fp32" and not options.quantize:
-            assumed += (
-                f"--precision {options.precision} keeps the weights in fp32, so the {own} ones double in size.",
-            )
+            precision = Setting("precision", options.precision)
+            assumed += (Note("{} keeps the weights in fp32, so the {} ones double in size.", precision, own),)
         settled = Settled(replace(options, mode=mode), assumed, warned)
         if not _uses_recipes(options):
             return settled
@@ -90,10 +92,10 @@ class ModuleFrontEnd:
 
     def program(self, options: Options) -> Program:
         if not _uses_recipes(options):
-            return Program(self.source.build, self.example, options)
+            return ModuleProgram(self.source, self.example, options)
         from memest.from_torch.module.recipes import RecipeProgram
 
-        return RecipeProgram(self.source.build, self.example, options)
+        return RecipeProgram(self.source, self.example, options)
 
     def workload(self, options: Options, gpu: Gpu) -> Workload:
         trace, dtype = self.trace(options, gpu), self.program(options).dtype
@@ -120,7 +122,9 @@ class ModuleFrontEnd:
         simulation = trace.recording.simulation(gpu)
         simulation.loss = trace.loss
         if trace.loss == OWN and options.loss:
-            simulation.warnings.append(f"--loss {options.loss} is ignored: the model returns its own loss.")
+            simulation.warnings.append(
+                Note("{} is ignored: the model returns its own loss.", Setting("loss", options.loss))
+            )
         elif trace.loss and trace.loss != OWN and not options.loss:
             simulation.assumptions.insert(0, assumed_loss(trace.loss))
         return simulation
@@ -145,7 +149,7 @@ class ModuleFrontEnd:
         if not (trace := self._traces.get(shared) or self._traces.get(own)):
             trace = self._run(options, gpu)
             self._traces[own if trace.recording.asked_about_card else shared] = trace
-            if len(self._traces) > _KEPT_TRACES:
+            if len(self._traces) > _CACHED_TRACES:
                 del self._traces[next(iter(self._traces))]
         return trace
 
@@ -153,13 +157,12 @@ class ModuleFrontEnd:
         program = self.program(options)
         try:
             with (
-                self.source.running(),
                 warnings.catch_warnings(action="ignore"),
                 tracing(gpu, options) as recorder,
                 torch.inference_mode(False),  # the caller may have gradients turned off
             ):
-                recorder.most_guesses = None if options.generate else _MOST_GUESSES
-                run(program, recorder)
+                recorder.most_guesses = None if options.generate else _MAX_GUESSES
+                _record_steps(program, recorder)
                 recording = recorder.finish()
         except MemestError:
             raise
@@ -167,12 +170,13 @@ class ModuleFrontEnd:
             if _LENGTHS_ON_GPU in str(error) and not self.example.keeps_lengths_on_cpu:
                 self.example = replace(self.example, keeps_lengths_on_cpu=True)
                 return self._run(options, gpu)
-            if not isinstance(error, _ABOUT_INPUTS):
+            if not isinstance(error, _INPUT_ERRORS):
                 raise ModelError(f"{self.name} fails. {describe(error)}") from error
             shapes = (f"{slot.name} {list(self.example.shape_of(slot, options))}" for slot in self.example.slots[:4])
-            advice = "Check the example inputs" + (", or pass --mode infer." if options.mode == "train" else ".")
-            raise RunError(f"{self.name} fails on {', '.join(shapes)}. {describe(error)} {advice}") from error
-        recording.assumptions[:0] = program.notes
+            otherwise = Note(", or pass {}", Setting("mode", "infer")) if options.mode == "train" else ""
+            facts = self.name, ", ".join(shapes), describe(error), otherwise
+            raise RunError(Note("{} fails on {}. {} Check the example inputs{}.", *facts)) from error
+        recording.assumptions[:0] = map(as_string, program.notes)
         return Trace(recording, program.outputs, program.loss_name)
 
     def _own_precision(self) -> str:
@@ -183,6 +187,19 @@ class ModuleFrontEnd:
                 counts[parameter.dtype] += parameter.numel()
         dtype = max(counts, key=counts.__getitem__, default=torch.float32)
         return next((name for name, same in DTYPES.items() if same == dtype), dtype_name(dtype))
+
+
+def _record_steps(program: Program, recorder: Recorder) -> None:
+    kind = "generation" if program.options.generate else "training" if program.is_training else "inference"
+    with program.running():
+        step = program.prepare()
+        for number in range(program.steps):
+            if recorder.is_steady():
+                recorder.repeats = program.steps - number
+                return
+            recorder.begin_step("first step" if kind == "training" and not number else kind)
+            recorder.phase = "forward"
+            step()
 
 
 def as_traced(options: Options) -> Options:

@@ -1,4 +1,4 @@
-"""Calls a model's `generate` for --generate: that of transformers, or the model's own."""
+"""Calls a model's `generate`: that of transformers, or the model's own."""
 
 from __future__ import annotations
 
@@ -9,24 +9,24 @@ import torch
 from torch import Tensor
 
 from memest.errors import OptionError
-from memest.from_torch.gpu.record.layers import dtype_name
 from memest.from_torch.module.example import Arguments
-from memest.from_torch.module.losses import named_tensors
+from memest.from_torch.module.outputs import described
+from memest.notes import Note, Setting
 from memest.result import TensorInfo
 
-_MOST_TRACED_TOKENS = 32  # of a loop that memest can't skip ahead in
+_MAX_TRACED_TOKENS = 32  # of a loop that memest can't skip ahead in
 
 
 def call_generate(model: Any, inputs: Arguments, tokens: int) -> tuple[tuple[TensorInfo, ...], list[str]]:
     """Returns the outputs, and what was assumed."""
     if not callable(getattr(model, "generate", None)):
-        raise OptionError(f"--generate calls the model's generate method, and {type(model).__name__} has none.")
+        name = type(model).__name__
+        raise OptionError(Note("{} calls the model's generate method, and {} has none.", Setting("generate"), name))
     if getattr(model, "generation_config", None) is not None:
         output, notes = _of_transformers(model, inputs, tokens), ["Generation is greedy, with one beam."]
     else:
         output, notes = _its_own(model, inputs, tokens)
-    named = named_tensors(output, "sequences").items()
-    return tuple(TensorInfo(name, tuple(each.shape), dtype_name(each.dtype)) for name, each in named), notes
+    return described(output, "sequences"), notes
 
 
 def _of_transformers(model: Any, inputs: Arguments, tokens: int) -> Any:
@@ -43,14 +43,14 @@ def _its_own(model: Any, inputs: Arguments, tokens: int) -> tuple[Any, list[str]
     """Takes it to be `generate(prompt, max_new_tokens)`, as in nanoGPT."""
     args, kwargs = inputs
     notes = ["The model has its own generate, so its key/value cache is counted among the activations, not apart."]
-    if (skipped := tokens - _MOST_TRACED_TOKENS) > 0:
+    if (skipped := tokens - _MAX_TRACED_TOKENS) > 0:
         args = tuple(_lengthened(each, skipped) for each in args)
         kwargs = {name: _lengthened(each, skipped) for name, each in kwargs.items()}
         notes.append(
-            f"Only the last {_MOST_TRACED_TOKENS} new tokens were traced, with the other {skipped:,} as part of the "
+            f"Only the last {_MAX_TRACED_TOKENS} new tokens were traced, with the other {skipped:,} as part of the "
             "prompt. For a model with a cache, that is an upper bound."
         )
-    count = min(tokens, _MOST_TRACED_TOKENS)
+    count = min(tokens, _MAX_TRACED_TOKENS)
     if "max_new_tokens" in signature(model.generate).parameters:
         return model.generate(*args, **kwargs, max_new_tokens=count), notes
     return model.generate(*args, count, **kwargs), notes

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import fields, is_dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from memest.from_torch.module.outputs import named_tensors
 from memest.timeline.step import choose_loss
 
 OWN = "the model's own"
@@ -17,20 +17,6 @@ OWN = "the model's own"
 _PASSED_THROUGH = ("View", "Reshape", "Squeeze", "Permute", "Transpose", "Upsample", "Softmax", "ToCopy", "Clone")
 _PROJECTIONS = ("Addmm", "Mm", "Convolution", "Linear")
 _IGNORED_LABEL = -100
-
-
-def named_tensors(output: Any, name: str = "") -> dict[str, Tensor]:
-    if isinstance(output, Tensor):
-        return {name or "output": output}
-    if is_dataclass(output) and not isinstance(output, Mapping):
-        output = {each.name: getattr(output, each.name) for each in fields(output)}
-    if isinstance(output, Mapping):
-        parts = [(f"{name}.{key}".lstrip("."), each) for key, each in output.items()]
-    elif isinstance(output, list | tuple):
-        parts = [(f"{name or 'output'}_{index}", each) for index, each in enumerate(output)]
-    else:
-        return {}
-    return {key: tensor for path, each in parts for key, tensor in named_tensors(each, path).items()}
 
 
 def own_loss(output: Any) -> Tensor | None:
@@ -72,7 +58,8 @@ class Loss:
 
     def _mse(self, y: Tensor) -> Tensor:
         if self._target is None or self._target.shape != y.shape:
-            self._target = torch.zeros_like(y, dtype=torch.float32 if torch.is_autocast_enabled("cuda") else y.dtype)
+            is_mixed = torch.is_autocast_enabled(y.device.type)
+            self._target = torch.zeros_like(y, dtype=torch.float32 if is_mixed else y.dtype)
         return F.mse_loss(y, self._target)
 
     def _causal_lm(self, logits: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -19,84 +19,84 @@ from memest.from_torch.libraries.install import libraries_for_models
 from memest.from_torch.libraries.peft import add_lora
 from memest.from_torch.module import adapting
 from memest.from_torch.module.generate_calls import call_generate
-from memest.from_torch.module.step import Program
+from memest.from_torch.module.program import ModuleProgram
+from memest.from_torch.module.step import labelled
+from memest.notes import Note, Setting, Text
 from memest.options import Options
 from memest.timeline.front_end import Settled
 
-_MOST_DEVICES = 1 << 16
-_MOST_NEW_TOKENS = 1 << 24
-_LARGEST_RANK = 1 << 14
+_LIMITS = {"devices": 1 << 16, "generate": 1 << 24, "lora": 1 << 14}
+_DDP, _FSDP = Setting("parallel", "ddp"), Setting("parallel", "fsdp")
 
 
 def settle_recipes(options: Options) -> Settled:
     """Takes options whose mode is settled."""
     _check(options)
-    assumptions, warnings = [], []
+    assumptions: list[Text] = []
+    warnings: list[Text] = []
     if options.devices > 1 and not options.parallel:
         options = replace(options, parallel="ddp")
-        assumptions.append("--parallel is taken to be ddp, which keeps a whole model on each GPU. fsdp shards it.")
+        assumed = "{} is assumed, which keeps a whole model on each GPU. {} shards it."
+        assumptions.append(Note(assumed, _DDP, _FSDP))
     if options.parallel:
         assumptions.append(f"The figures and the batch are those of one GPU of {options.devices}.")
     if options.quantize and str(options.precision).startswith("amp"):
-        assumptions.append(f"--precision {options.precision} keeps the weights that are not quantized in fp32.")
+        precision = Setting("precision", options.precision)
+        assumptions.append(Note("{} keeps the weights that are not quantized in fp32.", precision))
     if options.quantize and options.mode == "train" and not options.lora:
-        warnings.append(
+        warning = (
             "Quantized weights can't be trained, so only the other layers are, such as the embeddings. "
-            "Add --lora 16 to fine-tune, or pass --mode infer."
+            "Add {} to fine-tune, or pass {}."
         )
+        warnings.append(Note(warning, Setting("lora", 16), Setting("mode", "infer")))
     return Settled(options, tuple(assumptions), tuple(warnings))
 
 
 def _check(options: Options) -> None:
     if options.parallel and options.devices == 1 and "devices" not in options.given:
-        raise OptionError(f"--parallel {options.parallel} needs the number of GPUs. Add it, such as --devices 8.")
+        parallel = Setting("parallel", options.parallel)
+        raise OptionError(Note("{} needs the number of GPUs. Add it, such as {}.", parallel, Setting("devices", 8)))
     if options.quantize and options.parallel == "fsdp":
-        raise OptionError("Quantized weights with --parallel fsdp are not modelled. Use --parallel ddp with them.")
-    for name, most in (("devices", _MOST_DEVICES), ("generate", _MOST_NEW_TOKENS), ("lora", _LARGEST_RANK)):
+        raise OptionError(Note("Quantized weights with {} are not modelled. Use {} with them.", _FSDP, _DDP))
+    for name, most in _LIMITS.items():
         if (given := getattr(options, name) or 0) > most:
-            raise OptionError(f"--{name} is at most {most:,}, and {given:,} is more.")
+            raise OptionError(Note("{} is at most {:,}, and {:,} is more.", Setting(name), most, given))
 
 
-class RecipeProgram(Program):
+class RecipeProgram(ModuleProgram):
     @property
     def scheme(self) -> Scheme | None:
         return Scheme.of(self.options.quantize, self.options.precision) if self.options.quantize else None
 
     @contextmanager
-    def libraries(self) -> Iterator[None]:
-        with ExitStack() as stack:
+    def running(self) -> Iterator[None]:
+        with super().running(), ExitStack() as stack:
             if recorder := active_recorder():
                 stack.enter_context(libraries_for_models(recorder))
             if self.options.parallel:
                 stack.enter_context(as_rank_zero(recorder))
             yield
 
-    def prepare(self) -> Any:
+    def prepare(self) -> Callable[[], None]:
         step = super().prepare()
         if not self.options.generate:
             return step
         self.steps = 1
         return self.generation_step
 
-    def load(self) -> nn.Module:
-        model = self.build_in_its_dtype()
+    def place(self, model: nn.Module) -> nn.Module:
         if scheme := self.scheme:
-            with _as_weights():
+            with labelled("weights"):
                 quantize(model, scheme)
-        return self.set_mode(model if self.options.parallel == "fsdp" else model.cuda())
-
-    def build_in_its_dtype(self) -> nn.Module:
-        model = self.build()
-        return model.to(self.dtype) if self.dtype else model
+        return model if self.options.parallel == "fsdp" else super().place(model)
 
     def wrap(self, model: nn.Module) -> nn.Module:
         options, blocks = self.options, adapting.repeated_blocks(dict(model.named_modules()))
-        with _as_weights():
+        with labelled("weights"):
             if options.lora:
                 add_lora(model, options.lora, options.lora_targets)
                 adapting.freeze(model, options.freeze)
-                if recorder := active_recorder():
-                    recorder.name_modules(model)
+                self.name_modules(model)
             if options.parallel == "fsdp":
                 for each in filter(None, (model, self._average)):
                     shard(each, [each.get_submodule(path) for path in blocks], options)
@@ -114,8 +114,8 @@ class RecipeProgram(Program):
             self.forward()
         return None
 
-    def _forward_and_backward(self) -> object:
-        held = super()._forward_and_backward()
+    def forward_and_backward(self) -> object:
+        held = super().forward_and_backward()
         wrapper = self.model
         if isinstance(wrapper, nn.parallel.DistributedDataParallel) and not wrapper.find_unused_parameters:
             unused = next((name for name, p in wrapper.named_parameters() if p.requires_grad and p.grad is None), None)
@@ -132,8 +132,3 @@ class RecipeProgram(Program):
         with torch.no_grad(), self.attention(), self.autocast():
             self.outputs, notes = call_generate(self.model, self.inputs, self.options.generate or 0)
         self.notes += notes
-
-
-def _as_weights() -> Any:
-    recorder = active_recorder()
-    return recorder.labelled(kind="weights") if recorder else nullcontext()

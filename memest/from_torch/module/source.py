@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -18,7 +19,8 @@ from memest.options import Options
 from memest.units import quote
 
 
-class ModelSource(NamedTuple):
+@dataclass(frozen=True)
+class ModelSource:
     module: nn.Module
     factory: Factory | None = None
 
@@ -31,6 +33,10 @@ class ModelSource(NamedTuple):
             raise ModelError(f"{quote(model)} is neither an nn.Module nor package.module:factory.")
         with tracing(choose_gpu(options.gpu).gpu, options):
             return cls(without_weights(factory.build()), factory)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The real pass calls the factory again. Until then, the classes of its model may not be importable there."""
+        return {"factory": self.factory} if self.factory else vars(self)
 
     @property
     def name(self) -> str:

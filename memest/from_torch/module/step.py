@@ -1,8 +1,9 @@
-"""The standard step of a module. It is plain PyTorch, so it runs in a trace and on a real GPU alike."""
+"""The standard step in plain PyTorch. It is the same code in a trace and on a real GPU, for a module and for a file."""
 
 from __future__ import annotations
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -14,54 +15,73 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from memest.errors import OptionError
 from memest.from_torch.gpu.device.device import active_recorder
 from memest.from_torch.gpu.private import tree_map_only
-from memest.from_torch.gpu.record.layers import dtype_name
-from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.module import adapting
-from memest.from_torch.module.example import Arguments, Example
-from memest.from_torch.module.losses import OWN, Loss, likely_loss, named_tensors, own_loss
+from memest.from_torch.module.example import Arguments
+from memest.from_torch.module.losses import OWN, Loss, likely_loss, own_loss
+from memest.from_torch.module.outputs import described, named_tensors
+from memest.notes import Note, Setting, Text
 from memest.optimizers import OPTIMIZERS
 from memest.options import Options
 from memest.result import TensorInfo
+from memest.timeline.step import STEPS, nothing_to_train
 
-# The second step is the first with optimizer state; the third is the first to start from its cache.
-STEPS = 3
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+AUTOCAST_DTYPES = {"amp-fp16": torch.float16, "amp-bf16": torch.bfloat16}
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-class Program:
-    """Puts a model and one batch on the GPU, and runs steps. A recipe overrides the stages that it changes."""
+class Listener:
+    """Is told how far a program has come. This one does nothing about it."""
+
+    def on_model(self, model: nn.Module) -> None:
+        """The model was built, or modules were added to it."""
+
+    def on_phase(self, phase: str) -> None:
+        """One of "forward", "loss", "backward" and "optimizer" starts."""
+
+
+class Program(ABC):
+    """Puts a model and one batch on the device, and runs steps. A subclass overrides the stages that it changes."""
 
     model: nn.Module
     inputs: Arguments
     optimizer: Any
+    prefers_own_loss = True  # a loss that the model returns comes before the option
 
-    def __init__(self, build: Callable[[], nn.Module], example: Example, options: Options) -> None:
-        self.build, self.example, self.options = build, example, options
+    def __init__(self, options: Options, device: str = "cuda") -> None:
+        self.options, self.device = options, device
         self.is_training = options.mode != "infer"
         self.steps = STEPS
-        self.notes: list[str] = []
+        self.listener = Listener()
+        self.notes: list[Text] = []
         self.outputs: tuple[TensorInfo, ...] = ()
         self.loss_name: str | None = None
         self._loss: Loss | None = None
         self._average: nn.Module | None = None
 
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """A model that the program may change."""
+
+    @abstractmethod
+    def make_batch(self) -> Arguments:
+        """The model's arguments, on the device."""
+
     @property
     def dtype(self) -> torch.dtype | None:
-        """What --precision makes of the model. Mixed precision keeps it in fp32."""
+        """What the precision makes of the model. Mixed precision keeps it in fp32."""
         return DTYPES.get(self.options.precision, torch.float32) if self.options.precision else None
 
-    def libraries(self) -> AbstractContextManager[object]:
+    def running(self) -> AbstractContextManager[object]:
         """Is entered around the set-up and all the steps."""
         return nullcontext()
 
     def prepare(self) -> Callable[[], None]:
         """Returns the function that runs one step."""
         model = self.load()
-        if recorder := active_recorder():
-            recorder.name_modules(model)
+        self.name_modules(model)
         self.adapt(model)
-        with recorder.labelled(kind="inputs") if recorder else nullcontext():
+        with labelled("inputs"):
             self.inputs = self.make_inputs()
         self.model = self.wrap(model)
         if not self.is_training:
@@ -71,11 +91,22 @@ class Program:
 
     def load(self) -> nn.Module:
         model = self.build()
-        return self.set_mode((model.to(self.dtype) if self.dtype else model).cuda())
+        self.listener.on_model(model)
+        model = self.place(self.convert(model))
+        if not (self.is_training and model.training):  # or parts that were put in eval mode, such as a teacher, stay so
+            model.train(self.is_training)
+        return model
 
-    def set_mode(self, model: nn.Module) -> nn.Module:
-        """Parts that were put in eval mode in a training model, such as a teacher, stay so."""
-        return model if self.is_training and model.training else model.train(self.is_training) or model
+    def convert(self, model: nn.Module) -> nn.Module:
+        return model.to(self.dtype) if self.dtype else model
+
+    def place(self, model: nn.Module) -> nn.Module:
+        return model.cuda() if self.device == "cuda" else model.to(self.device)
+
+    def name_modules(self, model: nn.Module) -> None:
+        self.listener.on_model(model)
+        if recorder := active_recorder():
+            recorder.name_modules(model)
 
     def adapt(self, model: nn.Module) -> None:
         options = self.options
@@ -86,39 +117,35 @@ class Program:
         adapting.freeze(model, options.freeze)
         if options.ema and self.is_training:
             self._average = copy.deepcopy(model).requires_grad_(False)
-        if options.checkpoint and self.is_training and (note := adapting.add_checkpoints(model, options.checkpoint)):
-            self.notes.append(note)
+        if options.checkpoint and self.is_training:
+            self.notes += adapting.add_checkpoints(model, options.checkpoint)
 
     def make_inputs(self) -> Arguments:
-        inputs = self.example.make(self.options, self.dtype)
-        return (
-            tree_map_only(Tensor, _channels_last, inputs) if self.options.memory_format == "channels-last" else inputs
-        )
+        batch, is_converted = self.make_batch(), self.options.memory_format == "channels-last"
+        return tree_map_only(Tensor, _channels_last, batch) if is_converted else batch
 
     def wrap(self, model: nn.Module) -> nn.Module:
         return model
 
     def make_optimizer(self, model: nn.Module) -> Any:
-        if not (trained := [parameter for parameter in model.parameters() if parameter.requires_grad]):
-            cause = "--freeze takes every parameter" if self.options.freeze else "The model has no trained parameters"
-            raise OptionError(f"{cause}, so there is nothing to train. Pass --mode infer.")
-        return OPTIMIZERS[self.options.optimizer].build(trained)
+        if trained := [parameter for parameter in model.parameters() if parameter.requires_grad]:
+            return OPTIMIZERS[self.options.optimizer].build(trained)
+        if self.options.freeze:
+            raise nothing_to_train(Note("{} takes every parameter", Setting("freeze")))
+        raise nothing_to_train("The model has no trained parameters")
 
     def autocast(self) -> AbstractContextManager[object]:
-        precision = self.options.precision or ""
-        return torch.autocast("cuda", DTYPES[precision[4:]]) if precision.startswith("amp-") else nullcontext()
+        dtype = AUTOCAST_DTYPES.get(self.options.precision or "")
+        return torch.autocast(self.device, dtype) if dtype else nullcontext()
 
     def attention(self) -> AbstractContextManager[object]:
         return sdpa_kernel(SDPBackend.MATH) if self.options.attention == "eager" else nullcontext()
 
     def forward(self) -> Any:
+        self.listener.on_phase("forward")
         args, kwargs = self.inputs
         output = self.model(*args, **kwargs)
-        self.outputs = self.outputs or tuple(
-            TensorInfo(name, tuple(y.shape), dtype_name(y.dtype))
-            for name, y in named_tensors(output).items()
-            if not y.is_nested
-        )
+        self.outputs = self.outputs or described(output)
         return output
 
     def infer_step(self) -> None:
@@ -129,48 +156,41 @@ class Program:
         self.model.zero_grad(set_to_none=True)
         with self.attention():
             if self.options.accumulate:  # a pass that leaves its gradients for the next
-                self._forward_and_backward()
-            held = self._forward_and_backward()
+                self.forward_and_backward()
+            held = self.forward_and_backward()
         if self.optimizer:
+            self.listener.on_phase("optimizer")
             self.optimizer.step()
         del held
 
-    def _forward_and_backward(self) -> object:
+    def forward_and_backward(self) -> object:
         with self.autocast():
             loss, held = self.forward_loss()
+        self.listener.on_phase("backward")
         loss.backward()  # type: ignore[no-untyped-call]
         return held, loss
 
     def forward_loss(self) -> tuple[Tensor, Any]:
         """The loss, and what a training loop holds to the end of the step. `model(...).loss` holds nothing else."""
         output = self.forward()
-        if (loss := own_loss(output)) is not None:
+        self.listener.on_phase("loss")
+        if self.prefers_own_loss and (loss := own_loss(output)) is not None:
             self.loss_name = OWN
             return loss, None
         if not (trained := [y for y in named_tensors(output).values() if y.requires_grad]):
-            raise OptionError(
-                "No output of the model has a gradient, so there is nothing to train. Pass --mode infer, "
-                "or make forward return its loss or its scores as a tensor, a tuple or a dict."
-            )
+            cure = "Or make forward return its loss or its scores as a tensor, a tuple or a dict."
+            raise OptionError(Note("{} {}", nothing_to_train("No output of the model has a gradient").text, cure))
         if self._loss is None:
-            shape = self.example.shape_of(self.example.slots[0], self.options)
-            self._loss = Loss(self.options.loss or likely_loss(trained[0], shape))
+            input_shape = next((x.shape for x in named_tensors(self.inputs).values()), ())
+            self._loss = Loss(self.options.loss or likely_loss(trained[0], input_shape))
         self.loss_name = self._loss.kind
         return self._loss(trained), None if self.loss_name == "causal-lm" else output
 
 
-def run(program: Program, recorder: Recorder | None = None) -> None:
-    with program.libraries():
-        step = program.prepare()
-        for number in range(program.steps):
-            if recorder and recorder.is_steady():
-                recorder.repeats = program.steps - number
-                return
-            if recorder:
-                kind = "generation" if program.options.generate else "training" if program.is_training else "inference"
-                recorder.begin_step("first step" if kind == "training" and not number else kind)
-                recorder.phase = "forward"
-            step()
+def labelled(kind: str) -> AbstractContextManager[object]:
+    """In a trace, what is allocated inside the block counts as this kind."""
+    recorder = active_recorder()
+    return recorder.labelled(kind=kind) if recorder else nullcontext()
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

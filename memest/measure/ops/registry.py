@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from memest.errors import MeasureError
 from memest.from_onnx.graph import Shape
 from memest.from_onnx.layers import Layer, Network
+from memest.notes import Note, Setting
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -89,7 +90,8 @@ def operator(*ops: str) -> Callable[[Function], Function]:
 def torch_dtype(name: str, dtypes: dict[str, str]) -> torch.dtype:
     dtype = getattr(torch, dtypes.get(name, name), None)
     if not isinstance(dtype, torch.dtype):
-        raise MeasureError(f"torch has no {name} tensors. Verify this model with --runtime onnxruntime.")
+        runtime = Setting("runtime", "onnxruntime")
+        raise MeasureError(Note("torch has no {} tensors. Verify this model with {}.", name, runtime))
     return dtype
 
 

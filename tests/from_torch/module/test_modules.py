@@ -238,7 +238,7 @@ def test_a_loop_that_waits_for_the_weights_is_ended(monkeypatch):
                 x = super().forward(x)
             return x
 
-    monkeypatch.setattr("memest.from_torch.module.front_end._MOST_GUESSES", 20)
+    monkeypatch.setattr("memest.from_torch.module.front_end._MAX_GUESSES", 20)
     with pytest.raises(ModelError, match=r"a loop at test_modules.py:\d+"):
         estimate(Solver(4, 4), "2x4")
 
