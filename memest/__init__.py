@@ -10,7 +10,7 @@ from memest.errors import MeasureError, MemestError, ModelError, OptionError, Sh
 if TYPE_CHECKING:
     from memest.api import compare, estimate, fit, verify
     from memest.hardware.select import gpus
-    from memest.result import Comparison, Estimate, Fit, Verification
+    from memest.printable import Comparison, Estimate, Fit, Verification
     from memest.script import Script
 
 __all__ = [
@@ -34,7 +34,7 @@ __all__ = [
 # Imported on first use, so that --help and a mistyped option don't wait for onnx.
 _HOMES = {
     **dict.fromkeys(("compare", "estimate", "fit", "verify"), "api"),
-    **dict.fromkeys(("Comparison", "Estimate", "Fit", "Verification"), "result"),
+    **dict.fromkeys(("Comparison", "Estimate", "Fit", "Verification"), "printable"),
     "Script": "script",
     "gpus": "hardware.select",
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 from memest.errors import OptionError
 from memest.front_ends import open_model
@@ -16,10 +16,8 @@ from memest.options.parsing import parse_gpus
 from memest.planning.estimate import estimate_of
 from memest.planning.extras import with_extras
 from memest.planning.job import Job
+from memest.printable import Comparison, Estimate, Fit, Verification
 from memest.python_caller import public
-from memest.result import Comparison, Estimate, Fit, Verification
-
-Result = TypeVar("Result", bound=Estimate)
 
 
 @public
@@ -43,9 +41,10 @@ def estimate(
     curve: Add the memory at other batches, for a plot.
     strict: Give a verdict even when neither `gpu` nor `memory` is given, for the card that memest assumes.
     """
+    target = TABLE["target_batch"].parse(target_batch)
     with _job(model, inputs, settings) as job:
         result = estimate_of(job, judged=strict or job.options.gpu is not None or job.options.memory is not None)
-        return _with_extras(result, job, advise, target_batch, curve)
+        return Estimate(**vars(with_extras(result, job, advise, target, curve)))
 
 
 @public
@@ -74,6 +73,7 @@ def fit(
     from memest.planning.fit import pick
 
     solve, most = TABLE["solve"].parse(solve) or "batch", TABLE["max_batch"].parse(max_batch)
+    target = TABLE["target_batch"].parse(target_batch)
     fraction = None if preallocate is False else TABLE["preallocate"].parse(preallocate)
     with _job(model, inputs, settings, any_size=solve == "size") as given:
         result, job = pick(given, solve, most, fraction, pools=preallocate is not False)
@@ -81,7 +81,7 @@ def fit(
             from memest.measure import confirm
 
             result = confirm(result, job, model)
-        return _with_extras(result, job, advise, target_batch, curve)
+        return Fit(**vars(with_extras(result, job, advise, target, curve)))
 
 
 @public
@@ -103,7 +103,7 @@ def compare(
     cards = [card for each in named if each is not None for card in parse_gpus(each)]
     settings["gpu"] = cards[0] if cards else DEFAULT_CARD
     with _job(model, inputs, settings) as job:
-        return compare_cards(job, cards or None)
+        return Comparison(**vars(compare_cards(job, cards or None)))
 
 
 @public
@@ -125,8 +125,9 @@ def verify(
     """
     from memest import measure
 
+    share = TABLE["tolerance"].parser(tolerance, Setting("tolerance"))
     with _job(model, inputs, settings) as job:
-        return measure.verify(job, model, module, TABLE["tolerance"].parser(tolerance, Setting("tolerance")), progress)
+        return Verification(**vars(measure.verify(job, model, module, share, progress)))
 
 
 @contextmanager
@@ -140,9 +141,4 @@ def _job(model: Any, inputs: Inputs, settings: Settings, any_size: bool = False)
         job = Job.of(front_end, options)
         yield replace(job, warnings=(*ignored_options(job.options), *job.warnings))
     finally:
-        if hasattr(front_end, "close"):
-            front_end.close()
-
-
-def _with_extras(result: Result, job: Job, advise: bool, target_batch: int | None, curve: bool) -> Result:
-    return with_extras(result, job, advise, TABLE["target_batch"].parse(target_batch), curve)
+        front_end.close()

@@ -20,6 +20,9 @@ class Placeholder(str):
     """Stands for a value that the user chooses, such as SECONDS."""
 
 
+N = Placeholder("N")
+
+
 @dataclass(frozen=True)
 class Setting:
     """An option that a note names, by its keyword. Without a value it is only the name; a list repeats the flag."""

@@ -12,7 +12,7 @@ from typing import ParamSpec, TypeVar
 
 from memest.errors import MemestError
 from memest.keywords import as_keywords
-from memest.notes import worded
+from memest.notes import Note, Worded, worded
 from memest.options import SETTINGS, Settings
 from memest.result import Estimate
 
@@ -39,10 +39,13 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
         try:
             result = function(*args, **kwargs)
         except MemestError as error:
-            error.args = (as_keywords(worded(error.text, keywords=True)),)
+            error.keywords = True
+            if not isinstance(error.text, Note | Worded):
+                error.args = (as_keywords(error.text),)
             raise
         assumptions, warnings = (
-            tuple(as_keywords(worded(line, True)) for line in each) for each in (result.assumptions, result.warnings)
+            tuple(worded(line, True) if isinstance(line, Worded) else as_keywords(line) for line in each)
+            for each in (result.assumptions, result.warnings)
         )
         return replace(result, assumptions=assumptions, warnings=warnings)
 

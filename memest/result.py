@@ -1,4 +1,4 @@
-"""The frozen results of the public API. Every size is in bytes."""
+"""What an estimate finds, as frozen data. Every size is in bytes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from memest.units import MIB
+from memest.units import MIB, format_size
 
 Value = TypeVar("Value")
 
@@ -132,6 +132,15 @@ class Leak:
         """A list of losses grows by far less than a MiB a step, and is harmless unless it fills the memory."""
         return self.per_step >= MIB or self.out_of_memory_step is not None
 
+    @property
+    def growth(self) -> str:
+        """Completes a sentence that starts with "Memory"."""
+        grows = f"grows by {format_size(self.per_step)} a step"
+        if self.out_of_memory_step is not None:
+            return f"{grows}; out of memory near step {self.out_of_memory_step:,}."
+        when = f" near step {self.full_at_step:,}" if self.full_at_step else ""
+        return f"{grows}. This run is short enough to finish, but a longer one would run out of memory{when}."
+
 
 @dataclass(frozen=True, slots=True)
 class Coverage:
@@ -236,16 +245,6 @@ class Estimate:
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={getattr(self.peak, name)}" for name in ("allocated", "reserved", "process"))
         return f"<{type(self).__name__} of {self.model!r}: batch={self.batch}, {shown}>"
-
-    def __str__(self) -> str:
-        from memest.report import render
-
-        return render(self, "table", keywords=True)
-
-    def _repr_html_(self) -> str:
-        from memest.report import notebook_html
-
-        return notebook_html(self)
 
 
 @dataclass(frozen=True, slots=True)

@@ -73,7 +73,8 @@ def _keywords(arguments: Namespace, command: str) -> dict[str, Any]:
 
 def _estimate(arguments: Namespace) -> int:
     report = _Report(arguments, "estimate")
-    keywords = _keywords(arguments, "estimate") | {"curve": report.format == "html", "strict": report.strict}
+    keywords = _keywords(arguments, "estimate")
+    keywords.update(curve=report.format == "html", strict=report.strict)
     with status_line():
         result = memest.estimate(arguments.model, arguments.inputs, **keywords)
     return report.show(result, failed=result.verdict is not None and not result.verdict.fits)

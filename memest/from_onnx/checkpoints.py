@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from memest.notes import Note, Placeholder, Setting
 from memest.options import Options
 from memest.timeline.blocks import repeated_blocks
 from memest.timeline.events import Timeline, demand
@@ -21,24 +22,26 @@ def settle_checkpoints(options: Options, simulate: Callable[[Options], Simulatio
     enough = (1 - _LEAST_SAVING) * _peak_activations(plain)
     patterns = [pattern for pattern in options.checkpoint if pattern != AUTO]
     blocks = _apart(repeated_blocks(plain.layers, most=_MOST_FAMILIES))
-    cure = "Try --checkpoint auto." if blocks else "Name modules that each hold several layers."
-    assumptions, warnings = (
-        [],
-        [
-            f"--checkpoint '{pattern}' saves no memory. Each module that it matches keeps its input, and has all its "
-            f"activations again during backward. {cure}"
-            for pattern in patterns
-            if _peak_activations(simulate(replace(options, checkpoint=(pattern,)))) > enough
-        ],
+    auto = Setting("checkpoint", AUTO)
+    cure = Note("Try {}.", auto) if blocks else "Name modules that each hold several layers."
+    useless = (
+        "{} saves no memory. Each module that it matches keeps its input, and has all its activations again during "
+        "backward. {}"
     )
+    warnings = [
+        Note(useless, Setting("checkpoint", pattern), cure)
+        for pattern in patterns
+        if _peak_activations(simulate(replace(options, checkpoint=(pattern,)))) > enough
+    ]
+    assumptions = []
     if AUTO in options.checkpoint and blocks:
-        assumptions.append(f"--checkpoint auto recomputes the repeated blocks {', '.join(map(repr, blocks))}.")
+        assumptions.append(Note("{} recomputes the repeated blocks {}.", auto, ", ".join(map(repr, blocks))))
         patterns += blocks
     elif AUTO in options.checkpoint:
-        warnings.append(
-            "--checkpoint auto has no effect: the file names no repeated blocks that are worth recomputing. "
-            "Name the modules with --checkpoint PATTERN."
+        no_blocks = (
+            "{} has no effect: the file names no repeated blocks that are worth recomputing. Name the modules with {}."
         )
+        warnings.append(Note(no_blocks, auto, Setting("checkpoint", Placeholder("PATTERN"))))
     return Settled(replace(options, checkpoint=tuple(patterns)), tuple(assumptions), tuple(warnings))
 
 

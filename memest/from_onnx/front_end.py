@@ -15,10 +15,12 @@ from memest.from_onnx.model import Model
 from memest.from_onnx.precision import model_dtypes, precision_of
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import DEFAULT_CARD, select_gpu
+from memest.notes import Note, Setting
 from memest.options import SETTINGS, Options, honoured_by, refuse
 from memest.result import TensorInfo
 from memest.timeline.allocator import Allocator
 from memest.timeline.front_end import Capabilities, Settled, Simulation, Workload
+from memest.timeline.step import assumed_loss
 
 _RUNTIME_MODULES = {"torch": "pytorch", "onnxruntime": "onnxruntime", "keep-all": "keep_all"}
 _NEEDS_CODE = "an ONNX file, because it needs the model's code. Give hf:ORG/NAME, package.module:factory or a script"
@@ -51,9 +53,10 @@ class OnnxFrontEnd:
             why = f"this graph can't be trained: {graph.untrainable or 'it has no parameters'}."
             inference = replace(options, mode="infer")
             if options.mode:
-                return Settled(
-                    inference, warnings=(f"--mode train has no effect, because {why} The estimate is for inference.",)
+                ignored = Note(
+                    "{} has no effect, because {} The estimate is for inference.", Setting("mode", "train"), why
                 )
+                return Settled(inference, warnings=(ignored,))
             return Settled(inference, assumptions=(f"The estimate is for inference, because {why}",))
         options = replace(options, mode=mode)
         if mode == "train" and options.checkpoint:
@@ -88,8 +91,7 @@ class OnnxFrontEnd:
         simulation = _runtime(options).simulate(graph, options, gpu)
         simulation.assumptions[:0] = graph.assumptions
         if simulation.loss and not options.loss:
-            guessed = f"The loss is assumed to be {simulation.loss}, going by the output. --loss sets another."
-            simulation.assumptions.insert(0, guessed)
+            simulation.assumptions.insert(0, assumed_loss(simulation.loss))
         simulation.warnings[:0] = graph.warnings
         simulation.incomplete |= graph.incomplete
         return simulation

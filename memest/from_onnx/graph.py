@@ -10,6 +10,7 @@ from memest.from_onnx.caches import Recent
 from memest.kernels.dtypes import DTYPE_BITS as DTYPE_BITS
 from memest.kernels.dtypes import Shape as Shape
 from memest.kernels.dtypes import byte_size as byte_size
+from memest.notes import Text
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -98,8 +99,8 @@ class Graph:
     opset: int
     producer: str = ""
     metadata: Mapping[str, str] = field(default_factory=dict)
-    assumptions: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    assumptions: list[Text] = field(default_factory=list)
+    warnings: list[Text] = field(default_factory=list)
     incomplete: bool = False  # an operator is unknown, so memory may be missing from the count
     batch_axes: Mapping[str, int | None] = field(default_factory=dict)  # by input; None for one without a batch
     fixed_batch: int | None = None  # the only batch at which the file runs as it is

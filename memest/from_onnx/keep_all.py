@@ -28,7 +28,7 @@ def make_allocator(options: Options, cap: int | None) -> Allocator:
 
 def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
     network, training = lift(graph, replace(options, inplace=False, hold_variables=True)), options.mode != "infer"
-    check_patterns(network, "--freeze", options.freeze)
+    check_patterns(network, "freeze", options.freeze)
     frozen, dtypes = frozen_parameters(network, options.freeze), model_dtypes(options.precision)
 
     def dtype_of(name: str) -> str:

@@ -200,7 +200,7 @@ class Model:
             trace = self._run(walk, shapes, options)
             walk_checks.check_batch(trace, at, self.inputs, self.outputs, self.batch_axes)
         except NodeError as error:
-            raise Refusal(str(error), lambda: cure(self, options, walk)) from None
+            raise Refusal(error.text, lambda: cure(self, options, walk)) from None
         walk_checks.check_names(walk)
         self._last = key, (walk, trace)
         return walk, trace

@@ -11,9 +11,10 @@ from memest.errors import MemestError, ShapeError
 from memest.from_onnx.graph import Declared, Graph, Shape
 from memest.from_onnx.reading.facts import text
 from memest.from_onnx.shapes import size_axes
-from memest.from_onnx.shapes.inputs import describe
+from memest.from_onnx.shapes.inputs import describe, input_setting
 from memest.from_onnx.shapes.notes import upper_bounds
 from memest.from_onnx.shapes.walk import Walk
+from memest.notes import Note, Setting, Text
 from memest.options import Options
 
 _SEARCH_NODES = 12_000  # how many nodes the search for a working size may walk, to answer within a second
@@ -22,15 +23,16 @@ _SEARCH_NODES = 12_000  # how many nodes the search for a working size may walk,
 class Refusal(ShapeError):
     """Finding sizes that work takes many walks, so the search runs only when the message is read."""
 
-    def __init__(self, cause: str, cure: Callable[[], str]) -> None:
+    def __init__(self, cause: Text, cure: Callable[[], Text]) -> None:
         super().__init__(cause)
-        self._cure = cache(cure)
+        self._cause, self._cure = cause, cache(cure)
 
-    def __str__(self) -> str:
-        return f"{self.args[0]} {self._cure()}"
+    @property
+    def text(self) -> Text:
+        return Note("{} {}", self._cause, self._cure())
 
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return ShapeError, (str(self),)
+    def __reduce__(self) -> tuple[type, tuple[Text]]:
+        return ShapeError, (self.text,)
 
 
 class Resizable(Protocol):
@@ -48,7 +50,7 @@ class Resizable(Protocol):
     def with_size(self, options: Options, size: int) -> Options: ...
 
 
-def cure(model: Resizable, options: Options, failed: Walk) -> str:
+def cure(model: Resizable, options: Options, failed: Walk) -> Text:
     def works(other: Options) -> bool:
         try:
             model.graph(other)
@@ -58,7 +60,8 @@ def cure(model: Resizable, options: Options, failed: Walk) -> str:
 
     shapes = model.input_shapes(options)
     if failed.batch > 1 and not model.baked_batch and works(replace(options, batch=1)):
-        return "The file declares a free batch, but its constants fit only batch 1. Export it again, or give --batch 1."
+        fixed = "The file declares a free batch, but its constants fit only batch 1. Export it again, or give {}."
+        return Note(fixed, Setting("batch", 1))
     as_declared = all(each.dims == shapes[each.name] for each in model.inputs)
     if not as_declared and (advice := _other_sizes(model, options, works, len(failed.program.main.steps))):
         return advice
@@ -71,7 +74,7 @@ def cure(model: Resizable, options: Options, failed: Walk) -> str:
     return f"The file declares {describe(model.inputs)}. Check the shapes, or export the model at this size."
 
 
-def _other_sizes(model: Resizable, options: Options, works: Callable[[Options], bool], nodes: int) -> str | None:
+def _other_sizes(model: Resizable, options: Options, works: Callable[[Options], bool], nodes: int) -> Note | None:
     try:
         lead, axes = model.size_axes(options)
     except ShapeError:
@@ -82,11 +85,14 @@ def _other_sizes(model: Resizable, options: Options, works: Callable[[Options], 
         for axis, (dim, size) in enumerate(zip(lead.dims or shape, shape))
     )
     if any(own[axis] != shape[axis] for axis in range(len(shape)) if axis not in axes):
-        return f"The input '{lead.name}' is declared as {text(lead.dims or ())}. Try --input {lead.name}:{text(own)}."
+        declared = input_setting(lead.name, text(own))
+        return Note("The input '{}' is declared as {}. Try {}.", lead.name, text(lead.dims or ()), declared)
     if len(shape) > 3:
         for moved in ((shape[0], shape[-1], *shape[1:-1]), (shape[0], *shape[2:], shape[1])):
             if min(shape[1], shape[-1]) <= 4 and works(replace(options, inputs={lead.name: moved})):
-                return f"The channels seem to be on the wrong axis. Give --input {lead.name}:{text(moved)}."
+                return Note(
+                    "The channels seem to be on the wrong axis. Give {}.", input_setting(lead.name, text(moved))
+                )
     tries = max(8, _SEARCH_NODES // (nodes + 1))
     found = size_axes.nearest(model.size(options), lambda size: works(model.with_size(options, size)), tries)
     candidates = [model.with_size(options, size).inputs[lead.name] for size in found]
@@ -100,6 +106,7 @@ def _other_sizes(model: Resizable, options: Options, works: Callable[[Options], 
         candidates = [each for each in rounded if works(replace(options, inputs={lead.name: each}))][:1]
     if not candidates:
         return None
-    listed, flag = ", ".join(text([each[axis] for axis in axes]) for each in candidates), f"--input {lead.name}:"
+    listed = ", ".join(text([each[axis] for axis in axes]) for each in candidates)
     export = ", or export the model at the size you want" if candidates == [own] else ""
-    return f"The nearest sizes that work: {listed}. Try {flag}{text(candidates[-1])}{export}."
+    nearest = input_setting(lead.name, text(candidates[-1]))
+    return Note("The nearest sizes that work: {}. Try {}{}.", listed, nearest, export)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from memest.errors import OptionError
 from memest.hardware.gpu import Gpu
+from memest.notes import Note, Setting
 from memest.units import MIB, quote
 
 
@@ -192,10 +193,11 @@ def find_card(name: str) -> Card:
     key = _key(name)[:40]
     likeness = {card: SequenceMatcher(None, key, _key(card.model)).ratio() for card in CARDS}
     nearest = ", ".join(card.gpu.name for card in sorted(CARDS, key=lambda card: -likeness[card])[:4])
-    raise OptionError(
-        f"--gpu: {quote(name)} is not in the catalogue. The nearest are {nearest}; `memest gpus` lists all. "
-        "For another card, name one of its generation and give its memory with --memory."
+    unknown = (
+        "{}: {} is not in the catalogue. The nearest are {}; `memest gpus` lists all. "
+        "For another card, name one of its generation and give its memory with {}."
     )
+    raise OptionError(Note(unknown, Setting("gpu"), quote(name), nearest, Setting("memory")))
 
 
 def _key(name: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from memest.hardware.gpu import Gpu
+from memest.notes import Note, Setting, Text
 from memest.options import Options
 from memest.units import format_size
 
@@ -13,13 +14,14 @@ _OLDEST_IN_DEFAULT_BUILD = (7, 5)
 _OLDEST_IN_CUDA_12_6_BUILD = (5, 0)
 
 
-def card_warnings(gpu: Gpu, options: Options) -> Iterator[str]:
+def card_warnings(gpu: Gpu, options: Options) -> Iterator[Text]:
     is_known = options.gpu is not None or gpu.index is not None
     if is_known and options.memory and options.memory > gpu.total:
-        yield (
-            f"--memory is {format_size(options.memory)}, which is more than the {gpu.name} has: CUDA can use "
-            f"{format_size(gpu.total)} of it. The result holds only for a larger card of the same kind."
+        too_much = (
+            "{} is {}, which is more than the {} has: CUDA can use {} of it. "
+            "The result holds only for a larger card of the same kind."
         )
+        yield Note(too_much, Setting("memory"), format_size(options.memory), gpu.name, format_size(gpu.total))
     if options.runtime == "torch" and gpu.capability < _OLDEST_IN_DEFAULT_BUILD:
         torch = "torch {}.{}".format(*options.torch_version)
         card = "the {} (compute capability {}.{})".format(gpu.name, *gpu.capability)
@@ -29,10 +31,11 @@ def card_warnings(gpu: Gpu, options: Options) -> Iterator[str]:
             yield f"The default build of {torch} doesn't run on {card}. Install the build for CUDA 12.6."
 
 
-def context_assumptions(gpu: Gpu, options: Options) -> Iterator[str]:
+def context_assumptions(gpu: Gpu, options: Options) -> Iterator[Text]:
     if options.context is not None or gpu.is_measured:
         return
     if gpu.multiprocessors is None:
         yield "The driver doesn't tell this card's size, so its CUDA context is taken to be as large as an H100's."
     else:
-        yield "The CUDA context was not measured on this card. Its size is from what users reported; --context sets it."
+        reported = "The CUDA context was not measured on this card. Its size is from what users reported; {} sets it."
+        yield Note(reported, Setting("context"))

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from memest.errors import OptionError
 from memest.hardware.catalogue import CARDS, find_card, matching_cards
 from memest.hardware.gpu import Gpu
 from memest.hardware.nvml import read_gpus
+from memest.notes import Note, Setting, Text, joined
 from memest.options.parsing import parse_gpu
-from memest.units import format_size, quote
+from memest.units import bad_value, format_size, quote
 
 DEFAULT_CARD = "H100"  # the card that memest was measured on
+_GPU = Setting("gpu")
 
 
 class Choice(NamedTuple):
     gpu: Gpu
-    assumptions: tuple[str, ...]  # why this card, and who else holds memory
+    assumptions: tuple[Text, ...]  # why this card, and who else holds memory
 
 
 def gpus() -> tuple[Gpu, ...]:
@@ -37,17 +38,18 @@ def choose_gpu(spec: str | int | None) -> Choice:
     live, notes = read_gpus()
     if spec is None and not live:
         default = find_card(DEFAULT_CARD).gpu
-        why = f"With no GPU visible, the card is taken to be an {default.name}; --gpu names another."
-        return Choice(default, (" ".join((*notes, why)),))
+        why = Note("With no GPU visible, the card is taken to be an {}; {} names another.", default.name, _GPU)
+        return Choice(default, (joined(" ", (*notes, why)),))
     if spec is None:
         gpu = freest(live)
-        picked = [f"GPU {gpu.index} has the most memory free; --gpu picks another."] if len(live) > 1 else []
+        picked = [Note("GPU {} has the most memory free; {} picks another.", gpu.index, _GPU)] if len(live) > 1 else []
         return Choice(gpu, (*picked, *map(_state, live), *notes))
     found = [gpu for gpu in live if gpu.index == spec or (isinstance(spec, str) and str(gpu.uuid).startswith(spec))]
     if len(found) != 1:
         visible = ", ".join(f"{gpu.index} ({gpu.name})" for gpu in live) or "none"
-        cause = f"--gpu: {quote(spec)} is not one of this machine's GPUs. Visible: {visible}."
-        raise OptionError(" ".join((cause, *notes, "Give a visible index, or a name such as --gpu rtx4090.")))
+        cause = f"{quote(spec)} is not one of this machine's GPUs. Visible: {visible}."
+        cure = Note("Give a visible index, or a name such as {}.", Setting("gpu", "rtx4090"))
+        raise bad_value(_GPU, joined(" ", (cause, *notes, cure)))
     return Choice(found[0], (_state(found[0]), *notes))
 
 
@@ -58,9 +60,11 @@ def freest(live: tuple[Gpu, ...]) -> Gpu:
 def _from_catalogue(name: str) -> Choice:
     card = find_card(name)
     others = [other.gpu.name for other in matching_cards(name) if other.model == card.model and other != card]
-    stated = [f"The card is taken to be the {card.gpu.name}; --gpu '{other}' names the larger." for other in others]
+    smaller = "The card is taken to be the {}; {} names the larger."
+    stated = [Note(smaller, card.gpu.name, Setting("gpu", other)) for other in others]
     if card.shares_host_memory:
-        stated.append(f"The {card.model} shares its memory with the system. Give what is free with --memory.")
+        shared = "The {} shares its memory with the system. Give what is free with {}."
+        stated.append(Note(shared, card.model, Setting("memory")))
     return Choice(card.gpu, tuple(stated))
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from memest.errors import MemestError
+from memest.notes import Setting, Together, as_string, listed
 from memest.planning.changes import Change, applied, can_shard, combinable_changes, other_changes
 from memest.planning.combination import least_costly, on_more_gpus
 from memest.planning.job import Job
@@ -59,8 +60,8 @@ def _best_plan(job: Job, changes: Sequence[Change], goal: int, fitting: int, tho
 
 
 def _estimated(job: Job, plan: Sequence[Change], goal: int | None) -> Advice | None:
-    words = _listed([plan[0].words, *(_in_a_sentence(change.words) for change in plan[1:])])
-    report_progress(f"Estimating with {_in_a_sentence(words)}")
+    words = str(listed([change.words for change in plan]))
+    report_progress(f"Estimating with {words}")
     try:
         if (changed := applied(job, *plan)).failed:
             return None
@@ -68,11 +69,11 @@ def _estimated(job: Job, plan: Sequence[Change], goal: int | None) -> Advice | N
         enough = goal is not None and (batch >= goal if job.has_batch else has_room(changed))
     except MemestError:  # the model has nothing for this change to act on, or a library is missing
         return None
-    flags = {name: flag for change in plan for name, flag in change.spelled().items()}
+    typed = {name: value for change in plan for name, value in (change.typed or change.settings).items()}
     if job.front_end.kind == "script":  # the others are changes to its code
-        flags = {name: flag for name, flag in flags.items() if name == "allocator"}
+        typed = {name: value for name, value in typed.items() if name == "allocator"}
     note = "; ".join(change.note for change in plan)
-    return Advice(words, " ".join(flags.values()), changed.usage().allocated, batch, note, enough)
+    return Advice(words[0].upper() + words[1:], _flags(typed), changed.usage().allocated, batch, note, enough)
 
 
 def _accumulation(job: Job, wanted: int, fitting: int) -> Iterator[Advice]:
@@ -87,12 +88,8 @@ def _accumulation(job: Job, wanted: int, fitting: int) -> Iterator[Advice]:
         allocated = accumulating.at_batch(each).usage().allocated
         has_batch_norm = any("BatchNorm" in row.type for row in job.simulation.layers)
         note = "BatchNorm sees one pass at a time" if has_batch_norm else "step the optimizer after the last pass"
-        yield Advice(words, f"--accumulate --batch {each}", allocated, each, note, reaches_goal=True)
+        yield Advice(words, _flags({"accumulate": True, "batch": each}), allocated, each, note, reaches_goal=True)
 
 
-def _in_a_sentence(words: str) -> str:
-    return words if words.startswith(("LoRA", "SGD", "Adafactor")) else words[0].lower() + words[1:]
-
-
-def _listed(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+def _flags(settings: Mapping[str, object]) -> str:
+    return as_string(Together(Setting(name, value) for name, value in settings.items()))

@@ -5,12 +5,10 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from shlex import quote
+from dataclasses import dataclass, replace
 from typing import Any
 
 from memest.errors import MemestError
-from memest.options import flag_of
 from memest.planning.job import Job
 from memest.timeline.blocks import early_modules
 
@@ -21,21 +19,14 @@ _ADAM = ("adamw", "adam", "adamw-fused")
 
 @dataclass(frozen=True)
 class Change:
-    words: str
+    words: str  # as they stand inside a sentence
     note: str  # what it costs, or how to make it
     settings: Mapping[str, Any]
     # The least share that it can leave of the weights, their gradients and the optimizer's state.
     leaves: tuple[float, float, float] = (1, 1, 1)
     alters_training: bool = False  # the model may learn something else
     alone: bool = True  # False if a similar change has a row already, so that this one only serves in a combination
-    flags: Mapping[str, str] = field(default_factory=dict)  # for a setting whose flag isn't simply its value
-
-    def spelled(self) -> dict[str, str]:
-        """The flags, by the setting that each one sets."""
-        if self.flags:
-            return dict(self.flags)
-        values = {name: value if isinstance(value, tuple) else (value,) for name, value in self.settings.items()}
-        return {name: " ".join(f"{flag_of(name)} {quote(str(v))}" for v in each) for name, each in values.items()}
+    typed: Mapping[str, Any] | None = None  # the settings as the user would give them, where that differs
 
 
 def applied(job: Job, *changes: Change) -> Job:
@@ -49,7 +40,7 @@ def applied(job: Job, *changes: Change) -> Job:
 def combinable_changes(job: Job) -> list[Change]:
     """Those that keep the model and its input as they are, the least costly first."""
     if job.options.runtime == "onnxruntime":
-        exact = Change("An arena that grows exactly", "set arena_extend_strategy", {"arena": "same-as-requested"})
+        exact = Change("an arena that grows exactly", "set arena_extend_strategy", {"arena": "same-as-requested"})
         return [exact] if job.options.arena != "same-as-requested" else []
     if job.front_end.kind == "script":
         return [*_allocator(job), *_checkpointing(job), *_precision(job)]
@@ -70,7 +61,7 @@ def other_changes(job: Job) -> Iterator[Change]:
     options = job.options
     can_freeze = job.trains and not options.freeze and not options.lora and job.simulation.layers
     if can_freeze and (early := early_modules(job.simulation.layers)):
-        yield Change("Freeze the first half", "those layers don't learn", {"freeze": tuple(early)}, (1, 0, 0), True)
+        yield Change("freeze the first half", "those layers don't learn", {"freeze": tuple(early)}, (1, 0, 0), True)
     if job.trains and options.optimizer in (*_ADAM, "adamw-8bit"):
         yield Change("SGD with momentum", "needs retuning", {"optimizer": "sgd-momentum"}, (1, 1, 0), True)
     yield from _smaller_input(job)
@@ -90,14 +81,14 @@ def _allocator(job: Job) -> Iterator[Change]:
         how = f"set {_ALLOCATOR_VARIABLE}=expandable_segments:True"
         if os.environ.get(_ALLOCATOR_VARIABLE):
             how = f"add expandable_segments:True to {_ALLOCATOR_VARIABLE}, which is set and hides PYTORCH_ALLOC_CONF"
-        yield Change("Expandable segments", how, {"allocator": "expandable-segments"})
+        yield Change("expandable segments", how, {"allocator": "expandable-segments"})
 
 
 def _attention(job: Job) -> Iterator[Change]:
     options = job.options
     spelled_out = job.front_end.kind == "onnx" and any(row.type == "Softmax" for row in job.simulation.layers)
     if options.runtime == "torch" and options.attention != "fused" and (options.attention == "eager" or spelled_out):
-        yield Change("Fused attention", "use scaled_dot_product_attention", {"attention": "fused"})
+        yield Change("fused attention", "use scaled_dot_product_attention", {"attention": "fused"})
 
 
 def _checkpointing(job: Job) -> Iterator[Change]:
@@ -105,7 +96,7 @@ def _checkpointing(job: Job) -> Iterator[Change]:
         note = "a second forward pass"
         if job.front_end.kind == "script":
             note = "call each block through torch.utils.checkpoint, or model.gradient_checkpointing_enable()"
-        yield Change("Gradient checkpointing", note, {"checkpoint": ("auto",)})
+        yield Change("gradient checkpointing", note, {"checkpoint": ("auto",)})
 
 
 def _precision(job: Job) -> Iterator[Change]:
@@ -115,16 +106,16 @@ def _precision(job: Job) -> Iterator[Change]:
     if job.front_end.kind == "script":
         note = f'run the forward pass under torch.autocast("cuda", torch.{"b" * (half == "bf16")}float16)'
     if job.trains or job.front_end.kind == "script":
-        yield Change("Mixed precision", note, {"precision": f"amp-{half}"})
+        yield Change("mixed precision", note, {"precision": f"amp-{half}"})
     else:
-        yield Change("Half precision", note, {"precision": half}, (0.5, 0.5, 0.5))
+        yield Change("half precision", note, {"precision": half}, (0.5, 0.5, 0.5))
 
 
 def _optimizer(job: Job) -> Iterator[Change]:
     optimizer = job.options.optimizer if job.trains else "none"
     if optimizer in ("adamw", "adam") and job.usage().peak.phase == "optimizer":
         note = "pass fused=True; it makes no temporary copy of the state"
-        yield Change("Fused AdamW", note, {"optimizer": "adamw-fused"})
+        yield Change("fused AdamW", note, {"optimizer": "adamw-fused"})
     if optimizer in _ADAM:
         matters = 10 * job.simulation.optimizer_state > job.demand.without_workspaces
         yield Change("8-bit AdamW", "needs bitsandbytes", {"optimizer": "adamw-8bit"}, (1, 1, 0.25), True, matters)
@@ -162,8 +153,9 @@ def _smaller_input(job: Job) -> Iterator[Change]:
             continue
         inputs = inputs[:1] if job.front_end.kind == "config" else inputs
         shapes = {each.name: "x".join(map(str, each.shape)) for each in inputs}
-        named = (shape if len(shapes) == 1 else f"{name}:{shape}" for name, shape in shapes.items() if shape)
-        flags = {"inputs": " ".join(f"--input {quote(each)}" for each in named)}
+        named = [shape if len(shapes) == 1 else f"{name}:{shape}" for name, shape in shapes.items() if shape]
         settings = {name: value for name, value in vars(options).items() if value != getattr(job.options, name)}
-        yield Change(f"A smaller input, {smaller}", "less detail", settings, alters_training=True, flags=flags)
+        yield Change(
+            f"a smaller input, {smaller}", "less detail", settings, alters_training=True, typed={"inputs": named}
+        )
         return

@@ -10,7 +10,6 @@ from memest.hardware.caveats import card_warnings, context_assumptions
 from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
-from memest.notes import Text
 from memest.options import Options
 from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
@@ -77,17 +76,8 @@ class _RunOnceForEachGeneration:
         simulation = self._front_end.simulate(options, first)
         if simulation.leak:  # the step at which memory runs out is the card's own
             return self._front_end.simulate(replace(options, memory=gpu.free), first)
-
-        def renamed(lines: list[Text]) -> list[Text]:
-            return [line.replace(first.name, gpu.name) if isinstance(line, str) else line for line in lines]
-
-        return replace(
-            simulation,
-            rows=simulation.layers,
-            context=simulation.context + context_bytes(gpu, ()) - context_bytes(first, ()),
-            assumptions=renamed(simulation.assumptions),
-            warnings=renamed(simulation.warnings),
-        )
+        context = simulation.context + context_bytes(gpu, ()) - context_bytes(first, ())
+        return replace(simulation, rows=simulation.layers, context=context)
 
     def _stand_in(self, options: Options, gpu: Gpu) -> tuple[Options, Gpu]:
         name, first = self._first.setdefault(min(gpu.capability[0], 10), (options.gpu, gpu))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from memest.errors import OptionError
+from memest.notes import Note, Setting
 from memest.options import settings_of
 from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
@@ -14,7 +15,8 @@ from memest.result import Fit, FrozenDict
 def pick(job: Job, solve: str, max_batch: int | None, fraction: float | None, pools: bool = True) -> tuple[Fit, Job]:
     """Returns the job at the pick too. `pools` adds the fractions that work even if none is asked about."""
     if solve == "size" and max_batch is not None:
-        raise OptionError("--max-batch doesn't apply to --solve size, which keeps the batch. Set that with --batch.")
+        named = Setting("max_batch"), Setting("solve", "size"), Setting("batch")
+        raise OptionError(Note("{} doesn't apply to {}, which keeps the batch. Set that with {}.", *named))
     if solve == "batch":
         require_a_batch(job)
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from math import ceil
 
-from memest.notes import as_string
+from memest.notes import Note, Setting, as_string
 from memest.planning.job import Job
 from memest.planning.margin import margin_for
 from memest.planning.need import Need, own_replays, replayed_at, with_margin
 from memest.result import Verdict
-from memest.units import format_size
 
 
 def needed(job: Job) -> Need:
@@ -35,21 +34,21 @@ def verdict_of(job: Job) -> Verdict:
     own = with_margin(job, own_replays(job)) if job.front_end.is_traced else None
     need = own if own and 2 * own.total <= job.memory else needed(job)
     leak = job.simulation.leak
-    reason = _obstacle(job) or (_leak_text(job) if leak and leak.is_serious else "")
+    reason = _obstacle(job) or (f"Memory {leak.growth}" if leak and leak.is_serious else "")
     fits = need.total <= job.memory and not reason
     share = _margin_with_guesses(job, need) if job.options.margin is None else job.options.margin
     tight = not fits and not reason and job.working_cap is not None
     return Verdict(fits, job.memory, job.context, share, job.memory - need.total, tight, reason)
 
 
-def margin_explained(job: Job) -> str:
+def margin_explained(job: Job) -> Note:
     covers = ["errors of the estimate"]
     if job.options.runtime == "torch" and job.simulation.guesses:
         covers.append(f"wrong guesses about what the export hides ({', '.join(sorted(job.simulation.guesses))})")
     if not job.gpu.is_measured:
         covers.append("a card that memest was not measured on")
     listed = " and ".join(covers) if len(covers) < 3 else f"{', '.join(covers[:-1])}, and {covers[-1]}"
-    return f"The safety margin allows for {listed}; --margin sets it."
+    return Note("The safety margin allows for {}; {} sets it.", listed, Setting("margin"))
 
 
 def _margin_with_guesses(job: Job, need: Need) -> float:
@@ -63,14 +62,5 @@ def _obstacle(job: Job) -> str:
     """Why the job can't be counted on, whatever its need."""
     leak = job.simulation.leak
     if leak and leak.out_of_memory_step is not None:
-        return _leak_text(job)
+        return f"Memory {leak.growth}"
     return "The script stopped with an error." if job.failed else as_string(job.simulation.cannot_run)
-
-
-def _leak_text(job: Job) -> str:
-    leak = job.simulation.leak
-    assert leak is not None
-    grows = f"Memory grows by {format_size(leak.per_step)} a step"
-    if leak.out_of_memory_step is None:
-        return f"{grows}. This run ends before the memory does, but a longer one would not."
-    return f"{grows}; out of memory near step {leak.out_of_memory_step:,}."

@@ -8,6 +8,7 @@ from memest.hardware.catalogue import CARDS, generation
 from memest.hardware.gpu import Gpu
 from memest.hardware.nvml import Reading
 from memest.hardware.select import DEFAULT_CARD, describe_users, freest
+from memest.notes import flag_of
 from memest.report.document import Section, Table
 from memest.units import format_size
 
@@ -35,7 +36,9 @@ def _generation(gpu: Gpu) -> str:
 
 def _live(reading: Reading) -> Section:
     if not reading.gpus:
-        default = f"No GPU is visible, so estimates are for an {DEFAULT_CARD} unless --gpu names another card."
+        default = (
+            f"No GPU is visible, so estimates are for an {DEFAULT_CARD} unless {flag_of('gpu')} names another card."
+        )
         return Section("This machine", lead=[*reading.notes, default])
     rows = [
         (str(gpu.index), gpu.name, _generation(gpu), *map(format_size, (gpu.total, gpu.total - gpu.free, gpu.free)))
@@ -60,7 +63,7 @@ def _catalogue() -> Section:
         for card in CARDS
     ]
     return Section(
-        "The catalogue: pass a name to --gpu. Case, spaces and dashes don't matter.",
+        f"The catalogue: pass a name to {flag_of('gpu')}. Case, spaces and dashes don't matter.",
         table=Table(("name", "usable", "generation", "multiprocessors"), rows, "lrlr"),
         notes=[
             "Usable is the total memory that CUDA reports, before the CUDA context takes its part. "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from memest.report.markup import section_html
-from memest.report.outline import for_document
+from memest.report.outline import for_document, is_plain_estimate
 from memest.report.view import View
 from memest.result import Estimate
 
@@ -25,7 +25,7 @@ _STYLE = """
 
 
 def write(result: Estimate) -> str:
-    long = type(result) is Estimate and len(result.layers) > _MOST_ROWS
+    long = is_plain_estimate(result) and len(result.layers) > _MOST_ROWS
     body = "".join(map(section_html, for_document(View.of(result, top=_MOST_ROWS if long else None, keywords=True))))
     # Without these classes, MathJax would set a name between two dollar signs as a formula.
     return f'<div class="memest tex2jax_ignore mathjax_ignore"><style>{_STYLE}</style>\n{body}</div>'

@@ -6,7 +6,7 @@ from memest.report.answer import answer
 from memest.report.document import Section
 from memest.report.sections import heading, memory, planning, run, verification
 from memest.report.view import View
-from memest.result import Comparison, Estimate, Verification
+from memest.result import Comparison, Estimate, Fit, Verification
 
 
 def for_document(view: View) -> list[Section]:
@@ -36,11 +36,15 @@ def findings(view: View) -> list[Section]:
     return [memory.peak(view), memory.breakdown(view), *from_the_run, planning.budget(result)]
 
 
+def is_plain_estimate(result: Estimate) -> bool:
+    return not isinstance(result, Fit | Comparison | Verification)
+
+
 def layers(view: View) -> Section:
     """Only an estimate lists its layers unasked."""
     result = view.result
     asked = (view.depth or view.top) and not isinstance(result, Verification)
-    return memory.layers(view) if type(result) is Estimate or asked else Section()
+    return memory.layers(view) if is_plain_estimate(result) or asked else Section()
 
 
 def assumptions(result: Estimate) -> Section:

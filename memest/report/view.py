@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from memest.keywords import as_keywords
-from memest.notes import worded
+from memest.notes import Text, worded
 from memest.report.names import Name, names_of
 from memest.report.text import counted
 from memest.result import Estimate, LayerMemory
@@ -49,9 +48,9 @@ class View(NamedTuple):
         hidden = len(groups) - len(rows)
         return cls(result, names, rows, row_names, peak_row, hidden, depth, top, width, keywords, warnings)
 
-    def spell(self, text: str) -> str:
-        """Text that names flags, as this reader would type them."""
-        return as_keywords(worded(text, True)) if self.keywords else text
+    def worded(self, text: Text) -> str:
+        """With its options as this reader would type them."""
+        return worded(text, self.keywords)
 
     def index_of(self, layer: str) -> int:
         """-1 for a name that no layer has, such as that of a module in a real run."""

@@ -41,7 +41,7 @@ def test_every_card_is_found_by_its_name_and_a_bare_model_is_the_smallest():
 
 
 def test_a_choice_among_memory_sizes_is_stated():
-    assert "A100 80GB" in choose_gpu("a100").assumptions[0]
+    assert "A100 80GB" in str(choose_gpu("a100").assumptions[0])
     assert (
         choose_gpu("a100-40gb").assumptions == choose_gpu("a100-80").assumptions == choose_gpu("t4").assumptions == ()
     )

@@ -30,7 +30,7 @@ def test_of_two_cards_the_freer_is_picked_and_the_others_users_are_named(install
     nvml = install(DESKTOP, IDLE)
     gpu, assumptions = choose_gpu(None)
     assert (gpu.index, gpu.uuid, gpu.free, gpu.multiprocessors) == (1, "GPU-ab22", (24564 - 480) * MIB, 128)
-    assert "chrome (pid 11, 2.05 GiB), Xorg (pid 10, 900.0 MiB)" in " ".join(assumptions)
+    assert "chrome (pid 11, 2.05 GiB), Xorg (pid 10, 900.0 MiB)" in " ".join(map(str, assumptions))
     assert not nvml.running
 
 
@@ -85,7 +85,7 @@ def test_an_old_driver_still_tells_what_is_free(install):
 
 def test_a_process_may_hide_its_name_and_its_memory(install):
     install(Device("X", "GPU-x", 8192, drawing={1: None, 2: None}), programs={2: r"C:\Windows\dwm.exe"})
-    assert "unknown (pid 1), dwm.exe (pid 2)" in choose_gpu(0).assumptions[0]
+    assert "unknown (pid 1), dwm.exe (pid 2)" in str(choose_gpu(0).assumptions[0])
 
 
 def test_a_card_that_cannot_be_read_is_named_and_keeps_its_number(install):
@@ -99,7 +99,7 @@ def test_without_nvml_the_default_is_stated_with_the_reason(install):
     install(failure="Driver/library version mismatch")
     gpu, (assumption,) = choose_gpu(None)
     assert (gpu.name, gpu.total) == ("H100 80GB", 81079 * MIB)
-    assert "version mismatch" in assumption and "H100" in assumption
+    assert "version mismatch" in str(assumption) and "H100" in str(assumption)
 
 
 def test_a_wrong_index_lists_the_visible_cards(install):
@@ -149,4 +149,4 @@ def test_a_name_that_cannot_be_decoded_loses_only_the_name(install):
 
 def test_a_failure_that_is_no_nvml_error_is_a_note(install):
     install(IDLE, failure=Exception("Unversioned function called"))
-    assert "Unversioned function called" in choose_gpu(None).assumptions[0]
+    assert "Unversioned function called" in str(choose_gpu(None).assumptions[0])

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 import memest
-from memest.api import _job
 from memest.cli import main
 from memest.planning.changes import combinable_changes
 from tests.measure.running import export
 from tests.models import example
+from tests.planning.timelines import opened
 
 
 def test_the_flags_give_what_was_promised(capsys):
@@ -94,7 +94,7 @@ def test_changes_are_combined_when_no_single_one_is_enough():
 
 def test_expandable_segments_are_advised_in_the_variable_that_is_read_first(monkeypatch):
     def notes():
-        job = _job(example("unet"), None, {})
+        job = opened(example("unet"), None, {})
         return [change.note for change in combinable_changes(job) if "allocator" in change.settings]
 
     monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)

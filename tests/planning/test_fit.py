@@ -8,7 +8,6 @@ from onnx import helper, numpy_helper
 from torch import nn
 
 import memest
-from memest.api import _job
 from memest.hardware.select import select_gpu
 from memest.options import Options
 from memest.planning.estimate import estimate_of
@@ -18,7 +17,7 @@ from memest.result import KINDS
 from memest.timeline.events import Buffer, Timeline, demand
 from tests.from_onnx.accuracy.test_recordings import graph
 from tests.models import GIB, MIB, example
-from tests.planning.timelines import MadeUp, random_timeline
+from tests.planning.timelines import MadeUp, opened, random_timeline
 
 UNET = (example("unet"), "1x3x128x128")
 
@@ -121,7 +120,7 @@ def test_the_headline_says_when_onnxruntime_needs_a_new_export():
 def test_there_is_one_gpu_mem_limit_and_the_pick_runs_under_it(preallocate):
     pick = memest.fit(*UNET, runtime="onnxruntime", gpu="t4", preallocate=preallocate)
     assert f": {pick.gpu_mem_limit}}}" in pick.preallocation.settings["ONNX Runtime"]
-    assert _job(*UNET, {"runtime": "onnxruntime", "gpu": "t4", "batch": pick.batch}).runs_within(pick.gpu_mem_limit)
+    assert opened(*UNET, {"runtime": "onnxruntime", "gpu": "t4", "batch": pick.batch}).runs_within(pick.gpu_mem_limit)
 
 
 def test_a_workspace_that_shrinks_does_not_make_a_sample_negative():

@@ -6,7 +6,6 @@ from random import Random
 import pytest
 
 import memest
-from memest.api import _job
 from memest.hardware.select import select_gpu
 from memest.options import Options
 from memest.planning.job import Job
@@ -14,7 +13,7 @@ from memest.planning.search import largest_batch, largest_size
 from memest.planning.verdict import has_room, verdict_of
 from memest.result import Coverage, Leak
 from tests.models import GIB, MIB, example
-from tests.planning.timelines import MadeUp
+from tests.planning.timelines import MadeUp, opened
 
 
 def made_up(seed, kind="onnx", **settings):
@@ -46,7 +45,7 @@ def test_what_is_short_is_exactly_what_makes_it_fit(seed):
 
 
 def test_vgg16_on_a_t4_accepts_all_the_batches_below_its_pick():
-    job = _job(example("vgg16"), None, {"gpu": "t4"})
+    job = opened(example("vgg16"), None, {"gpu": "t4"})
     pick = largest_batch(job).pick
     assert all(has_room(job.at_batch(batch)) for batch in range(pick - 12, pick + 1))
     assert not has_room(job.at_batch(pick + 1))
@@ -97,7 +96,7 @@ def test_a_batch_at_which_the_script_fails_is_never_picked():
     ("leak", "fits", "reason"),
     [
         (Leak(37 * MIB, "a.py:3", 5, 600), False, "grows by 37.0 MiB a step; out of memory near step 600"),
-        (Leak(37 * MIB, "a.py:3", 5), False, "a longer one would not"),
+        (Leak(37 * MIB, "a.py:3", 5), False, "a longer one would run out of memory."),
         (Leak(512, "a.py:3", 5), True, ""),
     ],
 )

@@ -2,10 +2,16 @@
 
 from random import Random
 
+from memest.front_ends import open_model
+from memest.planning.job import Job
 from memest.timeline.events import EMPTY_CACHE, Buffer, Timeline
 from memest.timeline.front_end import Simulation, Workload
 from memest.timeline.torch_allocator import torch_allocator
 from tests.models import MIB
+
+
+def opened(model, inputs, settings):
+    return Job.of(*open_model(model, inputs, settings))
 
 
 def random_timeline(seed, batch=1):

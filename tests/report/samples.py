@@ -2,16 +2,15 @@
 
 from dataclasses import fields, replace
 
+from memest import Comparison, Estimate, Fit, Verification
+from memest.notes import Setting, Together, as_string
 from memest.result import (
     KINDS,
     Advice,
     BatchCurve,
     BatchPoint,
     CardFit,
-    Comparison,
     Coverage,
-    Estimate,
-    Fit,
     LayerCheck,
     LayerMemory,
     Leak,
@@ -24,11 +23,14 @@ from memest.result import (
     TensorInfo,
     Totals,
     Verdict,
-    Verification,
     Window,
 )
 
 MIB, GIB = 2**20, 2**30
+
+
+def flags(name, value):
+    return as_string(Together([Setting(name, value)]))
 
 
 def _layer(name, kind, shape, mebibytes, window=None):
@@ -64,8 +66,8 @@ PEAK = Peak(1062 * MIB, 1280 * MIB, 1980 * MIB, "body.0.conv", "backward", dict(
 FITS = Verdict(True, 6 * GIB, 700 * MIB, 0.03, 4000 * MIB)
 SHORT = Verdict(False, GIB, 700 * MIB, 0.03, -750 * MIB)
 ADVICE = (
-    Advice("Train in mixed precision", "--precision amp-bf16", 700 * MIB, 4, reaches_goal=True),
-    Advice("Checkpoint the blocks that save most", "--checkpoint 'body.?'", 900 * MIB, 1, "a third more time"),
+    Advice("Train in mixed precision", flags("precision", "amp-bf16"), 700 * MIB, 4, reaches_goal=True),
+    Advice("Checkpoint the blocks that save most", flags("checkpoint", "body.?"), 900 * MIB, 1, "a third more time"),
 )
 POOL = Preallocation(8 * GIB, 0.16, 0.74, {"JAX": "XLA_PYTHON_CLIENT_MEM_FRACTION=0.74"}, 1.0, False, "it is too much.")
 _POINTS = tuple(

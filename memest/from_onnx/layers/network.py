@@ -39,6 +39,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from memest.from_onnx.graph import Graph, Tensor
+from memest.notes import Text
 
 # A parameter is trained; a buffer sits on the GPU untrained; a host value is a scalar or a shape.
 Role = Literal["parameter", "buffer", "host"]
@@ -101,6 +102,6 @@ class Network:
     tensors: dict[str, Tensor]
     # The role of each tensor that is neither an input nor a layer's output. The graph may compute its value.
     roles: dict[str, Role]
-    assumptions: list[str] = field(default_factory=list)
+    assumptions: list[Text] = field(default_factory=list)
     # What the export hides and memest had to guess: "dropout", "inplace", "tied embeddings" and so on.
     guesses: set[str] = field(default_factory=set)

@@ -10,6 +10,7 @@ from memest.from_onnx.onnxruntime.placement import kernel_table, support
 from memest.from_onnx.onnxruntime.scratch import has_unknown_scratch
 from memest.from_onnx.onnxruntime.session_graph import Operation, SessionGraph
 from memest.hardware.gpu import Gpu
+from memest.notes import Note, Setting, Text
 from memest.units import format_size
 
 MOST_ELEMENTS = 2**31 - 1  # many CUDA kernels index with 32 bits (CUDA_LONG)
@@ -17,9 +18,9 @@ NOTICEABLE = 1 << 20  # a node on the CPU whose tensors are smaller is shape ari
 NOTICEABLE_SPREAD = 0.02
 
 
-def assumptions(graph: Graph, order: Sequence[Operation], gpu: Gpu) -> list[str]:
+def assumptions(graph: Graph, order: Sequence[Operation], gpu: Gpu) -> list[Text]:
     version = kernel_table()["onnxruntime"]
-    notes = [f"The job is three runs of ONNX Runtime {version} with default options and no I/O binding."]
+    notes: list[Text] = [f"The job is three runs of ONNX Runtime {version} with default options and no I/O binding."]
     if not gpu.is_measured:
         notes.append(f"ONNX Runtime's workspaces and context were measured on an H100. The {gpu.name} may differ.")
     if graph.kv_cache:
@@ -34,21 +35,22 @@ def assumptions(graph: Graph, order: Sequence[Operation], gpu: Gpu) -> list[str]
     return notes
 
 
-def spread(least: int, most: int) -> list[str]:
+def spread(least: int, most: int) -> list[Text]:
     if most <= least * (1 + NOTICEABLE_SPREAD):
         return []
-    return [
-        f"ONNX Runtime loads the weights in another order each time it starts, which changes the size of its arena. "
-        f"The orders tried gave {format_size(least)} to {format_size(most)}, and the median is shown. "
-        "With --arena same-as-requested the size doesn't vary."
-    ]
+    varies = (
+        "ONNX Runtime loads the weights in another order each time it starts, which changes the size of its arena. "
+        "The orders tried gave {} to {}, and the median is shown. With {} the size doesn't vary."
+    )
+    return [Note(varies, format_size(least), format_size(most), Setting("arena", "same-as-requested"))]
 
 
 def warnings(
     graph: Graph, running: Sequence[tuple[SessionGraph, Operation]], unsupported: Sequence[Operation]
-) -> tuple[list[str], bool]:
+) -> tuple[list[Text], bool]:
     """The warnings, and whether memory may be missing from the count."""
-    notes, on_gpu = [], [(session, each) for session, each in running if each.on_gpu]
+    notes: list[Text] = []
+    on_gpu = [(session, each) for session, each in running if each.on_gpu]
     without_kernel = set(unsupported)
     if any(node.op == "BatchNormalization" and node.attributes.get("training_mode") for node in graph.nodes):
         notes.append(

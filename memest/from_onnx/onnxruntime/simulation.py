@@ -13,6 +13,7 @@ from memest.from_onnx.onnxruntime.schedule import Schedule, make_schedule
 from memest.from_onnx.precision import precision_of
 from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
+from memest.notes import Note, Setting
 from memest.options import Options
 from memest.timeline.allocator import Allocator
 from memest.timeline.arena import Arena, aligned
@@ -59,8 +60,13 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
 def _check_precision(graph: Graph, precision: str | None) -> None:
     if precision and precision != (own := precision_of(graph)):
         raise OptionError(
-            f"ONNX Runtime runs a file in its own precision, here {own}, and not in {precision}. Leave out "
-            "--precision, or convert the file first, for example with onnxruntime.transformers.float16."
+            Note(
+                "ONNX Runtime runs a file in its own precision, here {}, and not in {}. Leave out {}, "
+                "or convert the file first, for example with onnxruntime.transformers.float16.",
+                own,
+                precision,
+                Setting("precision"),
+            )
         )
 
 

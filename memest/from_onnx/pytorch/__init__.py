@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from memest.errors import OptionError
 from memest.from_onnx.caches import LAYERS, PASSES
 from memest.from_onnx.graph import Graph
 from memest.from_onnx.layers import Network, lift
@@ -20,10 +19,8 @@ from memest.optimizers import OPTIMIZERS
 from memest.options import Options
 from memest.timeline.events import Timeline
 from memest.timeline.front_end import Simulation
+from memest.timeline.step import STEPS, nothing_to_train
 from memest.timeline.torch_allocator import torch_allocator
-
-# The second step is the first with optimizer state; the third is the first to start from its cache.
-_STEPS = 3
 
 make_allocator = torch_allocator
 
@@ -34,7 +31,7 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
     device = passes.device.fork()
     update, state = optimize(device, OPTIMIZERS[options.optimizer], passes.trained) if device.training else ([], 0)
     return Simulation(
-        Timeline(passes.setup, [passes.before_update + update + passes.after_update] * _STEPS),
+        Timeline(passes.setup, [passes.before_update + update + passes.after_update] * STEPS),
         layer_rows(network, device.tallies),
         context_bytes(gpu, (library for library, _ in device.handles)),
         assumptions=[*network.assumptions, *assumptions_of(device)],
@@ -47,12 +44,12 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
 
 def _run_passes(network: Network, options: Options, gpu: Gpu) -> Passes:
     training = options.mode != "infer"
-    check_patterns(network, "--freeze", options.freeze if training else ())
-    check_patterns(network, "--checkpoint", options.checkpoint if training else ())
+    check_patterns(network, "freeze", options.freeze if training else ())
+    check_patterns(network, "checkpoint", options.checkpoint if training else ())
     model = PlacedNetwork(network, Device(gpu, options, training), model_dtypes(options.precision))
     if not training:
         return infer(model, autocast_dtype(options.precision))
     if not model.parameters:
         cause = "Every parameter is frozen" if options.freeze else "The model has no parameters"
-        raise OptionError(f"{cause}, so there is nothing to train. Pass --mode infer.")
+        raise nothing_to_train(cause)
     return train(model, autocast_dtype(options.precision), options.loss or likely_loss(network))

@@ -9,6 +9,7 @@ from memest.from_onnx.graph import Tensor
 from memest.from_onnx.layers import Network
 from memest.from_onnx.pytorch.device import Device
 from memest.from_onnx.pytorch.ops import RULES
+from memest.notes import Note, Setting, Text
 
 _MEASURED_TORCH = (2, 11)
 _INDEX_LIMIT = 1 << 31
@@ -34,29 +35,34 @@ def assumptions_of(device: Device) -> list[str]:
     return assumptions
 
 
-def warnings_of(network: Network, device: Device) -> list[str]:
-    warnings = []
+def warnings_of(network: Network, device: Device) -> list[Text]:
+    warnings: list[Text] = []
+    onnxruntime = Setting("runtime", "onnxruntime")
     unruled = sorted({layer.op for layer in network.layers} - RULES.keys())
     if any(op.startswith("ai.onnx.ml.") for op in unruled):
         warnings.append(
-            "This is a classical model, which PyTorch doesn't run, so only its tensors are counted. "
-            "Pass --runtime onnxruntime to see what running the file takes."
+            Note(
+                "This is a classical model, which PyTorch doesn't run, so only its tensors are counted. "
+                "Pass {} to see what running the file takes.",
+                onnxruntime,
+            )
         )
     elif unruled:
         saving = ", and saved for backward with the inputs" if device.training else ""
         is_for_runtime = any("com.microsoft" in op or "Quantize" in op or "Integer" in op for op in unruled)
-        cure = " The file was made for ONNX Runtime, so try --runtime onnxruntime." if is_for_runtime else ""
-        warnings.append(
-            f"memest has no PyTorch rule for {', '.join(unruled)}. Their outputs are counted{saving}, but not the "
-            f"memory that they use inside.{cure}"
+        cure = Note(" The file was made for ONNX Runtime, so try {}.", onnxruntime) if is_for_runtime else ""
+        no_rule = (
+            "memest has no PyTorch rule for {}. Their outputs are counted{}, but not the memory that they use inside.{}"
         )
+        warnings.append(Note(no_rule, ", ".join(unruled), saving, cure))
     if any(prod(tensor.shape) >= _INDEX_LIMIT for tensor in _convolved(network)):
         warnings.append(
             "A convolution has a tensor of 2³¹ elements or more. Some CUDA kernels index with 32 bits and refuse "
             "such a tensor, whatever the memory; `memest verify` shows whether these do."
         )
     if device.options.memory_format == "channels-last" and not any(len(x.shape) > 3 for x in _convolved(network)):
-        warnings.append("--memory-format channels-last has no effect: the model has no 2-D or 3-D convolution.")
+        channels_last = Setting("memory_format", "channels-last")
+        warnings.append(Note("{} has no effect: the model has no 2-D or 3-D convolution.", channels_last))
     if "bf16" in (device.options.precision or "") and device.gpu.capability < (8, 0):
         warnings.append(f"The {device.gpu.name} has no bfloat16 units, so PyTorch emulates or refuses it. Use fp16.")
     return warnings

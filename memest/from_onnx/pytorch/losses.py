@@ -10,6 +10,7 @@ from memest.from_onnx.pytorch.ops.activations import normalised_exponentials
 from memest.from_onnx.pytorch.ops.reductions import summed
 from memest.from_onnx.pytorch.ops.views import into_zeros
 from memest.kernels.layout import dense, size_of
+from memest.notes import Note, Setting
 
 
 def compute_loss(outputs: list[Tensor], kind: str) -> Tensor | None:
@@ -39,8 +40,13 @@ def _causal_language_model(y: Tensor) -> Tensor:
     """transformers' ForCausalLMLoss: the logits are raised to fp32, and the labels are padded and then shifted."""
     if len(y.shape) != 3:
         raise OptionError(
-            f"--loss causal-lm needs logits of the shape batch x tokens x vocabulary, but the output has "
-            f"{len(y.shape)} axes. Export the model with its language-model head, or choose another --loss."
+            Note(
+                "{} needs logits of the shape batch x tokens x vocabulary, but the output has {} axes. "
+                "Export the model with its language-model head, or choose another {}.",
+                Setting("loss", "causal-lm"),
+                len(y.shape),
+                Setting("loss"),
+            )
         )
     logits = cast(y, "float32")
     padded_labels = y.device.empty(dense((y.shape[0], y.shape[1] + 1), "int64"), "inputs")

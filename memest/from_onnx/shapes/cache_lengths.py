@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from memest.errors import ShapeError
 from memest.from_onnx.graph import Declared
+from memest.notes import N, Note, Setting, Text
 
 
-def derive_lengths(inputs: Sequence[Declared], symbols: dict[str, int]) -> list[str]:
+def derive_lengths(inputs: Sequence[Declared], symbols: dict[str, int]) -> list[Text]:
     """Adds the lengths to `symbols`, and returns what it assumed."""
     names = list(dict.fromkeys(dim for each in inputs for dim in each.dims or () if isinstance(dim, str)))
     sums = {name: [term.strip() for term in name.split("+")] for name in names if "+" in name}
@@ -33,4 +34,4 @@ def derive_lengths(inputs: Sequence[Declared], symbols: dict[str, int]) -> list[
     for name, terms in sums.items():
         if None not in map(size, terms):
             symbols.setdefault(name, sum(size(term) or 0 for term in terms))
-    return [f"The key/value cache starts empty. --dim {name}=N sets its length." for name in empty]
+    return [Note("The key/value cache starts empty. {} sets its length.", Setting("dims", {name: N})) for name in empty]

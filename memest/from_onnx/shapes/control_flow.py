@@ -25,6 +25,7 @@ from memest.from_onnx.shapes import unknown_sizes
 from memest.from_onnx.shapes.rules import items_of
 from memest.from_onnx.shapes.trace import Trace
 from memest.from_onnx.shapes.walk_state import WalkState
+from memest.notes import N, Note, Setting
 
 RULES = Registry()
 Outcome = tuple[Facts, dict[str, Any]]  # the outputs, and the attributes to add
@@ -101,8 +102,8 @@ def _if(
         raise failures[0]
     steering = unknown_sizes.steering_input(trace, node.inputs[0])
     choice = "the only branch that accepts these shapes" if failures else "the branch that needs more memory"
-    cure = f" --value {steering}=N chooses the branch." if steering else ""
-    walk.assumptions[f"The If node '{node.name}' depends on the data, so {choice} is counted.{cure}"] = None
+    cure = Note(" {} chooses the branch.", Setting("values", {steering: N})) if steering else ""
+    walk.assumptions[Note("The If node '{}' depends on the data, so {} is counted.{}", node.name, choice, cure)] = None
     return tuple(map(_larger, zip(*(branch.results for branch in ran.values()), strict=True))), ran
 
 
@@ -139,9 +140,8 @@ def _loop(
         elif trips > MAX_UNROLLED_TRIPS and done > _SHORT and not counts:
             raise _too_long(node)
     if go_on.scalar is None and name not in walk.dims:
-        walk.assumptions[f"Loop '{node.name}' is assumed to run all {done} iterations. --dim {name}=N sets fewer."] = (
-            None
-        )
+        runs_all = "Loop '{}' is assumed to run all {} iterations. {} sets fewer."
+        walk.assumptions[Note(runs_all, node.name, done, Setting("dims", {name: N}))] = None
     stacks = (_stacked(fact, done) for fact in last.results[1 + len(carried) :])
     return (*carried, *stacks), {"body": last, "trip_count": done}
 
@@ -170,17 +170,20 @@ def _shapes(body: Trace) -> list[tuple[int, ...]]:
 
 
 def _too_long(node: Node) -> ModelError:
-    return ModelError(
+    cause = (
         f"Loop '{node.name}' must be followed one iteration at a time, and is past memest's limit of "
-        f"{MAX_UNROLLED_TRIPS:,} iterations or {MAX_UNROLLED_NODES:,} nodes in all. "
-        f"Give fewer iterations with --dim {unknown_sizes.dim_name(node.name)}=N."
+        f"{MAX_UNROLLED_TRIPS:,} iterations or {MAX_UNROLLED_NODES:,} nodes in all."
     )
+    trips = Setting("dims", {unknown_sizes.dim_name(node.name): N})
+    return ModelError(Note("{} Give fewer iterations with {}.", cause, trips))
 
 
-def _open_ended(trace: Trace, node: Node, limit: Fact, name: str) -> str:
+def _open_ended(trace: Trace, node: Node, limit: Fact, name: str) -> Note:
     steering = unknown_sizes.steering_input(trace, node.inputs[0]) if limit.data is None else None
-    flag = f"--value {steering}=N" if steering else f"--dim {name}=N"
-    return f"The file doesn't limit the iterations of Loop '{node.name}'. Give the largest number with {flag}."
+    trips = Setting("values", {steering: N}) if steering else Setting("dims", {name: N})
+    return Note(
+        "The file doesn't limit the iterations of Loop '{}'. Give the largest number with {}.", node.name, trips
+    )
 
 
 @RULES.register("Scan")

@@ -11,6 +11,7 @@ from memest.from_onnx.graph import Node, Shape
 from memest.from_onnx.reading.facts import Contradiction, Fact, Facts, text
 from memest.from_onnx.reading.subgraph import ProgramNode
 from memest.from_onnx.shapes.trace import Trace
+from memest.notes import Text
 
 
 @dataclass
@@ -20,7 +21,7 @@ class Refit:
     exported: Trace
     producer: str
     as_it_is: bool  # the file itself is run, not the network that it came from
-    assumptions: dict[str, None]
+    assumptions: dict[Text, None]
     # What the shapes, and the spatial sizes, of the tensors so far have turned into.
     _shapes: dict[Shape, Shape] = field(default_factory=dict)
     _sides: dict[Shape, Shape] = field(default_factory=dict)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
@@ -17,10 +16,12 @@ from memest.from_onnx.reading.limits import MAX_RANK, MAX_SIZE
 from memest.from_onnx.shapes.batch_axes import Dim, declared_batch
 from memest.from_onnx.shapes.cache_lengths import derive_lengths
 from memest.from_onnx.shapes.rules import resized
+from memest.notes import N, Note, Setting, Text, joined
 from memest.options import Options
 
 _DERIVED = re.compile(r"(?i)past|total|\+")  # lengths that follow from the others
 _PAST = re.compile(r"(?i)past|cache")
+_INPUTS, _VALUES = Setting("inputs"), Setting("values")
 
 
 @dataclass(frozen=True)
@@ -29,18 +30,16 @@ class Feed:
     batch: int
     stated_batch: int | None  # of the --input shapes, before --batch
     symbols: dict[str, int]
-    assumptions: list[str]
+    assumptions: list[Text]
 
 
 def given_shapes(inputs: Sequence[Declared], options: Options) -> dict[str, Shape]:
     """Shapes by position go, in order, to the inputs that no name has claimed."""
     names = [each.name for each in inputs]
-    given = {
-        _input_name(key, inputs, "--input"): shape for key, shape in options.inputs.items() if isinstance(key, str)
-    }
+    given = {_input_name(key, inputs, "inputs"): shape for key, shape in options.inputs.items() if isinstance(key, str)}
     positions = sorted(key for key in options.inputs if isinstance(key, int))
     if positions and (len(options.inputs) > len(names) or not 0 <= positions[0] <= positions[-1] < len(names)):
-        raise ShapeError(f"There are more --input shapes than inputs. The model has {describe(inputs)}.")
+        raise ShapeError(Note("There are more {} shapes than inputs. The model has {}.", _INPUTS, describe(inputs)))
     free = [name for name in names if name not in given]
     collide = any(names[position] in given for position in positions)
     for order, position in enumerate(positions):
@@ -48,10 +47,15 @@ def given_shapes(inputs: Sequence[Declared], options: Options) -> dict[str, Shap
     return {name: tuple(map(int, shape)) for name, shape in given.items()}
 
 
-def _input_name(name: str, inputs: Sequence[Declared], flag: str) -> str:
+def _input_name(name: str, inputs: Sequence[Declared], option: str) -> str:
     if all(each.name != name for each in inputs):
-        raise ShapeError(f"{flag} names '{name}', but the model has no such input. It has {describe(inputs)}.")
+        unknown = "{} names '{}', but the model has no such input. It has {}."
+        raise ShapeError(Note(unknown, Setting(option), name, describe(inputs)))
     return name
+
+
+def input_setting(name: str, shape: str) -> Setting:
+    return Setting("inputs", f"{name}:{shape}")
 
 
 def describe(inputs: Sequence[Declared]) -> str:
@@ -67,12 +71,12 @@ def resolve(
     """`open_size` stands in for every size that neither the file nor the options give."""
     given = given_shapes(inputs, options)
     for name in options.values:
-        _input_name(name, inputs, "--value")
+        _input_name(name, inputs, "values")
     for name, size in options.dims.items():
-        _check_size(size, f"--dim {name}={size}", may_be_empty=bool(_PAST.search(name)))
+        _check_size(size, Setting("dims", {name: size}), may_be_empty=bool(_PAST.search(name)))
     for name, shape in options.shapes.items():
         for size in shape:
-            _check_size(size, f"--shape {name}={text(shape)}")
+            _check_size(size, Setting("shapes", {name: shape}))
     symbols, batches = dict(options.dims), {}
     for each in inputs:
         if not each.dtype:
@@ -82,9 +86,9 @@ def resolve(
             _check_given(each, given[each.name], axis)
             _bind(each, given[each.name], axis, symbols, options)
             if axis is not None and given[each.name]:
-                batches[f"--input {each.name}:{text(given[each.name])}"] = given[each.name][axis]
+                batches[input_setting(each.name, text(given[each.name]))] = given[each.name][axis]
         if axis is not None and each.dims and (symbol := each.dims[axis]) in options.dims:
-            batches[f"--dim {symbol}={options.dims[str(symbol)]}"] = options.dims[str(symbol)]
+            batches[Setting("dims", {symbol: options.dims[str(symbol)]})] = options.dims[str(symbol)]
     batch = _batch(inputs, axes, batches, options.batch)
     for each in inputs:
         if (axis := axes[each.name]) is not None and each.dims and isinstance(symbol := each.dims[axis], str):
@@ -98,11 +102,14 @@ def resolve(
         dims = given.get(each.name, each.dims)
         if each.name not in given and (twin := _twin(each, inputs, given, axes[each.name])):
             dims = given[twin]
-            assumptions.append(f"'{each.name}' is given the shape of '{twin}'. --input {each.name}:SHAPE sets another.")
+            cure = input_setting(each.name, "SHAPE")
+            assumptions.append(Note("'{}' is given the shape of '{}'. {} sets another.", each.name, twin, cure))
         if each.name in options.values and each.name not in given and _is_open(each.dims, symbols):
             dims = np.shape(options.values[each.name]) or (1,) * len(each.dims or ())
         if each.name not in given and 0 in (dims or ()):
-            assumptions.append("A cache or list that the file declares as empty stays so. --input gives it a size.")
+            assumptions.append(
+                Note("A cache or list that the file declares as empty stays so. {} gives it a size.", _INPUTS)
+            )
         if open_size and dims:
             dims = tuple(open_size if dim is None else dim for dim in dims)
         shapes[each.name] = _filled(each, dims, axes[each.name], batch, symbols, inputs)
@@ -138,59 +145,63 @@ def _is_open(dims: Sequence[Dim] | None, symbols: Mapping[str, int]) -> bool:
     return dims is None or any(not isinstance(dim, int) and dim not in symbols for dim in dims)
 
 
-def _check_size(size: int, where: str, may_be_empty: bool = False) -> None:
+def _check_size(size: int, where: Setting, may_be_empty: bool = False) -> None:
     if size < (0 if may_be_empty else 1):
-        raise ShapeError(f"{where} has a size of {size}. Give sizes of 1 or more. Only a key/value cache may be empty.")
+        raise ShapeError(
+            Note("{} has a size of {}. Give sizes of 1 or more. Only a key/value cache may be empty.", where, size)
+        )
     if size > MAX_SIZE:
-        raise ShapeError(f"{where} has a size past 2^63, the most that ONNX can hold. Give a smaller one.")
+        raise ShapeError(Note("{} has a size past 2^63, the most that ONNX can hold. Give a smaller one.", where))
 
 
 def _check_given(each: Declared, shape: Shape, batch_axis: int | None) -> None:
-    dims, flag = each.dims, f"--input {each.name}:{text(shape)}"
+    dims, setting = each.dims, input_setting(each.name, text(shape))
     if len(shape) > MAX_RANK:
         raise ShapeError(f"The shape for '{each.name}' has more than {MAX_RANK} axes, which is memest's limit.")
     if dims is not None and len(shape) != len(dims):
         lacks_batch = batch_axis == 0 and len(shape) == len(dims) - 1
-        cure = f"Put the batch first: --input {text((1, *shape))}." if lacks_batch else f"Give {len(dims)} sizes."
-        raise ShapeError(
-            f"The input '{each.name}' has {len(dims)} axes, {text(dims)}, but {text(shape)} has {len(shape)}. {cure}"
-        )
+        cause = f"The input '{each.name}' has {len(dims)} axes, {text(dims)}, but {text(shape)} has {len(shape)}."
+        if lacks_batch:
+            raise ShapeError(Note("{} Put the batch first: {}.", cause, Setting("inputs", text((1, *shape)))))
+        raise ShapeError(f"{cause} Give {len(dims)} sizes.")
     for axis, size in enumerate(shape):
         dim = dims[axis] if dims else None
         is_past = axis != batch_axis and not isinstance(dim, int) and bool(_PAST.search(f"{each.name} {dim}"))
-        _check_size(size, flag, may_be_empty=is_past or dim == 0)
+        _check_size(size, setting, may_be_empty=is_past or dim == 0)
     if not dims or len(dims) < 3 or batch_axis != 0:
         return
     first, last = (shape[0], shape[-1], *shape[1:-1]), (shape[0], *shape[2:], shape[1])
     for axis, wanted, where, other in ((1, first, "first", "last"), (-1, last, "last", "first")):
         channels = dims[axis]
         if isinstance(channels, int) and shape[axis] != channels == wanted[axis] and channels <= min(shape[1:]):
-            raise ShapeError(
-                f"The input '{each.name}' takes its channels {where}, as {text(dims)}, but {text(shape)} has them "
-                f"{other}. Give --input {text(wanted)}."
-            )
+            takes = f"The input '{each.name}' takes its channels {where}, as {text(dims)}"
+            cure = Setting("inputs", text(wanted))
+            raise ShapeError(Note("{}, but {} has them {}. Give {}.", takes, text(shape), other, cure))
 
 
 def _bind(each: Declared, shape: Shape, batch_axis: int | None, symbols: dict[str, int], options: Options) -> None:
     for axis, (dim, size) in enumerate(zip(each.dims or (), shape)):
         if isinstance(dim, str) and axis != batch_axis:
             if options.dims.get(dim, size) != size:
-                raise ShapeError(
-                    f"--dim {dim}={options.dims[dim]} contradicts --input {each.name}:{text(shape)}. Drop one of them."
-                )
+                both = Setting("dims", {dim: options.dims[dim]}), input_setting(each.name, text(shape))
+                raise ShapeError(Note("{} contradicts {}. Drop one of them.", *both))
             symbols.setdefault(dim, size)
 
 
 def _batch(
-    inputs: Sequence[Declared], axes: Mapping[str, int | None], stated: Mapping[str, int], override: int | None
+    inputs: Sequence[Declared], axes: Mapping[str, int | None], stated: Mapping[Setting, int], override: int | None
 ) -> int:
     if override is not None:
-        _check_size(override, f"--batch {override}")
+        _check_size(override, Setting("batch", override))
         if override != 1 and all(axis is None for axis in axes.values()):
-            raise ShapeError(f"No input has a batch axis: the model has {describe(inputs)}. Leave out --batch.")
+            raise ShapeError(
+                Note("No input has a batch axis: the model has {}. Leave out {}.", describe(inputs), Setting("batch"))
+            )
         return override
     if len(set(stated.values())) > 1:
-        raise ShapeError(f"The batch differs between {' and '.join(stated)}. Give every input the same batch.")
+        raise ShapeError(
+            Note("The batch differs between {}. Give every input the same batch.", joined(" and ", stated))
+        )
     return next(iter(stated.values()), declared_batch(inputs, axes) or 1)
 
 
@@ -203,27 +214,20 @@ def _filled(
     inputs: Sequence[Declared],
 ) -> Shape:
     if dims is None:
-        raise ShapeError(
-            f"The file gives no shape for the input '{each.name}'. Give one with --input {each.name}:SHAPE."
-        )
+        missing = "The file gives no shape for the input '{}'. Give one with {}."
+        raise ShapeError(Note(missing, each.name, input_setting(each.name, "SHAPE")))
     sizes = [symbols.get(dim, dim) if isinstance(dim, str) else dim for dim in dims]
     if batch_axis is not None and sizes:
         sizes[batch_axis] = batch
     if all(isinstance(size, int) for size in sizes):
         return tuple(size for size in sizes if isinstance(size, int))
-    cure = f"--input {each.name}:{'x'.join(str(size) if isinstance(size, int) else 'N' for size in sizes)}"
+    cures = [input_setting(each.name, "x".join(str(size) if isinstance(size, int) else N for size in sizes))]
     if None not in sizes:
         named = (dim for other in inputs for dim in other.dims or () if isinstance(dim, str) and dim not in symbols)
-        flags = [
-            f"--dim {shlex.quote(f'{dim}=N')}"
-            for dim in dict.fromkeys(named)
-            if dim in sizes or not _DERIVED.search(dim)
-        ]
-        cure = f"{' '.join(flags[:6])}, or {cure}"
-    raise ShapeError(
-        f"The input '{each.name}' has the shape {text(dims)}, so the file leaves open some of its sizes. "
-        f"Give {cure}, with a number for each N."
-    )
+        open_dims = [dim for dim in dict.fromkeys(named) if dim in sizes or not _DERIVED.search(dim)]
+        cures.insert(0, Setting("dims", dict.fromkeys(open_dims[:6], N)))
+    cause = f"The input '{each.name}' has the shape {text(dims)}, so the file leaves open some of its sizes."
+    raise ShapeError(Note("{} Give {}, with a number for each N.", cause, joined(", or ", cures)))
 
 
 def input_fact(each: Declared, shape: Shape, options: Options) -> Fact:
@@ -231,12 +235,18 @@ def input_fact(each: Declared, shape: Shape, options: Options) -> Fact:
         return Fact(shape, each.dtype)
     value = np.ravel(options.values[each.name])
     if not is_small(shape, each.dtype):
-        raise ShapeError(f"--value is for small inputs, such as a flag or a length. '{each.name}' is {text(shape)}.")
+        raise ShapeError(
+            Note("{} is for small inputs, such as a flag or a length. '{}' is {}.", _VALUES, each.name, text(shape))
+        )
     if value.size not in (1, prod(shape)):
-        raise ShapeError(f"The input '{each.name}' holds {prod(shape)} values, but --value gives {value.size}.")
+        raise ShapeError(
+            Note("The input '{}' holds {} values, but {} gives {}.", each.name, prod(shape), _VALUES, value.size)
+        )
     with np.errstate(invalid="ignore"):
         if not is_float(each.dtype) and np.any(value.astype(each.dtype) != value):
-            raise ShapeError(f"The input '{each.name}' is {each.dtype}, so --value must give a whole number in range.")
+            raise ShapeError(
+                Note("The input '{}' is {}, so {} must give a whole number in range.", each.name, each.dtype, _VALUES)
+            )
     return known(np.resize(value, shape), each.dtype)
 
 

@@ -8,11 +8,12 @@ from memest.from_onnx.graph import Declared, Shape
 from memest.from_onnx.reading.facts import text
 from memest.from_onnx.shapes.batch_axes import BatchAxes
 from memest.from_onnx.shapes.walk_state import WalkState
+from memest.notes import N, Note, Setting, Text
 
 _MOST_NAMED = 3
 
 
-def assumptions_of(walk: WalkState, state_batch: int | None) -> Iterator[str]:
+def assumptions_of(walk: WalkState, state_batch: int | None) -> Iterator[Text]:
     yield from walk.assumptions
     if walk.follows_batch:
         yield (
@@ -25,20 +26,20 @@ def assumptions_of(walk: WalkState, state_batch: int | None) -> Iterator[str]:
         yield upper_bounds(walk)
 
 
-def upper_bounds(walk: WalkState) -> str:
+def upper_bounds(walk: WalkState) -> Note:
     names = list(walk.bounded)
-    flags = " ".join(f"--dim {name}=N" for name in names[:_MOST_NAMED])
+    dims = Setting("dims", dict.fromkeys(names[:_MOST_NAMED], N))
     more = f", and {len(names) - _MOST_NAMED} more in the same way" if len(names) > _MOST_NAMED else ""
-    return f"Some sizes depend on the data, and are counted at their upper bound. Set them with {flags}{more}."
+    return Note("Some sizes depend on the data, and are counted at their upper bound. Set them with {}{}.", dims, more)
 
 
-def unknown_operators(walk: WalkState) -> list[str]:
+def unknown_operators(walk: WalkState) -> list[Text]:
     return [
         f"Unknown operator {op}: only its outputs are counted, so the estimate is incomplete." for op in walk.unknown
     ]
 
 
-def refused_by_onnxruntime(inputs: Sequence[Declared], shapes: Mapping[str, Shape], axes: BatchAxes) -> list[str]:
+def refused_by_onnxruntime(inputs: Sequence[Declared], shapes: Mapping[str, Shape], axes: BatchAxes) -> list[Text]:
     """ONNX Runtime checks each input against the sizes that the file declares."""
     for each in inputs:
         shape = shapes[each.name]

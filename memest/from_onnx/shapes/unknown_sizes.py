@@ -13,6 +13,7 @@ from memest.from_onnx.shapes.rules import resized
 from memest.from_onnx.shapes.small_values import ELEMENTWISE, RESHAPES
 from memest.from_onnx.shapes.trace import Trace
 from memest.from_onnx.shapes.walk_state import WalkState
+from memest.notes import N, Note, Placeholder, Setting, Text
 
 _CARRIERS = RESHAPES | {"Concat"}
 _SIZED_BY_FIRST_INPUT = ("Range", "ConstantOfShape", "HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix")
@@ -74,13 +75,12 @@ def fill(walk: WalkState, trace: Trace, node: Node, inputs: Facts, dtypes: tuple
         outputs.append(baked_batch.batched(fact, 0) if follows else fact)
     if not missing:
         return tuple(outputs)
-    flags = " ".join(f"--shape {dim_name(name)}=SHAPE" for name in missing[:4])
+    shapes = Setting("shapes", {dim_name(name): Placeholder("SHAPE") for name in missing[:4]})
+    cure = Note("Give it with {}, where SHAPE is like 4x8x16.", shapes)
     if dtypes is None:
-        raise ShapeError(
-            f"Node '{node.name}' has the unknown operator {op}, so its output's shape can't be worked out. "
-            f"Give it with {flags}, where SHAPE is like 4x8x16."
-        )
-    raise ShapeError(f"The output size of node '{node.name}' ({node.op}) {_cause(trace, node, flags)}")
+        unknown = "Node '{}' has the unknown operator {}, so its output's shape can't be worked out. {}"
+        raise ShapeError(Note(unknown, node.name, op, cure))
+    raise ShapeError(Note("The output size of node '{}' ({}) {}", node.name, node.op, _cause(trace, node, cure)))
 
 
 def _given(walk: WalkState, name: str, inputs: Facts) -> Shape | None:
@@ -93,11 +93,11 @@ def _given(walk: WalkState, name: str, inputs: Facts) -> Shape | None:
     return resized(shape, 0, walk.batch) if has_batch and walk.stated_batch in (None, shape[0]) else shape
 
 
-def _cause(trace: Trace, node: Node, shape_flags: str) -> str:
+def _cause(trace: Trace, node: Node, last_resort: Note) -> Text:
     for name in node.inputs[node.op not in _SIZED_BY_FIRST_INPUT :]:
         if _is_unknown_argument(trace.facts[name]) and (cure := cure_for_value(trace, name)):
             return cure
-    return f"depends on the data. Give it with {shape_flags}, where SHAPE is like 4x8x16."
+    return Note("depends on the data. {}", last_resort)
 
 
 def _is_unknown_argument(fact: Fact) -> bool:
@@ -122,16 +122,17 @@ def steering_input(trace: Trace, name: str) -> str | None:
     return source if source in trace.inputs else None
 
 
-def cure_for_value(trace: Trace, name: str) -> str | None:
+def cure_for_value(trace: Trace, name: str) -> Text | None:
     """Completes the sentence "The output size of node X ..." for a size that needs the value of this tensor."""
     if source := steering_input(trace, name):
-        values = ",".join("V" * trace.facts[source].size)
-        return f"depends on the value of the input '{source}'. Give it with --value {source}={values}."
+        values = Setting("values", {source: (Placeholder("V"),) * trace.facts[source].size})
+        return Note("depends on the value of the input '{}'. Give it with {}.", source, values)
     source = source_of(trace, name)
     fact = trace.facts[source]
     if not trace.maker(source) and not trace.live.get(source):
         return f"depends on '{source}', whose values are not in the file. Put the model's external data file beside it."
     if is_unknown_number(fact) and trace.maker(source):
         what = "value" if is_float(fact.dtype) else "size"
-        return f"depends on the data. Give the largest {what} that you expect with --dim {dim_name(source)}=N."
+        size = Setting("dims", {dim_name(source): N})
+        return Note("depends on the data. Give the largest {} that you expect with {}.", what, size)
     return None

@@ -11,6 +11,7 @@ from memest.from_onnx.graph import Declared
 from memest.from_onnx.reading.facts import NodeError, text
 from memest.from_onnx.shapes.trace import Trace
 from memest.from_onnx.shapes.walk import Walk
+from memest.notes import Note, Setting
 
 
 def check_batch(
@@ -37,7 +38,9 @@ def check_names(walk: Walk) -> None:
     """A --dim or --shape that meant nothing is a typing mistake."""
     if unused := walk.dims.keys() - walk.used:
         names = ", ".join([*walk.symbols, *walk.bounded])
-        cure = f"It has {names}." if names else "It has no named sizes, so use --input or --batch."
-        raise ShapeError(f"--dim names '{min(unused)}', but the model has no such size. {cure}")
+        others = Note("It has no named sizes, so use {} or {}.", Setting("inputs"), Setting("batch"))
+        cure = f"It has {names}." if names else others
+        raise ShapeError(Note("{} names '{}', but the model has no such size. {}", Setting("dims"), min(unused), cure))
     if unused := walk.shapes.keys() - walk.used:
-        raise ShapeError(f"--shape names '{min(unused)}', which is not an output of unknown shape. Leave it out.")
+        needless = "{} names '{}', which is not an output of unknown shape. Leave it out."
+        raise ShapeError(Note(needless, Setting("shapes"), min(unused)))

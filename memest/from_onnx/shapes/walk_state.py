@@ -12,6 +12,7 @@ from memest.from_onnx.reading.facts import Contradiction, Fact
 from memest.from_onnx.reading.program import Program
 from memest.from_onnx.reading.subgraph import Subgraph
 from memest.from_onnx.shapes.trace import Trace
+from memest.notes import Text
 
 
 @dataclass
@@ -25,7 +26,7 @@ class WalkState(ABC):
     follows_batch: bool = False
     trusts_declared: bool = True  # the inputs have the sizes that the file's stored shapes were written for
 
-    assumptions: dict[str, None] = field(default_factory=dict)
+    assumptions: dict[Text, None] = field(default_factory=dict)
     bounded: dict[str, None] = field(default_factory=dict)  # the --dim names of sizes taken at their upper bound
     unknown: dict[str, None] = field(default_factory=dict)  # operators
     used: set[str] = field(default_factory=set)  # names in --dim and --shape that meant something

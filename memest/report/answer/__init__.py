@@ -11,8 +11,7 @@ from memest.report.sections.planning import leaks
 from memest.report.sections.run import code_at
 from memest.report.text import counted
 from memest.report.view import View
-from memest.result import Comparison, Estimate, Fit, Leak, Verification
-from memest.units import format_size
+from memest.result import Comparison, Estimate, Fit, Verification
 
 
 def answer(view: View) -> Answer:
@@ -27,20 +26,12 @@ def answer(view: View) -> Answer:
     else:
         tone, verdict, details = of_estimate(view)
     if result.leak and leaks(result):
-        tone, verdict = "bad", f"LEAK: {_growth_text(result.leak)} {verdict}"
+        tone, verdict = "bad", f"LEAK: memory {result.leak.growth} {verdict}"
     elif result.leak:
-        tone, verdict = "bad" if tone == "bad" else "doubtful", f"{verdict} But {_growth_text(result.leak)}"
+        tone, verdict = "bad" if tone == "bad" else "doubtful", f"{verdict} But memory {result.leak.growth}"
     if result.incomplete:
         tone, verdict = "bad" if tone == "bad" else "doubtful", f"INCOMPLETE: {_incomplete_text(result)} {verdict}"
     return Answer(tone, verdict.strip(), [*_causes(result), *details])
-
-
-def _growth_text(leak: Leak) -> str:
-    grows = f"memory grows by {format_size(leak.per_step)} a step"
-    if leak.out_of_memory_step is None:
-        when = f" near step {leak.full_at_step:,}" if leak.full_at_step else ""
-        return f"{grows}. This run is short enough to finish, but a longer one would run out of memory{when}."
-    return f"{grows}; out of memory near step {leak.out_of_memory_step:,}."
 
 
 def _incomplete_text(result: Estimate) -> str:

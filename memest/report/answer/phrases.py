@@ -66,7 +66,7 @@ def best_change(view: View) -> Iterator[str]:
     """Advice comes best first, but a change that makes the job fit beats one that only helps."""
     tips = sorted(view.result.advice, key=lambda tip: (not tip.recommended, not tip.reaches_goal, not tip.estimated))
     if tips and not leaks(view.result):
-        flags = f" ({view.spell(tips[0].flags)})" if tips[0].flags else ""
+        flags = f" ({view.worded(tips[0].flags)})" if tips[0].flags else ""
         yield f"What helps most: {tips[0].change}{flags}. {_effect(view.result, tips[0])}"
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from memest.notes import Note, Setting
 from memest.report.answer.phrases import Answer, best_change, each_gpu, peak_text, room, script_error
 from memest.report.sections.heading import work_text
 from memest.report.sections.planning import is_in_doubt, leaks
@@ -11,6 +12,10 @@ from memest.report.text import counted
 from memest.report.view import View
 from memest.result import Comparison, Estimate, Fit, Verdict
 from memest.units import MIB, format_size
+
+_NAME_A_CARD = Note(
+    "It may run in less. To learn whether it fits, name a card with {} or give {}.", Setting("gpu"), Setting("memory")
+)
 
 
 def of_estimate(view: View) -> Answer:
@@ -21,13 +26,13 @@ def of_estimate(view: View) -> Answer:
     if leaks(result) and (verdict is None or verdict.headroom >= 0):
         return Answer("bad", "", details)
     if verdict is None:
-        ask = view.spell("It may run in less. To learn whether it fits, name a card with --gpu or give --memory.")
+        ask = view.worded(_NAME_A_CARD)
         return Answer("plain", _takes_text(result), details if result.incomplete else [*details, ask])
     if verdict.fits:
         return Answer("good", _fits_text(result, verdict), details)
     details[1:1] = _smaller_batch(result)
     if len(result.advice) < 2 and not leaks(result):
-        details.append(view.spell("To compare other changes, add --advise."))
+        details.append(view.worded(Note("To compare other changes, add {}.", Setting("advise", True))))
     return Answer("bad", _short_text(result, verdict), details)
 
 
@@ -99,7 +104,7 @@ def _about_the_pick(view: View, fit: Fit) -> Iterator[str]:
         margin = f", after a safety margin of {fit.verdict.margin * 100:.3g}%" if fit.verdict.margin else ""
         yield f"{format_size(fit.verdict.headroom)} is left{margin}."
     if fit.limited_by == "max-batch":
-        yield view.spell("The pick is limited by --max-batch, not by memory.")
+        yield view.worded(Note("The pick is limited by {}, not by memory.", Setting("max_batch")))
     elif fit.limited_by == "model":
         yield "The pick is limited by the model, which takes nothing larger, not by memory."
     if fit.solved == "batch" and 0 < fit.batch_multiple_of_8 < fit.batch:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from memest.notes import Note, Setting, Text
 from memest.report.answer.phrases import Answer, Tone, peak_text
 from memest.report.sections.memory import place_text
 from memest.report.sections.verification import error_text
@@ -9,10 +10,11 @@ from memest.report.view import View
 from memest.result import Verification
 from memest.units import format_size
 
-_WHAT_WAS_CHECKED = {
-    "graph": (
+_WHAT_WAS_CHECKED: dict[str, Text] = {
+    "graph": Note(
         "This checks a pass rebuilt from the file, not your own model: the pass shares the estimate's guesses about "
-        "what the export hides. To check those too, add --module."
+        "what the export hides. To check those too, add {}.",
+        Setting("module"),
     ),
     "module": "This checks a step of your own module, on made-up inputs.",
     "config": "This checks a step of the model that transformers builds, with random weights.",
@@ -38,4 +40,4 @@ def of_verification(view: View, check: Verification) -> Answer:
     if not check.measured.process:
         details.append("The memory of the whole process could not be read, so it was not checked.")
     tone: Tone = "bad" if not check.passed else "doubtful" if far_off or check.source == "graph" else "good"
-    return Answer(tone, f"{verdict} {view.spell(_WHAT_WAS_CHECKED[check.source])}", details)
+    return Answer(tone, f"{verdict} {view.worded(_WHAT_WAS_CHECKED[check.source])}", details)

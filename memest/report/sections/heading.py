@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-from memest.options import flag_of
+from memest.notes import Setting, Together
+from memest.options import TABLE
 from memest.report.text import shape_text
 from memest.report.view import View
 from memest.result import Comparison, Estimate, Fit
 from memest.units import GIB, MIB
 
 _MOST_INPUTS = 4  # a decoder has two for each of its layers
-_SIZES = ("memory", "context", "workspace_limit")
 
 
 def facts(view: View) -> list[tuple[str, str]]:
@@ -54,10 +53,8 @@ def _inputs_text(result: Estimate) -> str:
 
 
 def _options_text(view: View) -> str:
-    settings = {name: _as_typed(name, value) for name, value in _settings(view.result).items()}
-    if view.keywords:
-        return ", ".join(f"{name}={value!r}" for name, value in settings.items())
-    return shlex.join(word for name, value in settings.items() for word in _words(flag_of(name), value))
+    settings = (Setting(name, _as_typed(name, value)) for name, value in _settings(view.result).items())
+    return view.worded(Together(settings))
 
 
 def _settings(result: Estimate) -> dict[str, Any]:
@@ -71,22 +68,8 @@ def _settings(result: Estimate) -> dict[str, Any]:
 
 
 def _as_typed(name: str, value: Any) -> Any:
-    if name in _SIZES and value and not value % MIB:
+    if TABLE[name].metavar == "SIZE" and value and not value % MIB:
         return f"{value // MIB}MiB" if value % GIB else f"{value // GIB}GiB"
     if name == "torch_version":
         return ".".join(map(str, value))
-    if isinstance(value, tuple):
-        return value[0] if len(value) == 1 else list(value)
     return value
-
-
-def _words(flag: str, value: Any) -> Iterator[str]:
-    if isinstance(value, bool):
-        yield flag if value else flag.replace("--", "--no-")
-    elif isinstance(value, Mapping):
-        separator = "x" if flag == "--shape" else ","
-        for key, each in value.items():
-            yield from (flag, f"{key}={separator.join(map(str, each)) if isinstance(each, tuple) else each}")
-    else:
-        for each in value if isinstance(value, list) else [value]:
-            yield from (flag, str(each))

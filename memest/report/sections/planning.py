@@ -99,7 +99,7 @@ def advice(view: View) -> Section:
             format_size(tip.allocated),
             batch_text(tip.batch if has_batch else None),
             "yes" if tip.reaches_goal else "",
-            view.spell(tip.flags),
+            view.worded(tip.flags),
             tip.note,
         )
         for tip in tips

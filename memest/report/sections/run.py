@@ -55,7 +55,7 @@ def _line(result: Estimate, source: str) -> tuple[str, str]:
 
 
 def coverage(view: View) -> Section:
-    summary = view.spell(view.result.coverage.summary) if view.result.coverage else ""
+    summary = view.worded(view.result.coverage.summary) if view.result.coverage else ""
     return Section("How far it ran", lead=[summary] if summary else [])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from memest.notes import Note, Setting
 from memest.report.document import Section, Table
 from memest.report.sections.memory import place_text
 from memest.report.text import counted, mib_writer
@@ -43,9 +44,9 @@ def layer_checks(view: View, check: Verification) -> Section:
     headers = ("layer", "phase", "estimated", "measured", "difference")
     table = Table(headers, rows, "llrrr", short_names=[name.short for name in names])
     rest = len(check.layer_checks) - len(shown)
-    notes = [view.spell(f"Not shown: {counted(rest, 'row')} with smaller differences. --top shows more.")]
+    hidden = Note("Not shown: {} with smaller differences. {} shows more.", counted(rest, "row"), Setting("top"))
     title = "Allocated while each layer runs, in MiB, largest differences first"
-    return Section(title, table=table, notes=notes if rest else [])
+    return Section(title, table=table, notes=[view.worded(hidden)] if rest else [])
 
 
 def _signed(size: int) -> str:

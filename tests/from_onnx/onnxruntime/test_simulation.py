@@ -81,7 +81,7 @@ def test_the_body_of_a_loop_counts_with_its_weights():
     [loop] = [row for row in simulation.layers if row.type == "Loop"]
     assert 4 << 20 <= loop.weights < 5 << 20
     assert loop.workspace >= 3 * TENSOR  # h, m and next
-    assert any("Loop" in assumption for assumption in simulation.assumptions)
+    assert any("Loop" in str(assumption) for assumption in simulation.assumptions)
 
 
 def test_a_tensor_past_32_bit_indices_never_fits():

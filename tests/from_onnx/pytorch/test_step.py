@@ -79,7 +79,7 @@ def test_says_what_was_not_measured():
 
 @pytest.mark.parametrize("flag", ["freeze", "checkpoint"])
 def test_a_pattern_that_matches_nothing_is_refused_with_paths_that_do(flag):
-    with pytest.raises(memest.OptionError, match=rf"{flag}.*conv3. matches no module.*layer1\.0\.conv3"):
+    with pytest.raises(memest.OptionError, match=rf"{flag}.*conv3.? matches no module.*layer1\.0\.conv3"):
         estimate("resnet50", **{flag: "conv3"})
 
 

@@ -30,7 +30,7 @@ def test_an_undecided_branch_counts_its_larger_output_and_names_the_flag():
     assert node.inputs == ("high", "x")
     assert output_shapes(node.attributes["else_branch"]) == [(3, 1)]
     assert node.attributes["then_branch"].tensors["x"].shape == (3, 4)
-    assert "--value rate=" in graph.assumptions[0]
+    assert "--value rate=" in str(graph.assumptions[0])
 
 
 def loop(body, limit="trips", start="yes", batch="N", **stored):

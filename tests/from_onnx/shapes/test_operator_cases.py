@@ -34,7 +34,7 @@ def check(case):
         graph = load(model).graph(Options())
     except MemestError as error:
         return f"refused: {error}"
-    bounded = any("upper bound" in assumption for assumption in graph.assumptions)
+    bounded = any("upper bound" in str(assumption) for assumption in graph.assumptions)
     for name, expected in zip(graph.outputs, outputs):
         tensor = graph.tensors[name]
         dtype = "string" if expected.dtype.kind in "OUS" else expected.dtype.name

@@ -12,7 +12,7 @@ MASKED = "g (float[N,5] x) => (float[found] y) { at = NonZero(x)  rows = Transpo
 def test_non_zero_takes_its_upper_bound():
     graph = graph_of(parse(MASKED), batch=3)
     assert_agrees_with_onnxruntime(parse(MASKED), graph)  # all ones reach the bound
-    assert "--dim at=N" in graph.assumptions[0]
+    assert "--dim at=N" in str(graph.assumptions[0])
 
 
 def test_a_dim_replaces_the_bound():

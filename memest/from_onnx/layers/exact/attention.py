@@ -9,6 +9,7 @@ from functools import cache
 from memest.from_onnx.layers.draft import Draft
 from memest.from_onnx.layers.kinds import takes_images
 from memest.from_onnx.layers.network import Layer
+from memest.notes import Note, Setting
 
 _FUSED = "scaled_dot_product_attention"
 _PLAIN_ATTRIBUTES = {"is_causal", "scale", "q_num_heads", "kv_num_heads", "softmax_precision"}
@@ -51,8 +52,12 @@ def fuse_attention(draft: Draft, choice: str) -> None:
             eager += 1
     if eager:
         draft.network.assumptions.append(
-            f"{eager} attention layers are written as separate operators, so they store their score matrices. "
-            "--attention fused estimates them as scaled_dot_product_attention."
+            Note(
+                "{} attention layers are written as separate operators, so they store their score matrices. "
+                "{} estimates them as scaled_dot_product_attention.",
+                eager,
+                Setting("attention", "fused"),
+            )
         )
     if dropped_masks:
         draft.network.assumptions.append(

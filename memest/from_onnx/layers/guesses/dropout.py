@@ -16,7 +16,9 @@ from memest.from_onnx.layers.kinds import (
     vocabulary_head,
 )
 from memest.from_onnx.layers.network import Layer
+from memest.notes import Note, Setting
 
+_ON = Setting("dropout", True)
 _USUAL_RATIO = 0.1
 _ACTIVATIONS = ("Relu", "Gelu", "Tanh", "HardSwish", "Silu")
 
@@ -31,17 +33,16 @@ def restore_dropout(draft: Draft, dropout: bool | None) -> None:
         return
     if dropout is None and _exported_for_training(draft):
         draft.network.assumptions.append(
-            "The file was exported in training mode and has no Dropout, so none is counted. --dropout adds it."
+            Note("The file was exported in training mode and has no Dropout, so none is counted. {} adds it.", _ON)
         )
         return
     dropped = list(sites)
     if dropout is None:
         dropped = [layer for layer in sites if sites[layer]] if _usually_has_dropout(draft) else []
-        guess = f"It is assumed after {len(dropped)} layers; --no-dropout removes it"
+        guess = Note("It is assumed after {} layers; {} removes it", len(dropped), Setting("dropout", False))
+        guess = guess if dropped else Note("None is assumed; {} adds it", _ON)
         draft.network.guesses.add("dropout")
-        draft.network.assumptions.append(
-            f"An export in eval mode leaves Dropout out. {guess if dropped else 'None is assumed; --dropout adds it'}."
-        )
+        draft.network.assumptions.append(Note("An export in eval mode leaves Dropout out. {}.", guess))
     for layer in draft.each("Attention") if dropped else ():
         layer.attributes = {**layer.attributes, "dropout": _USUAL_RATIO}
     for layer in dropped:

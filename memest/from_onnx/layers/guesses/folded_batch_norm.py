@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from memest.from_onnx.layers.draft import Draft
 from memest.from_onnx.layers.network import NORMS, Layer
+from memest.notes import Note, Setting
 
 _BATCH_NORM_NAME = re.compile(r"batch_?norm|(^|[^a-z])bn([^a-z]|$)", re.IGNORECASE)
 _TOO_DEEP_WITHOUT_NORM = 16
@@ -28,14 +29,21 @@ def unfold_batch_norm(draft: Draft, folded: bool | None) -> None:
         if folded or likely:
             marked = unmarked
             assumptions.append(
-                f"{len(marked)} convolutions have no normalisation, so a folded BatchNorm is assumed after each. "
-                "--no-folded-batch-norm leaves it out."
+                Note(
+                    "{} convolutions have no normalisation, so a folded BatchNorm is assumed after each. "
+                    "{} leaves it out.",
+                    len(marked),
+                    Setting("folded_batch_norm", False),
+                )
             )
         elif needs_norm:
             draft.network.guesses.add("batch norm")
             assumptions.append(
-                "The convolutions have no normalisation. If BatchNorm was fused into them before the export, "
-                "training needs much more: pass --folded-batch-norm."
+                Note(
+                    "The convolutions have no normalisation. If BatchNorm was fused into them before the export, "
+                    "training needs much more: pass {}.",
+                    Setting("folded_batch_norm", True),
+                )
             )
     for layer in marked:
         _unfold(draft, layer)

@@ -10,6 +10,7 @@ from memest.from_onnx.layers.guesses.attention_variables import mark_attention_v
 from memest.from_onnx.layers.guesses.block_variables import mark_block_variables
 from memest.from_onnx.layers.kinds import is_from_transformers, token_lookups, vocabulary_head
 from memest.from_onnx.layers.network import Layer
+from memest.notes import Note, Setting
 
 _FEWEST_IN_A_LIST = 3
 
@@ -29,8 +30,12 @@ def mark_variables(draft: Draft, hold_variables: bool | None, training: bool) ->
         draft.network.guesses.add("variables")
     if hold_variables is None and not training:
         draft.network.assumptions.append(
-            "The file doesn't show how long Python variables keep tensors alive, so common ways of writing each "
-            "layer are assumed. --hold-variables keeps tensors longer, and --no-hold-variables frees them sooner."
+            Note(
+                "The file doesn't show how long Python variables keep tensors alive, so common ways of writing each "
+                "layer are assumed. {} keeps tensors longer, and {} frees them sooner.",
+                Setting("hold_variables", True),
+                Setting("hold_variables", False),
+            )
         )
 
 

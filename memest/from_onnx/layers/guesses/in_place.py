@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from memest.from_onnx.layers.draft import Draft
 from memest.from_onnx.layers.network import NORMS
+from memest.notes import Note, Setting
 
 # What convolutional networks customarily build with inplace=True.
 _USUALLY_IN_PLACE = ("Relu", "Clip", "Silu", "HardSwish", "LeakyRelu")
@@ -27,6 +28,10 @@ def mark_in_place(draft: Draft, inplace: bool | None) -> None:
     if marked and inplace is None:
         draft.network.guesses.add("inplace")
         draft.network.assumptions.append(
-            f"{marked} activations and sums are assumed to work in place, as with inplace=True, which no export "
-            "records. If they don't, pass --no-inplace."
+            Note(
+                "{} activations and sums are assumed to work in place, as with inplace=True, which no export "
+                "records. If they don't, pass {}.",
+                marked,
+                Setting("inplace", False),
+            )
         )
