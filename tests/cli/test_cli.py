@@ -137,6 +137,26 @@ def test_bad_input_gets_one_message_before_any_work(api, run, line, message):
     assert message in err and not hasattr(api, "model")
 
 
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train.py --api-key sk-hunter2 --epochs 3", "memest train.py -- --api-key '***' --epochs 3"),
+        ("fit train.py --hub_token=hunter2", "--hub_token=***"),
+        ("train.py logger.password=hunter2", "logger.password=***"),
+        ("train.py postgres://me:hunter2@db/x", "postgres://me:***@db/x"),
+        ("train.py --password -Vhunter2", "takes no value"),
+        ("--api-key hunter2 train.py", "no option '--api-key'"),
+        ("DB.PASSWORD hunter2 train.py", "one word too many"),
+        ("net.onnx password=hunter2", "one word too many"),
+        ("logger.password=hunter2", "is not a model"),
+        ("net.onnx --allow-host me:hunter2@db:port", "takes a host"),
+    ],
+)
+def test_a_misplaced_secret_is_not_repeated(run, line, message):
+    status, _, err = run(line)
+    assert status == 2 and message in err and "hunter2" not in err
+
+
 def test_errors_and_warnings_go_to_stderr_as_plain_text(api, run):
     api.answer = ModelError("node \x1b[2J\u202e\n is bad")
     assert run("net.onnx") == (2, "", "memest: error: node \\x1b[2J\\u202e\\n is bad\n")
