@@ -12,25 +12,14 @@ from memest.from_torch.command.messages import Imports, Order, Outcome
 from memest.from_torch.command.process import ScriptProcess, quoted_output
 from memest.from_torch.command.subject import Subject, subject_of
 from memest.hardware.gpu import Gpu
-from memest.options import FOR_FILES, Inputs, Options, Settings, refuse
+from memest.notes import Note, Setting
+from memest.options import FOR_FILES, SETTINGS, Inputs, Options, Settings, honoured_by, refuse
 from memest.result import Coverage, Leak
 from memest.timeline.allocator import Allocator
-from memest.timeline.front_end import Settled, Simulation, Workload
+from memest.timeline.front_end import Capabilities, Cost, Settled, Simulation, Workload
 from memest.timeline.torch_allocator import torch_allocator
 
 _ONLY_FOR_THE_REPLAY = {"allocator": "default", "gpu": None, "memory": None, "context": None, "margin": None}
-_HONOURED = frozenset(
-    (
-        *_ONLY_FOR_THE_REPLAY,
-        "devices",
-        "steps",
-        "timeout",
-        "torch_version",
-        "workspace_limit",
-        "allow_hosts",
-        "allow_unguarded",
-    )
-)
 _FIRST_BATCH = 2  # batch norm refuses a batch of one value
 _FIRST_SIZE = 256
 
@@ -38,9 +27,8 @@ _FIRST_SIZE = 256
 def open_script(model: Any, inputs: Inputs, settings: Settings) -> tuple[ScriptFrontEnd, Options]:
     options = Options.of(None, **settings)
     if inputs is not None and not (isinstance(inputs, list | tuple | dict) and not inputs):
-        raise OptionError(
-            "--input doesn't apply to a script, which makes its own inputs. Give the script's arguments after --."
-        )
+        problem = "{} doesn't apply to a script, which makes its own inputs. Give the script's arguments after --."
+        raise OptionError(Note(problem, Setting("inputs")))
     return ScriptFrontEnd(subject_of(model)), options
 
 
@@ -50,7 +38,14 @@ class ScriptFrontEnd:
 
     def __init__(self, subject: Subject) -> None:
         self.subject, self.name = subject, subject.name
-        self.honours = _HONOURED | ({"batch"} if subject.takes_batch else set())
+        self.honours = honoured_by("script") - (set() if subject.takes_batch else {"batch"})
+        self.capabilities = Capabilities(
+            honours=self.honours,
+            cost=Cost.HIGH,
+            is_traced=True,
+            runs_own_loop=True,
+            if_batch_is_fixed=subject.if_batch_is_fixed,
+        )
         self._outcomes: list[tuple[Options, Gpu, Outcome]] = []
         self._process: tuple[object, ScriptProcess] | None = None
         self._imports = Imports()
@@ -59,12 +54,13 @@ class ScriptFrontEnd:
     def settle(self, options: Options) -> Settled:
         refuse(options, ["runtime"], "a script, which runs on PyTorch. Export the model to ONNX for another runtime")
         refuse(options, FOR_FILES, "a script. It only says what an ONNX file leaves out")
-        decided = set(Settings.__annotations__) - _HONOURED - {"batch"}
+        decided = SETTINGS.keys() - honoured_by("script")
         refuse(options, decided, "a script, whose own code decides that. Change the script or its arguments")
         if "optimizer" in options.given:
-            raise OptionError("--optimizer doesn't apply to a script, which makes its own.")
+            raise OptionError(Note("{} doesn't apply to a script, which makes its own.", Setting("optimizer")))
         if options.batch is not None and not self.subject.takes_batch:
-            raise OptionError(f"--batch needs to know where the batch size goes. {self.subject.how_to_take('batch')}")
+            cure = self.subject.how_to_take("batch")
+            raise OptionError(Note("{} needs to know where the batch size goes. {}", Setting("batch"), cure))
         if self.subject.takes_batch:
             options = replace(options, batch=options.batch or self.subject.default("batch") or _FIRST_BATCH)
         if self.subject.takes_size:

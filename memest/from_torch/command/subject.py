@@ -27,6 +27,8 @@ class ScriptFile:
             raise ModelError(f"The script {script.path} can't be read: permission is denied.")
         self._script, self.name = script, os.path.basename(script.path)
         self.takes_batch, self.takes_size = (any(f"{{{x}}}" in each for each in script.args) for x in _PARAMETERS)
+        example = f"memest fit {self.name} -- --batch-size {{batch}}"
+        self.if_batch_is_fixed = f"Write {{batch}} where the script takes its batch size: {example}"
 
     def arguments(self, options: Options) -> tuple[str, ...]:
         batch, size = str(options.batch), str(options.script_size)
@@ -49,6 +51,8 @@ class ScriptFile:
 
 class NotebookFunction:
     """Its parameter `batch` or `batch_size` stands for {batch}, and `size` for {size}."""
+
+    if_batch_is_fixed = "Give the function a parameter named batch or batch_size."
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
