@@ -9,6 +9,7 @@ from typing import Any
 
 from memest.measure import launch
 from memest.measure.request import Place, Progress, Reading
+from memest.notes import Note, Setting, Text, as_string
 from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
 from memest.result import Estimate, Fit, FrozenDict, LayerCheck, OutOfMemory, Peak, Verification
@@ -31,8 +32,8 @@ def verify(job: Job, model: Any, module: Any, tolerance: float, progress: Progre
     # A pass that was cut short has no peak to compare with.
     errors = {name: getattr(estimate.peak, name) / size - 1 for name, size in figures.items() if size and not failure}
     name, index = _name(place, estimate) or place.phase, place.layer if isinstance(place.layer, int) else -1
-    assumptions = (*estimate.assumptions, _what_ran(live, module, cap, reading))
-    warnings = (*estimate.warnings, *_warnings(job, live, reading))
+    assumptions = (*estimate.assumptions, as_string(_what_ran(live, module, cap, reading)))
+    warnings = (*estimate.warnings, *map(as_string, _warnings(job, live, reading)))
     return Verification(
         **vars(replace(estimate, assumptions=assumptions, warnings=warnings)),
         measured=Peak(reading.allocated, reading.reserved, figures["process"], name, place.phase, FrozenDict(), index),
@@ -51,18 +52,18 @@ def confirm(result: Fit, job: Job, model: Any) -> Fit:
     module, live = launch.module_to_run(job, model, None), launch.on_this_machine(job)
     cap = result.gpu_mem_limit or job.budget
     reading = launch.run(live, model, module, cap, _silent)
-    ran = f"{_what_ran(live, module, cap, reading)} It ran on the {live.gpu.name} with {reading.versions}"
-    warnings = [*result.warnings, *_unfollowed(live)]
+    ran = Note("{} It ran on the {} with {}", _what_ran(live, module, cap, reading), live.gpu.name, reading.versions)
+    warnings = [*result.warnings, *map(as_string, _settings_not_followed(live))]
     if live.gpu.name != job.gpu.name:
         warnings.append(f"The pick is for the {job.gpu.name}, whose workspaces may differ from the {live.gpu.name}'s.")
     if not (failure := reading.failed_at):
-        assumptions = (*result.assumptions, f"{ran} and took {format_size(reading.allocated)}.")
+        assumptions = (*result.assumptions, as_string(Note("{} and took {}.", ran, format_size(reading.allocated))))
         return replace(result, confirmed=True, assumptions=assumptions, warnings=tuple(warnings))
     where = f" at {name}" if (name := _name(failure, result)) else ""
-    warnings.append(f"{ran} and ran out of memory in {failure.phase}{where}.")
-    if starved := live.gpu.free < job.memory:
+    warnings.append(as_string(Note("{} and ran out of memory in {}{}.", ran, failure.phase, where)))
+    if lacks_memory := live.gpu.free < job.memory:
         warnings.append(f"That may not be the fault of the pick: the card has only {format_size(live.gpu.free)} free.")
-    return replace(result, confirmed=None if starved else False, warnings=tuple(warnings))
+    return replace(result, confirmed=None if lacks_memory else False, warnings=tuple(warnings))
 
 
 def layer_checks(estimate: Estimate, reading: Reading, by_module: bool) -> tuple[LayerCheck, ...]:
@@ -81,7 +82,7 @@ def layer_checks(estimate: Estimate, reading: Reading, by_module: bool) -> tuple
 
 
 def _source(job: Job, module: Any) -> str:
-    if job.front_end.is_traced:
+    if job.front_end.capabilities.is_traced:
         return job.front_end.kind
     return "onnxruntime" if job.options.runtime == "onnxruntime" else "graph" if module is None else "module"
 
@@ -94,34 +95,32 @@ def _outside(place: Place) -> str:
     return "(model)" if place.layer == "" else "(optimizer)" if place.phase == "optimizer" else "(loss)"
 
 
-def _what_ran(job: Job, module: Any, cap: int | None, reading: Reading) -> str:
+def _what_ran(job: Job, module: Any, cap: int | None, reading: Reading) -> Text:
     capped = "" if cap is None else f", capped at {format_size(max(cap, 0))}"
     if job.options.runtime == "onnxruntime":
         return f"The real pass is {STEPS} runs of the file in ONNX Runtime{capped}; it has no reading by layer."
     if job.front_end.kind == "script":
-        return f"The real pass is your script, with its files protected{capped}. {reading.note}"
+        return Note("The real pass is your script, with its files protected{}. {}", capped, reading.note)
     if job.front_end.kind == "config":
         return f"The real pass is {STEPS} steps of the model with random weights, on made-up inputs{capped}."
-    if module is not None or job.front_end.is_traced:
+    if module is not None or job.front_end.capabilities.is_traced:
         return f"The real pass is {STEPS} steps of your module on made-up inputs{capped}."
-    return (
-        f"The real pass is {STEPS} steps rebuilt from the graph{capped}, so it shares the estimate's guesses; "
-        "--module measures your own nn.Module instead."
-    )
+    rebuilt = f"The real pass is {STEPS} steps rebuilt from the graph{capped}, so it shares the estimate's guesses"
+    return Note("{}; {} measures your own nn.Module instead.", rebuilt, Setting("module"))
 
 
-def _warnings(asked: Job, live: Job, reading: Reading) -> Iterator[str]:
+def _warnings(asked: Job, live: Job, reading: Reading) -> Iterator[Text]:
     if asked.gpu is not live.gpu:
-        yield f"--gpu names a catalogue card; the estimate and the pass are both for this machine's {live.gpu.name}."
+        both = f"the estimate and the pass are both for this machine's {live.gpu.name}"
+        yield Note("{} names a catalogue card; {}.", Setting("gpu"), both)
     if live.options.devices > 1:
         yield "The real pass ran as one rank with no others, so its process figure lacks NCCL's buffers."
     if reading.process is None:
         yield "The process's memory was not measured: NVML doesn't list it, as in many containers and on Windows."
-    yield from _unfollowed(live)
+    yield from _settings_not_followed(live)
 
 
-def _unfollowed(job: Job) -> Iterator[str]:
-    """Settings that the real pass may not have run under."""
+def _settings_not_followed(job: Job) -> Iterator[Text]:
     if (limit := job.options.workspace_limit) is not None:
         yield (
             f"torch has no workspace limit. The real pass ran with CUDNN_CONV_WSCAP_DBG={limit // MIB}, which "
@@ -129,7 +128,8 @@ def _unfollowed(job: Job) -> Iterator[str]:
         )
     for name in launch.ALLOCATOR_VARIABLES:
         if os.environ.get(name):
-            yield f"The real pass ran without your {name}, to match the estimate; --allocator sets both."
+            allocator = Setting("allocator")
+            yield Note("The real pass ran without your {}, to match the estimate; {} sets both.", name, allocator)
 
 
 def _silent(_: str) -> None:

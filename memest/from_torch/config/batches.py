@@ -11,7 +11,7 @@ from torch import Tensor
 from memest.from_torch.config.architecture import Architecture, Task
 from memest.from_torch.config.shapes import at_batch, target_length
 from memest.options import Options
-from memest.parsing import Shape
+from memest.options.parsing import Shape
 
 _SAMPLES_PER_LETTER = 1600  # ten letters a second
 

@@ -26,20 +26,20 @@ from memest.from_torch.module.example import Example
 from memest.from_torch.module.front_end import ModuleFrontEnd, Trace, as_traced
 from memest.from_torch.module.source import ModelSource
 from memest.hardware.gpu import Gpu
+from memest.notes import Note, Setting, Text
 from memest.options import Inputs, Options, Settings
 from memest.timeline.front_end import Capabilities, Cost, Settled, Simulation
 from memest.timeline.step import STEPS
 
-_KEPT_WHOLE_TRACES = 6
+_CACHED_WHOLE_TRACES = 6
 _OTHER_MODALITIES = {"vision_config", "audio_config"}
 
 
 def open_config(model: str | os.PathLike[str], inputs: Inputs, settings: Settings) -> tuple[ConfigFrontEnd, Options]:
     options = Options.of(inputs, **settings)
     if options.runtime != "torch":
-        raise OptionError(
-            f"--runtime {options.runtime} needs an ONNX file. Export the model first, or leave the option out."
-        )
+        runtime = Setting("runtime", options.runtime)
+        raise OptionError(Note("{} needs an ONNX file. Export the model first, or leave the option out.", runtime))
     file = read_config_file(model)
     with _quiet_transformers():
         config = build_config(file, options.trust_remote_code)
@@ -54,36 +54,43 @@ class ConfigFrontEnd(ModuleFrontEnd):
     kind = "config"
 
     def __init__(
-        self, name: str, architecture: Architecture, given: Options, stored: StoredQuantization | None, notes: list[str]
+        self,
+        name: str,
+        architecture: Architecture,
+        given: Options,
+        stored: StoredQuantization | None,
+        notes: list[Note],
     ) -> None:
         tensors = {
             key: torch.empty(shape, dtype=torch.int64 if holds_integers(key) else architecture.dtype, device="meta")
             for key, shape in at_batch(given).items()
         }
         super().__init__(name, ModelSource(architecture.skeleton), Example.of(architecture.skeleton, tensors))
-        self.honours |= {"trust_remote_code"}
         self.capabilities = Capabilities(
             honours=self.honours, cost=Cost.HIGH, is_traced=True, derives_inputs=True, suits_adapters=True
         )
         self._architecture, self._stored, self._notes = architecture, stored, notes
         self._given, self._longest_given = given, longest_sequence(architecture, given)
-        self._whole_traces: deque[tuple[Options, Gpu, Trace]] = deque(maxlen=_KEPT_WHOLE_TRACES)
+        self._whole_traces: deque[tuple[Options, Gpu, Trace]] = deque(maxlen=_CACHED_WHOLE_TRACES)
 
     def settle(self, options: Options) -> Settled:
         architecture = self._architecture
-        assumptions, warnings = [*architecture.assumptions, *self._notes], []
+        assumptions: list[Text] = [*architecture.assumptions, *self._notes]
+        warnings = []
         if options.generate and not architecture.skeleton.can_generate():
-            raise OptionError(f"--generate needs a model that writes text, and {self.name} is a {architecture.name}.")
+            facts = Setting("generate"), self.name, architecture.name
+            raise OptionError(Note("{} needs a model that writes text, and {} is a {}.", *facts))
         if not options.precision:
             source = "the config's dtype" if architecture.config.dtype else "as the config states no dtype"
-            assumptions.append(f"The weights are in {self._own_precision()}, {source}. --precision changes that.")
+            precision, setting = self._own_precision(), Setting("precision")
+            assumptions.append(Note("The weights are in {}, {}. {} changes that.", precision, source, setting))
         if self._stored and not options.quantize:
-            options = replace(options, quantize=self._stored.flag)
-            assumptions.append(f"The config's weights are quantized, as with --quantize {options.quantize}.")
+            options, setting = replace(options, quantize=self._stored.flag), Setting("quantize", self._stored.flag)
+            assumptions.append(Note("The config's weights are quantized, as with {}.", setting))
         if architecture.task is Task.TARGET_SEQUENCE and not options.generate and "labels" not in options.inputs:
-            shapes = at_batch(options)
-            target = f"{self.example.batch(options)}x{target_length(architecture, shapes)}"
-            assumptions.append(f"The decoder's target is taken to be {target}. Set it with --input labels:{target}.")
+            target = f"{self.example.batch(options)}x{target_length(architecture, at_batch(options))}"
+            setting = Setting("inputs", f"labels:{target}")
+            assumptions.append(Note("The decoder's target is taken to be {}. Set it with {}.", target, setting))
         if architecture.task is Task.NEXT_TOKEN and _OTHER_MODALITIES & set(architecture.config.sub_configs):
             warnings.append("The model is given text alone. For images or sound, which take more, use a script.")
         if (positions := stated_positions(architecture.config) or 0) and self._longest_given > positions:
@@ -137,9 +144,8 @@ class ConfigFrontEnd(ModuleFrontEnd):
         most = architecture.position_table or (stated and max(stated, self._longest_given))
         if most and length > most:
             new = " with the new tokens" if options.generate else ""
-            raise ShapeError(
-                f"{self.name} has {most:,} positions, and this job needs {length:,}{new}. Give a shorter --input."
-            )
+            facts = self.name, most, length, new, Setting("inputs")
+            raise ShapeError(Note("{} has {:,} positions, and this job needs {:,}{}. Give a shorter {}.", *facts))
 
 
 def _differ_only_in_size(earlier: Options, options: Options) -> bool:

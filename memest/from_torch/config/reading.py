@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from memest.errors import ModelError
 from memest.from_torch.config.hub import fetch_config, is_hub_name, parse_hub_name
 from memest.from_torch.libraries.requirements import require
-from memest.parsing import nearest
+from memest.notes import Note, Setting, Text
+from memest.options.parsing import nearest
 from memest.units import MIB, format_size
 
 _LARGEST_FILE = 16 * MIB  # a classifier with 20,000 named labels has a config of 2 MiB
-_MOST_LAYERS = 1024
+_MAX_LAYERS = 1024
 _OLDEST_TRANSFORMERS = 5
 
 
@@ -49,14 +50,14 @@ def _fields(path: Path, name: str) -> dict[str, Any]:
             f"{name} is not valid JSON: {error}. If you saved it from a browser, save the raw file, not the page."
         ) from None
     if not isinstance(fields, dict) or not (fields.keys() & {"model_type", "pretrained_cfg", "auto_map"}):
-        raise ModelError(f"{name} {_what_it_is(fields if isinstance(fields, dict) else {})}")
+        raise ModelError(Note("{} {}", name, _what_it_is(fields if isinstance(fields, dict) else {})))
     return fields
 
 
-def _what_it_is(fields: dict[str, Any]) -> str:
+def _what_it_is(fields: dict[str, Any]) -> Text:
     if "peft_type" in fields:
-        base, rank = fields.get("base_model_name_or_path") or "ORG/NAME", fields.get("r", 16)
-        return f"describes an adapter, not a model. Estimate its base model, hf:{base}, with --lora {rank}."
+        base, rank = fields.get("base_model_name_or_path") or "ORG/NAME", Setting("lora", fields.get("r", 16))
+        return Note("describes an adapter, not a model. Estimate its base model, hf:{}, with {}.", base, rank)
     if "_diffusers_version" in fields:
         return "is a config of diffusers, and memest reads those of transformers. Give memest the script that runs it."
     return 'has no "model_type", so it is not the config of a transformers model. Give the model\'s config.json.'
@@ -103,8 +104,8 @@ def _through_auto_config(fields: dict[str, Any]) -> Any:
 
 def _check_depth(file: ConfigFile) -> None:
     for key, value in file.fields.items():
-        if key.endswith(("_layers", "_layer")) and isinstance(value, int) and value > _MOST_LAYERS:
-            raise ModelError(f"{file.name} sets {key} to {value:,}, and memest traces at most {_MOST_LAYERS:,} layers.")
+        if key.endswith(("_layers", "_layer")) and isinstance(value, int) and value > _MAX_LAYERS:
+            raise ModelError(f"{file.name} sets {key} to {value:,}, and memest traces at most {_MAX_LAYERS:,} layers.")
 
 
 def remote_class(file: ConfigFile, reference: str) -> Any:
@@ -118,7 +119,8 @@ def remote_class(file: ConfigFile, reference: str) -> Any:
 
 
 def needs_remote_code(file: ConfigFile) -> ModelError:
-    return ModelError(
-        f"{file.name} comes with its own Python code, which memest would have to run. "
-        f"Read that code in {file.origin}, and if you trust it, add --trust-remote-code."
+    message = (
+        "{} comes with its own Python code, which memest would have to run. "
+        "Read that code in {}, and if you trust it, add {}."
     )
+    return ModelError(Note(message, file.name, file.origin, Setting("trust_remote_code", True)))

@@ -20,8 +20,8 @@ from memest.timeline.events import Buffer
 
 Value = TypeVar("Value")
 
-_FEWEST_LAYERS = 3  # the first, one in the middle and the last
-_LEAST_SAVING = 3  # times fewer layers
+_MIN_LAYERS = 3  # the first, one in the middle and the last
+_MIN_SAVING = 3  # times fewer layers
 _LATER_LAYER = re.compile(r"(?<=\.)[1-9]\d*(?=\.|$)")
 _SIZED = ("outputs", "activation", "saved", "output_gradient", "workspace")
 
@@ -34,8 +34,8 @@ def with_few_layers(config: Any) -> Any:
     if config.is_encoder_decoder or not isinstance(depth, int):
         return None
     by_layer = {name: each for name, each in vars(text).items() if isinstance(each, list) and len(each) == depth}
-    kept = max([_FEWEST_LAYERS, *(values.index(each) + 1 for values in by_layer.values() for each in values)])
-    if kept * _LEAST_SAVING > depth:
+    kept = max([_MIN_LAYERS, *(values.index(each) + 1 for values in by_layer.values() for each in values)])
+    if kept * _MIN_SAVING > depth:
         return None
     try:
         text.num_hidden_layers = kept
@@ -47,10 +47,10 @@ def with_few_layers(config: Any) -> Any:
 
 def rescaled(deep: Recording, old: Recording, new: Recording) -> Recording | None:
     """`old` and `new` are traces of the shallow model, and `old` is at the size of `deep`."""
-    if _outline(old) != _outline(new):
+    if _without_sizes(old) != _without_sizes(new):
         return None
-    buffers = _function((key, (x.size, x.origin)) for (key, _), (_, x) in zip(_keyed(old), _keyed(new)))
-    rows = _function((_row_key(before), _sizes(after)) for before, after in zip(old.rows, new.rows))
+    buffers = _unambiguous((key, (x.size, x.origin)) for (key, _), (_, x) in zip(_keyed(old), _keyed(new)))
+    rows = _unambiguous((_row_key(before), _sizes(after)) for before, after in zip(old.rows, new.rows))
     changed: dict[Buffer, Buffer] = {}
     try:
         for key, buffer in _keyed(deep):
@@ -64,7 +64,7 @@ def rescaled(deep: Recording, old: Recording, new: Recording) -> Recording | Non
     return replace(deep, events=events, rows=resized)
 
 
-def _outline(recording: Recording) -> object:
+def _without_sizes(recording: Recording) -> object:
     """All of a recording but its sizes. Each event is told by the position at which its buffer was made."""
     made: dict[Buffer, int] = {}
     events = [
@@ -93,7 +93,7 @@ def _sizes(row: Row) -> tuple[Any, ...]:
     return tuple(getattr(row, name) for name in _SIZED)
 
 
-def _function(pairs: Iterable[tuple[Hashable, Value]]) -> dict[Hashable, Value]:
+def _unambiguous(pairs: Iterable[tuple[Hashable, Value]]) -> dict[Hashable, Value]:
     """Leaves out a key that has two different values."""
     found: dict[Hashable, Value] = {}
     ambiguous = {key for key, value in pairs if found.setdefault(key, value) != value}

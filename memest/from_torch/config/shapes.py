@@ -7,13 +7,15 @@ from typing import Any
 
 from memest.errors import ShapeError
 from memest.from_torch.config.architecture import Architecture, Task, stated_positions
+from memest.notes import Note, Setting
 from memest.options import Options
-from memest.parsing import Shape, nearest
+from memest.options.parsing import Shape, nearest
 
 _DEFAULT_TOKENS, _DEFAULT_TARGET_TOKENS = 1024, 128
 _DEFAULT_SIDE = 224
 _TEN_SECONDS = 160_000  # samples, at the 16 kHz of most speech models
-_ONE_FOR_EACH_TOKEN = ("attention_mask", "token_type_ids")
+_PER_TOKEN_INPUTS = ("attention_mask", "token_type_ids")
+_INPUT = Setting("inputs")
 _AXES = {
     "input_ids": "batch x length, such as 2x2048",
     "pixel_values": "batch x channels x height x width, such as 8x3x224x224",
@@ -26,24 +28,24 @@ def text_of(shape: Shape) -> str:
     return "x".join(map(str, shape))
 
 
-def named_inputs(architecture: Architecture, options: Options) -> tuple[dict[str, Shape], list[str]]:
+def named_inputs(architecture: Architecture, options: Options) -> tuple[dict[str, Shape], list[Note]]:
     """Every input by name, and what was assumed about those that were not given."""
     order, given = _expected(architecture), options.inputs
     if extra := [key for key in given if isinstance(key, int) and key >= len(order)]:
-        raise ShapeError(f"--input gives {extra[-1] + 1} shapes, and this model takes {' and '.join(order)}.")
+        raise _refusal(f"{extra[-1] + 1} shapes are given, and this model takes {' and '.join(order)}.")
     shapes = {order[key] if isinstance(key, int) else key: shape for key, shape in given.items()}
     for name, shape in shapes.items():
         _check(architecture, name, shape, order)
     if len({shape[0] for shape in shapes.values()}) > 1:
-        raise ShapeError("--input: the shapes differ in their first size. Give each the same batch.")
+        raise _refusal("the shapes differ in their first size. Give each the same batch.")
     batch, notes = next((shape[0] for shape in shapes.values()), options.batch or 1), []
-    for name in _ONE_FOR_EACH_TOKEN if order[0] == "input_ids" else ():
+    for name in _PER_TOKEN_INPUTS if order[0] == "input_ids" else ():
         if name in shapes and shapes.setdefault("input_ids", shapes[name]) != shapes[name]:
-            raise ShapeError(f"--input: {name} must have the shape of input_ids, {text_of(shapes['input_ids'])}.")
+            raise _refusal(f"{name} must have the shape of input_ids, {text_of(shapes['input_ids'])}.")
     for name in order:
         if name != "labels" and name not in shapes:
             shapes[name] = (batch, *_default(architecture, name, options.generate or 0))
-            notes.append(f"The input {name} is taken to be {text_of(shapes[name])}. Set it with --input.")
+            notes.append(Note("The input {} is taken to be {}. Set it with {}.", name, text_of(shapes[name]), _INPUT))
     return {name: shapes[name] for name in dict.fromkeys((*order, *shapes)) if name in shapes}, notes
 
 
@@ -69,8 +71,12 @@ def longest_sequence(architecture: Architecture, options: Options) -> int:
     return prompt + max(new - 1, 0)
 
 
+def _refusal(cause: str) -> ShapeError:
+    return ShapeError(Note("{}: {}", _INPUT, cause))
+
+
 def _expected(architecture: Architecture) -> list[str]:
-    """The inputs, in the order in which --input gives them."""
+    """The inputs, in the order in which shapes without names are given."""
     names = [architecture.main_input]
     if architecture.task is Task.NO_LABELS and {"text_config", "vision_config"} <= set(architecture.config.sub_configs):
         names = ["input_ids", "pixel_values"]
@@ -78,13 +84,13 @@ def _expected(architecture: Architecture) -> list[str]:
 
 
 def _check(architecture: Architecture, name: str, shape: Shape, expected: list[str]) -> None:
-    known = [*expected, *(each for each in _ONE_FOR_EACH_TOKEN if architecture.takes(each))]
+    known = [*expected, *(each for each in _PER_TOKEN_INPUTS if architecture.takes(each))]
     if name not in known:
         hint = nearest(name, known) or " For other inputs, give memest a script that calls the model."
-        raise ShapeError(f"--input: for this model, memest can make {', '.join(known)}, but not {name}.{hint}")
+        raise _refusal(f"for this model, memest can make {', '.join(known)}, but not {name}.{hint}")
     is_text = name not in _AXES or name == "input_ids"
     if len(shape) != (rank := 2 if is_text else _usual_rank(architecture, name)) and rank:
-        raise ShapeError(f"--input: {name} is {_AXES.get(name, _AXES['input_ids'])}, and {text_of(shape)} is not.")
+        raise _refusal(f"{name} is {_AXES.get(name, _AXES['input_ids'])}, and {text_of(shape)} is not.")
 
 
 def _usual_rank(architecture: Architecture, name: str) -> int:
@@ -107,7 +113,7 @@ def _default(architecture: Architecture, name: str, new_tokens: int = 0) -> Shap
         return (config.max_length, config.num_mel_bins) if hasattr(config, "num_mel_bins") else (_TEN_SECONDS,)
     if name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
         return config.num_mel_bins, 2 * config.max_source_positions  # the encoder's stride is 2
-    raise ShapeError(f"The config doesn't say what shape {name} has. Give it with --input, with the batch first.")
+    raise _refusal(f"the config doesn't say what shape {name} has. Give it, with the batch first.")
 
 
 def _image(config: Any) -> Shape:

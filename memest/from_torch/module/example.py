@@ -15,7 +15,7 @@ from memest.from_torch.gpu.private import keystr, tree_leaves, tree_map, tree_ma
 from memest.from_torch.gpu.values.values import can_carry
 from memest.notes import Note, Setting
 from memest.options import Options
-from memest.parsing import parse_inputs
+from memest.options.parsing import parse_inputs
 
 Shape = tuple[int, ...]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
 from memest.errors import MemestError, ModelError
-from memest.parsing import nearest
+from memest.options.parsing import nearest
 from memest.patching.patches import Patches
 
 if TYPE_CHECKING:

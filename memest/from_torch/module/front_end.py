@@ -25,7 +25,7 @@ from memest.from_torch.module.step import DTYPES, Program
 from memest.from_torch.session import tracing
 from memest.hardware.gpu import Gpu
 from memest.notes import Note, Setting, Text, as_string, joined
-from memest.options import FOR_FILES, Inputs, Options, Settings, refuse
+from memest.options import FOR_FILES, Inputs, Options, Settings, honoured_by, refuse
 from memest.result import TensorInfo
 from memest.timeline.allocator import Allocator
 from memest.timeline.front_end import Capabilities, Cost, Settled, Simulation, Workload
@@ -33,7 +33,6 @@ from memest.timeline.step import assumed_loss
 from memest.timeline.torch_allocator import torch_allocator
 
 _RECIPES = ("lora", "quantize", "parallel", "generate")
-_FOR_OTHERS = frozenset(("steps", "timeout", "trust_remote_code", "arena", "im2col"))
 _CACHED_TRACES = 8
 _MAX_GUESSES = 50_000  # far more than the layers times the experts of any model
 _INPUT_ERRORS = (RuntimeError, ValueError, TypeError, AssertionError, IndexError, ArithmeticError)
@@ -60,8 +59,7 @@ class ModuleFrontEnd:
 
     def __init__(self, name: str, source: ModelSource, example: Example) -> None:
         self.name, self.source, self.example = name, source, example
-        fixed = () if example.has_batch else ("batch",)
-        self.honours = frozenset(Settings.__annotations__).difference(FOR_FILES, _FOR_OTHERS, fixed)
+        self.honours = honoured_by(self.kind) - (set() if example.has_batch else {"batch"})
         self.capabilities = Capabilities(honours=self.honours, cost=Cost.MEDIUM, is_traced=True)
         self._traces: dict[tuple[object, ...], Trace] = {}
 
