@@ -16,43 +16,51 @@ from memest.from_torch.gpu.device.global_state import restored
 from memest.from_torch.gpu.device.pickling import pretend_pickling
 from memest.from_torch.gpu.device.streams import pretend_streams
 from memest.from_torch.gpu.dispatching.dispatch import Dispatch
-from memest.from_torch.gpu.operators import cuda_dispatch, on_this_thread
+from memest.from_torch.gpu.operators import dispatch_as_cuda
 from memest.from_torch.gpu.record.phases import follow_phases
 from memest.from_torch.gpu.record.recorder import Recorder
+from memest.from_torch.gpu.spare_key import on_this_thread
+from memest.from_torch.gpu.torch_names import TORCH
 from memest.from_torch.libraries.torchvision import autocast_vision_operators
+from memest.from_torch.libraries.triton import skip_triton_kernels
 from memest.hardware.gpu import Gpu
 from memest.options import Options
-from memest.patching.patches import Patches
+from memest.patching.patches import TracePatches
 
 _ONE_AT_A_TIME = RLock()  # the patches are global
 
 
 @contextmanager
 def tracing(gpu: Gpu, options: Options) -> Iterator[Recorder]:
-    """Inside the block, PyTorch has this GPU, and its tensors there have no data."""
+    """Inside the block, PyTorch has this GPU, and its tensors there have no data.
+
+    `with TracePatches.suspended():` gives PyTorch back as it was, for a part of the block.
+    """
     with _ONE_AT_A_TIME:
         if active_recorder():
             raise ModelError("The code that memest is running calls memest itself. Remove that call, or skip it.")
         recorder = Recorder(gpu, options)
         recorder.lines.outermost = sys._getframe(2)
         dispatch = Dispatch(recorder)
-        with restored(), Patches() as patches:
+        with restored(), TracePatches() as patches:
             patches.callback(recorder.close)
-            pretend_streams(patches)
-            pretend_tensors(patches, dispatch)
-            pretend_cuda(patches, recorder)
-            pretend_factories(patches, dispatch)
-            pretend_pickling(patches, dispatch)
+            with TORCH.adapting():
+                pretend_streams(patches)
+                pretend_tensors(patches, dispatch)
+                pretend_cuda(patches, recorder)
+                pretend_factories(patches, dispatch)
+                pretend_pickling(patches, dispatch)
+                follow_phases(patches, recorder)
+                run_eagerly(patches, recorder)
+                dispatch_as_cuda(patches, gpu, options, recorder.assume)
             _follow_threads(patches, dispatch)
             autocast_vision_operators(patches)
-            follow_phases(patches, recorder)
-            run_eagerly(patches, recorder)
-            patches.enter_context(cuda_dispatch(gpu, options, recorder.assume))
-            patches.enter_context(dispatch.installed())
+            skip_triton_kernels(patches, recorder)
+            patches.hold(dispatch.installed)
             yield recorder
 
 
-def _follow_threads(patches: Patches, dispatch: Dispatch) -> None:
+def _follow_threads(patches: TracePatches, dispatch: Dispatch) -> None:
     """Dispatch modes belong to one thread, and code that prefetches batches moves them to the GPU in another."""
 
     def run_thread(original: Callable[[Thread], None], thread: Thread) -> None:

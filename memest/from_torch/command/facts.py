@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from memest.from_torch.command.messages import Facts
+from memest.from_torch.libraries.accelerate import accelerate_precision
 from memest.from_torch.loops.activity import Activity
 from memest.result import TensorInfo
 
@@ -66,8 +66,8 @@ class FactFinder:
 def _precision(module: torch.nn.Module) -> str:
     if torch.is_autocast_enabled("cuda"):
         return f"amp-{_PRECISIONS.get(torch.get_autocast_dtype('cuda'), 'fp16')}"
-    if "_original_forward" in vars(module):  # Accelerate enters autocast inside the call
-        return f"amp-{sys.modules['accelerate.state'].AcceleratorState().mixed_precision}"
+    if mixed := accelerate_precision(module):
+        return f"amp-{mixed}"
     weight = next((each for each in module.parameters() if each.is_floating_point()), None)
     return "fp32" if weight is None else _PRECISIONS.get(weight.dtype, "fp32")
 

@@ -15,6 +15,7 @@ from types import ModuleType
 
 from memest.from_torch.command.messages import Ending, File, Function
 from memest.from_torch.gpu.record.source_lines import is_user_file
+from memest.from_torch.libraries.install import FOLLOWED_LIBRARIES
 from memest.from_torch.loops.rewriting import WATCHER, WatchedImports, compile_watched
 
 # What code raises when it finds fewer results than a whole run leaves, or none at all.
@@ -26,7 +27,7 @@ _PLOTS, _TABLES = {"matplotlib", "seaborn", "plotly"}, {"pandas", "sklearn"}
 
 def start(program: File | Function, watcher: object) -> None:
     setattr(builtins, WATCHER, watcher)
-    sys.meta_path.insert(sys.meta_path.index(PathFinder), WatchedImports(is_user_file))
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), WatchedImports(is_user_file, FOLLOWED_LIBRARIES))
     main = sys.modules["__main__"] = ModuleType("__main__")
     if isinstance(program, Function):
         sys.path[:], sys.argv[:] = program.search_path, [""]

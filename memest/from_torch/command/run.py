@@ -20,16 +20,16 @@ from memest.from_torch.command.changes import apply_changes
 from memest.from_torch.command.devices import PretendDevice, RealDevice
 from memest.from_torch.command.facts import FactFinder
 from memest.from_torch.command.messages import Ending, Order, Outcome
-from memest.from_torch.command.watchdog import Watchdog, line_running_in
+from memest.from_torch.command.watchdog import Watchdog
+from memest.from_torch.libraries.install import follow_trainers
 from memest.from_torch.loops.activity import Activity
 from memest.from_torch.loops.coverage import summary_of
 from memest.from_torch.loops.growth import add_skipped_growth, find_leak
 from memest.from_torch.loops.loaders import Loaders
 from memest.from_torch.loops.loop import Progress
 from memest.from_torch.loops.steps import find_steps
-from memest.from_torch.loops.trainers import follow_trainers
 from memest.from_torch.loops.watcher import Watcher
-from memest.patching.patches import Patches
+from memest.patching.patches import TracePatches
 
 
 def set_up_device(order: Order) -> PretendDevice | RealDevice:
@@ -49,9 +49,9 @@ class Run:
         self._activity = Activity(device)
         self._progress = Progress(self._activity, order.options.steps or 0, order.cut_only_long_loops)
         self._watcher = Watcher(self._progress)
-        self._loaders = Loaders(self._watcher, _user_line, needs_values=order.is_real)
+        self._loaders = Loaders(self._watcher, needs_values=order.is_real)
         self._facts = FactFinder(self._activity)
-        self._patches = Patches()  # never undone, since the process ends with the run
+        self._patches = TracePatches()  # never undone, since the process ends with the run
         self._ending = threading.Lock()
 
     def to_the_end(self) -> NoReturn:
@@ -78,7 +78,7 @@ class Run:
             seed(0)  # so that each run of a search sees the same data
         self._activity.install(self._patches)
         self._loaders.install(self._patches)
-        follow_trainers(self._patches, self._watcher, _user_line)
+        follow_trainers(self._patches, self._watcher)
         apply_changes(order.options, self._activity)
         Watchdog(self._progress, order.options.timeout, self._tell, self._end).start()
 
@@ -111,7 +111,3 @@ class Run:
         outcome.recording.incomplete |= any(loop.was_still_lengthening and not loop.growth for loop in loops)
         add_skipped_growth(outcome.recording, loops)
         return outcome
-
-
-def _user_line() -> str:
-    return line_running_in(threading.get_ident())

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from memest.from_torch.command.messages import Ending
-from memest.from_torch.gpu.record.source_lines import is_user_file
+from memest.from_torch.gpu.record.source_lines import running_line
 from memest.from_torch.loops.loop import Progress
 
 _SECONDS_ASLEEP = 30  # with no work on the CPU either
@@ -22,13 +22,6 @@ _SECONDS_IN_ALL = 300
 _UNSEEN_UPDATES, _UNSEEN_CALLS = 30, 3000  # with no step of a loop that memest watches
 
 End = Callable[[Ending], NoReturn]
-
-
-def line_running_in(thread: int) -> str:
-    frame = sys._current_frames().get(thread)
-    while frame and not is_user_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
 class Watchdog:
@@ -45,7 +38,7 @@ class Watchdog:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _at(self) -> str:
-        return f" at {line}" if (line := line_running_in(self._thread)) else ""
+        return f" at {line}" if (line := running_line(self._thread)) else ""
 
     def _wanted_input(self) -> NoReturn:
         cure = "memest can't answer it. Give the answer as an argument, or remove the question."

@@ -1,4 +1,4 @@
-"""The private interfaces of PyTorch that the tracer calls. Each has a test in test_private.py."""
+"""The private interfaces of PyTorch, under names that the rest of memest uses. torch_names.py lists them."""
 
 from __future__ import annotations
 
@@ -9,15 +9,32 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch._dynamo  # optimizers import it, and in a trace it would keep the patched classes for good
 from torch import Tensor, nn
-from torch._ops import OpOverload
-from torch.jit import _builtins
-from torch.utils._device import DeviceContext, _device_constructors
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import keystr, tree_leaves, tree_map, tree_map_only, tree_map_with_path
 
-__all__ = ["DeviceContext", "OpOverload", "keystr", "tree_leaves", "tree_map", "tree_map_only", "tree_map_with_path"]
+from memest.from_torch.gpu.torch_names import TORCH
+
+with TORCH.adapting():
+    import torch._dynamo  # optimizers import it, and in a trace it would keep the patched classes permanently
+
+    TORCH.check()
+    from torch._ops import OpOverload
+    from torch.jit import _builtins
+    from torch.utils._device import DeviceContext, _device_constructors
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+    from torch.utils._pytree import (
+        keystr,
+        tree_leaves,
+        tree_leaves_with_path,
+        tree_map,
+        tree_map_only,
+        tree_map_with_path,
+    )
+    from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+__all__ = [
+    "DeviceContext", "OpOverload", "TorchDispatchMode", "collate", "default_collate_fn_map", "keystr",
+    "tree_leaves", "tree_leaves_with_path", "tree_map", "tree_map_only", "tree_map_with_path",
+]  # fmt: skip
 
 _C: Any = torch._C
 _BUILTINS: Any = _builtins
@@ -31,8 +48,30 @@ without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 device_constructors: Callable[[], set[Any]] = _device_constructors
 parse_to: Callable[..., tuple[Any, Any, bool, Any]] = _C._nn._parse_to
 swap_contents: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
+make_wrapper_subclass: Callable[..., Tensor] = TensorBase._make_wrapper_subclass
+BatchNorm: Any = nn.modules.batchnorm._BatchNorm
+IncompatibleKeys: Any = nn.modules.module._IncompatibleKeys
 
+# What is patched, as an owner and a name.
 MODULE_CALL = nn.Module, "_call_impl"
+MODULE_CONVERSION = nn.Module, "_apply"
+RUN_BACKWARD = torch.autograd, "_engine_run_backward"
+CAN_SET_DATA = torch, "_has_compatible_shallow_copy_type"
+MAKE_WRAPPER_SUBCLASS = Tensor, "_make_wrapper_subclass"
+REDUCE_TENSOR = Tensor, "_reduce_ex_internal"
+METHODS_OF_LAZY_TENSORS = vars(nn.parameter)["UninitializedTensorMixin"], "_allowed_methods"
+TRUNCATED_NORMAL = nn.init, "_no_grad_trunc_normal_"
+CUDA_IS_INITIALIZED = torch.cuda, "_initialized"
+CUDA_RAW_STREAM = _C, "_cuda_getCurrentRawStream"
+CUDA_COMMANDS = (
+    "_lazy_init", "_lazy_call", "_record_memory_history", "_dump_snapshot", "_sleep", "_set_allocator_settings"
+)  # fmt: skip
+CUDA_DEVICE_SWITCHES = "_exchange_device", "_maybe_exchange_device"
+
+# Attributes of instances.
+TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+UNCOMPILED_MODULE = "_orig_mod"  # of the wrapper that torch.compile returns
+COMPILED_CALL = "_compiled_call_impl"  # of a module whose `compile` method was called
 
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _FAKE_SLOT = _C._TorchDispatchModeKey.FAKE
@@ -107,6 +146,10 @@ def written_arguments(func: OpOverload) -> tuple[tuple[int, str], ...]:
     return tuple((at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write)
 
 
+def argument_names(func: OpOverload) -> list[str]:
+    return [argument.name for argument in func._schema.arguments]
+
+
 def return_types(func: OpOverload) -> list[str]:
     return [str(each.type) for each in func._schema.returns]
 
@@ -114,6 +157,19 @@ def return_types(func: OpOverload) -> list[str]:
 def as_leaf(data: Tensor, requires_grad: bool, kind: type[Tensor] = Tensor) -> Tensor:
     """A new tensor on the same storage that, unlike `detach()`, shares no version counter."""
     return Tensor._make_subclass(kind, data, requires_grad)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def flat_weights(module: nn.RNNBase) -> list[Any]:
+    return module._flat_weights
+
+
+def forget_flat_weights(module: nn.RNNBase) -> None:
+    """Drops an RNN's weak references to its weights. In a copy they point to the original's."""
+    module._flat_weight_refs = [None] * len(module._flat_weights)
 
 
 def called_by_autograd() -> bool:

@@ -1,4 +1,4 @@
-"""Python kernels on a dispatch key above autograd. The package's uses of PyTorch's private interfaces are all here.
+"""Python kernels on a dispatch key above autograd. torch_names.py lists the private names that this needs.
 
 A TorchFunctionMode can't do this job: it is off inside composite operators and inside backward.
 """
@@ -11,12 +11,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from memest.from_torch.gpu.private import has_kernel, run_composite
-
-__all__ = ["OpOverload"]
+from memest.from_torch.gpu.private import OpOverload, TorchDispatchMode, has_kernel, run_composite
 
 _C: Any = torch._C
 _KEY_NAME = "AutocastPrivateUse1"  # autocast for a third-party device, which a process with no device never has
@@ -34,18 +30,9 @@ def find_operator(name: str) -> OpOverload | None:
     return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
 
 
-def name_of(operator: OpOverload) -> str:
-    """As "aten::sum.dim_IntList"."""
-    return str(operator.name())  # type: ignore[no-untyped-call]
-
-
-def argument_names(operator: OpOverload) -> list[str]:
-    return [argument.name for argument in operator._schema.arguments]
-
-
 @contextmanager
 def intercepting(kernels: Mapping[OpOverload, Handler]) -> Iterator[None]:
-    """On this thread, each operator calls `kernel(original, *args, **kwargs)` before autograd sees it."""
+    """Inside `on_this_thread`, each operator calls `kernel(original, *args, **kwargs)` before autograd sees it."""
     with (
         torch.library._scoped_library("_", "IMPL") as every_operator,
         torch.library._scoped_library("aten", "IMPL") as aten,
@@ -54,8 +41,7 @@ def intercepting(kernels: Mapping[OpOverload, Handler]) -> Iterator[None]:
             every_operator.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
         for operator, kernel in kernels.items():
             aten.impl(operator, _boxed(operator, kernel), _KEY_NAME, with_keyset=True)
-        with on_this_thread():
-            yield
+        yield
 
 
 @contextmanager
@@ -98,7 +84,7 @@ class InnerMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # the guard against torch.compile would import torch._dynamo, which takes a second
+        return False  # nothing is compiled in a trace, and the guard would slow each operator
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not has_kernel(func, "CompositeImplicitAutograd"):
@@ -115,18 +101,9 @@ def run_portable_kernel(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
     raise LookupError(f"This release of PyTorch has no portable kernel for {operator}.")
 
 
-def storage_of(tensor: torch.Tensor) -> int:
-    """A number that tensors have in common if they share memory."""
-    return int(_C._storage_address(tensor))
-
-
 def is_plain_autograd(tensor: torch.Tensor) -> bool:
     """Whether a simple autograd.Function can stand in for an operator: not in torch.func, nor for a tensor subclass."""
     return type(tensor) is torch.Tensor and not _C._are_functorch_transforms_active()
-
-
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
 
 
 def attention_priorities() -> list[int]:

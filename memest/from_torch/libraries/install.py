@@ -1,39 +1,47 @@
-"""Makes transformers, peft, bitsandbytes and torch.distributed work on the pretend GPU.
-
-Enter these while tracing. They import none of the libraries, and change each one when something else imports it.
-"""
+"""Puts the adapters in place. They import no library, and change each one when something else imports it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch import Tensor
-
 from memest.from_torch.gpu.record.recorder import Recorder
-from memest.from_torch.libraries.bitsandbytes.kernels import bitsandbytes_on_the_pretend_gpu
+from memest.from_torch.libraries.accelerate import follow_accelerate
+from memest.from_torch.libraries.bitsandbytes.kernels import run_bitsandbytes_without_a_gpu
+from memest.from_torch.libraries.diffusers import load_pipelines_without_weights
 from memest.from_torch.libraries.distributed.rank_zero import under_torchrun
-from memest.from_torch.libraries.transformers.generation import generation_in_few_steps
-from memest.from_torch.libraries.transformers.pretrained import pretrained_without_weights
+from memest.from_torch.libraries.lightning import follow_lightning
+from memest.from_torch.libraries.peft import load_adapters_without_weights
+from memest.from_torch.libraries.transformers.experts import substitute_expert_products
+from memest.from_torch.libraries.transformers.generation import generate_in_few_steps
+from memest.from_torch.libraries.transformers.pretrained import load_models_without_weights
+from memest.from_torch.libraries.transformers.trainer import follow_transformers
+from memest.from_torch.loops.watcher import Watcher
+from memest.patching.patches import TracePatches
+
+# These have their loops cut through callbacks, so they are not rewritten even when they run from a checkout.
+FOLLOWED_LIBRARIES = frozenset(("torch", "transformers", "accelerate", "lightning", "pytorch_lightning"))
 
 
 @contextmanager
 def libraries_for_models(recorder: Recorder) -> Iterator[None]:
-    recorder.substitutes["transformers::grouped_mm_fallback"] = _product_for_each_expert
-    with bitsandbytes_on_the_pretend_gpu(recorder), generation_in_few_steps(recorder):
+    with TracePatches() as patches:
+        substitute_expert_products(recorder)
+        run_bitsandbytes_without_a_gpu(patches, recorder)
+        generate_in_few_steps(patches, recorder)
         yield
 
 
 @contextmanager
 def libraries_for_scripts(recorder: Recorder) -> Iterator[None]:
-    with (
-        under_torchrun(recorder.options, recorder),
-        libraries_for_models(recorder),
-        pretrained_without_weights(recorder),
-    ):
+    with under_torchrun(recorder.options, recorder), libraries_for_models(recorder), TracePatches() as patches:
+        load_models_without_weights(patches, recorder)
+        load_adapters_without_weights(patches, recorder)
+        load_pipelines_without_weights(patches, recorder)
         yield
 
 
-def _product_for_each_expert(tokens: Tensor, weights: Tensor, offs: Tensor) -> Tensor:
-    """What transformers runs before Ampere. Each expert writes into its slice of the result, so one stands for all."""
-    return tokens @ weights[0]
+def follow_trainers(patches: TracePatches, watcher: Watcher) -> None:
+    follow_transformers(patches, watcher)
+    follow_accelerate(patches, watcher)
+    follow_lightning(patches, watcher)

@@ -1,4 +1,4 @@
-"""Adds peft's LoRA adapters to a model."""
+"""Adds peft's LoRA adapters to a model, and loads saved ones without their weights."""
 
 from __future__ import annotations
 
@@ -10,19 +10,37 @@ from typing import Any
 import torch
 
 from memest.errors import OptionError
+from memest.from_torch.gpu.private import IncompatibleKeys
+from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.libraries.linear_layers import all_but_the_head, is_from_transformers, linear_layers
 from memest.from_torch.libraries.requirements import require
+from memest.from_torch.libraries.transformers.pretrained import NOT_READ
 from memest.parsing import nearest
-from memest.patching.patches import Patches
+from memest.patching.library import Library, Names
+from memest.patching.patches import TracePatches
+
+PEFT = Library("peft", "0.13 to 0.22", Names("peft.peft_model", "load_peft_weights set_peft_model_state_dict"))
 
 _ALL_LINEAR = "all-linear"
+
+
+def load_adapters_without_weights(patches: TracePatches, recorder: Recorder) -> None:
+    def no_weights(*_: Any, **__: Any) -> dict[str, torch.Tensor]:
+        recorder.assume(NOT_READ)
+        return {}
+
+    def patch(module: Any) -> None:
+        patches.answer(module, "load_peft_weights", no_weights)
+        patches.answer(module, "set_peft_model_state_dict", lambda *_, **__: IncompatibleKeys([], []))
+
+    PEFT.when_imported(patches, "peft.peft_model", patch)
 
 
 def add_lora(model: Any, rank: int, targets: Sequence[str]) -> None:
     """Freezes the model and adapts it in place, so that its modules keep their paths. A new head stays trainable."""
     peft = require("peft", "--lora")
     config = peft.LoraConfig(r=rank, target_modules=_target_modules(model, targets), task_type=_task_type(model))
-    with Patches() as patches, warnings.catch_warnings():
+    with TracePatches() as patches, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they are about what peft infers, such as fan_in_fan_out
         patches.set(torch.nn.init, "kaiming_uniform_", lambda tensor, *_, **__: tensor)  # peft runs it on the CPU
         try:

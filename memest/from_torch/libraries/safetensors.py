@@ -6,12 +6,14 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from memest.patching.import_hooks import when_imported
+from memest.patching.library import Library, Names
+from memest.patching.patches import TracePatches
+
+SAFETENSORS = Library("safetensors", "0.4 to 0.8", Names("safetensors.torch", "save_file"))
 
 _LARGE = 1 << 20  # bytes
 _DTYPES = {
@@ -24,13 +26,13 @@ _DTYPES = {
 
 
 def save_without_weights(stack: ExitStack, is_weight: Callable[[torch.Tensor], bool]) -> None:
-    def replace_in(module: ModuleType) -> None:
-        def save_file(tensors: Mapping[str, torch.Tensor], filename: Any, metadata: Any = None) -> None:
-            _write(tensors, os.fspath(filename), metadata, is_weight)
+    def save_file(tensors: Mapping[str, torch.Tensor], filename: Any, metadata: Any = None) -> None:
+        _write(tensors, os.fspath(filename), metadata, is_weight)
 
-        module.save_file = save_file  # type: ignore[attr-defined]
-
-    stack.enter_context(when_imported("safetensors.torch", replace_in))
+    patches = stack.enter_context(TracePatches())
+    SAFETENSORS.when_imported(
+        patches, "safetensors.torch", lambda module: patches.answer(module, "save_file", save_file)
+    )
 
 
 def _write(

@@ -5,14 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import wraps
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from memest.from_torch.gpu.module_calls import ModuleCall, observe_module_calls
-from memest.patching.patches import Patches
+from memest.patching.patches import TracePatches
 
 
 class Memory(NamedTuple):
@@ -61,28 +61,17 @@ class Activity:
     def is_scripts_thread(self) -> bool:
         return threading.get_ident() == self._thread
 
-    def install(self, patches: Patches) -> None:
+    def install(self, patches: TracePatches) -> None:
         observe_module_calls(patches, self._around_module)
-        patches.set(torch.autograd, "backward", self.noting("backward", torch.autograd.backward))
-        patches.set(torch.autograd, "grad", self.noting("backward", torch.autograd.grad))
-        make_optimizer = torch.optim.Optimizer.__init__
+        for name in ("backward", "grad"):
+            patches.wrap(torch.autograd, name, partial(self.noted, "backward"))
+        patches.wrap(torch.optim.Optimizer, "__init__", self._make_optimizer)
+        patches.hold(lambda: register_optimizer_step_post_hook(self._updated))
 
-        @wraps(make_optimizer)
-        def note_optimizer(*args: Any, **kwargs: Any) -> None:
-            self.has_optimizer = True
-            make_optimizer(*args, **kwargs)
-
-        patches.set(torch.optim.Optimizer, "__init__", note_optimizer)
-        register_optimizer_step_post_hook(self._updated)
-
-    def noting(self, what: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(function)
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            self._note(what, what)
-            with self._deeper():
-                return function(*args, **kwargs)
-
-        return noted
+    def noted(self, what: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._note(what, what)
+        with self._deeper():
+            return function(*args, **kwargs)
 
     def calls_since(self, clock: int) -> frozenset[Hashable]:
         return frozenset(call for call, at in self.last_call.items() if at > clock)
@@ -108,6 +97,10 @@ class Activity:
             yield
         for on_output in self.on_output:
             on_output(call.output)
+
+    def _make_optimizer(self, make: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self.has_optimizer = True
+        make(*args, **kwargs)
 
     def _updated(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self.updates += 1

@@ -7,8 +7,8 @@ from itertools import cycle, islice
 from typing import Any
 
 import torch
-from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
+from memest.from_torch.gpu.private import collate, default_collate_fn_map
 from memest.from_torch.gpu.values.host import untouched_zeros
 from memest.from_torch.loops.sources import sizes_in
 

@@ -4,39 +4,40 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
+from memest.from_torch.gpu.record.source_lines import running_line
 from memest.from_torch.loops.large_batches import FewSamples, collate_without_copying
 from memest.from_torch.loops.loop import Loop
 from memest.from_torch.loops.sources import Source, describe
 from memest.from_torch.loops.survey import Survey
 from memest.from_torch.loops.watcher import Watcher
-from memest.patching.patches import Patches
+from memest.patching.patches import TracePatches
 
 _ELEMENTS_FOR_AN_EFFORT = 10_000
 _FEW_BATCHES = 3  # running these costs no more than running the largest ones
 
 
 class Loaders:
-    def __init__(self, watcher: Watcher, user_line: Callable[[], str], needs_values: bool) -> None:
+    def __init__(self, watcher: Watcher, needs_values: bool) -> None:
         self.watcher = watcher
-        self._user_line, self._needs_values = user_line, needs_values
+        self._needs_values = needs_values
         self.surveys = WeakKeyDictionary[DataLoader[Any], Survey]()
         self._plain_iter = DataLoader.__iter__
 
-    def install(self, patches: Patches) -> None:
+    def install(self, patches: TracePatches) -> None:
         def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
             if self.watcher.is_fetching or not self.watcher.progress.activity.is_scripts_thread:
                 return self.open(loader)
             if loader not in self.surveys:
-                self.surveys[loader] = Survey(self._user_line(), describe(loader).length)
+                self.surveys[loader] = Survey(running_line(), describe(loader).length)
             return _Batches(self, loader)
 
-        patches.set(DataLoader, "__iter__", iterate)
+        patches.answer(DataLoader, "__iter__", iterate)
 
     def open(self, loader: DataLoader[Any]) -> Iterator[Any]:
         """Workers would prepare batches that are never used. One is kept where the data may depend on being in one."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ast
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
@@ -57,18 +57,14 @@ class Unwatched:
         return OPERATORS[symbol](left if period is ... else left % period, right)
 
 
-# These have their loops cut through callbacks, so they stay as they are even when they run from a checkout.
-_FOLLOWED_LIBRARIES = frozenset(("torch", "transformers", "accelerate", "lightning", "pytorch_lightning"))
-
-
 class WatchedImports:
     """A finder for `sys.meta_path` that rewrites the user's own modules as they are imported."""
 
-    def __init__(self, is_users: Callable[[str], bool]) -> None:
-        self._is_users = is_users
+    def __init__(self, is_users: Callable[[str], bool], left_alone: Collection[str]) -> None:
+        self._is_users, self._left_alone = is_users, left_alone
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name.partition(".")[0] in _FOLLOWED_LIBRARIES:
+        if name.partition(".")[0] in self._left_alone:
             return None
         spec = PathFinder.find_spec(name, path, target)
         if spec and spec.origin and type(spec.loader) is SourceFileLoader and self._is_users(spec.origin):

@@ -2,9 +2,7 @@
 
 import threading
 import weakref
-from functools import reduce
 
-import pytest
 import torch
 from torch import nn
 
@@ -12,35 +10,9 @@ from memest.from_torch.gpu import private
 
 aten = torch.ops.aten
 
-PATCHED = [
-    "Tensor._make_wrapper_subclass",
-    "Tensor._reduce_ex_internal",
-    "Tensor._backward_hooks",
-    "Tensor._post_accumulate_grad_hooks",
-    "Tensor._base",
-    "_has_compatible_shallow_copy_type",
-    "autograd._engine_run_backward",
-    "cuda._exchange_device",
-    "cuda._maybe_exchange_device",
-    "cuda._initialized",
-    "cuda._lazy_call",
-    "cuda._lazy_init",
-    "nn.Module._apply",
-    "nn.Module._call_impl",
-    "nn.Module._compiled_call_impl",
-    "nn.init._no_grad_trunc_normal_",
-    "nn.parameter.UninitializedTensorMixin._allowed_methods",
-]
 
-
-@pytest.mark.parametrize("path", PATCHED)
-def test_a_private_name_still_exists(path):
-    owner, _, name = f"torch.{path}".rpartition(".")
-    assert hasattr(reduce(getattr, owner.split(".")[1:], torch), name), f"torch.{path} is gone"
-
-
-def test_private_names_of_instances_and_of_python():
-    assert len(nn.RNN(1, 1)._flat_weight_refs) == 4 and callable(threading.Thread._bootstrap_inner)
+def test_python_starts_each_thread_through_the_method_that_is_patched():
+    assert callable(threading.Thread._bootstrap_inner)
 
 
 class Watcher(private.DriverlessMode):

@@ -48,7 +48,7 @@ def test_bitsandbytes_quantizes_while_loading_and_peft_trains_on_it(save_config,
     assert len(optimizer.state) == 4  # two matrices in each of two layers
 
 
-def test_a_release_with_another_loader_gets_the_same_weights(save_config, monkeypatch):
+def test_the_loader_for_transformers_4_gets_the_same_weights(save_config, monkeypatch):
     pytest.importorskip("bitsandbytes")
     folder, held = save_config(dtype="bfloat16"), []
     for _ in range(2):
@@ -56,6 +56,7 @@ def test_a_release_with_another_loader_gets_the_same_weights(save_config, monkey
             model = load(folder, dtype="auto", quantization_config=transformers.BitsAndBytesConfig(load_in_4bit=True))
             held.append((recorder.live_bytes, model.is_loaded_in_4bit))
         monkeypatch.delattr(transformers.modeling_utils, "LoadStateDictConfig", raising=False)
+        monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
     assert held[0] == held[1]
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from memest.from_torch.libraries.install import FOLLOWED_LIBRARIES
 from memest.from_torch.loops.rewriting import WatchedImports
 from memest.units import GIB, MIB
 
@@ -191,5 +192,5 @@ def test_watching_a_loop_keeps_none_of_its_tensors_alive(estimate):
 def test_a_checkout_of_a_followed_library_is_not_rewritten(tmp_path):
     for name in ("transformers", "mine"):
         (tmp_path / f"{name}.py").write_text("")
-    finder = WatchedImports(lambda path: True)
+    finder = WatchedImports(lambda path: True, FOLLOWED_LIBRARIES)
     assert finder.find_spec("transformers", [str(tmp_path)]) is None and finder.find_spec("mine", [str(tmp_path)])

@@ -1,19 +1,17 @@
-"""Code that a trace can't follow as a GPU would run it: torch.compile, CUDA graphs and Triton kernels."""
+"""Code that a trace can't follow as a GPU would run it: torch.compile and CUDA graphs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from memest.from_torch.gpu.device.streams import Stream
+from memest.from_torch.gpu.private import UNCOMPILED_MODULE
 from memest.from_torch.gpu.record.recorder import Recorder
-from memest.from_torch.gpu.tensors import tensors_in
-from memest.patching.import_hooks import when_imported
-from memest.patching.patches import Patches
+from memest.patching.patches import TracePatches
 
 COMPILED = (
     "torch.compile is estimated as eager code. Compiled code often needs less: "
@@ -31,30 +29,15 @@ class _Graph:
         return lambda *_, **__: None
 
 
-def run_eagerly(patches: Patches, recorder: Recorder) -> None:
+def run_eagerly(patches: TracePatches, recorder: Recorder) -> None:
     def compile_nothing(model: Callable[..., Any] | None = None, **_: Any) -> Any:
         if model is None:
             return compile_nothing
         if isinstance(model, torch.nn.Module) or recorder.lines.is_called_by_user():  # libraries decorate at import
             recorder.warn(COMPILED)
         if isinstance(model, torch.nn.Module):
-            vars(model)["_orig_mod"] = model  # code reaches through the wrapper by this name
+            vars(model)[UNCOMPILED_MODULE] = model  # code reaches through the wrapper by this name
         return model
-
-    def skip_launch(kernel: Any, *args: Any, **kwargs: Any) -> None:
-        for tensor in tensors_in([args, [*kwargs.values()]]):
-            if block := recorder.block_of(tensor):
-                block.value = None
-        name = getattr(getattr(kernel, "base_fn", None) or kernel.fn, "__name__", "")
-        recorder.warn(
-            f"The Triton kernel {name} at {recorder.lines.place()} was not run. "
-            "The tensors that it is given are counted, but not any memory of its own.",
-            incomplete=True,
-        )
-
-    def patch_triton(runtime: ModuleType) -> None:
-        for launcher in (runtime.JITFunction, runtime.Autotuner, runtime.Heuristics):
-            patches.answer(launcher, "run", skip_launch)
 
     @contextmanager
     def capture(*_: Any, **__: Any) -> Iterator[None]:
@@ -71,8 +54,7 @@ def run_eagerly(patches: Patches, recorder: Recorder) -> None:
     patches.answer(torch.cuda, "make_graphed_callables", graphed)
     patches.set(torch.cuda, "CUDAGraph", _Graph)
     # TorchScript's profiler would remember the meta device.
-    patches.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
+    patches.hold(lambda: torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
     patches.answer(torch, "compile", compile_nothing)
     patches.answer(torch.nn.Module, "compile", lambda *_, **__: recorder.warn(COMPILED))
-    patches.enter_context(when_imported("triton.runtime", patch_triton))
-    patches.enter_context(torch.compiler.set_stance("force_eager"))  # for what was compiled before the trace
+    patches.hold(lambda: torch.compiler.set_stance("force_eager"))  # for what was compiled before the trace

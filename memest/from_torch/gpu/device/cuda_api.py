@@ -10,24 +10,24 @@ from typing import Any
 import torch
 
 from memest.from_torch.gpu.device.factories import Generator
-from memest.from_torch.gpu.private import tree_map_only
+from memest.from_torch.gpu.private import CUDA_COMMANDS, CUDA_DEVICE_SWITCHES, CUDA_IS_INITIALIZED, tree_map_only
 from memest.from_torch.gpu.record.recorder import Recorder
+from memest.from_torch.gpu.torch_names import TORCH
 from memest.hardware.context import context_bytes
-from memest.patching.patches import Patches
+from memest.patching.patches import TracePatches
 from memest.timeline.allocator import Allocation
 from memest.timeline.events import EMPTY_CACHE, Buffer
 from memest.timeline.torch_allocator import torch_allocator
 from memest.units import format_size
 
 _DO_NOTHING = (
-    "init", "_lazy_init", "_lazy_call", "set_device", "set_device_index", "set_device_idx", "synchronize",
-    "manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all", "set_sync_debug_mode",
-    "reset_accumulated_memory_stats", "empty_host_cache", "_record_memory_history", "_dump_snapshot", "_sleep",
-    "_set_allocator_settings", "ipc_collect",
+    "init", "set_device", "set_device_index", "set_device_idx", "synchronize", "manual_seed", "manual_seed_all", "seed",
+    "seed_all", "set_rng_state", "set_rng_state_all", "set_sync_debug_mode", "reset_accumulated_memory_stats",
+    "empty_host_cache", "ipc_collect", *CUDA_COMMANDS,
 )  # fmt: skip
 _ZERO = (
-    "current_device", "current_device_index", "current_device_idx", "_exchange_device", "_maybe_exchange_device",
-    "initial_seed", "utilization", "memory_usage", "temperature", "power_draw", "clock_rate", "get_sync_debug_mode",
+    "current_device", "current_device_index", "current_device_idx", "initial_seed", "utilization", "memory_usage",
+    "temperature", "power_draw", "clock_rate", "get_sync_debug_mode", *CUDA_DEVICE_SWITCHES,
 )  # fmt: skip
 _RESETS = ("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached")
 _RNG_STATE_BYTES = 16  # a seed and an offset
@@ -74,7 +74,7 @@ class _Statistics:
         return "\n".join(f"{name}: {format_size(size)}" for name, size in self.read().items())
 
 
-def pretend_cuda(patches: Patches, recorder: Recorder) -> None:
+def pretend_cuda(patches: TracePatches, recorder: Recorder) -> None:
     statistics, devices = _Statistics(recorder), recorder.options.devices
     fraction = [1.0]
 
@@ -116,11 +116,14 @@ def pretend_cuda(patches: Patches, recorder: Recorder) -> None:
         "get_per_process_memory_fraction": lambda device=None: fraction[0],
     }
     modules = (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator, torch.accelerator.memory)
-    for module in modules:
-        for name, answer in answers.items():
-            patches.answer(module, name, answer)
+    for name, answer in answers.items():
+        owners = [module for module in modules if hasattr(module, name)]  # several of them import the same function
+        if not owners and not TORCH.may_lack(name):
+            raise TORCH.lacks(f"torch.cuda.{name}")
+        for owner in owners:
+            patches.answer(owner, name, answer)
     patches.answer(torch.cuda, "get_device_capability", lambda device=None: recorder.gpu.capability)
-    patches.set(torch.cuda, "_initialized", True)  # checkpointing reads this, to save the generator's state
+    patches.set(*CUDA_IS_INITIALIZED, True)  # checkpointing reads this, to save the generator's state
     patches.set(torch.cuda, "default_generators", tuple(Generator("cuda") for _ in range(devices)))
     patches.answer(torch.backends.cuda, "is_built", _always(True))
     patches.wrap(torch.autograd.profiler.profile, "__init__", _profile_cpu_only)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,15 @@ from torch import Tensor
 
 from memest.from_torch.gpu.dispatching.dispatch import REAL_META, Dispatch, this_thread
 from memest.from_torch.gpu.private import (
+    CAN_SET_DATA,
+    MAKE_WRAPPER_SUBCLASS,
+    METHODS_OF_LAZY_TENSORS,
+    TENSOR_HOOKS,
     TensorBase,
     as_leaf,
     inner_tensors,
     key_of_storage,
+    make_wrapper_subclass,
     parse_to,
     storage_key,
     swap_contents,
@@ -24,7 +31,7 @@ from memest.from_torch.gpu.private import (
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.values import data_dependent
 from memest.from_torch.gpu.values.values import Grade, can_carry
-from memest.patching.patches import Patches
+from memest.patching.patches import TracePatches
 
 CUDA = torch.device("cuda", 0)
 _OTHER_GPUS = "Only one GPU is modelled, so what goes to another is counted on it too, at"
@@ -74,9 +81,17 @@ def marked(device: Any) -> Any:
     return device
 
 
-def pretend_tensors(patches: Patches, dispatch: Dispatch) -> None:
+@contextmanager
+def _activated(dispatch: Dispatch) -> Iterator[None]:
     _active.append(dispatch)
-    patches.callback(_active.pop)
+    try:
+        yield
+    finally:
+        _active.pop()
+
+
+def pretend_tensors(patches: TracePatches, dispatch: Dispatch) -> None:
+    patches.hold(partial(_activated, dispatch))
     for name, answer in (("device", CUDA), ("is_cuda", True), ("is_meta", False)):
         patches.set(Tensor, name, _answering(getattr(TensorBase, name).__get__, answer))
     patches.set(Tensor, "data", property(TensorBase.data.__get__, _set_data))
@@ -95,10 +110,10 @@ def pretend_tensors(patches: Patches, dispatch: Dispatch) -> None:
     patches.answer(Tensor, "pin_memory", lambda tensor, *_, **__: tensor)
     patches.answer(Tensor, "is_pinned", lambda tensor, *_, **__: tensor.is_cpu)
     patches.answer(Tensor, "record_stream", lambda tensor, stream: None)
-    lazy = vars(torch.nn.parameter)["UninitializedTensorMixin"]  # it lists the methods that it allows by identity
-    patches.set(lazy, "_allowed_methods", [*lazy._allowed_methods, Tensor.to, Tensor.cuda, Tensor.get_device])
-    patches.wrap(torch, "_has_compatible_shallow_copy_type", _can_set_data)
-    patches.set(Tensor, "_make_wrapper_subclass", staticmethod(_make_wrapper_subclass))
+    allowed = getattr(*METHODS_OF_LAZY_TENSORS)  # they are compared by identity
+    patches.set(*METHODS_OF_LAZY_TENSORS, [*allowed, Tensor.to, Tensor.cuda, Tensor.get_device])
+    patches.wrap(*CAN_SET_DATA, _can_set_data)
+    patches.set(*MAKE_WRAPPER_SUBCLASS, staticmethod(_wrapper_on_meta))
     patches.wrap(torch.UntypedStorage, "resize_", _resize_storage)
     patches.wrap(torch.UntypedStorage, "clone", _clone_storage)
     patches.wrap(torch.UntypedStorage, "data_ptr", _storage_pointer)
@@ -199,7 +214,7 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
         return
     with without_torch_function():
         gradient = tensor.grad if tensor.is_leaf else None
-        hooks = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+        hooks = {name: getattr(tensor, name) for name in TENSOR_HOOKS}
         swap_contents(tensor, as_leaf(data, tensor.requires_grad))
         for name, registered in hooks.items():
             if registered:
@@ -209,11 +224,11 @@ def _set_data(tensor: Tensor, data: Tensor) -> None:
             tensor.grad = gradient
 
 
-def _make_wrapper_subclass(*args: Any, **kwargs: Any) -> Any:
+def _wrapper_on_meta(*args: Any, **kwargs: Any) -> Any:
     """A wrapper that really had a CUDA device would send autograd to the driver."""
     if marked(kwargs.get("device")) == CUDA:
         kwargs["device"] = "meta"
-    return TensorBase._make_wrapper_subclass(*args, **kwargs)
+    return make_wrapper_subclass(*args, **kwargs)
 
 
 def _data_pointer(original: Callable[[Tensor], int], tensor: Tensor) -> int:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from memest.from_torch.gpu.device.device import CUDA, active_recorder, marked
 from memest.from_torch.gpu.dispatching.dispatch import Dispatch
-from memest.from_torch.gpu.private import DeviceContext, device_constructors, keep_scriptable
-from memest.patching.patches import Patches
+from memest.from_torch.gpu.private import TRUNCATED_NORMAL, DeviceContext, device_constructors, keep_scriptable
+from memest.patching.patches import TracePatches
 
 _FACTORIES = ("empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "randint", "arange", "eye", "tensor")
 _RARER = ("linspace", "logspace", "randperm")
@@ -21,7 +21,7 @@ _TYPED = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char",
 _RealGenerator = torch.Generator
 
 
-def pretend_factories(patches: Patches, dispatch: Dispatch) -> None:
+def pretend_factories(patches: TracePatches, dispatch: Dispatch) -> None:
     constructors = device_constructors()  # PyTorch remembers these, so it must see them before they are patched
 
     def make(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -51,7 +51,7 @@ def pretend_factories(patches: Patches, dispatch: Dispatch) -> None:
         patches.set(torch.cuda, f"{name}Tensor", _typed_constructor(f"{name}Tensor"))
     patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
     # Its rejection sampling reads the values of every weight, again and again.
-    patches.answer(torch.nn.init, "_no_grad_trunc_normal_", _normal_in_place)
+    patches.answer(*TRUNCATED_NORMAL, _normal_in_place)
 
 
 def _convert(original: Callable[..., Tensor], data: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from memest.from_torch.gpu.device.device import CUDA, active_dispatch, is_on_gpu, marked
 from memest.from_torch.gpu.dispatching.dispatch import Dispatch
-from memest.from_torch.gpu.private import inner_tensors, map_location
+from memest.from_torch.gpu.private import REDUCE_TENSOR, inner_tensors, map_location
 from memest.from_torch.gpu.values.values import Grade
-from memest.patching.patches import Patches
+from memest.patching.patches import TracePatches
 
 _MOST_SAVED_ELEMENTS = 1 << 16  # of a tensor that is saved with its values, such as a step counter
 
 
-def pretend_pickling(patches: Patches, dispatch: Dispatch) -> None:
+def pretend_pickling(patches: TracePatches, dispatch: Dispatch) -> None:
     def reduce(original: Callable[..., Any], tensor: Tensor, protocol: int) -> Any:
         on_gpu = is_on_gpu(tensor)
         if inner_tensors(tensor) or tensor.layout != torch.strided or not (on_gpu or dispatch.host.is_blank(tensor)):
@@ -32,7 +32,7 @@ def pretend_pickling(patches: Patches, dispatch: Dispatch) -> None:
             return original(storage, device=device, non_blocking=non_blocking)
         return _on_gpu(storage)
 
-    patches.wrap(Tensor, "_reduce_ex_internal", reduce)
+    patches.wrap(*REDUCE_TENSOR, reduce)
     patches.wrap(torch.UntypedStorage, "to", move_storage)
     patches.answer(torch.UntypedStorage, "cuda", _on_gpu)
     patches.enter_context(torch.serialization.safe_globals([rebuild_without_data]))

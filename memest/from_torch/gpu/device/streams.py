@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from memest.from_torch.gpu.device.device import CUDA, active_recorder, marked
-from memest.patching.patches import Patches
+from memest.patching.patches import TracePatches
 from memest.units import MIB
 
 _STREAM_POOL = 70 * MIB  # PyTorch makes its whole pool of streams at once; measured on an H100 by calibration/nccl.py
@@ -120,7 +120,7 @@ def _for_any_device(real: type, pretend: type) -> type:
     return Either(real.__name__, (), {"__module__": "torch"})
 
 
-def pretend_streams(patches: Patches) -> None:
+def pretend_streams(patches: TracePatches) -> None:
     for owner in (torch.cuda, torch.cuda.streams):
         patches.set(owner, "Stream", Stream)
         patches.set(owner, "Event", Event)

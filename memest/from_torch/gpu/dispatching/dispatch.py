@@ -12,7 +12,7 @@ from torch import Tensor
 from memest.from_torch.gpu.dispatching import fallbacks
 from memest.from_torch.gpu.dispatching.plans import carry_out, key_of, plans_for
 from memest.from_torch.gpu.operator_facts import Facts, facts_of
-from memest.from_torch.gpu.operators import RULES, reentering
+from memest.from_torch.gpu.operators import RULES
 from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.private import (
     DriverlessMode,
@@ -20,6 +20,7 @@ from memest.from_torch.gpu.private import (
     called_by_autograd,
     dispatches_itself,
     in_backward,
+    is_view,
     label_of,
     run_composite,
     storage_key,
@@ -29,6 +30,7 @@ from memest.from_torch.gpu.private import (
 from memest.from_torch.gpu.record.layers import dtype_name
 from memest.from_torch.gpu.record.ledger import Block
 from memest.from_torch.gpu.record.recorder import Recorder
+from memest.from_torch.gpu.spare_key import reentering
 from memest.from_torch.gpu.tensors import CPU, META, PLAIN_TENSORS, is_parameter, tensors_in
 from memest.from_torch.gpu.values import data_dependent
 from memest.from_torch.gpu.values.host import HostWeights
@@ -208,7 +210,7 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
     def _offer_in_place(self, old: Tensor, donor: Block | None, new: Tensor) -> None:
         """Autograd adds a gradient into the earlier one if nothing else holds that, but never under a dispatch mode."""
         heir, is_alike = self.recorder.block_of(new), old.shape == new.shape and old.dtype == new.dtype
-        is_alone = old._base is None  # a view's base holds the storage too
+        is_alone = not is_view(old)  # a view's base holds the storage too
         if donor and heir and is_alike and is_alone and donor.buffer.size == heir.buffer.size:
             self.recorder.may_inherit(heir, donor)
 

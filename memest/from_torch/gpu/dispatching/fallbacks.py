@@ -17,8 +17,8 @@ from memest.from_torch.gpu.values.values import can_carry
 if TYPE_CHECKING:
     from memest.from_torch.gpu.dispatching.dispatch import Dispatch
 
-# Their operators allocate nothing but their results, or have a rule that says what else.
-_KNOWN_LIBRARIES = {"aten", "prims", "torchvision", "c10d", "_c10d_functional", "_dtensor", "fsdp", "inductor"}
+# Their operators allocate nothing but their results, or have a rule that says what else. Adapters add to it.
+KNOWN_NAMESPACES = {"aten", "prims", "c10d", "_c10d_functional", "_dtensor", "fsdp", "inductor"}
 _NO_KERNEL = ("no fake impl", "no abstract impl", "Meta kernel", "'Meta' backend", "meta tensor")
 _DENSE_TWINS: dict[str, Callable[..., Tensor]] = {
     "_sparse_addmm": torch.addmm,
@@ -45,7 +45,7 @@ def run(dispatch: Dispatch, facts: Facts, kernel: Kernel, args: Any, kwargs: dic
         result, how = _without_meta_kernel(dispatch, facts, args, kwargs)
         recorder.warn(f"{facts.label} at {recorder.lines.place()} can't run without data. {how}", incomplete=True)
         return result, False
-    if facts.label.partition("::")[0] in _KNOWN_LIBRARIES:
+    if facts.label.partition("::")[0] in KNOWN_NAMESPACES:
         return result, True
     recorder.warn(
         f"{facts.label} at {recorder.lines.place()} is a custom operator. "

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memest.from_torch.gpu.spare_key import Handler, OpOverload, argument_names, is_view
+from memest.from_torch.gpu.private import OpOverload, argument_names, is_view
+from memest.from_torch.gpu.spare_key import Handler
 
 _LOW_PRECISION = """
     _convolution _convolution.deprecated conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input

@@ -1,9 +1,8 @@
-"""Puts autocast and CUDA's choices of kernel in place, and takes them away again."""
+"""Puts autocast and CUDA's choices of kernel in place."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -14,15 +13,15 @@ from torch import nn
 from memest.from_torch.gpu.operators.autocast import Autocast
 from memest.from_torch.gpu.operators.choices import CHOICES, Target, flatten_parameters, padded_encoder
 from memest.from_torch.gpu.operators.choices.flex_attention import flex_attention
-from memest.from_torch.gpu.spare_key import Handler, OpOverload, find_operator, intercepting
+from memest.from_torch.gpu.private import OpOverload
+from memest.from_torch.gpu.spare_key import Handler, find_operator, intercepting, on_this_thread
+from memest.from_torch.gpu.torch_names import TORCH
 from memest.hardware.gpu import Gpu
 from memest.options import Options
-from memest.patching.import_hooks import when_imported
-from memest.patching.patches import Patches
+from memest.patching.patches import TracePatches
 
 
-@contextmanager
-def cuda_dispatch(gpu: Gpu, options: Options, assume: Callable[[str], None]) -> Iterator[None]:
+def dispatch_as_cuda(patches: TracePatches, gpu: Gpu, options: Options, assume: Callable[[str], None]) -> None:
     """On this thread, operators treat the tensors whose `is_cuda` is true as this card and release of PyTorch would."""
     autocast, target = Autocast(options.torch_version), Target(gpu, options.torch_version, assume)
     operators = {name: find_operator(name) for name in {*autocast.policies, *CHOICES}}
@@ -35,13 +34,13 @@ def cuda_dispatch(gpu: Gpu, options: Options, assume: Callable[[str], None]) -> 
     def fuse_flex_attention(module: ModuleType) -> None:
         patches.wrap(module, "flex_attention_hop", partial(flex_attention, target))
 
-    with Patches() as patches, intercepting(kernels):
-        patches.enter_context(when_imported("torch.nn.attention.flex_attention", fuse_flex_attention))
-        patches.callback(autocast.clear_cache)
-        patches.wrap(torch, "clear_autocast_cache", clear_caches)
-        patches.wrap(nn.RNNBase, "flatten_parameters", partial(flatten_parameters, target))
-        patches.wrap(nn.TransformerEncoder, "forward", partial(padded_encoder, target))
-        yield
+    patches.enter_context(intercepting(kernels))
+    patches.hold(on_this_thread)
+    TORCH.when_imported(patches, "torch.nn.attention.flex_attention", fuse_flex_attention)
+    patches.callback(autocast.clear_cache)
+    patches.wrap(torch, "clear_autocast_cache", clear_caches)
+    patches.wrap(nn.RNNBase, "flatten_parameters", partial(flatten_parameters, target))
+    patches.wrap(nn.TransformerEncoder, "forward", partial(padded_encoder, target))
 
 
 def _kernel(name: str, operator: OpOverload, autocast: Autocast, target: Target) -> Handler:

@@ -12,19 +12,19 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from memest.from_torch.gpu.module_calls import ModuleCall, observe_module_calls
-from memest.from_torch.gpu.private import in_backward, inner_tensors
+from memest.from_torch.gpu.private import MODULE_CONVERSION, RUN_BACKWARD, in_backward, inner_tensors
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.tensors import tensors_in
-from memest.patching.patches import Patches
+from memest.patching.patches import TracePatches
 
 
-def follow_phases(patches: Patches, recorder: Recorder) -> None:
+def follow_phases(patches: TracePatches, recorder: Recorder) -> None:
     phases = _Phases(recorder)
     observe_module_calls(patches, phases.around_module)
-    patches.wrap(nn.Module, "_apply", phases.convert_module)
-    patches.wrap(torch.autograd, "_engine_run_backward", phases.run_backward)
-    patches.callback(register_optimizer_step_pre_hook(phases.before_step).remove)
-    patches.callback(register_optimizer_step_post_hook(phases.after_step).remove)
+    patches.wrap(*MODULE_CONVERSION, phases.convert_module)
+    patches.wrap(*RUN_BACKWARD, phases.run_backward)
+    patches.hold(lambda: register_optimizer_step_pre_hook(phases.before_step))
+    patches.hold(lambda: register_optimizer_step_post_hook(phases.after_step))
 
 
 class _Phases:

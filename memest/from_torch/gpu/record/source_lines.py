@@ -14,6 +14,7 @@ import memest
 _PACKAGE = os.path.dirname(memest.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+PLUMBING_PACKAGES = {"torch"}  # no line of these is ever shown; an adapter may add its library
 NO_PLACE = "PyTorch's own code"
 _PLUMBING, _LIBRARY, _USER = range(3)
 
@@ -26,13 +27,21 @@ def _classify(path: str) -> tuple[int, str]:
     for folder in _INSTALLED:
         if folder in path:
             inside = path.rpartition(folder)[2]
-            return _PLUMBING if inside.partition(os.sep)[0] in ("torch", "triton") else _LIBRARY, inside
+            return _PLUMBING if inside.partition(os.sep)[0] in PLUMBING_PACKAGES else _LIBRARY, inside
     return _PLUMBING if path.startswith(_STANDARD_LIBRARY) else _USER, os.path.basename(path)
 
 
 def is_user_file(path: str) -> bool:
     """Whether the file is outside the standard library, the installed packages and memest."""
     return _classify(path)[0] == _USER
+
+
+def running_line(thread: int | None = None) -> str:
+    """The innermost line of the user's on this thread or another. It is empty if there is none."""
+    frame = sys._getframe() if thread is None else sys._current_frames().get(thread)
+    while frame and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
 class SourceLines:

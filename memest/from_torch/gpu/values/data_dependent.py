@@ -13,7 +13,6 @@ from memest.from_torch.gpu.private import tree_map_only
 from memest.from_torch.gpu.tensors import CPU, META, tensors_in
 from memest.from_torch.gpu.values.propagation import known_value
 from memest.from_torch.gpu.values.values import Grade, View, can_carry
-from memest.timeline.events import Buffer, Origin
 
 if TYPE_CHECKING:
     from memest.from_torch.gpu.dispatching.dispatch import Dispatch
@@ -29,7 +28,7 @@ EQUAL_SHARES = "Sizes that follow from a choice by the weights assume that each 
 KERNELS: dict[str, Callable[..., Any]] = {}
 
 
-def _kernel(*names: str) -> Callable[[Function], Function]:
+def value_kernel(*names: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         KERNELS.update(dict.fromkeys(names, function))
         return function
@@ -58,19 +57,19 @@ def to_host(dispatch: Dispatch, tensor: Tensor, kwargs: dict[str, Any]) -> Tenso
     return torch.empty_like(layout, device=CPU).copy_(read(dispatch, tensor))
 
 
-@_kernel("copy_")
+@value_kernel("copy_")
 def _copy(dispatch: Dispatch, facts: Facts, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if not target.is_cpu:
         return NotImplemented
     return target if dispatch.host.is_weight(target) else target.copy_(read(dispatch, source))
 
 
-@_kernel("_local_scalar_dense")
+@value_kernel("_local_scalar_dense")
 def _item(dispatch: Dispatch, facts: Facts, tensor: Tensor) -> Any:
     return read(dispatch, tensor).item()
 
 
-@_kernel("equal", "allclose")
+@value_kernel("equal", "allclose")
 def _compare(dispatch: Dispatch, facts: Facts, first: Tensor, second: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not can_carry(first):
         dispatch.recorder.guess(STAND_INS)
@@ -78,24 +77,24 @@ def _compare(dispatch: Dispatch, facts: Facts, first: Tensor, second: Tensor, *a
     return facts.func(read(dispatch, first), read(dispatch, second), *args, **kwargs)
 
 
-@_kernel("_is_all_true", "_is_any_true")
+@value_kernel("_is_all_true", "_is_any_true")
 def _check(dispatch: Dispatch, facts: Facts, condition: Tensor) -> Any:
     """PyTorch validates arguments with these, as in torch.distributions. Stand-ins must not fail the check."""
     if dispatch.values.view_of(condition).grade == Grade.KNOWN:
         return NotImplemented
-    return _on_gpu(dispatch, facts, torch.tensor(facts.name == "_is_all_true", device=CPU), Grade.KNOWN)
+    return adopt_values(dispatch, facts, torch.tensor(facts.name == "_is_all_true", device=CPU), Grade.KNOWN)
 
 
-@_kernel("_assert_async", "_linalg_check_errors", "record_stream")
+@value_kernel("_assert_async", "_linalg_check_errors", "record_stream")
 def _nothing(dispatch: Dispatch, facts: Facts, *args: Any, **kwargs: Any) -> None:
     return None
 
 
-@_kernel("nonzero")
+@value_kernel("nonzero")
 def _nonzero(dispatch: Dispatch, facts: Facts, mask: Tensor) -> Tensor:
     view = dispatch.values.view_of(mask)
     if _is_usable(dispatch, view):
-        return _on_gpu(dispatch, facts, view.read().nonzero().t().contiguous().t(), view.grade)
+        return adopt_values(dispatch, facts, view.read().nonzero().t().contiguous().t(), view.grade)
     bound = view.value.most_nonzero if view.value else None
     count = mask.numel() if bound is None else min(bound, mask.numel())
     shape = tuple(mask.shape)
@@ -103,10 +102,12 @@ def _nonzero(dispatch: Dispatch, facts: Facts, mask: Tensor) -> Tensor:
     def first_places() -> Tensor:
         return torch.stack(torch.unravel_index(torch.arange(count, device=CPU), shape), 1)
 
-    return _assumed(dispatch, facts, torch.empty(mask.dim(), count, dtype=torch.int64, device=META).t(), first_places)
+    return adopt_assumed(
+        dispatch, facts, torch.empty(mask.dim(), count, dtype=torch.int64, device=META).t(), first_places
+    )
 
 
-@_kernel("index")
+@value_kernel("index")
 def _index(dispatch: Dispatch, facts: Facts, tensor: Tensor, indices: Sequence[Tensor | None]) -> Any:
     """A mask becomes the indices of its true places, as in the real kernel."""
     if tensor.is_cpu:
@@ -127,13 +128,13 @@ def _index(dispatch: Dispatch, facts: Facts, tensor: Tensor, indices: Sequence[T
     return dispatch.call(facts.func, tensor, expanded)
 
 
-@_kernel("masked_select")
+@value_kernel("masked_select")
 def _masked_select(dispatch: Dispatch, facts: Facts, tensor: Tensor, mask: Tensor) -> Any:
     tensor, mask = aten.broadcast_tensors([aten.atleast_1d(tensor), aten.atleast_1d(mask)])
     return dispatch.call(aten.index.Tensor, tensor, [mask])
 
 
-@_kernel("repeat_interleave", "bincount", "_unique", "_unique2", "unique_dim", "unique_consecutive")
+@value_kernel("repeat_interleave", "bincount", "_unique", "_unique2", "unique_dim", "unique_consecutive")
 def _sized_by_values(dispatch: Dispatch, facts: Facts, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("output_size") is not None:
         return NotImplemented
@@ -144,30 +145,7 @@ def _sized_by_values(dispatch: Dispatch, facts: Facts, tensor: Tensor, *args: An
             call.args[0] = torch.arange(tensor.numel(), device=CPU).view(tensor.shape).to(tensor.dtype)
         elif facts.name == "repeat_interleave":
             call.args[0] = view.read().clamp(min=1)
-    return tree_map_only(Tensor, lambda each: _on_gpu(dispatch, facts, each, call.grade), call.run())
-
-
-@_kernel("nms")
-def _nms(dispatch: Dispatch, facts: Facts, boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
-    """torchvision sorts the boxes, and marks the pairs that overlap in one bit each."""
-    recorder, count = dispatch.recorder, len(boxes)
-    recorder.layers.before_operator(facts.name, False)
-    origin = Origin(recorder.user_line(), facts.name)
-    sizes = (8 * count, boxes.nbytes, 8 * count * -(-count // 64), count)
-    scratches = [Buffer(size, "workspace", False, recorder.stream, origin) for size in sizes]
-    for scratch in scratches:
-        recorder.allocate(scratch)
-        recorder.layers.workspace(scratch.size)
-    call = dispatch.values.call_of(facts.func, (boxes, scores, threshold), {})
-    if call.grade == Grade.KNOWN:
-        kept = _on_gpu(dispatch, facts, call.run(), Grade.KNOWN)
-    else:
-        recorder.guess(UPPER_BOUNDS)
-        every_box = torch.empty(count, dtype=torch.int64, device=META)
-        kept = _assumed(dispatch, facts, every_box, lambda: torch.arange(count, device=CPU))
-    for scratch in reversed(scratches):
-        recorder.free(scratch)
-    return kept
+    return tree_map_only(Tensor, lambda each: adopt_values(dispatch, facts, each, call.grade), call.run())
 
 
 def _is_usable(dispatch: Dispatch, view: View, otherwise: str = UPPER_BOUNDS) -> bool:
@@ -179,12 +157,12 @@ def _is_usable(dispatch: Dispatch, view: View, otherwise: str = UPPER_BOUNDS) ->
     return view.grade != Grade.GUESSED
 
 
-def _on_gpu(dispatch: Dispatch, facts: Facts, values: Tensor, grade: Grade) -> Tensor:
+def adopt_values(dispatch: Dispatch, facts: Facts, values: Tensor, grade: Grade) -> Tensor:
     tensor = torch.empty_strided(values.shape, values.stride(), dtype=values.dtype, device=META)
-    return _assumed(dispatch, facts, tensor, lambda: values, grade)
+    return adopt_assumed(dispatch, facts, tensor, lambda: values, grade)
 
 
-def _assumed(
+def adopt_assumed(
     dispatch: Dispatch, facts: Facts, tensor: Tensor, compute: Callable[[], Tensor], grade: Grade = Grade.SHARED
 ) -> Tensor:
     """Later sizes are worked out from these values, so that they agree with what was assumed here."""

@@ -8,21 +8,30 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, partial
 from importlib.util import find_spec, module_from_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from memest.errors import ModelError
-from memest.patching.import_hooks import when_imported
-from memest.patching.patches import Patches
+from memest.from_torch.gpu.private import CUDA_RAW_STREAM
+from memest.from_torch.gpu.record.recorder import Recorder
+from memest.patching.library import Library, Names
+from memest.patching.patches import Patches, TracePatches
 from memest.units import MIB
 
-if TYPE_CHECKING:
-    from memest.from_torch.gpu.record.recorder import Recorder
+BITSANDBYTES = Library(
+    "bitsandbytes",
+    "0.50",
+    Names(
+        "bitsandbytes",
+        """
+        _ops.register_kernel autograd._functions cextension.lib functional.CUBLAS_Context.get_context
+        functional.GlobalPageManager._instance functional.get_paged functional.lib functional.name2qmap
+        """,
+    ),
+)
 
 Kernel = Callable[..., Any]
 
@@ -67,17 +76,13 @@ def _run(kernel: Kernel, original: Kernel, *args: Any, **kwargs: Any) -> Any:
         return kernel(*args, **kwargs)
 
 
-@contextmanager
-def bitsandbytes_on_the_pretend_gpu(recorder: Recorder) -> Iterator[None]:
-    """Doesn't import bitsandbytes: it takes effect when something else does."""
-    with Patches() as patches:
-        if not hasattr(torch._C, "_cuda_getCurrentRawStream"):  # a CPU build lacks it, and the import reads it
-            patches.set(torch._C, "_cuda_getCurrentRawStream", lambda _: 0)
-        with when_imported("bitsandbytes", lambda bnb: _install(bnb, patches, recorder)):
-            yield
+def run_bitsandbytes_without_a_gpu(patches: TracePatches, recorder: Recorder) -> None:
+    if not hasattr(*CUDA_RAW_STREAM):  # a CPU build lacks it, and the import reads it
+        patches.add(*CUDA_RAW_STREAM, lambda _: 0)
+    BITSANDBYTES.when_imported(patches, "bitsandbytes", lambda bnb: _install(bnb, patches, recorder))
 
 
-def _install(bnb: Any, patches: Patches, recorder: Recorder) -> None:
+def _install(bnb: Any, patches: TracePatches, recorder: Recorder) -> None:
     kernels = dict(_cuda_kernels())
     quantize_rows = kernels["int8_vectorwise_quant"]
 
@@ -121,17 +126,14 @@ def _cuda_kernels() -> dict[str, Kernel]:
 
         return keep
 
-    try:
-        with Patches() as patches:
-            patches.set(sys.modules["bitsandbytes._ops"], "register_kernel", register)
-            patches.set(sys.modules["bitsandbytes.cextension"], "lib", _NoNativeCalls())
-            patches.set(torch._C, "_cuda_getCurrentRawStream", lambda _: 0)
-            for backend in ("default", "cuda"):
-                spec: Any = find_spec(f"bitsandbytes.backends.{backend}.ops")
-                spec.loader.exec_module(module_from_spec(spec))
-    except (KeyError, AttributeError, ImportError) as error:
-        version = sys.modules["bitsandbytes"].__version__
-        raise ModelError(
-            f'memest can\'t run bitsandbytes {version}. Run: pip install "bitsandbytes==0.50.*"'
-        ) from error
+    with Patches() as patches:
+        patches.set(sys.modules["bitsandbytes._ops"], "register_kernel", register)
+        patches.set(sys.modules["bitsandbytes.cextension"], "lib", _NoNativeCalls())
+        patches.set(*CUDA_RAW_STREAM, lambda _: 0)
+        for module in ("bitsandbytes.backends.default.ops", "bitsandbytes.backends.cuda.ops"):
+            if not (spec := find_spec(module)) or not spec.loader:
+                raise BITSANDBYTES.lacks(module)
+            spec.loader.exec_module(module_from_spec(spec))
+    if "int8_vectorwise_quant" not in kernels:
+        raise BITSANDBYTES.lacks("a CUDA kernel for int8_vectorwise_quant")
     return kernels

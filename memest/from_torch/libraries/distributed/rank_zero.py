@@ -13,14 +13,14 @@ from unittest import mock
 import torch
 import torch.cuda.nccl
 import torch.distributed as dist
-from torch._subclasses import fake_tensor
 
 from memest.errors import OptionError
 from memest.from_torch.gpu.record.recorder import Recorder
+from memest.from_torch.libraries.distributed.names import DISTRIBUTED
 from memest.from_torch.libraries.distributed.nccl import STREAM_POOL, nccl_bytes, nccl_explained
 from memest.from_torch.libraries.distributed.refusals import refuse_other_parallelism
 from memest.options import Options
-from memest.patching.patches import Patches
+from memest.patching.patches import TracePatches
 
 _BACKEND = "memest"
 _NCCL_VERSION = (2, 28, 9)  # the one that nccl.py was measured with
@@ -34,10 +34,11 @@ def as_rank_zero(recorder: Recorder | None) -> Iterator[None]:
         return
     if dist.is_initialized():
         raise OptionError("This process has joined a real process group. Call memest before init_process_group.")
+    DISTRIBUTED.check()
     c10d: Any = dist.distributed_c10d
-    with Patches() as patches:
+    with TracePatches() as patches:
         groups = _Groups(recorder)
-        patches.set(sys, "excepthook", sys.excepthook)  # init_process_group replaces it
+        patches.callback(setattr, sys, "excepthook", sys.excepthook)  # init_process_group replaces it
         patches.set(c10d, "rendezvous", groups.rendezvous)
         patches.wrap(c10d, "_new_process_group_helper", groups.make)
         patches.answer(torch._C, "_get_accelerator", lambda *_: torch.device("cuda"))
@@ -48,7 +49,7 @@ def as_rank_zero(recorder: Recorder | None) -> Iterator[None]:
             patches.answer(dist, "is_nccl_available", lambda: True)
             patches.answer(c10d, "_get_default_timeout", lambda _: c10d.default_pg_timeout)
         if recorder:  # DTensor works out shapes on fake tensors, and a fake CUDA tensor starts the driver
-            patches.answer(fake_tensor, "init_gpu_context", lambda _: None)
+            patches.answer(sys.modules["torch._subclasses.fake_tensor"], "init_gpu_context", lambda _: None)
         patches.callback(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         yield
 
@@ -57,7 +58,7 @@ def as_rank_zero(recorder: Recorder | None) -> Iterator[None]:
 def under_torchrun(options: Options, recorder: Recorder | None) -> Iterator[None]:
     """For a script. Given --devices, it finds the variables that torchrun sets."""
     devices = options.devices
-    with Patches() as patches:
+    with TracePatches() as patches:
         if devices > 1 or "devices" in options.given:
             first = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"), "0")
             counts = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(devices))

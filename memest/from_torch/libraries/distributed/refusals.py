@@ -9,9 +9,10 @@ import torch
 
 from memest.errors import OptionError
 from memest.patching.import_hooks import when_imported
-from memest.patching.patches import Patches
+from memest.patching.patches import TracePatches
 
-# The module, the function or method that starts it, and its name.
+# The module, the function or method that starts it, and its name. These are public, and each is optional:
+# what a release or a build lacks, a script can't call.
 _ENTRY_POINTS = (
     ("torch.distributed.tensor.parallel", "parallelize_module", "tensor parallelism (parallelize_module)"),
     ("torch.distributed.tensor.experimental", "context_parallel", "context parallelism"),
@@ -32,18 +33,20 @@ def not_modelled(kind: str) -> OptionError:
     )
 
 
-def refuse_other_parallelism(patches: Patches) -> None:
+def refuse_other_parallelism(patches: TracePatches) -> None:
     for module, path, kind in _ENTRY_POINTS:
         patches.enter_context(when_imported(module, partial(_refuse_calls, patches, path, kind)))
     patches.wrap(torch.nn.DataParallel, "__init__", _on_one_gpu_only)
 
 
-def _refuse_calls(patches: Patches, path: str, kind: str, module: Any) -> None:
+def _refuse_calls(patches: TracePatches, path: str, kind: str, module: Any) -> None:
     def refuse(*_: Any, **__: Any) -> NoReturn:
         raise not_modelled(kind)
 
-    owner, _, name = path.rpartition(".")
-    patches.answer(getattr(module, owner, None) if owner else module, name, refuse)
+    parent, _, name = path.rpartition(".")
+    owner = getattr(module, parent, None) if parent else module
+    if owner is not None and hasattr(owner, name):
+        patches.answer(owner, name, refuse)
 
 
 def _on_one_gpu_only(original: Any, self: Any, module: Any, device_ids: Any = None, *args: Any, **kwargs: Any) -> None:

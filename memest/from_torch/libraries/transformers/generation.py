@@ -7,7 +7,6 @@ where tracing goes on. skipped_tokens.py fills in the events between.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -23,9 +22,9 @@ from memest.from_torch.libraries.transformers.key_value_cache import (
     lengthen,
     windows_of,
 )
+from memest.from_torch.libraries.transformers.names import TRANSFORMERS
 from memest.from_torch.libraries.transformers.skipped_tokens import Gap, events_across
-from memest.patching.import_hooks import when_imported
-from memest.patching.patches import Patches
+from memest.patching.patches import TracePatches
 
 _TRACED_AFTER, _TRACED_BEFORE = 3, 2  # steps after the start or a window's edge, and before such an edge or the end
 _SHORTEST_JUMP = 3
@@ -35,16 +34,12 @@ _FULL_LENGTH = "Every generated text is taken to run to its greatest length, wit
 _GENERATING = ContextVar("generating", default=False)
 
 
-@contextmanager
-def generation_in_few_steps(recorder: Recorder) -> Iterator[None]:
-    """Imports nothing: it takes effect when transformers is imported."""
-
+def generate_in_few_steps(patches: TracePatches, recorder: Recorder) -> None:
     def patch(library: Any) -> None:
         patches.wrap(library.GenerationMixin, "generate", partial(_generate, recorder))
         patches.wrap(library.GenerationMixin, "_sample", partial(_sample, recorder))
 
-    with Patches() as patches, when_imported("transformers.generation.utils", patch):
-        yield
+    TRANSFORMERS.when_imported(patches, "transformers.generation.utils", patch)
 
 
 def _generate(recorder: Recorder, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +51,7 @@ def _generate(recorder: Recorder, original: Any, model: Any, *args: Any, **kwarg
     if _GENERATING.get() or model.device.type == "cpu":
         return original(model, *args, **kwargs)
     recorder.assume(_FULL_LENGTH)
-    with Patches() as patches:
+    with TracePatches() as patches:
         patches.callback(_GENERATING.reset, _GENERATING.set(True))
         patches.wrap(model, "_update_model_kwargs_for_generation", measured)
         output = original(model, *args, **kwargs)
@@ -80,7 +75,7 @@ def _sample(recorder: Recorder, original: Any, model: Any, input_ids: Tensor, **
     if not _GENERATING.get() or criteria.max_length is None:
         return original(model, input_ids, **options)
     decoding = _Decoding(recorder, criteria, input_ids.shape[1], model.config.is_encoder_decoder, not keeps_every_step)
-    with Patches() as patches:
+    with TracePatches() as patches:
         patches.wrap(model, "_update_model_kwargs_for_generation", decoding.note_arguments)
         return original(model, input_ids, **options | {"stopping_criteria": decoding})
 

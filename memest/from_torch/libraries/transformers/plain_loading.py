@@ -1,4 +1,4 @@
-"""`from_pretrained` for a release of transformers whose own loader memest can't follow, such as 4.x."""
+"""`from_pretrained` for transformers 4, whose own loader memest can't follow."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.libraries.bitsandbytes.quantization import Scheme, quantize
+from memest.from_torch.libraries.transformers.names import from_config
 from memest.from_torch.libraries.transformers.stored_quantization import as_bitsandbytes, stored_quantization
 
 _HOW_IT_IS_LOADED = (
@@ -31,7 +32,7 @@ def load_from_config(recorder: Recorder, cls: Any, /, pretrained_model_name_or_p
     dtype = asked[0] or asked[1] or (torch.float16 if stored else torch.float32)
     config.torch_dtype = dtype = (config.torch_dtype or torch.float32) if dtype == "auto" else dtype
     attention = "sdpa" if "flash" in str(attention) else attention
-    model = cls._from_config(config, torch_dtype=dtype, attn_implementation=attention).eval()
+    model = from_config(cls, config, torch_dtype=dtype, attn_implementation=attention).eval()
     if stored:
         if stored.warning:
             recorder.warn(stored.warning, incomplete=True)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -16,12 +14,12 @@ import torch
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.libraries.distributed.refusals import not_modelled
 from memest.from_torch.libraries.linear_layers import is_conv1d_class
+from memest.from_torch.libraries.transformers.names import TRANSFORMERS
 from memest.from_torch.libraries.transformers.plain_loading import load_from_config
 from memest.from_torch.libraries.transformers.stored_quantization import as_bitsandbytes, stored_quantization
-from memest.patching.import_hooks import when_imported
-from memest.patching.patches import Patches
+from memest.patching.patches import TracePatches
 
-_NOT_READ = "from_pretrained read only the config. No weights were downloaded or read."
+NOT_READ = "from_pretrained read only the config. No weights were downloaded or read."
 _NO_DTYPE = "The config states no dtype, so the weights are taken to be saved in fp32."
 _ALL_ON_THE_GPU = (
     'device_map="{}" is taken to put the whole model on the GPU. '
@@ -32,24 +30,11 @@ _FLASH_ATTENTION = (
     "With padded batches it needs a mask, and so a little more memory than that does."
 )
 _NO_HUB_KERNELS = "transformers' PyTorch code stands in for its kernels from the Hub, which may take less memory."
-_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.ckpt", "*.pt", "*.pth", "*.msgpack", "*.onnx*", "*.gguf")
-_LOADER = ("LoadStateDictConfig", "_get_resolved_checkpoint_files", "_get_dtype", "get_hf_quantizer", "_get_device_map")
 _UNLOADED = "not-read.safetensors"
 
 
-@contextmanager
-def pretrained_without_weights(recorder: Recorder) -> Iterator[None]:
-    """Imports nothing: it takes effect when the script imports one of these libraries."""
-    hooks = {
-        "transformers.modeling_utils": _patch_transformers,
-        "peft.peft_model": _patch_peft,
-        "diffusers.models.modeling_utils": _patch_diffusers,
-        "diffusers.pipelines.pipeline_utils": _patch_pipelines,
-    }
-    with Patches() as patches:
-        for module, hook in hooks.items():
-            patches.enter_context(when_imported(module, partial(hook, patches, recorder)))
-        yield
+def load_models_without_weights(patches: TracePatches, recorder: Recorder) -> None:
+    TRANSFORMERS.when_imported(patches, "transformers.modeling_utils", partial(_patch_transformers, patches, recorder))
 
 
 class _AbsentWeight:
@@ -68,11 +53,11 @@ class _AbsentWeight:
         return tensor.uniform_() if dtype.is_floating_point else tensor.zero_()  # the tracer skips a random fill
 
 
-def _patch_transformers(patches: Patches, recorder: Recorder, library: Any) -> None:
+def _patch_transformers(patches: TracePatches, recorder: Recorder, library: Any) -> None:
     def no_files(original: Any, pretrained_model_name_or_path: Any, **options: Any) -> Any:
         if pretrained_model_name_or_path is None:  # the script gives a state dict of its own
             return original(pretrained_model_name_or_path=None, **options)
-        recorder.assume(_NOT_READ)
+        recorder.assume(NOT_READ)
         return [_UNLOADED], {"dtype": torch.float32, "weight_map": {}, "all_checkpoint_keys": []}
 
     def dtype_without_files(original: Any, dtype: Any, files: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -94,8 +79,9 @@ def _patch_transformers(patches: Patches, recorder: Recorder, library: Any) -> N
             recorder.assume(_NO_HUB_KERNELS)
 
     base = library.PreTrainedModel
-    patches.answer(base, "set_use_kernels", without_hub_kernels)
-    if not all(hasattr(library, name) for name in _LOADER):
+    if hasattr(base, "set_use_kernels"):
+        patches.answer(base, "set_use_kernels", without_hub_kernels)
+    if not hasattr(library, "LoadStateDictConfig"):
         patches.set(base, "from_pretrained", classmethod(partial(load_from_config, recorder)))
         return
     patches.wrap(library, "_get_resolved_checkpoint_files", no_files)
@@ -103,7 +89,8 @@ def _patch_transformers(patches: Patches, recorder: Recorder, library: Any) -> N
     patches.wrap(library, "get_hf_quantizer", partial(_quantized_while_loading, recorder))
     patches.wrap(library, "_get_device_map", partial(_one_gpu, recorder))
     patches.wrap(base, "_check_and_adjust_attn_implementation", attention)
-    patches.answer(base, "prepare_distribute_model", refuse_splitting)
+    if hasattr(base, "prepare_distribute_model"):
+        patches.answer(base, "prepare_distribute_model", refuse_splitting)
     patches.set(base, "_load_pretrained_model", staticmethod(partial(_load_nothing, base._load_pretrained_model)))
 
 
@@ -141,33 +128,3 @@ def _load_nothing(original: Any, model: Any, state_dict: Any, files: Any, load_c
 def _stored_shape(model: Any, name: str, tensor: torch.Tensor) -> tuple[int, ...]:
     replaced = getattr(model.get_submodule(name.rpartition(".")[0]), "source_cls", None)
     return tuple(tensor.shape)[:: -1 if replaced and is_conv1d_class(replaced) else 1]
-
-
-def _patch_peft(patches: Patches, recorder: Recorder, library: Any) -> None:
-    def no_weights(*_: Any, **__: Any) -> dict[str, torch.Tensor]:
-        recorder.assume(_NOT_READ)
-        return {}
-
-    nothing_missing = torch.nn.modules.module._IncompatibleKeys
-    patches.answer(library, "load_peft_weights", no_weights)
-    patches.answer(library, "set_peft_model_state_dict", lambda *_, **__: nothing_missing([], []))
-
-
-def _patch_diffusers(patches: Patches, recorder: Recorder, library: Any) -> None:
-    def from_config_alone(cls: Any, /, pretrained_model_name_or_path: Any, **options: Any) -> Any:
-        recorder.assume(_NOT_READ)
-        dtype, device_map = options.pop("torch_dtype", None) or options.pop("dtype", None), options.get("device_map")
-        if options.pop("quantization_config", None):
-            recorder.warn(f"The quantization of {cls.__name__} is not modelled: it counts at full size.", True)
-        config, overrides = cls.load_config(pretrained_model_name_or_path, return_unused_kwargs=True, **options)
-        model = cls.from_config(config, **overrides).eval()
-        return torch.nn.Module.to(model, "cuda" if device_map else None, dtype)
-
-    patches.set(library.ModelMixin, "from_pretrained", classmethod(from_config_alone))
-
-
-def _patch_pipelines(patches: Patches, recorder: Recorder, library: Any) -> None:
-    def without_weights(original: Any, *args: Any, ignore_patterns: Any = None, **kwargs: Any) -> Any:
-        return original(*args, ignore_patterns=[*(ignore_patterns or ()), *_WEIGHT_FILES], **kwargs)
-
-    patches.wrap(library, "snapshot_download", without_weights)

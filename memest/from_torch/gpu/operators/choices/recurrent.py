@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from memest.from_torch.gpu.operators.choices.registry import CHOICES, Original, Target, choice
-from memest.from_torch.gpu.spare_key import storage_of
+from memest.from_torch.gpu.private import flat_weights, storage_key
 from memest.kernels.recurrent import dropout_state_size
 
 aten = torch.ops.aten
@@ -30,7 +30,7 @@ def views_of(flat: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
 
 def flatten_parameters(target: Target, original: Original, module: nn.RNNBase) -> None:
     """Moves the weights into one buffer. Python's own version compares data pointers, which are all 0 here."""
-    weights: list[Any] = module._flat_weights
+    weights = flat_weights(module)
     if not weights or not all(isinstance(weight, Tensor) and weight.is_cuda for weight in weights):
         original(module)
     elif weights[0].dtype in _CUDNN_DTYPES and torch.backends.cudnn.enabled:
@@ -72,7 +72,7 @@ def _run_cudnn(
 ) -> tuple[Tensor, ...]:
     states = list(state) if isinstance(state, list | tuple) else [state]
     flat = None
-    if len({storage_of(weight) for weight in weights}) == 1:
+    if len({storage_key(weight) for weight in weights}) == 1:
         flat = weights[0].detach().as_strided((flat_size(weights),), (1,), 0)
     if train and dropout and "dropout state" not in target.kept:
         target.kept["dropout state"] = x.new_empty(dropout_state_size(target.gpu), dtype=torch.uint8)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 from torch import Tensor
@@ -12,10 +11,6 @@ from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import dtype_name, layout_of
 from memest.from_torch.gpu.operators.rules.registry import meta_results, rule
 from memest.kernels.convolution import Convolution, convolution_backward, convolution_forward, runs_channels_last
-from memest.kernels.cublas import use_cublas
-from memest.kernels.memory import holding
-
-_MOST_UNFOLDED_IMAGES = 32
 
 
 def _describe(x: Tensor, weight: Tensor, y: Tensor, geometry: Sequence[Any]) -> Convolution:
@@ -56,27 +51,3 @@ def convolution_gradients(kernel: Kernel, dy: Tensor, x: Tensor, weight: Tensor,
         return meta_results(kernel)
     conv = _describe(x, weight, dy, geometry)
     return tuple(convolution_backward(kernel, conv, layout_of(dy), layout_of(x), layout_of(weight), tuple(wanted)))
-
-
-@rule("torchvision::deform_conv2d")
-def deformable(kernel: Kernel, x: Tensor, weight: Tensor, offsets: Tensor, *_: Any) -> Any:
-    """It multiplies the unfolded input into one buffer, transposes that into a second, and adds the bias last."""
-    y = kernel.run()
-    with holding(kernel, y.nbytes, _unfolded(x, weight, offsets), y.nbytes):
-        use_cublas(kernel)
-        kernel.allocate(y)
-    return y
-
-
-@rule("torchvision::_deform_conv2d_backward")
-def deformable_gradients(kernel: Kernel, dy: Tensor, x: Tensor, weight: Tensor, offsets: Tensor, *_: Any) -> Any:
-    results = meta_results(kernel)
-    with holding(kernel, dy.nbytes, _unfolded(x, weight, offsets)):
-        use_cublas(kernel)
-    return results
-
-
-def _unfolded(x: Tensor, weight: Tensor, offsets: Tensor) -> int:
-    """torchvision unfolds as many images at once as divide the batch, up to 32."""
-    images = max(count for count in range(1, _MOST_UNFOLDED_IMAGES + 1) if len(x) % count == 0)
-    return x.element_size() * x.shape[1] * prod(weight.shape[2:]) * images * prod(offsets.shape[2:])

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import layout_of
-from memest.from_torch.gpu.spare_key import InnerMode, OpOverload, name_of
+from memest.from_torch.gpu.private import OpOverload, label_of
+from memest.from_torch.gpu.spare_key import InnerMode
 from memest.from_torch.gpu.tensors import tensors_in
 from memest.kernels.memory import copy_size, holding
 
@@ -45,7 +46,7 @@ def inner_calls(kernel: Kernel) -> InnerMode:
 
     def run(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with kernel.inner_call(operator, args, kwargs):
-            result = inner(kernel, *args, **kwargs) if (inner := RULES.get(name_of(operator))) else kernel.run()
+            result = inner(kernel, *args, **kwargs) if (inner := RULES.get(label_of(operator))) else kernel.run()
         kernel.allocate(*(x for x in tensors_in(result) if x.numel()))  # an empty one may yet be resized
         return result
 

@@ -1,0 +1,51 @@
+"""Makes `from_pretrained` of diffusers work from configs alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from memest.from_torch.gpu.record.recorder import Recorder
+from memest.from_torch.libraries.transformers.pretrained import NOT_READ
+from memest.patching.library import Library, Names
+from memest.patching.patches import TracePatches
+
+DIFFUSERS = Library(
+    "diffusers",
+    "0.35 to 0.44",
+    Names("diffusers.models.modeling_utils", "ModelMixin._supports_gradient_checkpointing"),
+    Names("diffusers.pipelines.pipeline_utils", "snapshot_download"),
+)
+
+_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.ckpt", "*.pt", "*.pth", "*.msgpack", "*.onnx*", "*.gguf")
+
+
+def has_diffusers_checkpointing(module: torch.nn.Module) -> bool:
+    """Whether `enable_gradient_checkpointing()` works on this module."""
+    if any(base.__module__ == "diffusers.models.modeling_utils" for base in type(module).__mro__):
+        DIFFUSERS.check("diffusers.models.modeling_utils")
+    return bool(getattr(module, "_supports_gradient_checkpointing", False))
+
+
+def load_pipelines_without_weights(patches: TracePatches, recorder: Recorder) -> None:
+    def from_config_alone(cls: Any, /, pretrained_model_name_or_path: Any, **options: Any) -> Any:
+        recorder.assume(NOT_READ)
+        dtype, device_map = options.pop("torch_dtype", None) or options.pop("dtype", None), options.get("device_map")
+        if options.pop("quantization_config", None):
+            recorder.warn(f"The quantization of {cls.__name__} is not modelled: it counts at full size.", True)
+        config, overrides = cls.load_config(pretrained_model_name_or_path, return_unused_kwargs=True, **options)
+        model = cls.from_config(config, **overrides).eval()
+        return torch.nn.Module.to(model, "cuda" if device_map else None, dtype)
+
+    def without_weights(original: Any, *args: Any, ignore_patterns: Any = None, **kwargs: Any) -> Any:
+        return original(*args, ignore_patterns=[*(ignore_patterns or ()), *_WEIGHT_FILES], **kwargs)
+
+    def patch_models(module: Any) -> None:
+        patches.set(module.ModelMixin, "from_pretrained", classmethod(from_config_alone))
+
+    def patch_pipelines(module: Any) -> None:
+        patches.wrap(module, "snapshot_download", without_weights)
+
+    DIFFUSERS.when_imported(patches, "diffusers.models.modeling_utils", patch_models)
+    DIFFUSERS.when_imported(patches, "diffusers.pipelines.pipeline_utils", patch_pipelines)

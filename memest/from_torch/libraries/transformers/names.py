@@ -1,0 +1,38 @@
+"""The private names of transformers that memest needs, and the two that a config's model is built with."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from memest.patching.library import Library, Names
+
+TRANSFORMERS = Library(
+    "transformers",
+    "4.57 to 5.27",
+    Names(
+        "transformers.modeling_utils",
+        """
+    LoadStateDictConfig _get_device_map _get_dtype _get_resolved_checkpoint_files get_hf_quantizer
+    PreTrainedModel._check_and_adjust_attn_implementation PreTrainedModel._load_pretrained_model
+    PreTrainedModel.set_use_kernels
+    """,
+        since=(5, 0),
+    ),
+    Names("transformers.modeling_utils", "PreTrainedModel._from_config"),
+    Names("transformers.modeling_utils", "PreTrainedModel.prepare_distribute_model", since=(5, 17)),
+    Names(
+        "transformers.generation.utils", "GenerationMixin._sample GenerationMixin._update_model_kwargs_for_generation"
+    ),
+    Names("transformers.models.auto.modeling_auto", "AutoModel._model_mapping"),
+)
+
+
+def from_config(model_class: Any, config: Any, **settings: Any) -> Any:
+    TRANSFORMERS.check("transformers.modeling_utils")
+    return model_class._from_config(config, **settings)
+
+
+def class_for(auto_class: Any, config: Any) -> Any:
+    """The class, or classes, that an AutoModel class builds for this config. None if there is none."""
+    TRANSFORMERS.check("transformers.models.auto.modeling_auto")
+    return auto_class._model_mapping.get(type(config), None)
