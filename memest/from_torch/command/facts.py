@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from memest.from_torch.command.messages import Facts
+from memest.from_torch.gpu.tensors import dtype_name
 from memest.from_torch.libraries.accelerate import accelerate_precision
 from memest.from_torch.loops.activity import Activity
 from memest.result import TensorInfo
@@ -86,6 +87,5 @@ def _tensors(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, torch
 
 def _described(tensors: list[tuple[str, torch.Tensor]]) -> tuple[TensorInfo, ...]:
     return tuple(
-        TensorInfo(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
-        for name, tensor in tensors[:_MOST_TENSORS]
+        TensorInfo(name, tuple(tensor.shape), dtype_name(tensor.dtype)) for name, tensor in tensors[:_MOST_TENSORS]
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -33,6 +34,11 @@ def tensors_in(item: Any) -> list[Tensor]:
 def is_parameter(tensor: Tensor) -> bool:
     """`isinstance` alone would call Python code for each plain tensor."""
     return type(tensor) is not Tensor and (type(tensor) is nn.Parameter or isinstance(tensor, nn.Parameter))
+
+
+@cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:

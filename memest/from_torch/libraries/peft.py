@@ -15,7 +15,7 @@ from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.libraries.linear_layers import all_but_the_head, is_from_transformers, linear_layers
 from memest.from_torch.libraries.requirements import require
 from memest.from_torch.libraries.transformers.pretrained import NOT_READ
-from memest.parsing import nearest
+from memest.options.parsing import nearest
 from memest.patching.library import Library, Names
 from memest.patching.patches import TracePatches
 

@@ -63,8 +63,8 @@ def foreign_private_names(source):
             own.add(node.name)
         elif isinstance(node, ast.Attribute):
             owner = ast.unparse(node.value)
-            if owner in ("self", "cls", "super()") and node.attr not in LISTED:
-                own.add(node.attr)
+            if owner in ("self", "cls", "super()"):
+                own.update({node.attr} - LISTED)
             elif owner != "aten" or not hasattr(torch.ops.aten, node.attr):  # operators are the subject of the rules
                 used.add(node.attr)
         elif isinstance(node, ast.AnnAssign) and ast.unparse(node.target) not in LISTED:

@@ -27,11 +27,10 @@ from memest.from_torch.gpu.private import (
     tree_map_only,
     without_torch_function,
 )
-from memest.from_torch.gpu.record.layers import dtype_name
 from memest.from_torch.gpu.record.ledger import Block
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.spare_key import reentering
-from memest.from_torch.gpu.tensors import CPU, META, PLAIN_TENSORS, is_parameter, tensors_in
+from memest.from_torch.gpu.tensors import CPU, META, PLAIN_TENSORS, dtype_name, is_parameter, tensors_in
 from memest.from_torch.gpu.values import data_dependent
 from memest.from_torch.gpu.values.host import HostWeights
 from memest.from_torch.gpu.values.propagation import Propagation

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from memest.from_torch.gpu.operator_facts import Facts
 from memest.from_torch.gpu.operators.kernel import ALLOCATE, ASSUME, FREE, KEEP, LIBRARY, Plan
-from memest.from_torch.gpu.record.layers import dtype_name
 from memest.from_torch.gpu.record.recorder import Recorder
-from memest.from_torch.gpu.tensors import NO_TENSORS
+from memest.from_torch.gpu.tensors import NO_TENSORS, dtype_name
 from memest.timeline.events import Buffer, Origin
 
 Key = tuple[Any, ...]

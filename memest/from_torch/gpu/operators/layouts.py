@@ -5,11 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from memest.from_torch.gpu.tensors import dtype_name
 from memest.kernels.layout import Layout, is_channels_last
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def layout_of(x: Tensor) -> Layout:

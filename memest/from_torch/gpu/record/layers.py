@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import cache
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +16,7 @@ from memest.from_torch.gpu.record.layer_types import type_of_module, type_of_ope
 from memest.from_torch.gpu.record.ledger import Block
 from memest.from_torch.gpu.record.rows import Row
 from memest.from_torch.gpu.record.windows import Geometry, family_of
+from memest.from_torch.gpu.tensors import dtype_name as dtype_name
 from memest.from_torch.gpu.tensors import tensors_in
 
 if TYPE_CHECKING:
@@ -26,11 +26,6 @@ if TYPE_CHECKING:
 class _Call(NamedTuple):
     path: str
     row: int  # -1 unless the module is a leaf
-
-
-@cache
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 class Layers:

@@ -12,8 +12,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend
 
 from memest.from_torch.gpu.operators.choices.registry import Original, Target, choice
-from memest.from_torch.gpu.operators.layouts import dtype_name
 from memest.from_torch.gpu.spare_key import attention_priorities
+from memest.from_torch.gpu.tensors import dtype_name
 from memest.kernels.attention import Attention, Backend, attention_backend, fuses_rank
 
 aten = torch.ops.aten

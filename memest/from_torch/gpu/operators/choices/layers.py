@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.operators.choices.registry import CHOICES, Original, Target, choice
-from memest.from_torch.gpu.operators.layouts import dtype_name, suggested_format
+from memest.from_torch.gpu.operators.layouts import suggested_format
 from memest.from_torch.gpu.spare_key import is_plain_autograd
+from memest.from_torch.gpu.tensors import dtype_name
 from memest.kernels.batch_norm import BatchNorm, uses_cudnn_batch_norm
 
 aten = torch.ops.aten

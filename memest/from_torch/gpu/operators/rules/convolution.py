@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from memest.from_torch.gpu.operators.kernel import Kernel
-from memest.from_torch.gpu.operators.layouts import dtype_name, layout_of
+from memest.from_torch.gpu.operators.layouts import layout_of
 from memest.from_torch.gpu.operators.rules.registry import meta_results, rule
+from memest.from_torch.gpu.tensors import dtype_name
 from memest.kernels.convolution import Convolution, convolution_backward, convolution_forward, runs_channels_last
 
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.operators.kernel import Kernel
-from memest.from_torch.gpu.operators.layouts import dtype_name, layout_of
+from memest.from_torch.gpu.operators.layouts import layout_of
 from memest.from_torch.gpu.operators.rules.registry import inner_calls, meta_results, rule
 from memest.from_torch.gpu.spare_key import run_portable_kernel
+from memest.from_torch.gpu.tensors import dtype_name
 from memest.kernels.layout import Layout, dense, like, size_of
 from memest.kernels.memory import briefly, holding
 from memest.kernels.reduction import run_reduction

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.operators.kernel import Kernel
-from memest.from_torch.gpu.operators.layouts import dtype_name, layout_of
+from memest.from_torch.gpu.operators.layouts import layout_of
 from memest.from_torch.gpu.operators.rules.registry import copies, inner_calls, meta_results, rule
+from memest.from_torch.gpu.tensors import dtype_name
 from memest.kernels.embedding import embedding_backward
 from memest.kernels.layout import dense
 from memest.kernels.memory import briefly, holding

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from memest.from_torch.gpu.operators.choices.layers import describe_batch_norm
 from memest.from_torch.gpu.operators.kernel import Kernel
-from memest.from_torch.gpu.operators.layouts import dtype_name, layout_of
+from memest.from_torch.gpu.operators.layouts import layout_of
 from memest.from_torch.gpu.operators.rules.registry import meta_results, rule
+from memest.from_torch.gpu.tensors import dtype_name
 from memest.kernels.batch_norm import batch_norm_backward, batch_norm_forward
 from memest.kernels.layer_norm import group_norm_backward, layer_norm_backward, layer_norm_forward
 from memest.kernels.layout import Layout, dense, like, size_of

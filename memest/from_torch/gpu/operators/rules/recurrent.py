@@ -10,8 +10,9 @@ from torch import Tensor
 
 from memest.from_torch.gpu.operators.choices.recurrent import flat_size, views_of
 from memest.from_torch.gpu.operators.kernel import Kernel
-from memest.from_torch.gpu.operators.layouts import dtype_name, layout_of
+from memest.from_torch.gpu.operators.layouts import layout_of
 from memest.from_torch.gpu.operators.rules.registry import inner_calls, rule
+from memest.from_torch.gpu.tensors import dtype_name
 from memest.kernels.layout import Layout, dense, size_of
 from memest.kernels.memory import holding
 from memest.kernels.recurrent import Cell, Recurrent, recurrent_backward, recurrent_forward

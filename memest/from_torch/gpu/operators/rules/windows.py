@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from memest.from_torch.gpu.operators.kernel import Kernel
-from memest.from_torch.gpu.operators.layouts import dtype_name, layout_of
+from memest.from_torch.gpu.operators.layouts import layout_of
 from memest.from_torch.gpu.operators.rules.registry import copies, rule
-from memest.from_torch.gpu.tensors import tensors_in
+from memest.from_torch.gpu.tensors import dtype_name, tensors_in
 from memest.kernels.layout import dense, formatted, is_channels_last
 
 _FEWEST_NHWC_CHANNELS = 4
