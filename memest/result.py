@@ -233,6 +233,7 @@ class Estimate:
     batch_curve: BatchCurve | None = None  # filled for plots
     arguments: tuple[str, ...] = ()  # those that a script ran with
     kind: str = "onnx"  # what was read: "onnx", "module", "config" or "script"
+    runs_own_loop: bool = False  # the user's code chose the inputs, the loss and the steps
     settings: Mapping[str, Any] = field(default_factory=FrozenDict)  # those that shaped it and aren't the default
     step_peaks: tuple[StepPeak, ...] = ()  # for code, the fullest step of each kind
     run: tuple[StepPeak, ...] = ()  # for code, every step in order

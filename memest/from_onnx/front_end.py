@@ -34,9 +34,7 @@ class Runtime(Protocol):
 
 class OnnxFrontEnd:
     kind = "onnx"
-    is_traced = False
-    honours = honoured_by("onnx")
-    capabilities = Capabilities(honours=honours)
+    capabilities = Capabilities(honours=honoured_by("onnx"))
 
     def __init__(self, model: Model) -> None:
         self.model, self.name = model, model.name

@@ -44,7 +44,7 @@ def advice_for(job: Job, goal: int | None, every_change: bool) -> tuple[Advice, 
             rows.append(replace(row, recommended=plan == best and not prefers_accumulation))
     rows.sort(key=lambda row: (-row.batch, row.allocated))
     rows += (replace(row, recommended=prefers_accumulation) for row in accumulation)
-    return (*rows, *(changes_to_the_code(job, fitting) if job.front_end.kind == "script" else ()))
+    return (*rows, *(changes_to_the_code(job, fitting) if job.capabilities.runs_own_loop else ()))
 
 
 def _best_plan(job: Job, changes: Sequence[Change], goal: int, fitting: int, thorough: bool) -> list[Change] | None:
@@ -70,7 +70,7 @@ def _estimated(job: Job, plan: Sequence[Change], goal: int | None) -> Advice | N
     except MemestError:  # the model has nothing for this change to act on, or a library is missing
         return None
     typed = {name: value for change in plan for name, value in (change.typed or change.settings).items()}
-    if job.front_end.kind == "script":  # the others are changes to its code
+    if job.capabilities.runs_own_loop:  # the others are changes to its code
         typed = {name: value for name, value in typed.items() if name == "allocator"}
     note = "; ".join(change.note for change in plan)
     return Advice(words[0].upper() + words[1:], _flags(typed), changed.usage().allocated, batch, note, enough)
@@ -78,7 +78,7 @@ def _estimated(job: Job, plan: Sequence[Change], goal: int | None) -> Advice | N
 
 def _accumulation(job: Job, wanted: int, fitting: int) -> Iterator[Advice]:
     """Even passes that add up to the wanted batch. Gradients then stay through every forward pass."""
-    if not job.trains or not fitting or "accumulate" not in job.front_end.honours:
+    if not job.trains or not fitting or "accumulate" not in job.capabilities.honours:
         return
     accumulating = job.changed(accumulate=True)
     if most := largest_fitting(accumulating, wanted):

@@ -34,7 +34,7 @@ def applied(job: Job, *changes: Change) -> Job:
     settings = {name: value for change in changes for name, value in change.settings.items()}
     options = replace(job.options, given=job.options.given | settings.keys(), **settings)
     # A script refuses these options from the user, because they describe a change to its code.
-    return job.with_options(options if job.front_end.kind == "script" else job.front_end.settle(options).options)
+    return job.with_options(options if job.capabilities.runs_own_loop else job.front_end.settle(options).options)
 
 
 def combinable_changes(job: Job) -> list[Change]:
@@ -42,7 +42,7 @@ def combinable_changes(job: Job) -> list[Change]:
     if job.options.runtime == "onnxruntime":
         exact = Change("an arena that grows exactly", "set arena_extend_strategy", {"arena": "same-as-requested"})
         return [exact] if job.options.arena != "same-as-requested" else []
-    if job.front_end.kind == "script":
+    if job.capabilities.runs_own_loop:
         return [*_allocator(job), *_checkpointing(job), *_precision(job)]
     return [
         *_allocator(job),
@@ -56,7 +56,7 @@ def combinable_changes(job: Job) -> list[Change]:
 
 def other_changes(job: Job) -> Iterator[Change]:
     """Those that change what the model learns or sees."""
-    if job.front_end.kind == "script":
+    if job.capabilities.runs_own_loop:
         return
     options = job.options
     can_freeze = job.trains and not options.freeze and not options.lora and job.simulation.layers
@@ -73,7 +73,7 @@ def more_gpus(devices: int) -> Change:
 
 
 def can_shard(job: Job) -> bool:
-    return job.trains and job.front_end.kind in ("module", "config") and "devices" in job.front_end.honours
+    return job.trains and {"devices", "parallel"} <= job.capabilities.honours
 
 
 def _allocator(job: Job) -> Iterator[Change]:
@@ -86,7 +86,7 @@ def _allocator(job: Job) -> Iterator[Change]:
 
 def _attention(job: Job) -> Iterator[Change]:
     options = job.options
-    spelled_out = job.front_end.kind == "onnx" and any(row.type == "Softmax" for row in job.simulation.layers)
+    spelled_out = not job.capabilities.is_traced and any(row.type == "Softmax" for row in job.simulation.layers)
     if options.runtime == "torch" and options.attention != "fused" and (options.attention == "eager" or spelled_out):
         yield Change("fused attention", "use scaled_dot_product_attention", {"attention": "fused"})
 
@@ -94,7 +94,7 @@ def _attention(job: Job) -> Iterator[Change]:
 def _checkpointing(job: Job) -> Iterator[Change]:
     if job.trains and job.options.runtime == "torch" and not job.options.checkpoint:
         note = "a second forward pass"
-        if job.front_end.kind == "script":
+        if job.capabilities.runs_own_loop:
             note = "call each block through torch.utils.checkpoint, or model.gradient_checkpointing_enable()"
         yield Change("gradient checkpointing", note, {"checkpoint": ("auto",)})
 
@@ -103,9 +103,9 @@ def _precision(job: Job) -> Iterator[Change]:
     if job.workload.precision != "fp32":
         return
     half, note = "bf16" if job.gpu.capability >= (8, 0) else "fp16", "less precise arithmetic"
-    if job.front_end.kind == "script":
+    if job.capabilities.runs_own_loop:
         note = f'run the forward pass under torch.autocast("cuda", torch.{"b" * (half == "bf16")}float16)'
-    if job.trains or job.front_end.kind == "script":
+    if job.trains or job.capabilities.runs_own_loop:
         yield Change("mixed precision", note, {"precision": f"amp-{half}"})
     else:
         yield Change("half precision", note, {"precision": half}, (0.5, 0.5, 0.5))
@@ -129,7 +129,8 @@ def _recipes(job: Job) -> Iterator[Change]:
     """LoRA and 4-bit weights act on Linear layers."""
     options, rows = job.options, job.simulation.layers
     linear = sum(row.weights for row in rows if "Linear" in row.type or row.type == "Conv1D")
-    if not job.front_end.is_traced or (job.front_end.kind != "config" and 2 * linear < sum(r.weights for r in rows)):
+    is_suited = job.capabilities.suits_adapters or 2 * linear >= sum(row.weights for row in rows)
+    if not (is_suited and {"lora", "quantize"} <= job.capabilities.honours):
         return
     lora = {"lora": options.lora or 16} if job.trains and not options.lora else {}
     if lora:
@@ -151,7 +152,7 @@ def _smaller_input(job: Job) -> Iterator[Change]:
             inputs = job.with_options(options := job.front_end.with_size(job.options, smaller)).workload.inputs
         except MemestError:
             continue
-        inputs = inputs[:1] if job.front_end.kind == "config" else inputs
+        inputs = inputs[:1] if job.capabilities.derives_inputs else inputs
         shapes = {each.name: "x".join(map(str, each.shape)) for each in inputs}
         named = [shape if len(shapes) == 1 else f"{name}:{shape}" for name, shape in shapes.items() if shape]
         settings = {name: value for name, value in vars(options).items() if value != getattr(job.options, name)}

@@ -74,7 +74,7 @@ def _fits(job: Job, changes: Sequence[Change]) -> bool | None:
             return None
         if changed.demand.without_workspaces > changed.budget:
             return False
-        if changed.front_end.is_traced and not changed.simulation.leak:  # one run is enough unless it is close
+        if changed.capabilities.is_traced and not changed.simulation.leak:  # one run is enough unless it is close
             need = with_margin(changed, own_replays(changed)).total
             if not _CLOSE * changed.memory < need <= changed.memory:
                 return need <= changed.memory

@@ -28,7 +28,9 @@ COMMON_CARDS = (
 
 def compare_cards(job: Job, gpus: Sequence[str | int] | None = None) -> Comparison:
     """A row for each of `gpus`, or else for each common card. The rest is about the smallest card that fits."""
-    front_end = cast(FrontEnd, _RunOnceForEachGeneration(job.front_end)) if job.front_end.is_traced else job.front_end
+    front_end = (
+        cast(FrontEnd, _RunOnceForEachGeneration(job.front_end)) if job.capabilities.is_traced else job.front_end
+    )
     chosen = {choice.gpu: (name, choice) for name in gpus or COMMON_CARDS for choice in [choose_gpu(name)]}
     about_the_first_card = (*choose_gpu(job.options.gpu).assumptions, *context_assumptions(job.gpu, job.options))
     assumptions = tuple(line for line in job.assumptions if line not in about_the_first_card)
@@ -45,7 +47,7 @@ def compare_cards(job: Job, gpus: Sequence[str | int] | None = None) -> Comparis
             shown = on_card
     assert shown is not None
     result = Comparison(**vars(estimate_of(shown, judged=True)), cards=tuple(cards))
-    if job.front_end.is_traced and len(cards) > 1:
+    if job.capabilities.is_traced and len(cards) > 1:
         shared = "The code ran once for each generation of cards, so `fit` on one card may differ a little."
         result = replace(result, assumptions=(*result.assumptions, shared))
     return result

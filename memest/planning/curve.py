@@ -16,9 +16,9 @@ def batch_curve(job: Job, judged: bool, pick: int | None) -> tuple[BatchCurve, P
     pick = largest_fitting(job, confirmed=True) if pick is None else pick
     low = 1 << max(pick.bit_length() - 1, 0)  # the search has run the powers of two around the pick
     batches = {job.batch, pick, low, 2 * low}
-    if job.front_end.kind != "script":
+    if not job.capabilities.runs_own_loop:
         batches.add(1)
-    if not job.front_end.is_traced:
+    if not job.capabilities.is_traced:
         batches |= {low // 2, pick + 1, pick * 5 // 4, *(() if judged else (2 * job.batch,))}
     points, peaks = [], []
     for other in map(job.at_batch, sorted(batches - {0})):

@@ -37,11 +37,12 @@ def estimate_of(job: Job, judged: bool, with_range: bool = True) -> Estimate:
     if judged and options.margin is None:
         assumptions.append(margin_explained(job))
     run = _run(simulation.timeline, usage)
-    tensors = _largest_tensors(simulation.timeline, usage) if job.front_end.is_traced else ()
+    tensors = _largest_tensors(simulation.timeline, usage) if job.capabilities.is_traced else ()
     sources = [each.source for each in (*run, *tensors, simulation.leak) if each]
     return Estimate(
         model=job.front_end.name,
         kind=job.front_end.kind,
+        runs_own_loop=job.capabilities.runs_own_loop,
         step=Step(
             options.runtime, workload.mode, workload.precision, workload.optimizer, simulation.loss, job.gpu.name
         ),

@@ -21,7 +21,7 @@ def with_extras(result: Result, job: Job, advise: bool, target_batch: int | None
     if advise or target_batch or too_large:
         from memest.planning.advice import advice_for
 
-        nothing_fits = 0 in (result.batch, result.fitting_batch) and not job.front_end.is_traced
+        nothing_fits = 0 in (result.batch, result.fitting_batch) and not job.capabilities.is_traced
         goal = target_batch or (job.batch if too_large or not isinstance(result, Fit) else None)
         result = replace(result, advice=advice_for(job, goal, advise or nothing_fits or target_batch is not None))
     if curve and job.has_batch and not job.failed:

@@ -10,6 +10,7 @@ from memest.planning.job import Job
 from memest.planning.preallocation import pool_size, preallocation_for, with_gpu_mem_limit
 from memest.planning.search import Found, at_smallest_batch, largest_batch, largest_size, require_a_batch
 from memest.result import Fit, FrozenDict
+from memest.timeline.front_end import Cost
 
 
 def pick(job: Job, solve: str, max_batch: int | None, fraction: float | None, pools: bool = True) -> tuple[Fit, Job]:
@@ -26,9 +27,7 @@ def pick(job: Job, solve: str, max_batch: int | None, fraction: float | None, po
         return largest_size(job) if solve == "size" else largest_batch(job, max_batch)
 
     found, preallocation = search(job), None
-    if fraction is not None or (
-        pools and job.front_end.kind in ("onnx", "module")
-    ):  # it takes one more run, at batch 1
+    if fraction is not None or (pools and job.capabilities.cost < Cost.HIGH):  # it takes one more run, at batch 1
         preallocation = preallocation_for(found.job if solve == "size" else at_smallest_batch(job), fraction)
     if fraction is not None and preallocation and preallocation.works:  # the pick must then fit in that pool
         found = search(job.changed(memory=pool_size(found.job, fraction) + found.job.context))

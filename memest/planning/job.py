@@ -13,7 +13,7 @@ from memest.notes import Text
 from memest.options import Options
 from memest.timeline.events import Demand, demand
 from memest.timeline.expandable_allocator import ExpandableAllocator
-from memest.timeline.front_end import FrontEnd, Simulation, Workload
+from memest.timeline.front_end import Capabilities, FrontEnd, Simulation, Workload
 from memest.timeline.replay import Usage, replay
 
 
@@ -74,12 +74,16 @@ class Job:
         return self.simulation.guesses
 
     @property
+    def capabilities(self) -> Capabilities:
+        return self.front_end.capabilities
+
+    @property
     def batch(self) -> int:
         return self.options.batch or self.workload.batch
 
     @property
     def trains(self) -> bool:
-        return (self.workload.mode if self.front_end.kind == "script" else self.options.mode) == "train"
+        return (self.workload.mode if self.capabilities.runs_own_loop else self.options.mode) == "train"
 
     @property
     def has_expandable_segments(self) -> bool:
@@ -89,7 +93,7 @@ class Job:
     @property
     def has_batch(self) -> bool:
         """Whether memest can ask for another batch."""
-        return "batch" in self.front_end.honours
+        return "batch" in self.capabilities.honours
 
     @property
     def failed(self) -> bool:

@@ -50,7 +50,7 @@ def margin_for(job: Job) -> Margin:
         return Margin(job.options.margin)
     margin = OTHER_RUNTIMES
     if job.options.runtime == "torch":
-        margin = CALIBRATED[job.front_end.is_traced, "train" if job.trains else "infer"]
+        margin = CALIBRATED[job.capabilities.is_traced, "train" if job.trains else "infer"]
     return margin if job.gpu.is_measured else margin._replace(share=margin.share + UNMEASURED_CARD)
 
 

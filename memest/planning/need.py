@@ -14,10 +14,11 @@ from memest.planning.fragmentation import AS_PREDICTED, VARIED, Requests, lowest
 from memest.planning.job import Job
 from memest.planning.margin import margin_for, on_the_safe_side
 from memest.progress import report_progress
+from memest.timeline.front_end import Cost
 
 # Half the batch is taken to need less, without a replay, where its tensors take under this share of the whole batch's.
-# A run of a config or a script takes seconds, so there it gets the benefit of the doubt sooner.
-_CLEARLY_LESS = {"onnx": 0.85, "module": 0.85, "config": 0.95, "script": 0.95}
+# Where a run takes many seconds, it gets the benefit of the doubt sooner.
+_CLEARLY_LESS = {Cost.LOW: 0.85, Cost.MEDIUM: 0.85, Cost.HIGH: 0.95}
 
 
 class Replayed(NamedTuple):
@@ -90,7 +91,7 @@ def _sides(job: Job) -> list[Job]:
 
     In inference the tensors are few and large, so the likely side can need more by the way they land, and both count.
     """
-    if job.front_end.is_traced or job.options.runtime != "torch" or job.options.margin is not None:
+    if job.capabilities.is_traced or job.options.runtime != "torch" or job.options.margin is not None:
         return [job]
     safe = job.with_options(on_the_safe_side(job.options, job.guesses))
     return [safe] if job.trains or safe is job else [job, safe]
@@ -110,5 +111,5 @@ def _replay(job: Job, *other_sides: Job) -> _Known:
             cap = max(cap, requests.least_cap_of_expandable_segments())
         else:
             cap = requests.least_cap(AS_PREDICTED if options.margin == 0 else VARIED, at_least=cap)
-    half_may_need_more = requests.peak_at_half_the_batch() > _CLEARLY_LESS[job.front_end.kind] * tensors
+    half_may_need_more = requests.peak_at_half_the_batch() > _CLEARLY_LESS[job.capabilities.cost] * tensors
     return _Known(Replayed(cap, tensors, requests.largest, context), half_may_need_more)

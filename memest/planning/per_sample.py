@@ -18,7 +18,7 @@ def per_sample(job: Job) -> PerSample:
     if not job.has_batch or job.failed:
         return PerSample(0)
     # A run of traced code takes seconds, so the nearest batch that has already run serves, if there is one.
-    others = job.batches_replayed() - {job.batch} if job.front_end.is_traced else set()
+    others = job.batches_replayed() - {job.batch} if job.capabilities.is_traced else set()
     try:
         other = job.at_batch(min(others, key=lambda batch: (abs(batch - job.batch), -batch), default=job.batch + 1))
         if not other.failed:

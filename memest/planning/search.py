@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from memest.errors import OptionError, ShapeError
 from memest.hardware.select import choose_gpu
+from memest.notes import Note
 from memest.options import Options
 from memest.planning.job import Job
 from memest.planning.need import at_power_of_two, replayed_at, with_margin
@@ -32,15 +33,9 @@ class Found(NamedTuple):
 
 
 def require_a_batch(job: Job) -> None:
-    if job.has_batch:
-        return
-    name = job.front_end.name
-    cure = "Its first input has no batch axis."
-    if job.front_end.kind == "script" and name.endswith(".py"):
-        cure = f"Write {{batch}} where the script takes its batch size: memest fit {name} -- --batch-size {{batch}}"
-    elif job.front_end.kind == "script":
-        cure = "Give the function a parameter named batch or batch_size."
-    raise OptionError(f"memest can't change the batch of {name}. {cure}")
+    if not job.has_batch:
+        name, cure = job.front_end.name, job.capabilities.if_batch_is_fixed
+        raise OptionError(Note("memest can't change the batch of {}. {}", name, cure))
 
 
 def largest_batch(job: Job, most: int | None = None) -> Found:
@@ -56,7 +51,7 @@ def largest_batch(job: Job, most: int | None = None) -> Found:
 
 def largest_fitting(job: Job, most: int | None = None, confirmed: bool = False) -> int:
     """The pick alone. A simulation at the pick rarely changes it, so traced code is spared that one."""
-    if job.options.runtime == "onnxruntime" or (confirmed and not job.front_end.is_traced):
+    if job.options.runtime == "onnxruntime" or (confirmed and not job.capabilities.is_traced):
         return largest_batch(job, most).pick
     return _within_the_need(job, most)[0]
 
@@ -102,7 +97,7 @@ def _guessed_batch(job: Job) -> float:
 def at_a_working_size(front_end: FrontEnd, options: Options) -> Options:
     """A search for the size needs one to start from, which the file may leave open and the user may get wrong."""
     errors, gpu = [], choose_gpu(options.gpu).gpu
-    if front_end.kind == "script":  # it starts from its own default, and a wrong try would cost a run
+    if front_end.capabilities.runs_own_loop:  # it starts from its own default, and a wrong try would cost a run
         return options
     for size in (None, *_USUAL_SIZES):
         try:
@@ -130,7 +125,7 @@ def largest_size(job: Job) -> Found:
         sized = at(count)
         if not _runs(sized) or sized.simulation.cannot_run:
             return None
-        if job.front_end.kind == "script" and count > known and sized.demand.activations <= job.demand.activations:
+        if job.capabilities.runs_own_loop and count > known and sized.demand.activations <= job.demand.activations:
             return None  # the size doesn't reach the GPU, and a huge one could fill this machine's own memory
         tensors = sized.demand.without_workspaces + sized.context
         return tensors if tensors > job.memory else needed(sized).total
@@ -140,13 +135,13 @@ def largest_size(job: Job) -> Found:
 
     top = _LARGEST // step
     low = _power_of_two_below(need, job, known, known, top)
-    resolution = max(low // _TRACED_RESOLUTION, 1) if job.front_end.is_traced else 1
+    resolution = max(low // _TRACED_RESOLUTION, 1) if job.capabilities.is_traced else 1
     count = _bisect(within, low, min(2 * low, top + 1), resolution)
     if count and need(count) is not None and has_room(found := at(count)):
         is_last = count == top or need(count + resolution) is None
         size = current + (count - known) * step
         # Half a step more is worth one more run where the grid is coarse, though the network may refuse it.
-        if job.front_end.is_traced and not is_last and count < _TRACED_RESOLUTION and step > 1:
+        if job.capabilities.is_traced and not is_last and count < _TRACED_RESOLUTION and step > 1:
             between = _at_size(job, size + step // 2)
             size, found = (size + step // 2, between) if _fits(between) else (size, found)
         return Found(size, found, "model" if is_last else "memory")
@@ -155,7 +150,7 @@ def largest_size(job: Job) -> Found:
 
 def _grid(job: Job, current: int) -> int | None:
     """The finest step between the sizes that the network accepts. Traced code is too slow to try them all."""
-    if job.front_end.is_traced:
+    if job.capabilities.is_traced:
         return next(step for step in _TRACED_GRIDS if current % step == 0)
 
     @cache
@@ -213,7 +208,7 @@ def _bisect(passes: Callable[[int], bool], low: int, high: int, resolution: int 
 
 def _stopped_growing(job: Job, batch: int) -> bool:
     """A script gives no larger batch than its data set holds, and one that ignores {batch} never grows."""
-    if job.front_end.kind != "script" or batch <= job.batch:
+    if not job.capabilities.runs_own_loop or batch <= job.batch:
         return False
     at_batch = job.at_batch(batch)
     if not _runs(at_batch) or at_batch.demand.activations * job.batch >= 0.75 * batch * job.demand.activations:

@@ -31,7 +31,7 @@ def has_room(job: Job) -> bool:
 
 def verdict_of(job: Job) -> Verdict:
     # Each run of traced code takes seconds, and with twice the memory the neighbouring batches can't change the answer.
-    own = with_margin(job, own_replays(job)) if job.front_end.is_traced else None
+    own = with_margin(job, own_replays(job)) if job.capabilities.is_traced else None
     need = own if own and 2 * own.total <= job.memory else needed(job)
     leak = job.simulation.leak
     reason = _obstacle(job) or (f"Memory {leak.growth}" if leak and leak.is_serious else "")

@@ -56,7 +56,7 @@ def _parts(view: View) -> list[str]:
         *map(section_html, urgent),
         _figures(result),
         run_chart(result, limit),
-        lines + charts if result.kind == "script" else charts + lines,  # in a script, the lines are the reader's own
+        lines + charts if result.runs_own_loop else charts + lines,  # in a script, the lines are the reader's own
         *map(section_html, (run.coverage(view), outline.assumptions(result))),
         layer_table(view),
     ]

@@ -12,7 +12,8 @@ from memest.report.answer import answer
 from memest.report.view import View
 from memest.version import VERSION
 
-_FOR_PICTURES = ("moments", "window", "run")  # they would more than double the text; the Python result has them
+# These only serve the other formats, and the first three would more than double the text.
+_LEFT_OUT = ("moments", "window", "run", "runs_own_loop")
 
 
 def write(view: View) -> str:
@@ -41,7 +42,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None  # JSON has no infinity
     if is_dataclass(value):
-        return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if f.name not in _FOR_PICTURES}
+        return {f.name: _plain(getattr(value, f.name)) for f in fields(value) if f.name not in _LEFT_OUT}
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, tuple | list) else int(value)

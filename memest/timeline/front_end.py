@@ -93,21 +93,12 @@ class Simulation:
 class FrontEnd(Protocol):
     """A model that has been opened. To ask again at another batch, pass options with another `batch`.
 
-    Each has the attribute `capabilities`:
-
-    ONNX file: Capabilities(honours=...)
-    module: Capabilities(honours=..., cost=Cost.MEDIUM, is_traced=True)
-    config: Capabilities(honours=..., cost=Cost.HIGH, is_traced=True, derives_inputs=True, suits_adapters=True)
-    script: Capabilities(honours=..., cost=Cost.HIGH, is_traced=True, runs_own_loop=True, if_batch_is_fixed=...)
-
-    A function says "Give the function a parameter named batch or batch_size.", and a file says
-    "Write {batch} where the script takes its batch size: memest fit NAME -- --batch-size {batch}".
+    It may stand in for one in another process, so whatever its methods take, return or raise can be pickled.
     """
 
     name: str
     kind: str  # only the label of the result: "onnx", "module", "config" or "script"
-    honours: frozenset[str]  # the settings that change its timeline; "batch" is absent when the batch is fixed
-    is_traced: bool  # each simulation runs the user's code: it takes seconds, and it needs no guesses
+    capabilities: Capabilities
 
     def settle(self, options: Options) -> Settled:
         """Raises OptionError for an option that it can't honour, with the way to get that answer."""

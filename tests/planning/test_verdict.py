@@ -68,8 +68,8 @@ def test_traced_code_is_run_only_a_few_times():
 
 def test_a_script_without_a_batch_is_told_where_to_put_one():
     job = made_up(0, "script")
-    job.front_end.honours = frozenset()
-    with pytest.raises(memest.OptionError, match=r"--batch-size \{batch\}"):
+    job.front_end.capabilities = replace(job.capabilities, honours=frozenset(), if_batch_is_fixed="Write {batch}.")
+    with pytest.raises(memest.OptionError, match=r"can't change the batch of made_up.py. Write \{batch\}"):
         largest_batch(job)
 
 

@@ -5,7 +5,7 @@ from random import Random
 from memest.front_ends import open_model
 from memest.planning.job import Job
 from memest.timeline.events import EMPTY_CACHE, Buffer, Timeline
-from memest.timeline.front_end import Simulation, Workload
+from memest.timeline.front_end import Capabilities, Cost, Simulation, Workload
 from memest.timeline.torch_allocator import torch_allocator
 from tests.models import MIB
 
@@ -35,15 +35,22 @@ def random_timeline(seed, batch=1):
     return Timeline(setup, [step] * 3)
 
 
+CAPABILITIES = {
+    "onnx": {},
+    "module": {"cost": Cost.MEDIUM, "is_traced": True},
+    "script": {"cost": Cost.HIGH, "is_traced": True, "runs_own_loop": True},
+}
+
+
 class MadeUp:
     """A front end of any kind. `samples` is the size of its data set, and `edit` changes what a run gives."""
 
-    name = "made_up.py"
+    name, kind = "made_up.py", "a label that planning never reads"
     make_allocator = staticmethod(torch_allocator)
 
     def __init__(self, seed, kind):
-        self.seed, self.kind, self.is_traced = seed, kind, kind != "onnx"
-        self.honours, self.batches_run = frozenset({"batch"}), set()
+        self.seed, self.batches_run = seed, set()
+        self.capabilities = Capabilities(honours=frozenset({"batch"}), **CAPABILITIES[kind])
         self.samples, self.edit = 1 << 40, lambda simulation, batch: simulation
 
     def workload(self, options, gpu):

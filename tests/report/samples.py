@@ -124,6 +124,7 @@ SCRIPT = replace(
     ESTIMATE,
     model="train.py",
     kind="script",
+    runs_own_loop=True,
     arguments=("--batch-size", "4"),
     peak=replace(PEAK, source="train.py:31"),
     verdict=FITS,

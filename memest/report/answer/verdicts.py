@@ -37,7 +37,7 @@ def of_estimate(view: View) -> Answer:
 
 
 def _takes_text(result: Estimate) -> str:
-    subject = "The script" if result.kind == "script" else f"{work_text(result).capitalize()} at batch {result.batch}"
+    subject = "The script" if result.runs_own_loop else f"{work_text(result).capitalize()} at batch {result.batch}"
     size = f"{'at least ' * result.incomplete}{format_size(result.peak.process)}"
     return f"{subject} takes {size} {each_gpu(result) or 'of GPU memory'}."
 
@@ -69,7 +69,7 @@ def _smaller_batch(result: Estimate) -> Iterator[str]:
         yield f"The largest batch that {'may fit' if result.incomplete else 'fits'} is {result.fitting_batch}."
     elif result.fitting_batch == 0:
         yield "Not even batch 1 fits."
-    elif result.kind == "script":
+    elif result.runs_own_loop:
         yield "To find a batch that fits, write {batch} for the batch size in the script's arguments, and use fit."
 
 

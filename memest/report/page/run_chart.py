@@ -18,7 +18,7 @@ _NOTE = '<p class="note">Each bar is the most that is allocated in one of the st
 
 def run_chart(result: Estimate, limit: int | None) -> str:
     run = result.run
-    if result.kind != "script" or len(run) < 2:
+    if not result.runs_own_loop or len(run) < 2:
         return ""
     each = ceil(len(run) / _MOST_BARS)
     groups = [range(start, min(start + each, len(run))) for start in range(0, len(run), each)]

@@ -36,7 +36,7 @@ def step_chart(view: View, limit: int | None) -> str:
     text = axes.label(middle, axes.y(size) - 11, f"peak {format_size(result.peak.allocated)}")
     bands = axes.shapes(_band(axes, moments, level) for level in reversed(range(len(KINDS))))
     kinds = [(kind, kind) for index, kind in enumerate(KINDS) if any(moment.by_kind[index] for moment in moments)]
-    title = "Memory over the step that holds the peak" if result.kind == "script" else "Memory over the step"
+    title = "Memory over the step that holds the peak" if result.runs_own_loop else "Memory over the step"
     chart = axes.chart(title, bands, [*_phases(axes, moments), axes.dot(middle, size, "peak"), text], strips, peak)
     return panel("step", title, axes.legend(kinds, "free after the CUDA context") + chart)
 

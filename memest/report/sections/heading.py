@@ -38,7 +38,7 @@ def _step_text(result: Estimate) -> str:
     words = [work_text(result), step.runtime, step.precision]
     if step.mode == "train":
         words.append("no optimizer" if step.optimizer == "none" else step.optimizer)
-    if step.mode == "train" and result.kind != "script":  # a script computes its own loss
+    if step.mode == "train" and not result.runs_own_loop:  # a script computes its own loss
         words.append(f"{step.loss or 'no'} loss")
     if not isinstance(result, Comparison):
         devices = result.settings.get("devices", 1)

@@ -52,7 +52,7 @@ def place_text(view: View, peak: Peak | OutOfMemory) -> str:
     if peak.layer not in ("", peak.phase):
         index = result.peak.layer_index if peak is result.peak else view.index_of(peak.layer)
         place += f"{' of' if peak.phase in ('forward', 'backward') else ', at'} {_layer_text(view, index, peak.layer)}"
-    elif peak.phase == "backward" and result.kind != "script":
+    elif peak.phase == "backward" and not result.runs_own_loop:
         place += " of the loss"
     return f"{place}, at {peak.source}" if isinstance(peak, Peak) and peak.source else place
 
@@ -82,7 +82,7 @@ def layers(view: View) -> Section:
 
 
 def layers_title(view: View) -> str:
-    return "Layers of the step that holds the peak, in MiB" if view.result.kind == "script" else "Layers, in MiB"
+    return "Layers of the step that holds the peak, in MiB" if view.result.runs_own_loop else "Layers, in MiB"
 
 
 def left_out_text(view: View) -> str:

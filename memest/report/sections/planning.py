@@ -92,7 +92,7 @@ def advice(view: View) -> Section:
     named = [
         f"{tip.change} ({tip.note})." if tip.note else f"{tip.change}." for tip in result.advice if not tip.estimated
     ]
-    has_batch = result.kind != "script" or result.fitting_batch is not None or any(tip.batch for tip in tips)
+    has_batch = not result.runs_own_loop or result.fitting_batch is not None or any(tip.batch for tip in tips)
     rows = [
         (
             tip.change,

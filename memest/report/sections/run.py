@@ -16,13 +16,13 @@ _LONGEST_CODE = 120
 
 def peak_step(result: Estimate) -> str:
     """The kind of step that holds the peak, where a script has several."""
-    if result.kind != "script" or not result.step_peaks:
+    if not result.runs_own_loop or not result.step_peaks:
         return ""
     return max(result.step_peaks, key=lambda step: step.allocated).kind
 
 
 def step_peaks(result: Estimate) -> Section:
-    if len(result.step_peaks) < 2 or result.kind != "script":
+    if len(result.step_peaks) < 2 or not result.runs_own_loop:
         return Section()
     rows = [(step.kind, format_size(step.allocated), *_line(result, step.source)) for step in result.step_peaks]
     table = Table(("step", "allocated", "line", "code"), rows, "lrll").without_empty_columns()
