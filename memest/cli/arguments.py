@@ -82,7 +82,7 @@ def split_at_dashes(words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]
 
 
 def parse(own: Sequence[str], after_dashes: Sequence[str]) -> tuple[str, argparse.Namespace]:
-    words = _mend(own)
+    words = _rejoin_split_values(own)
     if words[:1] == ["help"]:
         words = [*words[1:2], "--help"]
     if {"--version", "-V"} & set(words):
@@ -134,22 +134,22 @@ def _parser(command: str) -> _Parser:
     return parser
 
 
-def _mend(words: Sequence[str]) -> list[str]:
+def _rejoin_split_values(words: Sequence[str]) -> list[str]:
     """Joins what the shell split (`6 GB`, `[4, 3, 8, 8]`), and keeps `-1x3` from being read as an option."""
-    mended: list[str] = []
+    joined: list[str] = []
     for word in words:
-        last = mended[-1] if mended else ""
+        last = joined[-1] if joined else ""
         if re.fullmatch(r"--?[a-z][\w-]*", last) and re.match(r"-\.?\d", word):
-            mended[-1] += f"={word}"
+            joined[-1] += f"={word}"
         elif _continues(last, word):
-            mended[-1] += f" {word}"
+            joined[-1] += f" {word}"
         elif word.startswith("--"):
             flag, equals, value = word.partition("=")
             dashed = flag.replace("_", "-")
-            mended.append(dashed + equals + value if dashed.replace("--no-", "--", 1) in _FLAGS else word)
+            joined.append(dashed + equals + value if dashed.replace("--no-", "--", 1) in _FLAGS else word)
         else:
-            mended.append(word)
-    return mended
+            joined.append(word)
+    return joined
 
 
 def _continues(last: str, word: str) -> bool:

@@ -16,7 +16,7 @@ from memest.planning.verdict import has_room
 from memest.progress import report_progress
 from memest.result import Advice
 
-_WORTH_SAYING = 0.99  # a change must save a hundredth of the peak, or raise the batch
+_MAX_PEAK_RATIO = 0.99  # a change must save a hundredth of the peak, or raise the batch
 
 
 def advice_for(job: Job, goal: int | None, every_change: bool) -> tuple[Advice, ...]:
@@ -28,7 +28,7 @@ def advice_for(job: Job, goal: int | None, every_change: bool) -> tuple[Advice, 
         return tuple(changes_to_the_code(job, fitting))[:1]
     goal = goal if goal and goal > fitting else None
     changes = combinable_changes(job)
-    plans = [[change] for change in (*changes, *other_changes(job)) if change.alone] if every_change else []
+    plans = [[change] for change in (*changes, *other_changes(job)) if change.has_own_row] if every_change else []
     best = _best_plan(job, changes, goal, fitting, every_change) if goal else None
     if best and best not in plans:
         plans.append(best)
@@ -40,7 +40,7 @@ def advice_for(job: Job, goal: int | None, every_change: bool) -> tuple[Advice, 
     rows, peak = [], job.usage().allocated
     for plan in plans:
         row = _estimated(job, plan, goal)
-        if row and (row.batch > fitting or row.reaches_goal or row.allocated < _WORTH_SAYING * peak):
+        if row and (row.batch > fitting or row.reaches_goal or row.allocated < _MAX_PEAK_RATIO * peak):
             rows.append(replace(row, recommended=plan == best and not prefers_accumulation))
     rows.sort(key=lambda row: (-row.batch, row.allocated))
     rows += (replace(row, recommended=prefers_accumulation) for row in accumulation)

@@ -23,9 +23,9 @@ class Change:
     note: str  # what it costs, or how to make it
     settings: Mapping[str, Any]
     # The least share that it can leave of the weights, their gradients and the optimizer's state.
-    leaves: tuple[float, float, float] = (1, 1, 1)
+    remaining_share: tuple[float, float, float] = (1, 1, 1)
     alters_training: bool = False  # the model may learn something else
-    alone: bool = True  # False if a similar change has a row already, so that this one only serves in a combination
+    has_own_row: bool = True  # False if it only serves in a combination, since a similar change has a row
     typed: Mapping[str, Any] | None = None  # the settings as the user would give them, where that differs
 
 
@@ -120,7 +120,7 @@ def _optimizer(job: Job) -> Iterator[Change]:
         matters = 10 * job.simulation.optimizer_state > job.demand.without_workspaces
         yield Change("8-bit AdamW", "needs bitsandbytes", {"optimizer": "adamw-8bit"}, (1, 1, 0.25), True, matters)
     if optimizer in (*_ADAM, "adamw-8bit", "rmsprop"):
-        yield Change("Adafactor", "needs retuning", {"optimizer": "adafactor"}, (1, 1, 0), True, alone=False)
+        yield Change("Adafactor", "needs retuning", {"optimizer": "adafactor"}, (1, 1, 0), True, has_own_row=False)
     if optimizer == "sgd-momentum":
         yield Change("SGD without momentum", "needs retuning", {"optimizer": "sgd"}, (1, 1, 0), True)
 
@@ -137,8 +137,10 @@ def _recipes(job: Job) -> Iterator[Change]:
         yield Change("LoRA", "only small adapters learn", lora, (1, 0, 0), True)
     if options.quantize != "nf4":
         share = 0.5 if options.quantize else 0.25 if job.workload.precision in ("fp16", "bf16") else 0.125
-        words, leaves = ("LoRA on 4-bit weights", (share, 0, 0)) if lora else ("4-bit weights", (share, 1, 1))
-        yield Change(words, "needs bitsandbytes; slower, and less precise", {**lora, "quantize": "nf4"}, leaves, True)
+        words, remaining_share = ("LoRA on 4-bit weights", (share, 0, 0)) if lora else ("4-bit weights", (share, 1, 1))
+        yield Change(
+            words, "needs bitsandbytes; slower, and less precise", {**lora, "quantize": "nf4"}, remaining_share, True
+        )
 
 
 def _smaller_input(job: Job) -> Iterator[Change]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from memest.planning.job import Job
-from memest.planning.margin import on_the_safe_side
+from memest.planning.margin import with_worst_case_guesses
 from memest.units import format_size
 
-_WORTH_SAYING = 0.02  # of the peak
+_MIN_REPORTED_SPREAD = 0.02  # of the peak
 # For each guess that may be too large: the setting to turn off, and the layers without which that changes little.
-_LEAN_SIDES = {"dropout": ("dropout", {"Dropout"}), "variables": ("hold_variables", {"Softmax", "Concat"})}
+_LOW_MEMORY_SETTINGS = {"dropout": ("dropout", {"Dropout"}), "variables": ("hold_variables", {"Softmax", "Concat"})}
 
 
 def guess_range(job: Job, allocated: int) -> list[str]:
@@ -17,12 +17,16 @@ def guess_range(job: Job, allocated: int) -> list[str]:
     guesses = job.guesses - ({"inplace", "variables"} if job.trains else {"inplace"})
     if job.options.runtime != "torch" or not guesses:
         return []
-    sides = [job.with_options(on_the_safe_side(job.options, guesses))]
+    sides = [job.with_options(with_worst_case_guesses(job.options, guesses))]
     layers = {row.type for row in job.simulation.layers}
-    leaner = {setting: False for guess, (setting, signs) in _LEAN_SIDES.items() if guess in guesses and layers & signs}
+    leaner = {
+        setting: False
+        for guess, (setting, signs) in _LOW_MEMORY_SETTINGS.items()
+        if guess in guesses and layers & signs
+    }
     sides += [job.changed(**leaner)] if leaner else []
     peaks = [allocated, *(side.usage_as_reported(False).allocated for side in sides)]
-    if max(peaks) - min(peaks) <= _WORTH_SAYING * allocated:
+    if max(peaks) - min(peaks) <= _MIN_REPORTED_SPREAD * allocated:
         return []
     return [
         f"Depending on what the export hides ({', '.join(sorted(guesses))}), the allocated peak is between "

@@ -36,7 +36,7 @@ OTHER_RUNTIMES = Margin(0.04)  # chosen: no limits were recorded for ONNX Runtim
 UNMEASURED_CARD = 0.01  # chosen: the workspaces were measured on one kind of card
 
 # For each thing that an export hides, the setting that takes more memory.
-_SAFE_SIDES: dict[str, dict[str, bool]] = {
+_WORST_CASE_SETTINGS: dict[str, dict[str, bool]] = {
     "dropout": {"dropout": True},
     "batch norm": {"folded_batch_norm": True},
     "inplace": {"inplace": False},
@@ -54,6 +54,6 @@ def margin_for(job: Job) -> Margin:
     return margin if job.gpu.is_measured else margin._replace(share=margin.share + UNMEASURED_CARD)
 
 
-def on_the_safe_side(options: Options, guesses: frozenset[str]) -> Options:
-    settings = {name: value for guess in guesses for name, value in _SAFE_SIDES.get(guess, {}).items()}
+def with_worst_case_guesses(options: Options, guesses: frozenset[str]) -> Options:
+    settings = {name: value for guess in guesses for name, value in _WORST_CASE_SETTINGS.get(guess, {}).items()}
     return replace(options, **settings)  # type: ignore[arg-type]

@@ -12,13 +12,13 @@ from typing import NamedTuple
 from memest.errors import ShapeError
 from memest.planning.fragmentation import AS_PREDICTED, VARIED, Requests, lowest_working_cap
 from memest.planning.job import Job
-from memest.planning.margin import margin_for, on_the_safe_side
+from memest.planning.margin import margin_for, with_worst_case_guesses
 from memest.progress import report_progress
 from memest.timeline.front_end import Cost
 
 # Half the batch is taken to need less, without a replay, where its tensors take under this share of the whole batch's.
 # Where a run takes many seconds, it gets the benefit of the doubt sooner.
-_CLEARLY_LESS = {Cost.LOW: 0.85, Cost.MEDIUM: 0.85, Cost.HIGH: 0.95}
+_HALF_BATCH_REPLAY_THRESHOLD = {Cost.LOW: 0.85, Cost.MEDIUM: 0.85, Cost.HIGH: 0.95}
 
 
 class Replayed(NamedTuple):
@@ -36,7 +36,7 @@ class Need(NamedTuple):
     margin: float  # the share of the rest that is held back
 
 
-class _Known(NamedTuple):
+class _CachedReplay(NamedTuple):
     replayed: Replayed
     half_may_need_more: bool  # the batch adds so little that chance can outweigh it
 
@@ -53,56 +53,56 @@ def replayed_at(job: Job, batch: int) -> Replayed:
     below = at_power_of_two(job, low)
     above = below if batch == low else at_power_of_two(job, 2 * low)
     if below is None or above is None:
-        return _most(below, own_replays(job.at_batch(batch)))
+        return _fieldwise_max(below, own_replays(job.at_batch(batch)))
     return Replayed(*(start + -(-max(end - start, 0) * (batch - low) // low) for start, end in zip(below, above)))
 
 
 def at_power_of_two(job: Job, batch: int) -> Replayed | None:
     """None if the model doesn't run at this batch."""
-    if (known := _known(job, batch)) is None:
+    if (known := _cached_replay(job, batch)) is None:
         return None
     half = at_power_of_two(job, batch // 2) if batch > 1 and known.half_may_need_more else None
-    return _most(half, known.replayed)
+    return _fieldwise_max(half, known.replayed)
 
 
 def own_replays(job: Job) -> Replayed:
     """From this job's timeline alone."""
-    return (_known(job, job.batch) or _replay(job)).replayed
+    return (_cached_replay(job, job.batch) or _replay(job)).replayed
 
 
-def _most(first: Replayed | None, second: Replayed) -> Replayed:
+def _fieldwise_max(first: Replayed | None, second: Replayed) -> Replayed:
     return Replayed(*map(max, first, second)) if first else second
 
 
-def _known(job: Job, batch: int) -> _Known | None:
-    known: dict[int, _Known | None] = job.replayed.setdefault(job.key, {})
+def _cached_replay(job: Job, batch: int) -> _CachedReplay | None:
+    known: dict[int, _CachedReplay | None] = job.replayed.setdefault(job.key, {})
     if batch not in known:
         report_progress(f"Estimating batch {batch}" if job.has_batch else "Replaying the allocations")
         try:
-            sides = [side.at_batch(batch) for side in _sides(job)]
+            sides = [side.at_batch(batch) for side in _guess_variants(job)]
             known[batch] = None if sides[0].failed else _replay(*sides)
         except ShapeError:
             known[batch] = None
     return known[batch]
 
 
-def _sides(job: Job) -> list[Job]:
+def _guess_variants(job: Job) -> list[Job]:
     """The job, or with an export's guesses, the side of them that takes more memory.
 
     In inference the tensors are few and large, so the likely side can need more by the way they land, and both count.
     """
     if job.capabilities.is_traced or job.options.runtime != "torch" or job.options.margin is not None:
         return [job]
-    safe = job.with_options(on_the_safe_side(job.options, job.guesses))
+    safe = job.with_options(with_worst_case_guesses(job.options, job.guesses))
     return [safe] if job.trains or safe is job else [job, safe]
 
 
-def _replay(job: Job, *other_sides: Job) -> _Known:
+def _replay(job: Job, *other_sides: Job) -> _CachedReplay:
     options, context = job.options, job.simulation.context
     if options.runtime != "torch":
         least = job.demand.without_workspaces
         cap = least if options.runtime == "keep-all" else lowest_working_cap(job.runs_within, least)
-        return _Known(Replayed(cap, least, 0, context), cap > least and job.demand.resident > least / 2)
+        return _CachedReplay(Replayed(cap, least, 0, context), cap > least and job.demand.resident > least / 2)
     cap = tensors = 0
     for side in (job, *other_sides):
         requests = Requests(side.simulation.timeline)
@@ -111,5 +111,7 @@ def _replay(job: Job, *other_sides: Job) -> _Known:
             cap = max(cap, requests.least_cap_of_expandable_segments())
         else:
             cap = requests.least_cap(AS_PREDICTED if options.margin == 0 else VARIED, at_least=cap)
-    half_may_need_more = requests.peak_at_half_the_batch() > _CLEARLY_LESS[job.capabilities.cost] * tensors
-    return _Known(Replayed(cap, tensors, requests.largest, context), half_may_need_more)
+    half_may_need_more = (
+        requests.peak_at_half_the_batch() > _HALF_BATCH_REPLAY_THRESHOLD[job.capabilities.cost] * tensors
+    )
+    return _CachedReplay(Replayed(cap, tensors, requests.largest, context), half_may_need_more)

@@ -39,10 +39,10 @@ def require_a_batch(job: Job) -> None:
 
 
 def largest_batch(job: Job, most: int | None = None) -> Found:
-    pick, limited_by = _within_the_need(job, most)
+    pick, limited_by = _largest_by_need(job, most)
     if pick and not _fits(at_pick := job.at_batch(pick)):  # a limit of the model or the runtime, or a failed replay
         limited_by = "memory" if _runs(at_pick) and not at_pick.simulation.cannot_run else "model"
-        pick = _descend(lambda batch: _fits(job.at_batch(batch)), pick, gently=limited_by == "memory")
+        pick = _descend(lambda batch: _fits(job.at_batch(batch)), pick, small_steps=limited_by == "memory")
         if limited_by == "model" and pick < job.batch <= (most or _LARGEST) and _fits(job):
             pick = job.batch
         at_pick = job.at_batch(pick or 1)
@@ -53,10 +53,10 @@ def largest_fitting(job: Job, most: int | None = None, confirmed: bool = False) 
     """The pick alone. A simulation at the pick rarely changes it, so traced code is spared that one."""
     if job.options.runtime == "onnxruntime" or (confirmed and not job.capabilities.is_traced):
         return largest_batch(job, most).pick
-    return _within_the_need(job, most)[0]
+    return _largest_by_need(job, most)[0]
 
 
-def _within_the_need(job: Job, most: int | None = None) -> tuple[int, str]:
+def _largest_by_need(job: Job, most: int | None = None) -> tuple[int, str]:
     """The largest batch whose need is within the memory, and what limits it. The model isn't run at that batch."""
     require_a_batch(job)
     if job.demand.state > job.budget:
@@ -190,9 +190,9 @@ def _power_of_two_below(need: Callable[[int], int | None], job: Job, known: int,
     return 1 << low if low >= 0 else 0
 
 
-def _descend(passes: Callable[[int], bool], high: int, gently: bool) -> int:
-    """`high` fails. `gently` is for an answer that lies close below it: the steps start at 1, and double."""
-    step = 1 if gently else high
+def _descend(passes: Callable[[int], bool], high: int, small_steps: bool) -> int:
+    """`high` fails. `small_steps` is for an answer that lies close below it: the steps start at 1, and double."""
+    step = 1 if small_steps else high
     while step < high and not passes(high - step):
         high, step = high - step, 2 * step
     return _bisect(passes, max(high - step, 0), high)

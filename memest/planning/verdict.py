@@ -26,7 +26,7 @@ def needed(job: Job) -> Need:
 
 def has_room(job: Job) -> bool:
     """Whether the job runs to its end in its memory, with the margin. `fit` picks the largest batch that does."""
-    return not _obstacle(job) and needed(job).total <= job.memory
+    return not _failure_reason(job) and needed(job).total <= job.memory
 
 
 def verdict_of(job: Job) -> Verdict:
@@ -34,7 +34,7 @@ def verdict_of(job: Job) -> Verdict:
     own = with_margin(job, own_replays(job)) if job.capabilities.is_traced else None
     need = own if own and 2 * own.total <= job.memory else needed(job)
     leak = job.simulation.leak
-    reason = _obstacle(job) or (f"Memory {leak.growth}" if leak and leak.is_serious else "")
+    reason = _failure_reason(job) or (f"Memory {leak.growth}" if leak and leak.is_serious else "")
     fits = need.total <= job.memory and not reason
     share = _margin_with_guesses(job, need) if job.options.margin is None else job.options.margin
     tight = not fits and not reason and job.working_cap is not None
@@ -58,7 +58,7 @@ def _margin_with_guesses(job: Job, need: Need) -> float:
     return round(1 - (1 - need.margin) * likely, 3)
 
 
-def _obstacle(job: Job) -> str:
+def _failure_reason(job: Job) -> str:
     """Why the job can't be counted on, whatever its need."""
     leak = job.simulation.leak
     if leak and leak.out_of_memory_step is not None:

@@ -53,12 +53,12 @@ def _short_text(result: Estimate, verdict: Verdict) -> str:
     if verdict.reason and not leaks(result):
         return f"It can't run. {verdict.reason}"
     if verdict.tight:
-        return f"Too tight {room(result)}: it may run, but it is {_lack(verdict)} short of a safe margin."
+        return f"Too tight {room(result)}: it may run, but it is {_shortfall(verdict)} short of a safe margin."
     needs = f"{'at least ' * is_in_doubt(result)}{format_size(verdict.needed)}"
-    return f"It does not fit {room(result)}: it needs {needs}, so it is {_lack(verdict)} short."
+    return f"It does not fit {room(result)}: it needs {needs}, so it is {_shortfall(verdict)} short."
 
 
-def _lack(verdict: Verdict) -> str:
+def _shortfall(verdict: Verdict) -> str:
     return format_size(max(-verdict.headroom, MIB))
 
 
@@ -95,7 +95,7 @@ def _nothing_fits(view: View, fit: Fit) -> Answer:
     if verdict and verdict.reason:
         already_said = leaks(fit) or script_error(fit)
         return Answer("bad", f"Not even {smallest} runs to its end. {'' if already_said else verdict.reason}", details)
-    short = f"{_lack(verdict)} short" if verdict else "too large"
+    short = f"{_shortfall(verdict)} short" if verdict else "too large"
     return Answer("bad", f"Nothing fits {room(fit)}: {smallest} is {short}.", details)
 
 
