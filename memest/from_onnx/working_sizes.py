@@ -31,8 +31,8 @@ class Refusal(ShapeError):
     def text(self) -> Text:
         return Note("{} {}", self._cause, self._cure())
 
-    def __reduce__(self) -> tuple[type, tuple[Text]]:
-        return ShapeError, (self.text,)
+    def __reduce__(self) -> tuple[type, tuple[Text], dict[str, bool]]:
+        return ShapeError, (self.text,), {"keywords": self.keywords}
 
 
 class Resizable(Protocol):

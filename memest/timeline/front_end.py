@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -81,6 +81,11 @@ class Simulation:
     cannot_run: Text = ""  # a sentence that says why the job fails at this size, whatever the memory
     source_lines: Mapping[str, str] = field(default_factory=dict)  # the code of each "train.py:42"
     arguments: tuple[str, ...] = ()  # those that a script ran with
+
+    def __getstate__(self) -> dict[str, object]:
+        """The rows may be a generator, which can't be pickled."""
+        rows = self.layers if isinstance(self.rows, Iterator) else self.rows
+        return vars(self) | {"rows": rows}
 
     @cached_property
     def layers(self) -> tuple[LayerMemory, ...]:
