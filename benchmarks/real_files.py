@@ -100,7 +100,7 @@ def compare(label: str, path: Path, options: Options) -> bool:
     graph, dims = follow_advice(model, options, real)
     pairs = [(graph.tensors[name], value) for name, value in real.items() if isinstance(value, np.ndarray)]
     wrong = [(ours, value) for ours, value in pairs if (ours.shape, ours.dtype) != (value.shape, value.dtype.name)]
-    has_bounds = any("upper bound" in assumption for assumption in graph.assumptions)
+    has_bounds = any("upper bound" in str(assumption) for assumption in graph.assumptions)
     exact, wrong = len(pairs) - len(wrong), [pair for pair in wrong if not (has_bounds and covers(*pair))]
     asked = "".join(f" --dim {name}={size}" for name, size in dims.items())
     bounded = len(pairs) - exact - len(wrong)

@@ -19,7 +19,7 @@ from memest.from_onnx.layers import lift
 from memest.hardware.select import choose_gpu
 from memest.measure.child import run_in_child
 from memest.measure.request import STEPS, Place, Progress, Reading, Request
-from memest.parsing import parse_version
+from memest.options.parsing import parse_version
 from memest.planning.job import Job
 from memest.progress import listening
 from memest.units import MIB, quote
@@ -35,9 +35,9 @@ _FACTORY = re.compile(r"[\w.]+:[\w.]+")
 def module_to_run(job: Job, model: Any, module: Any) -> Any:
     """The nn.Module or factory to run in place of a file's graph, if any. Refuses what no real pass can follow."""
     runtime = job.options.runtime
-    if module is not None and job.front_end.is_traced:
+    if module is not None and job.front_end.capabilities.is_traced:
         raise OptionError("--module is for an ONNX file. Here the real pass already runs your own code.")
-    if module is None and not job.front_end.is_traced and (_is_module(model) or _is_factory(model)):
+    if module is None and not job.front_end.capabilities.is_traced and (_is_module(model) or _is_factory(model)):
         module = model
     if runtime == "keep-all":
         raise OptionError("keep-all models frameworks that memest can't run. Verify with --runtime torch.")
@@ -74,7 +74,7 @@ def run(job: Job, model: Any, module: Any, cap: int | None, progress: Progress) 
     progress(f"Starting {job.options.runtime} on GPU {job.gpu.index} ({job.gpu.name})")
     if job.front_end.kind == "script":
         return _run_script(job, cap, progress)
-    if job.front_end.is_traced:
+    if job.front_end.capabilities.is_traced:
         from memest.measure.native import saved
 
         program = saved(cast("ModuleFrontEnd", job.front_end).program(job.options))
