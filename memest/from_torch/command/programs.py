@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 
 from memest.from_torch.command.messages import Ending, File, Function
-from memest.from_torch.gpu.record.source_lines import is_user_file
+from memest.from_torch.gpu.record.source_lines import is_user_file, shown_name
 from memest.from_torch.libraries.install import FOLLOWED_LIBRARIES
 from memest.from_torch.loops.rewriting import WATCHER, WatchedImports, compile_watched
 
@@ -69,7 +69,7 @@ def ending_of(error: BaseException, was_cut: bool) -> Ending:
 
 def failing_line(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
-    return f"{os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+    return f"{shown_name(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
 
 
 def _keep_users_frames(summary: traceback.TracebackException) -> None:

@@ -94,12 +94,13 @@ class Run:
     def _outcome(self, ending: Ending, error: BaseException | None) -> Outcome:
         device, loops, actions = self._device, self._progress.loops, self._activity.actions
         steps = find_steps(actions, loops)
+        why_stopped = ending.text if ending.how == "stopped" else ""
         outcome = Outcome(
-            ending,
+            Ending("stopped") if why_stopped else ending,  # it is no failure, so its sentence is part of the summary
             used_gpu=device.read().allocations > 0,
             ran_a_model=bool(actions),
             steps=len(steps),
-            summary=summary_of(steps, loops, self._watcher.surveys),
+            summary=summary_of(steps, loops, self._watcher.surveys, why_stopped),
             facts=replace(self._facts.finish(), trains=any(each.what == "backward" for each in actions)),
         )
         if isinstance(device, RealDevice):

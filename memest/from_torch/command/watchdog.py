@@ -12,14 +12,16 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from memest.from_torch.command.messages import Ending
-from memest.from_torch.gpu.record.source_lines import running_line
+from memest.from_torch.gpu.record.source_lines import running_line, shown_line
 from memest.from_torch.loops.loop import Progress
+from memest.notes import Note, Placeholder, Setting, as_string
 
 _SECONDS_ASLEEP = 30  # with no work on the CPU either
 _SECONDS_WITHOUT_GPU = 60  # of CPU time, so that a busy machine doesn't shorten it
 _SECONDS_WHILE_PRINTING = 300  # a download or a progress bar shows that it is getting on
 _SECONDS_IN_ALL = 300
 _UNSEEN_UPDATES, _UNSEEN_CALLS = 30, 3000  # with no step of a loop that memest watches
+_TIMEOUT = Setting("timeout", Placeholder("SECONDS"))
 
 End = Callable[[Ending], NoReturn]
 
@@ -38,7 +40,7 @@ class Watchdog:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _at(self) -> str:
-        return f" at {line}" if (line := running_line(self._thread)) else ""
+        return f" at {shown_line(line)}" if (line := running_line(self._thread)) else ""
 
     def _wanted_input(self) -> NoReturn:
         cure = "memest can't answer it. Give the answer as an argument, or remove the question."
@@ -56,7 +58,8 @@ class Watchdog:
     def _stop_if_overdue(self, _: object) -> None:
         if self._is_overdue:
             why = f"The run was stopped{self._at()} at its time limit, before its memory had settled."
-            self._end(Ending("overdue", f"{why} Nothing after that was seen; --timeout SECONDS raises the limit."))
+            note = Note("{} Nothing after that was seen; {} raises the limit.", why, _TIMEOUT)
+            self._end(Ending("overdue", as_string(note)))
 
     def _watch(self) -> None:
         position, printed = -1, 0
@@ -84,7 +87,8 @@ class Watchdog:
                 is_stuck = is_asleep or is_busy or now - worked_at > _SECONDS_WHILE_PRINTING
             if is_stuck:
                 what = f"It seems to hang{self._at()}: it has done nothing on the GPU for {now - worked_at:.0f} s."
-                self._end(Ending("stuck", f"{what} If it is only slow there, --timeout SECONDS waits longer."))
+                note = Note("{} If it is only slow there, {} waits longer.", what, _TIMEOUT)
+                self._end(Ending("stuck", as_string(note)))
             if cpu - started > 2 * limit and not self._progress.least_steps:  # it calls no module
                 self._stop_if_overdue(None)
             self._tell(f"{self._progress.steps_run} steps run, now{self._at()}")

@@ -15,6 +15,7 @@ from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.libraries.linear_layers import all_but_the_head, is_from_transformers, linear_layers
 from memest.from_torch.libraries.requirements import require
 from memest.from_torch.libraries.transformers.pretrained import NOT_READ
+from memest.notes import Note, Setting
 from memest.options.parsing import nearest
 from memest.patching.library import Library, Names
 from memest.patching.patches import TracePatches
@@ -22,6 +23,7 @@ from memest.patching.patches import TracePatches
 PEFT = Library("peft", "0.13 to 0.22", Names("peft.peft_model", "load_peft_weights set_peft_model_state_dict"))
 
 _ALL_LINEAR = "all-linear"
+_LORA, _TARGETS = Setting("lora"), Setting("lora_targets")
 
 
 def load_adapters_without_weights(patches: TracePatches, recorder: Recorder) -> None:
@@ -38,7 +40,7 @@ def load_adapters_without_weights(patches: TracePatches, recorder: Recorder) -> 
 
 def add_lora(model: Any, rank: int, targets: Sequence[str]) -> None:
     """Freezes the model and adapts it in place, so that its modules keep their paths. A new head stays trainable."""
-    peft = require("peft", "--lora")
+    peft = require("peft", _LORA)
     config = peft.LoraConfig(r=rank, target_modules=_target_modules(model, targets), task_type=_task_type(model))
     with TracePatches() as patches, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they are about what peft infers, such as fan_in_fan_out
@@ -47,7 +49,9 @@ def add_lora(model: Any, rank: int, targets: Sequence[str]) -> None:
             peft.get_peft_model(model, config)
         except (ValueError, TypeError) as error:
             cause = " ".join(str(error).split())[:300]
-            raise OptionError(f"peft can't adapt these layers. Name others with --lora-targets. {cause}") from error
+            raise OptionError(
+                Note("peft can't adapt these layers. Name others with {}. {}", _TARGETS, cause)
+            ) from error
 
 
 def _task_type(model: Any) -> str | None:
@@ -65,10 +69,11 @@ def _target_modules(model: Any, targets: Sequence[str]) -> str | list[str]:
     if targets and _ALL_LINEAR not in targets:
         return list(dict.fromkeys(name for target in targets for name in _matching(model, target)))
     if not (layers := all_but_the_head(model)):
-        raise OptionError(
-            "--lora adapts every Linear but the head, and this model has no other. "
-            "Name the layers to adapt, such as its convolutions, with --lora-targets."
+        template = (
+            "{} adapts every Linear but the head, and this model has no other. "
+            "Name the layers to adapt, such as its convolutions, with {}."
         )
+        raise OptionError(Note(template, _LORA, _TARGETS))
     # peft's own shorthand also reaches the stacked weights of a mixture of experts.
     return _ALL_LINEAR if is_from_transformers(model) and model.can_generate() else list(layers)
 
@@ -85,4 +90,6 @@ def _matching(model: Any, target: str) -> list[str]:
         return found
     known = list(dict.fromkeys(name.rpartition(".")[2] for name in linear_layers(model)))
     listed = f" Its Linear layers are named {', '.join(known[:20])}." if known else ""
-    raise OptionError(f"--lora-targets: the model has no layer named {target!r}.{nearest(target, known) or listed}")
+    raise OptionError(
+        Note("{}: the model has no layer named {!r}.{}", _TARGETS, target, nearest(target, known) or listed)
+    )

@@ -90,7 +90,7 @@ def _nms(dispatch: Dispatch, facts: Facts, boxes: Tensor, scores: Tensor, thresh
     """torchvision sorts the boxes, and marks the pairs that overlap in one bit each."""
     recorder, count = dispatch.recorder, len(boxes)
     recorder.layers.before_operator(facts.name, False)
-    origin = Origin(recorder.user_line(), facts.name)
+    origin = Origin(recorder.lines.user_line(), facts.name)
     sizes = (8 * count, boxes.nbytes, 8 * count * -(-count // 64), count)
     scratches = [Buffer(size, "workspace", False, recorder.stream, origin) for size in sizes]
     for scratch in scratches:

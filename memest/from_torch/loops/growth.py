@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from memest.from_torch.gpu.record.recording import Recording
+from memest.from_torch.gpu.record.source_lines import shown_line
+from memest.from_torch.loops.coverage import MORE_STEPS
 from memest.from_torch.loops.growing import Growing
 from memest.from_torch.loops.history import Growth
 from memest.from_torch.loops.loop import Loop
+from memest.notes import Note, as_string
 from memest.result import Leak
 from memest.timeline.events import Buffer, Event, Origin
 from memest.units import MIB, format_size
@@ -26,7 +29,7 @@ def find_leak(events: Sequence[Event], loops: Sequence[Loop]) -> tuple[Growing |
         if not (growth := loop.growth) or not loop.is_of_steps:
             continue
         kept = _kept(events, growth) or _alive_from(events, growth.latest.start, growth.latest.end, growth.latest.end)
-        source = _largest_source(kept) or loop.place
+        source = _largest_source(kept) or shown_line(loop.place)
         trains, released = "backward" in growth.latest.calls, _release(events, kept, growth.latest.end)
         if released is not None and not loop.history.updates and (trains or events[released][3] == "backward"):
             continue  # steps that are unrolled, and then trained through
@@ -39,8 +42,9 @@ def find_leak(events: Sequence[Event], loops: Sequence[Loop]) -> tuple[Growing |
             leaks.append((loop.is_outer, Growing(leak, _peak_bytes(events, growth.latest.end), last_step)))
         elif growth.per_iteration >= MIB:
             notes[loop.place] = (
-                f"The loop at {loop.place} keeps {format_size(growth.per_iteration)} from each step, made at {source}. "
-                "The peak counts this for all of its steps; moving those tensors to the CPU would avoid it."
+                f"The loop at {shown_line(loop.place)} keeps {format_size(growth.per_iteration)} from each step, "
+                f"made at {source}. The peak counts this for all of its steps; "
+                "moving those tensors to the CPU would avoid it."
             )
     worst = min(leaks, key=lambda each: (each[0], -each[1].leak.per_step // MIB), default=(False, None))
     return worst[1], list(notes.values())
@@ -55,7 +59,7 @@ def add_skipped_growth(recording: Recording, loops: Sequence[Loop]) -> None:
             if size < MIB or start >= end:
                 continue
             kept = _kept(events, growth)
-            source = _largest_source(kept or _alive_from(events, start, end, end)) or loop.place
+            source = _largest_source(kept or _alive_from(events, start, end, end)) or shown_line(loop.place)
             buffers = _more_of(kept, size, Origin(source, "the steps that were skipped"))
             added[start] += [(True, buffer, -1, events[start][3]) for buffer in buffers]
             if not kept:  # one tensor is replaced by a longer one, as by torch.cat, so for a moment both are alive
@@ -73,10 +77,10 @@ def add_skipped_growth(recording: Recording, loops: Sequence[Loop]) -> None:
 
 def _about_lengthening(loop: Loop) -> str:
     counted = "What they would keep is extrapolated" if loop.growth else "The later ones would need more memory"
-    return (
-        f"Each step of the loop at {loop.place} is larger than the last, and memest ran only "
-        f"{len(loop.history.iterations):,} of them. {counted}; --steps N runs more."
+    template = (
+        "Each step of the loop at {} is larger than the last, and memest ran only {:,} of them. {}; {} runs more."
     )
+    return as_string(Note(template, shown_line(loop.place), len(loop.history.iterations), counted, MORE_STEPS))
 
 
 def _more_of(kept: Sequence[Buffer], size: int, origin: Origin) -> list[Buffer]:

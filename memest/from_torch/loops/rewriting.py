@@ -1,14 +1,13 @@
 """Compiles the user's files with their loops and comparisons routed through a watcher. No file is changed.
 
-for x in items:              with __memest__.loop("train.py:7"):
+for x in items:              with __memest__.loop("/a/train.py:7"):
     if step % 100 == 0:          for x in __memest__.items(items):
-                                     if __memest__.compare("train.py:8:11", step, 100, "==", 0):
+                                     if __memest__.compare("/a/train.py:8:11", step, 100, "==", 0):
 """
 
 from __future__ import annotations
 
 import ast
-import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -34,7 +33,7 @@ _PREPARES_DATA = frozenset(("__getitem__", "__getitems__", "__len__"))
 
 
 def compile_watched(source: str | bytes, path: str) -> CodeType:
-    tree = ast.fix_missing_locations(_Rewriter(os.path.basename(path)).visit(ast.parse(source, path)))
+    tree = ast.fix_missing_locations(_Rewriter(path).visit(ast.parse(source, path)))
     try:
         return compile(tree, path, "exec", dont_inherit=True)
     except SyntaxError:  # the source's own fault, or the added blocks went past Python's limit on nesting

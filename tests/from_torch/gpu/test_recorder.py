@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from memest.from_torch.session import tracing
+from memest.notes import worded
 from memest.timeline.events import demand
 from memest.units import MIB
 from tests.from_torch.cards import H100, OPTIONS, T4
@@ -17,21 +18,23 @@ def peak(recorder):
     return demand(recorder.finish().simulation(H100).timeline).full
 
 
+def live_buffers(recorder):
+    return [block.buffer for block in recorder.blocks.values() if block.buffer.size]
+
+
 def test_a_step_has_kinds_phases_and_lines(recorder):
     model, x = nn.Sequential(nn.Linear(8, 16, bias=False), nn.Tanh()).cuda(), torch.ones(4, 8).cuda()
-    optimizer, marks = torch.optim.SGD(model.parameters(), momentum=0.9), []
+    optimizer, steady = torch.optim.SGD(model.parameters(), momentum=0.9), []
     for _ in range(3):
         recorder.begin_step("training")
-        marks.append(recorder.mark())
         optimizer.zero_grad()
         y = model(x)
         y.sum().backward()
         optimizer.step()
-    assert recorder.signature(marks[0], marks[1]) != recorder.signature(marks[1], marks[2])
-    assert recorder.signature(marks[1], marks[2]) == recorder.signature(marks[2])
-    alive = {buffer.kind: buffer.size for buffer in recorder.live_buffers()}
+        steady.append(recorder.is_steady())
+    assert not steady[0] and steady[-1]
+    alive = {buffer.kind: buffer.size for buffer in live_buffers(recorder)}
     assert alive == {"weights": 512, "gradients": 512, "optimizer": 512, "inputs": 128, "activations": 256}
-    assert all(buffer.origin.source.startswith("test_recorder.py:") for buffer in recorder.live_buffers())
 
     simulation = pickle.loads(pickle.dumps(recorder.finish().simulation(H100)))
     assert [(row.name, row.type, row.activation, row.saved, row.weights) for row in simulation.layers] == [
@@ -40,6 +43,7 @@ def test_a_step_has_kinds_phases_and_lines(recorder):
     ]
     assert {phase for *_, phase in simulation.timeline.steps[0]} == {"forward", "loss", "backward", "optimizer"}
     assert simulation.optimizer_state == 512
+    assert all(buffer.origin.source.startswith("test_recorder.py:") for buffer in live_buffers(recorder))
 
 
 def test_gradients_that_meet_are_added_in_place(recorder):
@@ -56,7 +60,7 @@ def test_checkpointing_keeps_only_the_input_and_restores_autocast(recorder, reen
     x = torch.ones(1024, 64, device="cuda", requires_grad=True)
     with torch.autocast("cuda", torch.bfloat16):
         y = checkpoint(block, x, use_reentrant=reentrant)
-    assert sum(each.size for each in recorder.live_buffers() if each.kind == "activations") == y.nbytes
+    assert sum(each.size for each in live_buffers(recorder) if each.kind == "activations") == y.nbytes
     y.sum().backward()
     assert dtypes == [torch.bfloat16] * 2 and x.grad.is_cuda
 
@@ -169,5 +173,6 @@ def test_what_is_not_modelled_is_said(recorder):
         x = torch.ones(3).to("cuda:1")
     graph.replay()
     recording = recorder.finish()
+    assert "memory=" in worded(recording.warnings[0], keywords=True)
     assert "--memory" in recording.warnings[0] and "CUDA graph" in recording.warnings[1]
     assert "Only one GPU" in recording.assumptions[0] and recorder.live_bytes == x.nbytes

@@ -1,5 +1,7 @@
 """A spike of a known size stands for whatever a late step does, so the peak shows whether that step ran."""
 
+import os
+
 import pytest
 
 from memest.from_torch.libraries.install import FOLLOWED_LIBRARIES
@@ -106,7 +108,7 @@ def test_loops_in_a_sibling_module_are_cut(estimate, tmp_path):
 
 def test_a_loop_inside_a_library_is_stopped(estimate):
     result = estimate("import collections\ncollections.deque(iter(step, 1), 0)")
-    assert "inside a library" in result.coverage.summary
+    assert result.coverage.summary.count("inside a library") == 1 and "No loop" not in result.coverage.summary
     assert [each.kind for each in result.step_peaks] == ["set-up", "first step", "training"]
 
 
@@ -194,3 +196,39 @@ def test_a_checkout_of_a_followed_library_is_not_rewritten(tmp_path):
         (tmp_path / f"{name}.py").write_text("")
     finder = WatchedImports(lambda path: True, FOLLOWED_LIBRARIES)
     assert finder.find_spec("transformers", [str(tmp_path)]) is None and finder.find_spec("mine", [str(tmp_path)])
+
+
+@pytest.fixture
+def two_utils(estimate, tmp_path):
+    """Estimates a script that has imported the functions `a` and `b`, each from a utils.py of its own."""
+
+    def run(script, **bodies):
+        for name, body in bodies.items():
+            (tmp_path / name).mkdir()
+            (tmp_path / name / "utils.py").write_text(f"def run(step, spike):\n{body}")
+        return estimate(f"from a.utils import run as a\nfrom b.utils import run as b\n{script}")
+
+    return run
+
+
+def test_a_loop_is_not_taken_for_an_idle_one_at_the_same_line_of_a_namesake(two_utils):
+    result = two_utils(
+        "for _ in range(50): a(step, spike)\nb(step, spike)\nspike(1024)",
+        a="    for _ in range(3): pass",
+        b="    for _ in range(10**9): step()",
+    )
+    assert result.peak.allocated // GIB == 1 and f"at {os.path.join('b', 'utils.py')}:2" in result.coverage.summary
+
+
+def test_a_comparison_has_its_own_counter_beside_one_in_a_namesake(two_utils):
+    body = "    for i in range(10**6):\n        step()\n        if i == {}: spike({})"
+    result = two_utils("a(step, spike)\nb(step, spike)", a=body.format(1, 1), b=body.format(5000, 1024))
+    assert result.peak.allocated // GIB == 1
+
+
+def test_a_leak_is_charged_to_its_own_file(two_utils):
+    """Taken as one line, the two smaller tensors would outweigh the one that the script makes."""
+    body = "    import torch\n    return torch.empty({} << 20, dtype=torch.uint8, device='cuda')"
+    keep = "kept += a(0, 0), b(0, 0), torch.empty({} << 20, dtype=torch.uint8, device='cuda')"
+    script = f"kept = []\nwhile True:\n    step()\n    {keep.format(30)}"
+    assert two_utils(script, a=body.format(20), b=body.format(20)).leak.source == "train.py:16"

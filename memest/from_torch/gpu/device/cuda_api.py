@@ -14,6 +14,7 @@ from memest.from_torch.gpu.private import CUDA_COMMANDS, CUDA_DEVICE_SWITCHES, C
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.torch_names import TORCH
 from memest.hardware.context import context_bytes
+from memest.notes import Note, Setting, Together
 from memest.patching.patches import TracePatches
 from memest.timeline.allocator import Allocation
 from memest.timeline.events import EMPTY_CACHE, Buffer
@@ -30,6 +31,7 @@ _ZERO = (
     "temperature", "power_draw", "clock_rate", "get_sync_debug_mode", *CUDA_DEVICE_SWITCHES,
 )  # fmt: skip
 _RESETS = ("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached")
+_CAPPED = "{} caps PyTorch's memory at {}. The verdict doesn't apply that cap: pass {} to judge the job against it."
 _RNG_STATE_BYTES = 16  # a seed and an offset
 _CUDNN_VERSION = 91900
 
@@ -81,10 +83,8 @@ def pretend_cuda(patches: TracePatches, recorder: Recorder) -> None:
     def set_fraction(share: float, device: Any = None) -> None:
         fraction[0] = share
         cap = format_size(int(share * recorder.gpu.total))
-        recorder.warn(
-            f"{recorder.lines.place()} caps PyTorch's memory at {cap}. The verdict doesn't apply that cap: "
-            f"pass --memory {cap.replace(' ', '')} --context 0 to judge the job against it."
-        )
+        cure = Together([Setting("memory", cap.replace(" ", "")), Setting("context", 0)])
+        recorder.warn(Note(_CAPPED, recorder.lines.place(), cap, cure))
 
     def rng_state(device: Any = None) -> torch.Tensor:
         return torch.zeros(_RNG_STATE_BYTES, dtype=torch.uint8, device="cpu")

@@ -85,7 +85,7 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
     def adopt(self, tensor: Tensor, operator: str = "", kind: str | None = None) -> Tensor:
         """Puts a meta tensor on the GPU."""
         recorder, storage = self.recorder, tensor.untyped_storage()
-        origin = Origin(recorder.user_line(), operator, tuple(tensor.shape), dtype_name(tensor.dtype))
+        origin = Origin(recorder.lines.user_line(), operator, tuple(tensor.shape), dtype_name(tensor.dtype))
         recorder.track(storage, Buffer(storage.nbytes(), kind or recorder.kind(), False, recorder.stream, origin))
         return tensor
 

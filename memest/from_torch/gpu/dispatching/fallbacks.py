@@ -13,6 +13,7 @@ from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.private import has_kernel, return_types, tree_map_only
 from memest.from_torch.gpu.tensors import META, tensors_in
 from memest.from_torch.gpu.values.values import can_carry
+from memest.notes import Note
 
 if TYPE_CHECKING:
     from memest.from_torch.gpu.dispatching.dispatch import Dispatch
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 # Their operators allocate nothing but their results, or have a rule that says what else. Adapters add to it.
 KNOWN_NAMESPACES = {"aten", "prims", "c10d", "_c10d_functional", "_dtensor", "fsdp", "inductor"}
 _NO_KERNEL = ("no fake impl", "no abstract impl", "Meta kernel", "'Meta' backend", "meta tensor")
+_CUSTOM = "{} at {} is a custom operator. Its results are counted, but not the memory that it uses while it runs."
 _DENSE_TWINS: dict[str, Callable[..., Tensor]] = {
     "_sparse_addmm": torch.addmm,
     **dict.fromkeys(("_to_dense", "_to_sparse", "_coalesce", "sparse_mask"), lambda x, *_, **__: torch.empty_like(x)),
@@ -43,22 +45,21 @@ def run(dispatch: Dispatch, facts: Facts, kernel: Kernel, args: Any, kwargs: dic
         if not isinstance(error, NotImplementedError) and not any(text in str(error) for text in _NO_KERNEL):
             raise
         result, how = _without_meta_kernel(dispatch, facts, args, kwargs)
-        recorder.warn(f"{facts.label} at {recorder.lines.place()} can't run without data. {how}", incomplete=True)
+        note = Note("{} at {} can't run without data. {}", facts.label, recorder.lines.place(), how)
+        recorder.warn(note, incomplete=True)
         return result, False
     if facts.label.partition("::")[0] in KNOWN_NAMESPACES:
         return result, True
-    recorder.warn(
-        f"{facts.label} at {recorder.lines.place()} is a custom operator. "
-        "Its results are counted, but not the memory that it uses while it runs.",
-        incomplete=True,
-    )
+    recorder.warn(Note(_CUSTOM, facts.label, recorder.lines.place()), incomplete=True)
     return result, False
 
 
 def run_sparse(dispatch: Dispatch, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
     """A sparse tensor's size is its number of values, which meta kernels don't work out. Dense results are counted."""
     recorder = dispatch.recorder
-    recorder.warn(f"The memory of sparse tensors is not counted, as at {recorder.lines.place()}.", incomplete=True)
+    recorder.warn(
+        Note("The memory of sparse tensors is not counted, as at {}.", recorder.lines.place()), incomplete=True
+    )
     if facts.name.endswith("_") and facts.writes:
         return args[0] if return_types(facts.func) else None
     try:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from memest.from_torch.gpu.private import in_backward, storage_key
 from memest.from_torch.gpu.record.layers import Layers
 from memest.from_torch.gpu.record.ledger import Block, Ledger
 from memest.from_torch.gpu.record.recording import Recording, repeated
-from memest.from_torch.gpu.record.source_lines import NO_PLACE, SourceLines
+from memest.from_torch.gpu.record.source_lines import Place, SourceLines
 from memest.hardware.gpu import Gpu
+from memest.notes import Note, Text, as_string
 from memest.options import Options
-from memest.timeline.events import Buffer, Origin
+from memest.timeline.events import Buffer, Event, Origin
 
 _MOST_PLACES = 40
 _BENCHMARK = (
@@ -43,19 +45,10 @@ class Recorder(Ledger):
         self.optional_workspaces: dict[Hashable, Buffer] = {}
         self.kv_cache = self.repeats = 0
         self.incomplete = self.asked_about_card = self.is_closed = False
-        self._assumptions: dict[str, None] = {}
-        self._warnings: dict[str, None] = {}
-        self._guesses: dict[str, Counter[str]] = {}
+        self._assumptions: dict[Text, None] = {}
+        self._warnings: dict[Text, None] = {}
+        self._guesses: dict[str, Counter[Place]] = {}
         self._kept: set[str] = set()
-
-    @property
-    def used_gpu(self) -> bool:
-        return self.allocations > 0
-
-    @property
-    def depth(self) -> int:
-        """How many modules are running."""
-        return len(self.layers.calls)
 
     def mark(self) -> int:
         return len(self.events)
@@ -63,22 +56,12 @@ class Recorder(Ledger):
     def begin_step(self, kind: str, at: int | None = None) -> None:
         self.steps.append([self.mark() if at is None else at, kind])
 
-    def signature(self, start: int, end: int | None = None) -> Hashable:
-        """Equal for two stretches of events that allocate and free the same sizes in the same order."""
-        return hash(tuple([each.size if allocates else -each.size for allocates, each, _, _ in self.events[start:end]]))
-
     def is_steady(self) -> bool:
         """Whether the running step has left memory as the step before it did, so more of them would add nothing."""
         if len(self.steps) < 2:
             return False
         (first, _), (second, _) = self.steps[-2:]
         return repeated(self.events[first:second], self.events[second:]) is not None
-
-    def live_buffers(self) -> list[Buffer]:
-        return [block.buffer for block in list(self.blocks.values()) if block.buffer.size]
-
-    def user_line(self) -> str:
-        return self.lines.user_line()
 
     def name_modules(self, root: nn.Module, prefix: str = "") -> None:
         self.layers.name_modules(root, prefix)
@@ -99,12 +82,12 @@ class Recorder(Ledger):
             return self.forced_kind
         return "activations" if self.layers.calls else _KIND_BY_PHASE.get(self.phase, "activations")
 
-    def keep(self, name: str, size: int, kind: str = "workspace") -> None:
+    def keep(self, name: str, size: int) -> None:
         """Allocates memory that has no tensor, at the first use of the name, for the rest of the run."""
         if name not in self._kept:
             self._kept.add(name)
-            origin = Origin(self.user_line(), "cuBLAS workspace" if name.startswith("cublas") else name)
-            self.allocate(Buffer(size, kind, stream=self.stream, origin=origin))
+            origin = Origin(self.lines.user_line(), "cuBLAS workspace" if name.startswith("cublas") else name)
+            self.allocate(Buffer(size, "workspace", stream=self.stream, origin=origin))
 
     @contextmanager
     def labelled(self, phase: str | None = None, kind: str | None = None) -> Iterator[None]:
@@ -115,10 +98,11 @@ class Recorder(Ledger):
         finally:
             self.phase, self.forced_kind = before[0] if phase else self.phase, before[1]
 
-    def assume(self, text: str) -> None:
+    def assume(self, text: Text) -> None:
         self._assumptions[text] = None
 
-    def warn(self, text: str, incomplete: bool = False) -> None:
+    def warn(self, text: Text, incomplete: bool = False) -> None:
+        """A note's facts may include a `Place`."""
         self._warnings[text] = None
         self.incomplete |= incomplete
 
@@ -128,7 +112,8 @@ class Recorder(Ledger):
         times = self._guesses.setdefault(text, Counter())
         times[place] += 1
         if self.most_guesses and times[place] > self.most_guesses:
-            raise RuntimeError(f"a loop at {place} waits for a value that depends on the weights, and may never end")
+            at = place.shown(self.lines.shown_names())
+            raise RuntimeError(f"a loop at {at} waits for a value that depends on the weights, and may never end")
 
     def use_library(self, name: str) -> None:
         self.handles.add((name, "backward" if in_backward() else "main"))
@@ -145,25 +130,40 @@ class Recorder(Ledger):
             self.layers.freed_in_backward(block)
 
     def finish(self) -> Recording:
-        guesses = [f"{text}: {_listed(list(places))}." for text, places in self._guesses.items()]
+        names = self.lines.shown_names()
+        _shorten_origins(self.events, names)
+        guesses = [f"{text}: {_listed(list(places), names)}." for text, places in self._guesses.items()]
         return Recording(
             list(self.events),
             sorted(((mark, kind) for mark, kind in self.steps), key=lambda step: step[0]),
             list(self.layers.rows),
             set(self.handles),
-            [*self._assumptions, *guesses],
-            list(self._warnings),
+            [_with_places(each, names) for each in (*self._assumptions, *guesses)],
+            [_with_places(each, names) for each in self._warnings],
             self.incomplete,
             sum(self.optimizer_state.values()),
             self.kv_cache,
             dict(self.outside_allocator),
             self.asked_about_card,
             self.repeats,
-            source_lines=self.lines.code(),
+            source_lines={shown: self.lines.code_of(line) for line, shown in names.items()},
         )
 
 
-def _listed(places: list[str]) -> str:
-    places = [place for place in places if place != NO_PLACE] or places  # backward repeats what forward guessed
+def _shorten_origins(events: list[Event], names: Mapping[str, str]) -> None:
+    shortened = cache(lambda origin: origin._replace(source=names.get(origin.source, origin.source)))
+    for allocates, buffer, _, _ in events:
+        if allocates and buffer.origin:
+            buffer.origin = shortened(buffer.origin)
+
+
+def _with_places(text: Text, names: Mapping[str, str]) -> str:
+    if isinstance(text, Note):
+        text = Note(text.template, *(each.shown(names) if isinstance(each, Place) else each for each in text.facts))
+    return as_string(text)
+
+
+def _listed(places: list[Place], names: Mapping[str, str]) -> str:
+    places = [place for place in places if any(place)] or places  # backward repeats what forward guessed
     more = len(places) - _MOST_PLACES
-    return ", ".join(places[:_MOST_PLACES]) + (f" and {more} more" if more > 0 else "")
+    return ", ".join(each.shown(names) for each in places[:_MOST_PLACES]) + (f" and {more} more" if more > 0 else "")

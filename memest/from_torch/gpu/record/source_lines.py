@@ -1,4 +1,7 @@
-"""Finds the line of the user's code that is running."""
+"""Finds the line of the user's code that is running.
+
+A line is identified by its file's whole path, as "/home/me/train.py:42", and is shortened only to be shown.
+"""
 
 from __future__ import annotations
 
@@ -6,29 +9,32 @@ import linecache
 import os
 import sys
 import sysconfig
+from collections.abc import Collection, Mapping
 from functools import cache
-from types import FrameType
+from pathlib import PurePath
+from types import FrameType, ModuleType
+from typing import NamedTuple
 
 import memest
+
+PLUMBING_PACKAGES = {"torch"}  # no line of these is ever shown; an adapter may add its library
 
 _PACKAGE = os.path.dirname(memest.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
-PLUMBING_PACKAGES = {"torch"}  # no line of these is ever shown; an adapter may add its library
-NO_PLACE = "PyTorch's own code"
 _PLUMBING, _LIBRARY, _USER = range(3)
 
 
 @cache
 def _classify(path: str) -> tuple[int, str]:
-    """Whose file it is, and the name to show for it."""
+    """Whose file it is. For a library's, also its path among the installed packages."""
     if path.startswith((_PACKAGE, "<frozen", "<string>")):
-        return _PLUMBING, path
+        return _PLUMBING, ""
     for folder in _INSTALLED:
         if folder in path:
             inside = path.rpartition(folder)[2]
-            return _PLUMBING if inside.partition(os.sep)[0] in PLUMBING_PACKAGES else _LIBRARY, inside
-    return _PLUMBING if path.startswith(_STANDARD_LIBRARY) else _USER, os.path.basename(path)
+            return (_PLUMBING, "") if inside.partition(os.sep)[0] in PLUMBING_PACKAGES else (_LIBRARY, inside)
+    return _PLUMBING if path.startswith(_STANDARD_LIBRARY) else _USER, ""
 
 
 def is_user_file(path: str) -> bool:
@@ -36,12 +42,55 @@ def is_user_file(path: str) -> bool:
     return _classify(path)[0] == _USER
 
 
+def shown_name(path: str, others: Collection[str] = ()) -> str:
+    """The short name of a file of the user's or of a library. It is empty for PyTorch, memest and Python itself.
+
+    A user's file gets as many of its folders as tell it from `others` and from the files that they have imported.
+    """
+    owner, inside = _classify(path)
+    if owner != _USER:
+        return inside
+    name, real = os.path.basename(path), os.path.realpath(path)
+    namesakes = [
+        PurePath(os.path.abspath(each)).parts
+        for each in (*others, *_imported_files())
+        if each.endswith(name) and is_user_file(each) and os.path.realpath(each) != real
+    ]
+    parts = PurePath(os.path.abspath(path)).parts
+    count = next((n for n in range(1, len(parts)) if all(each[-n:] != parts[-n:] for each in namesakes)), len(parts))
+    return os.path.join(*parts[-count:])
+
+
+def shown_line(line: str) -> str:
+    """As "train.py:42". An empty line stays empty."""
+    path, _, number = line.rpartition(":")
+    return line and f"{shown_name(path)}:{number}"
+
+
 def running_line(thread: int | None = None) -> str:
     """The innermost line of the user's on this thread or another. It is empty if there is none."""
     frame = sys._getframe() if thread is None else sys._current_frames().get(thread)
     while frame and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def _imported_files() -> list[str]:
+    modules = [each for each in [*sys.modules.values()] if issubclass(type(each), ModuleType)]
+    # A lazy module would load itself on any ordinary look at it.
+    files = [object.__getattribute__(each, "__dict__").get("__file__") for each in modules]
+    return [each for each in files if isinstance(each, str)]
+
+
+class Place(NamedTuple):
+    """The user's line, and the library's line where that is the one that runs. Either may be empty."""
+
+    user: str
+    library: str
+
+    def shown(self, names: Mapping[str, str]) -> str:
+        user, library = (line and names[line] for line in self)
+        return f"{library} (from {user})" if user and library else user or library or "PyTorch's own code"
 
 
 class SourceLines:
@@ -49,24 +98,25 @@ class SourceLines:
 
     def __init__(self) -> None:
         self.outermost: FrameType | None = None
-        self._paths: dict[str, str] = {}  # maps each line that has been named to the path of its file
+        self._found: dict[str, str] = {}  # the path of each line that has been found
 
-    def code(self) -> dict[str, str]:
-        """The text of each line that has been named."""
-        numbered = ((line, path, line.rpartition(":")[2]) for line, path in self._paths.items())
-        return {
-            line: linecache.getline(path, int(number)).strip() for line, path, number in numbered if number.isdigit()
-        }
+    def shown_names(self) -> dict[str, str]:
+        """How to show each line that has been found. That is only settled once all their files are known."""
+        paths = set(self._found.values())
+        names = {path: shown_name(path, paths) for path in paths}
+        return {line: names[path] + line.removeprefix(path) for line, path in self._found.items()}
+
+    def code_of(self, line: str) -> str:
+        path, _, number = line.rpartition(":")
+        return linecache.getline(path, int(number)).strip() if number.isdigit() else ""
 
     def user_line(self) -> str:
         """The innermost line of the user's. For a model that comes whole from a library, the library's line."""
         user, library = self._innermost()
         return user or library
 
-    def place(self) -> str:
-        """The user's line, with the library's line where that is the one that runs."""
-        user, library = self._innermost()
-        return f"{library} (from {user})" if user and library else user or library or NO_PLACE
+    def place(self) -> Place:
+        return Place(*self._innermost())
 
     def is_called_by_user(self) -> bool:
         """Whether the user's code called PyTorch itself, and not through a library."""
@@ -77,18 +127,12 @@ class SourceLines:
         frame: FrameType | None = sys._getframe(2)
         library = ""
         while frame:
-            owner, name = _classify(frame.f_code.co_filename)
+            owner = _classify(path := frame.f_code.co_filename)[0]
             if owner == _USER or (owner == _LIBRARY and not library):
-                line = f"{name}:{frame.f_lineno}"
-                self._paths[line] = frame.f_code.co_filename
+                line = f"{path}:{frame.f_lineno}"
+                self._found[line] = path
                 if owner == _USER:
                     return line, library
                 library = line
             frame = None if frame is self.outermost else frame.f_back
         return "", library
-
-
-def shown_name(path: str) -> str:
-    """The short name of a file of the user's or of a library. It is empty for PyTorch, memest and Python itself."""
-    owner, name = _classify(path)
-    return "" if owner == _PLUMBING else name

@@ -11,6 +11,7 @@ from memest.errors import OptionError
 from memest.from_torch.gpu.device.device import active_recorder
 from memest.from_torch.libraries.linear_layers import all_but_the_head, is_conv1d
 from memest.from_torch.libraries.requirements import require
+from memest.notes import Note, Setting
 from memest.units import format_size
 
 _OUTLIER_THRESHOLD = 6.0  # the default of BitsAndBytesConfig
@@ -41,7 +42,7 @@ class Scheme(NamedTuple):
 
 def quantize(model: Any, scheme: Scheme) -> None:
     """One weight at a time goes to the GPU, if it is not there yet, and is quantized."""
-    bnb = require("bitsandbytes", "--quantize")
+    bnb = require("bitsandbytes", Setting("quantize"))
     # Attention reads the weight of its output projection itself, and would find it packed.
     plain = {each.out_proj for each in model.modules() if isinstance(each, torch.nn.MultiheadAttention)}
     layers = {
@@ -50,7 +51,8 @@ def quantize(model: Any, scheme: Scheme) -> None:
         if layer not in plain and not any(f".{part}." in f".{name}." for part in scheme.skipped)
     }
     if not layers:
-        raise OptionError("--quantize stores every Linear but the head in fewer bits, and this model has no other.")
+        template = "{} stores every Linear but the head in fewer bits, and this model has no other."
+        raise OptionError(Note(template, Setting("quantize")))
     for name, layer in layers.items():
         weight = layer.weight.detach().cuda()
         weight, layer.weight = weight.T.contiguous() if is_conv1d(layer) else weight, None

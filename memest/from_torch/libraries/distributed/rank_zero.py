@@ -19,6 +19,7 @@ from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.libraries.distributed.names import DISTRIBUTED
 from memest.from_torch.libraries.distributed.nccl import STREAM_POOL, nccl_bytes, nccl_explained
 from memest.from_torch.libraries.distributed.refusals import refuse_other_parallelism
+from memest.notes import Note, Setting
 from memest.options import Options
 from memest.patching.patches import TracePatches
 
@@ -84,7 +85,8 @@ class _Groups:
         c10d: Any = dist.distributed_c10d
         recorder, size = self._recorder, size if size > 0 else int(os.environ.get("WORLD_SIZE", 1))
         if recorder and size == 1 and "devices" not in recorder.options.given:
-            recorder.warn("The script joins a process group, here of one GPU. Give their number with --devices.")
+            note = "The script joins a process group, here of one GPU. Give their number with {}."
+            recorder.warn(Note(note, Setting("devices")))
         elif recorder and size != recorder.options.devices:
             recorder.assume(f"The figures are for one of the {size} GPUs that the script asks for.")
         yield getattr(dist, "HashStore", c10d.Store)(), 0, size  # Windows has no HashStore

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from memest.errors import OptionError
+from memest.notes import Note, Placeholder, Setting
 from memest.patching.import_hooks import when_imported
 from memest.patching.patches import TracePatches
 
@@ -27,10 +28,11 @@ _ENTRY_POINTS = (
 
 
 def not_modelled(kind: str) -> OptionError:
-    return OptionError(
-        f"The script uses {kind}, and memest doesn't model that. It models one GPU alone, "
-        "or one of --devices N under DistributedDataParallel or FSDP."
+    template = (
+        "The script uses {}, and memest doesn't model that. It models one GPU alone, "
+        "or one of {} under DistributedDataParallel or FSDP."
     )
+    return OptionError(Note(template, kind, Setting("devices", Placeholder("N"))))
 
 
 def refuse_other_parallelism(patches: TracePatches) -> None:
