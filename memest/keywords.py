@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 
 from memest import options
-from memest.options import Settings, flag_of
+from memest.notes import flag_of
+from memest.options import Settings
 
 _KEYWORDS = {flag_of(name): name for name in Settings.__annotations__} | {
     "--input": "inputs",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from shlex import quote
 
 # These keywords take several values and their flags take one, so the flags are singular.
-_PLURALS = frozenset(("inputs", "dims", "values", "shapes", "allow_hosts", "gpus"))
+_PLURALS = frozenset(("inputs", "dims", "values", "shapes", "allow_hosts"))
 
 
 def flag_of(option: str) -> str:

@@ -34,7 +34,6 @@ class Runtime(Protocol):
 
 class OnnxFrontEnd:
     kind = "onnx"
-    is_traced = False
     capabilities = Capabilities(honours=honoured_by("onnx"))
 
     def __init__(self, model: Model) -> None:

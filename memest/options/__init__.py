@@ -1,6 +1,5 @@
 """The options: one table that defines them, and what is asked of that table."""
 
-from memest.notes import flag_of
 from memest.options.settings import Inputs, Settings
 from memest.options.table import SETTINGS, TABLE, Options
 from memest.options.use import FOR_FILES, honoured_by, ignored_options, refuse, settings_of
@@ -12,7 +11,6 @@ __all__ = [
     "Inputs",
     "Options",
     "Settings",
-    "flag_of",
     "honoured_by",
     "ignored_options",
     "refuse",

@@ -14,7 +14,8 @@ import pytest
 import memest
 from memest.cli import main
 from memest.errors import ModelError
-from memest.options import Options, Settings, flag_of
+from memest.notes import flag_of
+from memest.options import Options, Settings
 from memest.result import Coverage
 from tests.report.samples import ESTIMATE, FIT, FITS, NO_FIT, POOL, SHORT, VERIFICATION
 
