@@ -15,7 +15,7 @@ from memest.from_torch.loops.activity import Activity
 from memest.result import TensorInfo
 
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
-_MOST_TENSORS = 8
+_MAX_TENSORS = 8
 
 
 class FactFinder:
@@ -87,5 +87,5 @@ def _tensors(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, torch
 
 def _described(tensors: list[tuple[str, torch.Tensor]]) -> tuple[TensorInfo, ...]:
     return tuple(
-        TensorInfo(name, tuple(tensor.shape), dtype_name(tensor.dtype)) for name, tensor in tensors[:_MOST_TENSORS]
+        TensorInfo(name, tuple(tensor.shape), dtype_name(tensor.dtype)) for name, tensor in tensors[:_MAX_TENSORS]
     )

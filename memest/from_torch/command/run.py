@@ -109,6 +109,6 @@ class Run:
         device.recorder.steps = [list(step) for step in steps]
         outcome.recording = device.recorder.finish()
         outcome.growing, outcome.warnings = find_leak(outcome.recording.events, loops)
-        outcome.recording.incomplete |= any(loop.was_still_lengthening and not loop.growth for loop in loops)
+        outcome.recording.incomplete |= any(loop.was_cut_while_decoding and not loop.growth for loop in loops)
         add_skipped_growth(outcome.recording, loops)
         return outcome

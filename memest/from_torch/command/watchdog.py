@@ -51,7 +51,7 @@ class Watchdog:
         if self._last_seen[0] != progress.steps_run:
             self._last_seen = progress.steps_run, activity.updates, len(activity.actions)
         updates, calls = activity.updates - self._last_seen[1], len(activity.actions) - self._last_seen[2]
-        if updates >= max(_UNSEEN_UPDATES, progress.least_steps) or calls >= max(_UNSEEN_CALLS, progress.least_steps):
+        if updates >= max(_UNSEEN_UPDATES, progress.min_steps) or calls >= max(_UNSEEN_CALLS, progress.min_steps):
             why = f"The loop{self._at()} is inside a library, where memest can't cut it, so the run was stopped there."
             self._end(Ending("stopped", f"{why} Nothing after that loop was seen."))
 
@@ -78,7 +78,7 @@ class Watchdog:
                 printed_at_cpu = cpu
             if cpu - cpu_before > 0.01 or printed != printed_before or multiprocessing.active_children():
                 woke_at = now
-            self._is_overdue = cpu - started > limit and not self._progress.least_steps
+            self._is_overdue = cpu - started > limit and not self._progress.min_steps
             if self._timeout is not None:
                 is_stuck = now - worked_at > self._timeout
             else:
@@ -89,7 +89,7 @@ class Watchdog:
                 what = f"It seems to hang{self._at()}: it has done nothing on the GPU for {now - worked_at:.0f} s."
                 note = Note("{} If it is only slow there, {} waits longer.", what, _TIMEOUT)
                 self._end(Ending("stuck", as_string(note)))
-            if cpu - started > 2 * limit and not self._progress.least_steps:  # it calls no module
+            if cpu - started > 2 * limit and not self._progress.min_steps:  # it calls no module
                 self._stop_if_overdue(None)
             self._tell(f"{self._progress.steps_run} steps run, now{self._at()}")
 

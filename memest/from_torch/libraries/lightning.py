@@ -7,7 +7,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from memest.from_torch.loops.library_loops import ENOUGH_PASSES, LibraryLoops
+from memest.from_torch.loops.library_loops import MAX_MICRO_BATCHES, LibraryLoops
 from memest.from_torch.loops.watcher import Watcher
 from memest.patching.library import Library, Names
 from memest.patching.patches import TracePatches
@@ -38,7 +38,7 @@ def _follow_trainer(patches: TracePatches, watcher: Watcher, module: ModuleType)
             self.loops.enter(0, epochs)
 
         def on_train_epoch_start(self, trainer: Any, *_: Any) -> None:
-            trainer.accumulate_grad_batches = min(trainer.accumulate_grad_batches, ENOUGH_PASSES)
+            trainer.accumulate_grad_batches = min(trainer.accumulate_grad_batches, MAX_MICRO_BATCHES)
             self.validates_after = trainer.val_check_batch
             self.loops.enter(1, trainer.num_training_batches)
 

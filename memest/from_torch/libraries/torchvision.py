@@ -27,7 +27,7 @@ from memest.timeline.events import Buffer, Origin
 TORCHVISION = Library("torchvision", "0.26 to 0.29")
 KNOWN_NAMESPACES.add("torchvision")
 
-_MOST_UNFOLDED_IMAGES = 32
+_MAX_UNFOLDED_IMAGES = 32
 _OPERATORS = ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d", "nms")
 
 
@@ -81,7 +81,7 @@ def deformable_gradients(kernel: Kernel, dy: Tensor, x: Tensor, weight: Tensor, 
 
 def _unfolded(x: Tensor, weight: Tensor, offsets: Tensor) -> int:
     """torchvision unfolds as many images at once as divide the batch, up to 32."""
-    images = max(count for count in range(1, _MOST_UNFOLDED_IMAGES + 1) if len(x) % count == 0)
+    images = max(count for count in range(1, _MAX_UNFOLDED_IMAGES + 1) if len(x) % count == 0)
     return x.element_size() * x.shape[1] * prod(weight.shape[2:]) * images * prod(offsets.shape[2:])
 
 

@@ -21,7 +21,7 @@ OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 _LONGEST_PERIOD = 1_000_000
-_MOST_MILESTONES = 8
+_MAX_MILESTONES = 8
 
 
 class Counter:
@@ -66,7 +66,7 @@ class Counter:
     def distance_to_other_branch(self, wants_update: bool = False) -> int | None:
         """How far the value must go to take a branch that has not run enough, or None if there is no such branch."""
         # A periodic branch runs twice, because it may create state, such as an optimizer's, the first time.
-        enough = _MOST_MILESTONES if self.symbol == "in" else 2 if self._period else 1
+        enough = _MAX_MILESTONES if self.symbol == "in" else 2 if self._period else 1
         wanted = self.symbol == "in" or self.outcomes[True] < self.outcomes[False]
         has_run_enough = self.outcomes[wanted] >= enough or self.visits > enough
         if not self.stride or (has_run_enough and not (wants_update and self.gates_update)):

@@ -15,7 +15,7 @@ _MAY_HAVE_MISSED = (
     "It may have missed a change that comes later and depends on the loss, the data or the clock; "
     "{} runs the loops further."
 )
-_MOST_LOOPS, _MOST_SOURCES = 6, 3
+_MAX_LOOPS, _MAX_SOURCES = 6, 3
 
 
 def summary_of(
@@ -31,8 +31,8 @@ def summary_of(
     firsts = {(loop.place, loop.is_outer, loop.source.length): loop for loop in reversed(cut)}
     sentences: list[Text] = [
         ran,
-        f"It cut loops short: {'; '.join(map(_how_far, list(reversed(firsts.values()))[:_MOST_LOOPS]))}.",
-        *list(dict.fromkeys(_about_batches(cut, surveys)))[:_MOST_SOURCES],
+        f"It cut loops short: {'; '.join(map(_how_far, list(reversed(firsts.values()))[:_MAX_LOOPS]))}.",
+        *list(dict.fromkeys(_about_batches(cut, surveys)))[:_MAX_SOURCES],
         Note(_MAY_HAVE_MISSED, MORE_STEPS),
         why_stopped,
     ]

@@ -10,22 +10,22 @@ from memest.from_torch.loops.sources import largest_positions
 if TYPE_CHECKING:
     from memest.from_torch.loops.loop import Loop, Progress
 
-_LEAST_TRAINING_STEPS = 3  # the third is the first whose blocks lie where later ones will
+_MIN_TRAINING_STEPS = 3  # from step 3 on, the allocator reuses its blocks
 _SHORT_LIST = 8  # such a list names phases or configurations, and each may differ
-_MOST_BEFORE_AN_UPDATE = 130
-_NEAR_WHEN_PATIENT = 12  # iterations to a branch
-_LEAST_WITH_GROWTH = _LEAST_WITH_CHANCE = _BEFORE_LOOKING_AHEAD = 6
+_MAX_ACCUMULATION_STEPS = 130
+_MAX_STEPS_RUN_TO_BRANCH = 12  # when only long loops are cut
+_MIN_STEPS_IF_GROWING = _MIN_STEPS_IF_RNG_USED = _STEPS_BEFORE_LOOKAHEAD = 6
 # How many steps in a row must be no larger than an earlier one, when the steps differ in size.
-_QUIET_AGAIN, _QUIET, _QUIET_WHEN_UNEVEN = 2, 6, 40
+_STABLE_STEPS_ON_RERUN, _STABLE_STEPS, _STABLE_STEPS_IF_UNEVEN = 2, 6, 40
 # Limits on effort, which is about the number of allocations.
-_SMALL_STEP = 130
-_WHOLE_LOOP_AGAIN = 1_500
-_WHOLE_LOOP = 8_000
-_FOR_A_BRANCH = 5_000
-_FOR_GROWTH = 12_000
-_FOR_UNEVEN_STEPS = 50_000
-_FOR_LENGTHENING = 120_000
-_WHEN_PATIENT = 200_000
+_SMALL_STEP_EFFORT = 130
+_WHOLE_RERUN_EFFORT = 1_500
+_WHOLE_LOOP_EFFORT = 8_000
+_BRANCH_EFFORT = 5_000
+_GROWTH_EFFORT = 12_000
+_UNEVEN_STEPS_EFFORT = 50_000
+_DECODING_EFFORT = 120_000
+_LONG_LOOP_EFFORT = 200_000
 
 
 class Cutter:
@@ -33,8 +33,8 @@ class Cutter:
         self._loop, self._history, self._progress = loop, loop.history, progress
         self._earlier = [each for each in progress.loops if each.place == loop.place and each is not loop]
         self._to_visit: list[int] | None = None
-        self._resting_until = 0
-        self._chance = random.getstate()
+        self._no_skip_before = 0
+        self._rng_state = random.getstate()
 
     def choose(self) -> int | None:
         """How many iterations to skip before the next one runs, or None to end the loop."""
@@ -44,8 +44,8 @@ class Cutter:
         for loader in loop.loaders:
             loader.look_ahead()
         if any(loader.has_waiting_batches for loader in loop.loaders):
-            self._resting_until = loop.index + 2  # a wrapper around the loader may hold one batch in advance
-        if loop.index < self._resting_until or loop.paces.is_undecided(loop.index - 1):
+            self._no_skip_before = loop.index + 2  # a wrapper around the loader may hold one batch in advance
+        if loop.index < self._no_skip_before or loop.paces.is_undecided(loop.index - 1):
             return 0
         return self._skip_to_the_next_visit()
 
@@ -54,45 +54,51 @@ class Cutter:
         if loop.source.sequences and len(loop.source.sequences[0]) <= _SHORT_LIST:
             return True
         done = progress.activity.updates if history.updates else len(history.iterations)
-        if done < progress.least_steps and (history.updates or not loop.is_outer):
+        if done < progress.min_steps and (history.updates or not loop.is_outer):
             return True
         if (
             history.updates
-            and progress.activity.updates_to_fill_state + _LEAST_WITH_GROWTH > done
+            and progress.activity.updates_to_fill_state + _MIN_STEPS_IF_GROWING > done
             and history.grows_much()
         ):
             return True
         last = history.iterations[-1]
         if loop.source.length is None:
-            return progress.cut_only_long_loops and last.allocations > 0 and history.effort < _WHEN_PATIENT // 4
-        limit = _WHEN_PATIENT if progress.cut_only_long_loops else _WHOLE_LOOP_AGAIN if self._earlier else _WHOLE_LOOP
+            return progress.cut_only_long_loops and last.allocations > 0 and history.effort < _LONG_LOOP_EFFORT // 4
+        limit = (
+            _LONG_LOOP_EFFORT
+            if progress.cut_only_long_loops
+            else _WHOLE_RERUN_EFFORT
+            if self._earlier
+            else _WHOLE_LOOP_EFFORT
+        )
         return last.allocations > 0 and loop.source.length * last.effort <= limit
 
     def _has_settled(self) -> bool:
         loop, history, count = self._loop, self._history, len(self._history.iterations)
-        if not loop.is_of_steps:
+        if not loop.is_step_loop:
             return False
-        if loop.lengthens and history.works_harder_each_time:
-            return history.effort > _FOR_LENGTHENING
+        if loop.is_decoding and history.allocates_more_each_time:
+            return history.effort > _DECODING_EFFORT
         if history.grows_much():
             is_known = loop.is_outer or any(each.extrapolations for each in self._earlier)
-            return is_known or (count >= _LEAST_WITH_GROWTH and history.effort >= _FOR_GROWTH)
+            return is_known or (count >= _MIN_STEPS_IF_GROWING and history.effort >= _GROWTH_EFFORT)
         if loop.is_outer and history.ends_as_it_began:
-            return not history.updates or self._progress.activity.updates >= _LEAST_TRAINING_STEPS
-        if count < _LEAST_TRAINING_STEPS and ("backward" in history.iterations[-1].calls or count == 1):
+            return not history.updates or self._progress.activity.updates >= _MIN_TRAINING_STEPS
+        if count < _MIN_TRAINING_STEPS and ("backward" in history.iterations[-1].calls or count == 1):
             return False
-        return history.effort > _FOR_UNEVEN_STEPS or self._sizes_have_settled()
+        return history.effort > _UNEVEN_STEPS_EFFORT or self._sizes_have_settled()
 
     def _sizes_have_settled(self) -> bool:
         loop, history = self._loop, self._history
-        if (self._earlier or loop.is_outer) and history.is_quiet(_QUIET_AGAIN):
+        if (self._earlier or loop.is_outer) and history.is_stable_for(_STABLE_STEPS_ON_RERUN):
             return True
         if loop.loaders or loop.source.sequences:  # the largest batch will be looked for
-            return history.repeats or len(history.iterations) >= _BEFORE_LOOKING_AHEAD
+            return history.repeats or len(history.iterations) >= _STEPS_BEFORE_LOOKAHEAD
         if history.is_uneven and not (self._earlier or loop.is_outer):
-            return history.is_quiet(_QUIET_WHEN_UNEVEN)
-        may_draw_sizes = len(history.iterations) < _LEAST_WITH_CHANCE and random.getstate() != self._chance
-        return (history.repeats and not may_draw_sizes) or history.is_quiet(_QUIET)
+            return history.is_stable_for(_STABLE_STEPS_IF_UNEVEN)
+        may_draw_sizes = len(history.iterations) < _MIN_STEPS_IF_RNG_USED and random.getstate() != self._rng_state
+        return (history.repeats and not may_draw_sizes) or history.is_stable_for(_STABLE_STEPS)
 
     def _skip_to_the_next_visit(self) -> int | None:
         loop, history = self._loop, self._history
@@ -100,8 +106,8 @@ class Cutter:
         branch = loop.paces.next_branch(loop.index, self._awaits_an_update())
         if branch and (length is None or branch.iteration < length):
             # The branch may wait for something real, such as a replay buffer that fills.
-            is_cheap = history.iterations[-1].effort < _SMALL_STEP and history.effort < _FOR_A_BRANCH
-            is_near = self._progress.cut_only_long_loops and branch.iteration - loop.index <= _NEAR_WHEN_PATIENT
+            is_cheap = history.iterations[-1].effort < _SMALL_STEP_EFFORT and history.effort < _BRANCH_EFFORT
+            is_near = self._progress.cut_only_long_loops and branch.iteration - loop.index <= _MAX_STEPS_RUN_TO_BRANCH
             if is_near or (is_cheap and not loop.source.can_skip):
                 return 0
             visits.append(branch.iteration)
@@ -115,7 +121,7 @@ class Cutter:
             return None
         if branch and min(visits) == branch.iteration:
             branch.counter.visits += 1
-            self._resting_until = branch.iteration + 2  # the step after a change is the first to run with its effects
+            self._no_skip_before = branch.iteration + 2  # the step after a change is the first to run with its effects
         return min(visits) - loop.index
 
     def _awaits_an_update(self) -> bool:
@@ -123,4 +129,4 @@ class Cutter:
         history = self._history
         accumulates = "backward" in history.iterations[-1].calls and self._progress.activity.has_optimizer
         waits = accumulates and len(history.updates) < 2 and not self._loop.source.can_skip
-        return waits and len(history.iterations) < _MOST_BEFORE_AN_UPDATE
+        return waits and len(history.iterations) < _MAX_ACCUMULATION_STEPS

@@ -17,23 +17,23 @@ from memest.result import Leak
 from memest.timeline.events import Buffer, Event, Origin
 from memest.units import MIB, format_size
 
-_MOST_COPIES = 3000
+_MAX_COPIES = 3000
 
 
 def find_leak(events: Sequence[Event], loops: Sequence[Loop]) -> tuple[Growing | None, list[str]]:
     """The worst leak, and a sentence for each loop whose memory grows for a plain reason, as results are collected."""
     leaks, notes = [], {}
     for loop in loops:
-        if loop.was_still_lengthening:
-            notes[loop.place] = _about_lengthening(loop)
-        if not (growth := loop.growth) or not loop.is_of_steps:
+        if loop.was_cut_while_decoding:
+            notes[loop.place] = _about_decoding(loop)
+        if not (growth := loop.growth) or not loop.is_step_loop:
             continue
         kept = _kept(events, growth) or _alive_from(events, growth.latest.start, growth.latest.end, growth.latest.end)
         source = _largest_source(kept) or shown_line(loop.place)
         trains, released = "backward" in growth.latest.calls, _release(events, kept, growth.latest.end)
         if released is not None and not loop.history.updates and (trains or events[released][3] == "backward"):
             continue  # steps that are unrolled, and then trained through
-        if loop.lengthens:
+        if loop.is_decoding:
             continue  # a key/value cache
         if trains or loop.has_gradients_on or (loop.source.length is None and loop.was_cut):
             per_step = max(1, growth.per_iteration // loop.growth_steps)
@@ -75,7 +75,7 @@ def add_skipped_growth(recording: Recording, loops: Sequence[Loop]) -> None:
             row.position += count * (position <= row.position)
 
 
-def _about_lengthening(loop: Loop) -> str:
+def _about_decoding(loop: Loop) -> str:
     counted = "What they would keep is extrapolated" if loop.growth else "The later ones would need more memory"
     template = (
         "Each step of the loop at {} is larger than the last, and memest ran only {:,} of them. {}; {} runs more."
@@ -88,7 +88,7 @@ def _more_of(kept: Sequence[Buffer], size: int, origin: Origin) -> list[Buffer]:
     large = [buffer for buffer in kept if buffer.size >= MIB]
     steps = size // max(1, sum(buffer.size for buffer in kept))
     copies = (
-        [replace(buffer) for _ in range(min(steps, _MOST_COPIES // len(large))) for buffer in large] if large else []
+        [replace(buffer) for _ in range(min(steps, _MAX_COPIES // len(large))) for buffer in large] if large else []
     )
     rest = size - sum(buffer.size for buffer in copies)
     return [Buffer(rest, "activations", origin=origin), *copies] if rest else copies

@@ -38,9 +38,9 @@ class History:
         self.effort = 0
         self.repeats = False  # the last iteration did what an earlier one did, and left as much alive
         self._live_after: dict[Hashable, int] = {}
-        self._most_bytes: dict[Hashable, int] = {}
-        self._since_record = 0
-        self._records_in_a_row = 0
+        self._max_bytes: dict[Hashable, int] = {}
+        self._since_new_max = 0
+        self._new_maxes_in_a_row = 0
 
     def add(self, iteration: Iteration) -> None:
         # Training is the same whichever model object does it, as when each fold builds a new one.
@@ -49,20 +49,20 @@ class History:
         work = kind, iteration.allocations, iteration.allocated_bytes
         self.repeats = work in self._live_after and live - self._live_after[work] <= _NEGLIGIBLE_GROWTH
         self._live_after[work] = live
-        is_record = (
-            kind not in self._most_bytes or iteration.allocated_bytes > self._most_bytes[kind] + _NEGLIGIBLE_GROWTH
+        is_new_max = (
+            kind not in self._max_bytes or iteration.allocated_bytes > self._max_bytes[kind] + _NEGLIGIBLE_GROWTH
         )
-        self._most_bytes[kind] = max(iteration.allocated_bytes, self._most_bytes.get(kind, 0))
-        self._since_record = 0 if is_record else self._since_record + 1
-        self._records_in_a_row = self._records_in_a_row + 1 if is_record else 0
+        self._max_bytes[kind] = max(iteration.allocated_bytes, self._max_bytes.get(kind, 0))
+        self._since_new_max = 0 if is_new_max else self._since_new_max + 1
+        self._new_maxes_in_a_row = self._new_maxes_in_a_row + 1 if is_new_max else 0
         self.effort += iteration.effort
         self.iterations.append(iteration)
         if "update" in calls:
             self.updates.append(iteration)
 
-    def is_quiet(self, count: int) -> bool:
+    def is_stable_for(self, count: int) -> bool:
         """Whether this many iterations in a row were no larger than an earlier one."""
-        return self._since_record >= count
+        return self._since_new_max >= count
 
     @property
     def is_uneven(self) -> bool:
@@ -81,13 +81,13 @@ class History:
         is_level = last.after.live_bytes - before.after.live_bytes <= _NEGLIGIBLE_GROWTH
         # The last batch stays alive, and its size may differ from one epoch to the next.
         holds_the_same = last.after.live_buffers <= before.after.live_buffers and len(self.iterations) > 2
-        return len(before.calls) == len(last.calls) and not self._records_in_a_row and (is_level or holds_the_same)
+        return len(before.calls) == len(last.calls) and not self._new_maxes_in_a_row and (is_level or holds_the_same)
 
     @property
-    def works_harder_each_time(self) -> bool:
+    def allocates_more_each_time(self) -> bool:
         """As when a sequence gets one token longer in each iteration."""
         last = self.iterations[-_GROWING_ITERATIONS - 1 :]
-        return self._records_in_a_row > _GROWING_ITERATIONS and len({each.calls for each in last}) == 1
+        return self._new_maxes_in_a_row > _GROWING_ITERATIONS and len({each.calls for each in last}) == 1
 
     def growth(self) -> Growth | None:
         """How live memory grows, if it did so in each of the last iterations, or between the last optimizer steps."""

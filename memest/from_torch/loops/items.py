@@ -13,7 +13,7 @@ from memest.from_torch.loops.survey import Survey
 if TYPE_CHECKING:
     from memest.from_torch.loops.watcher import Watcher
 
-_MOST_ITEMS_SKIPPED = 5_000_000  # beyond this, only the comparisons see the skip
+_MAX_ITEMS_SKIPPED = 5_000_000  # beyond this, only the comparisons see the skip
 
 
 class Items:
@@ -36,7 +36,7 @@ class Items:
             return self._waiting.pop(0)
         if loop.source.can_skip:
             if skip:
-                deque(islice(self._items, min(skip, _MOST_ITEMS_SKIPPED)), maxlen=0)
+                deque(islice(self._items, min(skip, _MAX_ITEMS_SKIPPED)), maxlen=0)
             return next(self._items)
         activity = self._watcher.progress.activity
         clock, item = activity.clock, next(self._items)

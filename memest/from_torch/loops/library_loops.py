@@ -9,7 +9,7 @@ from memest.from_torch.loops.loop import Loop
 from memest.from_torch.loops.sources import Source
 from memest.from_torch.loops.watcher import Watcher
 
-ENOUGH_PASSES = 3  # of gradient accumulation: the later ones find the same memory as the third
+MAX_MICRO_BATCHES = 3  # of gradient accumulation: the later ones find the same memory as the third
 
 
 class LibraryLoops:

@@ -18,7 +18,7 @@ from memest.from_torch.loops.survey import Survey
 from memest.from_torch.loops.watcher import Watcher
 from memest.patching.patches import TracePatches
 
-_ELEMENTS_FOR_AN_EFFORT = 10_000
+_ELEMENTS_PER_EFFORT = 10_000
 _FEW_BATCHES = 3  # running these costs no more than running the largest ones
 
 
@@ -84,7 +84,7 @@ class _Batches:
         batch = self._loaders.watcher.fetch(self._batches)
         self._survey.is_on_gpu |= meter.position() != position
         if self._served != self._survey.length:  # the last batch is often a part of one
-            self._progress.other_effort += sum(self._survey.note(batch)) // _ELEMENTS_FOR_AN_EFFORT
+            self._progress.other_effort += sum(self._survey.note(batch)) // _ELEMENTS_PER_EFFORT
         return batch
 
     @property

@@ -14,7 +14,7 @@ from memest.from_torch.loops.history import Growth, History, Iteration
 from memest.from_torch.loops.sources import Source
 
 _EFFORT_OF_AN_ITERATION = 30
-_SAME_WITHOUT_A_MODEL = 200  # a loop that calls no model is only cut after this many iterations
+_MIN_ITERATIONS_WITHOUT_MODEL = 200  # a loop that calls no model is only cut after this many iterations
 
 
 class Loader(Protocol):
@@ -36,7 +36,7 @@ class Progress:
     """What the loops of one run share."""
 
     activity: Activity
-    least_steps: int = 0
+    min_steps: int = 0
     cut_only_long_loops: bool = False  # run every loop to its end unless that takes long
     loops: list[Loop] = field(default_factory=list)  # those that ran a model, in the order of their first iterations
     last_use: dict[Counter, int] = field(default_factory=dict)  # counters, with the value of `uses` at their last use
@@ -66,8 +66,8 @@ class Loop:
         self.step_of_growth = 0
         self.steps_each = 1  # of the innermost loop, for each iteration of this one
         self.growth_steps = 1  # how many steps made the growth of one iteration
-        self.lengthens = False  # it trains nothing and works harder each time, as generation does
-        self.was_still_lengthening = False  # when steps were skipped
+        self.is_decoding = False  # it trains nothing and allocates more each time, as generation does
+        self.was_cut_while_decoding = False  # when steps were skipped
         self.has_gradients_on = False
         self.end = 0
         self._progress, self._activity = progress, progress.activity
@@ -79,7 +79,7 @@ class Loop:
         self._idle_iterations = 0
 
     @property
-    def is_of_steps(self) -> bool:
+    def is_step_loop(self) -> bool:
         """False for a loop that walks through the parts of one model."""
         calls = [each.calls for each in self.history.iterations]
         trains = any("backward" in each or "generate" in each for each in calls)
@@ -140,12 +140,12 @@ class Loop:
             # Growth that comes from the inner loop was only seen for the steps that ran.
             grows_inside = any(loop.growth and loop.end > position for loop in progress.loops if loop is not self)
             self.growth_steps = progress.steps_run - run if grows_inside else self.steps_each
-        elif self.is_of_steps:
+        elif self.is_step_loop:
             progress.steps_run += 1
             progress.steps_covered += 1
         self.last_step = progress.steps_covered
         may_generate = "backward" not in calls and not (self.is_outer or self.is_over_loader or self.source.sequences)
-        self.lengthens |= may_generate and self.history.works_harder_each_time
+        self.is_decoding |= may_generate and self.history.allocates_more_each_time
         self.has_gradients_on = activity.had_gradients_on
         if self.history.grows_much() and not self.extrapolations:
             self.growth, self.step_of_growth = self.history.growth(), progress.steps_covered
@@ -160,12 +160,12 @@ class Loop:
             return False
         self._idle_iterations += 1
         is_counted = self.source.can_skip or self.is_over_loader or self.is_while
-        return self._idle_iterations > _SAME_WITHOUT_A_MODEL and is_counted
+        return self._idle_iterations > _MIN_ITERATIONS_WITHOUT_MODEL and is_counted
 
     def _skip(self, count: int) -> None:
         self.index += count
         self.skipped += count
-        self.was_still_lengthening |= self.lengthens and self.history.works_harder_each_time
+        self.was_cut_while_decoding |= self.is_decoding and self.history.allocates_more_each_time
         self._progress.steps_covered += count * self.steps_each
         self.last_step = self._progress.steps_covered
         self.paces.skip_to(self.index)

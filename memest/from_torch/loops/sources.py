@@ -15,8 +15,8 @@ import torch
 
 _IN_MEMORY = (range, list, tuple, np.ndarray)
 _ITERATORS = tuple(type(iter(each)) for each in (range(1), range(1 << 70), [0], (0,)))
-_MOST_ITEMS_MEASURED = 100_000
-_MOST_CANDIDATES = 3
+_MAX_ITEMS_MEASURED = 100_000
+_MAX_CANDIDATES = 3
 
 
 class Source(NamedTuple):
@@ -101,13 +101,13 @@ class Largest:
 
     def batches(self) -> list[Any]:
         ranked = sorted(self._records.values(), key=lambda record: -record[0])
-        return list({id(batch): batch for _, batch in ranked if batch is not None}.values())[:_MOST_CANDIDATES]
+        return list({id(batch): batch for _, batch in ranked if batch is not None}.values())[:_MAX_CANDIDATES]
 
 
 def largest_positions(sequences: Iterable[Sequence[Any]], start: int) -> list[int]:
     """The positions, from `start` on, of the items that are larger than all those before `start`."""
     largest = Largest()
-    for position, item in enumerate(itertools.islice(zip(*sequences), _MOST_ITEMS_MEASURED)):
+    for position, item in enumerate(itertools.islice(zip(*sequences), _MAX_ITEMS_MEASURED)):
         numbers = [each for each in item if type(each) is int]  # a length or an image side
         sizes = [*numbers, *sizes_in(item[0] if len(item) == 1 else item)]
         largest.note(sizes, position if position >= start else None)

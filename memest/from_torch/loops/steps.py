@@ -10,13 +10,13 @@ from memest.from_torch.loops.activity import Action
 from memest.from_torch.loops.loop import Loop
 
 _TRAINS = ("backward", "update")
-_MOST_UPDATES_IN_A_STEP = 3  # more than this, and a loop that memest can't see is running
+_MAX_UPDATES_IN_A_STEP = 3  # more than this, and a loop that memest can't see is running
 
 
 def find_steps(actions: Sequence[Action], loops: Sequence[Loop]) -> list[tuple[int, str]]:
     """The position at which each step starts, and its kind. What comes before the first is the set-up."""
     starts: dict[int, Loop | None] = {}
-    for loop in (each for each in loops if each.is_of_steps):
+    for loop in (each for each in loops if each.is_step_loop):
         starts.setdefault(loop.end, None)
         for iteration in loop.history.iterations:
             if starts.get(iteration.start) is None or not loop.is_outer:
@@ -46,7 +46,7 @@ def _stretches(
         inside = actions[bisect_left(positions, start) : bisect_left(positions, end)]
         loop, done = starts.get(int(start)), [action.what for action in inside]
         last_training = max((at for at, what in enumerate(done) if what in _TRAINS), default=-1)
-        is_unseen_loop = done.count("update") > _MOST_UPDATES_IN_A_STEP or loop is None
+        is_unseen_loop = done.count("update") > _MAX_UPDATES_IN_A_STEP or loop is None
         cuts = [
             at
             for at in range(1, len(done))
@@ -63,6 +63,6 @@ def _kind(done: list[str], loop: Loop | None, trains: bool) -> str | None:
         return None
     if "backward" in done or "update" in done or ("forward" in done and trains and not (loop and loop.growth)):
         return "training"
-    if "generate" in done or (loop and loop.lengthens):
+    if "generate" in done or (loop and loop.is_decoding):
         return "generation"
     return "validation" if trains and "inference" not in done else "inference"

@@ -42,28 +42,28 @@ class _Statistics:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._allocator = recorder, torch_allocator(recorder.options, None)
         self._live: dict[Buffer, Allocation | None] = {}
-        self._position = self._most_allocated = self._most_reserved = 0
+        self._position = self._peak_allocated = self._peak_reserved = 0
 
     def read(self, device: Any = None) -> dict[str, int]:
         allocator, events = self._allocator, self._recorder.events
         for allocates, buffer, _, _ in events[self._position :]:
             if allocates:
                 self._live[buffer] = allocator.allocate(buffer.size, buffer.stream)
-                self._most_allocated = max(self._most_allocated, allocator.allocated)
-                self._most_reserved = max(self._most_reserved, allocator.reserved)
+                self._peak_allocated = max(self._peak_allocated, allocator.allocated)
+                self._peak_reserved = max(self._peak_reserved, allocator.reserved)
             elif buffer.kind == EMPTY_CACHE:
                 allocator.empty_cache()
             elif block := self._live.pop(buffer, None):
                 allocator.free(block)  # type: ignore[arg-type]
         self._position = len(events)
-        readings = {"reserved_bytes.all.current": allocator.reserved, "reserved_bytes.all.peak": self._most_reserved}
+        readings = {"reserved_bytes.all.current": allocator.reserved, "reserved_bytes.all.peak": self._peak_reserved}
         for name in ("allocated_bytes", "active_bytes", "requested_bytes"):
-            readings |= {f"{name}.all.current": allocator.allocated, f"{name}.all.peak": self._most_allocated}
+            readings |= {f"{name}.all.current": allocator.allocated, f"{name}.all.peak": self._peak_allocated}
         return defaultdict(int, readings)
 
     def reset_peaks(self, device: Any = None) -> None:
         self.read()
-        self._most_allocated, self._most_reserved = self._allocator.allocated, self._allocator.reserved
+        self._peak_allocated, self._peak_reserved = self._allocator.allocated, self._allocator.reserved
 
     def free_and_total(self, device: Any = None) -> tuple[int, int]:
         gpu, options = self._recorder.gpu, self._recorder.options

@@ -14,7 +14,7 @@ from memest.from_torch.gpu.private import REDUCE_TENSOR, inner_tensors, map_loca
 from memest.from_torch.gpu.values.values import Grade
 from memest.patching.patches import TracePatches
 
-_MOST_SAVED_ELEMENTS = 1 << 16  # of a tensor that is saved with its values, such as a step counter
+_MAX_SAVED_ELEMENTS = 1 << 16  # of a tensor that is saved with its values, such as a step counter
 
 
 def pretend_pickling(patches: TracePatches, dispatch: Dispatch) -> None:
@@ -23,7 +23,7 @@ def pretend_pickling(patches: TracePatches, dispatch: Dispatch) -> None:
         if inner_tensors(tensor) or tensor.layout != torch.strided or not (on_gpu or dispatch.host.is_blank(tensor)):
             return original(tensor, protocol)
         view = dispatch.values.view_of(tensor)
-        is_known = view.grade == Grade.KNOWN and tensor.numel() <= _MOST_SAVED_ELEMENTS
+        is_known = view.grade == Grade.KNOWN and tensor.numel() <= _MAX_SAVED_ELEMENTS
         values = tensor.detach().cpu().tolist() if is_known else None
         return rebuild_without_data, (tensor.dtype, tuple(tensor.shape), on_gpu, tensor.requires_grad, values)
 

@@ -150,7 +150,7 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
         blocks: list[Block | None],
     ) -> Any:
         recorder, layers, backward = self.recorder, self.recorder.layers, in_backward()
-        recorder.settle_inheritance()
+        recorder.withdraw_reuse()
         special = data_dependent.KERNELS.get(facts.name)
         if special and (result := special(self, facts, *args, **kwargs)) is not NotImplemented:
             return result
@@ -206,12 +206,12 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
             if (block := self.recorder.block_of(tensor)) and block.buffer.size != tensor.untyped_storage().nbytes():
                 self.recorder.resized(block, tensor.untyped_storage().nbytes())
 
-    def _offer_in_place(self, old: Tensor, donor: Block | None, new: Tensor) -> None:
+    def _offer_in_place(self, old: Tensor, old_block: Block | None, new: Tensor) -> None:
         """Autograd adds a gradient into the earlier one if nothing else holds that, but never under a dispatch mode."""
-        heir, is_alike = self.recorder.block_of(new), old.shape == new.shape and old.dtype == new.dtype
+        new_block, is_alike = self.recorder.block_of(new), old.shape == new.shape and old.dtype == new.dtype
         is_alone = not is_view(old)  # a view's base holds the storage too
-        if donor and heir and is_alike and is_alone and donor.buffer.size == heir.buffer.size:
-            self.recorder.may_inherit(heir, donor)
+        if old_block and new_block and is_alike and is_alone and old_block.buffer.size == new_block.buffer.size:
+            self.recorder.offer_reuse(new_block, old_block)
 
 
 def _refuse_cpu_weights(facts: Facts, inputs: list[Tensor]) -> None:

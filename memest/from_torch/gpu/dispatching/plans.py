@@ -17,14 +17,14 @@ from memest.timeline.events import Buffer, Origin
 
 Key = tuple[Any, ...]
 
-_MOST_PLANS = 20_000
+_MAX_PLANS = 20_000
 
 
 def plans_for(recorder: Recorder) -> dict[Key, Plan]:
     """Traces share plans if all that a rule may read of the card and the options is the same."""
     gpu, options = recorder.gpu, recorder.options
     plans = _plans(gpu.capability, gpu.multiprocessors, options.torch_version, options.workspace_limit)
-    if len(plans) > _MOST_PLANS:
+    if len(plans) > _MAX_PLANS:
         plans.clear()
     return plans
 

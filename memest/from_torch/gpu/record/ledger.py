@@ -37,7 +37,7 @@ class Ledger:
         self.row, self.phase, self.stream = -1, "setup", 0
         self.live_bytes = self.allocations = self.allocated_bytes = 0
         self._next_address = _FIRST_ADDRESS
-        self._heir: tuple[Block, Block] | None = None
+        self._reuse: tuple[Block, Block] | None = None
 
     def allocate(self, buffer: Buffer) -> None:
         if buffer.size:
@@ -77,16 +77,16 @@ class Ledger:
             self._next_address += (block.buffer.size // _ALIGNMENT + 1) * _ALIGNMENT
         return block.address
 
-    def may_inherit(self, heir: Block, donor: Block) -> None:
-        """If the donor dies before anything else is allocated, the heir takes its buffer, as if written in place."""
-        self._heir = heir, donor
+    def offer_reuse(self, new_block: Block, old_block: Block) -> None:
+        """If the old gradient dies before the next operator, the sum reuses its buffer, as if written in place."""
+        self._reuse = new_block, old_block
 
-    def settle_inheritance(self) -> None:
-        self._heir = None
+    def withdraw_reuse(self) -> None:
+        self._reuse = None
 
     def close(self) -> None:
         self.blocks.clear()
-        self._heir = None
+        self._reuse = None
 
     def on_free(self, block: Block) -> None:
         """Called before a storage's buffer is freed."""
@@ -94,17 +94,17 @@ class Ledger:
     def _released(self, block: Block) -> None:
         if self.blocks.pop(block.key, None) is None:
             return
-        if self._heir and self._heir[1] is block and self._inherit(self._heir[0], block):
+        if self._reuse and self._reuse[1] is block and self._reuse_buffer(self._reuse[0], block):
             return
         self.on_free(block)
         self.free(block.buffer)
 
-    def _inherit(self, heir: Block, donor: Block) -> bool:
-        self._heir, size = None, heir.buffer.size
-        if heir.key not in self.blocks or not size or self.events[heir.position][1] is not heir.buffer:
+    def _reuse_buffer(self, new_block: Block, old_block: Block) -> bool:
+        self._reuse, size = None, new_block.buffer.size
+        if new_block.key not in self.blocks or not size or self.events[new_block.position][1] is not new_block.buffer:
             return False
-        del self.events[heir.position]
-        heir.buffer = donor.buffer
+        del self.events[new_block.position]
+        new_block.buffer = old_block.buffer
         self.live_bytes -= size
         self.allocated_bytes -= size
         self.allocations -= 1

@@ -82,7 +82,7 @@ class _Phases:
         finally:
             recorder.layers.calls, recorder.row = calls, -1
             recorder.phase = "forward" if calls else "loss"
-            recorder.settle_inheritance()
+            recorder.withdraw_reuse()
 
     def before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._steps_running += 1

@@ -21,7 +21,7 @@ from memest.notes import Note, Text, as_string
 from memest.options import Options
 from memest.timeline.events import Buffer, Event, Origin
 
-_MOST_PLACES = 40
+_MAX_PLACES = 40
 _BENCHMARK = (
     "cudnn.benchmark is on. Its search for the fastest convolutions takes more than this estimate while memory is "
     "free, and makes do with less when it isn't."
@@ -165,5 +165,5 @@ def _with_places(text: Text, names: Mapping[str, str]) -> str:
 
 def _listed(places: list[Place], names: Mapping[str, str]) -> str:
     places = [place for place in places if any(place)] or places  # backward repeats what forward guessed
-    more = len(places) - _MOST_PLACES
-    return ", ".join(each.shown(names) for each in places[:_MOST_PLACES]) + (f" and {more} more" if more > 0 else "")
+    more = len(places) - _MAX_PLACES
+    return ", ".join(each.shown(names) for each in places[:_MAX_PLACES]) + (f" and {more} more" if more > 0 else "")

@@ -68,10 +68,10 @@ def repeated(before: list[Event], step: list[Event]) -> list[Event] | None:
     """The step after these two, if the second replaces what it frees from the first with the same. Otherwise None."""
     made = {buffer for allocates, buffer, _, _ in step if allocates}
     freed = {buffer for allocates, buffer, _, _ in step if not allocates and buffer.size}
-    inherited = freed - made
-    old = [buffer for allocates, buffer, _, _ in before if allocates and buffer in inherited]
+    carried_over = freed - made
+    old = [buffer for allocates, buffer, _, _ in before if allocates and buffer in carried_over]
     new = [buffer for allocates, buffer, _, _ in step if allocates and buffer not in freed]
-    if len(old) != len(inherited) or [(x.size, x.origin) for x in old] != [(x.size, x.origin) for x in new]:
+    if len(old) != len(carried_over) or [(x.size, x.origin) for x in old] != [(x.size, x.origin) for x in new]:
         return None
     renamed = dict(zip(old, new)) | {buffer: replace(buffer) for buffer in new}
     return [(allocates, renamed.get(buffer, buffer), row, phase) for allocates, buffer, row, phase in step]

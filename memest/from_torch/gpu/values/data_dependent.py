@@ -95,7 +95,7 @@ def _nonzero(dispatch: Dispatch, facts: Facts, mask: Tensor) -> Tensor:
     view = dispatch.values.view_of(mask)
     if _is_usable(dispatch, view):
         return adopt_values(dispatch, facts, view.read().nonzero().t().contiguous().t(), view.grade)
-    bound = view.value.most_nonzero if view.value else None
+    bound = view.value.max_nonzero if view.value else None
     count = mask.numel() if bound is None else min(bound, mask.numel())
     shape = tuple(mask.shape)
 

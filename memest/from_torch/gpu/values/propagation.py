@@ -16,7 +16,7 @@ from memest.from_torch.gpu.tensors import CPU
 from memest.from_torch.gpu.values.host import HostWeights
 from memest.from_torch.gpu.values.values import Call, Grade, Value, View, can_carry, holding, snapshot
 
-_MOST_EXPERTS = 1024  # a choice among more than this is of tokens or boxes
+_MAX_EXPERTS = 1024  # a choice among more than this is of tokens or boxes
 _CHOICES = {"topk": 1, "argmax": 0, "max": 1, "multinomial": 0, "sort": 1}  # the place of the indices in the result
 _OVERWRITES = {"copy_", "fill_", "zero_", "uniform_", "normal_", "random_"}
 _LOGICAL_OR, _LOGICAL_AND = {"bitwise_or", "logical_or"}, {"bitwise_and", "logical_and"}
@@ -123,7 +123,7 @@ def _choice(name: str, args: Sequence[Any], kwargs: dict[str, Any], place: View)
     axis = args[at] if len(args) > at and name != "multinomial" else kwargs.get("dim", -1)
     axis = (axis if isinstance(axis, int) and not isinstance(axis, bool) else -1) % rank
     candidates, shape = args[0].shape[axis], list(place.shape)
-    among_experts = candidates <= _MOST_EXPERTS or name in ("topk", "sort")
+    among_experts = candidates <= _MAX_EXPERTS or name in ("topk", "sort")
     # Special tokens, such as the one that ends a text, are at the ends of a vocabulary.
     first = 0 if among_experts else candidates // 3
 
@@ -140,12 +140,12 @@ def _choice(name: str, args: Sequence[Any], kwargs: dict[str, Any], place: View)
 
 def _bound_mask(value: Value, name: str, call: Call) -> None:
     """A sampler sets a few places of an empty mask. Which places is unknown, but not how many."""
-    if name in _BOUNDED and (bound := _most_nonzero(name, call)) is not None:
-        value.most_nonzero = bound
+    if name in _BOUNDED and (bound := _max_nonzero(name, call)) is not None:
+        value.max_nonzero = bound
         value.grade = Grade.GUESSED if name == "index_put" else value.grade
 
 
-def _most_nonzero(name: str, call: Call) -> int | None:
+def _max_nonzero(name: str, call: Call) -> int | None:
     bounds = [_bound(view) for view in call.views]
     if name in ("_to_copy", "clone") and bounds:
         return bounds[0]
@@ -164,4 +164,4 @@ def _most_nonzero(name: str, call: Call) -> int | None:
 def _bound(view: View) -> int | None:
     if not view.value or 0 in view.strides or view.dtype.itemsize > 1:
         return None
-    return int(view.read().count_nonzero()) if view.value.grade == Grade.KNOWN else view.value.most_nonzero
+    return int(view.read().count_nonzero()) if view.value.grade == Grade.KNOWN else view.value.max_nonzero

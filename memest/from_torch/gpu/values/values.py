@@ -16,7 +16,7 @@ from torch import Tensor
 from memest.from_torch.gpu.tensors import CPU, tensors_in
 
 STAND_IN = 0.5  # what an unknown float reads as: finite, positive, and a valid probability
-MOST_FLOATS, MOST_INTEGERS = 1 << 22, 1 << 26  # elements in a tensor that carries values
+MAX_FLOATS, MAX_INTEGERS = 1 << 22, 1 << 26  # elements in a tensor that carries values
 _COPIED_BYTES = 1 << 20  # a larger source is only referred to, since a copy for each batch would cost time
 
 
@@ -63,11 +63,11 @@ class View(NamedTuple):
 class Value:
     """The contents of one storage at one time."""
 
-    __slots__ = ("_compute", "_needs", "_storage", "grade", "most_nonzero")
+    __slots__ = ("_compute", "_needs", "_storage", "grade", "max_nonzero")
 
     def __init__(self, grade: Grade, compute: Callable[[], Tensor], needs: Sequence[Value] = ()) -> None:
         self.grade = grade
-        self.most_nonzero: int | None = None  # for a guessed mask, a bound that holds whatever the weights are
+        self.max_nonzero: int | None = None  # for a guessed mask, a bound that holds whatever the weights are
         self._compute: Callable[[], Tensor] | None = compute
         self._needs = needs
         self._storage: torch.UntypedStorage | None = None
@@ -99,7 +99,7 @@ def stand_in(dtype: torch.dtype) -> Tensor:
 
 
 def can_carry(tensor: Tensor) -> bool:
-    return tensor.numel() <= (MOST_FLOATS if tensor.dtype.is_floating_point else MOST_INTEGERS)
+    return tensor.numel() <= (MAX_FLOATS if tensor.dtype.is_floating_point else MAX_INTEGERS)
 
 
 def snapshot(source: Tensor) -> Tensor:

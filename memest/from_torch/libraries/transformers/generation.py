@@ -18,8 +18,8 @@ from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.libraries.transformers.key_value_cache import (
     cache_bytes,
     cache_in,
-    can_lengthen,
-    lengthen,
+    can_extend,
+    extend_cache,
     windows_of,
 )
 from memest.from_torch.libraries.transformers.names import TRANSFORMERS
@@ -111,7 +111,7 @@ class _Decoding:
     def _tokens_to_skip(self, length: int) -> int:
         cache = cache_in(self._arguments)
         edges = {self._start, self.max_length, *(each for each in windows_of(cache) if each > self._start)}
-        if not self._may_skip or not can_lengthen(cache) or any(0 <= length - edge < _TRACED_AFTER for edge in edges):
+        if not self._may_skip or not can_extend(cache) or any(0 <= length - edge < _TRACED_AFTER for edge in edges):
             return 0
         return min((edge for edge in edges if edge > length), default=0) - _TRACED_BEFORE - length
 
@@ -123,7 +123,7 @@ class _Decoding:
                 arguments[name] = _repeat_last(arguments[name], tokens)
         if isinstance(arguments.get("cache_position"), Tensor):  # older releases pass it
             arguments["cache_position"] = arguments["cache_position"] + tokens
-        lengthen(cache_in(arguments), tokens)
+        extend_cache(cache_in(arguments), tokens)
         self._marks.append(self._recorder.mark())
         self._skipped, self._steps_since_jump = tokens, 0
 

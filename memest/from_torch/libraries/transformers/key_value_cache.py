@@ -1,4 +1,4 @@
-"""Measures and lengthens the key/value caches of transformers."""
+"""Measures and extends the key/value caches of transformers."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def cache_bytes(cache: Any) -> int:
     return sum(each.nbytes for each in tensors.values() if each.is_cuda)
 
 
-def can_lengthen(cache: Any) -> bool:
+def can_extend(cache: Any) -> bool:
     return cache is None or (
         bool(layers := _layers(cache)) and {type(each).__name__ for each in layers} <= _PLAIN_LAYERS
     )
@@ -41,7 +41,7 @@ def windows_of(cache: Any) -> set[int]:
     return {layer.sliding_window for layer in _layers(cache) if getattr(layer, "sliding_window", None)}
 
 
-def lengthen(cache: Any, tokens: int) -> None:
+def extend_cache(cache: Any, tokens: int) -> None:
     for layer in _layers(cache):
         if getattr(layer, "keys", None) is not None and layer.keys.dim() > 1:
             layer.update(*(old.new_empty(*old.shape[:-2], tokens, old.shape[-1]) for old in (layer.keys, layer.values)))

@@ -18,7 +18,7 @@ from memest.units import MIB
 
 # Every skipped step is made while that is cheap to replay. Beyond that, steps are merged. The allocator's segments come
 # in multiples of 2 MiB, so steps that each grow by a quarter of that still meet every size.
-_CHEAP_EVENTS, _MOST_EVENTS = 60_000, 300_000
+_CHEAP_EVENTS, _MAX_EVENTS = 60_000, 300_000
 _GROWTH_PER_STEP = MIB // 2
 
 Place = tuple[Hashable, int]  # where in a step a buffer is made; equal in every step
@@ -43,7 +43,7 @@ def events_across(gap: Gap, row_key: Callable[[int], Hashable]) -> Iterator[Even
     last = {place: buffer for buffer, place in landing.items()}
     pattern = _pattern(gap.after, after, landing)
     growth = max((last[place].size - first.get(place, last[place].size) for _, place, *_ in pattern), default=0)
-    cheap, most = (events // (len(pattern) or 1) + 1 for events in (_CHEAP_EVENTS, _MOST_EVENTS))
+    cheap, most = (events // (len(pattern) or 1) + 1 for events in (_CHEAP_EVENTS, _MAX_EVENTS))
     count = min(gap.tokens + 1, max(cheap, ceil(growth / _GROWTH_PER_STEP)), most)
 
     held = {place: buffer for buffer, place in before.items() if buffer in freed}

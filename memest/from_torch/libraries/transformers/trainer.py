@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from memest.from_torch.libraries.transformers.names import TRANSFORMERS
-from memest.from_torch.loops.library_loops import ENOUGH_PASSES, LibraryLoops
+from memest.from_torch.loops.library_loops import MAX_MICRO_BATCHES, LibraryLoops
 from memest.from_torch.loops.sources import sizes_in
 from memest.from_torch.loops.watcher import Watcher
 from memest.patching.patches import TracePatches
@@ -63,7 +63,7 @@ def _follow_trainer(patches: TracePatches, watcher: Watcher, module: ModuleType)
 def _unless_repeated(trainer: Any, step: Any, passes: list[int], model: Any, inputs: Any, *args: Any, **kw: Any) -> Any:
     """Leaves out a pass of gradient accumulation whose batch is no larger than one that ran with gradients alive."""
     size, is_last = sum(sizes_in(inputs)), trainer.accelerator.sync_gradients
-    if len(passes) >= ENOUGH_PASSES - 1 and size <= max(passes[1:]) and not is_last:
+    if len(passes) >= MAX_MICRO_BATCHES - 1 and size <= max(passes[1:]) and not is_last:
         return torch.zeros((), device=trainer.args.device)
     passes[:] = [] if is_last else [*passes, size]
     return step(model, inputs, *args, **kw)

@@ -20,7 +20,7 @@ from memest.kernels.sorting import radix_sort_scratch
 _WELFORD_BYTES = 16  # a running mean, sum of squares and two counts
 _VALUE_AND_INDEX_BYTES = 16
 _LONGEST_SORTED_IN_PLACE = 4096
-_MOST_ROWS_SORTED_TOGETHER = 127
+_MAX_ROWS_SORTED_TOGETHER = 127
 
 
 def axes_of(x: Tensor, dims: int | Sequence[int] | None) -> tuple[int, ...]:
@@ -100,7 +100,7 @@ def sort(kernel: Kernel, x: Tensor, dim: int = -1, descending: bool = False, **_
         kernel.scratch(8 * length)
         return results
     rearranged = () if x.stride(dim) == 1 else (key * count, key * count, 8 * count)
-    by_row = (8 * count, key * count) if 1 < count // length <= _MOST_ROWS_SORTED_TOGETHER else ()
+    by_row = (8 * count, key * count) if 1 < count // length <= _MAX_ROWS_SORTED_TOGETHER else ()
     briefly(kernel, *rearranged, 8 * count, *by_row, radix_sort_scratch(count, key, 8))
     return results
 
