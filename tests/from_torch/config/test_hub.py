@@ -10,7 +10,7 @@ from memest.from_torch.config.hub import HubName, parse_hub_name
 from memest.front_ends import kind_of
 
 hub = pytest.importorskip("huggingface_hub")
-httpx = pytest.importorskip("httpx")
+httpx = sys.modules[type(hub.get_session()).__module__.partition(".")[0]]  # httpx2 from release 2 of the Hub's client
 
 
 class MockHub:
