@@ -19,7 +19,7 @@ from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from memest.errors import ModelError
-from memest.from_torch.gpu.private import tree_map_only
+from memest.from_torch.gpu.private import UNCOMPILED_MODULE, BatchNorm, tree_map_only
 from memest.from_torch.module.example import Example, Slot
 from memest.from_torch.module.outputs import named_tensors
 from memest.units import MIB, format_size
@@ -64,7 +64,7 @@ def _quietly() -> Iterator[None]:
 
 def _stand_in(module: nn.Module, training: bool) -> nn.Module:
     """A copy on the CPU. Its weights are never written, so they take addresses but no memory."""
-    module = getattr(module, "_orig_mod", module)  # what torch.compile wraps
+    module = getattr(module, UNCOMPILED_MODULE, module)
     replacements: dict[int, Any] = {}
     for parameter in module.parameters():
         replacements[id(parameter)] = nn.Parameter(torch.empty_like(parameter, device="cpu"), parameter.requires_grad)
@@ -75,7 +75,7 @@ def _stand_in(module: nn.Module, training: bool) -> nn.Module:
         replacements[id(tensor)] = stand_in
     twin = copy.deepcopy(module, replacements).train(training)
     for part in twin.modules():
-        if isinstance(part, nn.modules.batchnorm._BatchNorm):
+        if isinstance(part, BatchNorm):
             part.eval()  # one node, where training adds the arithmetic of the running statistics
         elif isinstance(part, nn.Dropout):
             part.inplace = False  # or it is spelled out

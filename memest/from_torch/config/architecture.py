@@ -13,6 +13,7 @@ import torch
 
 from memest.errors import ModelError
 from memest.from_torch.config.reading import ConfigFile, needs_remote_code, remote_class
+from memest.from_torch.libraries.transformers.names import class_for, from_config
 
 
 class Task(Enum):
@@ -111,7 +112,7 @@ def _build(model_class: Any, config: Any, dtype: torch.dtype, use_cache: bool) -
     if getattr(config, "pad_token_id", None) is None and (config.is_encoder_decoder or _classifies(model_class)):
         config.pad_token_id = 0
     with no_init_weights():
-        model = model_class._from_config(config, dtype=dtype)
+        model = from_config(model_class, config, dtype=dtype)
     model.tie_weights()
     return model
 
@@ -139,7 +140,7 @@ def _model_class(config: Any, file: ConfigFile) -> Any:
     if getattr(config, "is_decoder", False) and not config.is_encoder_decoder:
         heads = ("ForCausalLM", *heads)
     for head in (*(suffix for suffix in (*_TASK_BY_SUFFIX, "ForCausalLM") if named.endswith(suffix)), *heads):
-        if found := getattr(transformers, f"AutoModel{head}")._model_mapping.get(type(config), None):
+        if found := class_for(getattr(transformers, f"AutoModel{head}"), config):
             return found[0] if isinstance(found, tuple | list) else found
     if file.fields.get("auto_map"):
         raise needs_remote_code(file)

@@ -28,7 +28,7 @@ from memest.from_torch.module.source import ModelSource
 from memest.hardware.gpu import Gpu
 from memest.notes import Note, Setting, Text
 from memest.options import Inputs, Options, Settings
-from memest.timeline.front_end import Capabilities, Cost, Settled, Simulation
+from memest.timeline.front_end import Cost, Settled, Simulation
 from memest.timeline.step import STEPS
 
 _CACHED_WHOLE_TRACES = 6
@@ -66,9 +66,7 @@ class ConfigFrontEnd(ModuleFrontEnd):
             for key, shape in at_batch(given).items()
         }
         super().__init__(name, ModelSource(architecture.skeleton), Example.of(architecture.skeleton, tensors))
-        self.capabilities = Capabilities(
-            honours=self.honours, cost=Cost.HIGH, is_traced=True, derives_inputs=True, suits_adapters=True
-        )
+        self.capabilities = replace(self.capabilities, cost=Cost.HIGH, derives_inputs=True, suits_adapters=True)
         self._architecture, self._stored, self._notes = architecture, stored, notes
         self._given, self._longest_given = given, longest_sequence(architecture, given)
         self._whole_traces: deque[tuple[Options, Gpu, Trace]] = deque(maxlen=_CACHED_WHOLE_TRACES)

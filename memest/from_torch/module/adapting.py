@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from memest.errors import OptionError
+from memest.from_torch.libraries.diffusers import has_diffusers_checkpointing
 from memest.notes import Note, Setting
 from memest.timeline.step import unmatched_pattern
 
@@ -111,7 +112,7 @@ def _use_own_checkpointing(module: Any) -> bool:
     try:
         if getattr(module, "supports_gradient_checkpointing", False):
             module.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-        elif getattr(module, "_supports_gradient_checkpointing", False):
+        elif has_diffusers_checkpointing(module):
             module.enable_gradient_checkpointing()
         elif hasattr(module, "set_grad_checkpointing"):
             module.set_grad_checkpointing(True)

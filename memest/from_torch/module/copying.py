@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from memest.from_torch.gpu.device.compilers import COMPILED
 from memest.from_torch.gpu.device.device import active_recorder, is_on_gpu
-from memest.from_torch.gpu.private import as_leaf
+from memest.from_torch.gpu.private import COMPILED_CALL, UNCOMPILED_MODULE, as_leaf, forget_flat_weights
 from memest.from_torch.gpu.values.values import can_carry
 from memest.patching.patches import Patches
 
 Memo = dict[int, Any]
 
 _WAS_ON_GPU = "_memest_was_on_gpu"
-_SHARED = (bool, int, float, str, type(None))
+_IMMUTABLE = (bool, int, float, str, type(None))
 _HOOK_TABLES = (dict, OrderedDict)
 
 
@@ -45,19 +45,19 @@ def without_weights(module: nn.Module) -> nn.Module:
             patches.set(kind, "__deepcopy__", copy_tensor)
         _rebind_closures(plain, memo)
         for part in plain:
-            state = {name: _copied(value, memo) for name, value in vars(part).items() if name != "_compiled_call_impl"}
+            state = {name: _copied(value, memo) for name, value in vars(part).items() if name != COMPILED_CALL}
             memo[id(part)].__dict__.update(state)
-            if isinstance(part, nn.RNNBase):  # it holds weak references to its weights, which point to the originals
-                memo[id(part)]._flat_weight_refs = [None] * len(part._flat_weights)
+            if isinstance(part, nn.RNNBase):
+                forget_flat_weights(memo[id(part)])
     twin: nn.Module = memo[id(module)]
-    is_compiled = any(hasattr(part, "_orig_mod") or vars(part).get("_compiled_call_impl") for part in parts)
+    is_compiled = any(hasattr(part, UNCOMPILED_MODULE) or vars(part).get(COMPILED_CALL) for part in parts)
     if is_compiled and (recorder := active_recorder()):
         recorder.warn(COMPILED)
     return twin
 
 
 def _uncompiled(module: nn.Module) -> nn.Module:
-    return dict(module.named_children()).get("_orig_mod", module)
+    return dict(module.named_children()).get(UNCOMPILED_MODULE, module)
 
 
 def _copy_scripted(module: nn.Module, memo: Memo) -> None:
@@ -100,7 +100,7 @@ def _rebind_closures(parts: list[nn.Module], memo: Memo) -> None:
 
 
 def _copied(value: object, memo: Memo) -> object:
-    if type(value) in _SHARED:
+    if type(value) in _IMMUTABLE:
         return value
     if type(value) in _HOOK_TABLES and not value and id(value) not in memo:  # most are empty, and deepcopy is slow
         return memo.setdefault(id(value), type(value)())

@@ -13,9 +13,9 @@ from torch import nn
 
 from memest.errors import MemestError, ModelError, OptionError
 from memest.from_torch.gpu.private import tree_leaves
-from memest.from_torch.gpu.record.layers import dtype_name
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.record.recording import Recording
+from memest.from_torch.gpu.tensors import dtype_name
 from memest.from_torch.module.example import Example, Slot
 from memest.from_torch.module.failures import RunError, describe
 from memest.from_torch.module.losses import OWN
@@ -55,12 +55,11 @@ def open_module(model: Any, inputs: Inputs, settings: Settings) -> tuple[ModuleF
 
 class ModuleFrontEnd:
     kind = "module"
-    is_traced = True
 
     def __init__(self, name: str, source: ModelSource, example: Example) -> None:
         self.name, self.source, self.example = name, source, example
-        self.honours = honoured_by(self.kind) - (set() if example.has_batch else {"batch"})
-        self.capabilities = Capabilities(honours=self.honours, cost=Cost.MEDIUM, is_traced=True)
+        honours = honoured_by(self.kind) - (set() if example.has_batch else {"batch"})
+        self.capabilities = Capabilities(honours=honours, cost=Cost.MEDIUM, is_traced=True)
         self._traces: dict[tuple[object, ...], Trace] = {}
 
     def settle(self, options: Options) -> Settled:

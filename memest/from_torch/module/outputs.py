@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from memest.from_torch.gpu.record.layers import dtype_name
+from memest.from_torch.gpu.tensors import dtype_name
 from memest.result import TensorInfo
 
 
