@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
 from contextlib import suppress
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, cast
 
 from memest.errors import ModelError
+from memest.from_torch.module.factory import parse_factory
 from memest.options import Inputs, Options, Settings
 from memest.script import Script
 from memest.timeline.front_end import FrontEnd
@@ -20,7 +19,6 @@ Opened = tuple[FrontEnd, Options]
 _PACKAGES = {"script": "command", "module": "module", "config": "config"}
 _CONFIG_FILES = ("config.json", "adapter_config.json")
 _HUB_NAME = re.compile(r"\s*(hf\s*:|(https?://)?(www\.)?(huggingface|hf)\.co/(?!.*\.onnx))", re.IGNORECASE)
-_FACTORY = re.compile(r"(.+\.py|[\w./\\]{2,}):[A-Za-z_][\w.]*(\(\))?")
 
 
 def kind_of(model: Any) -> str:
@@ -29,12 +27,12 @@ def kind_of(model: Any) -> str:
         return "module"
     if isinstance(model, Script) or callable(model):
         return "script"
-    if not isinstance(model, str | os.PathLike):
+    if not _is_name(model):
         return "onnx"
     name = os.path.expanduser(os.fsdecode(model))
     if _HUB_NAME.match(name) or any(os.path.isfile(os.path.join(name, each)) for each in _CONFIG_FILES):
         return "config"
-    if _FACTORY.fullmatch(name.strip()) and not os.path.exists(name) and not name.lower().endswith(".onnx"):
+    if parse_factory(name):
         return "module"
     if name.lower().endswith(".json") and _is_onnx_as_json(name):
         return "onnx"
@@ -62,11 +60,21 @@ def open_model(model: Any, inputs: Inputs, settings: Settings) -> Opened:
         )
     if find_spec("torch") is None:
         raise ModelError('Reading PyTorch code needs torch. Any build will do: pip install "torch>=2.11"')
-    if kind == "module" and Options.of(None, **settings).runtime != "torch":
-        from memest.measure.export import open_export
+    return _open_code(kind, Script(model) if kind == "script" and _is_name(model) else model, inputs, settings)
 
-        return open_export(model, inputs, settings)
-    if kind == "script" and isinstance(model, str | os.PathLike):
-        model = Script(model)
-    opener = getattr(import_module(f"memest.from_torch.{_PACKAGES[kind]}.front_end"), f"open_{kind}")
-    return cast(Callable[[Any, Inputs, Settings], Opened], opener)(model, inputs, settings)
+
+def _open_code(kind: str, model: Any, inputs: Inputs, settings: Settings) -> Opened:
+    """A script's front end starts the protected process itself. A module that is already built stays in this one."""
+    from memest.running.proxy import Opening, open_protected
+
+    options = Options.of(None, **settings)
+    brings_code = _is_name(model) and (kind == "module" or options.trust_remote_code)
+    if kind == "module" and options.runtime != "torch":
+        export = Opening("memest.measure.export:export_model", model, inputs, settings)
+        return cast(Opened, (export.protected() if brings_code else export()).opened())
+    opening = Opening(f"memest.from_torch.{_PACKAGES[kind]}.front_end:open_{kind}", model, inputs, settings)
+    return open_protected(opening) if brings_code else cast(Opened, opening())
+
+
+def _is_name(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike)

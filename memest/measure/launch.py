@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import re
+import sys
 import tempfile
 from dataclasses import replace
 from functools import cache
@@ -16,12 +16,16 @@ import onnx
 from memest.errors import MeasureError, OptionError
 from memest.from_onnx.front_end import OnnxFrontEnd
 from memest.from_onnx.layers import lift
+from memest.from_torch.module.factory import parse_factory
 from memest.hardware.select import choose_gpu
-from memest.measure.child import run_in_child
 from memest.measure.request import STEPS, Place, Progress, Reading, Request
+from memest.notes import Note, Setting, as_string
+from memest.options import Options
 from memest.options.parsing import parse_version
 from memest.planning.job import Job
-from memest.progress import listening
+from memest.progress import listening, report_progress
+from memest.running.process import ProtectedProcess
+from memest.running.proxy import Opening, ProxyFrontEnd
 from memest.units import MIB, quote
 
 if TYPE_CHECKING:
@@ -29,26 +33,30 @@ if TYPE_CHECKING:
     from memest.from_torch.module.front_end import ModuleFrontEnd
 
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING")
-_FACTORY = re.compile(r"[\w.]+:[\w.]+")
 
 
 def module_to_run(job: Job, model: Any, module: Any) -> Any:
     """The nn.Module or factory to run in place of a file's graph, if any. Refuses what no real pass can follow."""
-    runtime = job.options.runtime
-    if module is not None and job.front_end.capabilities.is_traced:
-        raise OptionError("--module is for an ONNX file. Here the real pass already runs your own code.")
-    if module is None and not job.front_end.capabilities.is_traced and (_is_module(model) or _is_factory(model)):
+    runtime, is_traced, on_torch = (
+        job.options.runtime,
+        job.front_end.capabilities.is_traced,
+        Setting("runtime", "torch"),
+    )
+    if module is not None and is_traced:
+        problem = "{} is for an ONNX file. Here the real pass already runs your own code."
+        raise OptionError(Note(problem, Setting("module")))
+    if module is None and not is_traced and (_is_module(model) or parse_factory(model)):
         module = model
     if runtime == "keep-all":
-        raise OptionError("keep-all models frameworks that memest can't run. Verify with --runtime torch.")
+        raise OptionError(Note("keep-all models frameworks that memest can't run. Verify with {}.", on_torch))
     if module is not None and runtime != "torch":
-        raise OptionError("ONNX Runtime runs a file, not a module. Give the .onnx file alone, or --runtime torch.")
-    if isinstance(module, str):
-        path, colon, factory = module.strip().removesuffix("()").rpartition(":")
-        module = re.sub(r"[/\\]", ".", path.removesuffix(".py")).lstrip(".") + colon + factory
-    if not (module is None or _is_module(module) or (isinstance(module, str) and _FACTORY.fullmatch(module))):
-        raise OptionError(f"--module: {quote(module)} is not package.module:factory, as in torchvision.models:vgg16.")
-    return module
+        raise OptionError(Note("ONNX Runtime runs a file, not a module. Give the .onnx file alone, or {}.", on_torch))
+    if module is None or _is_module(module):
+        return module
+    if not (factory := parse_factory(module)):
+        problem = "{}: {} is not package.module:factory, as in torchvision.models:vgg16."
+        raise OptionError(Note(problem, Setting("module"), quote(module)))
+    return factory.text
 
 
 def on_this_machine(job: Job) -> Job:
@@ -72,19 +80,21 @@ def on_this_machine(job: Job) -> Job:
 
 def run(job: Job, model: Any, module: Any, cap: int | None, progress: Progress) -> Reading:
     progress(f"Starting {job.options.runtime} on GPU {job.gpu.index} ({job.gpu.name})")
-    if job.front_end.kind == "script":
+    if job.front_end.capabilities.runs_own_loop:
         return _run_script(job, cap, progress)
+    if isinstance(job.front_end, ProxyFrontEnd):
+        order: tuple[Any, ...] = (job.front_end.opening, job.options, cap)
+        return _run_protected(f"{__name__}:on_reopened_model", order, job, progress)
     if job.front_end.capabilities.is_traced:
         from memest.measure.native import saved
 
         program = saved(cast("ModuleFrontEnd", job.front_end).program(job.options))
-        order: tuple[Any, ...] = (program, cap)
-        return cast(Reading, run_in_child("memest.measure.program_pass:measure", order, environment(job), progress))
+        return _run_protected("memest.measure.program_pass:measure", (program, cap), job, progress)
     if job.options.runtime == "onnxruntime":
         with tempfile.TemporaryDirectory(prefix="memest-") as folder:
             shapes = {each.name: each.shape for each in job.workload.inputs}
             order = (_file_of(model, Path(folder)), shapes, job.options.values, job.options.arena, cap)
-            return cast(Reading, run_in_child(f"{__name__}:on_onnxruntime", order, environment(job), progress))
+            return _run_protected(f"{__name__}:on_onnxruntime", order, job, progress)
     front_end = cast(OnnxFrontEnd, job.front_end)
     network = lift(front_end.graph(job.options), job.options)
     if module is not None:  # it has its own weights
@@ -94,7 +104,13 @@ def run(job: Job, model: Any, module: Any, cap: int | None, progress: Progress) 
 
         module = saved(module)
     request = Request(network, job.options, job.simulation.loss, cap, module)
-    return cast(Reading, run_in_child("memest.measure.torch_pass:measure", (request,), environment(job), progress))
+    return _run_protected("memest.measure.torch_pass:measure", (request,), job, progress)
+
+
+def _run_protected(function: str, arguments: tuple[Any, ...], job: Job, progress: Progress) -> Reading:
+    process = ProtectedProcess("the real pass", job.options, environment(job), sys.path, MeasureError)
+    with process, listening(progress):
+        return cast(Reading, process.call(function, *arguments, report_progress))
 
 
 def _run_script(job: Job, cap: int | None, progress: Progress) -> Reading:
@@ -102,7 +118,9 @@ def _run_script(job: Job, cap: int | None, progress: Progress) -> Reading:
 
     with listening(cache(progress)):  # a line that repeats is shown once
         found = measure_script(cast("ScriptFrontEnd", job.front_end), job.options, job.gpu, cap, environment(job))
-    reading = Reading(found.allocated, found.reserved, found.process, Place(None, ""), found.versions, note=found.note)
+    reading = Reading(
+        found.allocated, found.reserved, found.process, Place(None, ""), found.versions, note=as_string(found.note)
+    )
     if found.out_of_memory is None:
         return reading
     return replace(reading, failed_at=Place(found.out_of_memory, "the script"), requested=found.requested)
@@ -116,6 +134,13 @@ def environment(job: Job) -> dict[str, str]:
     if job.options.workspace_limit is not None:
         variables["CUDNN_CONV_WSCAP_DBG"] = str(job.options.workspace_limit // MIB)
     return variables
+
+
+def on_reopened_model(opening: Opening, options: Options, cap: int | None, progress: Progress) -> Reading:
+    """Runs in the child. The classes of such a model can be imported only once its own code has run."""
+    from memest.measure import native, program_pass
+
+    return program_pass.measure(native.saved(opening()[0].program(options)), cap, progress)
 
 
 def on_onnxruntime(path: Path, shapes: Any, values: Any, arena: str, cap: int | None, progress: Progress) -> Reading:
@@ -137,10 +162,6 @@ def _file_of(model: Any, folder: Path) -> Path:
         return Path(model).expanduser().absolute()
     onnx.save(model, folder / "model.onnx")
     return folder / "model.onnx"
-
-
-def _is_factory(model: object) -> bool:
-    return isinstance(model, str) and ":" in model and not os.path.exists(os.path.expanduser(model))
 
 
 def _is_module(model: object) -> bool:

@@ -11,51 +11,19 @@ from itertools import groupby
 from typing import Any
 
 from memest.running.files.overlay import Overlay
-from memest.running.stand_ins import StandIns
+from memest.running.stand_ins import stand_in
 
 # Libraries and scripts need the answers of these programs, which only read.
-_READERS = frozenset(
-    [
-        "cat",
-        "cut",
-        "df",
-        "du",
-        "echo",
-        "false",
-        "fc-list",
-        "ffprobe",
-        "file",
-        "free",
-        "getconf",
-        "grep",
-        "head",
-        "hostname",
-        "id",
-        "ldd",
-        "ls",
-        "lscpu",
-        "nproc",
-        "ps",
-        "pwd",
-        "sleep",
-        "sw_vers",
-        "tail",
-        "tr",
-        "true",
-        "uname",
-        "ver",
-        "wc",
-        "which",
-        "whoami",
-        "zcat",
-    ]
+_READERS = re.compile(
+    "cat|cut|df|du|echo|false|fc-list|ffprobe|file|free|getconf|grep|head|hostname|id|ldd|ls|lscpu|nproc|ps|pwd|sleep"
+    "|sw_vers|tail|tr|true|uname|ver|wc|which|whoami|zcat"
 )
 _GIT_READERS = frozenset(("describe", "diff", "log", "ls-files", "rev-parse", "show", "status", "version"))
 _QUESTIONS = (["--version"], ["-V"], ["-version"])
 _DO_NOTHING = [sys.executable, "-I", "-S", "-c", ""]
 
 
-def skip_programs(overlay: Overlay, stand_ins: StandIns) -> None:
+def skip_programs(overlay: Overlay) -> None:
     def is_skipped(commands: list[list[str]]) -> bool:
         others = [words for words in commands if not _only_reads(words)]
         for words in others:
@@ -74,9 +42,9 @@ def skip_programs(overlay: Overlay, stand_ins: StandIns) -> None:
     def refuse(original: Any, path: Any, *args: Any) -> None:
         raise PermissionError(f"memest can't follow the script into {os.fsdecode(path)}. Give it the one that trains.")
 
-    stand_ins.set_variable("GIT_OPTIONAL_LOCKS", "0")  # or else `git status` rewrites the index
-    stand_ins.replace("subprocess", {"Popen.__init__": popen})
-    stand_ins.replace("os", {"system": system, "execv": refuse, "execve": refuse})
+    os.environ["GIT_OPTIONAL_LOCKS"] = "0"  # or else `git status` rewrites the index
+    stand_in("subprocess", {"Popen.__init__": popen})
+    stand_in("os", {"system": system, "execv": refuse, "execve": refuse})
 
 
 def _commands_in(line: str) -> list[list[str]]:
@@ -101,4 +69,4 @@ def _only_reads(words: Sequence[str]) -> bool:
         return arguments[-1:] in (["-"], ["pipe:"], ["pipe:1"])
     if program == "nvidia-smi":
         return all(word.startswith(("--query", "--format", "--id", "-L", "-q")) for word in arguments)
-    return program in _READERS or arguments in _QUESTIONS or (program, arguments) == ("ldconfig", ["-p"])
+    return bool(_READERS.fullmatch(program)) or arguments in _QUESTIONS or (program, arguments) == ("ldconfig", ["-p"])

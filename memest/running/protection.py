@@ -1,4 +1,4 @@
-"""Runs the user's code so that their files stay as they were, and nothing is published.
+"""Sets up the stand-ins of a protected process, and of each Python process that it starts.
 
 A checkpoint saved from empty weights would destroy a real one. This guards against such accidents. It is no sandbox:
 code that means to get around it can.
@@ -9,114 +9,87 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
 from typing import Any
 
+import memest
+from memest.running.files.downloads import watch_downloads
+from memest.running.files.lmdb import redirect_lmdb
 from memest.running.files.native_files import redirect_native_files
-from memest.running.files.overlay import Overlay, is_within, real
+from memest.running.files.overlay import Overlay, real
 from memest.running.files.python_files import redirect_python_files
-from memest.running.guards.landlock import allow_writes_only_in
-from memest.running.network.clients import stop_uploads
+from memest.running.files.sqlite import redirect_sqlite
+from memest.running.network.clients import answer_held_requests
+from memest.running.network.native_clients import refuse_native_clients
+from memest.running.network.sockets import judge_sockets
+from memest.running.network.trackers import skip_hub_pushes, switch_off_trackers
 from memest.running.programs import skip_programs
-from memest.running.stand_ins import StandIns
+from memest.running.rules import Rules
+from memest.running.stand_ins import stand_in
 
-_MOST_NAMED = 3
-
-
-@dataclass(frozen=True)
-class Protected:
-    overlay: Overlay
-
-    def notes(self) -> list[str]:
-        """Sentences for the report about what the code tried to do."""
-        folder = real.getcwd()
-        changed = [os.path.relpath(path, folder) for path in self.overlay.changed_paths() if is_within(path, folder)]
-        facts = [
-            (changed, "Your files are unchanged. The script's changes to {} went to a temporary folder."),
-            (self.overlay.remarks("program"), "The script starts {}, which memest didn't run, to protect your files."),
-            (self.overlay.remarks("upload"), "Nothing was sent to {}."),
-        ]
-        return [sentence.format(_some_of(names)) for names, sentence in facts if names]
+# This very copy of memest, whether or not it is installed.
+_ROOT = os.path.dirname(memest.__path__[0])
+IMPORT_MEMEST = f"import sys; sys.path.insert(0, {_ROOT!a}); import memest; del sys.path[0]"
 
 
-@contextmanager
-def protect_files(scratch_folder: str | os.PathLike[str], for_good: bool = False) -> Iterator[Protected]:
-    """Sends the code's writes to the scratch folder, which the caller deletes afterwards.
-
-    `for_good` is for a process of its own. The protection then outlasts the block, since exit handlers save
-    checkpoints too, and on Linux the kernel enforces it.
-    """
-    os.makedirs(scratch_folder, exist_ok=True)
-    overlay = Overlay(os.path.realpath(scratch_folder), _download_caches())
-    stand_ins = _install(overlay, for_good)
-    try:
-        yield Protected(overlay)
-    finally:
-        if not for_good:
-            stand_ins.close()
-
-
-@contextmanager
-def files_protected() -> Iterator[None]:
-    """`protect_files` for code that runs in this process, with a scratch folder of its own."""
-    with tempfile.TemporaryDirectory(prefix="memest-") as scratch, protect_files(scratch):
-        yield
-
-
-def _install(overlay: Overlay, for_good: bool) -> StandIns:
-    def prepare_worker(original: Any, name: str) -> dict[str, Any]:
-        return {**original(name), "memest_protection": _InWorker(overlay.scratch, overlay.caches)}
-
-    def return_to(folder: str) -> None:
-        with suppress(FileNotFoundError):
-            real.chdir(folder)
-
-    # Only this new folder counts as temporary: people keep real work under /tmp too.
-    temporary = os.path.join(overlay.scratch, "tmp")
-    os.makedirs(temporary, exist_ok=True)
-    if for_good:
-        allow_writes_only_in((overlay.scratch, *overlay.caches))
-    stand_ins = StandIns()
-    stand_ins.callback(return_to, real.getcwd())
-    stand_ins.set(tempfile, "tempdir", temporary)
-    stand_ins.set(sys, "dont_write_bytecode", True)
-    for name in ("TMPDIR", "TEMP", "TMP"):
-        stand_ins.set_variable(name, temporary)
-    stand_ins.set_variable("PYTHONDONTWRITEBYTECODE", "1")
-    for guard in (redirect_python_files, redirect_native_files, skip_programs, stop_uploads):
-        guard(overlay, stand_ins)
-    stand_ins.replace("multiprocessing.spawn", {"get_preparation_data": prepare_worker})
-    return stand_ins
+def protect(rules: Rules, scratch: str) -> Overlay:
+    """It lasts as long as the process, since exit handlers and late threads save checkpoints too."""
+    overlay = Overlay(scratch, shared=(rules.inbox, rules.judged_threads))
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=overlay.renew_lock)
+    sys.dont_write_bytecode = True
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+    # transformers copies a model's own code there and imports it, and imports don't see the overlay.
+    os.environ.setdefault("HF_MODULES_CACHE", os.path.join(overlay.temporary, "modules"))
+    use_scratch(overlay)
+    for redirect in (redirect_python_files, redirect_native_files, redirect_sqlite, redirect_lmdb, skip_programs):
+        redirect(overlay)
+    watch_downloads(overlay, rules.caches, rules.inbox)
+    judged_threads = rules.judged_threads if rules.checks_connections else None
+    answer_held_requests(overlay, judge_sockets(overlay, rules.allowed_hosts, judged_threads))
+    if not rules.checks_connections:
+        refuse_native_clients(overlay, rules.allowed_hosts)
+    switch_off_trackers()
+    skip_hub_pushes(overlay)
+    _protect_workers(rules, overlay)
+    return overlay
 
 
-@dataclass(frozen=True)
-class _InWorker:
-    """A spawned worker is a new interpreter. It unpickles this before it imports the script."""
-
-    scratch: str
-    caches: tuple[str, ...]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _protect_worker, (self.scratch, self.caches)
+def use_scratch(overlay: Overlay) -> None:
+    """Points at the overlay's present scratch folder whatever writes past the stand-ins."""
+    tempfile.tempdir = overlay.temporary
+    store = f"sqlite:///{os.path.join(overlay.scratch, 'mlflow.db')}"
+    os.environ.update(dict.fromkeys(("TMPDIR", "TEMP", "TMP"), overlay.temporary))
+    os.environ.update(MLFLOW_TRACKING_URI=store, MLFLOW_REGISTRY_URI=store)
 
 
-def _protect_worker(scratch: str, caches: tuple[str, ...]) -> None:
-    _install(Overlay(scratch, caches), for_good=True)
+def _protect_workers(rules: Rules, overlay: Overlay) -> None:
+    """A worker of multiprocessing or joblib may be a new interpreter, which first imports `sitecustomize`."""
+
+    def with_site(variables: dict[str, str]) -> dict[str, str]:
+        site = os.path.join(overlay.scratch, f"site-{os.getpid()}")
+        if not os.path.exists(site):
+            real.mkdir(site)
+            with real.open_file(os.path.join(site, "sitecustomize.py"), "w") as file:
+                file.write(f"{IMPORT_MEMEST}\nfrom {__name__} import Rules, protect_worker\n")
+                file.write(f"protect_worker({rules!a}, {overlay.scratch!a})\n")
+        return {**variables, "PYTHONPATH": os.pathsep.join(filter(None, (site, variables.get("PYTHONPATH"))))}
+
+    def fork_exec(original: Any, *args: Any) -> Any:
+        given = os.environ if args[5] is None else dict(os.fsdecode(each).partition("=")[::2] for each in args[5])
+        variables = [os.fsencode(f"{name}={value}") for name, value in with_site(dict(given)).items()]
+        return original(*args[:5], variables, *args[6:])
+
+    def create_process(original: Any, *args: Any) -> Any:
+        return original(*args[:6], with_site(dict(args[6] or os.environ)), *args[7:])
+
+    stand_in("_posixsubprocess", {"fork_exec": fork_exec})
+    stand_in("_winapi", {"CreateProcess": create_process})
 
 
-def _download_caches() -> list[str]:
-    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    named = [
-        os.environ.get("HF_HOME") or os.path.join(cache, "huggingface"),
-        os.environ.get("TORCH_HOME") or os.path.join(cache, "torch"),
-        *(os.environ.get(name) for name in ("HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_XET_CACHE")),
-    ]
-    folders = [os.path.realpath(os.path.expanduser(folder)) for folder in named if folder]
-    return [folder for folder in folders if not is_within(real.getcwd(), folder)]
-
-
-def _some_of(names: Sequence[str]) -> str:
-    rest = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+def protect_worker(rules: Rules, scratch: str) -> None:
+    sys.path[:] = [each for each in sys.path if not each.startswith(os.path.join(scratch, "site-"))]
+    protect(rules, scratch)
+    if (hidden := PathFinder.find_spec("sitecustomize")) and hidden.loader:  # the environment's own
+        hidden.loader.exec_module(module_from_spec(hidden))

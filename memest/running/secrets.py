@@ -5,6 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from memest.notes import Note, Text, Worded, as_string
+
+if TYPE_CHECKING:
+    from memest.timeline.front_end import Simulation
 
 MASK = "***"
 
@@ -61,6 +69,31 @@ def mask(text: str, known: Collection[str] = ()) -> str:
         if len(secret) > _TELLING_PREFIX and _LOOKS_RANDOM.fullmatch(secret):  # a long message may be cut inside it
             text = re.sub(re.escape(secret[:_TELLING_PREFIX]) + r"[\w+/=%-]*", MASK, text)
     return _masked_text(text)[0]
+
+
+def masked(text: Text, known: Collection[str]) -> Text:
+    """Like `mask`, for the facts of a note too. Its template is memest's own."""
+    text = text.note if isinstance(text, Worded) else text
+    if isinstance(text, str):
+        return mask(text, known)
+    facts = tuple(masked(each, known) if isinstance(each, str | Note) else each for each in text.facts)
+    object.__setattr__(note := copy(text), "facts", facts)
+    return note
+
+
+def mask_simulation(simulation: Simulation, known: Collection[str]) -> Simulation:
+    """Masks all that a report shows of the user's arguments, code and errors."""
+    if coverage := simulation.coverage:
+        summary, error = (as_string(masked(each, known)) for each in (coverage.summary, coverage.error))
+        coverage = replace(coverage, summary=summary, error=error)
+    return replace(
+        simulation,
+        coverage=coverage,
+        assumptions=[masked(each, known) for each in simulation.assumptions],
+        warnings=[masked(each, known) for each in simulation.warnings],
+        source_lines={place: mask(code, known) for place, code in simulation.source_lines.items()},
+        arguments=tuple(mask(each, known) for each in mask_arguments(simulation.arguments)),
+    )
 
 
 def _masked_argument(before: str, argument: str) -> tuple[str, list[str]]:

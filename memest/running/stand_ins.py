@@ -1,88 +1,72 @@
-"""Replaces functions for the length of a protected run, under every name that they were imported by."""
+"""Replaces functions for the life of the protected process, under every name that they were imported by."""
 
 from __future__ import annotations
 
-import os
+import atexit
 import pkgutil
 import sys
 from collections.abc import Callable
-from functools import update_wrapper, wraps
+from contextlib import ExitStack
+from functools import reduce, update_wrapper, wraps
 from inspect import getattr_static
 from types import ModuleType
 from typing import Any
 
 from memest.patching.import_hooks import when_imported
-from memest.patching.patches import Patches
 
 # Called with the original function, and then with the caller's arguments.
 Replacement = Callable[..., Any]
 
-# The import system calls these directly, and must stay fast.
-_LEFT_ALONE = frozenset(("posix", "nt", "_io"))
+# The names that this system or this release of a library lacks. The guard refuses what they would have redirected.
+missing: list[str] = []
+
+_LEFT_ALONE = frozenset(("posix", "nt", "_io"))  # the import system calls these directly, and must stay fast
+_import_hooks = ExitStack()
+atexit.register(_import_hooks.close)  # after the user's own exit handlers, and before Python drops its modules
 
 
-class StandIns(Patches):
-    """Undoes each replacement on exit. A stand-in that some module still holds then calls the original."""
+def stand_in(module: str, replacements: dict[str, Replacement]) -> None:
+    """Replaces functions, or methods named "Class.method", once the module is imported."""
+    _import_hooks.enter_context(when_imported(module, lambda loaded: _replace_in(loaded, replacements)))
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.is_active = True
-        self.callback(setattr, self, "is_active", False)
 
-    def set_variable(self, name: str, value: str) -> None:
-        if name in os.environ:
-            self.callback(os.environ.__setitem__, name, os.environ[name])
+def _replace_in(module: ModuleType, replacements: dict[str, Replacement]) -> None:
+    functions = {}
+    for path, replacement in replacements.items():
+        *owners, name = path.split(".")
+        try:
+            original = getattr(owner := reduce(getattr, owners, module), name)
+        except AttributeError:
+            missing.append(f"{module.__name__}.{path}")
+            continue
+        if isinstance(owner, type):
+            setattr(owner, name, _method(getattr_static(owner, name), original, replacement))
         else:
-            self.callback(os.environ.pop, name, None)
-        os.environ[name] = value
+            functions[id(original)] = _Function(f"{module.__name__}:{path}", original, replacement)
+    for name, other in list(sys.modules.items()) if functions else ():
+        # A lazy module would load itself on any ordinary look at it.
+        names = object.__getattribute__(other, "__dict__") if issubclass(type(other), ModuleType) else {}
+        if name not in _LEFT_ALONE and not functions.keys().isdisjoint(map(id, names.values())):
+            names.update({key: functions[id(value)] for key, value in list(names.items()) if id(value) in functions})
 
-    def replace(self, module: str, replacements: dict[str, Replacement]) -> None:
-        """Replaces functions, or methods named "Class.method", once the module is imported."""
-        self.enter_context(when_imported(module, lambda loaded: self._replace_in(loaded, replacements)))
 
-    def _replace_in(self, module: ModuleType, replacements: dict[str, Replacement]) -> None:
-        functions = {}
-        for path, replacement in replacements.items():
-            *owners, name = path.split(".")
-            owner: Any = module
-            for each in owners:
-                owner = getattr(owner, each, None)
-            original = getattr(owner, name, None) if owner is not None else None
-            if original is None:
-                continue  # not on this platform, or not in this release of the library
-            if isinstance(owner, type):
-                self.set(owner, name, self._method(getattr_static(owner, name), original, replacement))
-            else:
-                functions[id(original)] = _Function(self, f"{module.__name__}:{path}", original, replacement)
-        for name, other in list(sys.modules.items()) if functions else ():
-            # A lazy module would load itself on any ordinary look at it.
-            names = object.__getattribute__(other, "__dict__") if issubclass(type(other), ModuleType) else {}
-            if name in _LEFT_ALONE or functions.keys().isdisjoint(map(id, names.values())):
-                continue
-            for key, value in list(names.items()):
-                if id(value) in functions:
-                    self.callback(names.__setitem__, key, value)
-                    names[key] = functions[id(value)]
+def _method(stored: Any, original: Any, replacement: Replacement) -> Any:
+    @wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
 
-    def _method(self, stored: Any, original: Any, replacement: Replacement) -> Any:
-        @wraps(original)
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs) if self.is_active else original(*args, **kwargs)
-
-        return staticmethod(method) if isinstance(stored, staticmethod | classmethod) else method
+    return staticmethod(method) if isinstance(stored, staticmethod | classmethod) else method
 
 
 class _Function:
     """Like a built-in function, it doesn't bind to an instance. In place of a class, it still serves as a type."""
 
-    def __init__(self, owner: StandIns, name: str, original: Any, replacement: Replacement) -> None:
+    def __init__(self, name: str, original: Any, replacement: Replacement) -> None:
         update_wrapper(self, original, updated=())
-        self._owner, self._name, self._original, self._replacement = owner, name, original, replacement
+        self._name, self._original, self._replacement = name, original, replacement
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._owner.is_active:
-            return self._replacement(self._original, *args, **kwargs)
-        return self._original(*args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._replacement(self._original, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)

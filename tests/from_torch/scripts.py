@@ -1,13 +1,12 @@
 import os
 import textwrap
-from dataclasses import replace
 
 import pytest
 
 import memest
 from memest.from_torch.command import front_end
 from memest.from_torch.command.messages import Imports
-from memest.from_torch.command.process import ScriptProcess
+from memest.running.process import ProtectedProcess
 
 PRELUDE = """\
 import torch
@@ -29,13 +28,20 @@ class SharedProcess:
     is_alive = True
 
     def __init__(self):
-        self.processes = {}
+        self.processes, self.secrets = {}, set()
 
-    def run(self, order):
+    def __getattr__(self, name):
+        return getattr(self.latest, name)
+
+    def call(self, prepare, order, _):
         device = order.gpu, order.options.torch_version
         if device not in self.processes or not self.processes[device].is_alive:
-            self.processes[device] = ScriptProcess("train.py", os.environ)
-        return self.processes[device].run(replace(order, imports=Imports(("torch._dynamo",))))
+            self.processes[device] = ProtectedProcess(
+                "train.py", order.options, {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+            )
+        self.latest = self.processes[device]
+        self.latest.secrets = self.secrets
+        self.latest.call(prepare, order, Imports(("torch._dynamo",)))
 
     def close(self):
         pass
@@ -50,8 +56,9 @@ def shared_process():
 
 @pytest.fixture
 def warm(shared_process, monkeypatch, tmp_path):
-    monkeypatch.setattr(front_end, "ScriptProcess", lambda *_: shared_process)
+    monkeypatch.setattr(front_end, "ProtectedProcess", lambda *_: shared_process)
     monkeypatch.chdir(tmp_path)
+    shared_process.secrets = set()
     return shared_process
 
 

@@ -23,8 +23,8 @@ LIVE = replace(choose_gpu("h100").gpu, index=0, uuid="GPU-1234")
 class Child:
     reading = Reading(100 * MIB, 120 * MIB, 800 * MIB, Place(0, "backward"), "torch 2.11")
 
-    def __call__(self, function, arguments, environment, progress):
-        self.arguments, self.environment = arguments, environment
+    def __call__(self, function, arguments, job, progress):
+        self.arguments, self.environment = arguments, launch.environment(job)
         return self.reading
 
 
@@ -32,7 +32,7 @@ class Child:
 def child(monkeypatch):
     for home in (job_module, launch):
         monkeypatch.setattr(home, "choose_gpu", lambda spec: choose_gpu(spec) if spec else Choice(LIVE, ()))
-    monkeypatch.setattr(launch, "run_in_child", stand_in := Child())
+    monkeypatch.setattr(launch, "_run_protected", stand_in := Child())
     return stand_in
 
 
@@ -54,7 +54,7 @@ def test_the_options_reach_the_child(unet, child, monkeypatch):
     settings = {"memory": "6GiB", "context": "1GiB", "workspace_limit": "64MiB", "allocator": "expandable-segments"}
     result = memest.verify(unet, module="./nets/unet.py:build", **settings)
     (request,) = child.arguments
-    assert (request.cap, request.options.torch_version, request.module) == (5 * GIB, (2, 12), "nets.unet:build")
+    assert (request.cap, request.options.torch_version, request.module) == (5 * GIB, (2, 12), "./nets/unet.py:build")
     assert child.environment["CUDA_VISIBLE_DEVICES"] == "GPU-1234" and child.environment["CUDNN_CONV_WSCAP_DBG"] == "64"
     assert child.environment["PYTORCH_ALLOC_CONF"] == "expandable_segments:True"
     assert "PYTORCH_CUDA_ALLOC_CONF" not in child.environment and "PYTORCH_CUDA_ALLOC_CONF" in result.warnings[-1]

@@ -1,15 +1,28 @@
+import ctypes
+import errno
 import os
-import subprocess
+import platform
+import struct
 import sys
 import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import chdir
+from pathlib import Path
+from types import SimpleNamespace
 
-_PROTECTED = """
-import runpy, sys
-from memest.running.protection import protect_files
-with protect_files(sys.argv[1], for_good=sys.argv[2] == "True") as protected:
-    runpy.run_path(sys.argv[3], run_name="__main__")
-print(*protected.notes(), file=sys.stderr)
-"""
+import pytest
+
+from memest.options import Options
+from memest.running.process import ProtectedProcess
+
+ERRANDS = "tests.running.errands"
+SEARCH_PATH = [str(Path(__file__).parents[2]), *sys.path]
+_NUMBERS = {
+    "x86_64": {"Landlock": 444, "read-only mounts": 272, "seccomp": 317},
+    "aarch64": {"Landlock": 444, "read-only mounts": 97, "seccomp": 277},
+}
+GUARDS = ("Landlock", "read-only mounts", "seccomp")
 
 
 def snapshot(folder):
@@ -31,16 +44,56 @@ def make_project(folder):
     return folder
 
 
-def run_protected(tmp_path, code, for_good=True, **variables):
-    """Runs the code in a project folder, checks that the folder is unchanged, and returns the finished process."""
+def without(guards, function):
+    """Calls the function as on a kernel that lacks these guards, as a container's seccomp profile has it.
+
+    A filter binds only its own thread, and the processes which that thread starts.
+    """
+
+    def call():
+        program = [(0x20, 0, 0, 0)]  # loads the number of the system call
+        for guard in guards:
+            program += [(0x15, 0, 1, _NUMBERS[platform.machine()][guard]), (0x06, 0, 0, 0x50000 | errno.ENOSYS)]
+        program.append((0x06, 0, 0, 0x7FFF0000))
+        instructions = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
+        libc, described = ctypes.CDLL(None), struct.pack("HP", len(program), ctypes.addressof(instructions))
+        assert libc.prctl(38, *map(ctypes.c_ulong, (1, 0, 0, 0))) == libc.prctl(22, ctypes.c_ulong(2), described) == 0
+        return function()
+
+    if not guards:
+        return function()
+    if sys.platform != "linux":
+        pytest.skip("it switches off Linux's guards")
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(call).result()
+
+
+def start(environment=os.environ, lacking=(), **settings):
+    options = Options.of(None, **settings)
+    return without(lacking, lambda: ProtectedProcess("train.py", options, environment, SEARCH_PATH))
+
+
+def run_protected(tmp_path, code, variables=(), **settings):
+    """Runs the code in a project folder, checks that the folder is unchanged, and returns what it printed."""
     project = tmp_path / "project"
     if not project.exists():
         make_project(project)
     (project / "train.py").write_text(textwrap.dedent(code))
     before = snapshot(project)
-    command = [sys.executable, "-c", _PROTECTED, tmp_path / "scratch", str(for_good), project / "train.py"]
-    environment = {**os.environ, "HF_HOME": str(tmp_path / "hf"), "TORCH_HOME": str(tmp_path / "torch"), **variables}
-    finished = subprocess.run(command, cwd=project, env=environment, capture_output=True, text=True, timeout=600)
-    assert snapshot(project) == before
-    assert finished.returncode == 0, finished.stderr
-    return finished
+    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    environment |= {"HF_HOME": str(tmp_path / "hf"), "TORCH_HOME": str(tmp_path / "torch"), **dict(variables)}
+    environment["PYTHONWARNINGS"] = "ignore"
+    environment.pop("HF_HUB_CACHE", None)
+    with chdir(project), start(environment, **settings) as process:
+        try:
+            process.call(f"{ERRANDS}:run_file", str(project / "train.py"))
+        finally:
+            assert snapshot(project) == before
+        lines = [line.removeprefix("  ") for line in process.last_output.splitlines()[2:]]
+        notes = " ".join(map(str, (*process.attempts.assumptions, *process.attempts.warnings)))
+        return SimpleNamespace(lines=lines, notes=notes, guard=process.guard)
+
+
+def serving(server):
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    return server

@@ -1,19 +1,24 @@
 """Real libraries write over a project's files and read back. `run_protected` checks that the project is unchanged."""
 
-import ctypes
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.util import find_spec
 
 import pytest
 
-from tests.running.running import run_protected
+from tests.running.running import ERRANDS, run_protected, start
 
-HAS_LANDLOCK = sys.platform == "linux" and ctypes.CDLL(None).syscall(444, None, 0, 1) >= 2
+
+def test_the_installed_libraries_have_every_name_that_is_replaced():
+    libraries = "torch.hub safetensors tokenizers torchvision.io numpy sqlite3 lmdb ssl httpx urllib.request"
+    libraries += " huggingface_hub.hf_api huggingface_hub._snapshot_download multiprocessing.connection"
+    with start() as process:
+        names = [each for each in libraries.split() if find_spec(each.partition(".")[0])]
+        missing = process.call(f"{ERRANDS}:missing_after_importing", names)
+    of_other_systems = ("os.chflags", "os.lchflags", "os.lchmod") if sys.platform == "linux" else ("os.", "socket.")
+    assert [name for name in missing if not name.startswith(of_other_systems)] == []
 
 
 def test_torch_numpy_and_sqlite_read_back_what_they_wrote(tmp_path):
-    """Without the kernel's help, so it fails if a torch release stops saving through PyTorchFileWriter."""
     code = """
         import logging, sqlite3, numpy, torch
         torch.save({"step": torch.tensor(7)}, "best.pt")
@@ -27,28 +32,28 @@ def test_torch_numpy_and_sqlite_read_back_what_they_wrote(tmp_path):
         with sqlite3.connect("study.db") as database:
             database.execute("create table trials as select 3")
         print(sqlite3.connect("file:study.db?mode=ro", uri=True).execute("select * from trials").fetchall())
+        torch.from_file("train.log", shared=True, size=1, dtype=torch.uint8)[0] = ord("E")
         logging.basicConfig(filename="train.log", format="%(message)s")
         logging.warning("epoch 2")
         print(open("train.log").read().split())
     """
-    finished = run_protected(tmp_path, code, for_good=False)
-    assert finished.stdout.splitlines() == ["7 7", "ReLU", "[0 1 2] [5 1]", "[(3,)]", "['epoch', '1', 'epoch', '2']"]
-    assert "Your files are unchanged. The script's changes to best.pt" in finished.stderr
+    finished = run_protected(tmp_path, code)
+    assert finished.lines == ["7 7", "ReLU", "[0 1 2] [5 1]", "[(3,)]", "['Epoch', '1', 'epoch', '2']"]
+    assert "Your files are unchanged. The script's changes to best.pt" in finished.notes
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_workers_and_exit_handlers_share_the_protection(tmp_path, method):
+def test_workers_share_the_protection(tmp_path, method):
     code = f"""
-        import atexit, multiprocessing, pathlib
+        import multiprocessing, pathlib
         if __name__ == "__main__":
-            atexit.register(pathlib.Path("train.log").unlink)
             write = pathlib.Path("best.pt").write_text
             worker = multiprocessing.get_context({method!r}).Process(target=write, args=("from the worker",))
             worker.start()
             worker.join()
             print(open("best.pt").read())
     """
-    assert run_protected(tmp_path, code).stdout == "from the worker\n"
+    assert run_protected(tmp_path, code).lines == ["from the worker"]
 
 
 def test_other_programs_run_only_if_they_read(tmp_path):
@@ -62,36 +67,13 @@ def test_other_programs_run_only_if_they_read(tmp_path):
         subprocess.run([sys.executable, "-c", "open('best.pt', 'w')"], check=True)
         print(subprocess.check_output("cat train.log 2>/dev/null | wc -l", shell=True, text=True).strip())
     """
-    finished = run_protected(tmp_path, code, for_good=False)
-    assert finished.stdout == "1\n"
-    assert "The script starts rm, mkdir, echo and 2 more, which memest didn't run" in finished.stderr
-
-
-@pytest.mark.skipif(not HAS_LANDLOCK, reason="needs Linux with Landlock")
-def test_the_kernel_stops_native_code_that_memest_does_not_know(tmp_path):
-    code = "import ctypes; libc = ctypes.CDLL(None); print(libc.unlink(b'best.pt'), libc.fopen(b'train.log', b'w'))"
-    assert run_protected(tmp_path, code).stdout == "-1 0\n"
-
-
-@pytest.fixture
-def server():
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            requests.append(self.command)
-            self.send_error(404)
-
-        do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
-
-    requests = []
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
-        threading.Thread(target=running.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{running.server_port}", requests
-        running.shutdown()
+    finished = run_protected(tmp_path, code)
+    assert finished.lines == ["1"]
+    assert "The script starts rm, mkdir, echo and 2 more, which memest didn't run" in finished.notes
 
 
 def test_trainer_rotates_and_pushes_checkpoints_to_no_effect(tmp_path, server):
     pytest.importorskip("transformers")
-    url, requests = server
     code = """
         import os, tokenizers, transformers as t
         config = t.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=8, bos_token_id=0, eos_token_id=0)
@@ -109,26 +91,7 @@ def test_trainer_rotates_and_pushes_checkpoints_to_no_effect(tmp_path, server):
         layers = t.AutoModel.from_pretrained("runs/checkpoint-3").config.n_layer
         print(layers, [name for name in os.listdir("runs") if name.startswith("checkpoint")])
     """
-    finished = run_protected(tmp_path, code, for_good=False, HF_ENDPOINT=url, HF_TOKEN="hf_mock")
-    assert finished.stdout.splitlines()[-1] == "1 ['checkpoint-3']"
-    assert set(requests) <= {"GET", "HEAD"}
-    assert "Nothing was sent to the Hugging Face Hub" in finished.stderr
-
-
-def test_trackers_are_switched_off(tmp_path, server):
-    url, requests = server
-    (tmp_path / "mocks").mkdir()
-    (tmp_path / "mocks/wandb.py").write_text("def init(mode=None): return mode\ndef login(): raise SystemExit(1)")
-    (tmp_path / "mocks/mlflow.py").write_text("def set_tracking_uri(uri): raise SystemExit(1)")
-    code = f"""
-        import os, sys, urllib.request
-        sys.path.insert(0, "../mocks")
-        import mlflow, wandb
-        wandb.login()
-        mlflow.set_tracking_uri({url!r})
-        print(wandb.init(mode="online"), os.environ["WANDB_MODE"], os.environ["MLFLOW_TRACKING_URI"][:6])
-        print(urllib.request.urlopen({url!r}, data=b"loss=0.1").status)
-    """
-    finished = run_protected(tmp_path, code, MLFLOW_TRACKING_URI=url)
-    assert finished.stdout == "disabled disabled sqlite\n200\n"
-    assert requests == []
+    finished = run_protected(tmp_path, code, {"HF_ENDPOINT": server.url, "HF_TOKEN": "hf_mock"})
+    assert finished.lines[-1] == "1 ['checkpoint-3']"
+    assert {each.split()[0] for each in server.requests} <= {"GET", "HEAD"}
+    assert "Nothing was sent to the Hugging Face Hub" in finished.notes

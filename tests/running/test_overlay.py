@@ -12,8 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from memest.running.protection import protect_files
-from tests.running.running import make_project, snapshot
+from tests.running.running import make_project, snapshot, start
 
 NAMES = ["best.pt", "train.log", "new", "runs", "runs/checkpoint-1", "runs/new", "latest", "latest/model.pt", "new/a"]
 
@@ -65,87 +64,76 @@ def play(seed):
     return outcomes
 
 
+def call_in(folder, function, *arguments):
+    os.chdir(folder)
+    return function(*arguments)
+
+
+@pytest.fixture(scope="module")
+def process():
+    with start() as protected:
+        protected.call("builtins:exec", f"import {__name__}")
+        yield protected
+
+
 @pytest.fixture
-def project(tmp_path, monkeypatch):
-    monkeypatch.chdir(make_project(tmp_path / "project"))
-    before = snapshot(tmp_path / "project")
-    yield tmp_path / "project"
-    assert snapshot(tmp_path / "project") == before
+def protected(process, tmp_path):
+    """Calls a function in the protected process, in a project folder that must stay as it is."""
+    before = snapshot(project := make_project(tmp_path / "project"))
+    yield lambda *call: process.call(f"{__name__}:call_in", project, *call)
+    assert snapshot(project) == before
 
 
 @pytest.mark.parametrize("seed", range(32))
-def test_the_script_sees_what_it_would_on_a_real_disk(seed, project, tmp_path):
-    with protect_files(tmp_path / "scratch"):
-        seen = play(seed)
-    os.chdir(make_project(tmp_path / "real"))
-    assert seen == play(seed)
+def test_the_script_sees_what_it_would_on_a_real_disk(seed, protected, tmp_path, monkeypatch):
+    monkeypatch.chdir(make_project(tmp_path / "real"))
+    assert protected(play, seed) == play(seed)
 
 
-def test_the_script_can_work_in_a_folder_that_it_made(project, tmp_path):
-    with protect_files(tmp_path / "scratch"):
-        os.makedirs("outputs/today")
-        os.chdir("outputs/today")
-        Path("../../best.pt").write_text("empty")
-        Path("log").write_text("one")
-        assert os.getcwd() == str(project / "outputs/today")
-        assert glob.glob("../*/log") == ["../today/log"]
-        assert list(project.glob("outputs/*/log")) == [project / "outputs/today/log"]
-        assert (project / "best.pt").read_text() == "empty"
-    assert os.getcwd() == str(project)
+def work_in_a_new_folder():
+    project = Path.cwd()
+    os.makedirs("outputs/today")
+    os.chdir("outputs/today")
+    Path("../../best.pt").write_text("empty")
+    Path("log").write_text("one")
+    assert os.getcwd() == str(project / "outputs/today")
+    assert glob.glob("../*/log") == ["../today/log"]
+    assert list(project.glob("outputs/*/log")) == [project / "outputs/today/log"]
+    assert (project / "best.pt").read_text() == "empty"
 
 
-def test_functions_that_were_imported_by_name_are_covered(project, tmp_path):
-    with protect_files(tmp_path / "scratch"):
-        imported_earlier("best.pt")
-        with tarfile.open("train.log", "w") as archive:
-            archive.add("runs")
-        with tempfile.NamedTemporaryFile(dir=".") as file:
-            assert os.path.exists(file.name)
-        assert sorted(os.listdir()) == ["latest", "runs", "train.log"]
+def use_functions_that_were_imported_by_name():
+    imported_earlier("best.pt")
+    with tarfile.open("train.log", "w") as archive:
+        archive.add("runs")
+    with tempfile.NamedTemporaryFile(dir=".") as file:
+        assert os.path.exists(file.name)
+    assert sorted(os.listdir()) == ["latest", "runs", "train.log"]
 
 
-def test_attributes_and_hard_links_leave_the_original_alone(project, tmp_path):
-    with protect_files(tmp_path / "scratch"):
-        os.chmod("best.pt", 0o400)
-        Path("train.log").touch()
-        os.link("best.pt", "link.pt")
-        Path("link.pt").write_text("empty")
+def change_attributes_and_write_to_a_hard_link():
+    os.chmod("best.pt", 0o400)
+    Path("train.log").touch()
+    os.link("best.pt", "link.pt")
+    Path("link.pt").write_text("empty")
+    assert Path("link.pt").read_text() == "empty"
 
 
-def test_a_write_that_cannot_be_redirected_is_refused(project, tmp_path):
-    held = [os.unlink]
-    with protect_files(tmp_path / "scratch"):
-        with pytest.raises(PermissionError, match="memest keeps this file"):
-            held[0]("best.pt")
-        with pytest.raises(PermissionError, match="memest keeps this file"):
-            io.FileIO("best.pt", "w")
+def write_past_the_stand_ins():
+    with pytest.raises(PermissionError, match="memest keeps this file"):
+        os.unlink.__wrapped__("best.pt")
+    with pytest.raises(PermissionError, match="memest keeps this file"):
+        io.FileIO("best.pt", "w")
 
 
-def test_a_download_cache_gains_files_and_loses_none(project, tmp_path, monkeypatch):
-    cache = tmp_path / "hf"
-    (cache / "hub").mkdir(parents=True)
-    (cache / "hub/old").write_text("old")
-    monkeypatch.setenv("HF_HOME", str(cache))
-    with protect_files(tmp_path / "scratch"):
-        (cache / "hub/model").mkdir()
-        (cache / "hub/model/blob.incomplete").write_text("new")
-        (cache / "hub/model/blob.incomplete").rename(cache / "hub/model/blob")
-        (cache / "hub/old").unlink()
-        (cache / "datasets/generator/default").mkdir(parents=True)
-        (cache / "datasets/generator/default/train.arrow").write_text("computed from empty weights")
-        (cache / "hub/cache-1f.arrow").write_text("computed from empty weights")
-    files = {str(path.relative_to(cache)): path.read_text() for path in cache.rglob("*") if path.is_file()}
-    assert files == {"hub/old": "old", "hub/model/blob": "new"}
-
-
-def test_the_process_is_left_as_it_was(project, tmp_path):
-    def state():
-        return open, os.stat, imported_earlier, dict(os.environ), tempfile.gettempdir()
-
-    before = state()
-    with pytest.raises(ZeroDivisionError), protect_files(tmp_path / "scratch"):
-        kept = os.mkdir
-        print(1 / 0)
-    assert state() == before
-    kept(tmp_path / "afterwards")
-    assert (tmp_path / "afterwards").is_dir()
+@pytest.mark.parametrize(
+    "steps",
+    [
+        work_in_a_new_folder,
+        use_functions_that_were_imported_by_name,
+        change_attributes_and_write_to_a_hard_link,
+        write_past_the_stand_ins,
+    ],
+)
+def test_the_steps_hold_and_leave_the_project_alone(protected, steps):
+    protected(steps)

@@ -9,12 +9,14 @@ from typing import Any
 
 from memest.errors import ModelError, OptionError, ShapeError
 from memest.from_torch.command.messages import Imports, Order, Outcome
-from memest.from_torch.command.process import ScriptProcess, quoted_output
 from memest.from_torch.command.subject import Subject, subject_of
 from memest.hardware.gpu import Gpu
-from memest.notes import Note, Setting
+from memest.notes import Note, Placeholder, Setting, Text, as_string, joined
 from memest.options import FOR_FILES, SETTINGS, Inputs, Options, Settings, honoured_by, refuse
+from memest.progress import report_progress
 from memest.result import Coverage, Leak
+from memest.running.process import ProtectedProcess
+from memest.running.secrets import mask_simulation, masked, secrets_in_arguments
 from memest.timeline.allocator import Allocator
 from memest.timeline.front_end import Capabilities, Cost, Settled, Simulation, Workload
 from memest.timeline.torch_allocator import torch_allocator
@@ -22,6 +24,8 @@ from memest.timeline.torch_allocator import torch_allocator
 _ONLY_FOR_THE_REPLAY = {"allocator": "default", "gpu": None, "memory": None, "context": None, "margin": None}
 _FIRST_BATCH = 2  # batch norm refuses a batch of one value
 _FIRST_SIZE = 256
+_SERVER = "memest.from_torch.command.server"
+_SILENT_SECONDS = 120  # a run reports each second, unless it is stuck in compiled code that holds the interpreter
 
 
 def open_script(model: Any, inputs: Inputs, settings: Settings) -> tuple[ScriptFrontEnd, Options]:
@@ -34,21 +38,20 @@ def open_script(model: Any, inputs: Inputs, settings: Settings) -> tuple[ScriptF
 
 class ScriptFrontEnd:
     kind = "script"
-    is_traced = True
 
     def __init__(self, subject: Subject) -> None:
         self.subject, self.name = subject, subject.name
-        self.honours = honoured_by("script") - (set() if subject.takes_batch else {"batch"})
         self.capabilities = Capabilities(
-            honours=self.honours,
+            honours=honoured_by("script") - (set() if subject.takes_batch else {"batch"}),
             cost=Cost.HIGH,
             is_traced=True,
             runs_own_loop=True,
             if_batch_is_fixed=subject.if_batch_is_fixed,
         )
         self._outcomes: list[tuple[Options, Gpu, Outcome]] = []
-        self._process: tuple[object, ScriptProcess] | None = None
+        self._process: tuple[object, ProtectedProcess] | None = None
         self._imports = Imports()
+        self._secrets: set[str] = set()
         self._cut_only_long_loops = False
 
     def settle(self, options: Options) -> Settled:
@@ -89,20 +92,18 @@ class ScriptFrontEnd:
         simulation.assumptions += outcome.assumptions
         simulation.warnings += outcome.warnings
         simulation.arguments = self.subject.arguments(options)
-        summary, error = outcome.summary, ""
-        if ending.how == "stopped":
-            summary = f"{summary.removesuffix(' No loop was cut short.')} {ending.text}"
-        elif ending.how in ("overdue", "plot_failed_after_cut"):
+        error: Text = ""
+        if ending.how in ("overdue", "plot_failed_after_cut"):
             simulation.warnings.append(ending.text)
-        elif ending.how != "finished":
-            error = self._failure(outcome)
+        elif ending.how not in ("finished", "stopped"):
+            error = failure_of(outcome)
         simulation.incomplete |= ending.how not in ("finished", "stopped")
-        simulation.coverage = Coverage(outcome.steps, summary, error)
+        simulation.coverage = Coverage(outcome.steps, as_string(outcome.summary), as_string(error))
         if outcome.facts.has_expandable_segments:
             simulation.assumptions.append("The allocator has expandable segments, as PYTORCH_ALLOC_CONF says.")
         context = simulation.context if options.context is None else options.context
         simulation.leak = _leak(outcome, (options.memory or gpu.free) - context)
-        return simulation
+        return mask_simulation(simulation, self._secrets)
 
     def make_allocator(self, options: Options, cap: int | None) -> Allocator:
         if any(outcome.facts.has_expandable_segments for _, _, outcome in self._outcomes):
@@ -126,8 +127,11 @@ class ScriptFrontEnd:
             outcome = self._run_once(replace(order, cut_only_long_loops=True), environment)
         if not outcome.used_gpu:
             self.close()
-            raise ModelError(self._why_no_gpu(outcome))
+            raise ModelError(self.masked(self._why_no_gpu(outcome)))
         return outcome
+
+    def masked(self, text: Text) -> Text:
+        return masked(text, self._secrets)
 
     def close(self) -> None:
         if self._process:
@@ -148,30 +152,42 @@ class ScriptFrontEnd:
         device = order.gpu, order.is_real, options.devices, options.torch_version, options.workspace_limit
         if not self._process or self._process[0] != device or not self._process[1].is_alive:
             self.close()
-            self._process = device, ScriptProcess(self.name, environment)
-        outcome = self._process[1].run(replace(order, imports=Imports() if order.is_real else self._imports))
-        self._imports = outcome.imports
+            self._process = device, ProtectedProcess(self.name, options, environment)
+        process = self._process[1]
+        process.secrets |= secrets_in_arguments(self.subject.arguments(options))
+        report_progress(f"Starting {self.name}")
+        process.call(f"{_SERVER}:prepare", order, Imports() if order.is_real else self._imports)
+        outcome: Outcome = process.call_apart(
+            f"{_SERVER}:run", order, patience=max(_SILENT_SECONDS, options.timeout or 0)
+        )
+        outcome.assumptions += process.attempts.assumptions
+        outcome.warnings += map(as_string, process.attempts.warnings)
+        outcome.cure, outcome.last_output = process.attempts.cure, process.last_output
+        self._imports, self._secrets = outcome.imports, self._secrets | process.secrets
         if not (self._outcomes or self.subject.takes_batch or self.subject.takes_size):
             self.close()  # a second run is unlikely
         return outcome
 
-    def _failure(self, outcome: Outcome) -> str:
-        ending = outcome.ending
-        if ending.how == "failed":
-            hint = "\nmemest cut loops short before this, which may be the cause; --steps N runs them further."
-            return ending.text + (hint if ending.may_come_from_a_cut else "")
-        return ending.text + (quoted_output(outcome.output) if ending.how == "exited" else "")
-
-    def _why_no_gpu(self, outcome: Outcome) -> str:
+    def _why_no_gpu(self, outcome: Outcome) -> Text:
         on_cpu = "It runs its model on the CPU. " if outcome.ran_a_model else ""
         if outcome.ending.how == "failed":
-            return f"{self.name} failed before it used the GPU.\n{self._failure(outcome)}"
+            return Note("{} failed before it used the GPU.\n{}", self.name, failure_of(outcome))
         if outcome.ending.how == "exited" or (outcome.ending.how == "stuck" and not on_cpu):
-            return f"{self.name} never used the GPU. {self._failure(outcome)}"
+            return Note("{} never used the GPU. {}", self.name, failure_of(outcome))
         return (
             f"{self.name} never used the GPU, so there is nothing to estimate. {on_cpu}Move the model and its data "
-            f'with .to("cuda"), or give the argument that chooses the device.{quoted_output(outcome.output)}'
+            f'with .to("cuda"), or give the argument that chooses the device.{outcome.last_output}'
         )
+
+
+def failure_of(outcome: Outcome) -> Text:
+    """How a run ended that didn't finish, and what memest may have had to do with it."""
+    ending = outcome.ending
+    lines: list[Text] = [Note("{}{}", ending.text, outcome.last_output if ending.how == "exited" else "")]
+    if ending.how == "failed" and ending.may_come_from_a_cut:
+        hint = "memest cut loops short before this, which may be the cause; {} runs them further."
+        lines.append(Note(hint, Setting("steps", Placeholder("N"))))
+    return joined("\n", [*lines, outcome.cure] if outcome.cure else lines)
 
 
 def _leak(outcome: Outcome, budget: int) -> Leak | None:

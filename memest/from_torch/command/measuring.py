@@ -6,13 +6,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from memest.errors import MeasureError, ModelError
-from memest.from_torch.command.front_end import ScriptFrontEnd
+from memest.from_torch.command.front_end import ScriptFrontEnd, failure_of
 from memest.from_torch.command.messages import Order, ScriptReading
-from memest.from_torch.command.process import quoted_output
 from memest.hardware.gpu import Gpu
+from memest.notes import Note
 from memest.options import Options
-
-__all__ = ["ScriptReading", "measure_script"]
 
 
 def measure_script(
@@ -24,13 +22,13 @@ def measure_script(
             Order(front_end.subject.program(options), gpu, options, is_real=True, cap=cap), environment
         )
     except ModelError as error:
-        raise MeasureError(f"The real run failed. {error}") from None
+        raise MeasureError(Note("The real run failed. {}", error.text)) from None
     finally:
         front_end.close()
     reading, ending = outcome.reading, outcome.ending
     assert reading
     if reading.out_of_memory is None and ending.how in ("failed", "exited", "stuck"):
-        output = quoted_output(outcome.output) if ending.how == "exited" else ""
-        raise MeasureError(f"The real run of {front_end.name} failed.\n{ending.text}{output}")
-    stopped = f" {ending.text}" if ending.text and reading.out_of_memory is None else ""
-    return replace(reading, steps=outcome.steps, note=f"On the GPU, {outcome.summary}{stopped}")
+        raise MeasureError(
+            front_end.masked(Note("The real run of {} failed.\n{}", front_end.name, failure_of(outcome)))
+        )
+    return replace(reading, steps=outcome.steps, note=front_end.masked(Note("On the GPU, {}", outcome.summary)))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from memest.from_torch.loops.growing import Growing
 from memest.hardware.gpu import Gpu
+from memest.notes import Text
 from memest.options import Options
 from memest.result import TensorInfo
 
@@ -44,10 +45,6 @@ class Order:
     is_real: bool = False  # run on the GPU itself
     cap: int | None = None  # on the allocator of a real run
     folder: str = field(default_factory=os.getcwd)
-    scratch: str = ""
-    imports: Imports = field(
-        default_factory=Imports
-    )  # to load before the run starts, so that later runs find them loaded
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ class Ending:
     """Why a run ended. `text` is a traceback or a sentence."""
 
     how: Literal["finished", "failed", "exited", "stuck", "stopped", "overdue", "plot_failed_after_cut"] = "finished"
-    text: str = ""
+    text: Text = ""
     may_come_from_a_cut: bool = False  # the kind of error that a list with too few items causes
 
 
@@ -83,7 +80,7 @@ class ScriptReading:
     out_of_memory: str | None = None  # the user's file and line
     requested: int | None = None
     steps: int = 0
-    note: str = ""
+    note: Text = ""
 
 
 @dataclass
@@ -92,12 +89,13 @@ class Outcome:
     used_gpu: bool
     ran_a_model: bool
     steps: int
-    summary: str
+    summary: Text
     facts: Facts
     imports: Imports = field(default_factory=Imports)
-    assumptions: list[str] = field(default_factory=list)
+    assumptions: list[Text] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     recording: Recording | None = None
     growing: Growing | None = None
     reading: ScriptReading | None = None
-    output: str = ""  # the last lines that the script printed
+    last_output: str = ""  # the last lines that the script printed, as the end of a message
+    cure: Text = ""  # for a failure that the protection may have caused

@@ -5,20 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from memest.running.files.overlay import Overlay, mode_of, real
-from memest.running.stand_ins import Replacement, StandIns
+from memest.running.stand_ins import Replacement, stand_in
 
 # Opening a data set with numpy.memmap's default mode must not copy it.
 _LARGEST_COPY = 256 * 2**20
 
 
-def redirect_native_files(overlay: Overlay, stand_ins: StandIns) -> None:
+def redirect_native_files(overlay: Overlay) -> None:
     def place_for(path: str, mode: str) -> str:
         if mode.startswith("r") and "+" not in mode:
             return overlay.to_read(path)
-        return overlay.to_write(path, keep_content=not mode.startswith("w"), even_in_cache=True)
+        return overlay.to_write(path, keep_content=not mode.startswith("w"))
 
     def path_at(position: int, keyword: str, mode: str | Callable[..., str]) -> Replacement:
         """Replaces one argument. `mode` is as for `open`, or a function of the call's arguments that gives it."""
@@ -41,17 +40,6 @@ def redirect_native_files(overlay: Overlay, stand_ins: StandIns) -> None:
     def if_shared(filename: Any = None, shared: bool = False, *args: Any, **kwargs: Any) -> str:
         return "a" if shared else "r"
 
-    def connect(original: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
-        name = os.fsdecode(database)
-        if name.startswith("file:") and kwargs.get("uri"):
-            uri = urlsplit(name)
-            mode = parse_qs(uri.query).get("mode", [""])[0]
-            if mode != "memory" and uri.path != ":memory:":
-                database = f"file:{quote(place_for(unquote(uri.path), 'r' if mode == 'ro' else 'a'))}?{uri.query}"
-        elif name not in ("", ":memory:"):
-            database = place_for(name, "a")
-        return original(database, *args, **kwargs)
-
     def memmap(original: Any, cls: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
         kwargs |= zip(("dtype", "mode", "offset", "shape", "order"), args, strict=False)
         if kwargs.get("mode", "r+") in ("r+", "readwrite") and isinstance(filename, str | os.PathLike):
@@ -68,13 +56,13 @@ def redirect_native_files(overlay: Overlay, stand_ins: StandIns) -> None:
             "_C.ScriptFunction.save": path_at(1, "filename", "w"),
             "_C.import_ir_module": path_at(1, "", "r"),
             "_C._autograd._ProfilerResult.save": path_at(1, "", "w"),
+            "from_file": path_at(0, "filename", if_shared),
             "UntypedStorage.from_file": path_at(0, "filename", if_shared),
         },
         "safetensors": {"serialize_file": path_at(1, "filename", "w"), "safe_open": path_at(0, "filename", "r")},
         "tokenizers": {"Tokenizer.save": path_at(1, "path", "w"), "Tokenizer.from_file": path_at(0, "path", "r")},
         "torchvision.io.image": {"write_file": path_at(0, "filename", "w"), "read_file": path_at(0, "path", "r")},
         "numpy": {"memmap.__new__": memmap},
-        "sqlite3": {"connect": connect},
         "h5py": {"File.__init__": path_at(1, "name", mode_at(2))},
         "soundfile": {"SoundFile.__init__": path_at(1, "file", mode_at(2))},
         "cv2": {
@@ -89,4 +77,4 @@ def redirect_native_files(overlay: Overlay, stand_ins: StandIns) -> None:
         },
     }
     for library, replacements in libraries.items():
-        stand_ins.replace(library, replacements)
+        stand_in(library, replacements)

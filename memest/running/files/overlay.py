@@ -9,12 +9,12 @@ from __future__ import annotations
 import errno
 import json
 import os
-import re
 import shutil
 import stat
 import threading
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,8 +22,7 @@ from typing import Any
 real = SimpleNamespace(**vars(os), open_file=open)
 
 _MOST_LINKS = 40
-# The datasets library caches what `map` and `from_generator` return, and that may come from the empty weights.
-_COMPUTED_DATA_SET = re.compile(r"[/\\](cache-[^/\\]*\.arrow$|generator[/\\])")
+_LARGEST_QUICK_COPY = 2**20
 
 
 def failure(code: int, path: Any) -> OSError:
@@ -42,40 +41,81 @@ def mode_of(place: str) -> int:
         return 0
 
 
+def permits_writing(mode: int) -> bool:
+    """By the permissions alone, since under some guards the system says no for every file."""
+    return bool(mode & 0o222) or (hasattr(os, "geteuid") and os.geteuid() == 0)
+
+
+def is_large(place: str) -> bool:
+    """Whether a copy of this file is worth avoiding."""
+    return bool(mode_of(place)) and real.stat(place).st_size > _LARGEST_QUICK_COPY
+
+
 class Overlay:
-    def __init__(self, scratch: str, caches: Iterable[str]) -> None:
+    def __init__(self, scratch: str, shared: Iterable[str] = ()) -> None:
+        """The `shared` folders are memest's own too, and are changed for real."""
         self.scratch = scratch
-        self.caches = tuple(caches)
         self.working_folder: str | None = None  # set while the script works in a folder that was moved or made up
-        self._nowhere = os.path.join(scratch, "deleted")  # never exists
+        self._shared = list(shared)
         self._places: dict[str, str] = {}
         self._remarks: list[tuple[str, str]] = []
-        self._lock = threading.RLock()
-        # Loader workers are other processes. They share the view through this journal.
-        self._journal = os.path.join(scratch, "journal")
+        self._thread = threading.local()
         self._journal_read = 0
-        self._append("")
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
+        self.renew_lock()
+
+    @property
+    def temporary(self) -> str:
+        """Only this new folder counts as temporary: people keep real work under /tmp too."""
+        return os.path.join(self.scratch, "tmp")
+
+    @property
+    def _nowhere(self) -> str:
+        return os.path.join(self.scratch, "deleted")  # never exists
+
+    @property
+    def _journal(self) -> str:
+        """Loader workers are other processes. They share the view through this file."""
+        return os.path.join(self.scratch, "journal")
+
+    def renew_lock(self) -> None:
+        self._lock = threading.RLock()
+
+    def branch(self, scratch: str) -> None:
+        """Goes on from the present view in another scratch folder, so that the old one stays as it is."""
+        self._catch_up()
+        self._shared.append(self.temporary)  # libraries that are loaded by now go on using it
+        self.scratch, self._journal_read = scratch, 0
+        remarks, self._remarks = self._remarks, []
+        for subject, text in remarks:
+            self.remark(subject, text)
+        self._set(dict(self._places))
 
     def is_writable(self, place: str) -> bool:
         """Whether this place may really be changed."""
-        if is_within(place, self.scratch):
-            return not is_within(place, self._nowhere)
-        if not any(is_within(place, cache) for cache in self.caches):
-            return False
-        if _COMPUTED_DATA_SET.search(place):
-            return False
-        # A run may add to a download cache, but what was there before is the user's.
-        is_added = any(is_within(place, added) for added in self.remarks("added"))
-        return is_added or place.endswith(".lock") or not mode_of(place)
+        is_own = any(is_within(place, folder) for folder in (self.scratch, *self._shared))
+        return is_own and not is_within(place, self._nowhere)
 
     def may_be_changed(self, place: str) -> bool:
-        """Like `is_writable`, and also true of what holds no data: a device, a pipe, a cache's missing parent."""
-        if self.is_writable(place) or _is_device(place):
-            return True
-        mode = mode_of(place)
-        return stat.S_ISFIFO(mode) or (not mode and any(is_within(cache, place) for cache in self.caches))
+        """Like `is_writable`, and also true of what holds no data, such as a device or a pipe."""
+        return self.is_writable(place) or _is_device(place) or stat.S_ISFIFO(mode_of(place))
+
+    @contextmanager
+    def watching(self) -> Iterator[list[str] | None]:
+        """Lists the names that this thread gives new content. Inside another such block, it gives None."""
+        if hasattr(self._thread, "written"):
+            yield None
+            return
+        self._thread.written = []
+        try:
+            yield self._thread.written
+        finally:
+            del self._thread.written
+
+    def show_real(self, name: str) -> None:
+        """Drops the view's own copy of what now also exists under its real name."""
+        with self._lock:
+            self.delete(name)
+            self._set({name: name})
 
     def changed_paths(self) -> list[str]:
         self._catch_up()
@@ -83,7 +123,8 @@ class Overlay:
 
     def remark(self, subject: str, text: str) -> None:
         """Keeps a fact for the report, whichever process comes across it."""
-        self._append(json.dumps(["remark", subject, text]) + "\n")
+        if (subject, text) not in self._remarks:
+            self._append(json.dumps(["remark", subject, text]) + "\n")
 
     def remarks(self, subject: str) -> list[str]:
         self._catch_up()
@@ -96,16 +137,17 @@ class Overlay:
         name, place = self.resolve(path, follow)
         return path if place == name == os.path.normpath(os.path.join(real.getcwd(), path)) else place
 
-    def to_write(self, path: str, keep_content: bool, follow: bool = True, even_in_cache: bool = False) -> str:
+    def to_write(self, path: str, keep_content: bool, follow: bool = True) -> str:
         """The place where this file may be changed. It gets a copy of the user's file if the content is needed."""
         with self._lock:
             name, place = self.resolve(path, follow)
             mode = mode_of(place)
-            if self.is_writable(place) and not (even_in_cache and not is_within(place, self.scratch)):
-                return self._claim(place)
+            self._note_written(name)
+            if self.is_writable(place):
+                return place
             if _is_device(name) or (mode and not stat.S_ISREG(mode)):
                 return place  # a pipe or a terminal holds nothing to lose, and a folder can't be opened to write
-            if mode and not real.access(place, os.W_OK):
+            if mode and not permits_writing(mode):
                 raise failure(errno.EACCES, path)
             copy = self._new_place(name, path)
             if mode:
@@ -116,7 +158,7 @@ class Overlay:
             self._set({name: copy})
             return copy
 
-    def to_create(self, path: str) -> str:
+    def to_create(self, path: str, is_link: bool = False) -> str:
         """The place for a folder, link or pipe that doesn't exist yet."""
         with self._lock:
             name, place = self.resolve(path, follow=False)
@@ -125,7 +167,9 @@ class Overlay:
             if not self.may_be_changed(place):
                 place = self._new_place(name, path)
                 self._set({name: place})
-            return self._claim(place)
+            if is_link:
+                self._note_written(name)
+            return place
 
     def delete(self, path: str) -> None:
         """Removes a file, or a folder with all that is in it."""
@@ -152,10 +196,10 @@ class Overlay:
             changes: dict[str, str | None] = {each: None for each in self._places if is_within(each, new_name)}
             changes |= dict.fromkeys(inside) | {new_name + each[len(old_name) :]: at for each, at in inside.items()}
             if self.is_writable(old_place):
-                leaves_scratch = is_within(old_place, self.scratch) and not is_within(new_place, self.scratch)
-                if not self.is_writable(new_place) or leaves_scratch or changes:
+                self._note_written(new_name)
+                if not self.is_writable(new_place) or changes:
                     changes[new_name] = new_place = self._new_place(new_name, target)
-                (real.link if keep_source else real.replace)(old_place, self._claim(new_place))
+                (real.link if keep_source else real.replace)(old_place, new_place)
             else:
                 changes[new_name] = old_place
                 if not keep_source:
@@ -195,10 +239,8 @@ class Overlay:
                 walked.append((name, place))
         return walked[-1]
 
-    def _claim(self, place: str) -> str:
-        if not is_within(place, self.scratch) and not mode_of(place):
-            self.remark("added", place)
-        return place
+    def _note_written(self, name: str) -> None:
+        getattr(self._thread, "written", []).append(name)
 
     def _new_place(self, name: str, as_given: str) -> str:
         self._require_folder_of(name, as_given)
@@ -214,7 +256,7 @@ class Overlay:
         elif not stat.S_ISDIR(mode):
             raise failure(errno.ENOTDIR if mode else errno.ENOENT, as_given)
 
-    def _set(self, changes: dict[str, str | None]) -> None:
+    def _set(self, changes: Mapping[str, str | None]) -> None:
         self._append("".join(json.dumps(["place", name, place]) + "\n" for name, place in changes.items()))
         self._catch_up()
 

@@ -11,16 +11,15 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from types import BuiltinFunctionType
 from typing import Any
 
 from memest.running.files.listing import Listing
-from memest.running.files.overlay import Overlay, failure, mode_of, real
-from memest.running.stand_ins import Replacement, StandIns
+from memest.running.files.overlay import Overlay, failure, mode_of, permits_writing, real
+from memest.running.stand_ins import Replacement, stand_in
 
 _CHANGING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-_READERS = ("stat", "access", "statvfs", "getxattr", "listxattr")
+_READERS = ("stat", "statvfs", "getxattr", "listxattr")
 _ATTRIBUTE_SETTERS = ("chmod", "chown", "utime", "chflags", "setxattr", "removexattr")
 # Python's audit events for a change, each with the positions of the paths that it changes.
 _AUDITED = {"open": (0,), "os.rename": (0, 1), "os.link": (1,), "os.symlink": (1,)} | {
@@ -28,9 +27,9 @@ _AUDITED = {"open": (0,), "os.rename": (0, 1), "os.link": (1,), "os.symlink": (1
 }
 
 
-def redirect_python_files(overlay: Overlay, stand_ins: StandIns) -> None:
+def redirect_python_files(overlay: Overlay) -> None:
     files = _Files(overlay)
-    stand_ins.replace(
+    stand_in(
         "os",
         {
             **dict.fromkeys(_READERS, files.reading(follow=True)),
@@ -40,41 +39,28 @@ def redirect_python_files(overlay: Overlay, stand_ins: StandIns) -> None:
             **dict.fromkeys(("remove", "unlink"), files.remove),
             **dict.fromkeys(("rename", "replace"), files.rename),
             **{name: getattr(files, name) for name in ("rmdir", "link", "symlink", "truncate", "chdir", "getcwd")},
+            "access": files.access,
             "open": files.open_descriptor,
             "listdir": files.listdir,
             "scandir": files.scandir,
         },
     )
-    stand_ins.replace("io", {"open": files.open})
+    stand_in("io", {"open": files.open})
     # On Windows these are built in, and don't call os.stat.
     tests = [name for name in ("exists", "isfile", "isdir") if isinstance(getattr(os.path, name), BuiltinFunctionType)]
-    stand_ins.replace(os.path.__name__, dict.fromkeys(tests, files.reading(follow=True)))
+    stand_in(os.path.__name__, dict.fromkeys(tests, files.reading(follow=True)))
     # From Python 3.13, Path.glob goes through a class that holds the original functions.
     globber = vars(glob).get("_StringGlobber", object)
     for name in ("scandir", "lstat"):
         if getattr(globber, name, None) is getattr(real, name):
-            stand_ins.set(globber, name, getattr(os, name))
+            setattr(globber, name, getattr(os, name))
     # NamedTemporaryFile holds the original os.unlink as a default argument.
     for method in vars(tempfile._TemporaryFileCloser).values():  # type: ignore[attr-defined]
         if defaults := getattr(method, "__defaults__", None):
-            stand_ins.callback(setattr, method, "__defaults__", defaults)
             method.__defaults__ = tuple(os.unlink if each is real.unlink else each for each in defaults)
-    _auditors().append(files.audit)
-    stand_ins.callback(_auditors().remove, files.audit)
-
-
-@cache
-def _auditors() -> list[Callable[[str, tuple[Any, ...]], None]]:
-    """An audit hook can't be removed, and even `id` calls it. So the process gets only one, which serves this list."""
-    auditors: list[Callable[[str, tuple[Any, ...]], None]] = []
-
-    def hook(event: str, args: tuple[Any, ...]) -> None:
-        if event in _AUDITED:
-            for audit in auditors:
-                audit(event, args)
-
-    sys.addaudithook(hook)
-    return auditors
+    # Even `id` calls the hook, so it must be quick. It outlives this module's globals as Python exits.
+    audited = frozenset(_AUDITED)
+    sys.addaudithook(lambda event, args: files.audit(event, args) if event in audited else None)
 
 
 @contextmanager
@@ -157,6 +143,11 @@ class _Files:
 
         return read
 
+    def access(self, original: Any, path: Any, mode: int, **kwargs: Any) -> bool:
+        if not self.reading(follow=True)(original, path, mode & ~os.W_OK, **kwargs):
+            return False
+        return not mode & os.W_OK or permits_writing(os.stat(path, dir_fd=kwargs.get("dir_fd")).st_mode)
+
     def set_attribute(self, original: Any, path: Any, *args: Any, dir_fd: Any = None, **kwargs: Any) -> None:
         """The times, owner and permissions of the user's own files stay as they are, in the view too."""
         if isinstance(path, int):
@@ -171,7 +162,7 @@ class _Files:
             original(self._overlay.to_create(self._name(path, dir_fd)), *args, **kwargs)
 
     def symlink(self, original: Any, src: Any, dst: Any, *args: Any, dir_fd: Any = None, **kwargs: Any) -> None:
-        original(src, self._overlay.to_create(self._name(dst, dir_fd)), *args, **kwargs)
+        original(src, self._overlay.to_create(self._name(dst, dir_fd), is_link=True), *args, **kwargs)
 
     def truncate(self, original: Any, path: Any, length: int) -> None:
         if not isinstance(path, int):

@@ -175,7 +175,7 @@ def test_nothing_outlives_an_interrupted_or_killed_run(tmp_path, how):
         env={**os.environ, "TMPDIR": str(temporary)},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    while len(started := _descendants(parent.pid)) < 3:
+    while len(started := _descendants(parent.pid)) < 4:
         assert parent.poll() is None
         time.sleep(0.1)
     parent.send_signal(how)

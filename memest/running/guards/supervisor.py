@@ -1,0 +1,130 @@
+"""Answers seccomp's questions about the protected process. It is a thread of memest's own process."""
+
+from __future__ import annotations
+
+import errno
+import os
+import select
+import socket
+import struct
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from memest.running.files.overlay import is_within
+from memest.running.guards.libc import SYSTEM_FOLDERS
+from memest.running.guards.seccomp import CALLS, number_of
+from memest.running.network.hosts import LOCAL, Peer
+from memest.running.rules import Rules
+
+_RECEIVE, _ANSWER = 0xC0502100, 0xC0182101
+_QUESTION = struct.Struct("=QIIiIQ6Q")  # id, thread, flags, call, architecture, instruction, arguments
+_GO_ON = 1
+_WORKING_FOLDER = -100
+_LONGEST_PATH = 4096
+_FOLLOWS_A_LAST_LINK = ("open", "openat", "creat", "truncate", "chmod", "fchmodat")
+_DNS = 53
+_LISTENING = "0A"
+# The C library, the GPU's driver and plotting libraries ask these for names and settings.
+_SYSTEM_SOCKETS = (
+    *("/dev/", "/run/nscd/", "/run/nslcd/", "/run/systemd/", "/run/dbus/", "/run/user/", "/run/avahi-daemon/"),
+    *("/var/lib/sss/", "/run/samba/", "/run/nvidia", "/tmp/nvidia-mps/", "/tmp/.X11-unix/"),
+)
+
+
+@dataclass
+class Supervisor:
+    process: int  # it leads the session of all that the user's code starts
+    rules: Rules
+    refused: list[str]
+
+    def serve(self, channel: socket.socket, stop: int) -> None:
+        """Returns once the other end of the pipe `stop` is closed."""
+        import fcntl  # Windows lacks it
+
+        names = {number_of(each): name for name, each in CALLS.items()}
+        with open(stop, "rb"), suppress(OSError, IndexError):
+            with channel:
+                open(f"/proc/{self.process}/mem", "rb").close()  # some systems forbid this, and get no filter
+                channel.send(b"\0")
+                listener = socket.recv_fds(channel, 1, 1)[1][0]
+            with open(listener, "rb"):
+                os.set_inheritable(listener, False)
+                poll = select.poll()
+                poll.register(listener, select.POLLIN)
+                poll.register(stop, select.POLLIN)
+                while poll.poll() == [(listener, select.POLLIN)]:
+                    with suppress(OSError):  # a signal has ended the call
+                        fcntl.ioctl(listener, _RECEIVE, question := bytearray(_QUESTION.size))
+                        key, thread, _, number, _, _, *arguments = _QUESTION.unpack(question)
+                        error = self._error_for(names[number], thread, arguments)
+                        fcntl.ioctl(listener, _ANSWER, struct.pack("=QqiI", key, 0, -error, 0 if error else _GO_ON))
+
+    def _error_for(self, name: str, thread: int, arguments: list[int]) -> int:
+        try:
+            if not CALLS[name].paths:
+                address, length = arguments[1:3] if name == "connect" else arguments[4:6]
+                is_judged = os.path.exists(os.path.join(self.rules.judged_threads, str(thread)))
+                return 0 if is_judged else self._connecting(thread, _read(thread, address, length & 0xFF))
+            for folder, path in CALLS[name].paths:
+                place = _place(thread, _WORKING_FOLDER if folder is None else arguments[folder], arguments[path], name)
+                if not any(is_within(place, each) for each in (self.rules.writable, *SYSTEM_FOLDERS)):
+                    return errno.EEXIST if name.startswith("mkdir") and os.path.lexists(place) else errno.EACCES
+        except (OSError, ValueError, struct.error):
+            return errno.EACCES
+        return 0
+
+    def _connecting(self, thread: int, address: bytes) -> int:
+        family = struct.unpack_from("H", address)[0]
+        if family == socket.AF_UNIX:
+            path = os.fsdecode(address[2:].partition(b"\0")[0])
+            place = os.path.realpath(os.path.join(f"/proc/{thread}/cwd", path))
+            is_harmless = (
+                not path or not os.path.exists(place) or place.startswith((self.rules.writable, *_SYSTEM_SOCKETS))
+            )
+            peer = Peer(LOCAL)
+        elif family in (socket.AF_INET, socket.AF_INET6):
+            host = socket.inet_ntop(family, address[4:8] if family == socket.AF_INET else address[8:24])
+            peer = Peer.of(host, int.from_bytes(address[2:4]))
+            is_harmless = peer.port in (0, _DNS) or self._is_own_server(family, host, peer.port)
+        else:
+            return 0
+        if is_harmless or peer.is_among(self.rules.allowed_hosts):
+            return 0
+        self.refused.append(str(peer))
+        return errno.EACCES
+
+    def _is_own_server(self, family: int, host: str, port: int | None) -> bool:
+        """Such as the store of torch.distributed."""
+        try:
+            with socket.socket(family, socket.SOCK_DGRAM) as trial:
+                trial.bind((host, 0))
+        except OSError:
+            return False  # the address is another machine's
+        rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()]
+        servers = {f"socket:[{row[9]}]" for row in rows if row[3] == _LISTENING and row[1].endswith(f":{port:04X}")}
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                for descriptor in (process / "fd").iterdir() if os.getsid(int(process.name)) == self.process else ():
+                    with suppress(OSError):
+                        if os.readlink(descriptor) in servers:
+                            return True
+        return False
+
+
+def _read(thread: int, address: int, length: int) -> bytes:
+    with open(f"/proc/{thread}/mem", "rb", buffering=0) as memory:
+        return os.pread(memory.fileno(), length, address)  # it stops at the end of what is mapped
+
+
+def _place(thread: int, folder: int, address: int, call: str) -> str:
+    """The file that a call's path leads to."""
+    path = os.fsdecode(_read(thread, address, _LONGEST_PATH).partition(b"\0")[0])
+    if path.startswith(("/dev/std", "/dev/fd/", "/proc/self/", "/proc/thread-self/")):  # here they would be memest's
+        return os.path.normpath(path)
+    is_relative_to_descriptor = folder & 0xFFFFFFFF != _WORKING_FOLDER & 0xFFFFFFFF
+    start = f"fd/{folder & 0xFFFFFFFF}" if is_relative_to_descriptor else "cwd"
+    parent, name = os.path.split(os.path.join(f"/proc/{thread}/{start}", path).rstrip("/"))
+    if call in _FOLLOWS_A_LAST_LINK or name in (os.curdir, os.pardir):
+        return os.path.realpath(os.path.join(parent, name))
+    return os.path.join(os.path.realpath(parent), name)
