@@ -11,8 +11,7 @@ from functools import wraps
 from typing import ParamSpec, TypeVar
 
 from memest.errors import MemestError
-from memest.keywords import as_keywords
-from memest.notes import Note, Worded, worded
+from memest.notes import worded
 from memest.options import SETTINGS, Settings
 from memest.result import Estimate
 
@@ -40,13 +39,9 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
             result = function(*args, **kwargs)
         except MemestError as error:
             error.keywords = True
-            if not isinstance(error.text, Note | Worded):
-                error.args = (as_keywords(error.text),)
             raise
-        assumptions, warnings = (
-            tuple(worded(line, True) if isinstance(line, Worded) else as_keywords(line) for line in each)
-            for each in (result.assumptions, result.warnings)
-        )
+        assumptions = tuple(worded(line, keywords=True) for line in result.assumptions)
+        warnings = tuple(worded(line, keywords=True) for line in result.warnings)
         return replace(result, assumptions=assumptions, warnings=warnings)
 
     # Type checkers read Unpack[Settings], but help() and Jupyter read only the signature.
