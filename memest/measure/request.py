@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from memest.from_onnx.layers import Network
+from memest.notes import Text
 from memest.options import Options
 from memest.timeline.step import STEPS as STEPS
 
@@ -37,4 +38,6 @@ class Reading:
     by_place: Mapping[Place, int] = field(default_factory=dict)  # the most allocated there, in the last step
     failed_at: Place | None = None  # where memory ran out
     requested: int | None = None
-    note: str = ""  # for a script, how far it ran
+    note: Text = ""  # for a script, how far it ran
+    assumptions: tuple[Text, ...] = ()  # these two are what the protection says of the pass
+    warnings: tuple[Text, ...] = ()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -32,8 +32,8 @@ def verify(job: Job, model: Any, module: Any, tolerance: float, progress: Progre
     # A pass that was cut short has no peak to compare with.
     errors = {name: getattr(estimate.peak, name) / size - 1 for name, size in figures.items() if size and not failure}
     name, index = _name(place, estimate) or place.phase, place.layer if isinstance(place.layer, int) else -1
-    assumptions = (*estimate.assumptions, as_string(_what_ran(live, module, cap, reading)))
-    warnings = (*estimate.warnings, *map(as_string, _warnings(job, live, reading)))
+    assumptions = _merged(estimate.assumptions, reading.assumptions, [_what_ran(live, module, cap, reading)])
+    warnings = _merged(estimate.warnings, reading.warnings, _warnings(job, live, reading))
     return Verification(
         **vars(replace(estimate, assumptions=assumptions, warnings=warnings)),
         measured=Peak(reading.allocated, reading.reserved, figures["process"], name, place.phase, FrozenDict(), index),
@@ -53,17 +53,18 @@ def confirm(result: Fit, job: Job, model: Any) -> Fit:
     cap = result.gpu_mem_limit or job.budget
     reading = launch.run(live, model, module, cap, _silent)
     ran = Note("{} It ran on the {} with {}", _what_ran(live, module, cap, reading), live.gpu.name, reading.versions)
-    warnings = [*result.warnings, *map(as_string, _settings_not_followed(live))]
+    result = replace(result, assumptions=_merged(result.assumptions, reading.assumptions))
+    warnings: list[Text] = [*result.warnings, *reading.warnings, *_settings_not_followed(live)]
     if live.gpu.name != job.gpu.name:
         warnings.append(f"The pick is for the {job.gpu.name}, whose workspaces may differ from the {live.gpu.name}'s.")
     if not (failure := reading.failed_at):
-        assumptions = (*result.assumptions, as_string(Note("{} and took {}.", ran, format_size(reading.allocated))))
-        return replace(result, confirmed=True, assumptions=assumptions, warnings=tuple(warnings))
+        assumptions = _merged(result.assumptions, [Note("{} and took {}.", ran, format_size(reading.allocated))])
+        return replace(result, confirmed=True, assumptions=assumptions, warnings=_merged(warnings))
     where = f" at {name}" if (name := _name(failure, result)) else ""
-    warnings.append(as_string(Note("{} and ran out of memory in {}{}.", ran, failure.phase, where)))
+    warnings.append(Note("{} and ran out of memory in {}{}.", ran, failure.phase, where))
     if lacks_memory := live.gpu.free < job.memory:
         warnings.append(f"That may not be the fault of the pick: the card has only {format_size(live.gpu.free)} free.")
-    return replace(result, confirmed=None if lacks_memory else False, warnings=tuple(warnings))
+    return replace(result, confirmed=None if lacks_memory else False, warnings=_merged(warnings))
 
 
 def layer_checks(estimate: Estimate, reading: Reading, by_module: bool) -> tuple[LayerCheck, ...]:
@@ -79,6 +80,11 @@ def layer_checks(estimate: Estimate, reading: Reading, by_module: bool) -> tuple
         if place in reading.by_place
     ]
     return tuple(sorted(checks, key=lambda check: -abs(check.estimated - check.measured)))
+
+
+def _merged(*groups: Iterable[Text]) -> tuple[str, ...]:
+    """Says once what both the estimate and the real pass say."""
+    return tuple(dict.fromkeys(as_string(text) for group in groups for text in group))
 
 
 def _source(job: Job, module: Any) -> str:
@@ -99,7 +105,7 @@ def _what_ran(job: Job, module: Any, cap: int | None, reading: Reading) -> Text:
     capped = "" if cap is None else f", capped at {format_size(max(cap, 0))}"
     if job.options.runtime == "onnxruntime":
         return f"The real pass is {STEPS} runs of the file in ONNX Runtime{capped}; it has no reading by layer."
-    if job.front_end.kind == "script":
+    if job.front_end.capabilities.runs_own_loop:
         return Note("The real pass is your script, with its files protected{}. {}", capped, reading.note)
     if job.front_end.kind == "config":
         return f"The real pass is {STEPS} steps of the model with random weights, on made-up inputs{capped}."

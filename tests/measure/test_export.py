@@ -8,10 +8,14 @@ from torch.nn import functional as F
 import memest
 from memest.errors import ModelError, OptionError
 from memest.from_onnx.layers import lift
-from memest.measure.export import open_export
+from memest.measure.export import export_model
 from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
 from tests.measure.networks import UNet, images
+
+
+def open_export(module, inputs, settings):
+    return export_model(module, inputs, settings).opened()
 
 
 class Language(nn.Module):
@@ -69,6 +73,16 @@ def test_a_meta_module_with_keywords_a_tied_head_and_a_random_branch():
 def test_shapes_serve_as_inputs():
     result = memest.estimate(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 2)), "3x5", runtime="onnxruntime")
     assert (result.inputs[0].dtype, result.outputs[0].shape) == ("int64", (3, 5, 2))
+
+
+def test_inputs_are_those_that_a_trace_makes():
+    class Scorer(nn.Linear):
+        def forward(self, x, token_ids):
+            return super().forward(x).gather(1, token_ids)
+
+    shapes = {"x": (3, 4), "token_ids": (3, 2)}
+    traced, exported = (memest.estimate(Scorer(4, 9), shapes, runtime=each) for each in ("torch", "onnxruntime"))
+    assert [each.dtype for each in exported.inputs] == ["float32", "int64"] and exported.inputs == traced.inputs
 
 
 def test_a_module_that_cannot_be_exported_gets_the_cause():

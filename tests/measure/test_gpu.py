@@ -1,5 +1,6 @@
 """Real passes. The oracle is the GPU."""
 
+import runpy
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,17 @@ from torch import nn
 
 import memest
 from memest.units import GIB
+from tests.from_torch.configs import save_config  # noqa: F401
+from tests.measure.running import export
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 UNET = Path(__file__).parents[2] / "models" / "unet.onnx"
+AUTOENCODER = """
+from torch import nn
+
+def make():
+    return nn.Sequential(nn.Conv2d(4, 64, 3, padding=1), nn.Tanh(), nn.Conv2d(64, 4, 3, padding=1))
+"""
 
 
 def test_the_graph_measures_as_estimated():
@@ -37,3 +46,30 @@ def test_out_of_memory_names_the_layer():
 
 def test_a_pick_is_confirmed():
     assert memest.fit(UNET, memory="4GiB", verify=True).confirmed
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"precision": "amp-fp16", "accumulate": True}, {"ema": True, "memory_format": "channels-last"}],
+    ids=str,
+)
+def test_the_graph_follows_the_options_of_the_step(settings):
+    assert memest.verify(UNET, batch=4, tolerance="10%", **settings).passed
+
+
+def test_a_factory_in_a_file_is_measured_alone_and_for_its_export(tmp_path):
+    (file := tmp_path / "my nets" / "auto-encoder.py").parent.mkdir()
+    file.write_text(AUTOENCODER)
+    x = torch.zeros(64, 4, 128, 128)
+    onnx_file = export(runpy.run_path(str(file))["make"](), (x[:1],), "train")
+    alone = memest.verify(f"{file}:make", tuple(x.shape), tolerance="10%")
+    for_export = memest.verify(onnx_file, batch=len(x), module=f"{file}:make", tolerance="10%")
+    assert alone.passed and for_export.passed and alone.step.loss == for_export.step.loss == "mse"
+    assert alone.measured.allocated == pytest.approx(for_export.measured.allocated, rel=0.01)
+    assert ("2", "backward") in {(check.name, check.phase) for check in for_export.layer_checks}
+
+
+def test_a_config_with_adapters_and_checkpoints_is_measured(save_config):  # noqa: F811
+    pytest.importorskip("peft")
+    result = memest.verify(save_config(), "16x2048", lora=8, checkpoint="auto", precision="bf16", tolerance="10%")
+    assert result.passed and any("lora_A" in check.name for check in result.layer_checks)

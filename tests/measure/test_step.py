@@ -15,7 +15,8 @@ from memest.from_torch.real_gpu import Peaks
 from memest.measure import native
 from memest.measure.probe import Probe
 from memest.measure.request import Place
-from memest.measure.torch_pass import prepared, program_of, run_steps
+from memest.measure.torch_pass import prepared, program_of, read_steps, run_steps
+from tests.from_torch.cards import H100
 from tests.measure.networks import UNet, images
 from tests.measure.running import idle_probe, request_for
 
@@ -146,6 +147,7 @@ def test_a_pattern_that_the_module_cannot_follow_is_refused(unet, settings, mess
 
 NET = """
 import argparse
+from tests.from_torch.cards import H100
 from tests.measure.networks import UNet
 
 argparse.ArgumentParser().parse_args()
@@ -181,3 +183,16 @@ def test_a_factory_is_loaded_as_for_an_estimate(unet, name, tmp_path, monkeypatc
     with program.running():
         assert program.build()(*images(2)).shape == (2, 5, 8, 8)
     forget()
+
+
+def test_a_traced_program_is_followed_by_the_paths_of_its_trace():
+    pytest.importorskip("peft")
+    with torch.device("meta"):
+        module = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3))
+    front_end, options = open_module(module, "2x4", {"lora": 2, "lora_targets": "0", "mode": "train"})
+    program = native.loaded(native.saved(front_end.program(options)))
+    program.device, program.make_batch = "cpu", lambda: ((torch.ones(2, 4),), {})
+    reading = read_steps(program, None, counting_probe(), print)
+    traced = {row.module for row in front_end.simulate(options, H100).layers}
+    assert "0.lora_A.default" in traced and traced <= {layer for layer, _ in reading.by_place}
+    assert {phase for layer, phase in reading.by_place if layer is None} == {"forward", "loss", "backward", "optimizer"}

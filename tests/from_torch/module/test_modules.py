@@ -12,6 +12,8 @@ import memest.report
 from memest.errors import ModelError, OptionError, ShapeError
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.module.front_end import open_module
+from memest.planning.estimate import estimate_of
+from memest.planning.job import Job
 from tests.docs.pages import blocks
 from tests.from_torch.cards import H100, T4
 
@@ -32,6 +34,11 @@ def convnet():
 
 def estimate(model, inputs="4x3x64x64", **settings):
     return memest.estimate(model, inputs, gpu="h100", **settings)
+
+
+def estimate_here(factory, inputs, **settings):
+    """Without the child process that memest.estimate starts for a factory."""
+    return estimate_of(Job.of(*open_module(factory, inputs, {"gpu": "h100", **settings})), judged=False)
 
 
 def bytes_of(tensors):
@@ -156,7 +163,7 @@ def test_a_factory_in_a_file_or_a_package(tmp_path, monkeypatch):
     (tmp_path / "memest_test_net.py").write_text(source)
     monkeypatch.chdir(tmp_path)
     for name in ("memest_test_net.py:big", "memest_test_net:big()"):
-        assert estimate(name, "1x32768", mode="infer").totals.weights == 4 << 30
+        assert estimate_here(name, "1x32768", mode="infer").totals.weights == 4 << 30
     for name, message in {
         "memest_test_net:bog": "has no bog. Did you mean big",
         "memest_test_net:size": "must give an nn.Module",
@@ -165,7 +172,7 @@ def test_a_factory_in_a_file_or_a_package(tmp_path, monkeypatch):
         "torch.nn:Linear": "TypeError",
     }.items():
         with pytest.raises(ModelError, match=message):
-            estimate(name)
+            estimate_here(name, "1x4")
 
 
 def test_refusals_name_the_cause():
@@ -265,7 +272,7 @@ def test_a_factory_runs_as_its_own_program(tmp_path, capsys):
         "        return super().forward(x)\n"
     )
     with torch.inference_mode():
-        assert estimate(f"{tmp_path / 'net.py'}:Net", "2x4").totals.optimizer == 2 * 4 * 20
+        assert estimate_here(f"{tmp_path / 'net.py'}:Net", "2x4").totals.optimizer == 2 * 4 * 20
     printed = capsys.readouterr()
     assert not printed.out and "running" in printed.err
 
