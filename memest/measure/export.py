@@ -10,16 +10,11 @@ from typing import Any
 from torch import nn
 
 from memest.errors import ModelError
-from memest.from_onnx.front_end import OnnxFrontEnd
 from memest.from_onnx.layers import Network, lift
 from memest.from_torch.module.example import Example
 from memest.from_torch.module.source import ModelSource
 from memest.measure.exported import Exported
 from memest.options import Options, Settings
-
-
-def open_export(model: Any, inputs: Any, settings: Settings) -> tuple[OnnxFrontEnd, Options]:
-    return export_model(model, inputs, settings).opened()
 
 
 def export_model(model: Any, inputs: Any, settings: Settings) -> Exported:

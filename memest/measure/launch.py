@@ -18,14 +18,15 @@ from memest.from_onnx.front_end import OnnxFrontEnd
 from memest.from_onnx.layers import lift
 from memest.from_torch.module.factory import parse_factory
 from memest.hardware.select import choose_gpu
-from memest.measure.request import STEPS, Place, Progress, Reading, Request
-from memest.notes import Note, Setting, as_string
+from memest.measure.request import Place, Progress, Reading, Request
+from memest.notes import Note, Setting
 from memest.options import Options
 from memest.options.parsing import parse_version
 from memest.planning.job import Job
 from memest.progress import listening, report_progress
 from memest.running.process import ProtectedProcess
 from memest.running.proxy import Opening, ProxyFrontEnd
+from memest.timeline.step import STEPS
 from memest.units import MIB, quote
 
 if TYPE_CHECKING:
@@ -110,7 +111,8 @@ def run(job: Job, model: Any, module: Any, cap: int | None, progress: Progress) 
 def _run_protected(function: str, arguments: tuple[Any, ...], job: Job, progress: Progress) -> Reading:
     process = ProtectedProcess("the real pass", job.options, environment(job), sys.path, MeasureError)
     with process, listening(progress):
-        return cast(Reading, process.call(function, *arguments, report_progress))
+        reading: Reading = process.call(function, *arguments, report_progress)
+    return replace(reading, assumptions=process.attempts.assumptions, warnings=process.attempts.warnings)
 
 
 def _run_script(job: Job, cap: int | None, progress: Progress) -> Reading:
@@ -119,7 +121,7 @@ def _run_script(job: Job, cap: int | None, progress: Progress) -> Reading:
     with listening(cache(progress)):  # a line that repeats is shown once
         found = measure_script(cast("ScriptFrontEnd", job.front_end), job.options, job.gpu, cap, environment(job))
     reading = Reading(
-        found.allocated, found.reserved, found.process, Place(None, ""), found.versions, note=as_string(found.note)
+        found.allocated, found.reserved, found.process, Place(None, ""), found.versions, note=found.note
     )
     if found.out_of_memory is None:
         return reading

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from memest.from_onnx.layers import Network
 from memest.notes import Text
 from memest.options import Options
-from memest.timeline.step import STEPS as STEPS
 
 Progress = Callable[[str], None]
 

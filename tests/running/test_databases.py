@@ -69,6 +69,19 @@ print(other.execute("select count(*) from samples").fetchall(), isinstance(datab
     assert run_protected(tmp_path, code).lines == capsys.readouterr().out.splitlines()
 
 
+def test_duckdb_is_read_in_place(tmp_path):
+    duckdb = pytest.importorskip("duckdb")
+    with duckdb.connect(make_project(tmp_path / "project") / "data.duckdb") as database:
+        database.execute("create table samples as select 7")
+    code = """
+        import duckdb
+        for name in ("new.duckdb", ":memory:"):
+            duckdb.connect(name).execute("create table results as select 1")
+        print(duckdb.connect("data.duckdb").execute("select * from samples").fetchall())
+    """
+    assert run_protected(tmp_path, code).lines == ["[(7,)]"]
+
+
 @SIZES
 @pytest.mark.parametrize("settings", ["readonly=True", "map_size=2**30"])
 def test_lmdb_is_read_in_place_and_written_as_a_copy(tmp_path, padding, settings):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +49,14 @@ def redirect_native_files(overlay: Overlay) -> None:
                 kwargs["mode"] = "c"  # changes stay in memory
         return original(cls, filename, **kwargs)
 
+    def duckdb(original: Any, database: Any = ":memory:", read_only: bool = False, *args: Any, **kwargs: Any) -> Any:
+        """It opens a file for writing even to read it, and a data set is too large to copy."""
+        if re.match(r"$|:|\w\w+:", name := os.fsdecode(database)):  # in memory, or on a server
+            return original(database, read_only, *args, **kwargs)
+        place = overlay.resolve(name, follow=True)[1]
+        is_users = bool(mode_of(place)) and not overlay.is_writable(place)
+        return original(place_for(name, "r" if is_users else "a"), read_only or is_users, *args, **kwargs)
+
     libraries: dict[str, dict[str, Replacement]] = {
         "torch": {
             "_C.PyTorchFileWriter.__init__": path_at(1, "", "w"),
@@ -63,6 +72,7 @@ def redirect_native_files(overlay: Overlay) -> None:
         "tokenizers": {"Tokenizer.save": path_at(1, "path", "w"), "Tokenizer.from_file": path_at(0, "path", "r")},
         "torchvision.io.image": {"write_file": path_at(0, "filename", "w"), "read_file": path_at(0, "path", "r")},
         "numpy": {"memmap.__new__": memmap},
+        "duckdb": {"connect": duckdb},
         "h5py": {"File.__init__": path_at(1, "name", mode_at(2))},
         "soundfile": {"SoundFile.__init__": path_at(1, "file", mode_at(2))},
         "cv2": {
