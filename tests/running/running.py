@@ -73,6 +73,15 @@ def start(environment=os.environ, lacking=(), **settings):
     return without(lacking, lambda: ProtectedProcess("train.py", options, environment, SEARCH_PATH))
 
 
+def only(guard):
+    """The guards to switch off so that this one is used. Skips the test on a system that lacks it."""
+    others = [each for each in GUARDS if each != guard]
+    with start(lacking=others, allow_unguarded=True) as process:
+        if process.guard.name is None:
+            pytest.skip(f"this system lacks {guard}")
+    return others
+
+
 def run_protected(tmp_path, code, variables=(), **settings):
     """Runs the code in a project folder, checks that the folder is unchanged, and returns what it printed."""
     project = tmp_path / "project"

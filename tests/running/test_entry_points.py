@@ -15,7 +15,7 @@ from memest.errors import MemestError, ModelError
 from memest.hardware.select import Choice, choose_gpu
 from memest.measure import launch
 from memest.report import render
-from tests.running.running import GUARDS, make_project, snapshot, without
+from tests.running.running import GUARDS, make_project, only, snapshot, without
 
 HARM = """
 import atexit, ctypes, logging, pathlib, shutil, threading, time, torch
@@ -104,6 +104,25 @@ def test_the_module_of_a_real_pass_harms_nothing(project, tmp_path, monkeypatch)
     monkeypatch.setattr(launch, "_run_protected", lambda _, order, *rest: run(f"{__name__}:build", order, *rest))
     with pytest.raises(MemestError, match="it was loaded"):
         memest.verify(Path(__file__).parents[2] / "models/vgg16.onnx", "1x3x32x32", module="careless:make")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("guard", GUARDS)
+@pytest.mark.parametrize("model", ["train.py", "careless:make"])
+def test_a_gpu_works_under_each_guard(project, model, guard):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    others = only(guard)
+    script = """
+        import careless, torch
+        model = careless.make().cuda()
+        for (x,) in torch.utils.data.DataLoader([(torch.zeros(4096, 256),)] * 99, 8, num_workers=2, pin_memory=True):
+            model(x.cuda()).sum().backward()
+        torch.save(model.state_dict(), "best.pt")
+    """
+    project({"train.py": script, "careless.py": FACTORY})
+    result = without(others, lambda: memest.verify(model, "32768x256" if ":" in model else None))
+    assert result.passed and any(line.startswith("Your files are unchanged") for line in result.assumptions)
 
 
 def build(request, progress):

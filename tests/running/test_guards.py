@@ -8,7 +8,7 @@ import pytest
 
 from memest.errors import ModelError
 from memest.running.guards import landlock, mounts, raise_guard, seccomp
-from tests.running.running import GUARDS, run_protected, start
+from tests.running.running import GUARDS, only, run_protected
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux's guards are tested")
 
@@ -36,11 +36,7 @@ NATIVE_CHANGES = """
 
 @pytest.mark.parametrize("guard", GUARDS)
 def test_each_guard_alone_stops_every_native_change(tmp_path, guard):
-    others = [each for each in GUARDS if each != guard]
-    with start(lacking=others, allow_unguarded=True) as process:
-        if process.guard.name is None:
-            pytest.skip(f"this system lacks {guard}")
-    finished = run_protected(tmp_path, NATIVE_CHANGES, lacking=others)
+    finished = run_protected(tmp_path, NATIVE_CHANGES, lacking=only(guard))
     assert finished.guard.name == guard
     assert finished.lines == ["{-1}", "0 True 0", "True True True"]
     assert "Your files are unchanged" in finished.notes
