@@ -63,7 +63,7 @@ def test_skipping_ahead_gives_the_memory_of_tracing_every_token(save_config, mon
     """A batch so large that the cache outgrows its block every eight tokens."""
     folder = save_config("MistralForCausalLM", sliding_window=window, num_hidden_layers=1, num_key_value_heads=4)
     skipped = memest.estimate(folder, "512x4", generate=50, gpu="h100").peak
-    monkeypatch.setattr(generation, "can_lengthen", lambda _: False)
+    monkeypatch.setattr(generation, "can_extend", lambda _: False)
     traced = memest.estimate(folder, "512x4", generate=50, gpu="h100").peak
     assert traced.reserved > 1.2 * traced.allocated
     assert skipped.allocated == pytest.approx(traced.allocated, rel=0.02)

@@ -60,6 +60,11 @@ def test_the_loader_for_transformers_4_gets_the_same_weights(save_config, monkey
     assert held[0] == held[1]
 
 
+@pytest.mark.parametrize("device_map", [0, {"": 0}, {"model": 0, "lm_head": 0}])
+def test_a_gpu_may_be_given_by_its_number_in_any_build_of_torch(save_config, recorder, device_map):
+    assert all(each.is_cuda for each in load(save_config(), device_map=device_map).parameters())
+
+
 def test_an_adapter_loads_from_its_config_alone(save_config, recorder, tmp_path):
     peft.LoraConfig(r=4, target_modules=["q_proj"]).save_pretrained(tmp_path / "adapter")
     model = load(save_config(), device_map="cuda")

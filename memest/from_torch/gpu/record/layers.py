@@ -16,8 +16,7 @@ from memest.from_torch.gpu.record.layer_types import type_of_module, type_of_ope
 from memest.from_torch.gpu.record.ledger import Block
 from memest.from_torch.gpu.record.rows import Row
 from memest.from_torch.gpu.record.windows import Geometry, family_of
-from memest.from_torch.gpu.tensors import dtype_name as dtype_name
-from memest.from_torch.gpu.tensors import tensors_in
+from memest.from_torch.gpu.tensors import dtype_name, tensors_in
 
 if TYPE_CHECKING:
     from memest.from_torch.gpu.record.recorder import Recorder

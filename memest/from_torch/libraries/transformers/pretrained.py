@@ -121,6 +121,9 @@ def _load_nothing(original: Any, model: Any, state_dict: Any, files: Any, load_c
         shapes = {name: _stored_shape(model, name, each) for name, each in model.state_dict().items()}
         state_dict = {name: _AbsentWeight(shape) for name, shape in shapes.items() if name not in tied}
         load_config = replace(load_config, weight_mapping=[])  # the names are already the model's own
+    if places := load_config.device_map:  # the CPU build of torch refuses torch.device(0)
+        named = {name: f"cuda:{place}" if isinstance(place, int) else place for name, place in places.items()}
+        load_config = replace(load_config, device_map=named)
     with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):  # the tracer sees only this thread
         return original(model, state_dict, files, load_config, *args)
 
