@@ -176,3 +176,16 @@ def test_what_is_not_modelled_is_said(recorder):
     assert "memory=" in worded(recording.warnings[0], keywords=True)
     assert "--memory" in recording.warnings[0] and "CUDA graph" in recording.warnings[1]
     assert "Only one GPU" in recording.assumptions[0] and recorder.live_bytes == x.nbytes
+
+
+def test_a_module_outside_the_model_is_charged_to_each_layer_that_calls_it(recorder):
+    shared = nn.Tanh()
+
+    class Block(nn.Sequential):
+        def forward(self, x):
+            return shared(self[0](x))
+
+    model = nn.Sequential(Block(nn.Linear(4, 4)), Block(nn.Linear(4, 4))).cuda()
+    recorder.begin_step("inference")
+    model(torch.ones(3, 4).cuda())
+    assert [row.module for row in recorder.finish().simulation(H100).layers if row.type == "Tanh"] == ["0", "1"]

@@ -27,6 +27,10 @@ class _Call(NamedTuple):
     row: int  # -1 unless the module is a leaf
 
 
+def _is_function(module: nn.Module) -> bool:
+    return not [*module.children(), *module.parameters(), *module.buffers()]
+
+
 class Layers:
     def __init__(self, recorder: Recorder) -> None:
         self.rows: list[Row] = []
@@ -66,7 +70,9 @@ class Layers:
 
     def enter(self, module: nn.Module, args: Sequence[Any], recomputing: bool) -> None:
         recorder = self._recorder
-        if (path := self.path_of(module)) is None:
+        if (path := self.path_of(module)) is None and self.calls and _is_function(module):
+            path = self.calls[-1].path  # each layer of a model may call the same one
+        elif path is None:
             self.name_modules(module, self.calls[-1].path if self.calls else None)
             path = self.path_of(module) or ""
         if recomputing:
