@@ -95,7 +95,7 @@ def run(job: Job, model: Any, module: Any, cap: int | None, progress: Progress) 
         with tempfile.TemporaryDirectory(prefix="memest-") as folder:
             shapes = {each.name: each.shape for each in job.workload.inputs}
             order = (_file_of(model, Path(folder)), shapes, job.options.values, job.options.arena, cap)
-            return _run_protected(f"{__name__}:on_onnxruntime", order, job, progress)
+            return _run_protected(f"{__name__}:on_onnxruntime", order, job, progress, has_code=False)
     front_end = cast(OnnxFrontEnd, job.front_end)
     network = lift(front_end.graph(job.options), job.options)
     if module is not None:  # it has its own weights
@@ -105,14 +105,19 @@ def run(job: Job, model: Any, module: Any, cap: int | None, progress: Progress) 
 
         module = saved(module)
     request = Request(network, job.options, job.simulation.loss, cap, module)
-    return _run_protected("memest.measure.torch_pass:measure", (request,), job, progress)
+    return _run_protected("memest.measure.torch_pass:measure", (request,), job, progress, has_code=module is not None)
 
 
-def _run_protected(function: str, arguments: tuple[Any, ...], job: Job, progress: Progress) -> Reading:
-    process = ProtectedProcess("the real pass", job.options, environment(job), sys.path, MeasureError)
+def _run_protected(
+    function: str, arguments: tuple[Any, ...], job: Job, progress: Progress, has_code: bool = True
+) -> Reading:
+    """A pass that is made from a file alone runs none of the user's code, so it needs no guard."""
+    options = replace(job.options, allow_unguarded=job.options.allow_unguarded or not has_code)
+    process = ProtectedProcess("the real pass", options, environment(job), sys.path, MeasureError)
     with process, listening(progress):
         reading: Reading = process.call(function, *arguments, report_progress)
-    return replace(reading, assumptions=process.attempts.assumptions, warnings=process.attempts.warnings)
+    tried = process.attempts
+    return replace(reading, assumptions=tried.assumptions, warnings=tried.warnings) if has_code else reading
 
 
 def _run_script(job: Job, cap: int | None, progress: Progress) -> Reading:
@@ -120,9 +125,7 @@ def _run_script(job: Job, cap: int | None, progress: Progress) -> Reading:
 
     with listening(cache(progress)):  # a line that repeats is shown once
         found = measure_script(cast("ScriptFrontEnd", job.front_end), job.options, job.gpu, cap, environment(job))
-    reading = Reading(
-        found.allocated, found.reserved, found.process, Place(None, ""), found.versions, note=found.note
-    )
+    reading = Reading(found.allocated, found.reserved, found.process, Place(None, ""), found.versions, note=found.note)
     if found.out_of_memory is None:
         return reading
     return replace(reading, failed_at=Place(found.out_of_memory, "the script"), requested=found.requested)

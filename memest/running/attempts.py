@@ -30,8 +30,8 @@ def attempts_in(overlay: Overlay, caches: Sequence[str], refused: Sequence[str],
     clients = overlay.remarks("native client")
     unchanged = "Your files are unchanged. " if is_guarded else ""
     facts = [
-        (changed, unchanged + "The script's changes to {} went to a temporary folder."),
-        (overlay.remarks("program"), "The script starts {}, which memest didn't run, to protect your files."),
+        (changed, unchanged + "The code's changes to {} went to a temporary folder."),
+        (overlay.remarks("program"), "The code starts {}, which memest didn't run, to protect your files."),
         ([*overlay.remarks("push"), *uploads], "Nothing was sent to {}."),
     ]
     allow = Setting("allow_hosts", next(iter((*refused, *uploads)), Placeholder("HOST")))

@@ -41,7 +41,7 @@ def protect(rules: Rules, scratch: str) -> Overlay:
     sys.dont_write_bytecode = True
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
     # transformers copies a model's own code there and imports it, and imports don't see the overlay.
-    os.environ.setdefault("HF_MODULES_CACHE", os.path.join(overlay.temporary, "modules"))
+    os.environ["HF_MODULES_CACHE"] = os.path.join(overlay.temporary, "modules")
     use_scratch(overlay)
     for redirect in (redirect_python_files, redirect_native_files, redirect_sqlite, redirect_lmdb, skip_programs):
         redirect(overlay)

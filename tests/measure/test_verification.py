@@ -23,7 +23,7 @@ LIVE = replace(choose_gpu("h100").gpu, index=0, uuid="GPU-1234")
 class Child:
     reading = Reading(100 * MIB, 120 * MIB, 800 * MIB, Place(0, "backward"), "torch 2.11")
 
-    def __call__(self, function, arguments, job, progress):
+    def __call__(self, function, arguments, job, progress, has_code=True):
         self.arguments, self.environment = arguments, launch.environment(job)
         return self.reading
 

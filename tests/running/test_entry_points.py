@@ -101,7 +101,7 @@ def test_the_module_of_a_real_pass_harms_nothing(project, tmp_path, monkeypatch)
     gpu = replace(choose_gpu("h100").gpu, index=0, uuid="GPU-0")
     monkeypatch.setattr(launch, "choose_gpu", lambda _: Choice(gpu, ()))
     run = launch._run_protected
-    monkeypatch.setattr(launch, "_run_protected", lambda _, order, *rest: run(f"{__name__}:build", order, *rest))
+    monkeypatch.setattr(launch, "_run_protected", lambda _, *rest, **more: run(f"{__name__}:build", *rest, **more))
     with pytest.raises(MemestError, match="it was loaded"):
         memest.verify(Path(__file__).parents[2] / "models/vgg16.onnx", "1x3x32x32", module="careless:make")
 

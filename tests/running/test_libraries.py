@@ -39,7 +39,7 @@ def test_torch_numpy_and_sqlite_read_back_what_they_wrote(tmp_path):
     """
     finished = run_protected(tmp_path, code)
     assert finished.lines == ["7 7", "ReLU", "[0 1 2] [5 1]", "[(3,)]", "['Epoch', '1', 'epoch', '2']"]
-    assert "Your files are unchanged. The script's changes to best.pt" in finished.notes
+    assert "Your files are unchanged. The code's changes to best.pt" in finished.notes
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -69,7 +69,7 @@ def test_other_programs_run_only_if_they_read(tmp_path):
     """
     finished = run_protected(tmp_path, code)
     assert finished.lines == ["1"]
-    assert "The script starts rm, mkdir, echo and 2 more, which memest didn't run" in finished.notes
+    assert "The code starts rm, mkdir, echo and 2 more, which memest didn't run" in finished.notes
 
 
 def test_trainer_rotates_and_pushes_checkpoints_to_no_effect(tmp_path, server):

@@ -3,6 +3,7 @@
 import select
 import socket
 import socketserver
+import ssl
 import sys
 import tempfile
 from contextlib import suppress
@@ -60,6 +61,32 @@ def test_every_client_reads_and_none_posts_unless_the_host_is_allowed(tmp_path, 
 
     finished = run_protected(tmp_path, script(client, server.url), variables, allow_hosts=server.url)
     assert server.requests == ["GET /", "GET /", "POST /"] and not finished.notes
+
+
+def test_an_allowed_server_may_turn_to_tls_after_a_greeting(tmp_path, certificate):
+    class Upgrading(Recorder):
+        def handle(self):
+            super().handle()
+            (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate)
+            self.request = context.wrap_socket(self.request, server_side=True)
+            super().handle()
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Upgrading) as database:
+        serving(database).received, port = [], database.server_address[1]
+        code = f"""
+            import asyncio, ssl
+            async def talk():
+                reader, writer = await asyncio.open_connection("localhost", {port})
+                writer.write(b"STARTTLS")
+                await reader.read(2)
+                await writer.start_tls(ssl.create_default_context(), server_hostname="localhost")
+                writer.write(b"SELECT")
+                await reader.read(2)
+            asyncio.run(talk())
+        """
+        run_protected(tmp_path, code, {"SSL_CERT_FILE": str(certificate)}, allow_hosts=f"localhost:{port}")
+        database.shutdown()
+    assert database.received == [b"STARTTLS", b"SELECT"]
 
 
 class Tunnel(socketserver.StreamRequestHandler):

@@ -83,12 +83,7 @@ def _add(place: str, name: str) -> None:
         os.symlink(os.readlink(place), name)
         return
     with TemporaryDirectory(dir=os.path.dirname(name)) as folder:
-        whole = os.path.join(folder, "download")
-        if os.path.isdir(place):
-            shutil.copytree(place, whole, symlinks=True)
-        else:
-            shutil.copy2(place, whole)
-        os.rename(whole, name)
+        os.rename(shutil.move(place, folder), name)  # from another disk, the move is a slow copy
 
 
 def _is_in(name: str, caches: Sequence[str]) -> bool:

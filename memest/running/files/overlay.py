@@ -112,10 +112,8 @@ class Overlay:
             del self._thread.written
 
     def show_real(self, name: str) -> None:
-        """Drops the view's own copy of what now also exists under its real name."""
-        with self._lock:
-            self.delete(name)
-            self._set({name: name})
+        """For a file that has been moved from the scratch folder to its real name."""
+        self._set({name: name})
 
     def changed_paths(self) -> list[str]:
         self._catch_up()

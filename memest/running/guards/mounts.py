@@ -10,6 +10,7 @@ from pathlib import Path
 from memest.running.files.overlay import is_within
 from memest.running.guards.libc import SYSTEM_FOLDERS, call
 
+_NAMESPACE = "/proc/self/ns/mnt"
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _SLAVE = 1, 32, 4096, 16384, 1 << 19
 _KEPT_FLAGS = {"nosuid": 2, "nodev": 4, "noexec": 8}  # without privileges, these can't be dropped
@@ -29,13 +30,15 @@ def restrict(writable: str) -> None:
 
 
 def _restrict(writable: str) -> None:
-    user, group = os.geteuid(), os.getegid()
+    user, group, namespace = os.geteuid(), os.getegid(), os.readlink(_NAMESPACE)
     try:
         call("unshare", _NEW_MOUNTS)
     except PermissionError:
         call("unshare", _NEW_USERS | _NEW_MOUNTS)
         for name, text in {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}.items():
             Path("/proc/self", name).write_text(text)
+    if os.readlink(_NAMESPACE) == namespace:  # an emulated kernel may only pretend, and the mounts are then everyone's
+        raise OSError(errno.ENOSYS, "There are no mount namespaces")
     call("mount", None, b"/", None, _RECURSIVE | _SLAVE, None)  # so that nothing below reaches other processes
     call("mount", os.fsencode(writable), os.fsencode(writable), None, _BIND, None)
     for place, flags in _mounts().items():

@@ -14,7 +14,7 @@ from pathlib import Path
 from memest.running.files.overlay import is_within
 from memest.running.guards.libc import SYSTEM_FOLDERS
 from memest.running.guards.seccomp import CALLS, number_of
-from memest.running.network.hosts import LOCAL, Peer
+from memest.running.network.hosts import DNS, LOCAL, Peer
 from memest.running.rules import Rules
 
 _RECEIVE, _ANSWER = 0xC0502100, 0xC0182101
@@ -23,7 +23,6 @@ _GO_ON = 1
 _WORKING_FOLDER = -100
 _LONGEST_PATH = 4096
 _FOLLOWS_A_LAST_LINK = ("open", "openat", "creat", "truncate", "chmod", "fchmodat")
-_DNS = 53
 _LISTENING = "0A"
 # The C library, the GPU's driver and plotting libraries ask these for names and settings.
 _SYSTEM_SOCKETS = (
@@ -86,7 +85,7 @@ class Supervisor:
         elif family in (socket.AF_INET, socket.AF_INET6):
             host = socket.inet_ntop(family, address[4:8] if family == socket.AF_INET else address[8:24])
             peer = Peer.of(host, int.from_bytes(address[2:4]))
-            is_harmless = peer.port in (0, _DNS) or self._is_own_server(family, host, peer.port)
+            is_harmless = peer.port in (0, DNS) or self._is_own_server(family, host, peer.port)
         else:
             return 0
         if is_harmless or peer.is_among(self.rules.allowed_hosts):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 LOCAL = "localhost"
+DNS = 53  # the port where names are looked up, which is always allowed
 
 
 class Peer(NamedTuple):

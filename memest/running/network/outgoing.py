@@ -37,6 +37,8 @@ class Outgoing:
 
     def check(self, data: bytes | memoryview) -> None:
         """Raises PermissionError unless all of it may be sent."""
+        if self._policy.handshakes and (inner := self._policy.handshakes.pop(bytes(data)[:HELLO_BYTES], None)):
+            inner.peer, inner._is_open, self._is_open = self.peer, self._is_open, True
         if self._is_open:
             return
         offered = bytes(data)
@@ -55,9 +57,6 @@ class Outgoing:
         self._unsent = 0 if count is None else max(0, self._unsent - count)
 
     def _begin(self, data: bytes) -> None:
-        if inner := self._policy.handshakes.pop(data[:HELLO_BYTES], None):
-            inner.peer, self._is_open = self.peer, True
-            return
         line = _REQUEST_LINE.match(data)
         method, target = (part.decode("latin-1") for part in line.groups()) if line else ("", "")
         # A request to a proxy names the real peer.

@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from memest.running.files.overlay import Overlay, real
-from memest.running.network.hosts import LOCAL, Peer
+from memest.running.network.hosts import DNS, LOCAL, Peer
 from memest.running.network.outgoing import HELLO_BYTES, Outgoing, Policy
 from memest.running.stand_ins import stand_in
 
@@ -132,7 +132,7 @@ class _Sockets:
         try:
             original(tls)
         finally:
-            if buffer := self._buffers.pop(tls, None):
+            if (buffer := self._buffers.pop(tls, None)) and buffer.pending:
                 buffer.write(hello := buffer.read())
                 self._policy.handshakes[hello[:HELLO_BYTES]] = self._outgoing[tls]
 
@@ -151,7 +151,9 @@ class _Sockets:
     def _to(self, family: int | None, address: Any, is_open: bool = False) -> Outgoing:
         if family in _INTERNET:
             host = os.fsdecode(address[0])
-            return Outgoing(self._policy, Peer.of(self._names.get(host, host), address[1]), is_open)
+            return Outgoing(
+                self._policy, Peer.of(self._names.get(host, host), address[1]), is_open or address[1] == DNS
+            )
         # A server's Unix socket has a path. The two ends of a pair have none.
         path = os.fsdecode(address) if isinstance(address, str | bytes) else ""
         is_own = path[:1] in ("", "\0") or path == _SYSTEM_LOG or self._overlay.is_writable(path)
