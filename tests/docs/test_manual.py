@@ -4,7 +4,7 @@ import pytest
 
 from tests.docs.pages import ROOT, blocks, run_in
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_memory_check_in_ci_passes_and_can_fail(tmp_path):
