@@ -10,6 +10,7 @@ from typing import Any
 
 from memest.from_onnx.graph import Shape, Tensor, is_float
 from memest.from_onnx.layers.network import Layer, Network
+from memest.notes import Note
 
 
 class Draft:
@@ -135,6 +136,12 @@ class Draft:
         """Keeps a tensor until the function that makes and reads it returns."""
         for reader in self.readers(name):
             reader.variables += (name,)
+
+    def assume(self, template: str, *facts: object, guess: str = "") -> None:
+        """Tells the user what a rewrite assumed. `guess` names what the export hides, if that leaves a doubt."""
+        self.network.assumptions.append(Note(template, *facts))
+        if guess:
+            self.network.guesses.add(guess)
 
     def replace(self, old: Layer, *new: Layer) -> None:
         self._replaced[old] = new

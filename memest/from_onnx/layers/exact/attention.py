@@ -9,7 +9,7 @@ from functools import cache
 from memest.from_onnx.layers.draft import Draft
 from memest.from_onnx.layers.kinds import takes_images
 from memest.from_onnx.layers.network import Layer
-from memest.notes import Note, Setting
+from memest.notes import Setting
 
 _FUSED = "scaled_dot_product_attention"
 _PLAIN_ATTRIBUTES = {"is_causal", "scale", "q_num_heads", "kv_num_heads", "softmax_precision"}
@@ -51,16 +51,14 @@ def fuse_attention(draft: Draft, choice: str) -> None:
         else:
             eager += 1
     if eager:
-        draft.network.assumptions.append(
-            Note(
-                "{} attention layers are written as separate operators, so they store their score matrices. "
-                "{} estimates them as scaled_dot_product_attention.",
-                eager,
-                Setting("attention", "fused"),
-            )
+        draft.assume(
+            "{} attention layers are written as separate operators, so they store their score matrices. "
+            "{} estimates them as scaled_dot_product_attention.",
+            eager,
+            Setting("attention", "fused"),
         )
     if dropped_masks:
-        draft.network.assumptions.append(
+        draft.assume(
             "Constant attention masks are not counted: PyTorch usually passes is_causal, or no mask, instead. "
             "A padded batch would keep them."
         )

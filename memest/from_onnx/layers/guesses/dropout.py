@@ -32,17 +32,14 @@ def restore_dropout(draft: Draft, dropout: bool | None) -> None:
     if dropout is False or kept or not (sites := _recorded_sites(draft) or dict(_possible_sites(draft))):
         return
     if dropout is None and _exported_for_training(draft):
-        draft.network.assumptions.append(
-            Note("The file was exported in training mode and has no Dropout, so none is counted. {} adds it.", _ON)
-        )
+        draft.assume("The file was exported in training mode and has no Dropout, so none is counted. {} adds it.", _ON)
         return
     dropped = list(sites)
     if dropout is None:
         dropped = [layer for layer in sites if sites[layer]] if _usually_has_dropout(draft) else []
-        guess = Note("It is assumed after {} layers; {} removes it", len(dropped), Setting("dropout", False))
-        guess = guess if dropped else Note("None is assumed; {} adds it", _ON)
-        draft.network.guesses.add("dropout")
-        draft.network.assumptions.append(Note("An export in eval mode leaves Dropout out. {}.", guess))
+        choice = Note("It is assumed after {} layers; {} removes it", len(dropped), Setting("dropout", False))
+        choice = choice if dropped else Note("None is assumed; {} adds it", _ON)
+        draft.assume("An export in eval mode leaves Dropout out. {}.", choice, guess="dropout")
     for layer in draft.each("Attention") if dropped else ():
         layer.attributes = {**layer.attributes, "dropout": _USUAL_RATIO}
     for layer in dropped:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from memest.from_onnx.layers.draft import Draft
 from memest.from_onnx.layers.network import NORMS, Layer
-from memest.notes import Note, Setting
+from memest.notes import Setting
 
 _BATCH_NORM_NAME = re.compile(r"batch_?norm|(^|[^a-z])bn([^a-z]|$)", re.IGNORECASE)
 _TOO_DEEP_WITHOUT_NORM = 16
@@ -19,31 +19,25 @@ def unfold_batch_norm(draft: Draft, folded: bool | None) -> None:
         return
     candidates = [layer for layer in draft.each("Conv", "ConvTranspose", "Linear") if layer.inputs[1] in draft.roles]
     marked = [layer for layer in candidates if _shows_folding(draft, layer)]
-    assumptions = draft.network.assumptions
     if marked:
-        assumptions.append(
-            f"{len(marked)} BatchNorm layers were folded into their neighbours by the export, and are counted again."
+        draft.assume(
+            "{} BatchNorm layers were folded into their neighbours by the export, and are counted again.", len(marked)
         )
     elif unmarked := _unnormalised(draft, candidates):
         needs_norm, likely = _signs_of_a_norm(draft)
         if folded or likely:
             marked = unmarked
-            assumptions.append(
-                Note(
-                    "{} convolutions have no normalisation, so a folded BatchNorm is assumed after each. "
-                    "{} leaves it out.",
-                    len(marked),
-                    Setting("folded_batch_norm", False),
-                )
+            draft.assume(
+                "{} convolutions have no normalisation, so a folded BatchNorm is assumed after each. {} leaves it out.",
+                len(marked),
+                Setting("folded_batch_norm", False),
             )
         elif needs_norm:
-            draft.network.guesses.add("batch norm")
-            assumptions.append(
-                Note(
-                    "The convolutions have no normalisation. If BatchNorm was fused into them before the export, "
-                    "training needs much more: pass {}.",
-                    Setting("folded_batch_norm", True),
-                )
+            draft.assume(
+                "The convolutions have no normalisation. If BatchNorm was fused into them before the export, "
+                "training needs much more: pass {}.",
+                Setting("folded_batch_norm", True),
+                guess="batch norm",
             )
     for layer in marked:
         _unfold(draft, layer)

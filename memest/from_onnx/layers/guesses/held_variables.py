@@ -10,7 +10,7 @@ from memest.from_onnx.layers.guesses.attention_variables import mark_attention_v
 from memest.from_onnx.layers.guesses.block_variables import mark_block_variables
 from memest.from_onnx.layers.kinds import is_from_transformers, token_lookups, vocabulary_head
 from memest.from_onnx.layers.network import Layer
-from memest.notes import Note, Setting
+from memest.notes import Setting
 
 _FEWEST_IN_A_LIST = 3
 
@@ -29,36 +29,34 @@ def mark_variables(draft: Draft, hold_variables: bool | None, training: bool) ->
     if hold_variables is None and (guesses or not training):
         draft.network.guesses.add("variables")
     if hold_variables is None and not training:
-        draft.network.assumptions.append(
-            Note(
-                "The file doesn't show how long Python variables keep tensors alive, so common ways of writing each "
-                "layer are assumed. {} keeps tensors longer, and {} frees them sooner.",
-                Setting("hold_variables", True),
-                Setting("hold_variables", False),
-            )
+        draft.assume(
+            "The file doesn't show how long Python variables keep tensors alive, so common ways of writing each "
+            "layer are assumed. {} keeps tensors longer, and {} frees them sooner.",
+            Setting("hold_variables", True),
+            Setting("hold_variables", False),
         )
 
 
-def _mark_embeddings(draft: Draft, hold_variables: bool | None) -> Iterator[bool]:
-    """Transformers of text keep their token embeddings in a variable. Others may keep what positions are added to."""
+def _mark_embeddings(draft: Draft, hold_variables: bool | None) -> Iterator[Layer]:
+    """Transformers of text keep their token embeddings in a variable. Others may keep what positions are added to.
+
+    Yields the layers at which that is a guess.
+    """
     if not any(draft.each("Attention", "Softmax")):
         return
     for lookup in token_lookups(draft):
         scaling = draft.next(lookup, "Mul")
-        name = (scaling if scaling and scaling.scope == lookup.scope else lookup).outputs[0]
-        yield _hold(draft, name, hold_variables is not False)
+        if hold_variables is not False:
+            draft.give_variable((scaling if scaling and scaling.scope == lookup.scope else lookup).outputs[0])
+        yield lookup
     for add in draft.each("Add"):
         first, second = (draft.tensors[name].depends_on_input for name in add.inputs)
         if first and not second and _is_position_table(draft, add) and not draft.maker(add.inputs[0], "Gather"):
-            yield _hold(draft, add.inputs[0], bool(hold_variables))
+            if hold_variables:
+                draft.give_variable(add.inputs[0])
+            yield add
     if hold_variables is not False and (head := vocabulary_head(draft)) and is_from_transformers(draft):
         head.variables += head.inputs[:1]  # the base model's output object has it
-
-
-def _hold(draft: Draft, name: str, held: bool) -> bool:
-    if held:
-        draft.give_variable(name)
-    return held
 
 
 def _is_position_table(draft: Draft, add: Layer) -> bool:
@@ -82,7 +80,7 @@ def _mark_unpacked(draft: Draft) -> None:
             draft.give_variable(name)
 
 
-def _mark_concatenations(draft: Draft, hold_variables: bool | None) -> Iterator[bool]:
+def _mark_concatenations(draft: Draft, hold_variables: bool | None) -> Iterator[Layer]:
     for concat in draft.each("Concat"):
         if not draft.tensors[concat.outputs[0]].depends_on_input or len(draft.shape(concat.outputs[0])) < 3:
             continue
@@ -95,8 +93,9 @@ def _mark_concatenations(draft: Draft, hold_variables: bool | None) -> Iterator[
         elif consumer and (skips := _skips(draft, concat)):
             # A decoder that loops over its stages may pop them from a list; a written-out one names each.
             loops = any(path[-1].isdigit() for path in consumer.scope[len(concat.scope) :][:1])
-            yield (held := not loops if hold_variables is None else hold_variables)
+            held = not loops if hold_variables is None else hold_variables
             concat.variables += skips if held else ()
+            yield concat
             # In `x = stage(cat([skip, enlarge(x)]))` the old x stays until the stage returns.
             consumer.holds += tuple(
                 maker.inputs[0] for maker in _makers(draft, concat.inputs) if maker.outputs[0] not in skips

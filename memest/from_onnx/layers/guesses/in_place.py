@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from memest.from_onnx.layers.draft import Draft
 from memest.from_onnx.layers.network import NORMS
-from memest.notes import Note, Setting
+from memest.notes import Setting
 
 # What convolutional networks customarily build with inplace=True.
 _USUALLY_IN_PLACE = ("Relu", "Clip", "Silu", "HardSwish", "LeakyRelu")
@@ -26,12 +26,10 @@ def mark_in_place(draft: Draft, inplace: bool | None) -> None:
         layer.inplace = bool(inplace) or not in_transformer
         marked += layer.inplace
     if marked and inplace is None:
-        draft.network.guesses.add("inplace")
-        draft.network.assumptions.append(
-            Note(
-                "{} activations and sums are assumed to work in place, as with inplace=True, which no export "
-                "records. If they don't, pass {}.",
-                marked,
-                Setting("inplace", False),
-            )
+        draft.assume(
+            "{} activations and sums are assumed to work in place, as with inplace=True, which no export "
+            "records. If they don't, pass {}.",
+            marked,
+            Setting("inplace", False),
+            guess="inplace",
         )

@@ -7,7 +7,9 @@ from math import prod
 
 from memest.from_onnx.graph import RECURRENT
 from memest.from_onnx.layers.draft import Draft
+from memest.from_onnx.layers.kinds import token_lookups
 from memest.from_onnx.layers.network import Layer
+from memest.notes import Setting
 
 _SAMPLES = 16
 
@@ -40,11 +42,7 @@ def split_merged_vectors(draft: Draft) -> None:
 
 def tie_embeddings(draft: Draft, tied: bool | None) -> None:
     """Ties the output head to the embedding table, if it is that table's transpose."""
-    tables = {
-        draft.shape(name): name
-        for layer in draft.each("Gather")
-        if draft.roles.get(name := layer.inputs[0]) == "parameter" and draft.tensors[layer.inputs[1]].depends_on_input
-    }
+    tables = {draft.shape(lookup.inputs[0]): lookup.inputs[0] for lookup in token_lookups(draft)}
     head = max(draft.each("Linear"), key=lambda layer: prod(draft.shape(layer.inputs[1])), default=None)
     if tied is False or head is None or not head.attributes["transposed"]:
         return
@@ -56,11 +54,12 @@ def tie_embeddings(draft: Draft, tied: bool | None) -> None:
     # torch.export stores a tied weight once, so there a second tensor is a second parameter.
     if equal is None and not head.origin:
         equal = not any(draft.each(*RECURRENT))  # transformers mostly tie; RNNs seldom do
-        draft.network.guesses.add("tied embeddings")
-        draft.network.assumptions.append(
-            f"The output head is assumed to {'share' if equal else 'be separate from'} the embedding's weight, "
-            "because the file has no values to compare. "
-            f"If that is wrong, pass --{'no-' if equal else ''}tied-embeddings."
+        draft.assume(
+            "The output head is assumed to {} the embedding's weight, because the file has no values to compare. "
+            "If that is wrong, pass {}.",
+            "share" if equal else "be separate from",
+            Setting("tied_embeddings", not equal),
+            guess="tied embeddings",
         )
     if equal:
         draft.replace(head, replace(head, inputs=(x, table, bias), attributes={"transposed": False}))
