@@ -102,7 +102,6 @@ class Graph:
     assumptions: list[Text] = field(default_factory=list)
     warnings: list[Text] = field(default_factory=list)
     incomplete: bool = False  # an operator is unknown, so memory may be missing from the count
-    batch_axes: Mapping[str, int | None] = field(default_factory=dict)  # by input; None for one without a batch
     fixed_batch: int | None = None  # the only batch at which the file runs as it is
     untrainable: str | None = None  # why the graph can only be run for inference
     kv_cache: tuple[str, ...] = ()  # the inputs and outputs that carry keys and values from call to call

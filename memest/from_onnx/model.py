@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -15,7 +15,7 @@ from memest.errors import MemestError, ModelError, ShapeError
 from memest.from_onnx.graph import Declared, Graph, Shape
 from memest.from_onnx.reading import graph_kind
 from memest.from_onnx.reading.declarations import declared
-from memest.from_onnx.reading.facts import Array, NodeError
+from memest.from_onnx.reading.facts import NodeError
 from memest.from_onnx.reading.model_file import read_model
 from memest.from_onnx.reading.program import Program
 from memest.from_onnx.reading.stored_values import Store
@@ -77,10 +77,8 @@ class Model:
 
     def _find_states(self, options: Options) -> bool:
         """Frees the batch of the states that are declared at batch 1, if the graph takes no other batch without."""
-        candidates, options = (
-            list(with_free_states(self.inputs, self.batch_axes)),
-            replace(options, batch=_ANOTHER_BATCH),
-        )
+        candidates = list(with_free_states(self.inputs, self.batch_axes))
+        options = replace(options, batch=_ANOTHER_BATCH)
         if not candidates or self.baked_batch or self._has_free_states or self._takes(options):
             return False
         for opened, axes in candidates:
@@ -111,7 +109,6 @@ class Model:
         feed = inputs.resolve(self.inputs, self.batch_axes, options)
         walk, trace = self._walk(feed, options)
         graph = build(self._program, trace, feed.batch, lambda fact: baked_batch.scaled(fact, walk.batch, feed.batch))
-        graph.batch_axes = self.batch_axes
         if walk.idle:
             graph.idle_weights = self._constants.weights_of(branch for _, branch in walk.idle.values())
             graph.idle_constants = self._constants.loaded_by(walk.idle.values())
@@ -128,14 +125,6 @@ class Model:
 
     def input_shapes(self, options: Options) -> dict[str, Shape]:
         return inputs.resolve(self.inputs, self.batch_axes, options).shapes
-
-    def read(self, name: str) -> Array | None:
-        """A whole stored tensor, or None if its values are not at hand."""
-        return self._program.store.read(name)
-
-    def sample(self, name: str, flat_indices: Sequence[int]) -> Array | None:
-        """A few values of a stored tensor, or None if they are not at hand."""
-        return self._program.store.sample(name, flat_indices)
 
     def size_axes(self, options: Options) -> tuple[Declared, list[int]]:
         """The input that has the image's sides or the sequence's length, and the axes that hold them."""

@@ -68,6 +68,6 @@ def predict(model: dict[str, Any], p: Problem, direction: Direction) -> int:
 
 
 @cache
-def measured_model() -> dict[str, Any]:
-    model: dict[str, Any] = json.loads(TREES.read_bytes())
+def measured_model(trees: Path = TREES) -> dict[str, Any]:
+    model: dict[str, Any] = json.loads(trees.read_bytes())
     return model

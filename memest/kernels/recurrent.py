@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple
 
 from memest.hardware.gpu import Gpu
+from memest.kernels.dtypes import element_size
 from memest.kernels.layout import Layout, dense, size_of
 from memest.kernels.memory import Memory, Result, copy_size, holding
 
@@ -41,10 +42,6 @@ class Recurrent:
     dropout: bool = False
     dtype: str = "float32"
     projected_size: int = 0
-
-    @property
-    def element_size(self) -> int:
-        return {"float16": 2, "bfloat16": 2, "float64": 8}.get(self.dtype, 4)
 
 
 class Recurred(NamedTuple, Generic[Result]):
@@ -111,16 +108,17 @@ def recurrent_reserve(rnn: Recurrent) -> int:
     values = outputs * (rnn.layers * (_RESERVED[rnn.cell] + 1) - 1)
     if rnn.projected_size:  # each layer's output before and after the projection
         values += rnn.layers * outputs // rnn.hidden_size * (rnn.hidden_size + rnn.projected_size)
-    return 256 + values * rnn.element_size + masks
+    return 256 + values * element_size(rnn.dtype) + masks
 
 
-def recurrent_workspace(rnn: Recurrent, phase: Literal["inference", "forward", "backward"]) -> int:
+def recurrent_workspace(
+    rnn: Recurrent, phase: Literal["inference", "forward", "backward"], may_persist: bool = True
+) -> int:
     """The backward phase asks for this twice in turn: for the data gradient and for the weights'."""
     # use_rnn_persist_small_h in RNN.cpp
     forward_limit, backward_limit = (384, 256) if rnn.cell == "RNN" else (192, 128)
-    persistent = rnn.dtype != "bfloat16" and rnn.hidden_size <= (
-        backward_limit if phase == "backward" else forward_limit
-    )
+    limit = backward_limit if phase == "backward" else forward_limit
+    persistent = may_persist and rnn.dtype != "bfloat16" and rnn.hidden_size <= limit
     values = _forward_values(rnn, persistent)
     if phase != "inference":  # one size serves both passes
         dropped = rnn.steps * rnn.hidden_size if rnn.dropout and rnn.directions == 1 else 0
@@ -128,7 +126,7 @@ def recurrent_workspace(rnn: Recurrent, phase: Literal["inference", "forward", "
     inputs = rnn.input_size + rnn.hidden_size + (rnn.layers - 1) * (rnn.directions + 1) * rnn.hidden_size
     weights = rnn.directions * _GATES[rnn.cell] * rnn.hidden_size * inputs
     fixed = rnn.layers * rnn.directions * _MATMUL_WORKSPACE + 256 + 8 * rnn.batch
-    return fixed + rnn.element_size * (weights + rnn.batch * values)
+    return fixed + element_size(rnn.dtype) * (weights + rnn.batch * values)
 
 
 def _forward_values(rnn: Recurrent, persistent: bool) -> int:

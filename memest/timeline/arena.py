@@ -13,10 +13,6 @@ MOST_DOUBLING = 1 << 30  # regions stop doubling here; only a larger request get
 MOST_WASTE = 128 << 20
 
 
-def aligned(size: int, alignment: int = ALIGNMENT) -> int:
-    return round_up(size, alignment)
-
-
 @dataclass(slots=True, eq=False)
 class Chunk:
     address: int
@@ -38,7 +34,7 @@ class Arena:
         self._free: list[tuple[int, int, Chunk]] = []  # by size, then address
 
     def allocate(self, size: int, stream: int = 0) -> Chunk | None:
-        size = aligned(size)
+        size = round_up(size, ALIGNMENT)
         place = bisect_left(self._free, (size,))
         chunk = self._free.pop(place)[2] if place < len(self._free) else self._extend(size)
         if chunk is None:

@@ -18,7 +18,7 @@ def _paths(module: str) -> list[str]:
     return list(accumulate(module.split("."), "{}.{}".format)) if module else []
 
 
-def repeated_blocks(rows: Sequence[LayerMemory], most: int = 2) -> list[str]:
+def repeated_blocks(rows: Sequence[LayerMemory], most: int) -> list[str]:
     """Families of numbered modules, those that free most first. One block at a time is recomputed."""
     saved: dict[str, Counter[str]] = defaultdict(Counter)
     layers: Counter[str] = Counter()

@@ -35,7 +35,8 @@ def find_roles(graph: Graph) -> tuple[dict[str, Role], list[Node]]:
     for node in graph.nodes:
         for position, name in enumerate(node.inputs):
             uses[name].append((node.op, position))
-    declared = {name: kind for kind, name in _SIGNATURE.findall(_signature(graph))}
+    signature = graph.metadata.get("pkg.torch.export.ExportedProgram.graph_signature", "")
+    declared = {name: kind for kind, name in _SIGNATURE.findall(signature)}
 
     def role(tensor: Tensor) -> Role:
         return _stored_role(tensor, uses[tensor.name], declared, graph.producer == "pytorch")
@@ -65,10 +66,6 @@ def find_roles(graph: Graph) -> tuple[dict[str, Role], list[Node]]:
 def has_parameters(graph: Graph) -> bool:
     plainly = any(t.origin == "initializer" and t.name.endswith(".weight") for t in graph.tensors.values())
     return plainly or "parameter" in find_roles(graph)[0].values()
-
-
-def _signature(graph: Graph) -> str:
-    return graph.metadata.get("pkg.torch.export.ExportedProgram.graph_signature", "")
 
 
 def _is_own_weight(node: Node, output: Tensor, roles: dict[str, Role], uses: list[tuple[str, int]]) -> bool:

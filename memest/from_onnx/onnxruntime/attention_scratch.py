@@ -90,10 +90,8 @@ def _standard_attention(
 ) -> list[int]:
     mask, past = (*rest, None, None)[:2]
     heads, keys = q_num_heads or query.shape[1], key.shape[-2] + (past.shape[2] if past else 0)
-    rows, repeats = (
-        query.shape[0] * heads * query.shape[-2],
-        query.bytes // query.shape[-2] * key.shape[-2] // key.bytes,
-    )
+    rows = query.shape[0] * heads * query.shape[-2]
+    repeats = query.bytes // query.shape[-2] * key.shape[-2] // key.bytes
     if (mask and keys % 4) or (repeats > 1 and width(y) == 4):
         return [8 * rows * keys]  # the scores and their softmax, in fp32
     transposed = [query.bytes, y.bytes] * (len(query.shape) == 4)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 from memest.from_onnx.onnxruntime.capped_arena import UncertainSize
 from memest.kernels.convolution import Convolution, as_problem
 from memest.kernels.convolution_plans import Direction, Problem, channels_last
-from memest.kernels.convolution_trees import features, leaf_of, predict
+from memest.kernels.convolution_trees import features, leaf_of, measured_model, predict
 
 TREES = Path(__file__).with_name("convolution_h100.json")  # grown by calibration/ort_fit_convolution.py
 
@@ -24,13 +22,8 @@ def as_run(conv: Convolution) -> Problem:
 
 @lru_cache(maxsize=4096)
 def workspace(conv: Convolution) -> UncertainSize:
-    problem = as_run(conv)
+    problem, model = as_run(conv), measured_model(TREES)
     direction: Direction = "data" if conv.transposed else "forward"
-    likely = predict(_trees(), problem, direction)
-    percent = leaf_of(_trees()[direction]["cautious"], features(problem))
+    likely = predict(model, problem, direction)
+    percent = leaf_of(model[direction]["cautious"], features(problem))
     return UncertainSize.of(likely, max(likely, channels_last(problem, direction) * percent // 100))
-
-
-@cache
-def _trees() -> Any:
-    return json.loads(TREES.read_bytes())

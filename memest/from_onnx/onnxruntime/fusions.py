@@ -164,10 +164,8 @@ def split(session: SessionGraph, first: Operation) -> None:
         return
     pieces = {piece: each for each in readers if (piece := _piece(session, each)) and piece[0] == own[0]}
     axis, cuts = own[0], sorted(pieces)
-    if len(cuts) < 2 or [0, *(end for *_, end in cuts)] != [
-        *(start for _, start, _ in cuts),
-        session.shape(whole)[axis],
-    ]:
+    starts, ends = [start for _, start, _ in cuts], [end for _, _, end in cuts]
+    if len(cuts) < 2 or [0, *ends] != [*starts, session.shape(whole)[axis]]:
         return
     outputs = []
     for reader in (pieces[cut] for cut in cuts):

@@ -63,7 +63,7 @@ def place(session: SessionGraph) -> list[Operation]:
     unsupported = []
     for operation in session:
         follows_shapes = not on_host.isdisjoint(operation.inputs)
-        if support(session, operation) == "cpu" or _is_refused(session, operation):
+        if support(session, operation) == "cpu" or _is_refused(operation):
             unsupported.append(operation)
             operation.on_gpu = False
         elif follows_shapes and _suits_the_host(session, operation, on_host):
@@ -73,7 +73,7 @@ def place(session: SessionGraph) -> list[Operation]:
     return unsupported
 
 
-def _is_refused(session: SessionGraph, operation: Operation) -> bool:
+def _is_refused(operation: Operation) -> bool:
     """Attributes that cuDNN has no way to honour."""
     attributes = operation.attributes
     if operation.op in ("GRU", "LSTM", "RNN"):

@@ -8,8 +8,9 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from memest.from_onnx.onnxruntime.placement import device_inputs, device_outputs
 from memest.from_onnx.onnxruntime.session_graph import Operation, SessionGraph
-from memest.timeline.arena import aligned
+from memest.timeline.arena import ALIGNMENT
 from memest.timeline.events import Buffer, Event
+from memest.units import round_up
 
 ALIASES = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 IN_PLACE = {
@@ -56,7 +57,7 @@ def pattern_size(events: Iterable[Event]) -> int:
         if not allocates:
             taken.remove(places.pop(buffer))
             continue
-        need, ends = aligned(buffer.size), [0, *(end for _, end in taken)]
+        need, ends = round_up(buffer.size, ALIGNMENT), [0, *(end for _, end in taken)]
         gaps = [(start - end, end) for end, (start, _) in zip(ends, [*taken, (size, size)]) if start - end >= need]
         start = min(gaps)[1] if gaps else ends[-1]
         places[buffer] = (start, start + need)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import prod
+from typing import Any
 
 from memest.from_onnx.layers.scopes import Scopes
 from memest.from_onnx.onnxruntime.capped_arena import PatternSize
@@ -69,12 +70,7 @@ def make_schedule(session: SessionGraph, order: Sequence[Operation], gpu: Gpu, l
             (False, buffer, row, PHASE) for buffer in temporary[::-1] + [buffers[name] for name in released[row]]
         ]
         schedule.layers.append(
-            replace(
-                _row(session, operation, scopes),
-                activation=_total(new),
-                weights=sum(sizes),
-                workspace=_total(temporary),
-            )
+            _row(session, operation, scopes, activation=_total(new), weights=sum(sizes), workspace=_total(temporary))
         )
 
     outputs = [buffers[name] for name in dict.fromkeys(session.outputs) if name in buffers]
@@ -108,7 +104,7 @@ def _total(buffers: list[Buffer]) -> int:
     return sum(buffer.size for buffer in buffers)
 
 
-def _row(session: SessionGraph, operation: Operation, scopes: Scopes) -> LayerMemory:
+def _row(session: SessionGraph, operation: Operation, scopes: Scopes, **sizes: Any) -> LayerMemory:
     outputs = (session.tensors[name] for name in operation.outputs if name)
     modules, _ = scopes.of(operation.source)
     return LayerMemory(
@@ -116,4 +112,5 @@ def _row(session: SessionGraph, operation: Operation, scopes: Scopes) -> LayerMe
         type=operation.op if operation.on_gpu else f"{operation.op} (CPU)",
         outputs=tuple(TensorInfo(tensor.name, tensor.shape, tensor.dtype) for tensor in outputs),
         module=modules[-1] if modules else "",
+        **sizes,
     )

@@ -12,9 +12,9 @@ from memest.from_onnx.onnxruntime.scratch_rules import RULES, rule, width
 from memest.from_onnx.onnxruntime.session_graph import MICROSOFT, Operation, SessionGraph
 from memest.hardware.gpu import Gpu
 from memest.kernels.convolution import Convolution
-from memest.kernels.recurrent import dropout_state_size
+from memest.kernels.recurrent import Cell, Recurrent, dropout_state_size, recurrent_workspace
 
-RECURRENT_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+CUDNN_RECURRENT = ("RNN", "GRU", "LSTM")
 # Most standard operators need no scratch, so the exceptions without a rule are listed; for others, the reverse.
 STANDARD_WITHOUT_RULE = {"Compress", "DeformConv", "DFT", "NonMaxSuppression", "STFT"}
 MICROSOFT_WITHOUT_SCRATCH = {
@@ -38,7 +38,7 @@ def scratch(session: SessionGraph, operation: Operation, gpu: Gpu) -> Sequence[i
 
 def kept_buffers(session: SessionGraph, operation: Operation, gpu: Gpu) -> Sequence[int]:
     """A recurrent kernel keeps random-number states that it never uses, and the weights again in cuDNN's layout."""
-    if operation.op not in RECURRENT_GATES or not operation.on_gpu:
+    if operation.op not in CUDNN_RECURRENT or not operation.on_gpu:
         return ()
     weights = [session.tensors[name] for name in operation.inputs[1:3]]  # each gets a bias
     return dropout_state_size(gpu), sum(each.bytes + each.bytes // each.shape[-1] for each in weights)
@@ -77,30 +77,23 @@ def _convolution(
     return [convolution.workspace(conv)] if x.bytes else []
 
 
-@rule(*RECURRENT_GATES)
+@rule(*CUDNN_RECURRENT)
 def _recurrence(
     y: Tensor,
     x: Tensor,
     weight: Tensor,
     state_weight: Tensor,
     *rest: Any,
-    op: str,
+    op: Cell,
     direction: str = "forward",
     **_: Any,
 ) -> list[int]:
-    """cuDNN's standard algorithm: the weights, the input, and the gates, outputs and states of each direction."""
-    (steps, batch, _size), (sides, _gates, hidden) = x.shape, state_weight.shape
-    gates = RECURRENT_GATES[op] * (min(steps, 256) if sides == 1 else 2 * steps)
-    states = {"RNN": (3, 10), "GRU": (5, 14), "LSTM": (10, 24)}[op][sides - 1]
-    per_step = batch * hidden * width(x)
-    copies = weight.bytes + state_weight.bytes + x.bytes
-    workspace = sides * (8 << 20) + 256 + 8 * batch + copies + per_step * (gates + steps * (5 * sides - 4) + states)
-    return [
-        4 * batch,
-        x.bytes * (direction == "reverse"),
-        workspace,
-        per_step * steps * sides * (direction != "forward"),
-    ]
+    """cuDNN's standard algorithm, between a reversed copy of the input and a reordered one of the output."""
+    (steps, batch, size), (sides, _gates, hidden) = x.shape, state_weight.shape
+    rnn = Recurrent(op, batch, steps, size, hidden, directions=sides, dtype=x.dtype)
+    workspace = recurrent_workspace(rnn, "inference", may_persist=False)
+    output = steps * batch * hidden * sides * width(x)
+    return [4 * batch, x.bytes * (direction == "reverse"), workspace, output * (direction != "forward")]
 
 
 def _piece_tables(pieces: Sequence[Tensor], whole: Tensor) -> list[int]:

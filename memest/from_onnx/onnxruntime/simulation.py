@@ -16,10 +16,11 @@ from memest.hardware.gpu import Gpu
 from memest.notes import Note, Setting
 from memest.options import Options
 from memest.timeline.allocator import Allocator
-from memest.timeline.arena import Arena, aligned
+from memest.timeline.arena import Arena
 from memest.timeline.events import Buffer, Timeline
 from memest.timeline.front_end import Simulation
 from memest.timeline.replay import replay
+from memest.units import round_up
 
 # What the provider adds to a bare CUDA context, as calibration/ort_record.py shows it on an H100: its own kernels with
 # the cuBLAS and cuDNN handles that it always makes, and the code of the convolution engines that most networks load.
@@ -49,7 +50,7 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
         assumptions += notes.spread(least, most)
     else:
         timeline = _timeline(schedule, schedule.weights)
-        context += sum(aligned(each.size, PAGE) - each.size for each in schedule.weights if 2 * each.size > PAGE)
+        context += sum(round_up(each.size, PAGE) - each.size for each in schedule.weights if 2 * each.size > PAGE)
     warnings, incomplete = notes.warnings(graph, running, unsupported)
     if 2 * schedule.most_elements > notes.MOST_ELEMENTS:  # said early, so that it explains where `fit` stops
         warnings.append(notes.index_limit(schedule.most_elements))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -34,6 +34,9 @@ class _Scope:
     prefix: str = ""  # inside a function: the calling node
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)
+
+    def nested(self) -> _Scope:
+        return replace(self, names=ChainMap({}, self.names))
 
 
 class Program:
@@ -113,7 +116,7 @@ class Program:
             arguments = {a.name: a for a in [*function.attribute_proto, *attributes]}
             inner = _Scope(names, {**scope.opsets, **_opsets(function.opset_import)}, f"{name}/", arguments, metadata)
             return self._inline(subgraph, function, inner, outputs)
-        bodies = {str(a.name): self._subgraph(a.g, _nested(scope)) for a in attributes if a.type == a.GRAPH}
+        bodies = {str(a.name): self._subgraph(a.g, scope.nested()) for a in attributes if a.type == a.GRAPH}
         if bodies:
             attributes = [a for a in attributes if a.name not in bodies]
         operator = self._operator(op, domain, scope.opsets.get(domain, 1), attributes, tuple(map(bool, outputs)))
@@ -226,10 +229,6 @@ def _unique(name: str, taken: dict[str, int]) -> str:
         unique = f"{name}_{taken[name]}"
     taken[unique] = 0
     return unique
-
-
-def _nested(scope: _Scope) -> _Scope:
-    return _Scope(ChainMap({}, scope.names), scope.opsets, scope.prefix, scope.arguments, scope.metadata)
 
 
 def _look_up(names: Iterable[str], scope: _Scope, reader: str) -> tuple[str, ...]:

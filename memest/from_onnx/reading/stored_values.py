@@ -13,12 +13,8 @@ from memest.from_onnx.graph import DTYPE_BITS, byte_size
 from memest.from_onnx.reading import without_weights
 from memest.from_onnx.reading.facts import DTYPE_NAMES, Array
 
-_PLAIN_FIELDS = (
-    without_weights.RAW_DATA,
-    without_weights.FLOAT_DATA,
-    without_weights.DOUBLE_DATA,
-    # These fields are laid out as an array; the rest are varints.
-)
+# These fields are laid out as an array; the rest are varints.
+_PLAIN_FIELDS = (without_weights.RAW_DATA, without_weights.FLOAT_DATA, without_weights.DOUBLE_DATA)
 _Place = tuple[Path, int, int, int]  # file, field, offset, length
 
 

@@ -9,18 +9,14 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from memest.from_onnx.reading.facts import Contradiction, Fact, Facts, Registry, text
+from memest.from_onnx.reading.facts import Fact, Facts, Registry
+from memest.from_onnx.shapes.contradictions import expect
 
 RULES = Registry()
 
 
 def _samples(x: Fact) -> int:
     return prod(x.shape[:-1])
-
-
-def _expect_features(x: Fact, features: int) -> None:
-    if x.shape[-1] != features:
-        raise Contradiction(f"it takes {features} features, but its input {text(x.shape)} has {x.shape[-1]}")
 
 
 def _labels(x: Fact, attributes: dict[str, Any]) -> tuple[Fact, int]:
@@ -33,34 +29,24 @@ def _labels(x: Fact, attributes: dict[str, Any]) -> tuple[Fact, int]:
 @RULES.register("Scaler", "Normalizer")
 def _to_float(x: Fact, *, scale: Sequence[float] = (), **_: Any) -> Facts:
     if len(scale) > 1 and len(x.shape) < 3:
-        _expect_features(x, len(scale))
+        expect("features", len(scale), x, -1)
     return (Fact(x.shape, "float32"),)
 
 
-@RULES.register("Binarizer", "Imputer")
+@RULES.register("Binarizer", "Imputer", "ZipMap")
 def _same(x: Fact, **_: Any) -> Facts:
-    return (Fact(x.shape, x.dtype),)
-
-
-@RULES.register("ZipMap")
-def _scores_by_class(x: Fact, **_: Any) -> Facts:
-    """A list of dictionaries, which holds as many numbers as the tensor."""
+    """ZipMap gives a list of dictionaries, which holds as many numbers as the tensor."""
     return (Fact(x.shape, x.dtype),)
 
 
 @RULES.register("LinearRegressor")
 def _linear_regressor(x: Fact, *, coefficients: Sequence[float], targets: int = 1, **_: Any) -> Facts:
-    _expect_features(x, len(coefficients) // targets)
+    expect("features", len(coefficients) // targets, x, -1)
     return (Fact((_samples(x), targets), "float32"),)
 
 
-@RULES.register("SVMRegressor")
-def _svm_regressor(x: Fact, **_: Any) -> Facts:
-    return (Fact((_samples(x), 1), "float32"),)
-
-
-@RULES.register("TreeEnsembleRegressor")
-def _tree_regressor(x: Fact, *, n_targets: int = 1, **_: Any) -> Facts:
+@RULES.register("SVMRegressor", "TreeEnsembleRegressor")
+def _regressor(x: Fact, *, n_targets: int = 1, **_: Any) -> Facts:
     return (Fact((_samples(x), n_targets), "float32"),)
 
 

@@ -13,7 +13,7 @@ from memest.from_onnx.shapes.small_values import largest
 CHECKS = Registry()
 
 
-def _expect(what: str, expected: int, x: Fact, axis: int) -> None:
+def expect(what: str, expected: int, x: Fact, axis: int) -> None:
     if x.shape[axis] != expected:
         raise Contradiction(f"it takes {expected} {what}, but its input {text(x.shape)} has {x.shape[axis]}")
 
@@ -60,7 +60,7 @@ def _window(
 @CHECKS.register("Conv", "ConvInteger", "FusedConv", "DeformConv")
 def _conv(x: Fact, weight: Fact, *_: Fact, group: int = 1, **attributes: Any) -> None:
     _window(x, **{**attributes, "kernel_shape": weight.shape[2:]})
-    _expect("channels", weight.shape[1] * group, x, 1)
+    expect("channels", weight.shape[1] * group, x, 1)
 
 
 @CHECKS.register("QLinearConv")
@@ -71,23 +71,23 @@ def _quantized_conv(*inputs: Fact, **attributes: Any) -> None:
 @CHECKS.register("ConvTranspose", "InstanceNormalization", "BatchNormalization")
 def _channels(x: Fact, weight: Fact, *_: Fact, **__: Any) -> None:
     if len(x.shape) > 1:
-        _expect("channels", weight.shape[0], x, 1)
+        expect("channels", weight.shape[0], x, 1)
 
 
 @CHECKS.register("Gemm")
 def _gemm(a: Fact, b: Fact, *_: Fact, transA: int = 0, transB: int = 0, **__: Any) -> None:
     if len(a.shape) == len(b.shape) == 2:
-        _expect("features", b.shape[1 if transB else 0], a, 0 if transA else 1)
+        expect("features", b.shape[1 if transB else 0], a, 0 if transA else 1)
 
 
 @CHECKS.register("MatMul", "MatMulInteger")
 def _matmul(a: Fact, b: Fact, *_: Fact) -> None:
-    _expect("features", b.shape[-2:][0], a, -1)
+    expect("features", b.shape[-2:][0], a, -1)
 
 
 @CHECKS.register("MatMulNBits")
 def _packed_matmul(a: Fact, *_: Fact, K: int, **__: Any) -> None:
-    _expect("features", K, a, -1)
+    expect("features", K, a, -1)
 
 
 @CHECKS.register("LayerNormalization", "RMSNormalization", "PRelu")
@@ -98,10 +98,10 @@ def _scaled(x: Fact, scale: Fact, *_: Fact, **__: Any) -> None:
 
 @CHECKS.register("LSTM", "GRU", "RNN")
 def _recurrent(x: Fact, weight: Fact, *others: Fact, layout: int = 0, **_: Any) -> None:
-    _expect("features", weight.shape[-1], x, -1)
+    expect("features", weight.shape[-1], x, -1)
     for state in others[3:5]:
         if state.shape:
-            _expect("sequences, as in its initial state", state.shape[1 - layout], x, 1 - layout)
+            expect("sequences, as in its initial state", state.shape[1 - layout], x, 1 - layout)
 
 
 @CHECKS.register("Gather", "GatherElements")

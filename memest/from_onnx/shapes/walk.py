@@ -45,10 +45,8 @@ class Walk(WalkState):
         if step.node.op in RECURRENT:
             inputs = self._without_stale_states(trace, step.node, inputs)
         try:
-            node, outputs = (self.guide and self.guide(step, inputs, trace)) or (
-                step.node,
-                infer(step.operator, inputs),
-            )
+            guided = self.guide and self.guide(step, inputs, trace)
+            node, outputs = guided or (step.node, infer(step.operator, inputs))
         except Undetermined as gap:
             return step.node, unknown_sizes.fill(self, trace, step.node, inputs, gap.dtypes)
         if self.follows_batch:

@@ -18,6 +18,7 @@ from memest.errors import ModelError, ShapeError
 from memest.from_onnx.model import load
 from memest.from_onnx.reading import model_file, without_weights
 from memest.from_onnx.reading.external_files import files_of
+from memest.from_onnx.reading.stored_values import Store
 from memest.options import Options
 from tests.from_onnx.helpers import graph_of, output_shapes, parse
 
@@ -66,18 +67,18 @@ def test_weights_are_skipped_and_read_on_demand(tmp_path, monkeypatch, place, dt
 
 
 def test_external_data_is_read_where_it_is_needed(tmp_path):
-    model = load(with_external_data(tmp_path))
-    assert output_shapes(model.graph(Options(batch=3))) == [(3, 20, 10)]
-    np.testing.assert_array_equal(model.sample("w", [201]), [201])
-    np.testing.assert_array_equal(model.read("w"), WEIGHT)
+    graph = load(with_external_data(tmp_path)).graph(Options(batch=3))
+    assert output_shapes(graph) == [(3, 20, 10)]
+    np.testing.assert_array_equal(graph.stored.sample("w", [201]), [201])
+    np.testing.assert_array_equal(graph.stored.read("w"), WEIGHT)
 
 
 def test_absent_weights_do_no_harm(tmp_path):
     path = saved(linear(), tmp_path, save_as_external_data=True, location="weights")
     (tmp_path / "weights").unlink()
-    model = load(path)
-    assert output_shapes(model.graph(Options())) == [(1, 20, 10)]
-    assert model.read("w") is model.sample("w", [0]) is None
+    graph = graph_of(path)
+    assert output_shapes(graph) == [(1, 20, 10)]
+    assert graph.stored.read("w") is graph.stored.sample("w", [0]) is None
 
 
 @pytest.mark.parametrize("way", ["parent", "absolute", "link", "absent"])
@@ -88,7 +89,7 @@ def test_external_data_is_never_read_from_outside_the_folder(tmp_path, way):
     for tensor in model.graph.initializer:
         tensor.external_data[0].value = {"parent": "../weights", "absolute": str(tmp_path / "weights")}.get(way, way)
     (folder / "model.onnx").write_bytes(model.SerializeToString())
-    assert load(folder / "model.onnx").read("w") is None
+    assert Store(folder / "model.onnx").decode(model.graph.initializer[0]) is None
     with pytest.raises(ShapeError, match=r"'parts'.*external data file"):
         graph_of(folder / "model.onnx")
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import memest
+from memest.from_onnx.model import load
 from tests.from_onnx.helpers import export, graph_of, output_shapes, parse
 
 GRU = {"W": (1, 24, 16), "R": (1, 24, 8)}
@@ -46,7 +47,7 @@ def test_time_comes_first_whatever_lies_before_the_recurrent_layer(declared, rou
 def test_the_route_decides_where_the_sizes_do_not(dims, perm, axis):
     nodes = f"t = Gather(table, x)  e = Transpose<perm=[{perm}]>(t)  y = GRU<hidden_size=8>(e, W, R)"
     model = parse(f"g (int64[{dims}] x, int64[{dims}] mask) => (y) {{ {nodes} }}", table=(50, 16), **GRU)
-    assert graph_of(model, (7, 7)).batch_axes == {"x": axis, "mask": axis}
+    assert load(model).batch_axes == {"x": axis, "mask": axis}
 
 
 def test_a_scan_runs_along_time():
@@ -145,4 +146,4 @@ def test_a_batch_stored_as_0_is_followed_through_constants_that_hold_1():
 
 def test_features_are_not_taken_for_the_batch():
     model = parse("g (float[?,16] x) => (y) { e = Unsqueeze(x, one)  y = GRU<hidden_size=8>(e, W, R) }", one=[1], **GRU)
-    assert graph_of(model).batch_axes == {"x": 0}
+    assert load(model).batch_axes == {"x": 0}

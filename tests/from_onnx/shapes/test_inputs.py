@@ -52,7 +52,7 @@ def test_placeholders_are_not_symbols(open_dim):
 def test_a_recurrent_input_has_its_batch_second():
     model = parse("g (float[9,1,3] x) => (y) { y = GRU<hidden_size=2>(x, w, r) }", w=(1, 6, 3), r=(1, 6, 2))
     graph = graph_of(model, batch=4)
-    assert (graph.batch_axes, graph.tensors["y"].shape) == ({"x": 1}, (9, 1, 4, 2))
+    assert (load(model).batch_axes, graph.tensors["y"].shape) == ({"x": 1}, (9, 1, 4, 2))
 
 
 @pytest.mark.parametrize(

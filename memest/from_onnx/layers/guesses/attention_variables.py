@@ -33,9 +33,7 @@ def mark_attention_variables(draft: Draft, longest: bool) -> None:
 
 def _packed_projection(draft: Draft, weighted: Layer) -> tuple[str, ...]:
     """`qkv`, if queries, keys and values are cut from one tensor."""
-    layer = draft.maker(weighted.inputs[1])
-    while layer and layer.op in (*VIEWS, "Contiguous"):
-        layer = draft.maker(layer.inputs[0])
+    layer = draft.maker_before(weighted.inputs[1], *VIEWS, "Contiguous")
     return layer.inputs[:1] if layer and layer.op in ("Split", "Gather") else ()
 
 

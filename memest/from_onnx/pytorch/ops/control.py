@@ -12,9 +12,8 @@ from memest.from_onnx.pytorch.methods import promoted
 from memest.from_onnx.pytorch.ops.registry import Call, rule
 from memest.from_onnx.pytorch.ops.sequences import TensorList, items_of, list_of
 from memest.kernels.layout import Layout, dense, size_of
+from memest.timeline.caching_allocator import SMALLEST_BLOCK
 from memest.units import round_up
-
-_SMALLEST_BLOCK = 512  # the allocator rounds each tensor of each trip up to this
 
 
 def _layout(call: Call, name: str, source: Tensor | None) -> Layout:
@@ -64,7 +63,7 @@ def loop_results(call: Call, token: Tensor, *inputs: Tensor | None, trips: int, 
     if token.edge and not device.discards_saved:
         start = token.edge[0]
         saved = _saved_by_one_trip(call, start, inputs[:carried])
-        per_trip = sum(round_up(storage.buffer.size, _SMALLEST_BLOCK) for storage in saved)
+        per_trip = sum(round_up(storage.buffer.size, SMALLEST_BLOCK) for storage in saved)
         start.saved.append(device.raw((trips - 1) * per_trip).storage)
         device.count_as_saved(start.saved)
     listed = [x for name, x in zip(names[carried:], inputs[carried:]) if name and x and x.storage not in saved]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from memest.from_onnx.graph import Shape
-from memest.from_onnx.pytorch.autograd import Backward, Gradients, Wanted, record
+from memest.from_onnx.pytorch.autograd import Backward, Gradients, Wanted, fresh_gradients, record
 from memest.from_onnx.pytorch.device import Tensor
 from memest.from_onnx.pytorch.methods import packed, pointwise, to_full_precision, to_widest
 from memest.from_onnx.pytorch.ops.reductions import summed
 from memest.from_onnx.pytorch.ops.registry import Call, rule
-from memest.kernels.layout import dense, formatted, is_channels_last, like
+from memest.kernels.layout import dense, formatted, is_channels_last
 
 
 def _in_format(channels_last: bool) -> Backward:
@@ -64,6 +64,6 @@ def local_response_norm(call: Call, x: Tensor, *, size: int = 1) -> Tensor:
     base, divisor = pointwise(x), pointwise(x)
 
     def backward(wanted: Wanted, grad: Tensor) -> Gradients:
-        return [[layout and grad.new(like(layout)) for layout in wanted] for _ in range(4)][-1]
+        return [fresh_gradients(wanted, grad) for _ in range(4)][-1]
 
     return record(pointwise(x), (x,), backward, saved=(x, padded, base, divisor))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import zip_longest
-
 from memest.from_onnx.graph import Shape
 from memest.from_onnx.pytorch import methods
 from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record, record_many
@@ -91,7 +89,7 @@ def concat(call: Call, *parts: Tensor, axis: int = 0) -> Tensor:
 
 @rule("Pad")
 def pad(call: Call, x: Tensor, *, mode: str = "constant") -> Tensor:
-    if all(old == new for old, new in zip_longest(x.shape, call.shape)):
+    if x.shape == call.shape:
         return record(pointwise(x), (x,), formula(0))
     if mode == "constant":
         return pad_with_constant(x, call.shape)
