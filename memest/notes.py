@@ -106,13 +106,12 @@ def worded(text: Text, keywords: bool) -> str:
     return text.worded(keywords) if isinstance(text, Note | Worded) else text
 
 
-def as_string(text: Text, keywords: bool = False) -> str:
+def as_string(text: Text) -> str:
     """For a field of a result, such as `Coverage.summary`. Unlike `str`, it keeps the note."""
-    note = text.note if isinstance(text, Worded) else text
-    if isinstance(note, str):
-        return note
-    string = Worded(note.worded(keywords))
-    string.note = note
+    if isinstance(text, str):
+        return text
+    string = Worded(text)
+    string.note = text
     return string
 
 
@@ -122,6 +121,6 @@ def joined(separator: str, parts: Iterable[Label]) -> Note:
     return Note(separator.join(["{}"] * len(facts)), *facts)
 
 
-def listed(parts: Sequence[Label], conjunction: str = "and") -> Note:
+def listed(parts: Sequence[Label]) -> Note:
     """Such as "a, b and c"."""
-    return joined(f" {conjunction} ", [joined(", ", parts[:-1]), parts[-1]] if parts[1:] else parts)
+    return joined(" and ", [joined(", ", parts[:-1]), parts[-1]] if parts[1:] else parts)

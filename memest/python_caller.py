@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
 from typing import ParamSpec, TypeVar
@@ -18,23 +16,10 @@ from memest.result import Estimate
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result", bound=Estimate)
 
-_KEEPS_FLAGS = ContextVar("keeps_flags", default=False)
-
-
-@contextmanager
-def from_the_command_line() -> Iterator[None]:
-    token = _KEEPS_FLAGS.set(True)
-    try:
-        yield
-    finally:
-        _KEEPS_FLAGS.reset(token)
-
 
 def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if _KEEPS_FLAGS.get():
-            return function(*args, **kwargs)
         try:
             result = function(*args, **kwargs)
         except MemestError as error:

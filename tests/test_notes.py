@@ -37,6 +37,6 @@ def test_an_error_keeps_its_note_between_processes():
 
 
 def test_a_string_in_a_result_can_be_worded_again():
-    string = as_string(Note("Give {}.", Setting("steps", 5)), keywords=True)
-    assert string == "Give steps=5."
-    assert worded(string, keywords=False) == "Give --steps 5."
+    string = as_string(Note("Give {}.", Setting("steps", 5)))
+    assert string == "Give --steps 5."
+    assert worded(string, keywords=True) == "Give steps=5."

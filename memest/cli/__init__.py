@@ -13,7 +13,6 @@ from memest.cli.commands import BAD_INPUT, COMMANDS
 from memest.cli.streams import tell, tell_lines
 from memest.errors import MemestError, ModelError, ShapeError
 from memest.front_ends import kind_of
-from memest.python_caller import from_the_command_line
 
 INTERRUPTED = 130  # 128 + SIGINT, as shells report it
 
@@ -27,8 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = Namespace()
     try:
         command, arguments = parse(own, after_dashes)
-        with from_the_command_line():
-            return COMMANDS[command](arguments)
+        return COMMANDS[command](arguments)
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import shutil
 from argparse import Namespace
@@ -17,6 +18,7 @@ from memest.options import SETTINGS, TABLE, Options
 from memest.options.option import Group
 from memest.options.parsing import parse_gpus
 from memest.options.table import FORMAT
+from memest.python_caller import Result
 from memest.report import PAGE_WIDTH, headline, render
 from memest.result import Estimate
 from memest.version import VERSION
@@ -71,12 +73,18 @@ def _keywords(arguments: Namespace, command: str) -> dict[str, Any]:
     return settings | {name: TABLE[name].parse(value) for name, value in given.items()}
 
 
+def _call(function: Callable[..., Result], arguments: Namespace, **keywords: Any) -> Result:
+    """Leaves out the wrapper for Python callers, so that messages name flags and not keywords."""
+    result: Result = inspect.unwrap(function)(arguments.model, arguments.inputs, **keywords)
+    return result
+
+
 def _estimate(arguments: Namespace) -> int:
     report = _Report(arguments, "estimate")
     keywords = _keywords(arguments, "estimate")
     keywords.update(curve=report.format == "html", strict=report.strict)
     with status_line():
-        result = memest.estimate(arguments.model, arguments.inputs, **keywords)
+        result = _call(memest.estimate, arguments, **keywords)
     return report.show(result, failed=result.verdict is not None and not result.verdict.fits)
 
 
@@ -86,7 +94,7 @@ def _fit(arguments: Namespace) -> int:
     if report.format != "json":  # only JSON has the fractions that nobody asked about
         keywords.setdefault("preallocate", False)
     with status_line():
-        result = memest.fit(arguments.model, arguments.inputs, **keywords)
+        result = _call(memest.fit, arguments, **keywords)
     pool_fails = result.preallocation is not None and result.preallocation.works is False
     return report.show(result, failed=result.batch == 0 or pool_fails or result.confirmed is False)
 
@@ -95,13 +103,13 @@ def _compare(arguments: Namespace) -> int:
     report, keywords = _Report(arguments, "compare"), _keywords(arguments, "compare")
     cards = [card for each in arguments.gpu or () for card in parse_gpus(each)]
     with status_line():
-        result = memest.compare(arguments.model, arguments.inputs, gpus=cards, **keywords)
+        result = _call(memest.compare, arguments, gpus=cards, **keywords)
     return report.show(result, failed=not any(card.fits for card in result.cards))
 
 
 def _verify(arguments: Namespace) -> int:
     report, keywords = _Report(arguments, "verify"), _keywords(arguments, "verify")
-    result = memest.verify(arguments.model, arguments.inputs, progress=tell, **keywords)
+    result = _call(memest.verify, arguments, progress=tell, **keywords)
     return report.show(result, failed=not result.passed)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from memest.errors import ShapeError
 from memest.planning.job import Job
 from memest.planning.search import largest_fitting
 from memest.planning.verdict import has_room, needed
@@ -22,10 +21,7 @@ def batch_curve(job: Job, judged: bool, pick: int | None) -> tuple[BatchCurve, P
         batches |= {low // 2, pick + 1, pick * 5 // 4, *(() if judged else (2 * job.batch,))}
     points, peaks = [], []
     for other in map(job.at_batch, sorted(batches - {0})):
-        try:
-            if other.failed:
-                continue
-        except ShapeError:  # the model doesn't take this batch
+        if not other.runs:
             continue
         usage = other.usage_as_reported(judged)
         points.append(BatchPoint(other.batch, usage.allocated, needed(other).total, has_room(other)))

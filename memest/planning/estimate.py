@@ -27,7 +27,9 @@ def estimate_of(job: Job, judged: bool, with_range: bool = True) -> Estimate:
     usage = job.usage_as_reported(judged)
     rows = simulation.layers_of(usage.peak_step)
     verdict = verdict_of(job) if judged else None
-    sample = per_sample(job)
+    warnings = [*job.warnings, *simulation.warnings]
+    if (sample := per_sample(job)) is None:
+        warnings.append("The bytes per batch element are unknown and shown as 0: the model takes no larger batch.")
     both_sides = guess_range(job, usage.allocated) if with_range else ()
     assumptions = [*simulation.assumptions, *both_sides, *job.assumptions]
     if usage.skipped:
@@ -53,9 +55,9 @@ def estimate_of(job: Job, judged: bool, with_range: bool = True) -> Estimate:
         layers=rows,
         totals=_totals(job, rows),
         peak=_peak(job, usage, rows),
-        per_sample=sample.size,
+        per_sample=sample or 0,
         assumptions=tuple(map(as_string, assumptions)),
-        warnings=tuple(map(as_string, (*job.warnings, *simulation.warnings, *sample.warnings))),
+        warnings=tuple(map(as_string, warnings)),
         incomplete=simulation.incomplete,
         verdict=verdict,
         moments=tuple(usage.moments),

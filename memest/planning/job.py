@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from memest.errors import ShapeError
 from memest.hardware.caveats import card_warnings, context_assumptions
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
@@ -99,6 +100,14 @@ class Job:
     def failed(self) -> bool:
         """Whether the user's script raised an exception."""
         return bool(self.simulation.coverage and self.simulation.coverage.error)
+
+    @property
+    def runs(self) -> bool:
+        """Whether the model takes these sizes, and a script ends without an error."""
+        try:
+            return not self.failed
+        except ShapeError:
+            return False
 
     @property
     def memory(self) -> int:

@@ -21,9 +21,8 @@ def preallocation_for(job: Job, asked: float | None) -> Preallocation:
     step = need.total - need.context
 
     def working_range(parts: int) -> tuple[float, float]:
-        return min(-(-step * parts // job.card_total), parts + 1) / parts, max(
-            0, job.budget * parts // job.card_total
-        ) / parts
+        least, most = -(-step * parts // job.card_total), job.budget * parts // job.card_total
+        return min(least, parts + 1) / parts, max(0, most) / parts
 
     lowest, highest = working_range(100)
     if lowest > highest and step <= job.budget:

@@ -41,7 +41,7 @@ def require_a_batch(job: Job) -> None:
 def largest_batch(job: Job, most: int | None = None) -> Found:
     pick, limited_by = _largest_by_need(job, most)
     if pick and not _fits(at_pick := job.at_batch(pick)):  # a limit of the model or the runtime, or a failed replay
-        limited_by = "memory" if _runs(at_pick) and not at_pick.simulation.cannot_run else "model"
+        limited_by = "memory" if at_pick.runs and not at_pick.simulation.cannot_run else "model"
         pick = _descend(lambda batch: _fits(job.at_batch(batch)), pick, small_steps=limited_by == "memory")
         if limited_by == "model" and pick < job.batch <= (most or _LARGEST) and _fits(job):
             pick = job.batch
@@ -56,7 +56,7 @@ def largest_fitting(job: Job, most: int | None = None, confirmed: bool = False) 
     return _largest_by_need(job, most)[0]
 
 
-def _largest_by_need(job: Job, most: int | None = None) -> tuple[int, str]:
+def _largest_by_need(job: Job, most: int | None) -> tuple[int, str]:
     """The largest batch whose need is within the memory, and what limits it. The model isn't run at that batch."""
     require_a_batch(job)
     if job.demand.state > job.budget:
@@ -83,7 +83,7 @@ def _largest_by_need(job: Job, most: int | None = None) -> tuple[int, str]:
         return 0, "memory"
     if pick == most:
         return pick, "max-batch"
-    is_last = pick == _LARGEST or (pick and need(2 * low) is None and not _runs(job.at_batch(pick + 1)))
+    is_last = pick == _LARGEST or (pick and need(2 * low) is None and not job.at_batch(pick + 1).runs)
     return pick, "model" if is_last else "memory"
 
 
@@ -123,7 +123,7 @@ def largest_size(job: Job) -> Found:
     def need(count: int) -> int | None:
         report_progress(f"Estimating size {current + (count - known) * step}")
         sized = at(count)
-        if not _runs(sized) or sized.simulation.cannot_run:
+        if not sized.runs or sized.simulation.cannot_run:
             return None
         if job.capabilities.runs_own_loop and count > known and sized.demand.activations <= job.demand.activations:
             return None  # the size doesn't reach the GPU, and a huge one could fill this machine's own memory
@@ -211,22 +211,15 @@ def _stopped_growing(job: Job, batch: int) -> bool:
     if not job.capabilities.runs_own_loop or batch <= job.batch:
         return False
     at_batch = job.at_batch(batch)
-    if not _runs(at_batch) or at_batch.demand.activations * job.batch >= 0.75 * batch * job.demand.activations:
+    if not at_batch.runs or at_batch.demand.activations * job.batch >= 0.75 * batch * job.demand.activations:
         return False
     return at_batch.demand.activations <= job.at_batch(batch // 2).demand.activations
 
 
 def at_smallest_batch(job: Job) -> Job:
     """Batch norm refuses to train on one value for each channel, so batch 1 may not run."""
-    return next((other for other in map(job.at_batch, (1, 2)) if _runs(other)), job)
-
-
-def _runs(job: Job) -> bool:
-    try:
-        return not job.failed
-    except ShapeError:
-        return False
+    return next((other for other in map(job.at_batch, (1, 2)) if other.runs), job)
 
 
 def _fits(job: Job) -> bool:
-    return _runs(job) and has_room(job)
+    return job.runs and has_room(job)

@@ -32,14 +32,8 @@ def render(
     """
     from memest.report.view import View
 
-    view = View.of(
-        result,
-        depth=TABLE["depth"].parse(depth),
-        top=TABLE["top"].parse(top),
-        width=width or PAGE_WIDTH,
-        keywords=keywords,
-        warnings=warnings,
-    )
+    depth, top = TABLE["depth"].parse(depth), TABLE["top"].parse(top)
+    view = View(result, depth=depth, top=top, width=width or PAGE_WIDTH, keywords=keywords, warnings=warnings)
     # A format's module is loaded only when it is asked for: tabulate alone takes 35 ms.
     writer = import_module(f"{__name__}.as_{TABLE['format'].parse(format)}")
     return str(writer.write(view))
@@ -50,7 +44,7 @@ def headline(result: Estimate, width: int | None = None) -> str:
     from memest.report.as_table import write_answer
     from memest.report.view import View
 
-    return write_answer(View.of(result, width=width or PAGE_WIDTH))
+    return write_answer(View(result, width=width or PAGE_WIDTH))
 
 
 def notebook_html(result: Estimate) -> str:

@@ -26,6 +26,6 @@ _STYLE = """
 
 def write(result: Estimate) -> str:
     long = is_plain_estimate(result) and len(result.layers) > _MOST_ROWS
-    body = "".join(map(section_html, for_document(View.of(result, top=_MOST_ROWS if long else None, keywords=True))))
+    body = "".join(map(section_html, for_document(View(result, top=_MOST_ROWS if long else None, keywords=True))))
     # Without these classes, MathJax would set a name between two dollar signs as a formula.
     return f'<div class="memest tex2jax_ignore mathjax_ignore"><style>{_STYLE}</style>\n{body}</div>'

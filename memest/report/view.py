@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from memest.notes import Text, worded
@@ -15,38 +16,26 @@ PEAKS = ("allocated", "reserved", "process")
 _DEEPEST = 16  # levels of modules in a tree
 
 
-class View(NamedTuple):
+@dataclass
+class View:
     result: Estimate
-    layer_names: Sequence[Name]  # one for each of the result's layers
-    rows: Sequence[LayerMemory]
-    row_names: Sequence[Name]
-    peak_row: int  # -1 when the peak lies in none of the rows
-    hidden: int  # how many rows `top` left out
-    depth: int | None
-    top: int | None
-    width: int
-    keywords: bool  # the reader calls memest from Python
-    warnings: bool  # False when the caller prints the warnings and the script's traceback itself
+    depth: int | None = None
+    top: int | None = None
+    width: int = 0
+    keywords: bool = False  # the reader calls memest from Python
+    warnings: bool = True  # False when the caller prints the warnings and the script's traceback itself
 
-    @classmethod
-    def of(
-        cls,
-        result: Estimate,
-        *,
-        depth: int | None = None,
-        top: int | None = None,
-        width: int = 0,
-        keywords: bool = False,
-        warnings: bool = True,
-    ) -> View:
-        names, groups = names_of(result.layers), _group(result.layers, depth)
-        shown = [Branch.of(name, members, result.layers, names) for name, members in groups]
-        if top is not None:
-            shown = sorted(shown, key=lambda branch: -footprint(branch.row))[:top]
-        peak_row = next((i for i, branch in enumerate(shown) if result.peak.layer_index in branch.members), -1)
-        rows, row_names = [branch.row for branch in shown], [branch.name for branch in shown]
-        hidden = len(groups) - len(rows)
-        return cls(result, names, rows, row_names, peak_row, hidden, depth, top, width, keywords, warnings)
+    def __post_init__(self) -> None:
+        layers, peak_layer = self.result.layers, self.result.peak.layer_index
+        self.layer_names = names_of(layers)  # one for each of the result's layers
+        groups = _group(layers, self.depth)
+        shown = [Branch.of(name, members, layers, self.layer_names) for name, members in groups]
+        if self.top is not None:
+            shown = sorted(shown, key=lambda branch: -footprint(branch.row))[: self.top]
+        self.rows, self.row_names = [branch.row for branch in shown], [branch.name for branch in shown]
+        self.hidden = len(groups) - len(shown)  # how many rows `top` left out
+        # It is -1 when the peak lies in none of the rows.
+        self.peak_row = next((row for row, branch in enumerate(shown) if peak_layer in branch.members), -1)
 
     def worded(self, text: Text) -> str:
         """With its options as this reader would type them."""

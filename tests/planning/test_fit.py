@@ -133,7 +133,7 @@ def test_a_workspace_that_shrinks_does_not_make_a_sample_negative():
 
     front_end.edit = with_a_workspace_at_batch_1
     one, two = (demand(random_timeline(0, batch)).without_workspaces for batch in (1, 2))
-    assert per_sample(Job(front_end, Options(batch=1), select_gpu("t4"))).size == two - one > 0
+    assert per_sample(Job(front_end, Options(batch=1), select_gpu("t4"))) == two - one > 0
 
 
 @pytest.mark.parametrize("batch", [1, 4])
