@@ -37,7 +37,7 @@ def attempts_in(overlay: Overlay, caches: Sequence[str], refused: Sequence[str],
     allow = Setting("allow_hosts", next(iter((*refused, *uploads)), Placeholder("HOST")))
     warnings: list[Text] = []
     if blocked := [*refused, *(f"the server of {each}" for each in clients)]:
-        why = "memest refused the connection to {}, since it can't tell whether that changes anything. {} allows it."
+        why = "The connection to {} was refused, since memest can't tell whether it changes anything. {} allows it."
         warnings.append(Note(why, _some_of(blocked), allow))
     cure = warnings[0] if warnings else ""
     if uploads and not cure:

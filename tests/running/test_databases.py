@@ -69,6 +69,14 @@ print(other.execute("select count(*) from samples").fetchall(), isinstance(datab
     assert run_protected(tmp_path, code).lines == capsys.readouterr().out.splitlines()
 
 
+@SIZES
+def test_a_database_that_may_not_be_written_is_read(tmp_path, padding):
+    make_sqlite(path := make_project(tmp_path / "project") / "data.db", padding, "wal").close()
+    path.chmod(0o444)
+    code = "import sqlite3; print(sqlite3.connect('data.db').execute('select * from samples').fetchall())"
+    assert run_protected(tmp_path, code).lines == ["[(1,), (2,)]"]
+
+
 def test_duckdb_is_read_in_place(tmp_path):
     duckdb = pytest.importorskip("duckdb")
     with duckdb.connect(make_project(tmp_path / "project") / "data.duckdb") as database:

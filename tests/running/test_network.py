@@ -155,7 +155,9 @@ def native_client(port):
 
 @pytest.mark.parametrize("client", [lambda port: PYTHON_CLIENT.format(port=port), native_client])
 def test_what_memest_cannot_judge_is_refused_with_the_option_that_allows_it(tmp_path, database, client):
-    with pytest.raises(ModelError, match=f"refused the connection.* --allow-host localhost:{database.port} allows it"):
+    with pytest.raises(
+        ModelError, match=f"connection to .* was refused.* --allow-host localhost:{database.port} allows it"
+    ):
         run_protected(tmp_path, client(database.port))
     assert database.received == []
     assert not run_protected(tmp_path, client(database.port), allow_hosts=f"127.0.0.1:{database.port}").notes

@@ -31,13 +31,11 @@ _UNFINISHED = (".lock", ".incomplete", ".partial")
 def download_caches(variables: Mapping[str, str]) -> tuple[str, ...]:
     cache = variables.get("XDG_CACHE_HOME") or "~/.cache"
     folders = (
-        variables.get("HF_HOME") or os.path.join(cache, "huggingface"),
-        variables.get("TORCH_HOME") or os.path.join(cache, "torch"),
+        os.path.join(variables.get("HF_HOME") or os.path.join(cache, "huggingface"), "hub"),
+        os.path.join(variables.get("TORCH_HOME") or os.path.join(cache, "torch"), "hub"),
         *(variables.get(name) for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")),
     )
-    named = [os.path.expanduser(folder) for folder in folders if folder]
-    # A large cache is often a link to another disk.
-    return tuple(dict.fromkeys(os.path.realpath(os.path.join(each, part)) for each in named for part in ("", "hub")))
+    return tuple(os.path.realpath(os.path.expanduser(folder)) for folder in folders if folder)
 
 
 def watch_downloads(overlay: Overlay, caches: Sequence[str], inbox: str) -> None:

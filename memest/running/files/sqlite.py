@@ -11,7 +11,7 @@ from functools import cache, partialmethod
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
-from memest.running.files.overlay import Overlay, is_large, mode_of, real
+from memest.running.files.overlay import Overlay, is_large, mode_of, permits_writing, real
 from memest.running.stand_ins import stand_in
 
 _PARAMETERS = ("timeout", "detect_types", "isolation_level", "check_same_thread", "factory", "cached_statements", "uri")
@@ -31,14 +31,11 @@ def redirect_sqlite(overlay: Overlay) -> None:
         kwargs["uri"], file = True, _Database(overlay, path, query)
         if not (in_place := file.in_place()):
             return original(file.copied(), **kwargs)
-        if query.get("mode") != "ro":
-            kwargs["factory"] = _copying_on_write(kwargs.get("factory") or sys.modules["sqlite3"].Connection)
-        connection = original(in_place, **kwargs)
+        factory = _copying_on_write(kwargs.pop("factory", sys.modules["sqlite3"].Connection))
+        connection = original(in_place, factory=factory, **kwargs)
         if in_place.endswith(_WITHOUT_LOCKS):
             connection.execute("pragma locking_mode = exclusive")  # then it builds the index in memory
-        if query.get("mode") != "ro":
-            kwargs.pop("factory")
-            connection.switch = _Switch(file, kwargs)
+        connection.switch = _Switch(file, kwargs)
         return connection
 
     stand_in("sqlite3", {"connect": connect})
@@ -47,14 +44,16 @@ def redirect_sqlite(overlay: Overlay) -> None:
 class _Database:
     def __init__(self, overlay: Overlay, path: str, query: dict[str, str]) -> None:
         self._overlay, self._name, self._query = overlay, overlay.resolve(path, follow=True)[0], query
+        self.is_read_only = query.get("mode") == "ro"
 
     def has_copy(self) -> bool:
         return self._overlay.is_writable(self._place())
 
     def in_place(self) -> str | None:
         """The URI that reads the user's file and changes nothing beside it, if the file is better not copied."""
-        place = self._place()
-        if self.has_copy() or not is_large(place) or _has_content(f"{place}-journal"):
+        mode = mode_of(place := self._place())
+        is_kept = is_large(place) or (mode and not permits_writing(mode))
+        if self.has_copy() or not is_kept or _has_content(f"{place}-journal"):
             return None
         if _has_content(f"{place}-wal"):  # the newest rows are there, and the -shm file is their index
             index = {"readonly_shm": "1"} if mode_of(f"{place}-shm") else {"vfs": _WITHOUT_LOCKS}
@@ -102,7 +101,7 @@ class _Switch:
             try:
                 execute(cursor, f"select lower('{mode[2]}') as journal_mode" if mode else sql, *args)
             except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_READONLY:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_READONLY or self._file.is_read_only:
                     raise
             else:
                 if not _LEAVES_NO_STATE.match(sql):
