@@ -113,7 +113,7 @@ def _run_protected(
 ) -> Reading:
     """A pass that is made from a file alone runs none of the user's code, so it needs no guard."""
     options = replace(job.options, allow_unguarded=job.options.allow_unguarded or not has_code)
-    process = ProtectedProcess("the real pass", options, environment(job), sys.path, MeasureError)
+    process = ProtectedProcess("The real pass", options, environment(job), sys.path, MeasureError)
     with process, listening(progress):
         reading: Reading = process.call(function, *arguments, report_progress)
     tried = process.attempts

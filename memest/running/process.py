@@ -6,7 +6,6 @@ import io
 import os
 import pickle
 import queue
-import re
 import signal
 import socket
 import subprocess
@@ -56,7 +55,7 @@ class ProtectedProcess:
         shows_output: bool = False,
     ) -> None:
         """`name` is the subject of messages, and `error` their type. `search_path` replaces Python's own `sys.path`."""
-        self._name, self._error, self._shows_output = re.sub("^the ", "The ", name), error, shows_output
+        self._name, self._error, self._shows_output = name, error, shows_output
         self.secrets, self.attempts = secrets_in_variables(environment), Attempts()
         self._resources = resources = ExitStack()
         self.close = weakref.finalize(self, _close, resources, os.getpid())
@@ -187,6 +186,8 @@ class ProtectedProcess:
             try:
                 kind, pickled = self._answers.get(timeout=_POLL_SECONDS)
             except queue.Empty:
+                if self._child.poll() is not None:  # its workers hold the pipe open
+                    _end(self._child, self._groups)
                 continue
             finally:
                 if self._shows_output:
@@ -228,7 +229,7 @@ class _Unpickler(pickle.Unpickler):
 
 def _no_guard(name: str) -> Note:
     return Note(
-        "memest did not run {}, because this system gives it no way to keep native libraries from changing your files. "
+        "{} was not run, because this system gives memest no way to keep native libraries from changing your files. "
         "{} runs it all the same: writes from Python and from the common libraries still go to a temporary folder.",
         name,
         Setting("allow_unguarded", True),

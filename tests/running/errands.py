@@ -33,6 +33,8 @@ def fail(how):
     if how == "exit":
         print("the driver is gone")
         os._exit(1)
+    if how == "leave a worker":
+        os._exit(2) if os.fork() else time.sleep(600)
     if how == "raise":
         raise KeyError("odd")
     os.kill(os.getpid(), getattr(signal, how))

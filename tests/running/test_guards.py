@@ -43,7 +43,7 @@ def test_each_guard_alone_stops_every_native_change(tmp_path, guard):
 
 
 def test_without_a_guard_nothing_runs(tmp_path):
-    with pytest.raises(ModelError, match=r"did not run train\.py.*--allow-unguarded"):
+    with pytest.raises(ModelError, match=r"train\.py was not run.*--allow-unguarded"):
         run_protected(tmp_path, NATIVE_CHANGES, lacking=GUARDS)
 
 

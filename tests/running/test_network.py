@@ -63,6 +63,12 @@ def test_every_client_reads_and_none_posts_unless_the_host_is_allowed(tmp_path, 
     assert server.requests == ["GET /", "GET /", "POST /"] and not finished.notes
 
 
+def test_uvloop_posts_nothing(tmp_path, server):
+    pytest.importorskip("uvloop")
+    code = "import uvloop\n" + script("aiohttp", server.url).replace("asyncio.run", "uvloop.run")
+    assert run_protected(tmp_path, code).lines[-1] == "error" and server.requests == ["GET /"]
+
+
 def test_an_allowed_server_may_turn_to_tls_after_a_greeting(tmp_path, certificate):
     class Upgrading(Recorder):
         def handle(self):
@@ -153,7 +159,15 @@ def native_client(port):
     return NATIVE_CLIENT.format(family=2, address=f"struct.pack('H', 2) + struct.pack('!H4B8x', {port}, 127, 0, 0, 1)")
 
 
-@pytest.mark.parametrize("client", [lambda port: PYTHON_CLIENT.format(port=port), native_client])
+def python_client(port):
+    return PYTHON_CLIENT.format(port=port)
+
+
+def descriptor_client(port):
+    return "import os" + python_client(port).replace("connection.sendall(", "os.write(connection.fileno(), ")
+
+
+@pytest.mark.parametrize("client", [python_client, descriptor_client, native_client])
 def test_what_memest_cannot_judge_is_refused_with_the_option_that_allows_it(tmp_path, database, client):
     with pytest.raises(
         ModelError, match=f"connection to .* was refused.* --allow-host localhost:{database.port} allows it"

@@ -46,6 +46,7 @@ def test_a_fresh_interpreter_reports_progress_and_its_result(call, capfd):
         ("refuse", OptionError, "no such thing"),
         ("raise", ModelError, "failed with KeyError: 'odd'"),
         ("exit", ModelError, "(?s)status 1.*the driver is gone"),
+        ("leave a worker", ModelError, "status 2"),
         ("SIGSEGV", ModelError, r"(?s)signal 11 \(Segmentation fault\).*crashed at.*errands.py[^\n]*$"),
         ("SIGKILL", ModelError, "host may be out of memory"),
     ],

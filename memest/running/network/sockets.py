@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -56,6 +57,9 @@ def judge_sockets(overlay: Overlay, allowed: Sequence[str], judged_threads: str 
     )
     stand_in("OpenSSL.SSL", {f"Connection.{name}": sockets.send for name in ("send", "sendall", "write")})
     stand_in("multiprocessing.connection", {"SocketClient": sockets.connect_to_manager})
+    stand_in("os", {"write": sockets.write})
+    # uvloop takes over a socket that Python has connected, and writes to it in native code.
+    stand_in("uvloop", {"Loop": lambda original: sys.modules["asyncio"].SelectorEventLoop()})
     return sockets.is_allowed
 
 
@@ -75,6 +79,12 @@ class _Sockets:
 
     def send(self, original: Any, stream: Any, *args: Any, **kwargs: Any) -> Any:
         return self._checked(stream, args[0] if args else kwargs["data"], lambda: original(stream, *args, **kwargs))
+
+    def write(self, original: Any, descriptor: int, data: Any) -> Any:
+        for reference in self._outgoing.keyrefs():
+            if isinstance(stream := reference(), socket.socket) and stream.fileno() == descriptor:
+                return self._checked(stream, data, lambda: original(descriptor, data))
+        return original(descriptor, data)
 
     def sendmsg(self, original: Any, stream: Any, buffers: Any, *args: Any) -> Any:
         buffers = list(buffers)
@@ -151,9 +161,8 @@ class _Sockets:
     def _to(self, family: int | None, address: Any, is_open: bool = False) -> Outgoing:
         if family in _INTERNET:
             host = os.fsdecode(address[0])
-            return Outgoing(
-                self._policy, Peer.of(self._names.get(host, host), address[1]), is_open or address[1] == DNS
-            )
+            peer = Peer.of(self._names.get(host, host), address[1])
+            return Outgoing(self._policy, peer, is_open or peer.port == DNS)
         # A server's Unix socket has a path. The two ends of a pair have none.
         path = os.fsdecode(address) if isinstance(address, str | bytes) else ""
         is_own = path[:1] in ("", "\0") or path == _SYSTEM_LOG or self._overlay.is_writable(path)
