@@ -5,14 +5,15 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import reduce
 from importlib import import_module
 from types import ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
-from memest.errors import ModelError
+from memest.errors import MemestError, ModelError
 from memest.patching.import_hooks import Hook, when_imported
+from memest.patching.patches import TracePatches
 
 
 class Names(NamedTuple):
@@ -35,24 +36,30 @@ class Library:
 
     def check(self, *modules: str) -> None:
         """Imports these modules, or all that are listed, and raises if one lacks a name that it should have."""
+        release = tuple(map(int, re.findall(r"\d+", self.installed)[:3]))
         for names in self.names:
-            if (not modules or names.module in modules) and self._should_have(names):
+            if (not modules or names.module in modules) and not names.only_in and release >= names.since:
                 with self.adapting():
                     module = sys.modules.get(names.module) or import_module(names.module)
                 if missing := [path for path in names.paths.split() if not _has(module, path, names.of_instances)]:
                     raise self.lacks(f"{names.module}.{missing[0]}")
 
-    def may_lack(self, name: str) -> bool:
-        return any(name in names.paths.split() and not self._should_have(names) for names in self.names)
+    def when_imported(self, patches: TracePatches, module: str, hook: Hook, needed_by: str = "") -> None:
+        """Calls `hook` with the module, once something else has imported it.
 
-    def when_imported(self, patches: ExitStack, module: str, hook: Hook | None = None) -> None:
-        """Checks the module's names and calls `hook` with it, once something else has imported it."""
+        A name that the hook misses is an error of the import. If only some of the module's functions need the hook,
+        `needed_by` gives their paths and they raise it, so a script that merely imports the library goes on.
+        """
 
         def adapt(loaded: ModuleType) -> None:
-            self.check(module)
-            with self.adapting():
-                if hook:
+            try:
+                with self.adapting():
                     hook(loaded)
+            except ModelError as error:
+                if not needed_by:
+                    raise
+                for path in needed_by.split():
+                    refuse_calls(patches, path, error, loaded)
 
         patches.enter_context(when_imported(module, adapt))
 
@@ -72,11 +79,19 @@ class Library:
             f"memest supports {self.package} {self.releases}. Install one of those releases, or upgrade memest."
         )
 
-    def _should_have(self, names: Names) -> bool:
-        return not names.only_in and tuple(map(int, re.findall(r"\d+", self.installed)[:3])) >= names.since
+
+def refuse_calls(patches: TracePatches, path: str, error: MemestError, module: ModuleType) -> None:
+    """Makes a public function or method raise. What a release or a build lacks, a script can't call."""
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise error
+
+    if _has(module, path):
+        *parents, name = path.split(".")
+        patches.answer(reduce(getattr, parents, module), name, refuse)
 
 
-def _has(module: ModuleType, path: str, is_of_instances: bool) -> bool:
+def _has(module: ModuleType, path: str, is_of_instances: bool = False) -> bool:
     if is_of_instances:
         with suppress(OSError), open(module.__file__ or "", "rb") as source:
             return not source.name.endswith(".py") or re.search(rb"\b%b\b" % path.encode(), source.read()) is not None

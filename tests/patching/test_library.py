@@ -25,9 +25,10 @@ def engines(tmp_path, monkeypatch):
     sys.modules.pop("engines", None)
 
 
-def load(*names, hook=None):
-    with TracePatches() as patches:
-        Library("engines", "1.0 to 2.5", *names).when_imported(patches, "engines", hook)
+def load(*names, hook=None, needed_by="", patches=None):
+    library = Library("engines", "1.0 to 2.5", *names)
+    with TracePatches() as own:
+        library.when_imported(patches or own, "engines", hook or (lambda _: library.check()), needed_by)
         assert "engines" not in sys.modules
         return import_module("engines")
 
@@ -42,8 +43,7 @@ def load(*names, hook=None):
     ],
 )
 def test_a_release_that_has_what_it_should_is_accepted(names):
-    seen = []
-    assert [load(names, hook=seen.append)] == seen
+    assert load(names).__name__ == "engines"
 
 
 @pytest.mark.parametrize(
@@ -64,3 +64,11 @@ def test_a_missing_name_is_an_error_that_gives_the_releases(names):
 def test_patching_a_public_name_that_is_missing_gives_the_same_error():
     with pytest.raises(ModelError, match=r"needs Engine\.run, which engines 3\.10.* supports engines 1\.0 to 2\.5"):
         load(hook=lambda module: TracePatches().answer(module.Engine, "run", print))
+
+
+def test_the_error_can_wait_for_a_function_that_needs_the_name():
+    with TracePatches() as patches:
+        engines = load(Names("engines", "Engine._stop"), needed_by="Engine.__init__ Motor.run", patches=patches)
+        with pytest.raises(ModelError, match=r"needs engines\.Engine\._stop"):
+            engines.Engine()
+    assert engines.Engine()._fuel_left == 1

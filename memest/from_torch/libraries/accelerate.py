@@ -32,7 +32,7 @@ def follow_accelerate(patches: TracePatches, watcher: Watcher) -> None:
     def patch(module: ModuleType) -> None:
         patches.wrap(module.Accelerator, "_do_sync", decide_in_view)
 
-    ACCELERATE.when_imported(patches, "accelerate.accelerator", patch)
+    ACCELERATE.when_imported(patches, "accelerate.accelerator", patch, needed_by="Accelerator.accumulate")
 
 
 def accelerate_precision(module: torch.nn.Module) -> str | None:

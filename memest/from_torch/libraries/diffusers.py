@@ -48,4 +48,6 @@ def load_pipelines_without_weights(patches: TracePatches, recorder: Recorder) ->
         patches.wrap(module, "snapshot_download", without_weights)
 
     DIFFUSERS.when_imported(patches, "diffusers.models.modeling_utils", patch_models)
-    DIFFUSERS.when_imported(patches, "diffusers.pipelines.pipeline_utils", patch_pipelines)
+    DIFFUSERS.when_imported(
+        patches, "diffusers.pipelines.pipeline_utils", patch_pipelines, "DiffusionPipeline.download"
+    )

@@ -9,21 +9,18 @@ from typing import Any
 
 from memest.from_torch.loops.library_loops import MAX_MICRO_BATCHES, LibraryLoops
 from memest.from_torch.loops.watcher import Watcher
-from memest.patching.library import Library, Names
+from memest.patching.library import Library
 from memest.patching.patches import TracePatches
-
-_RELEASES = "2.2 to 2.6"
-LIGHTNING = Library("lightning", _RELEASES, Names("lightning.pytorch", "loops.progress._BatchProgress.is_last_batch"))
-PYTORCH_LIGHTNING = Library("pytorch_lightning", _RELEASES, LIGHTNING.names[0]._replace(module="pytorch_lightning"))
 
 
 def follow_lightning(patches: TracePatches, watcher: Watcher) -> None:
     """It is published under two names."""
-    LIGHTNING.when_imported(patches, "lightning.pytorch", partial(_follow_trainer, patches, watcher))
-    PYTORCH_LIGHTNING.when_imported(patches, "pytorch_lightning", partial(_follow_trainer, patches, watcher))
+    for module in ("lightning.pytorch", "pytorch_lightning"):
+        library = Library(module.partition(".")[0], "1.9 to 2.6")
+        library.when_imported(patches, module, partial(_follow_trainer, library, patches, watcher))
 
 
-def _follow_trainer(patches: TracePatches, watcher: Watcher, module: ModuleType) -> None:
+def _follow_trainer(library: Library, patches: TracePatches, watcher: Watcher, module: ModuleType) -> None:
     class CutsLoops(module.Callback):  # type: ignore[misc, name-defined]
         def __init__(self) -> None:
             self.loops = LibraryLoops(watcher)
@@ -44,7 +41,8 @@ def _follow_trainer(patches: TracePatches, watcher: Watcher, module: ModuleType)
 
         def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
             if not self.loops.goes_on():
-                trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+                with library.adapting():  # the flag is read too, so that a release without it is noticed
+                    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch |= True
                 trainer.val_check_batch = 1
 
         def on_train_epoch_end(self, trainer: Any, *_: Any) -> None:

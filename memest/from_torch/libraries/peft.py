@@ -35,7 +35,7 @@ def load_adapters_without_weights(patches: TracePatches, recorder: Recorder) -> 
         patches.answer(module, "load_peft_weights", no_weights)
         patches.answer(module, "set_peft_model_state_dict", lambda *_, **__: IncompatibleKeys([], []))
 
-    PEFT.when_imported(patches, "peft.peft_model", patch)
+    PEFT.when_imported(patches, "peft.peft_model", patch, needed_by="PeftModel.load_adapter")
 
 
 def add_lora(model: Any, rank: int, targets: Sequence[str]) -> None:

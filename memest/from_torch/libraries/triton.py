@@ -32,4 +32,4 @@ def skip_triton_kernels(patches: TracePatches, recorder: Recorder) -> None:
         for launcher in (runtime.JITFunction, runtime.Autotuner, runtime.Heuristics):
             patches.answer(launcher, "run", skip_launch)
 
-    TRITON.when_imported(patches, "triton.runtime", patch)
+    TRITON.when_imported(patches, "triton.runtime", patch, needed_by="KernelInterface.__getitem__")

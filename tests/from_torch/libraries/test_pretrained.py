@@ -102,3 +102,12 @@ def test_a_script_that_uses_none_of_the_libraries_imports_none():
         "    print(sorted({'transformers', 'peft', 'bitsandbytes', 'diffusers'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_a_release_with_another_loader_builds_the_model_from_its_config(save_config, monkeypatch):
+    folder = save_config()
+    monkeypatch.delattr("transformers.modeling_utils._get_device_map")
+    with tracing(choose_gpu("t4").gpu, Options()) as recorder, libraries_for_scripts(recorder):
+        model = load(folder, device_map="auto")
+        assert recorder.live_bytes == 4 * model.num_parameters() + sum(each.nbytes for each in model.buffers())
+        assert any("loading itself takes is not modelled" in each for each in recorder.finish().assumptions)

@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from functools import reduce
 from importlib import import_module
 from pathlib import Path
 
@@ -16,12 +17,13 @@ from memest.from_torch.libraries.bitsandbytes.kernels import BITSANDBYTES
 from memest.from_torch.libraries.diffusers import DIFFUSERS
 from memest.from_torch.libraries.distributed.names import DISTRIBUTED
 from memest.from_torch.libraries.install import libraries_for_scripts
-from memest.from_torch.libraries.lightning import LIGHTNING, PYTORCH_LIGHTNING
+from memest.from_torch.libraries.lightning import follow_lightning
 from memest.from_torch.libraries.peft import PEFT
 from memest.from_torch.libraries.safetensors import SAFETENSORS
 from memest.from_torch.libraries.transformers.names import TRANSFORMERS
 from memest.from_torch.libraries.triton import TRITON
 from memest.from_torch.session import tracing
+from memest.patching.patches import TracePatches
 from tests.from_torch.cards import H100, OPTIONS
 
 PACKAGE = Path(memest.__file__).parent
@@ -32,8 +34,6 @@ ADAPTERS = {
     ACCELERATE: ("libraries/accelerate.py",),
     BITSANDBYTES: ("libraries/bitsandbytes/",),
     DIFFUSERS: ("libraries/diffusers.py",),
-    LIGHTNING: ("libraries/lightning.py",),
-    PYTORCH_LIGHTNING: ("libraries/lightning.py",),
     PEFT: ("libraries/peft.py",),
     SAFETENSORS: ("libraries/safetensors.py",),
     TRANSFORMERS: ("libraries/transformers/",),
@@ -84,24 +84,52 @@ def test_the_installed_release_has_every_listed_name(library):
     library.check()
 
 
+def without(monkeypatch, module, path):
+    """As in a release that has dropped the name. Returns the module."""
+    pytest.importorskip(module.partition(".")[0])
+    *parents, name = path.split(".")
+    monkeypatch.delattr(reduce(getattr, parents, import_module(module)), name)
+    return sys.modules[module]
+
+
+def test_a_missing_name_that_every_trace_needs_stops_it_and_leaves_nothing_patched(monkeypatch):
+    without(monkeypatch, "torch.cuda", "graph")
+    factory = torch.zeros
+    with pytest.raises(ModelError) as caught, tracing(H100, OPTIONS):
+        pass
+    assert f"needs torch.cuda.graph, which torch {torch.__version__} doesn't" in str(caught.value)
+    assert "supports torch 2.11 to" in str(caught.value) and torch.zeros is factory
+
+
 @pytest.mark.parametrize(
-    ("module", "name", "releases"),
+    ("module", "path", "use"),
     [
-        ("torch.cuda", "graph", "torch 2.11 to"),
-        ("torch.cuda", "utilization", "torch 2.11 to"),
-        ("torch.distributed.distributed_c10d", "_new_process_group_helper", "torch 2.11 to"),
-        ("transformers.modeling_utils", "_get_dtype", "transformers 4.57 to"),
-        ("peft.peft_model", "load_peft_weights", "peft 0.13 to"),
+        ("torch.distributed", "distributed_c10d._get_default_timeout", lambda m: m.init_process_group("nccl")),
+        ("peft.peft_model", "load_peft_weights", lambda m: m.PeftModel.load_adapter(None, "folder", "default")),
+        ("bitsandbytes", "functional.name2qmap", lambda m: m.nn.Linear4bit(8, 8)),
+        ("transformers.generation.utils", "GenerationMixin._sample", lambda m: m.GenerationMixin().generate()),
+        (
+            "transformers.modeling_utils",
+            "PreTrainedModel._load_pretrained_model",
+            lambda m: m.PreTrainedModel.from_pretrained("folder"),
+        ),
+        ("triton.runtime", "Heuristics", lambda m: m.KernelInterface()[(1,)]),
     ],
 )
-def test_a_missing_name_stops_the_trace_and_leaves_nothing_patched(monkeypatch, module, name, releases):
-    package = pytest.importorskip(module.partition(".")[0])
-    monkeypatch.delattr(import_module(module), name)
-    factory = torch.zeros
-    with pytest.raises(ModelError) as caught, tracing(H100, OPTIONS) as recorder, libraries_for_scripts(recorder):
-        pass
-    assert f"needs {module}.{name}, which {package.__name__} {package.__version__} doesn't" in str(caught.value)
-    assert f"supports {releases}" in str(caught.value) and torch.zeros is factory
+def test_a_missing_name_stops_only_the_feature_that_needs_it(monkeypatch, module, path, use):
+    library = without(monkeypatch, module, path)
+    with tracing(H100, OPTIONS) as recorder, libraries_for_scripts(recorder):
+        assert torch.zeros(256, device="cuda").nbytes == recorder.allocated_bytes
+        with pytest.raises(ModelError, match=f"needs .*{path}, which .* memest supports {module.partition('.')[0]} "):
+            use(library)
+
+
+@pytest.mark.parametrize("name", ["utilization", "_sleep"])
+def test_a_function_that_only_scripts_call_may_be_missing(monkeypatch, name):
+    without(monkeypatch, "torch.cuda", name)
+    TORCH.check()
+    with tracing(H100, OPTIONS):
+        assert torch.cuda.is_available() and not hasattr(torch.cuda, name)
 
 
 def test_the_scan_finds_a_private_name_in_any_form():
@@ -130,3 +158,12 @@ def test_the_pretend_gpu_imports_no_library_but_torch_and_numpy():
                 imported.update([node.module] if isinstance(node, ast.ImportFrom) else [x.name for x in node.names])
     assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"memest", "numpy", "torch"}
     assert not [name for name in imported if name.startswith("memest.from_torch.") and ".gpu" not in name]
+
+
+def test_lightning_is_followed_whatever_a_release_calls_its_progress_class(monkeypatch):
+    """Lightning 1.x has it in another module, under another name."""
+    lightning = without(monkeypatch, "pytorch_lightning", "loops.progress._BatchProgress")
+    fit = lightning.Trainer.fit
+    with TracePatches() as patches:
+        follow_lightning(patches, watcher=None)
+        assert lightning.Trainer.fit.__wrapped__ is fit

@@ -12,7 +12,6 @@ import torch
 from memest.from_torch.gpu.device.factories import Generator
 from memest.from_torch.gpu.private import CUDA_COMMANDS, CUDA_DEVICE_SWITCHES, CUDA_IS_INITIALIZED, tree_map_only
 from memest.from_torch.gpu.record.recorder import Recorder
-from memest.from_torch.gpu.torch_names import TORCH
 from memest.hardware.context import context_bytes
 from memest.notes import Note, Setting, Together
 from memest.patching.patches import TracePatches
@@ -116,12 +115,10 @@ def pretend_cuda(patches: TracePatches, recorder: Recorder) -> None:
         "get_per_process_memory_fraction": lambda device=None: fraction[0],
     }
     modules = (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator, torch.accelerator.memory)
-    for name, answer in answers.items():
-        owners = [module for module in modules if hasattr(module, name)]  # several of them import the same function
-        if not owners and not TORCH.may_lack(name):
-            raise TORCH.lacks(f"torch.cuda.{name}")
-        for owner in owners:
-            patches.answer(owner, name, answer)
+    for module in modules:  # several of them import the same function
+        for name, answer in answers.items():
+            if hasattr(module, name):  # what a release lacks, nothing can call
+                patches.answer(module, name, answer)
     patches.answer(torch.cuda, "get_device_capability", lambda device=None: recorder.gpu.capability)
     patches.set(*CUDA_IS_INITIALIZED, True)  # checkpointing reads this, to save the generator's state
     patches.set(torch.cuda, "default_generators", tuple(Generator("cuda") for _ in range(devices)))

@@ -35,6 +35,10 @@ BITSANDBYTES = Library(
 
 Kernel = Callable[..., Any]
 
+# The quantized layers, the optimizers, and the helper through which `functional` hands tensors to native code.
+_ENTRY_POINTS = (
+    "nn.Linear4bit.__init__ nn.Linear8bitLt.__init__ optim.optimizer.Optimizer8bit.__init__ functional.get_ptr"
+)
 _HANDLE = {"bitsandbytes": 64 * MIB}  # 8-bit layers make a cuBLAS handle of their own
 
 _NO_OUTLIERS = (
@@ -79,10 +83,11 @@ def _run(kernel: Kernel, original: Kernel, *args: Any, **kwargs: Any) -> Any:
 def run_bitsandbytes_without_a_gpu(patches: TracePatches, recorder: Recorder) -> None:
     if not hasattr(*CUDA_RAW_STREAM):  # a CPU build lacks it, and the import reads it
         patches.add(*CUDA_RAW_STREAM, lambda _: 0)
-    BITSANDBYTES.when_imported(patches, "bitsandbytes", lambda bnb: _install(bnb, patches, recorder))
+    BITSANDBYTES.when_imported(patches, "bitsandbytes", lambda bnb: _install(bnb, patches, recorder), _ENTRY_POINTS)
 
 
 def _install(bnb: Any, patches: TracePatches, recorder: Recorder) -> None:
+    BITSANDBYTES.check()
     kernels = dict(_cuda_kernels())
     quantize_rows = kernels["int8_vectorwise_quant"]
 

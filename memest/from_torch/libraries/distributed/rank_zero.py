@@ -35,24 +35,33 @@ def as_rank_zero(recorder: Recorder | None) -> Iterator[None]:
         return
     if dist.is_initialized():
         raise OptionError("This process has joined a real process group. Call memest before init_process_group.")
-    DISTRIBUTED.check()
-    c10d: Any = dist.distributed_c10d
     with TracePatches() as patches:
-        groups = _Groups(recorder)
         patches.callback(setattr, sys, "excepthook", sys.excepthook)  # init_process_group replaces it
-        patches.set(c10d, "rendezvous", groups.rendezvous)
-        patches.wrap(c10d, "_new_process_group_helper", groups.make)
-        patches.answer(torch._C, "_get_accelerator", lambda *_: torch.device("cuda"))
-        # DDP's logger would warn that it has no timer for this device.
-        patches.answer(vars(dist)["Logger"], "set_runtime_stats_and_log", lambda _: None)
-        if not dist.is_nccl_available():  # libraries ask, and a CPU build would raise
-            patches.answer(torch.cuda.nccl, "version", lambda: _NCCL_VERSION)
-            patches.answer(dist, "is_nccl_available", lambda: True)
-            patches.answer(c10d, "_get_default_timeout", lambda _: c10d.default_pg_timeout)
-        if recorder:  # DTensor works out shapes on fake tensors, and a fake CUDA tensor starts the driver
-            patches.answer(sys.modules["torch._subclasses.fake_tensor"], "init_gpu_context", lambda _: None)
+        DISTRIBUTED.when_imported(
+            patches,
+            "torch.distributed",
+            lambda _: _pretend_groups(patches, recorder),
+            needed_by="init_process_group distributed_c10d.rendezvous",
+        )
         patches.callback(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         yield
+
+
+def _pretend_groups(patches: TracePatches, recorder: Recorder | None) -> None:
+    c10d: Any = dist.distributed_c10d
+    groups = _Groups(recorder)
+    patches.answer(torch._C, "_get_accelerator", lambda *_: torch.device("cuda"))
+    DISTRIBUTED.check()
+    patches.set(c10d, "rendezvous", groups.rendezvous)
+    patches.wrap(c10d, "_new_process_group_helper", groups.make)
+    # DDP's logger would warn that it has no timer for this device.
+    patches.answer(vars(dist)["Logger"], "set_runtime_stats_and_log", lambda _: None)
+    if not dist.is_nccl_available():  # libraries ask, and a CPU build would raise
+        patches.answer(torch.cuda.nccl, "version", lambda: _NCCL_VERSION)
+        patches.answer(dist, "is_nccl_available", lambda: True)
+        patches.answer(c10d, "_get_default_timeout", lambda _: c10d.default_pg_timeout)
+    if recorder:  # DTensor works out shapes on fake tensors, and a fake CUDA tensor starts the driver
+        patches.answer(sys.modules["torch._subclasses.fake_tensor"], "init_gpu_context", lambda _: None)
 
 
 @contextmanager

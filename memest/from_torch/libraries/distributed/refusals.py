@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from memest.errors import OptionError
 from memest.notes import Note, Placeholder, Setting
 from memest.patching.import_hooks import when_imported
+from memest.patching.library import refuse_calls
 from memest.patching.patches import TracePatches
 
-# The module, the function or method that starts it, and its name. These are public, and each is optional:
-# what a release or a build lacks, a script can't call.
+# The module, the function or method that starts it, and its name.
 _ENTRY_POINTS = (
     ("torch.distributed.tensor.parallel", "parallelize_module", "tensor parallelism (parallelize_module)"),
     ("torch.distributed.tensor.experimental", "context_parallel", "context parallelism"),
@@ -37,18 +37,8 @@ def not_modelled(kind: str) -> OptionError:
 
 def refuse_other_parallelism(patches: TracePatches) -> None:
     for module, path, kind in _ENTRY_POINTS:
-        patches.enter_context(when_imported(module, partial(_refuse_calls, patches, path, kind)))
+        patches.enter_context(when_imported(module, partial(refuse_calls, patches, path, not_modelled(kind))))
     patches.wrap(torch.nn.DataParallel, "__init__", _on_one_gpu_only)
-
-
-def _refuse_calls(patches: TracePatches, path: str, kind: str, module: Any) -> None:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise not_modelled(kind)
-
-    parent, _, name = path.rpartition(".")
-    owner = getattr(module, parent, None) if parent else module
-    if owner is not None and hasattr(owner, name):
-        patches.answer(owner, name, refuse)
 
 
 def _on_one_gpu_only(original: Any, self: Any, module: Any, device_ids: Any = None, *args: Any, **kwargs: Any) -> None:

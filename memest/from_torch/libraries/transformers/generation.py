@@ -36,10 +36,11 @@ _GENERATING = ContextVar("generating", default=False)
 
 def generate_in_few_steps(patches: TracePatches, recorder: Recorder) -> None:
     def patch(library: Any) -> None:
+        TRANSFORMERS.check(library.__name__)
         patches.wrap(library.GenerationMixin, "generate", partial(_generate, recorder))
         patches.wrap(library.GenerationMixin, "_sample", partial(_sample, recorder))
 
-    TRANSFORMERS.when_imported(patches, "transformers.generation.utils", patch)
+    TRANSFORMERS.when_imported(patches, "transformers.generation.utils", patch, needed_by="GenerationMixin.generate")
 
 
 def _generate(recorder: Recorder, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:

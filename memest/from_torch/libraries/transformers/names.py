@@ -6,16 +6,19 @@ from typing import Any
 
 from memest.patching.library import Library, Names
 
+# Without any of these, `from_pretrained` builds the model from its config, and says so.
+LOADER = ("LoadStateDictConfig", "_get_device_map", "_get_dtype", "_get_resolved_checkpoint_files", "get_hf_quantizer")
+
 TRANSFORMERS = Library(
     "transformers",
     "4.57 to 5.27",
+    Names("transformers.modeling_utils", " ".join(LOADER), since=(5, 0)),
     Names(
         "transformers.modeling_utils",
         """
-    LoadStateDictConfig _get_device_map _get_dtype _get_resolved_checkpoint_files get_hf_quantizer
-    PreTrainedModel._check_and_adjust_attn_implementation PreTrainedModel._load_pretrained_model
-    PreTrainedModel.set_use_kernels
-    """,
+        PreTrainedModel._check_and_adjust_attn_implementation PreTrainedModel._load_pretrained_model
+        PreTrainedModel.set_use_kernels
+        """,
         since=(5, 0),
     ),
     Names("transformers.modeling_utils", "PreTrainedModel._from_config"),
@@ -28,8 +31,9 @@ TRANSFORMERS = Library(
 
 
 def from_config(model_class: Any, config: Any, **settings: Any) -> Any:
-    TRANSFORMERS.check("transformers.modeling_utils")
-    return model_class._from_config(config, **settings)
+    with TRANSFORMERS.adapting():
+        build = model_class._from_config
+    return build(config, **settings)
 
 
 def class_for(auto_class: Any, config: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`from_pretrained` for transformers 4, whose own loader memest can't follow."""
+"""`from_pretrained` for a release of transformers whose own loader memest can't follow, such as 4.x."""
 
 from __future__ import annotations
 

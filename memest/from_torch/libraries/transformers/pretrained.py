@@ -14,7 +14,7 @@ import torch
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.libraries.distributed.refusals import not_modelled
 from memest.from_torch.libraries.linear_layers import is_conv1d_class
-from memest.from_torch.libraries.transformers.names import TRANSFORMERS
+from memest.from_torch.libraries.transformers.names import LOADER, TRANSFORMERS
 from memest.from_torch.libraries.transformers.plain_loading import load_from_config
 from memest.from_torch.libraries.transformers.stored_quantization import as_bitsandbytes, stored_quantization
 from memest.patching.patches import TracePatches
@@ -34,7 +34,8 @@ _UNLOADED = "not-read.safetensors"
 
 
 def load_models_without_weights(patches: TracePatches, recorder: Recorder) -> None:
-    TRANSFORMERS.when_imported(patches, "transformers.modeling_utils", partial(_patch_transformers, patches, recorder))
+    patch = partial(_patch_transformers, patches, recorder)
+    TRANSFORMERS.when_imported(patches, "transformers.modeling_utils", patch, "PreTrainedModel.from_pretrained")
 
 
 class _AbsentWeight:
@@ -81,7 +82,7 @@ def _patch_transformers(patches: TracePatches, recorder: Recorder, library: Any)
     base = library.PreTrainedModel
     if hasattr(base, "set_use_kernels"):
         patches.answer(base, "set_use_kernels", without_hub_kernels)
-    if not hasattr(library, "LoadStateDictConfig"):
+    if not all(hasattr(library, name) for name in LOADER):
         patches.set(base, "from_pretrained", classmethod(partial(load_from_config, recorder)))
         return
     patches.wrap(library, "_get_resolved_checkpoint_files", no_files)
