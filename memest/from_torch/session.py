@@ -16,7 +16,7 @@ from memest.from_torch.gpu.device.global_state import restored
 from memest.from_torch.gpu.device.pickling import pretend_pickling
 from memest.from_torch.gpu.device.streams import pretend_streams
 from memest.from_torch.gpu.dispatching.dispatch import Dispatch
-from memest.from_torch.gpu.operators import dispatch_as_cuda
+from memest.from_torch.gpu.operators.install import dispatch_as_cuda
 from memest.from_torch.gpu.record.phases import follow_phases
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.spare_key import on_this_thread

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import os
-import random
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
-
-import numpy as np
-import torch
 
 from memest.errors import MemestError
 from memest.from_torch.command import programs
@@ -21,6 +17,7 @@ from memest.from_torch.command.devices import PretendDevice, RealDevice
 from memest.from_torch.command.facts import FactFinder
 from memest.from_torch.command.messages import Ending, Order, Outcome
 from memest.from_torch.command.watchdog import Watchdog
+from memest.from_torch.gpu.device.global_state import seed_generators
 from memest.from_torch.libraries.install import follow_trainers
 from memest.from_torch.loops.activity import Activity
 from memest.from_torch.loops.coverage import summary_of
@@ -64,9 +61,8 @@ class Run:
         except BaseException as error:
             if os.getpid() != process:  # the script forked, and this is its child
                 os._exit(1)
-            self._end(
-                programs.ending_of(error, any(loop.was_cut or loop.skipped for loop in self._progress.loops)), error
-            )
+            was_cut = any(loop.was_cut or loop.skipped for loop in self._progress.loops)
+            self._end(programs.ending_of(error, was_cut), error)
         if os.getpid() != process:
             os._exit(0)
         self._end(Ending())
@@ -74,8 +70,7 @@ class Run:
     def _prepare(self) -> None:
         order = self._order
         self._device.start(order)
-        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            seed(0)  # so that each run of a search sees the same data
+        seed_generators()  # so that each run of a search sees the same data
         self._activity.install(self._patches)
         self._loaders.install(self._patches)
         follow_trainers(self._patches, self._watcher)
@@ -106,7 +101,7 @@ class Run:
         if isinstance(device, RealDevice):
             outcome.reading = device.reading(error)
             return outcome
-        device.recorder.steps = [list(step) for step in steps]
+        device.recorder.steps = steps
         outcome.recording = device.recorder.finish()
         outcome.growing, outcome.warnings = find_leak(outcome.recording.events, loops)
         outcome.recording.incomplete |= any(loop.was_cut_while_decoding and not loop.growth for loop in loops)

@@ -12,7 +12,13 @@ from typing import Any
 
 import torch
 
-from memest.from_torch.gpu.private import OpOverload, TorchDispatchMode, has_kernel, run_composite
+from memest.from_torch.gpu.private import (
+    OpOverload,
+    TorchDispatchMode,
+    has_kernel,
+    run_composite,
+    without_torch_function,
+)
 
 _C: Any = torch._C
 _KEY_NAME = "AutocastPrivateUse1"  # autocast for a third-party device, which a process with no device never has
@@ -69,7 +75,7 @@ def reentering() -> Iterator[None]:
 def _boxed(operator: OpOverload, kernel: Handler) -> Handler:
     def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
         # C++ has no __torch_function__, so the user's modes and subclasses must not see these calls.
-        with _C.DisableTorchFunction():
+        with without_torch_function():
             return kernel(partial(operator.redispatch, keys & _BELOW), *args, **kwargs)
 
     return call

@@ -8,14 +8,11 @@ from torch import nn
 
 
 def linear_layers(model: nn.Module) -> dict[str, Any]:
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear) or is_conv1d(layer)}
+    modules = model.named_modules()
+    return {name: layer for name, layer in modules if isinstance(layer, nn.Linear) or is_conv1d(type(layer))}
 
 
-def is_conv1d(layer: nn.Module) -> bool:
-    return is_conv1d_class(type(layer))
-
-
-def is_conv1d_class(kind: type) -> bool:
+def is_conv1d(kind: type) -> bool:
     """GPT-2 and its relatives use a Linear whose weight is stored transposed."""
     return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from memest.from_torch.gpu.tensors import dtype_name
 from memest.patching.library import Library, Names
 from memest.patching.patches import TracePatches
 
@@ -43,7 +44,7 @@ def _write(
     end = 0
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
         start, end = end, end + tensor.numel() * tensor.element_size()
-        header[name] = {"dtype": _dtype_name(tensor.dtype), "shape": list(tensor.shape), "data_offsets": [start, end]}
+        header[name] = {"dtype": _stored_dtype(tensor.dtype), "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with open(path, "wb") as file:
@@ -56,6 +57,6 @@ def _write(
         file.truncate(8 + len(text) + end)
 
 
-def _dtype_name(dtype: torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
+def _stored_dtype(dtype: torch.dtype) -> str:
+    name = dtype_name(dtype)
     return _DTYPES.get(name) or f"{name[0].upper()}{dtype.itemsize * 8}"

@@ -20,7 +20,7 @@ OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "in": lambda value, collection: value in collection,
 }
 
-_LONGEST_PERIOD = 1_000_000
+_MAX_PERIOD = 1_000_000
 _MAX_MILESTONES = 8
 
 
@@ -74,7 +74,7 @@ class Counter:
         if self.symbol == "in":
             counts = sorted((each - self.value) // self.stride for each in self._target if type(each) is int)
         elif self._period:
-            counts = range(1, min(abs(self._period), _LONGEST_PERIOD) + 1)  # type: ignore[assignment]
+            counts = range(1, min(abs(self._period), _MAX_PERIOD) + 1)  # type: ignore[assignment]
         else:
             counts = [(self._target - self.value) // self.stride + more for more in (0, 1)]
         distances = (count * self.stride for count in counts if count > 0)

@@ -56,22 +56,14 @@ class Cutter:
         done = progress.activity.updates if history.updates else len(history.iterations)
         if done < progress.min_steps and (history.updates or not loop.is_outer):
             return True
-        if (
-            history.updates
-            and progress.activity.updates_to_fill_state + _MIN_STEPS_IF_GROWING > done
-            and history.grows_much()
-        ):
+        is_filling_state = done < progress.activity.updates_to_fill_state + _MIN_STEPS_IF_GROWING
+        if history.updates and is_filling_state and history.grows_much():
             return True
         last = history.iterations[-1]
         if loop.source.length is None:
             return progress.cut_only_long_loops and last.allocations > 0 and history.effort < _LONG_LOOP_EFFORT // 4
-        limit = (
-            _LONG_LOOP_EFFORT
-            if progress.cut_only_long_loops
-            else _WHOLE_RERUN_EFFORT
-            if self._earlier
-            else _WHOLE_LOOP_EFFORT
-        )
+        whole = _WHOLE_RERUN_EFFORT if self._earlier else _WHOLE_LOOP_EFFORT
+        limit = _LONG_LOOP_EFFORT if progress.cut_only_long_loops else whole
         return last.allocations > 0 and loop.source.length * last.effort <= limit
 
     def _has_settled(self) -> bool:

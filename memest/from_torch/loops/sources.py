@@ -55,9 +55,7 @@ def describe(items: Any) -> Source:
 def _in_memory(items: Any, length: int | None) -> Source:
     if not isinstance(items, list | tuple):
         return Source(length, can_skip=True)
-    holds_layers = any(
-        isinstance(each, torch.nn.Module) for each in itertools.islice(items, 1)
-    )  # a subclass may not slice
+    holds_layers = isinstance(next(iter(items), None), torch.nn.Module)  # a subclass may not take an index
     return Source(length, True, (items,) if len(items) == length else (), holds_layers)
 
 

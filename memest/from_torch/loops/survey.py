@@ -33,14 +33,14 @@ class Survey:
         self.varies |= sizes != self.first_sizes
         return sizes
 
-    def read(self, fetch: Callable[[], Any], most_seconds: float) -> float:
+    def read(self, fetch: Callable[[], Any], max_seconds: float) -> float:
         """Returns the seconds that it took."""
         self.is_done, start, largest = True, time.thread_time(), Largest()
         deadline = time.monotonic() + 3 * _SECONDS_IF_SHAPES_DIFFER  # for a loader that waits on a disk or a worker
         try:
             while time.monotonic() < deadline:
                 limit = _SECONDS_IF_SHAPES_DIFFER if self.varies else _SECONDS_IF_SHAPES_AGREE
-                if time.thread_time() - start > min(limit, most_seconds):
+                if time.thread_time() - start > min(limit, max_seconds):
                     break
                 batch = fetch()
                 largest.note(self.note(batch), batch)

@@ -56,10 +56,13 @@ def restored() -> Iterator[None]:
         if not gc.get_freeze_count():  # a trace makes many objects, and each full collection would visit the libraries'
             gc.freeze()
             undo.callback(gc.unfreeze)
-        torch.default_generator.manual_seed(0)
-        np.random.seed(0)
-        random.seed(0)
+        seed_generators()
         yield
+
+
+def seed_generators() -> None:
+    for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        seed(0)
 
 
 def _write_back(read: Callable[[], Any], write: Callable[[Any], object], value: object) -> None:

@@ -102,10 +102,6 @@ def set_stream(stream: Stream) -> None:
         recorder.stream = stream.stream_id
 
 
-def _on_stream(stream: Stream | None) -> Any:
-    return nullcontext() if stream is None else stream
-
-
 def _for_any_device(real: type, pretend: type) -> type:
     """torch.Stream and torch.Event take the accelerator unless they are given another device."""
 
@@ -126,7 +122,7 @@ def pretend_streams(patches: TracePatches) -> None:
         patches.set(owner, "Event", Event)
     patches.set(torch, "Stream", _for_any_device(torch.Stream, Stream))
     patches.set(torch, "Event", _for_any_device(torch.Event, Event))
-    patches.answer(torch.cuda, "stream", _on_stream)
+    patches.answer(torch.cuda, "stream", lambda stream: nullcontext() if stream is None else stream)
     patches.answer(torch.cuda, "default_stream", lambda device=None: Stream(stream_id=0))
     for module in (torch.cuda, torch.accelerator):
         patches.answer(module, "current_stream", current_stream)

@@ -12,8 +12,8 @@ from torch import Tensor
 from memest.from_torch.gpu.dispatching import fallbacks
 from memest.from_torch.gpu.dispatching.plans import carry_out, key_of, plans_for
 from memest.from_torch.gpu.operator_facts import Facts, facts_of
-from memest.from_torch.gpu.operators import RULES
 from memest.from_torch.gpu.operators.kernel import Kernel
+from memest.from_torch.gpu.operators.rules.registry import rule_for
 from memest.from_torch.gpu.private import (
     DriverlessMode,
     OpOverload,
@@ -21,7 +21,6 @@ from memest.from_torch.gpu.private import (
     dispatches_itself,
     in_backward,
     is_view,
-    label_of,
     run_composite,
     storage_key,
     tree_map_only,
@@ -90,7 +89,7 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
         return tensor
 
     def _learn(self, func: OpOverload) -> Facts:
-        facts = self._facts[id(func)] = facts_of(func, RULES.get(label_of(func)))
+        facts = self._facts[id(func)] = facts_of(func, rule_for(func))
         return facts
 
     def _route(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

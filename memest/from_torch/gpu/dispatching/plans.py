@@ -84,5 +84,3 @@ def carry_out(plan: Plan, recorder: Recorder, operator: str, results: list[Tenso
             recorder.use_library(text)
         elif what == ASSUME:
             recorder.assume(text)
-        else:
-            recorder.warn(text)

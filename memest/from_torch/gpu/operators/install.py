@@ -11,8 +11,10 @@ import torch
 from torch import nn
 
 from memest.from_torch.gpu.operators.autocast import Autocast
-from memest.from_torch.gpu.operators.choices import CHOICES, Target, flatten_parameters, padded_encoder
 from memest.from_torch.gpu.operators.choices.flex_attention import flex_attention
+from memest.from_torch.gpu.operators.choices.recurrent import flatten_parameters
+from memest.from_torch.gpu.operators.choices.registry import CHOICES, Target
+from memest.from_torch.gpu.operators.choices.transformer import padded_encoder
 from memest.from_torch.gpu.private import OpOverload
 from memest.from_torch.gpu.spare_key import Handler, find_operator, intercepting, on_this_thread
 from memest.from_torch.gpu.torch_names import TORCH

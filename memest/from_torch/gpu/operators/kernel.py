@@ -5,20 +5,19 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, empty_strided
 
+from memest.from_torch.gpu.operators.layouts import tensor_of
 from memest.from_torch.gpu.private import OpOverload, storage_key
 from memest.from_torch.gpu.tensors import META, extent, tensors_in
 from memest.hardware.gpu import Gpu
+from memest.kernels.layout import Layout
 from memest.options import Options
 
-if TYPE_CHECKING:
-    from memest.kernels.layout import Layout
-
-ALLOCATE, FREE, KEEP, LIBRARY, ASSUME, WARN = range(6)
+ALLOCATE, FREE, KEEP, LIBRARY, ASSUME = range(5)
 
 
 class Action(NamedTuple):
@@ -30,8 +29,7 @@ class Action(NamedTuple):
 
 
 class _Scratch:
-    __slots__ = ("__weakref__", "release")
-    release: Callable[[], object]
+    """Stands for a workspace. A plain `object` allows no weak reference."""
 
 
 class Kernel:
@@ -72,22 +70,17 @@ class Kernel:
                 self._slots[key] = self._allocate(storage, storage.nbytes(), False, key)
 
     def empty(self, layout: Layout) -> Tensor:
-        tensor = torch.empty_strided(layout.shape, layout.strides, dtype=getattr(torch, layout.dtype), device=META)
+        tensor = tensor_of(layout)
         self.allocate(tensor)
         return tensor
 
     def scratch(self, size: int, optional: bool = False) -> object:
-        """Allocates a workspace, which is freed by `free` or when the returned object is dropped."""
+        """Allocates a workspace, which is freed when the returned object is dropped."""
         if not size:
             return None
         scratch = _Scratch()
-        scratch.release = self._releases[self._allocate(scratch, size, optional, None)]
+        self._allocate(scratch, size, optional, None)
         return scratch
-
-    def free(self, *scratches: object) -> None:
-        for scratch in scratches:
-            if isinstance(scratch, _Scratch):
-                scratch.release()
 
     def keep(self, name: str, size: int) -> None:
         self._actions.append(Action(KEEP, size=size, text=name))
@@ -97,9 +90,6 @@ class Kernel:
 
     def assume(self, text: str) -> None:
         self._actions.append(Action(ASSUME, text=text))
-
-    def warn(self, text: str) -> None:
-        self._actions.append(Action(WARN, text=text))
 
     def plan(self, result: Any) -> Plan:
         """Ends the call. Results that the rule didn't place are allocated before its last workspaces are freed."""

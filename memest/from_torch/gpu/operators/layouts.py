@@ -6,11 +6,16 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.tensors import dtype_name
-from memest.kernels.layout import Layout, is_channels_last
+from memest.kernels.layout import Layout, dense, is_channels_last
 
 
 def layout_of(x: Tensor) -> Layout:
     return Layout(tuple(x.shape), x.stride(), dtype_name(x.dtype))
+
+
+def dense_like(x: Tensor, dtype: torch.dtype | None = None) -> Layout:
+    """The layout of a contiguous tensor of the same shape."""
+    return dense(tuple(x.shape), dtype_name(dtype or x.dtype))
 
 
 def tensor_of(layout: Layout) -> Tensor:

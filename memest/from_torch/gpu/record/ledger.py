@@ -54,7 +54,7 @@ class Ledger:
     def empty_cache(self) -> None:
         self.events.append((False, Buffer(0, EMPTY_CACHE), self.row, self.phase))
 
-    def track(self, storage: torch.UntypedStorage, buffer: Buffer) -> Block:
+    def track(self, storage: torch.UntypedStorage, buffer: Buffer) -> None:
         """Allocates the buffer, and frees it when the storage dies."""
         position = len(self.events)
         self.allocate(buffer)
@@ -62,7 +62,6 @@ class Ledger:
         block.key, block.buffer, block.row, block.value = key_of_storage(storage), buffer, self.row, None
         block.address, block.position, block.is_recomputed = 0, position, self.phase == "backward"
         self.blocks[block.key] = block
-        return block
 
     def resized(self, block: Block, size: int) -> None:
         """A storage takes its new memory before it frees the old."""

@@ -33,7 +33,7 @@ class Recorder(Ledger):
     def __init__(self, gpu: Gpu, options: Options) -> None:
         super().__init__()
         self.gpu, self.options = gpu, options
-        self.steps: list[list[Any]] = []  # [mark, kind]
+        self.steps: list[tuple[int, str]] = []  # the mark at which each starts, and its kind
         self.substitutes: dict[str, Callable[..., Any]] = {}  # Python kernels by operator name; their calls are traced
         self.handles: set[tuple[str, str]] = set()  # (library, thread)
         self.lines = SourceLines()
@@ -53,8 +53,8 @@ class Recorder(Ledger):
     def mark(self) -> int:
         return len(self.events)
 
-    def begin_step(self, kind: str, at: int | None = None) -> None:
-        self.steps.append([self.mark() if at is None else at, kind])
+    def begin_step(self, kind: str) -> None:
+        self.steps.append((self.mark(), kind))
 
     def is_steady(self) -> bool:
         """Whether the running step has left memory as the step before it did, so more of them would add nothing."""
@@ -90,13 +90,12 @@ class Recorder(Ledger):
             self.allocate(Buffer(size, "workspace", stream=self.stream, origin=origin))
 
     @contextmanager
-    def labelled(self, phase: str | None = None, kind: str | None = None) -> Iterator[None]:
-        before = self.phase, self.forced_kind
-        self.phase, self.forced_kind = phase or self.phase, kind or self.forced_kind
+    def labelled(self, kind: str) -> Iterator[None]:
+        before, self.forced_kind = self.forced_kind, kind
         try:
             yield
         finally:
-            self.phase, self.forced_kind = before[0] if phase else self.phase, before[1]
+            self.forced_kind = before
 
     def assume(self, text: Text) -> None:
         self._assumptions[text] = None
@@ -135,7 +134,7 @@ class Recorder(Ledger):
         guesses = [f"{text}: {_listed(list(places), names)}." for text, places in self._guesses.items()]
         return Recording(
             list(self.events),
-            sorted(((mark, kind) for mark, kind in self.steps), key=lambda step: step[0]),
+            sorted(self.steps, key=lambda step: step[0]),
             list(self.layers.rows),
             set(self.handles),
             [_with_places(each, names) for each in (*self._assumptions, *guesses)],

@@ -112,19 +112,16 @@ class SourceLines:
 
     def user_line(self) -> str:
         """The innermost line of the user's. For a model that comes whole from a library, the library's line."""
-        user, library = self._innermost()
+        user, library = self.place()
         return user or library
-
-    def place(self) -> Place:
-        return Place(*self._innermost())
 
     def is_called_by_user(self) -> bool:
         """Whether the user's code called PyTorch itself, and not through a library."""
-        user, library = self._innermost()
+        user, library = self.place()
         return bool(user) and not library
 
-    def _innermost(self) -> tuple[str, str]:
-        frame: FrameType | None = sys._getframe(2)
+    def place(self) -> Place:
+        frame: FrameType | None = sys._getframe(1)
         library = ""
         while frame:
             owner = _classify(path := frame.f_code.co_filename)[0]
@@ -132,7 +129,7 @@ class SourceLines:
                 line = f"{path}:{frame.f_lineno}"
                 self._found[line] = path
                 if owner == _USER:
-                    return line, library
+                    return Place(line, library)
                 library = line
             frame = None if frame is self.outermost else frame.f_back
-        return "", library
+        return Place("", library)

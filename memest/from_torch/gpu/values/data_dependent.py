@@ -3,37 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from memest.from_torch.gpu.operator_facts import Facts
+from memest.from_torch.gpu.operator_facts import Facts, OperatorTable
 from memest.from_torch.gpu.private import tree_map_only
 from memest.from_torch.gpu.tensors import CPU, META, tensors_in
-from memest.from_torch.gpu.values.propagation import known_value
-from memest.from_torch.gpu.values.values import Grade, View, can_carry
+from memest.from_torch.gpu.values.values import Grade, View, can_carry, holding
 
 if TYPE_CHECKING:
     from memest.from_torch.gpu.dispatching.dispatch import Dispatch
 
 aten = torch.ops.aten
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 STAND_INS = "Values that depend on the weights are read as stand-ins, so a real run may branch otherwise at"
 UPPER_BOUNDS = "Sizes that depend on the weights are taken at their upper bound at"
 EQUAL_SHARES = "Sizes that follow from a choice by the weights assume that each expert or class gets an equal share at"
 
 # By name. A kernel returns NotImplemented for a call that needs no values.
-KERNELS: dict[str, Callable[..., Any]] = {}
-
-
-def value_kernel(*names: str) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        KERNELS.update(dict.fromkeys(names, function))
-        return function
-
-    return register
+KERNELS = OperatorTable()
+value_kernel = KERNELS.register
 
 
 def read(dispatch: Dispatch, tensor: Tensor) -> Tensor:
@@ -168,5 +159,5 @@ def adopt_assumed(
     """Later sizes are worked out from these values, so that they agree with what was assumed here."""
     block = dispatch.recorder.block_of(dispatch.adopt(tensor, facts.name))
     assert block is not None
-    known_value(block, tensor, compute, grade)
+    block.value = holding(compute, View.of(tensor, None, block.buffer.size), grade)
     return tensor

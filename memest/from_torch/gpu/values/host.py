@@ -14,8 +14,8 @@ from memest.from_torch.gpu.operator_facts import Facts
 from memest.from_torch.gpu.private import key_of_storage, storage_key
 from memest.from_torch.gpu.tensors import extent, is_parameter
 
-_SMALLEST = 1 << 14  # elements; a smaller tensor costs nothing to initialise
-_SMALLEST_OTHER = 1 << 23  # a smaller tensor that is no parameter may well be data, whose values matter
+_MIN_PARAMETER_ELEMENTS = 1 << 14  # a smaller tensor costs nothing to initialise
+_MIN_OTHER_ELEMENTS = 1 << 23  # a smaller tensor that is no parameter may well be data, whose values matter
 _INITIALISERS = {"uniform_", "normal_"}
 _LARGE_NOISE = 1 << 22  # elements; as in `nn.Parameter(torch.randn(rows, columns) * 0.02)`, or a made-up batch
 _SCALINGS = {"mul", "div"}
@@ -65,7 +65,7 @@ class HostWeights:
                     on_meta = torch.empty_strided(first.shape, first.stride(), dtype=first.dtype, device="meta")
                     return self.blank_like(facts.func(on_meta, **{k: v for k, v in kwargs.items() if k != "device"}))
             elif facts.name in _INITIALISERS and first.numel() >= (
-                _SMALLEST if is_parameter(first) else _SMALLEST_OTHER
+                _MIN_PARAMETER_ELEMENTS if is_parameter(first) else _MIN_OTHER_ELEMENTS
             ):
                 return self.mark_blank(first)
         return facts.func(*args, **kwargs)

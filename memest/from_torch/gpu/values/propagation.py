@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.operator_facts import Facts
-from memest.from_torch.gpu.record.ledger import Block
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.tensors import CPU
 from memest.from_torch.gpu.values.host import HostWeights
@@ -98,23 +97,16 @@ class Propagation:
         return [self._kept(each) for each in item] if isinstance(item, list | tuple) else item
 
 
-def known_value(block: Block, tensor: Tensor, compute: Callable[[], Tensor], grade: Grade) -> None:
-    block.value = holding(compute, View.of(tensor, None, block.buffer.size), grade)
-
-
 def _filled(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], place: View) -> Value:
     """The result of `zeros_like` and its kin, or of `empty`, which reads as zeros."""
     if "empty" in facts.name:
-        value = holding(lambda: torch.zeros((), device=CPU), place, Grade.KNOWN)
-    else:
-        like, rest = (args[0].shape, args[0].dtype), args[1:]
-        keywords = {**kwargs, "device": CPU}
-        if any(isinstance(each, Tensor) for each in rest):
-            return holding(lambda: torch.zeros((), device=CPU), place, Grade.GUESSED)
-        value = holding(
-            lambda: facts.func(torch.empty(like[0], dtype=like[1], device=CPU), *rest, **keywords), place, Grade.KNOWN
-        )
-    return value
+        return holding(lambda: torch.zeros((), device=CPU), place, Grade.KNOWN)
+    shape, dtype, rest, keywords = args[0].shape, args[0].dtype, args[1:], {**kwargs, "device": CPU}
+    if any(isinstance(each, Tensor) for each in rest):
+        return holding(lambda: torch.zeros((), device=CPU), place, Grade.GUESSED)
+    return holding(
+        lambda: facts.func(torch.empty(shape, dtype=dtype, device=CPU), *rest, **keywords), place, Grade.KNOWN
+    )
 
 
 def _choice(name: str, args: Sequence[Any], kwargs: dict[str, Any], place: View) -> Value:

@@ -55,7 +55,7 @@ def quantize(model: Any, scheme: Scheme) -> None:
         raise OptionError(Note(template, Setting("quantize")))
     for name, layer in layers.items():
         weight = layer.weight.detach().cuda()
-        weight, layer.weight = weight.T.contiguous() if is_conv1d(layer) else weight, None
+        weight, layer.weight = weight.T.contiguous() if is_conv1d(type(layer)) else weight, None
         new = _four_bit(bnb, weight, scheme) if scheme.bits == 4 else _eight_bit(bnb, weight)
         del weight
         new.bias = layer.bias

@@ -27,7 +27,7 @@ from memest.from_torch.libraries.transformers.skipped_tokens import Gap, events_
 from memest.patching.patches import TracePatches
 
 _TRACED_AFTER, _TRACED_BEFORE = 3, 2  # steps after the start or a window's edge, and before such an edge or the end
-_SHORTEST_JUMP = 3
+_MIN_TOKENS_SKIPPED = 3
 _OUTPUTS_PER_TOKEN = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 _FULL_LENGTH = "Every generated text is taken to run to its greatest length, with no early end."
 
@@ -105,7 +105,7 @@ class _Decoding:
         self._steps_since_jump += 1
         if self._skipped and self._steps_since_jump == _TRACED_BEFORE:
             self._fill_in()
-        elif not self._skipped and (tokens := self._tokens_to_skip(input_ids.shape[1])) >= _SHORTEST_JUMP:
+        elif not self._skipped and (tokens := self._tokens_to_skip(input_ids.shape[1])) >= _MIN_TOKENS_SKIPPED:
             self._jump(input_ids, tokens)
         return torch.full(input_ids.shape[:1], input_ids.shape[1] >= self.max_length, device=input_ids.device)
 

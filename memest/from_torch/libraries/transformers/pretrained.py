@@ -13,7 +13,7 @@ import torch
 
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.libraries.distributed.refusals import not_modelled
-from memest.from_torch.libraries.linear_layers import is_conv1d_class
+from memest.from_torch.libraries.linear_layers import is_conv1d
 from memest.from_torch.libraries.transformers.names import LOADER, TRANSFORMERS
 from memest.from_torch.libraries.transformers.plain_loading import load_from_config
 from memest.from_torch.libraries.transformers.stored_quantization import as_bitsandbytes, stored_quantization
@@ -131,4 +131,4 @@ def _load_nothing(original: Any, model: Any, state_dict: Any, files: Any, load_c
 
 def _stored_shape(model: Any, name: str, tensor: torch.Tensor) -> tuple[int, ...]:
     replaced = getattr(model.get_submodule(name.rpartition(".")[0]), "source_cls", None)
-    return tuple(tensor.shape)[:: -1 if replaced and is_conv1d_class(replaced) else 1]
+    return tuple(tensor.shape)[:: -1 if replaced and is_conv1d(replaced) else 1]

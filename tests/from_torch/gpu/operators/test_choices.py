@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from memest.from_torch.gpu.operators import RULES
-from memest.from_torch.gpu.operators.choices import CHOICES
+from memest.from_torch.gpu.operators.choices.registry import CHOICES
+from memest.from_torch.gpu.operators.rules.registry import RULES
 from memest.from_torch.gpu.spare_key import find_operator, run_portable_kernel
 from memest.from_torch.session import tracing
 from memest.hardware.select import select_gpu
@@ -146,7 +146,7 @@ def test_nothing_is_left_installed():
 
 
 def test_this_release_has_every_operator_that_a_choice_or_a_rule_names():
-    ruled = [name.removeprefix("aten::") for name in RULES if name.startswith("aten::")]
+    ruled = [name for name in RULES if "::" not in name]
     assert [name for name in (*CHOICES, *ruled) if not find_operator(name)] == []
 
 

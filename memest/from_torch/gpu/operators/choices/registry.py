@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
+from memest.from_torch.gpu.operator_facts import OperatorTable
 from memest.hardware.gpu import Gpu
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Original = Callable[..., Any]
 
 
@@ -26,12 +26,5 @@ class Target:
     kept: dict[str, Tensor] = field(default_factory=dict)  # what PyTorch allocates once and never frees
 
 
-CHOICES: dict[str, Callable[..., Any]] = {}
-
-
-def choice(*names: str) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        CHOICES.update(dict.fromkeys(names, function))
-        return function
-
-    return register
+CHOICES = OperatorTable()
+choice = CHOICES.register

@@ -1,8 +1,6 @@
 """What each CUDA kernel allocates. Importing a module registers its rules."""
 
-from __future__ import annotations
-
-from memest.from_torch.gpu.operators.rules import (
+from memest.from_torch.gpu.operators.rules import (  # noqa: F401
     attention,
     convolution,
     elementwise,
@@ -14,18 +12,3 @@ from memest.from_torch.gpu.operators.rules import (
     reductions,
     windows,
 )
-from memest.from_torch.gpu.operators.rules.registry import RULES
-
-__all__ = [
-    "RULES",
-    "attention",
-    "convolution",
-    "elementwise",
-    "indexing",
-    "libraries",
-    "norms",
-    "products",
-    "recurrent",
-    "reductions",
-    "windows",
-]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.operators.kernel import Kernel
-from memest.from_torch.gpu.operators.layouts import layout_of
+from memest.from_torch.gpu.operators.layouts import dense_like, layout_of
 from memest.from_torch.gpu.operators.rules.registry import inner_calls, meta_results, rule
 from memest.from_torch.gpu.spare_key import run_portable_kernel
 from memest.from_torch.gpu.tensors import dtype_name
@@ -68,7 +68,7 @@ def loss_that_keeps_a_buffer(kernel: Kernel, x: Tensor, target: Tensor, reductio
 
 @rule("mse_loss_backward", "smooth_l1_loss_backward", "huber_loss_backward")
 def loss_gradient(kernel: Kernel, dy: Tensor, x: Tensor, target: Tensor, *_: Any) -> Tensor:
-    return kernel.empty(dense(tuple((x - target).shape), dtype_name(x.dtype)))
+    return kernel.empty(dense_like(x - target, x.dtype))
 
 
 @rule("binary_cross_entropy")
@@ -103,6 +103,6 @@ def ctc_loss_gradient(kernel: Kernel, dy: Tensor, scores: Tensor, *rest: Any) ->
     """The same table in the other direction, and the blanks' halves of the two, summed."""
     paths = rest[4]
     with holding(kernel, paths.nbytes):
-        result = kernel.empty(dense(tuple(scores.shape), dtype_name(scores.dtype)))
+        result = kernel.empty(dense_like(scores))
         briefly(kernel, *[paths[..., ::2].nbytes] * 2)
     return result

@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.operators.kernel import Kernel
-from memest.from_torch.gpu.operators.layouts import layout_of
+from memest.from_torch.gpu.operators.layouts import dense_like, layout_of
 from memest.from_torch.gpu.operators.rules.registry import copies, inner_calls, meta_results, rule
-from memest.from_torch.gpu.tensors import dtype_name
 from memest.kernels.embedding import embedding_backward
-from memest.kernels.layout import dense
 from memest.kernels.memory import briefly, holding
 from memest.kernels.sorting import radix_sort_scratch, scan_scratch
 
@@ -75,11 +73,8 @@ def index_put(
 @rule("masked_scatter", "masked_scatter_")
 def masked_scatter(kernel: Kernel, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """A running count of the mask, which is first expanded, gives each element's place in the source."""
-    result = (
-        x
-        if kernel.op.__name__.startswith("masked_scatter_")
-        else kernel.empty(dense(tuple(kernel.run().shape), dtype_name(x.dtype)))
-    )
+    is_in_place = kernel.op.__name__.startswith("masked_scatter_")
+    result = x if is_in_place else kernel.empty(dense_like(kernel.run(), x.dtype))
     with holding(kernel, 8 * result.numel()), copies(kernel, mask.expand_as(result)):
         kernel.scratch(scan_scratch(result.numel()))
         with copies(kernel, source):

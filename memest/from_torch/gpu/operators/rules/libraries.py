@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.operators.kernel import Kernel
-from memest.from_torch.gpu.operators.layouts import layout_of
+from memest.from_torch.gpu.operators.layouts import dense_like, layout_of
 from memest.from_torch.gpu.operators.rules.registry import meta_results, rule
 from memest.from_torch.gpu.tensors import dtype_name
 from memest.kernels.cublas import use_cublas
 from memest.kernels.layout import dense, permuted, viewed
 from memest.kernels.memory import briefly
 
-_LONGEST_SINGLE_PASS = 4096
+_MAX_SINGLE_PASS_LENGTH = 4096
 
 
 def _needs_workspace(length: int) -> bool:
@@ -26,7 +26,7 @@ def _needs_workspace(length: int) -> bool:
     for prime in (2, 3, 5, 7):
         while rest > 1 and rest % prime == 0:
             rest //= prime
-    return length > _LONGEST_SINGLE_PASS or rest > 1
+    return length > _MAX_SINGLE_PASS_LENGTH or rest > 1
 
 
 @rule("_fft_r2c", "_fft_c2c", "_fft_c2r")
@@ -41,7 +41,7 @@ def fourier_transform(kernel: Kernel, x: Tensor, dims: Sequence[int], *_: Any) -
     order = (*batch_axes, *dims)
     result = kernel.empty(dense(tuple(y.shape), dtype_name(y.dtype), order[::-1]))
     to_real = not y.is_complex()
-    source = dense(tuple(x.shape), dtype_name(x.dtype)) if to_real else layout_of(x)
+    source = dense_like(x) if to_real else layout_of(x)
     batched = (prod(x.shape[axis] for axis in batch_axes), *(x.shape[axis] for axis in dims))
     reshaped = x.nbytes * (viewed(permuted(source, order), batched) is None)
     workspace = max(x.nbytes, y.nbytes) * any(_needs_workspace(max(x.shape[axis], y.shape[axis])) for axis in dims)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from memest.from_torch.gpu.operators.choices.layers import describe_batch_norm
 from memest.from_torch.gpu.operators.kernel import Kernel
-from memest.from_torch.gpu.operators.layouts import layout_of
+from memest.from_torch.gpu.operators.layouts import dense_like, layout_of
 from memest.from_torch.gpu.operators.rules.registry import meta_results, rule
 from memest.from_torch.gpu.tensors import dtype_name
 from memest.kernels.batch_norm import batch_norm_backward, batch_norm_forward
@@ -122,7 +122,7 @@ def group_norm_gradients(
 
 @rule("_softmax", "_log_softmax")
 def softmax(kernel: Kernel, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    y = kernel.empty(dense(tuple(x.shape), "float32" if half_to_float else dtype_name(x.dtype)))
+    y = kernel.empty(dense_like(x, torch.float32 if half_to_float else x.dtype))
     kernel.scratch(copy_size(layout_of(x)))
     return y
 
@@ -142,7 +142,7 @@ def safe_softmax(kernel: Kernel, x: Tensor, dim: int, dtype: Any = None) -> Tens
 
 @rule("_log_softmax_backward_data")
 def log_softmax_gradient(kernel: Kernel, dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    dx = kernel.empty(dense(tuple(dy.shape), dtype_name(dtype)))
+    dx = kernel.empty(dense_like(dy, dtype))
     briefly(kernel, copy_size(layout_of(dy)), copy_size(layout_of(y)))
     return dx
 
@@ -150,7 +150,7 @@ def log_softmax_gradient(kernel: Kernel, dy: Tensor, y: Tensor, dim: int, dtype:
 @rule("_softmax_backward_data")
 def softmax_gradient(kernel: Kernel, dy: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     """The kernel is given dy * y, which is laid out like dy."""
-    dx = kernel.empty(dense(tuple(dy.shape), dtype_name(dtype)))
+    dx = kernel.empty(dense_like(dy, dtype))
     product = layout_of(dy * y)
     briefly(kernel, size_of(product), copy_size(product), copy_size(layout_of(y)))
     return dx

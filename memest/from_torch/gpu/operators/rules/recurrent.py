@@ -10,7 +10,7 @@ from torch import Tensor
 
 from memest.from_torch.gpu.operators.choices.recurrent import flat_size, views_of
 from memest.from_torch.gpu.operators.kernel import Kernel
-from memest.from_torch.gpu.operators.layouts import layout_of
+from memest.from_torch.gpu.operators.layouts import dense_like, layout_of
 from memest.from_torch.gpu.operators.rules.registry import inner_calls, rule
 from memest.from_torch.gpu.tensors import dtype_name
 from memest.kernels.layout import Layout, dense, size_of
@@ -35,7 +35,7 @@ def _time_major(x: Tensor, batch_first: bool) -> Tensor:
 
 
 def _states(*tensors: Tensor | None) -> list[Layout]:
-    return [dense(tuple(x.shape), dtype_name(x.dtype)) for x in tensors if x is not None]
+    return [dense_like(x) for x in tensors if x is not None]
 
 
 @rule("_cudnn_rnn")

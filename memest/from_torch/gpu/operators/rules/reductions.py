@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.operators.kernel import Kernel
-from memest.from_torch.gpu.operators.layouts import layout_of
+from memest.from_torch.gpu.operators.layouts import dense_like, layout_of
 from memest.from_torch.gpu.operators.rules.registry import copies, meta_results, rule
 from memest.from_torch.gpu.tensors import dtype_name
-from memest.kernels.layout import dense, like, size_of
+from memest.kernels.layout import like, size_of
 from memest.kernels.memory import briefly, copy_size, holding
 from memest.kernels.reduction import run_reduction
 from memest.kernels.sorting import radix_sort_scratch
 
 _WELFORD_BYTES = 16  # a running mean, sum of squares and two counts
 _VALUE_AND_INDEX_BYTES = 16
-_LONGEST_SORTED_IN_PLACE = 4096
+_MAX_LENGTH_SORTED_IN_PLACE = 4096
 _MAX_ROWS_SORTED_TOGETHER = 127
 
 
@@ -65,7 +65,7 @@ def extreme(kernel: Kernel, x: Tensor, dims: Any = None, keepdim: bool = False) 
 def extreme_of_all(kernel: Kernel, x: Tensor) -> Any:
     result = meta_results(kernel)
     with copies(kernel, x):
-        run_reduction(kernel, dense(tuple(x.shape), dtype_name(x.dtype)), axes_of(x, None), vector=4)
+        run_reduction(kernel, dense_like(x), axes_of(x, None), vector=4)
     return result
 
 
@@ -82,7 +82,7 @@ def spread(kernel: Kernel, x: Tensor, dims: Any = None, **_: Any) -> Any:
 @rule("cumsum", "cumprod", "_logcumsumexp", "logcumsumexp")
 def scan(kernel: Kernel, x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     """The input is cast, and then made contiguous."""
-    result = kernel.empty(dense(tuple(x.shape), dtype_name(kernel.run().dtype)))
+    result = kernel.empty(dense_like(x, kernel.run().dtype))
     source = layout_of(x) if x.dtype == result.dtype else like(layout_of(x), dtype_name(result.dtype))
     is_one_row = x.dim() > 0 and x.numel() == x.shape[dim]
     briefly(
@@ -96,7 +96,7 @@ def sort(kernel: Kernel, x: Tensor, dim: int = -1, descending: bool = False, **_
     """Short rows are sorted in place. Long ones go to CUB, on copies that have the sorted axis last."""
     results = meta_results(kernel)
     length, count, key = x.shape[dim] if x.dim() else 1, x.numel(), x.element_size()
-    if length <= _LONGEST_SORTED_IN_PLACE:
+    if length <= _MAX_LENGTH_SORTED_IN_PLACE:
         kernel.scratch(8 * length)
         return results
     rearranged = () if x.stride(dim) == 1 else (key * count, key * count, 8 * count)

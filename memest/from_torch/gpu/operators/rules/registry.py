@@ -8,10 +8,11 @@ An operator with no rule allocates the results of its meta kernel and nothing el
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
+from memest.from_torch.gpu.operator_facts import OperatorTable
 from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import layout_of
 from memest.from_torch.gpu.private import OpOverload, label_of
@@ -19,19 +20,12 @@ from memest.from_torch.gpu.spare_key import InnerMode
 from memest.from_torch.gpu.tensors import tensors_in
 from memest.kernels.memory import copy_size, holding
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+RULES = OperatorTable()  # ATen's are named as "sum.dim_IntList", and any others as "namespace::name"
+rule = RULES.register
 
-RULES: dict[str, Callable[..., Any]] = {}  # by the operator's full name, as "aten::sum.dim_IntList"
 
-
-def rule(*names: str) -> Callable[[Function], Function]:
-    """A name with no namespace is ATen's."""
-
-    def register(function: Function) -> Function:
-        RULES.update({name if "::" in name else f"aten::{name}": function for name in names})
-        return function
-
-    return register
+def rule_for(operator: OpOverload) -> Callable[..., Any] | None:
+    return RULES.get(label_of(operator).removeprefix("aten::"))
 
 
 def meta_results(kernel: Kernel) -> Any:
@@ -46,7 +40,7 @@ def inner_calls(kernel: Kernel) -> InnerMode:
 
     def run(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with kernel.inner_call(operator, args, kwargs):
-            result = inner(kernel, *args, **kwargs) if (inner := RULES.get(label_of(operator))) else kernel.run()
+            result = inner(kernel, *args, **kwargs) if (inner := rule_for(operator)) else kernel.run()
         kernel.allocate(*(x for x in tensors_in(result) if x.numel()))  # an empty one may yet be resized
         return result
 

@@ -13,7 +13,7 @@ from memest.from_torch.gpu.operators.rules.registry import copies, rule
 from memest.from_torch.gpu.tensors import dtype_name, tensors_in
 from memest.kernels.layout import dense, formatted, is_channels_last
 
-_FEWEST_NHWC_CHANNELS = 4
+_MIN_NHWC_CHANNELS = 4
 
 
 def _is_last(x: Tensor) -> bool:
@@ -93,7 +93,7 @@ def resize(kernel: Kernel, x: Tensor, *_: Any) -> Any:
     """The channels-last kernels need a few channels. An image of the same size is only copied."""
     if kernel.run().shape == x.shape:
         return _results(kernel, _is_last(x))
-    has_kernel = _is_last(x) and x.shape[1] >= _FEWEST_NHWC_CHANNELS
+    has_kernel = _is_last(x) and x.shape[1] >= _MIN_NHWC_CHANNELS
     return (in_either_layout if has_kernel else through_channels_first)(kernel, x)
 
 
