@@ -12,7 +12,7 @@ from inspect import getattr_static
 from types import ModuleType
 from typing import Any
 
-from memest.patching.import_hooks import when_imported
+from memest.patching.import_hooks import Hook, when_imported
 
 # Called with the original function, and then with the caller's arguments.
 Replacement = Callable[..., Any]
@@ -27,7 +27,11 @@ atexit.register(_import_hooks.close)  # after the user's own exit handlers, and 
 
 def stand_in(module: str, replacements: dict[str, Replacement]) -> None:
     """Replaces functions, or methods named "Class.method", once the module is imported."""
-    _import_hooks.enter_context(when_imported(module, lambda loaded: _replace_in(loaded, replacements)))
+    after_import(module, lambda loaded: _replace_in(loaded, replacements))
+
+
+def after_import(module: str, hook: Hook) -> None:
+    _import_hooks.enter_context(when_imported(module, hook))
 
 
 def _replace_in(module: ModuleType, replacements: dict[str, Replacement]) -> None:

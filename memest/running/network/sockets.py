@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from memest.running.files.overlay import Overlay, real
 from memest.running.network.hosts import DNS, LOCAL, Peer
 from memest.running.network.outgoing import HELLO_BYTES, Outgoing, Policy
-from memest.running.stand_ins import stand_in
+from memest.running.stand_ins import after_import, stand_in
 
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 _SYSTEM_LOG = "/dev/log"
@@ -59,7 +59,7 @@ def judge_sockets(overlay: Overlay, allowed: Sequence[str], judged_threads: str 
     stand_in("multiprocessing.connection", {"SocketClient": sockets.connect_to_manager})
     stand_in("os", {"write": sockets.write})
     # uvloop takes over a socket that Python has connected, and writes to it in native code.
-    stand_in("uvloop", {"Loop": lambda original: sys.modules["asyncio"].SelectorEventLoop()})
+    after_import("uvloop", lambda uvloop: setattr(uvloop, "Loop", sys.modules["asyncio"].SelectorEventLoop))
     return sockets.is_allowed
 
 
