@@ -158,7 +158,7 @@ class ModuleFrontEnd:
                 tracing(gpu, options) as recorder,
                 torch.inference_mode(False),  # the caller may have gradients turned off
             ):
-                recorder.most_guesses = None if options.generate else _MAX_GUESSES
+                recorder.max_guesses = None if options.generate else _MAX_GUESSES
                 _record_steps(program, recorder)
                 recording = recorder.finish()
         except MemestError:

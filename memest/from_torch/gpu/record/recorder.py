@@ -41,7 +41,7 @@ class Recorder(Ledger):
         self.forced_kind: str | None = None
         self.optimizer_state: dict[int, int] = {}  # bytes by optimizer
         self.outside_allocator: dict[str, int] = {}  # named bytes that add to the CUDA context
-        self.most_guesses: int | None = None  # at one place, before it counts as an endless loop
+        self.max_guesses: int | None = None  # at one place, before it counts as an endless loop
         self.optional_workspaces: dict[Hashable, Buffer] = {}
         self.kv_cache = self.repeats = 0
         self.incomplete = self.asked_about_card = self.is_closed = False
@@ -110,7 +110,7 @@ class Recorder(Ledger):
         place = self.lines.place()
         times = self._guesses.setdefault(text, Counter())
         times[place] += 1
-        if self.most_guesses and times[place] > self.most_guesses:
+        if self.max_guesses and times[place] > self.max_guesses:
             at = place.shown(self.lines.shown_names())
             raise RuntimeError(f"a loop at {at} waits for a value that depends on the weights, and may never end")
 
