@@ -251,6 +251,7 @@ def _read(pipe: IO[bytes], answers: queue.SimpleQueue[tuple[str, bytes]]) -> Non
 def _end(child: subprocess.Popen[bytes], groups: list[int]) -> None:
     for pid in groups:
         janitor.end_process_group(pid)
+    child.kill()  # in case Windows has no taskkill
     child.wait()
     with suppress(OSError):
         assert child.stdin

@@ -21,6 +21,7 @@ from typing import Any
 # The functions as they are before any stand-in replaces them.
 real = SimpleNamespace(**vars(os), open_file=open)
 
+_DEVICES = ("/dev/", "/proc/", "\\\\.\\")
 _MOST_LINKS = 40
 _LARGEST_QUICK_COPY = 2**20
 
@@ -215,6 +216,8 @@ class Overlay:
         self._catch_up()
         if not path:
             raise failure(errno.ENOENT, path)
+        if path.lower() == os.devnull:  # on Windows it looks like a file in the working folder
+            return os.devnull, os.devnull
         if not os.path.isabs(path):
             path = os.path.join(self.working_folder or real.getcwd(), path)
         root, pending = _split(path)
@@ -281,7 +284,7 @@ class Overlay:
 
 
 def _is_device(name: str) -> bool:
-    return name == os.devnull or (name.startswith(("/dev/", "/proc/")) and not name.startswith("/dev/shm/"))
+    return name == os.devnull or (name.startswith(_DEVICES) and not name.startswith("/dev/shm/"))
 
 
 def _split(path: str) -> tuple[str, list[str]]:

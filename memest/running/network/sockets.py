@@ -58,6 +58,7 @@ def judge_sockets(overlay: Overlay, allowed: Sequence[str], judged_threads: str 
     stand_in("OpenSSL.SSL", {f"Connection.{name}": sockets.send for name in ("send", "sendall", "write")})
     stand_in("multiprocessing.connection", {"SocketClient": sockets.connect_to_manager})
     stand_in("os", {"write": sockets.write})
+    stand_in("asyncio.windows_events", {"IocpProactor.send": sockets.send_overlapped})
     # uvloop takes over a socket that Python has connected, and writes to it in native code.
     after_import("uvloop", lambda uvloop: setattr(uvloop, "Loop", sys.modules["asyncio"].SelectorEventLoop))
     return sockets.is_allowed
@@ -85,6 +86,11 @@ class _Sockets:
             if isinstance(stream := reference(), socket.socket) and stream.fileno() == descriptor:
                 return self._checked(stream, data, lambda: original(descriptor, data))
         return original(descriptor, data)
+
+    def send_overlapped(self, original: Any, proactor: Any, stream: Any, data: Any, *args: Any) -> Any:
+        if isinstance(stream, socket.socket):
+            self._checked(stream, data, lambda: None)
+        return original(proactor, stream, data, *args)
 
     def sendmsg(self, original: Any, stream: Any, buffers: Any, *args: Any) -> Any:
         buffers = list(buffers)
