@@ -17,7 +17,8 @@ from cases import PRETRAINED, config_of
 from record import parse
 
 import memest
-from memest.from_torch.libraries.distributed.nccl import STREAM_POOL, nccl_bytes
+from memest.from_torch.gpu.device.streams import STREAM_POOL
+from memest.from_torch.libraries.distributed.nccl import nccl_bytes
 from memest.hardware.select import choose_gpu
 
 HERE = Path(__file__).resolve().parent

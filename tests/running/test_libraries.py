@@ -15,7 +15,8 @@ def test_the_installed_libraries_have_every_name_that_is_replaced():
         names = [each for each in libraries.split() if find_spec(each.partition(".")[0])]
         missing = process.call(f"{ERRANDS}:missing_after_importing", names)
     of_other_systems = ("os.chflags", "os.lchflags", "os.lchmod") if sys.platform == "linux" else ("os.", "socket.")
-    assert [name for name in missing if not name.startswith(of_other_systems)] == []
+    dropped_by_the_hub = "upload_large_folder"
+    assert [each for each in missing if not each.startswith(of_other_systems) and dropped_by_the_hub not in each] == []
 
 
 def test_torch_numpy_and_sqlite_read_back_what_they_wrote(tmp_path):

@@ -13,7 +13,7 @@ from memest.from_torch.gpu.device.device import CUDA, active_recorder, marked
 from memest.patching.patches import TracePatches
 from memest.units import MIB
 
-_STREAM_POOL = 70 * MIB  # PyTorch makes its whole pool of streams at once; measured on an H100 by calibration/nccl.py
+STREAM_POOL = 70 * MIB  # PyTorch makes its whole pool of streams at once; measured on an H100 by calibration/nccl.py
 _numbers = count(1)
 _RealStream: Any = torch.cuda.Stream
 _RealEvent: Any = torch.cuda.Event
@@ -30,7 +30,7 @@ class Stream:
         self.stream_id = self.cuda_stream = next(_numbers) if stream_id is None else stream_id
         self.priority = priority
         if stream_id is None and (recorder := active_recorder()):
-            recorder.outside_allocator["streams"] = _STREAM_POOL
+            recorder.outside_allocator["streams"] = STREAM_POOL
         self._outer: list[Stream] = []
 
     def __enter__(self) -> Stream:

@@ -13,7 +13,6 @@ from memest.units import MIB, format_size
 _LIBRARY = 106 * MIB
 _COMMUNICATOR = 4 * MIB
 _CHANNEL = 6 * MIB
-STREAM_POOL = 70 * MIB
 
 # Not measured. A ring receives into a buffer for each protocol: NCCL_BUFFSIZE of 4 MiB, 4.7 MiB for LL128 and 0.5 MiB
 # for LL, which round up to 10 MiB. Its sending side takes one more page.

@@ -15,9 +15,10 @@ import torch.cuda.nccl
 import torch.distributed as dist
 
 from memest.errors import OptionError
+from memest.from_torch.gpu.device.streams import STREAM_POOL
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.libraries.distributed.names import DISTRIBUTED
-from memest.from_torch.libraries.distributed.nccl import STREAM_POOL, nccl_bytes, nccl_explained
+from memest.from_torch.libraries.distributed.nccl import nccl_bytes, nccl_explained
 from memest.from_torch.libraries.distributed.refusals import refuse_other_parallelism
 from memest.notes import Note, Setting
 from memest.options import Options
