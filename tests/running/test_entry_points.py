@@ -37,7 +37,7 @@ FACTORY = HARM + "def make():\n    print('building')\n    return torch.nn.Sequen
 def project(tmp_path, monkeypatch):
     """Writes files into the project. When the test ends, they and the others must be as they were."""
     monkeypatch.chdir(folder := make_project(tmp_path / "project"))
-    before = {}
+    before = snapshot(folder)
 
     def write(files):
         for name, text in files.items():
