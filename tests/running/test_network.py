@@ -221,6 +221,30 @@ def test_the_code_may_talk_to_its_own_servers(tmp_path):
     assert finished.lines == ["b'hi' [1]"] and not finished.notes
 
 
+def test_native_code_may_talk_to_a_daemon_that_it_started(tmp_path):
+    """As MPI does when Lightning asks it for the number of processes."""
+    code = """
+import os, socket
+ports, telling = os.pipe()
+if not os.fork():
+    os.setsid()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(60)
+        os.write(telling, b"%d" % listener.getsockname()[1])
+        listener.accept()[0].recv(15)
+    os._exit(0)
+"""
+    assert not run_protected(tmp_path, code + native_client("int(os.read(ports, 5))")).notes
+
+
+def test_a_probe_of_a_port_where_nothing_listens_is_not_reported(tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        code = native_client(unused.getsockname()[1]).replace("raise ConnectionError", "print('nobody')")
+        finished = run_protected(tmp_path, code)
+    assert finished.lines == ["nobody"] and not finished.notes
+
+
 def test_without_seccomp_the_known_native_clients_are_refused(tmp_path):
     (tmp_path / "psycopg2.py").write_text("def connect(dsn): print('connected')")
     code, variables = "import psycopg2; psycopg2.connect('host=db')", {"PYTHONPATH": str(tmp_path)}

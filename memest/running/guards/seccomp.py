@@ -27,6 +27,7 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _PLAIN, _IN_FOLDER = ((None, 0),), ((0, 1),)
 CALLS = {
     "connect": SystemCall(42, 203),
+    "listen": SystemCall(50, 201),
     "sendto": SystemCall(44, 206, only_if=(5, 0xFFFFFFFF)),  # with an address
     "open": SystemCall(2, None, _PLAIN, (1, _WRITING)),
     "openat": SystemCall(257, 56, _IN_FOLDER, (2, _WRITING)),

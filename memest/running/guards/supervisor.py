@@ -8,7 +8,7 @@ import select
 import socket
 import struct
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from memest.running.files.overlay import is_within
@@ -33,9 +33,10 @@ _SYSTEM_SOCKETS = (
 
 @dataclass
 class Supervisor:
-    process: int  # it leads the session of all that the user's code starts
+    process: int
     rules: Rules
     refused: list[str]
+    _listening: set[str] = field(default_factory=set)  # the sockets of the code's own servers
 
     def serve(self, channel: socket.socket, stop: int) -> None:
         """Returns once the other end of the pipe `stop` is closed."""
@@ -61,7 +62,9 @@ class Supervisor:
 
     def _error_for(self, name: str, thread: int, arguments: list[int]) -> int:
         try:
-            if not CALLS[name].paths:
+            if name == "listen":
+                self._listening.add(os.readlink(f"/proc/{thread}/fd/{arguments[0] & 0xFFFFFFFF}"))
+            elif not CALLS[name].paths:
                 address, length = arguments[1:3] if name == "connect" else arguments[4:6]
                 is_judged = os.path.exists(os.path.join(self.rules.judged_threads, str(thread)))
                 return 0 if is_judged else self._connecting(thread, _read(thread, address, length & 0xFF))
@@ -85,7 +88,12 @@ class Supervisor:
         elif family in (socket.AF_INET, socket.AF_INET6):
             host = socket.inet_ntop(family, address[4:8] if family == socket.AF_INET else address[8:24])
             peer = Peer.of(host, int.from_bytes(address[2:4]))
-            is_harmless = peer.port in (0, DNS) or self._is_own_server(family, host, peer.port)
+            is_harmless = peer.port in (0, DNS)
+            if not is_harmless and _is_this_machine(family, host) and not peer.is_among(self.rules.allowed_hosts):
+                if not (servers := _servers_at(peer.port)):
+                    return errno.ECONNREFUSED  # as it would be anyway, so the report needn't say
+                # Such as the store of torch.distributed, or the daemon that MPI starts.
+                is_harmless = not servers.isdisjoint(self._listening)
         else:
             return 0
         if is_harmless or peer.is_among(self.rules.allowed_hosts):
@@ -93,22 +101,17 @@ class Supervisor:
         self.refused.append(str(peer))
         return errno.EACCES
 
-    def _is_own_server(self, family: int, host: str, port: int | None) -> bool:
-        """Such as the store of torch.distributed."""
-        try:
-            with socket.socket(family, socket.SOCK_DGRAM) as trial:
-                trial.bind((host, 0))
-        except OSError:
-            return False  # the address is another machine's
-        rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()]
-        servers = {f"socket:[{row[9]}]" for row in rows if row[3] == _LISTENING and row[1].endswith(f":{port:04X}")}
-        for process in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                for descriptor in (process / "fd").iterdir() if os.getsid(int(process.name)) == self.process else ():
-                    with suppress(OSError):
-                        if os.readlink(descriptor) in servers:
-                            return True
-        return False
+
+def _is_this_machine(family: int, host: str) -> bool:
+    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as trial:
+        trial.bind((host, 0))
+        return True
+    return False
+
+
+def _servers_at(port: int | None) -> set[str]:
+    rows = [line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()]
+    return {f"socket:[{row[9]}]" for row in rows if row[3] == _LISTENING and row[1].endswith(f":{port:04X}")}
 
 
 def _read(thread: int, address: int, length: int) -> bytes:
