@@ -86,7 +86,7 @@ class Together(Note):
         super().__init__("", *settings)
 
     def worded(self, keywords: bool) -> str:
-        return Note((", " if keywords else " ").join(["{}"] * len(self.facts)), *self.facts).worded(keywords)
+        return joined(", " if keywords else " ", self.facts).worded(keywords)
 
 
 class Worded(str):
@@ -115,7 +115,7 @@ def as_string(text: Text) -> str:
     return string
 
 
-def joined(separator: str, parts: Iterable[Label]) -> Note:
+def joined(separator: str, parts: Iterable[object]) -> Note:
     """Like `str.join`."""
     facts = tuple(parts)
     return Note(separator.join(["{}"] * len(facts)), *facts)

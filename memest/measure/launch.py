@@ -38,11 +38,8 @@ ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH
 
 def module_to_run(job: Job, model: Any, module: Any) -> Any:
     """The nn.Module or factory to run in place of a file's graph, if any. Refuses what no real pass can follow."""
-    runtime, is_traced, on_torch = (
-        job.options.runtime,
-        job.front_end.capabilities.is_traced,
-        Setting("runtime", "torch"),
-    )
+    runtime, is_traced = job.options.runtime, job.capabilities.is_traced
+    on_torch = Setting("runtime", "torch")
     if module is not None and is_traced:
         problem = "{} is for an ONNX file. Here the real pass already runs your own code."
         raise OptionError(Note(problem, Setting("module")))
@@ -81,12 +78,12 @@ def on_this_machine(job: Job) -> Job:
 
 def run(job: Job, model: Any, module: Any, cap: int | None, progress: Progress) -> Reading:
     progress(f"Starting {job.options.runtime} on GPU {job.gpu.index} ({job.gpu.name})")
-    if job.front_end.capabilities.runs_own_loop:
+    if job.capabilities.runs_own_loop:
         return _run_script(job, cap, progress)
     if isinstance(job.front_end, ProxyFrontEnd):
         order: tuple[Any, ...] = (job.front_end.opening, job.options, cap)
         return _run_protected(f"{__name__}:on_reopened_model", order, job, progress)
-    if job.front_end.capabilities.is_traced:
+    if job.capabilities.is_traced:
         from memest.measure.native import saved
 
         program = saved(cast("ModuleFrontEnd", job.front_end).program(job.options))

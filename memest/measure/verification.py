@@ -88,7 +88,7 @@ def _merged(*groups: Iterable[Text]) -> tuple[str, ...]:
 
 
 def _source(job: Job, module: Any) -> str:
-    if job.front_end.capabilities.is_traced:
+    if job.capabilities.is_traced:
         return job.front_end.kind
     return "onnxruntime" if job.options.runtime == "onnxruntime" else "graph" if module is None else "module"
 
@@ -105,11 +105,11 @@ def _what_ran(job: Job, module: Any, cap: int | None, reading: Reading) -> Text:
     capped = "" if cap is None else f", capped at {format_size(max(cap, 0))}"
     if job.options.runtime == "onnxruntime":
         return f"The real pass is {STEPS} runs of the file in ONNX Runtime{capped}; it has no reading by layer."
-    if job.front_end.capabilities.runs_own_loop:
+    if job.capabilities.runs_own_loop:
         return Note("The real pass is your script, with its files protected{}. {}", capped, reading.note)
     if job.front_end.kind == "config":
         return f"The real pass is {STEPS} steps of the model with random weights, on made-up inputs{capped}."
-    if module is not None or job.front_end.capabilities.is_traced:
+    if module is not None or job.capabilities.is_traced:
         return f"The real pass is {STEPS} steps of your module on made-up inputs{capped}."
     rebuilt = f"The real pass is {STEPS} steps rebuilt from the graph{capped}, so it shares the estimate's guesses"
     return Note("{}; {} measures your own nn.Module instead.", rebuilt, Setting("module"))

@@ -13,6 +13,12 @@ from typing import Any
 Hook = Callable[[ModuleType], object]
 
 
+def loaded_modules() -> dict[str, dict[str, Any]]:
+    """The globals of each. Reading them in any ordinary way would make a lazy module load itself."""
+    modules = [(name, module) for name, module in list(sys.modules.items()) if issubclass(type(module), ModuleType)]
+    return {name: object.__getattribute__(module, "__dict__") for name, module in modules}
+
+
 @contextmanager
 def when_imported(name: str, hook: Hook) -> Iterator[None]:
     """Calls `hook` with the module: now if it is loaded, or else right after an import of it inside this block."""

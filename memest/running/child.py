@@ -1,4 +1,4 @@
-"""The protected process. It raises the guard before it imports anything else, and then serves calls."""
+"""The protected process. It raises the guard before it loads any of the user's code, and then serves calls."""
 
 from __future__ import annotations
 

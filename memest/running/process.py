@@ -82,7 +82,7 @@ class ProtectedProcess:
         return self._converse(Call(function, pickle.dumps(arguments)), patience=None)
 
     def call_apart(self, function: str, *arguments: object, patience: float | None = None) -> Any:
-        """Like `call`, but it leaves nothing behind. It hangs if it tells no progress for `patience` seconds."""
+        """Like `call`, but later calls don't see what it did. It fails after `patience` seconds without progress."""
         self._output.forget()
         scratch, refused_before = self._new_scratch(), len(self._refused)
         try:

@@ -14,10 +14,11 @@ from memest.running.files.overlay import Overlay
 from memest.running.stand_ins import stand_in
 
 # Libraries and scripts need the answers of these programs, which only read.
-_READERS = re.compile(
-    "cat|cut|df|du|echo|false|fc-list|ffprobe|file|free|getconf|grep|head|hostname|id|ldd|ls|lscpu|nproc|ps|pwd|sleep"
-    "|sw_vers|tail|tr|true|uname|ver|wc|which|whoami|zcat"
-)
+_READERS = frozenset((
+    "cat", "cut", "df", "du", "echo", "false", "fc-list", "ffprobe", "file", "free", "getconf", "grep", "head",
+    "hostname", "id", "ldd", "ls", "lscpu", "nproc", "ps", "pwd", "sleep", "sw_vers", "tail", "tr", "true", "uname",
+    "ver", "wc", "which", "whoami", "zcat",
+))  # fmt: skip
 _GIT_READERS = frozenset(("describe", "diff", "log", "ls-files", "rev-parse", "show", "status", "version"))
 _QUESTIONS = (["--version"], ["-V"], ["-version"])
 _DO_NOTHING = [sys.executable, "-I", "-S", "-c", ""]
@@ -69,4 +70,4 @@ def _only_reads(words: Sequence[str]) -> bool:
         return arguments[-1:] in (["-"], ["pipe:"], ["pipe:1"])
     if program == "nvidia-smi":
         return all(word.startswith(("--query", "--format", "--id", "-L", "-q")) for word in arguments)
-    return bool(_READERS.fullmatch(program)) or arguments in _QUESTIONS or (program, arguments) == ("ldconfig", ["-p"])
+    return program in _READERS or arguments in _QUESTIONS or (program, arguments) == ("ldconfig", ["-p"])

@@ -82,7 +82,7 @@ class ProxyFrontEnd:
         self.process.close()
 
     def _forward(self, method: str, *arguments: object) -> Any:
-        if not self.process.is_alive:  # it crashed at another size, and the search goes on
+        if not self.process.is_alive:  # it crashed while advice tried a change, and other changes follow
             self.process = open_protected(self.opening)[0].process
         return self.process.call(f"{__name__}:_call", method, *arguments)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import pkgutil
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import reduce, update_wrapper, wraps
@@ -12,7 +11,7 @@ from inspect import getattr_static
 from types import ModuleType
 from typing import Any
 
-from memest.patching.import_hooks import Hook, when_imported
+from memest.patching.import_hooks import Hook, loaded_modules, when_imported
 
 # Called with the original function, and then with the caller's arguments.
 Replacement = Callable[..., Any]
@@ -47,9 +46,7 @@ def _replace_in(module: ModuleType, replacements: dict[str, Replacement]) -> Non
             setattr(owner, name, _method(getattr_static(owner, name), original, replacement))
         else:
             functions[id(original)] = _Function(f"{module.__name__}:{path}", original, replacement)
-    for name, other in list(sys.modules.items()) if functions else ():
-        # A lazy module would load itself on any ordinary look at it.
-        names = object.__getattribute__(other, "__dict__") if issubclass(type(other), ModuleType) else {}
+    for name, names in loaded_modules().items() if functions else ():
         if name not in _LEFT_ALONE and not functions.keys().isdisjoint(map(id, names.values())):
             names.update({key: functions[id(value)] for key, value in list(names.items()) if id(value) in functions})
 

@@ -7,7 +7,7 @@ buffers that are all alive at once. Tables of a few bytes count too, because eac
 from __future__ import annotations
 
 from memest.from_onnx.graph import DTYPE_BITS, Tensor
-from memest.from_onnx.reading.facts import Registry
+from memest.registry import Registry
 
 RULES = Registry()
 rule = RULES.register

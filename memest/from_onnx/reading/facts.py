@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -97,20 +97,6 @@ MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeErr
 
 class NodeError(ShapeError):
     """A contradiction at a named node. The model adds what to pass instead."""
-
-
-Rule = TypeVar("Rule", bound=Callable[..., Any])
-
-
-class Registry(dict[str, Callable[..., Any]]):
-    """Rules by operator name. A rule takes the inputs in order and the attributes as keywords."""
-
-    def register(self, *ops: str) -> Callable[[Rule], Rule]:
-        def add(rule: Rule) -> Rule:
-            self.update(dict.fromkeys(ops, rule))
-            return rule
-
-        return add
 
 
 def text(shape: Sequence[object]) -> str:

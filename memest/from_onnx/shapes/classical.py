@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from memest.from_onnx.reading.facts import Fact, Facts, Registry
+from memest.from_onnx.reading.facts import Fact, Facts
 from memest.from_onnx.shapes.contradictions import expect
+from memest.registry import Registry
 
 RULES = Registry()
 

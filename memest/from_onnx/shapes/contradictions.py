@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from memest.from_onnx.reading.facts import NOTHING, Contradiction, Fact, Registry, text
+from memest.from_onnx.reading.facts import NOTHING, Contradiction, Fact, text
 from memest.from_onnx.reading.limits import MAX_SIZE
 from memest.from_onnx.shapes.small_values import largest
+from memest.registry import Registry
 
 CHECKS = Registry()
 

@@ -8,17 +8,7 @@ from typing import Any
 
 from memest.errors import ModelError, ShapeError
 from memest.from_onnx.graph import Node
-from memest.from_onnx.reading.facts import (
-    MALFORMED,
-    NOTHING,
-    Contradiction,
-    Fact,
-    Facts,
-    NodeError,
-    Registry,
-    known,
-    sequence,
-)
+from memest.from_onnx.reading.facts import MALFORMED, NOTHING, Contradiction, Fact, Facts, NodeError, known, sequence
 from memest.from_onnx.reading.limits import MAX_UNROLLED_NODES, MAX_UNROLLED_TRIPS
 from memest.from_onnx.reading.subgraph import ProgramNode, Subgraph
 from memest.from_onnx.shapes import unknown_sizes
@@ -26,6 +16,7 @@ from memest.from_onnx.shapes.rules import items_of
 from memest.from_onnx.shapes.trace import Trace
 from memest.from_onnx.shapes.walk_state import WalkState
 from memest.notes import N, Note, Setting
+from memest.registry import Registry
 
 RULES = Registry()
 Outcome = tuple[Facts, dict[str, Any]]  # the outputs, and the attributes to add

@@ -10,19 +10,10 @@ from typing import Any
 import numpy as np
 
 from memest.from_onnx.graph import Shape
-from memest.from_onnx.reading.facts import (
-    DTYPE_NAMES,
-    NOTHING,
-    Contradiction,
-    Fact,
-    Facts,
-    Registry,
-    known,
-    sequence,
-    text,
-)
+from memest.from_onnx.reading.facts import DTYPE_NAMES, NOTHING, Contradiction, Fact, Facts, known, sequence, text
+from memest.registry import Registry
 
-RULES = Registry()
+RULES = Registry()  # a rule takes the inputs in order, and the attributes as keywords
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:

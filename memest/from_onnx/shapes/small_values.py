@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from memest.from_onnx.graph import DTYPE_BITS, Shape
-from memest.from_onnx.reading.facts import Array, Fact, Facts, Operator, Registry, is_small, known
+from memest.from_onnx.reading.facts import Array, Fact, Facts, Operator, is_small, known
+from memest.registry import Registry
 
 RULES = Registry()
 RESHAPES = frozenset({"Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})

@@ -11,7 +11,7 @@ from memest.errors import ModelError, OptionError, ShapeError
 from memest.from_torch.command.messages import Imports, Order, Outcome
 from memest.from_torch.command.subject import Subject, subject_of
 from memest.hardware.gpu import Gpu
-from memest.notes import Note, Placeholder, Setting, Text, as_string, joined
+from memest.notes import N, Note, Setting, Text, as_string, joined
 from memest.options import FOR_FILES, SETTINGS, Inputs, Options, Settings, honoured_by, refuse
 from memest.progress import report_progress
 from memest.result import Coverage, Leak
@@ -186,7 +186,7 @@ def failure_of(outcome: Outcome) -> Text:
     lines: list[Text] = [Note("{}{}", ending.text, outcome.last_output if ending.how == "exited" else "")]
     if ending.how == "failed" and ending.may_come_from_a_cut:
         hint = "memest cut loops short before this, which may be the cause; {} runs them further."
-        lines.append(Note(hint, Setting("steps", Placeholder("N"))))
+        lines.append(Note(hint, Setting("steps", N)))
     return joined("\n", [*lines, outcome.cure] if outcome.cure else lines)
 
 

@@ -14,6 +14,7 @@ from memest.from_torch.command.devices import PretendDevice, RealDevice
 from memest.from_torch.command.messages import Imports, Order, Outcome
 from memest.from_torch.command.run import Run, set_up_device
 from memest.from_torch.gpu.record.source_lines import is_user_file
+from memest.patching.import_hooks import loaded_modules
 from memest.running import child
 
 _device: list[PretendDevice | RealDevice] = []
@@ -47,7 +48,7 @@ def run(order: Order) -> NoReturn:
 
 def _imports(search_path: Sequence[str], variables_before: Mapping[str, str]) -> Imports:
     """Empty if a module of the user's hides an installed one, which a library loaded beforehand would find."""
-    specs = [vars(module).get("__spec__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
+    specs = [names.get("__spec__") for names in loaded_modules().values()]
     files = {spec.name: spec.origin for spec in specs if spec and getattr(spec, "has_location", False)}
     users = {name.partition(".")[0] for name, path in files.items() if is_user_file(path)}
     if any(PathFinder.find_spec(name, search_path) for name in users):

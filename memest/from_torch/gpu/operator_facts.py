@@ -1,16 +1,14 @@
-"""What the recorder needs to know about an operator, looked up once, and the tables that it comes from."""
+"""What the recorder needs to know about an operator, looked up once."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from memest.from_torch.gpu.private import OpOverload, has_kernel, label_of, written_arguments
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # They change which storage a tensor has, or its shape, so their results can't come from a cache.
 _RESHAPES_IN_PLACE = {"resize_", "resize_as_", "_resize_output_", "resize_storage_bytes_", "record_stream"}
@@ -18,17 +16,6 @@ _SHARES_STORAGE = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_
 _HEAVY = ("convolution", "attention", "_cudnn_rnn", "pool")  # too slow on the CPU, and nobody branches on them
 # With a dispatch mode on, autograd takes these forms where it would write into a tensor that it is about to drop.
 _IN_PLACE_WITHOUT_A_MODE = {"add", "scatter_add", "scatter", "index_put", "index_add", "masked_scatter", "put"}
-
-
-class OperatorTable(dict[str, Callable[..., Any]]):
-    """Functions by the names of their operators."""
-
-    def register(self, *names: str) -> Callable[[Function], Function]:
-        def add(function: Function) -> Function:
-            self.update(dict.fromkeys(names, function))
-            return function
-
-        return add
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from memest.from_torch.gpu.record.source_lines import shown_line
 from memest.from_torch.loops.loop import Loop
 from memest.from_torch.loops.survey import Survey
-from memest.notes import Note, Placeholder, Setting, Text, as_string, joined, listed
+from memest.notes import N, Note, Setting, Text, as_string, joined, listed
 
-MORE_STEPS = Setting("steps", Placeholder("N"))
+MORE_STEPS = Setting("steps", N)
 _MAY_HAVE_MISSED = (
     "It may have missed a change that comes later and depends on the loss, the data or the clock; "
     "{} runs the loops further."

@@ -50,7 +50,7 @@ def redirect_native_files(overlay: Overlay) -> None:
         return original(cls, filename, **kwargs)
 
     def duckdb(original: Any, database: Any = ":memory:", read_only: bool = False, *args: Any, **kwargs: Any) -> Any:
-        """It opens a file for writing even to read it, and a data set is too large to copy."""
+        """DuckDB opens a file for writing by default. The user's may be too large to copy, so it is read-only."""
         if re.match(r"$|:|\w\w+:", name := os.fsdecode(database)):  # in memory, or on a server
             return original(database, read_only, *args, **kwargs)
         place = overlay.resolve(name, follow=True)[1]

@@ -60,7 +60,8 @@ class _Database:
             return self._uri(place, mode="ro", **index)
         with real.open_file(place, "rb") as file:
             is_in_wal_mode = file.read(20)[18:19] == b"\2"
-        return self._uri(place, mode="ro", immutable=str(int(is_in_wal_mode)))  # or else it would make those two
+        # In WAL mode, even a reader creates the -wal and -shm files unless the database is immutable.
+        return self._uri(place, mode="ro", immutable=str(int(is_in_wal_mode)))
 
     def copied(self) -> str:
         place = self._place()

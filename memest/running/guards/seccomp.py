@@ -90,11 +90,12 @@ def _program(with_files: bool) -> bytes:
     absent = [(_RETURN, 0, 0, _FAIL | errno.ENOSYS)]
     actions = {IO_URING_SETUP: absent, OPENAT2: absent if with_files else [allow]}
     for each in CALLS.values():
-        if (with_files or not each.paths) and each.only_if:
+        if each.paths and not with_files:
+            continue
+        actions[each] = [ask]
+        if each.only_if:
             argument, bits = each.only_if
             actions[each] = [(_LOAD, 0, 0, _ARGUMENTS + 8 * argument), (_IF_ANY_BIT, 0, 1, bits), ask, allow]
-        elif with_files or not each.paths:
-            actions[each] = [ask]
     program = [(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, _ARCHITECTURES[os.uname().machine]), *absent]
     program.append((_LOAD, 0, 0, _NUMBER))
     for each, action in actions.items():

@@ -61,6 +61,7 @@ class Supervisor:
                         fcntl.ioctl(listener, _ANSWER, struct.pack("=QqiI", key, 0, -error, 0 if error else _GO_ON))
 
     def _error_for(self, name: str, thread: int, arguments: list[int]) -> int:
+        """The errno that the call fails with, or 0 to let it go on."""
         try:
             if name == "listen":
                 self._listening.add(os.readlink(f"/proc/{thread}/fd/{arguments[0] & 0xFFFFFFFF}"))
@@ -79,25 +80,27 @@ class Supervisor:
     def _connecting(self, thread: int, address: bytes) -> int:
         family = struct.unpack_from("H", address)[0]
         if family == socket.AF_UNIX:
-            path = os.fsdecode(address[2:].partition(b"\0")[0])
-            place = os.path.realpath(os.path.join(f"/proc/{thread}/cwd", path))
-            is_harmless = (
-                not path or not os.path.exists(place) or place.startswith((self.rules.writable, *_SYSTEM_SOCKETS))
-            )
-            peer = Peer(LOCAL)
-        elif family in (socket.AF_INET, socket.AF_INET6):
-            host = socket.inet_ntop(family, address[4:8] if family == socket.AF_INET else address[8:24])
-            peer = Peer.of(host, int.from_bytes(address[2:4]))
-            is_harmless = peer.port in (0, DNS)
-            if not is_harmless and _is_this_machine(family, host) and not peer.is_among(self.rules.allowed_hosts):
-                if not (servers := _servers_at(peer.port)):
-                    return errno.ECONNREFUSED  # as it would be anyway, so the report needn't say
-                # Such as the store of torch.distributed, or the daemon that MPI starts.
-                is_harmless = not servers.isdisjoint(self._listening)
-        else:
+            return self._to_unix_socket(thread, os.fsdecode(address[2:].partition(b"\0")[0]))
+        if family not in (socket.AF_INET, socket.AF_INET6):
             return 0
-        if is_harmless or peer.is_among(self.rules.allowed_hosts):
+        host = socket.inet_ntop(family, address[4:8] if family == socket.AF_INET else address[8:24])
+        peer = Peer.of(host, int.from_bytes(address[2:4]))
+        if peer.port in (0, DNS) or peer.is_among(self.rules.allowed_hosts):
             return 0
+        if _is_this_machine(family, host):
+            if not (servers := _servers_at(peer.port)):
+                return errno.ECONNREFUSED  # as it would be anyway, so the report needn't say
+            if servers & self._listening:  # such as the store of torch.distributed, or the daemon that MPI starts
+                return 0
+        return self._refuse(peer)
+
+    def _to_unix_socket(self, thread: int, path: str) -> int:
+        place = os.path.realpath(os.path.join(f"/proc/{thread}/cwd", path))
+        if not path or not os.path.exists(place) or place.startswith((self.rules.writable, *_SYSTEM_SOCKETS)):
+            return 0
+        return 0 if Peer(LOCAL).is_among(self.rules.allowed_hosts) else self._refuse(Peer(LOCAL))
+
+    def _refuse(self, peer: Peer) -> int:
         self.refused.append(str(peer))
         return errno.EACCES
 

@@ -21,9 +21,10 @@ _SYSTEM_LOG = "/dev/log"
 
 
 def judge_sockets(overlay: Overlay, allowed: Sequence[str], judged_threads: str | None) -> Callable[[Peer], bool]:
-    """Returns the test of whether a peer may be sent anything.
+    """Installs the checks. Returns a function that says whether everything may be sent to a peer.
 
-    While a thread connects, its number is a file in the folder `judged_threads`. The supervisor refuses the rest.
+    The supervisor refuses connections from native code. To tell Python's own from those, a thread keeps a file named
+    by its number in the folder `judged_threads` while it connects.
     """
 
     def vouched_for(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +101,7 @@ class _Sockets:
         return self._checked(stream, b"".join(buffers), lambda: original(stream, buffers, *args))
 
     def sendto(self, original: Any, stream: Any, *args: Any) -> Any:
-        """A datagram may be lost, so its sender is told nothing."""
+        """A refused datagram is dropped without an error, as the network may drop one."""
         try:
             self._require_open(stream.family, args[-1])
         except PermissionError:
@@ -116,7 +117,7 @@ class _Sockets:
         return self._vouched_for(original, stream, address)
 
     def connect_to_manager(self, original: Any, address: Any) -> Any:
-        """It writes to the socket as to a file."""
+        """A client of multiprocessing writes to its socket as to a file, so it is judged when it connects."""
         self._require_open(socket.AF_INET if isinstance(address, tuple) else None, address)
         return original(address)
 

@@ -12,10 +12,11 @@ import sysconfig
 from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import PurePath
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import NamedTuple
 
 import memest
+from memest.patching.import_hooks import loaded_modules
 
 PLUMBING_PACKAGES = {"torch"}  # no line of these is ever shown; an adapter may add its library
 
@@ -76,9 +77,7 @@ def running_line(thread: int | None = None) -> str:
 
 
 def _imported_files() -> list[str]:
-    modules = [each for each in [*sys.modules.values()] if issubclass(type(each), ModuleType)]
-    # A lazy module would load itself on any ordinary look at it.
-    files = [object.__getattribute__(each, "__dict__").get("__file__") for each in modules]
+    files = [names.get("__file__") for names in loaded_modules().values()]
     return [each for each in files if isinstance(each, str)]
 
 

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from memest.from_torch.gpu.operator_facts import Facts, OperatorTable
+from memest.from_torch.gpu.operator_facts import Facts
 from memest.from_torch.gpu.private import tree_map_only
 from memest.from_torch.gpu.tensors import CPU, META, tensors_in
 from memest.from_torch.gpu.values.values import Grade, View, can_carry, holding
+from memest.registry import Registry
 
 if TYPE_CHECKING:
     from memest.from_torch.gpu.dispatching.dispatch import Dispatch
@@ -23,7 +24,7 @@ UPPER_BOUNDS = "Sizes that depend on the weights are taken at their upper bound 
 EQUAL_SHARES = "Sizes that follow from a choice by the weights assume that each expert or class gets an equal share at"
 
 # By name. A kernel returns NotImplemented for a call that needs no values.
-KERNELS = OperatorTable()
+KERNELS = Registry()
 value_kernel = KERNELS.register
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from memest.errors import OptionError
-from memest.notes import Note, Placeholder, Setting
+from memest.notes import N, Note, Setting
 from memest.patching.import_hooks import when_imported
 from memest.patching.library import refuse_calls
 from memest.patching.patches import TracePatches
@@ -32,7 +32,7 @@ def not_modelled(kind: str) -> OptionError:
         "The script uses {}, and memest doesn't model that. It models one GPU alone, "
         "or one of {} under DistributedDataParallel or FSDP."
     )
-    return OptionError(Note(template, kind, Setting("devices", Placeholder("N"))))
+    return OptionError(Note(template, kind, Setting("devices", N)))
 
 
 def refuse_other_parallelism(patches: TracePatches) -> None:

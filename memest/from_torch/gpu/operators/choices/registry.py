@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
-from memest.from_torch.gpu.operator_facts import OperatorTable
 from memest.hardware.gpu import Gpu
+from memest.registry import Registry
 
 Original = Callable[..., Any]
 
@@ -26,5 +26,5 @@ class Target:
     kept: dict[str, Tensor] = field(default_factory=dict)  # what PyTorch allocates once and never frees
 
 
-CHOICES = OperatorTable()
+CHOICES = Registry()
 choice = CHOICES.register

@@ -12,15 +12,15 @@ from typing import Any
 
 from torch import Tensor
 
-from memest.from_torch.gpu.operator_facts import OperatorTable
 from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import layout_of
 from memest.from_torch.gpu.private import OpOverload, label_of
 from memest.from_torch.gpu.spare_key import InnerMode
 from memest.from_torch.gpu.tensors import tensors_in
 from memest.kernels.memory import copy_size, holding
+from memest.registry import Registry
 
-RULES = OperatorTable()  # ATen's are named as "sum.dim_IntList", and any others as "namespace::name"
+RULES = Registry()  # ATen's are named as "sum.dim_IntList", and any others as "namespace::name"
 rule = RULES.register
 
 
