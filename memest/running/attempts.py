@@ -16,6 +16,7 @@ class Attempts(NamedTuple):
     assumptions: tuple[Text, ...] = ()
     warnings: tuple[Text, ...] = ()
     cure: Text = ""  # for a run that failed, perhaps because something was held back
+    incomplete: bool = False  # a connection was refused, so the code may have gone on without some of its data
 
 
 def attempts_in(overlay: Overlay, caches: Sequence[str], refused: Sequence[str], is_guarded: bool) -> Attempts:
@@ -44,7 +45,8 @@ def attempts_in(overlay: Overlay, caches: Sequence[str], refused: Sequence[str],
         cure = Note("memest held back a request to {}, which may be the cause. {} sends it.", _some_of(uploads), allow)
     if not is_guarded:
         warnings.append("The system had no guard, so a native library that memest doesn't know may have written files.")
-    return Attempts(tuple(text.format(_some_of(names)) for names, text in facts if names), tuple(warnings), cure)
+    assumptions = tuple(text.format(_some_of(names)) for names, text in facts if names)
+    return Attempts(assumptions, tuple(warnings), cure, incomplete=bool(blocked))
 
 
 def _some_of(names: Sequence[str]) -> str:

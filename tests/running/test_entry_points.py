@@ -138,6 +138,24 @@ def test_without_a_guard_memest_stops_and_names_the_keyword(project, model):
         without(GUARDS, lambda: memest.estimate(model, "8x256" if ":" in model else None, gpu="t4"))
 
 
+@pytest.mark.parametrize("model", ["train.py", "train.py:make"])
+def test_code_that_goes_on_after_a_refused_connection_is_incomplete(project, database, model):
+    code = f"""
+        import socket, torch
+        def make():
+            try:
+                socket.create_connection(("localhost", {database.port})).sendall(b"SELECT width")
+                return torch.nn.Linear(256, 65536)
+            except OSError:
+                return torch.nn.Linear(256, 1)
+        if __name__ == "__main__":
+            make().cuda()
+    """
+    project({"train.py": code})
+    result = memest.estimate(model, "8x256" if ":" in model else None, gpu="t4")
+    assert result.incomplete and any("allow_hosts=" in line for line in result.warnings)
+
+
 SECRETS = ("first-s3cret", "second-s3cret", "third-s3cret", "fourth-s3cret", "from-the-environment")
 ARGUMENTS = "--api-key {} --hub_token={} logger.password={} --db postgres://me:{}@db/runs --lr 0.1"
 TELLS_ALL = """

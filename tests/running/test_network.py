@@ -251,6 +251,8 @@ def test_without_seccomp_the_known_native_clients_are_refused(tmp_path):
     code = f"import sys; sys.path.append({str(tmp_path)!r}); {code}"
     with pytest.raises(ModelError, match=r"the server of psycopg2.*--allow-host HOST"):
         run_protected(tmp_path, code, variables, lacking=["seccomp"])
+    with pytest.raises(ModelError, match="the server of psycopg2"):
+        run_protected(tmp_path, code.replace("=db", "=[::2]"), variables, lacking=["seccomp"], allow_hosts="[::1]:5432")
     assert run_protected(tmp_path, code, variables, lacking=["seccomp"], allow_hosts="db").lines == ["connected"]
 
 

@@ -162,6 +162,8 @@ class ScriptFrontEnd:
         )
         outcome.assumptions += process.attempts.assumptions
         outcome.warnings += map(as_string, process.attempts.warnings)
+        if outcome.recording:
+            outcome.recording.incomplete |= process.attempts.incomplete
         outcome.cure, outcome.last_output = process.attempts.cure, process.last_output
         self._imports, self._secrets = outcome.imports, self._secrets | process.secrets
         if not (self._outcomes or self.subject.takes_batch or self.subject.takes_size):

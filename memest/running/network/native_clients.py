@@ -6,6 +6,7 @@ import errno
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from memest.running.files.overlay import Overlay
 from memest.running.network.hosts import Peer
@@ -29,7 +30,11 @@ _CONNECTING = {
 def refuse_native_clients(overlay: Overlay, allowed: Sequence[str]) -> None:
     def refuse(library: str, original: Any, *args: Any, **kwargs: Any) -> Any:
         given = repr((args, kwargs)).lower()
-        if any(host in given for each in allowed for host in (Peer.of_url(each).host, each.partition(":")[0])):
+        if any(
+            host in given
+            for each in allowed
+            for host in (Peer.of_url(each).host, urlsplit(f"//{each}").hostname or each)
+        ):
             return original(*args, **kwargs)
         overlay.remark("native client", library)
         raise PermissionError(errno.EACCES, f"memest can't tell what {library} would send")
