@@ -91,7 +91,7 @@ class OnnxFrontEnd:
         if simulation.loss and not options.loss:
             simulation.assumptions.insert(0, assumed_loss(simulation.loss))
         simulation.warnings[:0] = graph.warnings
-        simulation.incomplete |= graph.incomplete
+        simulation.doubts[:0] = graph.doubts
         return simulation
 
     def make_allocator(self, options: Options, cap: int | None) -> Allocator:

@@ -101,7 +101,7 @@ class Graph:
     metadata: Mapping[str, str] = field(default_factory=dict)
     assumptions: list[Text] = field(default_factory=list)
     warnings: list[Text] = field(default_factory=list)
-    incomplete: bool = False  # an operator is unknown, so memory may be missing from the count
+    doubts: list[Text] = field(default_factory=list)  # an operator is unknown, so memory may be missing
     fixed_batch: int | None = None  # the only batch at which the file runs as it is
     untrainable: str | None = None  # why the graph can only be run for inference
     kv_cache: tuple[str, ...] = ()  # the inputs and outputs that carry keys and values from call to call

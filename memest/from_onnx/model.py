@@ -117,10 +117,9 @@ class Model:
         state_batch = None if self.baked_batch else walk.state_batch or (1 if self._has_free_states else None)
         graph.fixed_batch = self.baked_batch or state_batch
         graph.assumptions = [*feed.assumptions, *notes.assumptions_of(walk, state_batch)]
-        graph.warnings = notes.unknown_operators(walk)
+        graph.doubts = notes.unknown_operators(walk)
         if options.runtime == "onnxruntime":
-            graph.warnings += notes.refused_by_onnxruntime(self._program.inputs, feed.shapes, self.batch_axes)
-        graph.incomplete = bool(walk.unknown)
+            graph.warnings = notes.refused_by_onnxruntime(self._program.inputs, feed.shapes, self.batch_axes)
         return graph
 
     def input_shapes(self, options: Options) -> dict[str, Shape]:

@@ -114,7 +114,8 @@ def _run_protected(
     with process, listening(progress):
         reading: Reading = process.call(function, *arguments, report_progress)
     tried = process.attempts
-    return replace(reading, assumptions=tried.assumptions, warnings=tried.warnings) if has_code else reading
+    warnings = (*tried.doubts, *tried.warnings)
+    return replace(reading, assumptions=tried.assumptions, warnings=warnings) if has_code else reading
 
 
 def _run_script(job: Job, cap: int | None, progress: Progress) -> Reading:

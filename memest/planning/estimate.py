@@ -27,7 +27,7 @@ def estimate_of(job: Job, judged: bool, with_range: bool = True) -> Estimate:
     usage = job.usage_as_reported(judged)
     rows = simulation.layers_of(usage.peak_step)
     verdict = verdict_of(job) if judged else None
-    warnings = [*job.warnings, *simulation.warnings]
+    warnings = [*job.warnings, *simulation.doubts, *simulation.warnings]
     if (sample := per_sample(job)) is None:
         warnings.append("The bytes per batch element are unknown and shown as 0: the model takes no larger batch.")
     both_sides = guess_range(job, usage.allocated) if with_range else ()

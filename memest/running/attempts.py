@@ -16,7 +16,7 @@ class Attempts(NamedTuple):
     assumptions: tuple[Text, ...] = ()
     warnings: tuple[Text, ...] = ()
     cure: Text = ""  # for a run that failed, perhaps because something was held back
-    incomplete: bool = False  # a connection was refused, so the code may have gone on without some of its data
+    doubts: tuple[Text, ...] = ()  # after a refused connection, the code may have gone on without some of its data
 
 
 def attempts_in(overlay: Overlay, caches: Sequence[str], refused: Sequence[str], is_guarded: bool) -> Attempts:
@@ -36,17 +36,18 @@ def attempts_in(overlay: Overlay, caches: Sequence[str], refused: Sequence[str],
         ([*overlay.remarks("push"), *uploads], "Nothing was sent to {}."),
     ]
     allow = Setting("allow_hosts", next(iter((*refused, *uploads)), Placeholder("HOST")))
+    doubts: list[Text] = []
     warnings: list[Text] = []
     if blocked := [*refused, *(f"the server of {each}" for each in clients)]:
         why = "The connection to {} was refused, since memest can't tell whether it changes anything. {} allows it."
-        warnings.append(Note(why, _some_of(blocked), allow))
-    cure = warnings[0] if warnings else ""
+        doubts.append(Note(why, _some_of(blocked), allow))
+    cure = doubts[0] if doubts else ""
     if uploads and not cure:
         cure = Note("memest held back a request to {}, which may be the cause. {} sends it.", _some_of(uploads), allow)
     if not is_guarded:
         warnings.append("The system had no guard, so a native library that memest doesn't know may have written files.")
     assumptions = tuple(text.format(_some_of(names)) for names, text in facts if names)
-    return Attempts(assumptions, tuple(warnings), cure, incomplete=bool(blocked))
+    return Attempts(assumptions, tuple(warnings), cure, tuple(doubts))
 
 
 def _some_of(names: Sequence[str]) -> str:

@@ -67,7 +67,7 @@ class ProxyFrontEnd:
         simulation: Simulation = self._forward("simulate", options, gpu)
         simulation.assumptions += self.process.attempts.assumptions
         simulation.warnings += self.process.attempts.warnings
-        simulation.incomplete |= self.process.attempts.incomplete
+        simulation.doubts += self.process.attempts.doubts
         return mask_simulation(simulation, self.process.secrets)
 
     def make_allocator(self, options: Options, cap: int | None) -> Allocator:

@@ -71,7 +71,7 @@ class Simulation:
     context: int  # the CUDA context with the libraries that this job loads
     assumptions: list[Text] = field(default_factory=list)
     warnings: list[Text] = field(default_factory=list)
-    incomplete: bool = False
+    doubts: list[Text] = field(default_factory=list)  # each says what was not seen, where, and what to do
     loss: str | None = None
     optimizer_state: int = 0
     guesses: frozenset[str] = frozenset()  # what an export hides, as in Network.guesses
@@ -86,6 +86,10 @@ class Simulation:
         """The rows may be a generator, which can't be pickled."""
         rows = self.layers if isinstance(self.rows, Iterator) else self.rows
         return vars(self) | {"rows": rows}
+
+    @property
+    def incomplete(self) -> bool:
+        return bool(self.doubts)
 
     @cached_property
     def layers(self) -> tuple[LayerMemory, ...]:

@@ -47,8 +47,8 @@ def spread(least: int, most: int) -> list[Text]:
 
 def warnings(
     graph: Graph, running: Sequence[tuple[SessionGraph, Operation]], unsupported: Sequence[Operation]
-) -> tuple[list[Text], bool]:
-    """The warnings, and whether memory may be missing from the count."""
+) -> tuple[list[Text], list[Text]]:
+    """The warnings, and the doubts about memory that may be missing from the count."""
     notes: list[Text] = []
     on_gpu = [(session, each) for session, each in running if each.on_gpu]
     without_kernel = set(unsupported)
@@ -69,8 +69,8 @@ def warnings(
         )
     vague = (each for session, each in on_gpu if _has_unknown_memory(session, each))
     if unknown := _counted(vague):
-        notes.append(f"The scratch memory of {unknown} is unknown and not counted, so the estimate is incomplete.")
-    return notes, bool(unknown)
+        return notes, [f"The scratch memory of {unknown} is unknown and not counted. `memest verify` measures it."]
+    return notes, []
 
 
 def index_limit(most_elements: int) -> str:

@@ -51,11 +51,11 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
     else:
         timeline = _timeline(schedule, schedule.weights)
         context += sum(round_up(each.size, PAGE) - each.size for each in schedule.weights if 2 * each.size > PAGE)
-    warnings, incomplete = notes.warnings(graph, running, unsupported)
+    warnings, doubts = notes.warnings(graph, running, unsupported)
     if 2 * schedule.most_elements > notes.MOST_ELEMENTS:  # said early, so that it explains where `fit` stops
         warnings.append(notes.index_limit(schedule.most_elements))
     cannot_run = warnings[-1] if schedule.most_elements > notes.MOST_ELEMENTS else ""
-    return Simulation(timeline, schedule.layers, context, assumptions, warnings, incomplete, cannot_run=cannot_run)
+    return Simulation(timeline, schedule.layers, context, assumptions, warnings, doubts, cannot_run=cannot_run)
 
 
 def _check_precision(graph: Graph, precision: str | None) -> None:

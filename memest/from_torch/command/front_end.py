@@ -91,13 +91,14 @@ class ScriptFrontEnd:
         simulation, ending = outcome.recording.simulation(gpu), outcome.ending
         simulation.assumptions += outcome.assumptions
         simulation.warnings += outcome.warnings
+        simulation.doubts += outcome.doubts
         simulation.arguments = self.subject.arguments(options)
         error: Text = ""
         if ending.how in ("overdue", "plot_failed_after_cut"):
-            simulation.warnings.append(ending.text)
+            simulation.doubts.append(ending.text)
         elif ending.how not in ("finished", "stopped"):
             error = failure_of(outcome)
-        simulation.incomplete |= ending.how not in ("finished", "stopped")
+            simulation.doubts.append("The script failed before its end, so later steps were not seen.")
         simulation.coverage = Coverage(outcome.steps, as_string(outcome.summary), as_string(error))
         if outcome.facts.has_expandable_segments:
             simulation.assumptions.append("The allocator has expandable segments, as PYTORCH_ALLOC_CONF says.")
@@ -162,8 +163,7 @@ class ScriptFrontEnd:
         )
         outcome.assumptions += process.attempts.assumptions
         outcome.warnings += map(as_string, process.attempts.warnings)
-        if outcome.recording:
-            outcome.recording.incomplete |= process.attempts.incomplete
+        outcome.doubts += process.attempts.doubts
         outcome.cure, outcome.last_output = process.attempts.cure, process.last_output
         self._imports, self._secrets = outcome.imports, self._secrets | process.secrets
         if not (self._outcomes or self.subject.takes_batch or self.subject.takes_size):

@@ -94,6 +94,7 @@ class Outcome:
     imports: Imports = field(default_factory=Imports)
     assumptions: list[Text] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    doubts: list[Text] = field(default_factory=list)
     recording: Recording | None = None
     growing: Growing | None = None
     reading: ScriptReading | None = None

@@ -104,6 +104,7 @@ class Run:
         device.recorder.steps = steps
         outcome.recording = device.recorder.finish()
         outcome.growing, outcome.warnings = find_leak(outcome.recording.events, loops)
-        outcome.recording.incomplete |= any(loop.was_cut_while_decoding and not loop.growth for loop in loops)
+        if any(loop.was_cut_while_decoding and not loop.growth for loop in loops):
+            outcome.doubts.append("A decoding loop was cut before its growth was known.")
         add_skipped_growth(outcome.recording, loops)
         return outcome

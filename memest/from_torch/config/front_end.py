@@ -109,8 +109,7 @@ class ConfigFrontEnd(ModuleFrontEnd):
             timeline.steps = timeline.steps * STEPS
             timeline.kinds = [*timeline.kinds, *["training" if options.mode == "train" else "inference"] * (STEPS - 1)]
         if self._stored and self._stored.warning and self._stored.flag == options.quantize:
-            simulation.warnings.append(self._stored.warning)
-            simulation.incomplete = True
+            simulation.doubts.append(self._stored.warning)
         return simulation
 
     def trace(self, options: Options, gpu: Gpu) -> Trace:

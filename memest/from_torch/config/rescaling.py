@@ -71,7 +71,7 @@ def _without_sizes(recording: Recording) -> object:
         (allocates, made.setdefault(buffer, len(made)), buffer.origin and buffer.origin.operator, buffer.optional, row)
         for allocates, buffer, row, _ in recording.events
     ]
-    notes = recording.assumptions, recording.warnings, recording.handles
+    notes = recording.assumptions, recording.warnings, recording.doubts, recording.handles
     return events, [row.name for row in recording.rows], recording.steps, recording.repeats, notes
 
 

@@ -26,7 +26,7 @@ def skip_triton_kernels(patches: TracePatches, recorder: Recorder) -> None:
             if block := recorder.block_of(tensor):
                 block.value = None
         name = getattr(getattr(kernel, "base_fn", None) or kernel.fn, "__name__", "")
-        recorder.warn(Note(_NOT_RUN, name, recorder.lines.place()), incomplete=True)
+        recorder.doubt(Note(_NOT_RUN, name, recorder.lines.place()))
 
     def patch(runtime: ModuleType) -> None:
         for launcher in (runtime.JITFunction, runtime.Autotuner, runtime.Heuristics):

@@ -64,8 +64,7 @@ def test_a_given_shape_follows_the_batch_and_the_result_is_incomplete(batch_dim)
     model = parse(CUSTOM.format(batch_dim, ""))
     graph = graph_of(model, (4, 8), shapes={"t": (4, 16)})
     assert output_shapes(graph) == [(4, 16)]
-    assert graph.incomplete
-    assert "custom.Mystery" in graph.warnings[0]
+    assert "custom.Mystery" in graph.doubts[0]
     assert output_shapes(graph_of(model, (4, 8), batch=5, shapes={"t": (4, 16)})) == [(5, 16)]
     assert output_shapes(graph_of(model, (4, 8), batch=5, shapes={"t": (7, 16)})) == [(7, 16)]
 
@@ -73,7 +72,7 @@ def test_a_given_shape_follows_the_batch_and_the_result_is_incomplete(batch_dim)
 @pytest.mark.parametrize("batch_dim", ["N", "1"])
 def test_an_unknown_operator_takes_the_shape_that_the_file_states(batch_dim):
     graph = graph_of(parse(CUSTOM.format(batch_dim, f"<float16[{batch_dim},3] t>")), batch=6)
-    assert (output_shapes(graph), graph.tensors["y"].dtype, graph.incomplete) == ([(6, 3)], "float16", True)
+    assert (output_shapes(graph), graph.tensors["y"].dtype, len(graph.doubts)) == ([(6, 3)], "float16", 1)
 
 
 def test_stated_shapes_of_known_operators_are_ignored():
@@ -125,7 +124,7 @@ def test_runtime_operators(text, stored):
     model = parse(f"g {text}", **stored)
     graph = graph_of(model, batch=3)
     assert_agrees_with_onnxruntime(model, graph)
-    assert not graph.incomplete
+    assert not graph.doubts
 
 
 def test_a_quantized_graph_cannot_be_trained():

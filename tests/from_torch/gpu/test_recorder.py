@@ -105,8 +105,8 @@ def test_an_operator_without_a_meta_kernel_is_named_and_sized_on_the_cpu(recorde
         library.impl("twice", lambda x: x.repeat(2), "CPU")
         y = torch.ops.memest_test.twice(torch.ones(5, device="cuda"))
     recording = recorder.finish()
-    assert y.is_cuda and recorder.live_bytes == 40 and recording.incomplete
-    assert "memest_test::twice at test_recorder.py:" in recording.warnings[0]
+    assert y.is_cuda and recorder.live_bytes == 40
+    assert "memest_test::twice at test_recorder.py:" in recording.doubts[0]
 
 
 def test_a_triton_kernel_is_named(recorder):
@@ -117,14 +117,14 @@ def test_a_triton_kernel_is_named(recorder):
         pass
 
     fill[(1,)](torch.ones(5, device="cuda"))
-    assert recorder.incomplete and "Triton kernel fill at test_recorder.py:" in recorder.finish().warnings[0]
+    assert "Triton kernel fill at test_recorder.py:" in recorder.finish().doubts[0]
 
 
 def test_sparse_gradients_make_the_estimate_incomplete(recorder):
     table = nn.Embedding(10, 4, sparse=True).cuda()
     table(torch.tensor([1, 2], device="cuda")).sum().backward()
     torch.optim.SGD(table.parameters()).step()
-    assert recorder.incomplete and "sparse" in recorder.finish().warnings[0]
+    assert "sparse" in recorder.finish().doubts[0]
 
 
 def test_compile_and_benchmark_get_warnings(recorder):

@@ -46,7 +46,7 @@ def run_eagerly(patches: TracePatches, recorder: Recorder) -> None:
             yield
 
     def graphed(callables: Any, *_: Any, **__: Any) -> Any:
-        recorder.warn(_GRAPHED, incomplete=True)
+        recorder.doubt(_GRAPHED)
         return callables
 
     patches.answer(torch.cuda, "graph", capture)

@@ -46,20 +46,18 @@ def run(dispatch: Dispatch, facts: Facts, kernel: Kernel, args: Any, kwargs: dic
             raise
         result, how = _without_meta_kernel(dispatch, facts, args, kwargs)
         note = Note("{} at {} can't run without data. {}", facts.label, recorder.lines.place(), how)
-        recorder.warn(note, incomplete=True)
+        recorder.doubt(note)
         return result, False
     if facts.label.partition("::")[0] in KNOWN_NAMESPACES:
         return result, True
-    recorder.warn(Note(_CUSTOM, facts.label, recorder.lines.place()), incomplete=True)
+    recorder.doubt(Note(_CUSTOM, facts.label, recorder.lines.place()))
     return result, False
 
 
 def run_sparse(dispatch: Dispatch, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
     """A sparse tensor's size is its number of values, which meta kernels don't work out. Dense results are counted."""
     recorder = dispatch.recorder
-    recorder.warn(
-        Note("The memory of sparse tensors is not counted, as at {}.", recorder.lines.place()), incomplete=True
-    )
+    recorder.doubt(Note("The memory of sparse tensors is not counted, as at {}.", recorder.lines.place()))
     if facts.name.endswith("_") and facts.writes:
         return args[0] if return_types(facts.func) else None
     try:

@@ -44,9 +44,10 @@ class Recorder(Ledger):
         self.max_guesses: int | None = None  # at one place, before it counts as an endless loop
         self.optional_workspaces: dict[Hashable, Buffer] = {}
         self.kv_cache = self.repeats = 0
-        self.incomplete = self.asked_about_card = self.is_closed = False
+        self.asked_about_card = self.is_closed = False
         self._assumptions: dict[Text, None] = {}
         self._warnings: dict[Text, None] = {}
+        self._doubts: dict[Text, None] = {}
         self._guesses: dict[str, Counter[Place]] = {}
         self._kept: set[str] = set()
 
@@ -100,10 +101,13 @@ class Recorder(Ledger):
     def assume(self, text: Text) -> None:
         self._assumptions[text] = None
 
-    def warn(self, text: Text, incomplete: bool = False) -> None:
+    def warn(self, text: Text) -> None:
         """A note's facts may include a `Place`."""
         self._warnings[text] = None
-        self.incomplete |= incomplete
+
+    def doubt(self, text: Text) -> None:
+        """Says what was not seen, at which `Place`, and what to do. Any doubt makes the verdict "Not sure"."""
+        self._doubts[text] = None
 
     def guess(self, text: str) -> None:
         """Notes that the running line needs something that a trace can't know. The places are listed after `text`."""
@@ -139,7 +143,7 @@ class Recorder(Ledger):
             set(self.handles),
             [_with_places(each, names) for each in (*self._assumptions, *guesses)],
             [_with_places(each, names) for each in self._warnings],
-            self.incomplete,
+            [_with_places(each, names) for each in self._doubts],
             sum(self.optimizer_state.values()),
             self.kv_cache,
             dict(self.outside_allocator),

@@ -21,7 +21,7 @@ class Recording:
     handles: set[tuple[str, str]]  # (library, thread)
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    incomplete: bool = False
+    doubts: list[str] = field(default_factory=list)
     optimizer_state: int = 0
     kv_cache: int = 0
     outside_allocator: dict[str, int] = field(default_factory=dict)  # named bytes that add to the CUDA context
@@ -44,7 +44,7 @@ class Recording:
             context_bytes(gpu, (library for library, _ in self.handles)) + sum(self.outside_allocator.values()),
             assumptions=list(self.assumptions),
             warnings=list(self.warnings),
-            incomplete=self.incomplete,
+            doubts=list(self.doubts),
             optimizer_state=self.optimizer_state,
             rows_by_step=rows,
             source_lines=self.source_lines,

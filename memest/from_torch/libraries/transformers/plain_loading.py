@@ -35,6 +35,6 @@ def load_from_config(recorder: Recorder, cls: Any, /, pretrained_model_name_or_p
     model = from_config(cls, config, torch_dtype=dtype, attn_implementation=attention).eval()
     if stored:
         if stored.warning:
-            recorder.warn(stored.warning, incomplete=True)
+            recorder.doubt(stored.warning)
         quantize(model, Scheme.from_fields(stored.fields))
     return torch.nn.Module.cuda(model) if stored or device_map not in (None, "cpu") else model

@@ -102,7 +102,7 @@ def _quantized_while_loading(recorder: Recorder, original: Any, config: Any, giv
     if stored is None and given is not None and not isinstance(given, bitsandbytes_config):
         stored = as_bitsandbytes(given)
     if stored and stored.warning:
-        recorder.warn(stored.warning, incomplete=True)
+        recorder.doubt(stored.warning)
     return original(config, bitsandbytes_config(**stored.fields) if stored else given, *args, **kw)
 
 

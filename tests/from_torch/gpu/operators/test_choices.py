@@ -122,7 +122,7 @@ def test_the_kernels_of_sync_batch_norm_give_one_value_for_each_channel():
         sums = torch.batch_norm_backward_reduce(y, x, mean, deviation, weight, True, True, True)
         dx = torch.batch_norm_backward_elemt(y, x, mean, deviation, weight, *sums[:2], weight[:2].int())
         assert [each.shape for each in (mean, *sums, dx)] == [(16,)] * 5 + [x.shape]
-        assert not recorder.incomplete
+        assert not recorder.finish().doubts
 
 
 def test_a_deformable_convolution_unfolds_its_input():
