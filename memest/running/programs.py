@@ -15,11 +15,22 @@ from memest.running.stand_ins import stand_in
 
 # Libraries and scripts need the answers of these programs, which only read.
 _READERS = frozenset((
-    "cat", "cut", "df", "du", "echo", "false", "fc-list", "ffprobe", "file", "free", "getconf", "grep", "head",
-    "hostname", "id", "ldd", "ls", "lscpu", "nproc", "ps", "pwd", "sleep", "sw_vers", "tail", "tr", "true", "uname",
-    "ver", "wc", "which", "whoami", "zcat",
+    "arch", "basename", "cat", "cut", "df", "dirname", "du", "echo", "false", "fc-list", "ffprobe", "file", "free",
+    "getconf", "getent", "grep", "head", "hostname", "id", "ldd", "locale", "ls", "lsb_release", "lscpu", "lspci",
+    "md5sum", "nproc", "printenv", "printf", "ps", "pwd", "readlink", "realpath", "seq", "sha1sum", "sha256sum",
+    "sleep", "stat", "sw_vers", "tail", "tr", "true", "uname", "uptime", "ver", "wc", "which", "whoami", "zcat",
 ))  # fmt: skip
 _GIT_READERS = frozenset(("describe", "diff", "log", "ls-files", "rev-parse", "show", "status", "version"))
+# These only read, unless an argument matches.
+_READERS_UNLESS = {"date": r"-[a-z]*s|--set|\d", "find": r"-(delete|exec|ok|fprint|fls)", "sort": r"-\w*o|--co|--o"}
+# The protected process has no terminal. It gets the same one on every machine, since no answer may depend on that.
+_TERMINAL = os.terminal_size((80, 24))
+_ABOUT_THE_TERMINAL = {
+    r"stty( (-[Ff] ?|--file=)\S+)? size": f"{_TERMINAL.lines} {_TERMINAL.columns}",
+    r"tput( -T ?\S+)? cols": str(_TERMINAL.columns),
+    r"tput( -T ?\S+)? lines": str(_TERMINAL.lines),
+    r"tput( -T ?\S+)? colors": "8",
+}
 _QUESTIONS = (["--version"], ["-V"], ["-version"])
 _DO_NOTHING = [sys.executable, "-I", "-S", "-c", ""]
 
@@ -33,19 +44,31 @@ def skip_programs(overlay: Overlay) -> None:
 
     def popen(original: Any, process: Any, args: Any, *rest: Any, **kwargs: Any) -> None:
         words = [os.fsdecode(args)] if isinstance(args, str | bytes | os.PathLike) else [*map(os.fsdecode, args)]
+        line = words[0] if kwargs.get("shell") else shlex.join(words)
+        if (answered := _with_a_terminal(line)) != line:
+            words = [answered, *words[1:]] if kwargs.get("shell") else shlex.split(answered)
+            args = words
         if is_skipped(_commands_in(words[0]) if kwargs.get("shell") else [words]):
             args, kwargs = _DO_NOTHING, {**kwargs, "shell": False, "executable": None, "cwd": None}
         original(process, args, *rest, **kwargs)
 
     def system(original: Any, command: Any) -> int:
-        return 0 if is_skipped(_commands_in(os.fsdecode(command))) else int(original(command))
+        line = _with_a_terminal(os.fsdecode(command))
+        return 0 if is_skipped(_commands_in(line)) else int(original(line))
 
     def refuse(original: Any, path: Any, *args: Any) -> None:
         raise PermissionError(f"memest can't follow the script into {os.fsdecode(path)}. Give it the one that trains.")
 
     os.environ["GIT_OPTIONAL_LOCKS"] = "0"  # or else `git status` rewrites the index
     stand_in("subprocess", {"Popen.__init__": popen})
-    stand_in("os", {"system": system, "execv": refuse, "execve": refuse})
+    stand_in("os", {"system": system, "execv": refuse, "execve": refuse, "get_terminal_size": lambda *_: _TERMINAL})
+
+
+def _with_a_terminal(line: str) -> str:
+    """The command line, with `echo` in place of each program that asks for the terminal's size."""
+    for question, answer in _ABOUT_THE_TERMINAL.items():
+        line = re.sub(rf"(^|[;|&]\s*)\s*(/[\w/]+/)?{question}\b(\s*<\s*/dev/\w+)?", rf"\1echo {answer}", line)
+    return line
 
 
 def _commands_in(line: str) -> list[list[str]]:
@@ -66,6 +89,8 @@ def _only_reads(words: Sequence[str]) -> bool:
         return False
     if program == "git":
         return bool(_GIT_READERS.intersection(arguments[2:3] if arguments[:1] == ["-C"] else arguments[:1]))
+    if program in _READERS_UNLESS:
+        return not any(re.match(_READERS_UNLESS[program], word) for word in arguments)
     if program == "ffmpeg":
         return arguments[-1:] in (["-"], ["pipe:"], ["pipe:1"])
     if program == "nvidia-smi":

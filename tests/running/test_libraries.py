@@ -73,6 +73,26 @@ def test_other_programs_run_only_if_they_read(tmp_path):
     assert "The code starts rm, mkdir, echo and 2 more, which memest didn't run" in finished.notes
 
 
+def test_code_that_asks_for_the_terminals_size_gets_one(tmp_path):
+    code = """
+        import os, subprocess
+        print(*subprocess.run(["stty", "size"], stdout=subprocess.PIPE, text=True).stdout.split())
+        print(*os.popen("stty size < /dev/tty | cut -d' ' -f2", "r").read().split())
+        print(int(subprocess.check_output(["/usr/bin/tput", "cols"])), *os.get_terminal_size(0))
+    """
+    assert run_protected(tmp_path, code).lines == ["24 80", "80", "80 80 24"]
+
+
+def test_find_runs_only_while_it_reads(tmp_path):
+    code = """
+        import subprocess
+        print(subprocess.getoutput("find . -name best.pt | sort"))
+        subprocess.run("find . -name best.pt -delete", shell=True, check=True)
+    """
+    finished = run_protected(tmp_path, code)
+    assert finished.lines == ["./best.pt"] and "The code starts find, which memest didn't run" in finished.notes
+
+
 def test_trainer_rotates_and_pushes_checkpoints_to_no_effect(tmp_path, server):
     pytest.importorskip("transformers")
     code = """
