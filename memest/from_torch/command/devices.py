@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from memest.from_torch import real_gpu
+from memest.from_torch.command.failures import failing_line
 from memest.from_torch.command.messages import Order, ScriptReading
-from memest.from_torch.command.programs import failing_line
 from memest.from_torch.gpu.device.device import is_host_weight
 from memest.from_torch.libraries.distributed.rank_zero import under_torchrun
 from memest.from_torch.libraries.install import libraries_for_scripts

@@ -15,6 +15,7 @@ from memest.from_torch.command import programs
 from memest.from_torch.command.changes import apply_changes
 from memest.from_torch.command.devices import PretendDevice, RealDevice
 from memest.from_torch.command.facts import FactFinder
+from memest.from_torch.command.failures import ending_of
 from memest.from_torch.command.messages import Ending, Order, Outcome
 from memest.from_torch.command.watchdog import Watchdog
 from memest.from_torch.gpu.device.global_state import seed_generators
@@ -62,7 +63,7 @@ class Run:
             if os.getpid() != process:  # the script forked, and this is its child
                 os._exit(1)
             was_cut = any(loop.was_cut or loop.skipped for loop in self._progress.loops)
-            self._end(programs.ending_of(error, was_cut), error)
+            self._end(ending_of(error, was_cut), error)
         if os.getpid() != process:
             os._exit(0)
         self._end(Ending())

@@ -1,0 +1,51 @@
+"""Describes how a script ended that raised an exception."""
+
+from __future__ import annotations
+
+import re
+import traceback
+
+from memest.from_torch.command.messages import Ending
+from memest.from_torch.gpu.record.source_lines import is_user_file, shown_name
+
+# What code raises when it finds fewer results than a whole run leaves, or none at all.
+_FROM_TOO_FEW_ITEMS = (LookupError, ValueError, ZeroDivisionError, FileNotFoundError, AssertionError, NameError)
+_ABOUT_SIZES = ("shape", "size", "empty")
+_LIBRARY = re.compile(r"-packages[/\\](\w+)")
+_PLOTS, _TABLES = {"matplotlib", "seaborn", "plotly"}, {"pandas", "sklearn"}
+
+
+def ending_of(error: BaseException, was_cut: bool) -> Ending:
+    if isinstance(error, SystemExit):
+        if error.code in (None, 0):
+            return Ending()
+        reason = f"status {error.code}" if isinstance(error.code, int) else f"the message: {error.code}"
+        return Ending("exited", f"It exited at {failing_line(error) or 'its start'} with {reason}")
+    summary = traceback.TracebackException.from_exception(error)
+    frames = summary.stack
+    _keep_users_frames(summary)
+    libraries = {found[1] for frame in frames if (found := _LIBRARY.search(frame.filename))}
+    if was_cut and isinstance(error, ValueError) and libraries & (_PLOTS | _TABLES):
+        return Ending(
+            "plot_failed_after_cut",
+            f"The run ended at {failing_line(error)}, where a plot or a table got fewer results than it expects, since "
+            f"memest had cut loops short ({str(error)[:100]}). Nothing after that line was seen.",
+            may_come_from_a_cut=not libraries & _PLOTS,  # plots come last, so another run would show nothing more
+        )
+    is_about_sizes = isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _ABOUT_SIZES)
+    is_deliberate = is_user_file(frames[-1].filename) and bool(re.search(r"\braise\b", frames[-1].line or ""))
+    is_in_a_model = any(frame.name == "forward" for frame in frames)
+    is_suspect = (isinstance(error, _FROM_TOO_FEW_ITEMS) or is_about_sizes) and not (is_deliberate or is_in_a_model)
+    return Ending("failed", "".join(summary.format()).rstrip(), was_cut and is_suspect)
+
+
+def failing_line(error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_user_file(frame.filename)]
+    return f"{shown_name(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+
+
+def _keep_users_frames(summary: traceback.TracebackException) -> None:
+    summary.stack = traceback.StackSummary.from_list([each for each in summary.stack if is_user_file(each.filename)])
+    for earlier in (summary.__cause__, summary.__context__):
+        if earlier is not None:
+            _keep_users_frames(earlier)
