@@ -27,7 +27,8 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
             raise
         assumptions = tuple(worded(line, keywords=True) for line in result.assumptions)
         warnings = tuple(worded(line, keywords=True) for line in result.warnings)
-        return replace(result, assumptions=assumptions, warnings=warnings)
+        doubts = tuple(worded(line, keywords=True) for line in result.doubts)
+        return replace(result, assumptions=assumptions, warnings=warnings, doubts=doubts)
 
     # Type checkers read Unpack[Settings], but help() and Jupyter read only the signature.
     signature = inspect.signature(function)

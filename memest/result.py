@@ -129,8 +129,9 @@ class Leak:
 
     @property
     def is_serious(self) -> bool:
-        """A list of losses grows by far less than a MiB a step, and is harmless unless it fills the memory."""
-        return self.per_step >= MIB or self.out_of_memory_step is not None
+        """Whether it is what fills the memory. A list of losses isn't, in a job that is too large from the start."""
+        step = self.out_of_memory_step
+        return step is not None and (self.per_step >= MIB or step > self.steps_seen)
 
     @property
     def growth(self) -> str:
@@ -148,7 +149,8 @@ class Coverage:
 
     steps: int
     summary: str  # in sentences: where its loops were cut, and what the run may not have seen
-    error: str = ""  # the traceback of the script's own exception, if that ended the run
+    error: str = ""  # the traceback of the exception, if one ended the run
+    memest_failed: bool = False  # the exception comes from memest, so a real run may not raise it
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,7 +167,7 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """Whether the step runs in the memory that it is given."""
+    """Whether the job runs in the memory that it is given: it fits, it does not, or memest is not sure."""
 
     fits: bool
     memory: int  # free for this process
@@ -174,6 +176,7 @@ class Verdict:
     headroom: int  # what is left after the margin; when it doesn't fit, minus the memory that would make it fit
     tight: bool = False  # it would run, but only by using the margin
     reason: str = ""  # why it doesn't fit, if more memory is no cure: a leak, or a limit of the runtime
+    unsure: bool = False  # what memest saw would fit, but it didn't see everything; `fits` is then False
 
     @property
     def needed(self) -> int:
@@ -188,7 +191,7 @@ class BatchPoint:
     batch: int
     allocated: int
     needed: int  # the least memory in which it fits, with the CUDA context and the margin
-    fits: bool
+    fits: bool  # as far as memest saw
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,6 +213,8 @@ class Advice:
     reaches_goal: bool = False  # with this change, the batch that was asked for fits
     estimated: bool = True  # False for a change to a script that memest can't try; the two figures are then 0
     recommended: bool = False  # the least costly way to the goal
+    incomplete: bool = False  # the run with this change has doubts, so it promises nothing and `reaches_goal` is False
+    cause: str = ""  # for a cure of one cause: what takes the memory, and how much
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -224,8 +229,10 @@ class Estimate:
     peak: Peak
     per_sample: int
     assumptions: tuple[str, ...]
-    warnings: tuple[str, ...]
-    incomplete: bool = False
+    warnings: tuple[str, ...]  # the doubts are among them
+    incomplete: bool = False  # there are doubts
+    doubts: tuple[str, ...] = ()  # each says what memest didn't see, at which line, and what to do
+    bound: str = ""  # says so if sizes that were taken at their upper bound decide the peak
     verdict: Verdict | None = None
     advice: tuple[Advice, ...] = ()
     moments: tuple[Moment, ...] = ()  # memory over the step
@@ -242,6 +249,7 @@ class Estimate:
     leak: Leak | None = None
     coverage: Coverage | None = None
     fitting_batch: int | None = None  # when it doesn't fit, the largest batch that does; 0 if none, None if unknown
+    fitting_batch_unsure: bool = False  # the runs that it comes from have doubts
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{name}={getattr(self.peak, name)}" for name in ("allocated", "reserved", "process"))
@@ -286,11 +294,12 @@ class CardFit:
     process: int
     needed: int  # the least memory in which the job fits, with the CUDA context and the margin
     largest_batch: int | None  # None when the batch can't be changed
+    unsure: bool = False  # as in Verdict
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Comparison(Estimate):
-    """A row for each card, smallest first. The other fields are for the first card that fits, or else the last."""
+    """A row for each card, smallest first. The other fields are for the first card that may fit, or the last."""
 
     cards: tuple[CardFit, ...]
 
@@ -319,6 +328,6 @@ class Verification(Estimate):
     source: str  # what ran: "graph" (a pass rebuilt from the file), "module", "config", "script" or "onnxruntime"
     errors: Mapping[str, float]  # allocated, reserved, process -> estimated / measured - 1
     tolerance: float  # on the error of `allocated`
-    passed: bool
+    passed: bool  # the error is within the tolerance, and the estimate is complete
     layer_checks: tuple[LayerCheck, ...] = ()  # the largest differences first
     out_of_memory: OutOfMemory | None = None

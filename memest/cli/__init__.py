@@ -18,7 +18,7 @@ INTERRUPTED = 130  # 128 + SIGINT, as shells report it
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0 done, 1 it does not fit or is out of tolerance, 2 bad input."""
+    """Returns the exit status: 0 done; 1 it does not fit, memest is not sure, or out of tolerance; 2 bad input."""
     own, after_dashes = split_at_dashes(sys.argv[1:] if argv is None else argv)
     # A run makes many small objects and few cycles, and the garbage collector would take a third of its time.
     gc.set_threshold(2_000_000)

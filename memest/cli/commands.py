@@ -32,7 +32,6 @@ class _Report:
     def __init__(self, arguments: Namespace, command: str) -> None:
         given = vars(arguments)
         self.path = output_path(arguments.output, given.get("model"))
-        self.strict = bool(given.get("strict"))
         suffix = os.path.splitext(arguments.output or "")[1][1:].lower()
         implied = suffix if suffix in (*FORMAT.choices, *FORMAT.aliases) else "table"
         self.format = options_of(command)["format"].parse(arguments.format or implied)
@@ -45,15 +44,17 @@ class _Report:
         to_file = bool(self.path and not stream_behind(self.path))
         view: dict[str, Any] = {"depth": self.depth, "top": self.top, "width": self.width, "warnings": to_file}
         deliver(render(result, self.format, **view), self.path)
+        shows_answer = to_file or self.format in ("table", "simplenn")
         for warning in result.warnings:  # last, where a long table doesn't push them off the screen
-            tell(f"memest: warning: {warning}")
+            if not (shows_answer and warning in result.doubts):
+                tell(f"memest: warning: {warning}")
         tell_lines(result.coverage.error if result.coverage else "")
         if to_file:
             write_to_stderr(headline(result, self.columns))
             tell(f"The report is in {self.path}.")
-        if result.coverage and result.coverage.error:
+        if (run := result.coverage) and run.error and not (run.memest_failed and result.verdict):
             return BAD_INPUT
-        return FAILED if failed or (self.strict and result.incomplete) else DONE
+        return FAILED if failed else DONE
 
 
 def _keywords(arguments: Namespace, command: str) -> dict[str, Any]:
@@ -82,7 +83,7 @@ def _call(function: Callable[..., Result], arguments: Namespace, **keywords: Any
 def _estimate(arguments: Namespace) -> int:
     report = _Report(arguments, "estimate")
     keywords = _keywords(arguments, "estimate")
-    keywords.update(curve=report.format == "html", strict=report.strict)
+    keywords.update(curve=report.format == "html", strict=bool(arguments.strict))
     with status_line():
         result = _call(memest.estimate, arguments, **keywords)
     return report.show(result, failed=result.verdict is not None and not result.verdict.fits)
@@ -96,7 +97,7 @@ def _fit(arguments: Namespace) -> int:
     with status_line():
         result = _call(memest.fit, arguments, **keywords)
     pool_fails = result.preallocation is not None and result.preallocation.works is False
-    return report.show(result, failed=result.batch == 0 or pool_fails or result.confirmed is False)
+    return report.show(result, failed=result.batch == 0 or result.incomplete or pool_fails or result.confirmed is False)
 
 
 def _compare(arguments: Namespace) -> int:

@@ -41,7 +41,7 @@ def verify(job: Job, model: Any, module: Any, tolerance: float, progress: Progre
         source=source,
         errors=FrozenDict(errors),
         tolerance=tolerance,
-        passed="allocated" in errors and abs(errors["allocated"]) <= tolerance,
+        passed="allocated" in errors and abs(errors["allocated"]) <= tolerance and not estimate.incomplete,
         layer_checks=() if failure else layer_checks(estimate, reading, by_module=source != "graph"),
         out_of_memory=failure and OutOfMemory(_name(failure, estimate), failure.phase, reading.requested),
     )

@@ -218,7 +218,7 @@ _ARGUMENTS = {
         short="-o", commands=_ALL),
     "depth": Option(Group.OUTPUT, "fold the layers into their modules, N levels deep", parse_count, "N"),
     "top": Option(Group.OUTPUT, "keep the N largest rows", parse_count, "N"),
-    "strict": Option(Group.OUTPUT, "exit with 1 if the estimate is incomplete or doesn't fit the card"),
+    "strict": Option(Group.OUTPUT, "give a verdict and its exit status even when no card is named"),
     "debug": Option(Group.OUTPUT, "show the traceback of an error", commands=_ALL),
 }
 # fmt: on

@@ -12,7 +12,7 @@ from memest.planning.combination import least_costly, on_more_gpus
 from memest.planning.job import Job
 from memest.planning.script_advice import changes_to_the_code
 from memest.planning.search import at_smallest_batch, largest_fitting
-from memest.planning.verdict import has_room
+from memest.planning.verdict import has_doubts_at, has_room
 from memest.progress import report_progress
 from memest.result import Advice
 
@@ -24,7 +24,7 @@ def advice_for(job: Job, goal: int | None, every_change: bool) -> tuple[Advice, 
     if job.failed:
         return ()
     fitting = largest_fitting(job) if job.has_batch else job.batch * has_room(job)
-    if job.simulation.leak:  # any other change only puts the crash off
+    if job.simulation.leak and job.simulation.leak.is_serious:  # any other change only puts the crash off
         return tuple(changes_to_the_code(job, fitting))[:1]
     goal = goal if goal and goal > fitting else None
     changes = combinable_changes(job)
@@ -40,7 +40,7 @@ def advice_for(job: Job, goal: int | None, every_change: bool) -> tuple[Advice, 
     rows, peak = [], job.usage().allocated
     for plan in plans:
         row = _estimated(job, plan, goal)
-        if row and (row.batch > fitting or row.reaches_goal or row.allocated < _MAX_PEAK_RATIO * peak):
+        if row and (row.batch > fitting or row.reaches_goal or plan == best or row.allocated < _MAX_PEAK_RATIO * peak):
             rows.append(replace(row, recommended=plan == best and not prefers_accumulation))
     rows.sort(key=lambda row: (-row.batch, row.allocated))
     rows += (replace(row, recommended=prefers_accumulation) for row in accumulation)
@@ -73,7 +73,15 @@ def _estimated(job: Job, plan: Sequence[Change], goal: int | None) -> Advice | N
     if job.capabilities.runs_own_loop:  # the others are changes to its code
         typed = {name: value for name, value in typed.items() if name == "allocator"}
     note = "; ".join(change.note for change in plan)
-    return Advice(words[0].upper() + words[1:], _flags(typed), changed.usage().allocated, batch, note, enough)
+    row = Advice(words[0].upper() + words[1:], _flags(typed), changed.usage().allocated, batch, note, enough)
+    return _with_doubts(row, job, changed)
+
+
+def _with_doubts(row: Advice, job: Job, changed: Job) -> Advice:
+    """What the first run didn't see, a changed one doesn't see either, though it may not raise the same doubt."""
+    if job.simulation.incomplete or has_doubts_at(changed, row.batch):
+        return replace(row, reaches_goal=False, incomplete=True)
+    return row
 
 
 def _accumulation(job: Job, wanted: int, fitting: int) -> Iterator[Advice]:
@@ -88,7 +96,8 @@ def _accumulation(job: Job, wanted: int, fitting: int) -> Iterator[Advice]:
         allocated = accumulating.at_batch(each).usage().allocated
         has_batch_norm = any("BatchNorm" in row.type for row in job.simulation.layers)
         note = "BatchNorm sees one pass at a time" if has_batch_norm else "step the optimizer after the last pass"
-        yield Advice(words, _flags({"accumulate": True, "batch": each}), allocated, each, note, reaches_goal=True)
+        row = Advice(words, _flags({"accumulate": True, "batch": each}), allocated, each, note, reaches_goal=True)
+        yield _with_doubts(row, job, accumulating.at_batch(each))
 
 
 def _flags(settings: Mapping[str, object]) -> str:

@@ -36,14 +36,14 @@ def compare_cards(job: Job, gpus: Sequence[str | int] | None = None) -> Comparis
     assumptions = tuple(line for line in job.assumptions if line not in about_the_first_card)
     about_cards = (line for gpu in (job.gpu, *chosen) for line in card_warnings(gpu, job.options))
     warnings = tuple(dict.fromkeys((*job.warnings, *about_cards)))
-    cards, shown = [], None
+    cards, shown = [], None  # `shown` is the first card that fits, or else the first that may, or else the last
     for gpu, (name, choice) in sorted(chosen.items(), key=lambda item: item[0].free):
         report_progress(f"Estimating for the {gpu.name}")
         options = replace(job.options, gpu=name, memory=None)
         about_this_card = (*choice.assumptions, *context_assumptions(gpu, options))
         on_card = Job(front_end, options, gpu, (*about_this_card, *assumptions), warnings, job.replayed)
         cards.append(_row(on_card))
-        if not any(card.fits for card in cards[:-1]):
+        if not any(card.fits or (card.unsure and not cards[-1].fits) for card in cards[:-1]):
             shown = on_card
     assert shown is not None
     result = Comparison(**vars(estimate_of(shown, judged=True)), cards=tuple(cards))
@@ -56,8 +56,8 @@ def compare_cards(job: Job, gpus: Sequence[str | int] | None = None) -> Comparis
 def _row(job: Job) -> CardFit:
     usage = job.usage_as_reported(judged=True)
     largest = largest_fitting(job) if job.has_batch and not job.failed else None
-    fits, process = verdict_of(job).fits, usage.reserved + job.context
-    return CardFit(job.gpu.name, job.memory, fits, usage.allocated, process, needed(job).total, largest)
+    verdict, figures = verdict_of(job), (usage.allocated, usage.reserved + job.context, needed(job).total)
+    return CardFit(job.gpu.name, job.memory, verdict.fits, *figures, largest, verdict.unsure)
 
 
 class _RunOnceForEachGeneration:

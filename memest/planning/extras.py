@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from memest.planning.job import Job
+from memest.planning.verdict import has_doubts_at
 from memest.result import Estimate, Fit
 
 Result = TypeVar("Result", bound=Estimate)
@@ -13,11 +14,13 @@ Result = TypeVar("Result", bound=Estimate)
 
 def with_extras(result: Result, job: Job, advise: bool, target_batch: int | None, curve: bool) -> Result:
     """A job that doesn't fit gets the batch that does and a recommendation, even without `advise`."""
-    too_large = result.verdict is not None and not result.verdict.fits and not job.failed
+    verdict = result.verdict
+    too_large = verdict is not None and not (verdict.fits or verdict.unsure or job.failed)
     if too_large and job.has_batch and not isinstance(result, Fit):
         from memest.planning.search import largest_fitting
 
-        result = replace(result, fitting_batch=largest_fitting(job, confirmed=True))
+        batch = largest_fitting(job, confirmed=True)
+        result = replace(result, fitting_batch=batch, fitting_batch_unsure=has_doubts_at(job, batch))
     if advise or target_batch or too_large:
         from memest.planning.advice import advice_for
 

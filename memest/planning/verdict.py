@@ -25,20 +25,29 @@ def needed(job: Job) -> Need:
 
 
 def has_room(job: Job) -> bool:
-    """Whether the job runs to its end in its memory, with the margin. `fit` picks the largest batch that does."""
-    return not _failure_reason(job) and needed(job).total <= job.memory
+    """Whether what memest saw of the job fits in its memory, with the margin. `fit` searches with this."""
+    return not job.failed and not _failure_reason(job) and needed(job).total <= job.memory
+
+
+def has_doubts_at(job: Job, batch: int) -> bool:
+    """Whether this job, or the run that a search has made just below that batch, has doubts."""
+    if job.simulation.incomplete or not (batch and job.has_batch and job.capabilities.runs_own_loop):
+        return job.simulation.incomplete
+    return job.at_batch(1 << (batch.bit_length() - 1)).simulation.incomplete  # it takes other steps through its data
 
 
 def verdict_of(job: Job) -> Verdict:
     # Each run of traced code takes seconds, and with twice the memory the neighbouring batches can't change the answer.
     own = with_margin(job, own_replays(job)) if job.capabilities.is_traced else None
     need = own if own and 2 * own.total <= job.memory else needed(job)
-    leak = job.simulation.leak
-    reason = _failure_reason(job) or (f"Memory {leak.growth}" if leak and leak.is_serious else "")
-    fits = need.total <= job.memory and not reason
+    reason = _failure_reason(job)
+    is_within = need.total <= job.memory and not reason
+    unsure = is_within and (job.simulation.incomplete or job.failed)
     share = _margin_with_guesses(job, need) if job.options.margin is None else job.options.margin
-    tight = not fits and not reason and job.working_cap is not None
-    return Verdict(fits, job.memory, job.context, share, job.memory - need.total, tight, reason)
+    tight = not is_within and not reason and job.working_cap is not None
+    return Verdict(
+        is_within and not unsure, job.memory, job.context, share, job.memory - need.total, tight, reason, unsure
+    )
 
 
 def margin_explained(job: Job) -> Note:
@@ -59,8 +68,6 @@ def _margin_with_guesses(job: Job, need: Need) -> float:
 
 
 def _failure_reason(job: Job) -> str:
-    """Why the job can't be counted on, whatever its need."""
+    """Why the job doesn't fit, whatever its need."""
     leak = job.simulation.leak
-    if leak and leak.out_of_memory_step is not None:
-        return f"Memory {leak.growth}"
-    return "The script stopped with an error." if job.failed else as_string(job.simulation.cannot_run)
+    return f"Memory {leak.growth}" if leak and leak.is_serious else as_string(job.simulation.cannot_run)

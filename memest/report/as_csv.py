@@ -45,16 +45,18 @@ def _layers(view: View) -> Iterator[Row]:
 
 
 def _pick(fit: Fit) -> Iterator[Row]:
-    yield ("model", "gpu", "batch", "size", "multiple_of_8", "headroom", *PEAKS, "per_sample", "gpu_mem_limit")
+    first = ("model", "gpu", "batch", "size", "multiple_of_8", "headroom")
+    yield (*first, *PEAKS, "per_sample", "gpu_mem_limit", "incomplete")
     pick = (fit.batch, fit.size, fit.batch_multiple_of_8, fit.verdict.headroom if fit.verdict else None)
     peaks = (getattr(fit.peak, name) for name in PEAKS)
-    yield (fit.model, fit.step.gpu, *pick, *peaks, fit.per_sample, fit.gpu_mem_limit)
+    yield (fit.model, fit.step.gpu, *pick, *peaks, fit.per_sample, fit.gpu_mem_limit, int(fit.incomplete))
 
 
 def _cards(comparison: Comparison) -> Iterator[Row]:
-    yield ("gpu", "memory", "fits", "allocated", "process", "needed", "largest_batch")
+    yield ("gpu", "memory", "fits", "allocated", "process", "needed", "largest_batch", "unsure")
     for card in comparison.cards:
-        yield (card.gpu, card.memory, int(card.fits), card.allocated, card.process, card.needed, card.largest_batch)
+        figures = (card.allocated, card.process, card.needed, card.largest_batch)
+        yield (card.gpu, card.memory, int(card.fits), *figures, int(card.unsure))
 
 
 def _measured(check: Verification, top: int | None) -> Iterator[Row]:

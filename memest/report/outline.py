@@ -52,4 +52,6 @@ def assumptions(result: Estimate) -> Section:
 
 
 def alerts(result: Estimate) -> list[Section]:
-    return [Section("Warnings", items=result.warnings, alert=True), run.error(result)]
+    """The doubts are left out, since the answer names them."""
+    warnings = [each for each in result.warnings if each not in result.doubts]
+    return [Section("Warnings", items=warnings, alert=True), run.error(result)]

@@ -17,7 +17,7 @@ from memest.errors import ModelError
 from memest.notes import flag_of
 from memest.options import Options, Settings
 from memest.result import Coverage
-from tests.report.samples import ESTIMATE, FIT, FITS, NO_FIT, POOL, SHORT, VERIFICATION
+from tests.report.samples import DOUBT, ESTIMATE, FIT, FITS, NO_FIT, POOL, SHORT, VERIFICATION, doubted
 
 
 class Api:
@@ -171,9 +171,24 @@ def test_the_output_that_a_scripts_error_quotes_keeps_its_lines(api, run):
     assert run("train.py")[2] == "memest: error: Its last output was:\n  done \\x1b[2J\n"
 
 
-def test_strict_fails_an_incomplete_estimate(api, run):
-    api.answer = replace(ESTIMATE, incomplete=True)
-    assert (run("net.onnx")[0], run("net.onnx --strict")[0]) == (0, 1)
+@pytest.mark.parametrize(
+    ("command", "result", "status"),
+    [("", replace(ESTIMATE, verdict=FITS), 1), ("fit", FIT, 1), ("verify", VERIFICATION, 1), ("", ESTIMATE, 0)],
+)
+def test_an_incomplete_estimate_fails_wherever_a_card_is_judged(api, run, command, result, status):
+    api.answer = doubted(result)
+    assert run(f"{command} net.onnx")[0] == status
+
+
+def test_a_doubt_reaches_the_terminal_once_whatever_the_format(api, run):
+    api.answer = doubted(ESTIMATE)
+    assert DOUBT in run("net.onnx --format csv")[2] and DOUBT not in run("net.onnx")[2]
+
+
+def test_a_failure_of_memest_is_no_bad_input(api, run):
+    api.answer = replace(doubted(replace(ESTIMATE, verdict=FITS)), coverage=Coverage(1, "", "KeyError: 1", True))
+    status, out, _ = run("train.py --gpu t4 --format markdown")
+    assert status == 1 and "Where memest failed" in out and "script's error" not in out
 
 
 def test_a_script_that_failed_gets_its_report_and_status_2(api, run):

@@ -8,6 +8,11 @@ import pytest
 import memest
 from memest.hardware.select import select_gpu
 from memest.options import Options
+from memest.planning.advice import advice_for
+from memest.planning.compare import compare_cards
+from memest.planning.estimate import estimate_of
+from memest.planning.extras import with_extras
+from memest.planning.fit import pick as pick_batch
 from memest.planning.job import Job
 from memest.planning.search import largest_batch, largest_size
 from memest.planning.verdict import has_room, verdict_of
@@ -96,12 +101,49 @@ def test_a_batch_at_which_the_script_fails_is_never_picked():
     ("leak", "fits", "reason"),
     [
         (Leak(37 * MIB, "a.py:3", 5, 600), False, "grows by 37.0 MiB a step; out of memory near step 600"),
-        (Leak(37 * MIB, "a.py:3", 5), False, "a longer one would run out of memory."),
+        (Leak(37 * MIB, "a.py:3", 5, full_at_step=600), True, ""),
+        (Leak(512, "a.py:3", 5, 10**8), False, "out of memory near step 100,000,000"),
         (Leak(512, "a.py:3", 5), True, ""),
     ],
 )
-def test_a_leak_does_not_fit(leak, fits, reason):
+def test_a_leak_fits_only_if_the_run_ends_before_the_memory_does(leak, fits, reason):
     job = made_up(0, "script")
     job.front_end.edit = lambda run, _: replace(run, leak=leak)
     verdict = verdict_of(job)
     assert verdict.fits is fits and reason in verdict.reason and not verdict.tight
+
+
+def test_a_list_of_losses_is_not_blamed_for_a_job_that_is_too_large():
+    job = made_up(0, "script", memory=200 * MIB)
+    job.front_end.edit = lambda run, _: replace(run, leak=Leak(512, "a.py:3", 5, out_of_memory_step=1))
+    verdict = verdict_of(job)
+    assert not verdict.fits and not verdict.reason and verdict.headroom < 0
+
+
+def with_a_doubt(job, at=lambda batch: True):
+    job.front_end.edit = lambda run, batch: replace(run, doubts=["Not seen."] * at(batch))
+    return job
+
+
+@pytest.mark.parametrize("kind", ["onnx", "module", "script"])
+@pytest.mark.parametrize(("memory", "unsure"), [(8 * GIB, True), (200 * MIB, False)])
+def test_an_incomplete_estimate_never_fits(kind, memory, unsure):
+    result = estimate_of(with_a_doubt(made_up(0, kind, memory=memory)), judged=True)
+    assert (result.verdict.fits, result.verdict.unsure, result.incomplete) == (False, unsure, True)
+    assert result.doubts == ("Not seen.",) and "Not seen." in result.warnings
+
+
+def test_fit_compare_and_advice_promise_nothing_on_an_incomplete_run():
+    job = with_a_doubt(made_up(0, "script", memory=4 * GIB))
+    found, _ = pick_batch(job, "batch", None, None)
+    assert found.batch == largest_batch(made_up(0, "script", memory=4 * GIB)).pick
+    assert found.verdict.unsure and not found.verdict.fits
+    assert [(card.fits, card.unsure) for card in compare_cards(job, ["t4", "h100"]).cards] == [(False, True)] * 2
+    sure, unsure = (advice_for(each, found.batch + 1, True) for each in (made_up(0, "script", memory=4 * GIB), job))
+    assert any(tip.reaches_goal for tip in sure) and not any(tip.reaches_goal for tip in unsure)
+
+
+def test_a_smaller_batch_is_not_promised_if_its_own_run_has_doubts():
+    job = with_a_doubt(made_up(0, "script", memory=4 * GIB), at=lambda batch: batch < 256).at_batch(256)
+    result = with_extras(estimate_of(job, judged=True), job, False, None, False)
+    assert not result.incomplete and result.fitting_batch and result.fitting_batch_unsure

@@ -139,7 +139,23 @@ SCRIPT = replace(
 )
 LEAK = Leak(37 * MIB, "train.py:33", 12, 600)
 TRACEBACK = "Traceback (most recent call last):\n  File \"train.py\", line 44, in <module>\nKeyError: 'label'\n"
-CRASH = replace(SCRIPT, incomplete=True, coverage=Coverage(3, "", TRACEBACK))
+DOUBT = "The Triton kernel fill at train.py:9 was not run."
+
+
+def doubted(result, doubt=DOUBT):
+    """The result as planning gives it when the run has a doubt."""
+    changes = {"incomplete": True, "doubts": (doubt,), "warnings": (doubt, *result.warnings)}
+    if result.verdict and result.verdict.fits:
+        changes["verdict"] = replace(result.verdict, fits=False, unsure=True)
+    if isinstance(result, Comparison):
+        changes["cards"] = tuple(replace(card, fits=False, unsure=card.fits) for card in result.cards)
+    if isinstance(result, Verification):
+        changes["passed"] = False
+    advice = tuple(replace(tip, reaches_goal=False, incomplete=True) for tip in result.advice)
+    return replace(result, **changes, advice=advice, fitting_batch_unsure=bool(result.fitting_batch))
+
+
+CRASH = replace(doubted(SCRIPT, "The script stopped with an error."), coverage=Coverage(3, "", TRACEBACK))
 
 
 def named(name, result=ESTIMATE):
@@ -148,6 +164,7 @@ def named(name, result=ESTIMATE):
     layers = tuple(replace(layer, name=name, type=name, module=name, outputs=(tensor,)) for layer in result.layers)
     changes = {"model": name, "inputs": (tensor,), "layers": layers, "peak": replace(result.peak, layer=name)}
     changes |= {"assumptions": (name,), "warnings": (name,), "advice": (Advice(name, name, MIB, 1, name),)}
+    changes |= {"doubts": (name,), "bound": name} if result.kind == "script" else {}
     changes |= {"settings": {"freeze": (name,)}, "arguments": (name,)}
     if result.kind == "script":
         steps, tensors = (StepPeak(name, MIB, name),) * 2, (LiveTensor(MIB, name, name, name, (1,), name),)

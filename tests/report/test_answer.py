@@ -16,6 +16,7 @@ from tests.report.samples import (
     ADVICE,
     COMPARISON,
     CRASH,
+    DOUBT,
     ESTIMATE,
     FIT,
     FITS,
@@ -27,6 +28,7 @@ from tests.report.samples import (
     SCRIPT,
     SHORT,
     VERIFICATION,
+    doubted,
 )
 
 TOO_LARGE = replace(ESTIMATE, layers=LAYERS * 40, verdict=SHORT, fitting_batch=3, advice=ADVICE[::-1])
@@ -57,12 +59,17 @@ def test_a_terminal_ends_with_the_answer_too(format):
     assert render(TOO_LARGE, format).endswith(headline(TOO_LARGE))
 
 
-@pytest.mark.parametrize("doubt", [{"incomplete": True}, {"leak": LEAK}], ids=["incomplete", "leak"])
-@pytest.mark.parametrize("result", [SCRIPT, FIT, COMPARISON], ids=["estimate", "fit", "compare"])
-def test_a_doubt_comes_first_and_nothing_says_that_it_fits(result, doubt):
-    text = words(headline(replace(result, **doubt)))
-    assert text.startswith("LEAK" if "leak" in doubt else "INCOMPLETE")
-    assert "fits" not in text
+@pytest.mark.parametrize("result", [ESTIMATE, SCRIPT, FIT, COMPARISON, VERIFICATION])
+def test_a_doubt_makes_the_answer_not_sure_and_nothing_says_that_it_fits(result):
+    text = words(headline(doubted(result)))
+    assert text.startswith("Not sure") and DOUBT in text and "fits" not in text.replace("whether it fits", "")
+
+
+def test_what_was_seen_can_be_too_much_and_no_cure_is_then_promised():
+    text = words(headline(doubted(TOO_LARGE)))
+    assert text.startswith("It does not fit on the H100 80GB: it needs at least 1.73 GiB") and DOUBT in text
+    assert "The largest batch that may fit is 3." in text and "The peak is then at least" in text
+    assert "enough" not in text
 
 
 @pytest.mark.parametrize(
@@ -73,7 +80,7 @@ def test_a_doubt_comes_first_and_nothing_says_that_it_fits(result, doubt):
         (replace(SCRIPT, leak=LEAK), "made at train.py:33"),
         (SCRIPT, "during training, in the backward pass of body.0.conv, at train.py:31"),
         (replace(ESTIMATE, layers=(*LAYERS[:3], replace(LAYERS[3], name="4"))), "backward pass of layer 4 (Conv)"),
-        (CRASH, "stopped with an error after 3 steps"),
+        (CRASH, "The script stopped with an error. The error: KeyError"),
         (CRASH, "KeyError: 'label' The peak so far is 1.04 GiB"),
         (replace(ESTIMATE, verdict=FITS, settings={"devices": 8}), "It fits on each of 8 GPUs (H100 80GB)"),
         (replace(ESTIMATE, verdict=FITS, settings={"memory": 6 * GIB}), "It fits in 6.00 GiB"),
@@ -86,7 +93,7 @@ def test_a_doubt_comes_first_and_nothing_says_that_it_fits(result, doubt):
         (replace(VERIFICATION, source="module"), "This checks a step of your own module"),
         (
             replace(SCRIPT, leak=replace(LEAK, per_step=512, out_of_memory_step=None)),
-            "to spare. But memory grows by 512 B",
+            "to spare. Memory grows by 512 B",
         ),
         (replace(VERIFICATION, errors={"allocated": 0.0, "process": -0.125}), "process is 12.5% too low"),
     ],

@@ -8,7 +8,19 @@ import pytest
 
 import memest
 from tests.models import example
-from tests.report.samples import ADVICE, COMPARISON, ESTIMATE, FITS, GIB, LAYERS, LEAK, SCRIPT, SHORT, VERIFICATION
+from tests.report.samples import (
+    ADVICE,
+    COMPARISON,
+    ESTIMATE,
+    FITS,
+    GIB,
+    LAYERS,
+    LEAK,
+    SCRIPT,
+    SHORT,
+    VERIFICATION,
+    doubted,
+)
 
 HOSTILE = "<img src=x onerror=\"document.title='run'\">"
 SMALL = replace(
@@ -167,7 +179,7 @@ def test_print_keeps_every_column_and_each_chart_with_its_title(open_page, tmp_p
 
 
 def test_only_a_complete_estimate_that_fits_is_green(open_page):
-    changes = [{}, {"incomplete": True}, {"leak": LEAK}, {"verdict": SHORT}]
+    changes = [{}, vars(doubted(SCRIPT)), {"leak": LEAK}, {"verdict": SHORT}]
     colours = [
         open_page(replace(SCRIPT, **change)).locator("#answer h2").evaluate("(h2) => getComputedStyle(h2).color")
         for change in changes

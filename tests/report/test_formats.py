@@ -16,6 +16,7 @@ from tests.report.samples import (
     ADVICE,
     COMPARISON,
     CRASH,
+    DOUBT,
     ESTIMATE,
     FIT,
     GIB,
@@ -26,6 +27,7 @@ from tests.report.samples import (
     SCRIPT,
     SHORT,
     VERIFICATION,
+    doubted,
     named,
 )
 
@@ -80,7 +82,7 @@ def test_a_graph_with_no_layers(format):
 @pytest.mark.parametrize("format", sorted(set(FORMATS) - {"csv"}))
 @each_result
 def test_an_incomplete_result_says_so(result, format):
-    assert re.search('INCOMPLETE|"incomplete": true', render(replace(result, incomplete=True), format))
+    assert DOUBT in " ".join(re.sub("</?code>", "", render(doubted(result), format)).split())
 
 
 @pytest.mark.parametrize("width", [80, 100, 140])

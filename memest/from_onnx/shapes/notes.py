@@ -35,7 +35,8 @@ def upper_bounds(walk: WalkState) -> Note:
 
 def unknown_operators(walk: WalkState) -> list[Text]:
     return [
-        f"Unknown operator {op}: only its outputs are counted, so the estimate is incomplete." for op in walk.unknown
+        f"Unknown operator {op}: only its outputs are counted. `memest verify` measures the rest."
+        for op in walk.unknown
     ]
 
 

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import re
 import traceback
+from dataclasses import replace
 
+from memest.from_torch.blame import memests_fault
 from memest.from_torch.command.messages import Ending
+from memest.from_torch.gpu.device.device import active_recorder
 from memest.from_torch.gpu.record.source_lines import is_user_file, shown_name
+from memest.from_torch.gpu.values.data_dependent import STAND_INS
 
 # What code raises when it finds fewer results than a whole run leaves, or none at all.
 _FROM_TOO_FEW_ITEMS = (LookupError, ValueError, ZeroDivisionError, FileNotFoundError, AssertionError, NameError)
@@ -16,6 +20,16 @@ _PLOTS, _TABLES = {"matplotlib", "seaborn", "plotly"}, {"pandas", "sklearn"}
 
 
 def ending_of(error: BaseException, was_cut: bool) -> Ending:
+    ending, recorder = _described(error, was_cut), active_recorder()
+    if ending.how == "finished":
+        return ending
+    if recorder and (fault := memests_fault(error, recorder.lines_that_guessed(STAND_INS))):  # not on a real GPU
+        return replace(ending, doubt=fault, memest_failed=True)
+    at = f" at {line}" if (line := failing_line(error)) else ""
+    return replace(ending, doubt=f"The script stopped with an error{at}, so nothing after it was seen. Fix that first.")
+
+
+def _described(error: BaseException, was_cut: bool) -> Ending:
     if isinstance(error, SystemExit):
         if error.code in (None, 0):
             return Ending()

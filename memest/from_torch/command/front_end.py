@@ -98,8 +98,10 @@ class ScriptFrontEnd:
             simulation.doubts.append(ending.text)
         elif ending.how not in ("finished", "stopped"):
             error = failure_of(outcome)
-            simulation.doubts.append("The script failed before its end, so later steps were not seen.")
-        simulation.coverage = Coverage(outcome.steps, as_string(outcome.summary), as_string(error))
+            simulation.doubts.append(ending.doubt or ending.text)
+        simulation.coverage = Coverage(
+            outcome.steps, as_string(outcome.summary), as_string(error), ending.memest_failed
+        )
         if outcome.facts.has_expandable_segments:
             simulation.assumptions.append("The allocator has expandable segments, as PYTORCH_ALLOC_CONF says.")
         context = simulation.context if options.context is None else options.context
@@ -172,6 +174,8 @@ class ScriptFrontEnd:
 
     def _why_no_gpu(self, outcome: Outcome) -> Text:
         on_cpu = "It runs its model on the CPU. " if outcome.ran_a_model else ""
+        if outcome.ending.memest_failed:
+            return Note("{}\n{}", outcome.ending.doubt, failure_of(outcome))
         if outcome.ending.how == "failed":
             return Note("{} failed before it used the GPU.\n{}", self.name, failure_of(outcome))
         if outcome.ending.how == "exited" or (outcome.ending.how == "stuck" and not on_cpu):

@@ -54,6 +54,8 @@ class Ending:
     how: Literal["finished", "failed", "exited", "stuck", "stopped", "overdue", "plot_failed_after_cut"] = "finished"
     text: Text = ""
     may_come_from_a_cut: bool = False  # the kind of error that a list with too few items causes
+    doubt: str = ""  # for an exception: where the run ended, and what to do
+    memest_failed: bool = False  # a real run may not raise it
 
 
 @dataclass

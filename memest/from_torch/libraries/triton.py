@@ -16,7 +16,8 @@ TRITON = Library("triton", "3.6 to 3.8", Names("triton.runtime", "Autotuner.run 
 PLUMBING_PACKAGES.add("triton")
 
 _NOT_RUN = (
-    "The Triton kernel {} at {} was not run. The tensors that it is given are counted, but not any memory of its own."
+    "The Triton kernel {} at {} was not run. The tensors that it is given are counted, but not any memory of its own. "
+    "`memest verify` measures it on a GPU."
 )
 
 

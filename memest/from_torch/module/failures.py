@@ -8,7 +8,6 @@ from memest.errors import ModelError, ShapeError
 from memest.from_torch.gpu.record.source_lines import shown_name
 
 _LONGEST_MESSAGE = 400
-_EXTENSION_SIGNS = ("must be a CUDA tensor", "is_cuda", "CUDA error", "CUDA driver", "NVIDIA driver", "device type")
 
 
 class RunError(ModelError, ShapeError):
@@ -21,10 +20,4 @@ def describe(error: BaseException) -> str:
     frame, name = next(((each, name) for each in frames if (name := shown_name(each.filename))), (None, ""))
     place = f" at {name}:{frame.lineno}" if frame else ""
     text = " ".join(str(error).split())[:_LONGEST_MESSAGE].rstrip(".")
-    described = f"It raised {type(error).__name__}{place}{': ' if text else ''}{text}."
-    if frame and isinstance(error, RuntimeError) and any(sign in text for sign in _EXTENSION_SIGNS):
-        described += (
-            f" If `{frame.line}` calls a CUDA extension, that needs a real GPU: "
-            "register it with torch.library.custom_op and give it a fake kernel, or use `memest verify`."
-        )
-    return described
+    return f"It raised {type(error).__name__}{place}{': ' if text else ''}{text}."

@@ -12,10 +12,12 @@ import torch
 from torch import nn
 
 from memest.errors import MemestError, ModelError, OptionError
+from memest.from_torch.blame import memests_fault
 from memest.from_torch.gpu.private import tree_leaves
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.record.recording import Recording
 from memest.from_torch.gpu.tensors import dtype_name
+from memest.from_torch.gpu.values.data_dependent import STAND_INS
 from memest.from_torch.module.example import Example, Slot
 from memest.from_torch.module.failures import RunError, describe
 from memest.from_torch.module.losses import OWN
@@ -151,7 +153,7 @@ class ModuleFrontEnd:
         return trace
 
     def _run(self, options: Options, gpu: Gpu) -> Trace:
-        program = self.program(options)
+        program, recorder = self.program(options), None
         try:
             with (
                 warnings.catch_warnings(action="ignore"),
@@ -167,6 +169,8 @@ class ModuleFrontEnd:
             if _LENGTHS_ON_GPU in str(error) and not self.example.keeps_lengths_on_cpu:
                 self.example = replace(self.example, keeps_lengths_on_cpu=True)
                 return self._run(options, gpu)
+            if fault := memests_fault(error, recorder.lines_that_guessed(STAND_INS) if recorder else ()):
+                raise ModelError(f"{fault} {describe(error)}") from error
             if not isinstance(error, _INPUT_ERRORS):
                 raise ModelError(f"{self.name} fails. {describe(error)}") from error
             shapes = (f"{slot.name} {list(self.example.shape_of(slot, options))}" for slot in self.example.slots[:4])

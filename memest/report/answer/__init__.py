@@ -9,13 +9,12 @@ from memest.report.answer.verdicts import of_comparison, of_estimate, of_fit
 from memest.report.answer.verification import of_verification
 from memest.report.sections.planning import leaks
 from memest.report.sections.run import code_at
-from memest.report.text import counted
 from memest.report.view import View
 from memest.result import Comparison, Estimate, Fit, Verification
 
 
 def answer(view: View) -> Answer:
-    """A leak or an incomplete estimate opens the verdict, so that neither is ever read as a plain yes."""
+    """The verdict comes first, then each doubt, then the peak and what to change."""
     result = view.result
     if isinstance(result, Verification):
         tone, verdict, details = of_verification(view, result)
@@ -26,27 +25,24 @@ def answer(view: View) -> Answer:
     else:
         tone, verdict, details = of_estimate(view)
     if result.leak and leaks(result):
-        tone, verdict = "bad", f"LEAK: memory {result.leak.growth} {verdict}"
-    elif result.leak:
-        tone, verdict = "bad" if tone == "bad" else "doubtful", f"{verdict} But memory {result.leak.growth}"
-    if result.incomplete:
-        tone, verdict = "bad" if tone == "bad" else "doubtful", f"INCOMPLETE: {_incomplete_text(result)} {verdict}"
-    return Answer(tone, verdict.strip(), [*_causes(result), *details])
+        tone, verdict = "bad", f"{verdict} LEAK: memory {result.leak.growth}"
+    if result.incomplete and tone != "bad":
+        tone = "doubtful"
+    return Answer(tone, verdict.strip(), [*_doubts(view), *_growth(result), *details])
 
 
-def _incomplete_text(result: Estimate) -> str:
-    if result.coverage and result.coverage.error:
-        steps = result.coverage.steps
-        when = f"after {counted(steps, 'step')}" if steps else "before its first step ended"
-        return f"the script stopped with an error {when}, so the true peak may be higher."
-    return "memest could not count everything (see the warnings), so the true peak may be higher."
+def _doubts(view: View) -> Iterator[str]:
+    yield from map(view.worded, view.result.doubts)
+    if (error := script_error(view.result)) and error not in view.result.doubts:
+        yield f"The error: {error}"
 
 
-def _causes(result: Estimate) -> Iterator[str]:
-    if error := script_error(result):
-        yield f"Its error: {error}"
-    if result.leak and (source := result.leak.source):
-        code = code_at(result, source)
-        yield f"The tensors that pile up are made at {source}" + (f": {code}" if code else ".")
-    if leaks(result) and result.advice and result.advice[0].note:
-        yield f"To stop the leak, {result.advice[0].note}."
+def _growth(result: Estimate) -> Iterator[str]:
+    leak = result.leak
+    if leak is None or (leak.out_of_memory_step is not None and not leak.is_serious):
+        return
+    if not leak.is_serious:
+        yield f"Memory {leak.growth}"
+    if leak.source:
+        code = code_at(result, leak.source)
+        yield f"The tensors that pile up are made at {leak.source}" + (f": {code}" if code else ".")

@@ -14,6 +14,8 @@ from memest.units import format_size
 
 Tone = Literal["good", "doubtful", "bad", "plain"]
 
+NOT_SURE = "Not sure: memest didn't see the whole job."
+
 
 class Answer(NamedTuple):
     tone: Tone
@@ -48,7 +50,7 @@ def room(result: Estimate) -> str:
 
 def peak_text(view: View, opening: str = "The peak") -> str:
     result = view.result
-    runs_out = result.leak is not None and result.leak.out_of_memory_step is not None
+    runs_out = leaks(result)
     if runs_out and result.verdict and result.verdict.headroom < 0:  # the skipped steps' growth is counted
         opening += " with the leak"
     elif runs_out or script_error(result):
@@ -59,13 +61,17 @@ def peak_text(view: View, opening: str = "The peak") -> str:
         sizes += f" ({format_size(result.peak.process)} in nvidia-smi{', with the spare cache' * is_padded})"
     step = peak_step(result)
     during = "" if step in ("", phase_text(result.peak.phase)) else f"during {'the ' * step.endswith('step')}{step}, "
-    return f"{opening} is {sizes}, {during}{place_text(view, result.peak)}."
+    return f"{opening} is {sizes}, {during}{place_text(view, result.peak)}. {view.worded(result.bound)}".rstrip()
 
 
 def best_change(view: View) -> Iterator[str]:
-    """Advice comes best first, but a change that makes the job fit beats one that only helps."""
+    """Each cause with its cure. Then the best other change: one that makes the job fit beats one that only helps."""
     tips = sorted(view.result.advice, key=lambda tip: (not tip.recommended, not tip.reaches_goal, not tip.estimated))
-    if tips and not leaks(view.result):
+    for tip in tips:
+        if not tip.estimated and (tip.cause or leaks(view.result)):
+            yield f"{tip.cause} {tip.change}: {tip.note}.".lstrip()
+    if tips and not leaks(view.result) and (tips[0].estimated or not tips[0].cause):
+        yield from filter(None, [tips[0].cause])
         flags = f" ({view.worded(tips[0].flags)})" if tips[0].flags else ""
         yield f"What helps most: {tips[0].change}{flags}. {_effect(view.result, tips[0])}"
 
@@ -74,6 +80,9 @@ def _effect(result: Estimate, tip: Advice) -> str:
     if not tip.estimated:
         return "memest can't estimate by how much."
     allocated = f"{format_size(tip.allocated)} allocated"
+    if tip.incomplete:
+        batch = f", and the largest batch at most {tip.batch}" if tip.batch else ""
+        return f"The peak is then at least {allocated}{batch}."
     if tip.reaches_goal and not isinstance(result, Fit):
         return f"That is enough: the peak is then {allocated}."
     if tip.batch:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from memest.notes import Note, Setting
-from memest.report.answer.phrases import Answer, best_change, each_gpu, peak_text, room, script_error
+from memest.report.answer.phrases import NOT_SURE, Answer, best_change, each_gpu, peak_text, room, script_error
 from memest.report.sections.heading import work_text
 from memest.report.sections.planning import is_in_doubt, leaks
 from memest.report.text import counted
@@ -21,17 +21,17 @@ _NAME_A_CARD = Note(
 def of_estimate(view: View) -> Answer:
     result, verdict = view.result, view.result.verdict
     details = [peak_text(view), *best_change(view)]
-    if script_error(result):
-        return Answer("bad", "", details)
-    if leaks(result) and (verdict is None or verdict.headroom >= 0):
+    if verdict is None and leaks(result):
         return Answer("bad", "", details)
     if verdict is None:
         ask = view.worded(_NAME_A_CARD)
         return Answer("plain", _takes_text(result), details if result.incomplete else [*details, ask])
     if verdict.fits:
         return Answer("good", _fits_text(result, verdict), details)
+    if verdict.unsure:
+        return Answer("doubtful", _unsure_text(result, verdict), details)
     details[1:1] = _smaller_batch(result)
-    if len(result.advice) < 2 and not leaks(result):
+    if len(result.advice) < 2 and not leaks(result) and not script_error(result):
         details.append(view.worded(Note("To compare other changes, add {}.", Setting("advise", True))))
     return Answer("bad", _short_text(result, verdict), details)
 
@@ -39,21 +39,28 @@ def of_estimate(view: View) -> Answer:
 def _takes_text(result: Estimate) -> str:
     subject = "The script" if result.runs_own_loop else f"{work_text(result).capitalize()} at batch {result.batch}"
     size = f"{'at least ' * result.incomplete}{format_size(result.peak.process)}"
-    return f"{subject} takes {size} {each_gpu(result) or 'of GPU memory'}."
+    takes = f"{subject} takes {size} {each_gpu(result) or 'of GPU memory'}."
+    return f"{NOT_SURE} {takes}" if result.incomplete else takes
 
 
 def _fits_text(result: Estimate, verdict: Verdict) -> str:
-    if result.incomplete:
-        return f"The known part leaves {format_size(verdict.headroom)} free {room(result)}, so it may or may not fit."
     needed, spare = format_size(verdict.needed), format_size(verdict.headroom)
     return f"It fits {room(result)}: it needs {needed}, with {spare} to spare."
 
 
+def _unsure_text(result: Estimate, verdict: Verdict) -> str:
+    seen = f"What it saw needs {format_size(verdict.needed)}, which leaves {format_size(verdict.headroom)}"
+    return f"{NOT_SURE} {seen} {room(result)}."
+
+
 def _short_text(result: Estimate, verdict: Verdict) -> str:
     if verdict.reason and not leaks(result):
-        return f"It can't run. {verdict.reason}"
-    if verdict.tight:
-        return f"Too tight {room(result)}: it may run, but it is {_shortfall(verdict)} short of a safe margin."
+        return f"It does not fit, whatever the memory. {verdict.reason}"
+    if verdict.headroom >= 0:  # a leak whose end the timeline doesn't reach
+        return f"It does not fit {room(result)}."
+    if verdict.tight and not is_in_doubt(result):
+        short = f"{_shortfall(verdict)} short of a safe margin"
+        return f"It does not fit safely {room(result)}: it may run, but it is {short}."
     needs = f"{'at least ' * is_in_doubt(result)}{format_size(verdict.needed)}"
     return f"It does not fit {room(result)}: it needs {needs}, so it is {_shortfall(verdict)} short."
 
@@ -63,10 +70,11 @@ def _shortfall(verdict: Verdict) -> str:
 
 
 def _smaller_batch(result: Estimate) -> Iterator[str]:
-    if leaks(result):
+    if leaks(result) or script_error(result):
         return
     if result.fitting_batch:
-        yield f"The largest batch that {'may fit' if result.incomplete else 'fits'} is {result.fitting_batch}."
+        verb = "may fit" if result.fitting_batch_unsure else "fits"
+        yield f"The largest batch that {verb} is {result.fitting_batch}."
     elif result.fitting_batch == 0:
         yield "Not even batch 1 fits."
     elif result.runs_own_loop:
@@ -78,6 +86,8 @@ def of_fit(view: View, fit: Fit) -> Answer:
         return _nothing_fits(view, fit)
     what, pick = (f"size at batch {fit.batch}", fit.size) if fit.solved == "size" else ("batch", fit.batch)
     verdict = f"The largest {what} that {'may fit' if is_in_doubt(fit) else 'fits'} {room(fit)} is {pick}."
+    if fit.incomplete:
+        verdict = f"{NOT_SURE} {verdict}"
     if fit.exported_batch not in (None, fit.batch):
         verdict += f" That needs a new export: ONNX Runtime runs this file only at batch {fit.exported_batch}."
     if fit.confirmed is not None:
@@ -91,10 +101,11 @@ def of_fit(view: View, fit: Fit) -> Answer:
 
 def _nothing_fits(view: View, fit: Fit) -> Answer:
     smallest, verdict = "batch 1" if fit.solved == "batch" else "the smallest size", fit.verdict
+    if script_error(fit):
+        return Answer("doubtful", "Not sure: the run didn't reach its end, so there is no pick.", [peak_text(view)])
     details = [peak_text(view, f"At {smallest}, the peak"), *best_change(view)]
     if verdict and verdict.reason:
-        already_said = leaks(fit) or script_error(fit)
-        return Answer("bad", f"Not even {smallest} runs to its end. {'' if already_said else verdict.reason}", details)
+        return Answer("bad", f"Not even {smallest} runs to its end. {'' if leaks(fit) else verdict.reason}", details)
     short = f"{_shortfall(verdict)} short" if verdict else "too large"
     return Answer("bad", f"Nothing fits {room(fit)}: {smallest} is {short}.", details)
 
@@ -117,16 +128,20 @@ def of_comparison(view: View, comparison: Comparison) -> Answer:
     cards, fitting = comparison.cards, [card for card in comparison.cards if card.fits]
     details = [peak_text(view, f"On the {comparison.step.gpu}, the peak"), *best_change(view)]
     if fitting:
-        verb = "may fit" if is_in_doubt(comparison) else "fits"
         share = f"{len(fitting)} of {counted(len(cards), 'card')}"
         smallest = f"The smallest is the {fitting[0].gpu}, where it needs {format_size(fitting[0].needed)}"
-        return Answer("good", f"It {verb} on {share}. {smallest}.", details)
-    if leaks(comparison) or script_error(comparison):
-        return Answer("bad", "Fix that before you choose a card.", details)
+        return Answer("good", f"It fits on {share}. {smallest}.", details)
+    if possible := [card for card in cards if card.unsure]:
+        seen = f"What it saw leaves room on {len(possible)} of {counted(len(cards), 'card')}"
+        smallest = f"The smallest is the {possible[0].gpu}, where it needs at least {format_size(possible[0].needed)}"
+        return Answer("doubtful", f"{NOT_SURE} {seen}. {smallest}.", details)
+    if leaks(comparison):
+        return Answer("bad", "It does not fit on any of these cards.", details)
     if comparison.verdict and comparison.verdict.reason:
-        return Answer("bad", f"It can't run. {comparison.verdict.reason}", details)
+        return Answer("bad", f"It does not fit, whatever the memory. {comparison.verdict.reason}", details)
     closest = min(cards, key=lambda card: card.needed - card.memory)
     short = f"the {closest.gpu} is {format_size(closest.needed - closest.memory)} short"
     if closest.largest_batch:
-        details.insert(1, f"The largest batch that fits on the {closest.gpu} is {closest.largest_batch}.")
+        verb = "may fit" if comparison.incomplete else "fits"
+        details.insert(1, f"The largest batch that {verb} on the {closest.gpu} is {closest.largest_batch}.")
     return Answer("bad", f"It does not fit on any of these cards: {short}.", details)

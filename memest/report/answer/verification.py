@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from math import inf
+
 from memest.notes import Note, Setting, Text
-from memest.report.answer.phrases import Answer, Tone, peak_text
+from memest.report.answer.phrases import NOT_SURE, Answer, Tone, peak_text
 from memest.report.sections.memory import place_text
 from memest.report.sections.verification import error_text
 from memest.report.view import View
@@ -30,8 +32,11 @@ def of_verification(view: View, check: Verification) -> Answer:
         asked = f", asking for {format_size(failure.requested)}" if failure.requested else ""
         verdict = f"The real run ran out of memory{place}{asked}."
         return Answer("bad", verdict, [estimated, "The measured figures end where the run did."])
-    side, error = "Within" if check.passed else "Outside", error_text(check.errors.get("allocated"))
+    is_within = check.passed or (check.incomplete and abs(check.errors.get("allocated", inf)) <= check.tolerance)
+    side, error = "Within" if is_within else "Outside", error_text(check.errors.get("allocated"))
     verdict = f"{side} the tolerance of {check.tolerance * 100:.3g}%: the error of allocated is {error}."
+    if is_within and check.incomplete:
+        verdict = f"{NOT_SURE} {verdict}"
     process = check.errors.get("process", 0)
     if far_off := check.passed and abs(process) > check.tolerance:
         off = f"{abs(process):.1%} too {'low' if process < 0 else 'high'}"
@@ -39,5 +44,5 @@ def of_verification(view: View, check: Verification) -> Answer:
     details = [f"The measured peak is {format_size(check.measured.allocated)} allocated.", estimated]
     if not check.measured.process:
         details.append("The memory of the whole process could not be read, so it was not checked.")
-    tone: Tone = "bad" if not check.passed else "doubtful" if far_off or check.source == "graph" else "good"
+    tone: Tone = "bad" if not is_within else "doubtful" if far_off or check.source == "graph" else "good"
     return Answer(tone, f"{verdict} {view.worded(_WHAT_WAS_CHECKED[check.source])}", details)

@@ -30,15 +30,15 @@ def cards(comparison: Comparison) -> str:
     scale = max(max(card.memory, card.needed) for card in comparison.cards)
     keys = {"room": "free on the card", "within": "needed", "over": "short"}
     legend = "".join(f'<span class="{kind}">{name}</span>' for kind, name in keys.items())
-    rows = "".join(_card(comparison, card, scale) for card in comparison.cards)
+    rows = "".join(_card(card, scale) for card in comparison.cards)
     note = f'<p class="note">{escape(planning.cards_note(comparison))}</p>'
     body = f'<div class="legend">{legend}</div><ul class="cards">{rows}</ul>{note}'
     return panel("cards", "The cards against the need, smallest first", body)
 
 
-def _card(comparison: Comparison, card: CardFit, scale: int) -> str:
-    tone, verdict = ("doubtful", "may fit") if planning.is_in_doubt(comparison) else ("good", "fits")
-    if not card.fits:
+def _card(card: CardFit, scale: int) -> str:
+    tone, verdict = ("good", "fits") if card.fits else ("doubtful", "not sure")
+    if not card.fits and not card.unsure:
         short = card.needed - card.memory
         tone, verdict = "bad", f"{format_size(short)} short" if short > 0 else "does not fit"
     sizes = {"room": card.memory, "within": min(card.needed, card.memory)}

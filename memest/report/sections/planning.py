@@ -20,9 +20,10 @@ def is_in_doubt(result: Estimate) -> bool:
 def _budget_text(verdict: Verdict) -> str:
     pool = max(verdict.needed - verdict.context, 0)
     margin, share = int(pool * verdict.margin), f"{verdict.margin * 100:.3g}%"
+    subject = "What memest saw" if verdict.unsure else "The job"
     held_back = f"a safety margin of {share} ({format_size(margin)})" if margin else "no safety margin"
     return (
-        f"{format_size(verdict.memory)} is free. The job needs {format_size(verdict.needed)}: "
+        f"{format_size(verdict.memory)} is free. {subject} needs {format_size(verdict.needed)}: "
         f"{format_size(pool - margin)} for its tensors and the gaps that the allocator leaves between them, "
         f"{format_size(verdict.context)} for the CUDA context, and {held_back}."
     )
@@ -55,8 +56,8 @@ def preallocation(view: View) -> Section:
     return Section("Preallocation", lead=lead, items=[f"{name}: {line}" for name, line in pool.settings.items()])
 
 
-def card_verdict(comparison: Comparison, card: CardFit) -> str:
-    return "no" if not card.fits else "maybe" if is_in_doubt(comparison) else "yes"
+def card_verdict(card: CardFit) -> str:
+    return "yes" if card.fits else "not sure" if card.unsure else "no"
 
 
 def batch_text(batch: int | None) -> str:
@@ -68,7 +69,7 @@ def cards(comparison: Comparison) -> Section:
         (
             card.gpu,
             format_size(card.memory),
-            card_verdict(comparison, card),
+            card_verdict(card),
             *map(format_size, (card.needed, card.allocated)),
             batch_text(card.largest_batch),
         )
@@ -98,7 +99,7 @@ def advice(view: View) -> Section:
             tip.change,
             format_size(tip.allocated),
             batch_text(tip.batch if has_batch else None),
-            "yes" if tip.reaches_goal else "",
+            "yes" if tip.reaches_goal else "not sure" if tip.incomplete and tip.recommended else "",
             view.worded(tip.flags),
             tip.note,
         )
@@ -108,6 +109,8 @@ def advice(view: View) -> Section:
     notes = ["Each row is estimated with its change made."] if tips else []
     if any(tip.reaches_goal for tip in tips):
         notes[0] += ' "Enough" means that the job then fits at the batch that you asked for.'
+    if any(tip.incomplete for tip in tips):
+        notes[0] += " memest didn't see the whole job, so the true peaks may be higher and the batches smaller."
     if named:
         notes.append("memest could not estimate these changes to your code. Make one, then run memest again:")
     return Section("What to change", table=table.without_empty_columns() if tips else None, notes=notes, items=named)

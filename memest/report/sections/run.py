@@ -60,4 +60,6 @@ def coverage(view: View) -> Section:
 
 
 def error(result: Estimate) -> Section:
-    return Section("The script's error", code=result.coverage.error if result.coverage else "", alert=True)
+    if not (run := result.coverage):
+        return Section()
+    return Section("Where memest failed" if run.memest_failed else "The script's error", code=run.error, alert=True)

@@ -11,6 +11,7 @@ import torch
 from memest.from_torch.gpu.device.streams import Stream
 from memest.from_torch.gpu.private import UNCOMPILED_MODULE
 from memest.from_torch.gpu.record.recorder import Recorder
+from memest.notes import Note
 from memest.patching.patches import TracePatches
 
 COMPILED = (
@@ -18,6 +19,9 @@ COMPILED = (
     "its peak was 3% and 32% lower in two recordings on an H100."
 )
 _GRAPHED = "A CUDA graph is estimated as eager code. Its memory pool is never released, so a real run may reserve more."
+_GRAPHED_CALLABLES = (
+    "The memory that make_graphed_callables keeps at {} is not counted. Leave that call out, or use `memest verify`."
+)
 
 
 class _Graph:
@@ -46,7 +50,7 @@ def run_eagerly(patches: TracePatches, recorder: Recorder) -> None:
             yield
 
     def graphed(callables: Any, *_: Any, **__: Any) -> Any:
-        recorder.doubt(_GRAPHED)
+        recorder.doubt(Note(_GRAPHED_CALLABLES, recorder.lines.place()))
         return callables
 
     patches.answer(torch.cuda, "graph", capture)

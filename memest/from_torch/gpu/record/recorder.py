@@ -118,6 +118,10 @@ class Recorder(Ledger):
             at = place.shown(self.lines.shown_names())
             raise RuntimeError(f"a loop at {at} waits for a value that depends on the weights, and may never end")
 
+    def lines_that_guessed(self, text: str) -> list[str]:
+        """The user's lines, with their whole paths, at which `guess` was given this text."""
+        return [place.user for place in self._guesses.get(text, ())]
+
     def use_library(self, name: str) -> None:
         self.handles.add((name, "backward" if in_backward() else "main"))
         if name == "cudnn" and torch.backends.cudnn.benchmark:

@@ -37,7 +37,8 @@ def as_bitsandbytes(quantization: Any) -> StoredQuantization:
     return StoredQuantization(
         nearest | ({"llm_int8_skip_modules": [*skipped, "lm_head"]} if skipped else {}),
         f"The model is quantized with {method}, whose kernels memest doesn't model. The {bits}-bit layers of "
-        "bitsandbytes stand in for them, so the size of the weights is close and their scratch memory is a guess.",
+        "bitsandbytes stand in for them, so the size of the weights is close and their scratch memory is a guess. "
+        "`memest verify` on your own script measures it.",
     )
 
 
