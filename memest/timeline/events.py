@@ -23,6 +23,10 @@ class Buffer:
     optional: bool = False  # a workspace that the runtime does without when memory is short
     stream: int = 0  # PyTorch's allocator keeps separate pools for each CUDA stream
     origin: Origin | None = None
+    # What a trace learns about a tensor, so that the answer can name the cause of a peak.
+    is_saved: bool = False  # autograd kept it for a backward pass
+    is_used: bool = False  # an operator has used it, other than to copy it while the job is set up
+    is_bounded: bool = False  # its size follows from one that was taken at its upper bound
 
 
 # (True to allocate and False to free, the buffer, the index of the layer's row or -1, the phase)

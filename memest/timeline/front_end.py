@@ -81,6 +81,7 @@ class Simulation:
     cannot_run: Text = ""  # a sentence that says why the job fails at this size, whatever the memory
     source_lines: Mapping[str, str] = field(default_factory=dict)  # the code of each "train.py:42"
     arguments: tuple[str, ...] = ()  # those that a script ran with
+    collector: str = ""  # the library class that collects the results of steps on the GPU, if one does
 
     def __getstate__(self) -> dict[str, object]:
         """The rows may be a generator, which can't be pickled."""

@@ -12,6 +12,7 @@ from memest.from_torch.libraries.diffusers import load_pipelines_without_weights
 from memest.from_torch.libraries.distributed.rank_zero import under_torchrun
 from memest.from_torch.libraries.lightning import follow_lightning
 from memest.from_torch.libraries.peft import load_adapters_without_weights
+from memest.from_torch.libraries.transformers.collected_results import note_collected_results
 from memest.from_torch.libraries.transformers.experts import substitute_expert_products
 from memest.from_torch.libraries.transformers.generation import generate_in_few_steps
 from memest.from_torch.libraries.transformers.pretrained import load_models_without_weights
@@ -37,6 +38,7 @@ def libraries_for_scripts(recorder: Recorder) -> Iterator[None]:
     with under_torchrun(recorder.options, recorder), libraries_for_models(recorder), TracePatches() as patches:
         load_models_without_weights(patches, recorder)
         load_adapters_without_weights(patches, recorder)
+        note_collected_results(patches, recorder)
         load_pipelines_without_weights(patches, recorder)
         yield
 

@@ -171,7 +171,7 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
         if not facts.is_cacheable:
             self._note_resizes(inputs)
         if facts.writes or plan.outputs:
-            self.values.after(facts, args, kwargs, results, all_have_values)
+            self.values.after(facts, args, kwargs, results, all_have_values, blocks)
         if layers.calls and not backward:
             layers.after_operator(facts.name, args, inputs, blocks, results)
         elif backward and facts.may_run_in_place and not torch.is_grad_enabled() and called_by_autograd():

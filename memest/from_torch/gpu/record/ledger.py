@@ -19,7 +19,7 @@ _FIRST_ADDRESS, _ALIGNMENT = 0x7F00_0000_0000, 512
 class Block(weakref.ref[torch.UntypedStorage]):
     """A storage on the pretend GPU. PyTorch keeps a storage's Python object for as long as any tensor uses it."""
 
-    __slots__ = ("address", "buffer", "is_recomputed", "key", "position", "row", "value")
+    __slots__ = ("address", "buffer", "is_recomputed", "key", "position", "row", "stand_in", "value")
 
     key: int
     buffer: Buffer
@@ -27,6 +27,7 @@ class Block(weakref.ref[torch.UntypedStorage]):
     position: int  # of its allocation among the events
     row: int  # the last row that wrote to it, or -1
     value: Value | None
+    stand_in: Value | None  # without a value, what it reads as to keep the invariant of the operator that made it
     is_recomputed: bool  # it was made during backward
 
 
@@ -61,12 +62,14 @@ class Ledger:
         block = Block(storage, self._released)
         block.key, block.buffer, block.row, block.value = key_of_storage(storage), buffer, self.row, None
         block.address, block.position, block.is_recomputed = 0, position, self.phase == "backward"
+        block.stand_in = None
         self.blocks[block.key] = block
 
     def resized(self, block: Block, size: int) -> None:
         """A storage takes its new memory before it frees the old."""
         old = block.buffer
         block.buffer, block.value = Buffer(size, old.kind, stream=self.stream, origin=old.origin), None
+        block.stand_in = None
         self.allocate(block.buffer)
         self.free(old)
 

@@ -44,6 +44,7 @@ class Recorder(Ledger):
         self.max_guesses: int | None = None  # at one place, before it counts as an endless loop
         self.optional_workspaces: dict[Hashable, Buffer] = {}
         self.kv_cache = self.repeats = 0
+        self.collector = ""  # as in Simulation
         self.asked_about_card = self.is_closed = False
         self._assumptions: dict[Text, None] = {}
         self._warnings: dict[Text, None] = {}
@@ -154,6 +155,7 @@ class Recorder(Ledger):
             self.asked_about_card,
             self.repeats,
             source_lines={shown: self.lines.code_of(line) for line, shown in names.items()},
+            collector=self.collector,
         )
 
 

@@ -28,6 +28,7 @@ class Recording:
     asked_about_card: bool = False  # then the trace holds for no other card
     repeats: int = 0  # steps after the last that would be the same as it, and so were not run
     source_lines: dict[str, str] = field(default_factory=dict)  # the code of each "train.py:42"
+    collector: str = ""  # as in Simulation
 
     def simulation(self, gpu: Gpu) -> Simulation:
         starts = [0, *(start for start, _ in self.steps)]
@@ -48,6 +49,7 @@ class Recording:
             optimizer_state=self.optimizer_state,
             rows_by_step=rows,
             source_lines=self.source_lines,
+            collector=self.collector,
         )
 
     def _part(self, start: int, end: int) -> tuple[list[Event], list[Row]]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.operator_facts import Facts
+from memest.from_torch.gpu.record.ledger import Block
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.tensors import CPU
 from memest.from_torch.gpu.values.host import HostWeights
@@ -18,6 +19,7 @@ from memest.from_torch.gpu.values.values import Call, Grade, Value, View, can_ca
 _MAX_EXPERTS = 1024  # a choice among more than this is of tokens or boxes
 _CHOICES = {"topk": 1, "argmax": 0, "max": 1, "multinomial": 0, "sort": 1}  # the place of the indices in the result
 _OVERWRITES = {"copy_", "fill_", "zero_", "uniform_", "normal_", "random_"}
+_COPIES = {"_to_copy", "clone"}
 _LOGICAL_OR, _LOGICAL_AND = {"bitwise_or", "logical_or"}, {"bitwise_and", "logical_and"}
 _BOUNDED = {"_to_copy", "clone", "cat", "index_put", *_LOGICAL_OR, *_LOGICAL_AND}
 
@@ -34,9 +36,16 @@ class Propagation:
         return Call(func, [self._kept(each) for each in args], {name: self._kept(x) for name, x in kwargs.items()})
 
     def after(
-        self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], results: list[Tensor], all_have_values: bool
+        self,
+        facts: Facts,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        results: list[Tensor],
+        all_have_values: bool,
+        blocks: list[Block | None],
     ) -> None:
         """Floats carry values only if all inputs do. Masks and indices always do, worked out from stand-ins."""
+        self._note_uses(facts, blocks)
         if facts.writes:
             self._after_writing(facts, args, kwargs, all_have_values)
             return
@@ -57,6 +66,13 @@ class Propagation:
                 block.value = call.value_of_result(index, place)
                 if block.value.grade != Grade.KNOWN:
                     _bound_mask(block.value, facts.name, call)
+
+    def _note_uses(self, facts: Facts, blocks: list[Block | None]) -> None:
+        """Copying a checkpoint into a model is no use of it."""
+        if facts.name != "copy_" and not (facts.name in _COPIES and self._recorder.phase == "setup"):
+            for block in blocks:
+                if block is not None:
+                    block.buffer.is_used = True
 
     def _after_writing(self, facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], all_have_values: bool) -> None:
         if facts.name == "_amp_foreach_non_finite_check_and_unscale_":  # nothing overflows, so the flag stays 0
