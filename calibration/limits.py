@@ -4,8 +4,8 @@
 
 A case is a line as in data/h100/limits.jsonl, and its figures are replaced. The cases of one model share a process.
 
-- Without a "cap", the cap comes down in small steps until the three steps fail. "fails_in" is that cap, and "runs_in"
-  the one before it.
+- Without a "cap", the cap comes down in small steps, from "highest_cap" or 4.6 GiB, until the three steps fail.
+  "fails_in" is that cap, and "runs_in" the one before it.
 - With a "cap" and "picks", each picked batch is run within that cap, and then larger ones until one fails. "ran" and
   "failed" list the batches.
 """
@@ -34,7 +34,7 @@ MODELS = zoo.ZOO | architectures.ZOO
 HIGHEST_CAP = 4700 << 20  # fourteen workers with this cap fit on an 80 GB card
 
 
-def on_the_gpu(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+def on_the_gpu(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
     """A copy that is allocated as `cuda()` would. It is filled there, since copying is slow on a shared card."""
 
     def moved(tensor: torch.Tensor) -> torch.Tensor:
@@ -62,7 +62,7 @@ def attempt(model: nn.Module, case: Case, cap: int) -> tuple[int, int] | None:
 
 def highest_failing_cap(model: nn.Module, case: Case) -> Case:
     """It only ever lowers the cap, because cuDNN keeps the plans that a lack of memory made it choose."""
-    cap, runs_in = HIGHEST_CAP, None
+    cap, runs_in = case.get("highest_cap", HIGHEST_CAP), None
     while peaks := attempt(model, case, cap):
         allocated, runs_in = peaks  # any cap from what was reserved up to this one gives the same run
         spare = runs_in - allocated

@@ -81,8 +81,8 @@ def main() -> None:
     for (traced, mode), of_kind in samples(*map(Path, sys.argv[1:])).items():
         shares = used_shares(margin := fitted(of_kind), of_kind)
         figures = (f"{share:.1%}" for share in (np.median(shares), shares.max()))
-        rows.append(("traced" if traced else "ONNX", mode, len(of_kind), *margin, *figures))
-    print(tabulate(rows, ("job", "mode", "cases", *Margin._fields, "median used", "most used")))
+        rows.append(("traced" if traced else "ONNX", mode, len(of_kind), *margin[:3], *figures))
+    print(tabulate(rows, ("job", "mode", "cases", *Margin._fields[:3], "median used", "most used")))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from pathlib import Path
 from calibration.shapes import DATA, Shape
 
 RECORDED = DATA / "h100"
+RECORDED_ON_H200 = DATA / "h200"  # it allocates as the H100 does, and has room for more jobs side by side
 
 
 def read_records(folders: Iterable[Path], *probes: str) -> Iterator[dict]:
