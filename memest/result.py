@@ -177,6 +177,7 @@ class Verdict:
     tight: bool = False  # it would run, but only by using the margin
     reason: str = ""  # why it doesn't fit, if more memory is no cure: a leak, or a limit of the runtime
     unsure: bool = False  # what memest saw would fit, but it didn't see everything; `fits` is then False
+    memory_fraction: float | None = None  # PyTorch's cap, where that and not the free memory sets `memory`
 
     @property
     def needed(self) -> int:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from memest.options import Options
+
 
 @dataclass(frozen=True, slots=True)
 class GpuUser:
@@ -27,3 +29,13 @@ class Gpu:
     def is_measured(self) -> bool:
         """Whether memest's workspaces and context were measured on this kind of card."""
         return "H100" in self.name
+
+
+def free_memory(gpu: Gpu, options: Options) -> int:
+    return options.memory or gpu.free
+
+
+def total_memory(gpu: Gpu, options: Options) -> int:
+    """If no card was named or found, --memory stands for its total."""
+    known = options.gpu is not None or gpu.index is not None
+    return max(gpu.total, free_memory(gpu, options)) if known else options.memory or gpu.total

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import tempfile
 from dataclasses import replace
@@ -26,6 +27,7 @@ from memest.planning.job import Job
 from memest.progress import listening, report_progress
 from memest.running.process import ProtectedProcess
 from memest.running.proxy import Opening, ProxyFrontEnd
+from memest.timeline.allocator_settings import VARIABLES
 from memest.timeline.step import STEPS
 from memest.units import MIB, quote
 
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
     from memest.from_torch.command.front_end import ScriptFrontEnd
     from memest.from_torch.module.front_end import ModuleFrontEnd
 
-ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING")
+NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"  # with it, PyTorch keeps no figures
 
 
 def module_to_run(job: Job, model: Any, module: Any) -> Any:
@@ -130,10 +132,12 @@ def _run_script(job: Job, cap: int | None, progress: Progress) -> Reading:
 
 
 def environment(job: Job) -> dict[str, str]:
-    variables = {name: value for name, value in os.environ.items() if name not in ALLOCATOR_VARIABLES}
+    variables = {name: value for name, value in os.environ.items() if name != NO_CACHING}
     variables["CUDA_VISIBLE_DEVICES"] = str(job.gpu.uuid)
     if job.options.allocator == "expandable-segments":
-        variables["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+        name = next((name for name in VARIABLES if name in variables), VARIABLES[-1])
+        others = re.sub(r"backend *: *\w+ *,?", "", variables.get(name, "")).strip(", ")
+        variables[name] = f"{others},expandable_segments:True".lstrip(",")
     if job.options.workspace_limit is not None:
         variables["CUDNN_CONV_WSCAP_DBG"] = str(job.options.workspace_limit // MIB)
     return variables

@@ -132,10 +132,8 @@ def _settings_not_followed(job: Job) -> Iterator[Text]:
             f"torch has no workspace limit. The real pass ran with CUDNN_CONV_WSCAP_DBG={limit // MIB}, which "
             "cuDNN 9.19 ignored on an H100, so its workspaces may be larger than the estimate's."
         )
-    for name in launch.ALLOCATOR_VARIABLES:
-        if os.environ.get(name):
-            allocator = Setting("allocator")
-            yield Note("The real pass ran without your {}, to match the estimate; {} sets both.", name, allocator)
+    if os.environ.get(launch.NO_CACHING):
+        yield f"The real pass ran without your {launch.NO_CACHING}, to match the estimate."
 
 
 def _silent(_: str) -> None:

@@ -47,7 +47,7 @@ def compare_cards(job: Job, gpus: Sequence[str | int] | None = None) -> Comparis
             shown = on_card
     assert shown is not None
     result = Comparison(**vars(estimate_of(shown, judged=True)), cards=tuple(cards))
-    if job.capabilities.is_traced and len(cards) > 1:
+    if job.capabilities.is_traced and len(cards) > 1 and not shown.simulation.asked_about_card:
         shared = "The code ran once for each generation of cards, so `fit` on one card may differ a little."
         result = replace(result, assumptions=(*result.assumptions, shared))
     return result
@@ -61,7 +61,10 @@ def _row(job: Job) -> CardFit:
 
 
 class _RunOnceForEachGeneration:
-    """A front end that answers for a card with the run on the first card that has the same kernels."""
+    """A front end that answers for a card with the run on the first card that has the same kernels.
+
+    Code that asks about its card runs again for each.
+    """
 
     def __init__(self, front_end: FrontEnd) -> None:
         self._front_end = front_end
@@ -76,6 +79,8 @@ class _RunOnceForEachGeneration:
     def simulate(self, options: Options, gpu: Gpu) -> Simulation:
         options, first = self._stand_in(options, gpu)
         simulation = self._front_end.simulate(options, first)
+        if first is gpu:
+            return simulation
         if simulation.leak:  # the step at which memory runs out is the card's own
             return self._front_end.simulate(replace(options, memory=gpu.free), first)
         context = simulation.context + context_bytes(gpu, ()) - context_bytes(first, ())
@@ -83,4 +88,5 @@ class _RunOnceForEachGeneration:
 
     def _stand_in(self, options: Options, gpu: Gpu) -> tuple[Options, Gpu]:
         name, first = self._first.setdefault(min(gpu.capability[0], 10), (options.gpu, gpu))
-        return replace(options, gpu=name), first
+        on_first = replace(options, gpu=name)
+        return (options, gpu) if self._front_end.simulate(on_first, first).asked_about_card else (on_first, first)

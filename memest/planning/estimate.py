@@ -31,7 +31,7 @@ def estimate_of(job: Job, judged: bool, with_range: bool = True) -> Estimate:
     if (sample := per_sample(job)) is None:
         warnings.append("The bytes per batch element are unknown and shown as 0: the model takes no larger batch.")
     both_sides = guess_range(job, usage.allocated) if with_range else ()
-    assumptions = [*simulation.assumptions, *both_sides, *job.assumptions]
+    assumptions = [*simulation.assumptions, *both_sides, *job.about_the_allocator(), *job.assumptions]
     if usage.skipped:
         assumptions.append(_without_workspaces(options.runtime, len(usage.skipped)))
     if judged and job.working_cap not in (None, job.budget):

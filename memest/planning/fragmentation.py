@@ -8,13 +8,22 @@ proves little, and the timeline is replayed under a fixed list of conditions. Th
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from memest.timeline.caching_allocator import SMALL_REQUEST, SMALL_SEGMENT, SMALLEST_BLOCK
+from memest.timeline.allocator_settings import (
+    DEFAULT_SETTINGS,
+    LARGE_SEGMENT,
+    SMALLEST_BLOCK,
+    UNLIMITED,
+    AllocatorSettings,
+)
+from memest.timeline.caching_allocator import SMALL_REQUEST, SMALL_SEGMENT
+from memest.timeline.driver_pool import MOST_LOST_IN_POOL, POOL_PAGE
 from memest.timeline.events import EMPTY_CACHE, FOLLOW_THE_BATCH, SAME_AT_EVERY_BATCH, Buffer, Timeline
-from memest.timeline.expandable_allocator import ExpandableAllocator
-from memest.timeline.rising_cap import final_cap, final_cap_of_large_pool
+from memest.timeline.rising_cap import Order, final_cap, final_cap_of_large_pool
+from memest.timeline.torch_allocator import allocator_for
 from memest.units import round_up
 
 
@@ -43,14 +52,18 @@ VARIED = (
 class Requests:
     """What a timeline asks of the large pools. The small pools lose little, so only their total is kept."""
 
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(
+        self, timeline: Timeline, settings: AllocatorSettings = DEFAULT_SETTINGS, any_batch: bool = False
+    ) -> None:
+        """`any_batch`: the timeline stands for nearby batches too, whose sizes may be rounded less luckily."""
         self._order: list[int] = []
+        self._settings = replace(settings, divisions=(), limit=None)
         numbers = {Buffer(0, EMPTY_CACHE): 0}
         live: set[Buffer] = set()
         small = most_small = 0
         for events in timeline.parts:
             for allocates, buffer, _, _ in events:
-                if allocates == (buffer in live):
+                if allocates == (buffer in live) or buffer.is_trial:
                     if buffer.kind == EMPTY_CACHE:
                         self._order.append(0)
                     continue
@@ -62,14 +75,35 @@ class Requests:
                 elif (small := small + buffer.size) > most_small:
                     most_small = small
         self._buffers = list(numbers)
-        self._small_pools = round_up(most_small, SMALL_SEGMENT) + SMALL_SEGMENT
-        self._tensors = [0 if buffer.optional else buffer.size for buffer in numbers]
-        self._varying = [0 if b.optional or b.kind in SAME_AT_EVERY_BATCH else b.size for b in numbers]
-        self.largest = max(self._varying)
+        self._sizes = [_rounded(b, settings, any_batch) if settings.divisions else b.size for b in numbers]
+        self._small_pools = (
+            round_up(settings.rounded_at_worst(most_small, SMALL_REQUEST), SMALL_SEGMENT) + SMALL_SEGMENT
+        )
+        self._tensors = [0 if buffer.optional else size for size, buffer in zip(self._sizes, numbers)]
+        self._varying = [0 if b.kind in SAME_AT_EVERY_BATCH else size for size, b in zip(self._tensors, numbers)]
 
-    def least_cap(self, conditions: Sequence[Condition], at_least: int = 0) -> int:
+    def largest_at_risk(self, inputs_are_renewed: bool) -> int:
+        """How far one badly placed block can raise the peak.
+
+        Room is lost only in a segment that some tensor has left, so a tensor that is never freed costs nothing. Nor
+        does one that is freed when the peak is over. `inputs_are_renewed` is for a step that keeps one batch where a
+        real job would load the next.
+        """
+        inputs = (size for size, b in zip(self._varying, self._buffers) if b.kind == "inputs" and inputs_are_renewed)
+        live, freed = 0, max(inputs, default=0)
+        peak = at_worst = 0
+        for number in self._order:
+            if number < 0:
+                live, freed = live - self._tensors[-number], max(freed, self._varying[-number])
+            elif (live := live + self._tensors[number]) + freed > at_worst or live > peak:
+                peak, at_worst = max(peak, live), max(at_worst, live + freed)
+        return at_worst - peak
+
+    def least_cap(self, conditions: Sequence[Condition], largest: int, at_least: int = 0) -> int:
         """The highest cap that one of these replays had to rise to, or else `at_least`."""
         peak = self._peak(self._tensors)
+        if self._settings.maps_pages:
+            return max(self._least_cap_in_pages(peak) + self._small_pools, at_least)
         has_workspaces = any(buffer.optional for buffer in self._buffers)
         need = max(peak, at_least - self._small_pools)
         for extra, newest_first, scale, leaner in conditions if peak else ():
@@ -77,17 +111,28 @@ class Requests:
                 continue
             tensors = [size + int(varying * (scale - 1)) for size, varying in zip(self._tensors, self._varying)]
             ratio = 1 if scale == 1 else self._peak(tensors) / peak
-            sizes = [size or buffer.size for size, buffer in zip(tensors, self._buffers)]
-            sizes = [-(-size // SMALLEST_BLOCK) * SMALLEST_BLOCK for size in sizes]
-            start = int((need + extra * self.largest) * ratio)
-            if (end := final_cap_of_large_pool(self._order, self._buffers, sizes, start, newest_first, leaner)) > start:
+            sizes = [-(-(size or own) // SMALLEST_BLOCK) * SMALLEST_BLOCK for size, own in zip(tensors, self._sizes)]
+            start = int((need + extra * largest) * ratio)
+            if (end := self._final_cap(self._order, self._buffers, sizes, start, newest_first, leaner)) > start:
                 need = int(end / ratio)
         return need + self._small_pools
 
-    def least_cap_of_expandable_segments(self) -> int:
+    def _final_cap(
+        self, order: Order, buffers: list[Buffer], sizes: list[int], cap: int, newest_first: bool, leaner: float
+    ) -> int:
+        if self._settings.max_split == UNLIMITED and self._settings.large_segment == LARGE_SEGMENT:
+            return final_cap_of_large_pool(order, buffers, sizes, cap, newest_first, leaner)
+        return final_cap(order, buffers, sizes, allocator_for(self._settings, cap, newest_first))
+
+    def _least_cap_in_pages(self, peak: int) -> int:
         """Only parts of pages are lost, wherever the tensors land, so one replay is enough."""
-        allocator = ExpandableAllocator(self._peak(self._tensors))
-        return final_cap(self._order, self._buffers, [b.size for b in self._buffers], allocator) + self._small_pools
+        cap = final_cap(self._order, self._buffers, list(self._sizes), allocator_for(self._settings, peak, False))
+        if self._settings.backend == "native":
+            return cap
+        freed = {-number for number in self._order if number < 0}
+        passing = [size if number in freed else 0 for number, size in enumerate(self._tensors)]
+        in_pages = self._peak([size and POOL_PAGE // 2 for size in passing])
+        return max(cap, peak + min(in_pages, int(MOST_LOST_IN_POOL * self._peak(passing))))
 
     def peak(self) -> int:
         return self._peak(self._tensors) + self._small_pools
@@ -104,6 +149,12 @@ class Requests:
     def _peak(self, sizes: list[int]) -> int:
         changes = sizes + [-size for size in sizes[:0:-1]]  # a negative index counts from the end
         return max(accumulate(map(changes.__getitem__, self._order)), default=0)
+
+
+def _rounded(buffer: Buffer, settings: AllocatorSettings, any_batch: bool) -> int:
+    if any_batch and buffer.kind not in SAME_AT_EVERY_BATCH:
+        return settings.rounded_at_worst(buffer.size, buffer.size)
+    return settings.rounded(buffer.size)
 
 
 def lowest_working_cap(runs_within: Callable[[int], bool], least: int) -> int:

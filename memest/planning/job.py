@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from memest.errors import ShapeError
 from memest.hardware.caveats import card_warnings, context_assumptions
-from memest.hardware.gpu import Gpu
+from memest.hardware.gpu import Gpu, free_memory, total_memory
 from memest.hardware.select import choose_gpu
 from memest.notes import Text
 from memest.options import Options
+from memest.timeline.allocator import Allocator
+from memest.timeline.allocator_settings import DEFAULT_SETTINGS, AllocatorSettings, settings_in
 from memest.timeline.events import Demand, demand
-from memest.timeline.expandable_allocator import ExpandableAllocator
 from memest.timeline.front_end import Capabilities, FrontEnd, Simulation, Workload
 from memest.timeline.replay import Usage, replay
+from memest.timeline.torch_allocator import torch_allocator, with_option
+from memest.units import format_size
 
 
 @dataclass(frozen=True)
@@ -50,11 +55,12 @@ class Job:
         return other
 
     def with_memory(self, memory: int) -> Job:
-        """It shares this job's timeline and replays, which the memory doesn't change."""
+        """The same run in just this memory, whatever its own cap. It shares this job's timeline and replays."""
         if memory == self.memory:
             return self
         other = self.changed(memory=memory)
         vars(other).update({name: getattr(self, name) for name in ("workload", "simulation", "demand", "_usages")})
+        vars(other).update(memory=memory, allocator_settings=replace(self.allocator_settings, limit=None))
         return other
 
     @cached_property
@@ -88,8 +94,28 @@ class Job:
 
     @property
     def has_expandable_segments(self) -> bool:
-        """A script can switch them on itself, so the front end is asked."""
-        return isinstance(self.front_end.make_allocator(self.options, None), ExpandableAllocator)
+        return self.allocator_settings.expandable
+
+    @cached_property
+    def allocator_settings(self) -> AllocatorSettings:
+        """The code's own, or else the shell's, which the real job would inherit."""
+        if self.options.runtime != "torch":
+            return DEFAULT_SETTINGS
+        settings = self.simulation.allocator_settings or settings_in(os.environ)
+        return with_option(settings, self.options).on_card(self.card_total)
+
+    def about_the_allocator(self) -> Iterator[str]:
+        settings = self.allocator_settings
+        if settings.source:
+            yield f"The allocator's settings are {settings.source}."
+        if self.is_capped:
+            share = f"{format_size(self.budget)}, {settings.fraction:.0%} of the card"
+            yield f"The memory fraction caps PyTorch at {share}, so only that and the CUDA context count as free."
+
+    @property
+    def is_capped(self) -> bool:
+        """Whether PyTorch's memory fraction leaves the job less than is free."""
+        return self.memory < free_memory(self.gpu, self.options)
 
     @property
     def has_batch(self) -> bool:
@@ -109,9 +135,11 @@ class Job:
         except ShapeError:
             return False
 
-    @property
+    @cached_property
     def memory(self) -> int:
-        return self.options.memory or self.gpu.free
+        """What the process can get: what is free, unless PyTorch's memory fraction allows less."""
+        free, limit = free_memory(self.gpu, self.options), self.allocator_settings.limit
+        return free if limit is None else min(free, limit + self.context)
 
     @property
     def context(self) -> int:
@@ -124,22 +152,21 @@ class Job:
 
     @property
     def card_total(self) -> int:
-        """The card's total memory. If no card was named or found, --memory stands for it."""
-        known = self.options.gpu is not None or self.gpu.index is not None
-        return max(self.gpu.total, self.memory) if known else self.memory
+        return total_memory(self.gpu, self.options)
 
     @cached_property
     def key(self) -> str:
         """Tells apart the jobs whose needs differ at the same batch."""
         options = replace(self.options, batch=None, memory=None, context=None, gpu=None, given=frozenset())
-        return repr((options, self.gpu.name))
+        seen = free_memory(self.gpu, self.options) if self.capabilities.is_traced else None  # code may ask for it
+        return repr((options, self.gpu.name, seen))
 
     def batches_replayed(self) -> set[int]:
         return {batch for batch, found in self.replayed.get(self.key, {}).items() if found}
 
     def usage(self, cap: int | None = None) -> Usage:
         if cap not in self._usages:
-            self._usages[cap] = replay(self.simulation.timeline, self.front_end.make_allocator(self.options, cap))
+            self._usages[cap] = replay(self.simulation.timeline, self._allocator(cap))
         return self._usages[cap]
 
     def usage_as_reported(self, judged: bool) -> Usage:
@@ -164,8 +191,13 @@ class Job:
             return False
         if cap == self.budget or cap in self._usages:  # the report reads this replay
             return not self.usage(cap).refused
-        allocator = self.front_end.make_allocator(self.options, cap)
-        return not replay(self.simulation.timeline, allocator, watched=False).refused
+        return not replay(self.simulation.timeline, self._allocator(cap), watched=False).refused
+
+    def _allocator(self, cap: int | None) -> Allocator:
+        if self.options.runtime != "torch":
+            return self.front_end.make_allocator(self.options, cap)
+        settings = self.allocator_settings
+        return torch_allocator(self.options, cap, replace(settings, limit=None) if cap is None else settings)
 
     @cached_property
     def _usages(self) -> dict[int | None, Usage]:

@@ -11,18 +11,22 @@ from typing import NamedTuple
 
 from memest.options import Options
 from memest.planning.job import Job
+from memest.timeline.allocator_settings import UNLIMITED
 
 
 class Margin(NamedTuple):
-    """The last two are multiples of the largest tensor, which is what one badly placed block can cost."""
+    """`of_largest` and `least_lost` are multiples of the largest tensor: what one badly placed block can cost."""
 
     share: float  # of the allocator's memory
     of_largest: float = 0  # added to what the replays need
     least_lost: float = 0  # the least that is taken to be lost between blocks, whatever the replays find
+    most_lost: int = UNLIMITED  # in one block, where the allocator's settings bound that
+    share_of_kept: float = 0  # takes the place of `share` for what a script makes once and keeps
 
-    def added_to(self, cap: int, tensors: int, largest: int) -> int:
+    def added_to(self, cap: int, tensors: int, largest: int, kept: int = 0) -> int:
         """`cap` is what the replays need, and `tensors` is the most that the tensors take at once."""
-        return ceil(max(cap + self.of_largest * largest, tensors + self.least_lost * largest) / (1 - self.share))
+        least = max(cap + self.of_largest * largest, tensors + self.least_lost * min(largest, self.most_lost))
+        return ceil((least - kept) / (1 - self.share) + kept / (1 - self.share_of_kept))
 
 
 # By whether the job was traced, and by its mode.
@@ -47,11 +51,16 @@ _WORST_CASE_SETTINGS: dict[str, dict[str, bool]] = {
 
 def margin_for(job: Job) -> Margin:
     if job.options.margin is not None:
-        return Margin(job.options.margin)
+        return Margin(job.options.margin, share_of_kept=job.options.margin)
     margin = OTHER_RUNTIMES
     if job.options.runtime == "torch":
         margin = CALIBRATED[job.capabilities.is_traced, "train" if job.trains else "infer"]
-    return margin if job.gpu.is_measured else margin._replace(share=margin.share + UNMEASURED_CARD)
+    if job.capabilities.is_traced:  # for a file, the same term also covers what its variables may keep alive
+        settings = job.allocator_settings
+        margin = margin._replace(most_lost=settings.large_segment if settings.maps_pages else settings.max_split)
+    if job.gpu.is_measured:
+        return margin
+    return margin._replace(share=margin.share + UNMEASURED_CARD, share_of_kept=UNMEASURED_CARD)
 
 
 def with_worst_case_guesses(options: Options, guesses: frozenset[str]) -> Options:

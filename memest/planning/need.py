@@ -14,6 +14,8 @@ from memest.planning.fragmentation import AS_PREDICTED, VARIED, Requests, lowest
 from memest.planning.job import Job
 from memest.planning.margin import margin_for, with_worst_case_guesses
 from memest.progress import report_progress
+from memest.timeline.allocator_settings import OWN_SEGMENT_FROM
+from memest.timeline.events import FOLLOW_THE_BATCH, Timeline
 from memest.timeline.front_end import Cost
 
 # Half the batch is taken to need less, without a replay, where its tensors take under this share of the whole batch's.
@@ -26,8 +28,10 @@ class Replayed(NamedTuple):
 
     cap: int  # the least cap of the allocator, even if every guess about an export is wrong
     tensors: int  # the most that the tensors take then
-    largest: int  # the largest tensor that is no weight or optimizer state
+    largest: int  # the largest tensor that is no weight or optimizer state, as far as it can leave a gap at the peak
     context: int
+    kept: int = 0  # what a script makes before its first step and keeps to the end, other than weights
+    attempted: int = 0  # the most that it reserves in attempts that it is ready to see fail
 
 
 class Need(NamedTuple):
@@ -42,9 +46,20 @@ class _CachedReplay(NamedTuple):
 
 
 def with_margin(job: Job, replayed: Replayed) -> Need:
-    cap = margin_for(job).added_to(replayed.cap, replayed.tensors, replayed.largest)
+    cap = margin_for(job).added_to(replayed.cap, replayed.tensors, replayed.largest, replayed.kept)
     context = replayed.context if job.options.context is None else job.options.context
-    return Need(cap + context, context, 1 - replayed.cap / cap if cap else 0)
+    return Need(max(cap, replayed.attempted) + context, context, 1 - replayed.cap / cap if cap else 0)
+
+
+def counted_on(job: Job) -> Need:
+    """From the replays at the powers of two around the job's batch, or from its own if that is fixed."""
+    replayed = replayed_at(job, job.batch) if job.has_batch else own_replays(job)
+    need = with_margin(job, replayed)
+    if replayed.attempted:
+        return need
+    # The line between two powers of two lies under a job that stops growing, as when the batch exceeds the data set.
+    least = job.demand.without_workspaces
+    return need._replace(total=max(need.total, margin_for(job).added_to(least, least, 0, replayed.kept) + job.context))
 
 
 def replayed_at(job: Job, batch: int) -> Replayed:
@@ -105,13 +120,24 @@ def _replay(job: Job, *other_sides: Job) -> _CachedReplay:
         return _CachedReplay(Replayed(cap, least, 0, context), cap > least and job.demand.resident > least / 2)
     cap = tensors = 0
     for side in (job, *other_sides):
-        requests = Requests(side.simulation.timeline)
+        requests = Requests(side.simulation.timeline, job.allocator_settings, job.has_batch)
+        largest = requests.largest_at_risk(inputs_are_renewed=not job.capabilities.runs_own_loop)
         tensors = max(tensors, requests.peak())
-        if job.has_expandable_segments:
-            cap = max(cap, requests.least_cap_of_expandable_segments())
-        else:
-            cap = requests.least_cap(AS_PREDICTED if options.margin == 0 else VARIED, at_least=cap)
+        cap = requests.least_cap(AS_PREDICTED if options.margin == 0 else VARIED, largest, at_least=cap)
     half_may_need_more = (
         requests.peak_at_half_the_batch() > _HALF_BATCH_REPLAY_THRESHOLD[job.capabilities.cost] * tensors
     )
-    return _CachedReplay(Replayed(cap, tensors, requests.largest, context), half_may_need_more)
+    kept = _kept(job.simulation.timeline) if job.capabilities.runs_own_loop else 0
+    return _CachedReplay(Replayed(cap, tensors, largest, context, kept, _attempted(job)), half_may_need_more)
+
+
+def _kept(timeline: Timeline) -> int:
+    made = {x for allocates, x, _, _ in timeline.setup if allocates and x.size >= OWN_SEGMENT_FROM and not x.is_trial}
+    freed = {buffer for events in timeline.parts for allocates, buffer, _, _ in events if not allocates}
+    return sum(buffer.size for buffer in made - freed if buffer.kind in FOLLOW_THE_BATCH)
+
+
+def _attempted(job: Job) -> int:
+    """These take no margin: if one fails where it didn't here, the code adapts to that too."""
+    parts = job.simulation.timeline.parts if job.simulation.asked_about_card else ()
+    return job.usage(job.working_cap).reserved if any(x.is_trial for part in parts for _, x, _, _ in part) else 0

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-from math import ceil
-
 from memest.notes import Note, Setting, as_string
 from memest.planning.job import Job
-from memest.planning.margin import margin_for
-from memest.planning.need import Need, own_replays, replayed_at, with_margin
+from memest.planning.need import Need, counted_on, own_replays, replayed_at, with_margin
 from memest.result import Verdict
 
 
 def needed(job: Job) -> Need:
     """The least memory in which the job fits."""
-    need = with_margin(job, replayed_at(job, job.batch) if job.has_batch else own_replays(job))
-    # The line between two powers of two lies under a job that stops growing, as when the batch exceeds the data set.
-    tensors = ceil(job.demand.without_workspaces / (1 - margin_for(job).share))
-    need = need._replace(total=max(need.total, tensors + job.context))
+    need = counted_on(job)
     # A job whose own replay runs out of memory is never said to fit, though that is rare above the need.
     memory = start = max(need.total, job.memory)
     while job.with_memory(memory).working_cap is None:
@@ -45,9 +39,9 @@ def verdict_of(job: Job) -> Verdict:
     unsure = is_within and (job.simulation.incomplete or job.failed)
     share = _margin_with_guesses(job, need) if job.options.margin is None else job.options.margin
     tight = not is_within and not reason and job.working_cap is not None
-    return Verdict(
-        is_within and not unsure, job.memory, job.context, share, job.memory - need.total, tight, reason, unsure
-    )
+    fraction = job.allocator_settings.fraction if job.is_capped else None
+    figures = job.memory, job.context, share, job.memory - need.total
+    return Verdict(is_within and not unsure, *figures, tight, reason, unsure, fraction)
 
 
 def margin_explained(job: Job) -> Note:

@@ -1,18 +1,22 @@
-"""PyTorch's CUDA caching allocator, after c10/cuda/CUDACachingAllocator.cpp, with its default settings."""
+"""PyTorch's CUDA caching allocator, after c10/cuda/CUDACachingAllocator.cpp."""
 
 from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from memest.timeline.allocator_settings import (
+    DEFAULT_SETTINGS,
+    OWN_SEGMENT_FROM,
+    SMALLEST_BLOCK,
+    UNLIMITED,
+    AllocatorSettings,
+)
 from memest.units import MIB, round_up
 
-SMALLEST_BLOCK = 512
 SMALL_REQUEST = MIB
 SMALL_SEGMENT = 2 * MIB
-LARGE_SEGMENT = 20 * MIB
-OWN_SEGMENT_FROM = 10 * MIB
 
 
 @dataclass(slots=True, eq=False)
@@ -24,6 +28,7 @@ class MemoryBlock:
     mapped: bool = True
     previous: MemoryBlock | None = None
     next: MemoryBlock | None = None
+    cached_at: int = 0  # how many requests the large pools had seen when it was last freed
 
     def split(self, size: int) -> MemoryBlock:
         """Keeps the first `size` bytes and returns the rest."""
@@ -43,22 +48,31 @@ class MemoryBlock:
 class CachingAllocator:
     """`cap` bounds the reserved bytes. Of two equal free blocks it takes the older, or the newer if `newest_first`."""
 
-    def __init__(self, cap: int | None = None, newest_first: bool = False) -> None:
+    def __init__(
+        self, cap: int | None = None, newest_first: bool = False, settings: AllocatorSettings = DEFAULT_SETTINGS
+    ) -> None:
         self.allocated = self.reserved = 0
-        self.cap, self._newest_first = cap, newest_first
-        self._next_address = 0
+        self.cap, self.settings, self._newest_first = cap, settings, newest_first
+        self._next_address = self._large_requests = 0
         self._pools: dict[int, list[tuple[int, int, MemoryBlock]]] = defaultdict(list)  # the free blocks of each
 
     def allocate(self, size: int, stream: int = 0) -> MemoryBlock | None:
-        size = round_up(size, SMALLEST_BLOCK)
+        size = self.settings.rounded(size)
         small = size <= SMALL_REQUEST
         pool = 2 * stream + small
-        block = self._take_cached(size, pool) or self._grow(size, pool)
-        if block is None:
-            self.empty_cache()
-            if (block := self._grow(size, pool)) is None:
-                return None
-        if self._worth_splitting(block.size - size, small):
+        self._large_requests += not small
+        block = self._take_cached(size, pool) or self._take_new(size, pool)
+        return block and self._hand_out(block, size)
+
+    def allocate_past_the_cap(self, size: int, stream: int = 0) -> MemoryBlock | None:
+        """For a request that was just refused. The cap rises to what is then reserved."""
+        settings, self.settings, self.cap = self.settings, replace(self.settings, limit=None), None
+        block = self.allocate(size, stream)
+        self.settings, self.cap = settings, self.reserved
+        return block
+
+    def _hand_out(self, block: MemoryBlock, size: int) -> MemoryBlock:
+        if self._worth_splitting(size, block.size - size):
             self._cache(block.split(size))
         block.free = False
         self.allocated += block.size
@@ -71,17 +85,68 @@ class CachingAllocator:
     def end_step(self) -> None:
         """The cache outlives a step."""
 
-    def _worth_splitting(self, leftover: int, small: bool) -> bool:
-        return leftover >= SMALLEST_BLOCK if small else leftover > SMALL_REQUEST
+    def _worth_splitting(self, size: int, leftover: int) -> bool:
+        if size <= SMALL_REQUEST:
+            return leftover >= SMALLEST_BLOCK
+        return leftover > SMALL_REQUEST and size < self.settings.max_split
+
+    def _best_fit(self, size: int, cached: list[tuple[int, int, MemoryBlock]]) -> int:
+        return bisect_left(cached, (size,))
 
     def _take_cached(self, size: int, pool: int) -> MemoryBlock | None:
-        cached = self._pools[pool]
-        index = bisect_left(cached, (size,))
-        return cached.pop(index)[2] if index < len(cached) else None
+        cached, max_split = self._pools[pool], self.settings.max_split
+        if (index := self._best_fit(size, cached)) == len(cached):
+            return None
+        too_large = max_split if size < max_split else size + self.settings.max_rounding
+        return cached.pop(index)[2] if cached[index][0] < too_large else None
+
+    def _take_new(self, size: int, pool: int) -> MemoryBlock | None:
+        """Where there is no room, it gives back some of the oversize blocks, and then the whole cache."""
+        if self.settings.collects_above and self.settings.limit:
+            self._collect_garbage(int(self.settings.collects_above * self.settings.limit))
+        block = self._grow(size, pool)
+        if block is None and self._release_oversize(size, pool):
+            block = self._grow(size, pool)
+        if block is None:
+            self.empty_cache()
+            block = self._grow(size, pool)
+        return block
+
+    def _collect_garbage(self, threshold: int) -> None:
+        """Each round gives back the free large segments that have been idle for at least the average time."""
+        if self.reserved <= threshold:
+            return
+        idle = [block for pool, cached in self._pools.items() if not pool % 2 for _, _, block in cached]
+        idle = [block for block in idle if not block.previous and not block.next]
+        while idle and self.reserved > threshold:
+            average = sum(block.cached_at for block in idle) / len(idle)
+            for block in idle:
+                if block.cached_at <= average:
+                    self._release(block)
+            idle = [block for block in idle if block.cached_at > average]
+
+    def _release_oversize(self, size: int, pool: int) -> bool:
+        """One block that is large enough, or else the largest ones until they add up to the request."""
+        if (max_split := self.settings.max_split) == UNLIMITED:
+            return False
+        missing = max(size, max_split)
+        oversize = [x for _, _, x in self._pools[pool] if x.size >= max_split and not x.previous and not x.next]
+        for block in [block for block in oversize if block.size >= missing][:1] or oversize[::-1]:
+            self._release(block)
+            if (missing := missing - block.size) <= 0:
+                return True
+        return False
+
+    def _release(self, block: MemoryBlock) -> None:
+        self._uncache(block)
+        self.reserved -= block.size
+
+    def _segment_for(self, size: int, pool: int) -> int:
+        shared = self.settings.large_segment
+        return SMALL_SEGMENT if pool % 2 else shared if size < OWN_SEGMENT_FROM else round_up(size, 2 * MIB)
 
     def _grow(self, size: int, pool: int) -> MemoryBlock | None:
-        size = SMALL_SEGMENT if pool % 2 else LARGE_SEGMENT if size < OWN_SEGMENT_FROM else round_up(size, 2 * MIB)
-        if not self._reserve(size):
+        if not self._reserve(size := self._segment_for(size, pool)):
             return None
         self._next_address += size
         return MemoryBlock(size, -self._next_address if self._newest_first else self._next_address - size, pool)
@@ -108,7 +173,7 @@ class CachingAllocator:
         return block
 
     def _cache(self, block: MemoryBlock) -> None:
-        block.free = True
+        block.free, block.cached_at = True, self._large_requests
         insort(self._pools[block.pool], (block.size, block.address, block))
 
     def _uncache(self, block: MemoryBlock) -> None:

@@ -4,42 +4,39 @@ from __future__ import annotations
 
 from bisect import bisect_left
 
-from memest.timeline.caching_allocator import (
-    LARGE_SEGMENT,
-    SMALL_SEGMENT,
-    SMALLEST_BLOCK,
-    CachingAllocator,
-    MemoryBlock,
-)
+from memest.timeline.allocator_settings import DEFAULT_SETTINGS, SMALLEST_BLOCK, AllocatorSettings
+from memest.timeline.caching_allocator import SMALL_SEGMENT, CachingAllocator, MemoryBlock
 from memest.units import round_up
 
 _ENDLESS = 1 << 200
-_PAGES = (LARGE_SEGMENT, SMALL_SEGMENT)
 
 
 class ExpandableAllocator(CachingAllocator):
-    def __init__(self, cap: int | None = None) -> None:
-        super().__init__(cap)
+    def __init__(self, cap: int | None = None, settings: AllocatorSettings = DEFAULT_SETTINGS) -> None:
+        super().__init__(cap, settings=settings)
+        self._pages = settings.large_segment, SMALL_SEGMENT
         self._holes: dict[int, list[MemoryBlock]] = {}  # the unmapped ranges of each pool
 
-    def _worth_splitting(self, leftover: int, small: bool) -> bool:
+    def _worth_splitting(self, size: int, leftover: int) -> bool:
         return leftover >= SMALLEST_BLOCK
 
-    def _take_cached(self, size: int, pool: int) -> MemoryBlock | None:
+    def _best_fit(self, size: int, cached: list[tuple[int, int, MemoryBlock]]) -> int:
         """A block that borders on unmapped space ranks by the size that it could grow to."""
-        cached = self._pools[pool]
         index = bisect_left(cached, (size,))
         while index + 1 < len(cached) and _potential(cached[index + 1][2]) < _potential(cached[index][2]):
             index += 1
-        return cached.pop(index)[2] if index < len(cached) else None
+        return index
 
     def _grow(self, size: int, pool: int) -> MemoryBlock | None:
+        """PyTorch holds a whole new segment against its memory fraction, though it maps only the missing pages."""
+        if self.settings.limit and self.reserved + self._segment_for(size, pool) > self.settings.limit:
+            return None
         holes = self._holes.setdefault(pool, [MemoryBlock(_ENDLESS, 0, pool, mapped=False)])
         starts = (hole.previous if hole.previous and hole.previous.free else hole for hole in holes)
         block = next(start for start in starts if _room(start) >= size)
         while not (block.mapped and block.size >= size):
             hole = block.next if block.mapped and block.next else block
-            missing = min(hole.size, round_up(size - block.size * block.mapped, _PAGES[pool % 2]))
+            missing = min(hole.size, round_up(size - block.size * block.mapped, self._pages[pool % 2]))
             if not self._reserve(missing):
                 return None
             index = holes.index(hole)
@@ -52,7 +49,7 @@ class ExpandableAllocator(CachingAllocator):
     def empty_cache(self) -> None:
         """Every wholly free page is unmapped."""
         for pool, holes in self._holes.items():
-            page = _PAGES[pool % 2]
+            page = self._pages[pool % 2]
             for size, address, block in list(self._pools[pool]):
                 start, end = round_up(address, page), (address + size) // page * page
                 if start >= end:

@@ -12,6 +12,7 @@ from memest.notes import Text
 from memest.options import Options
 from memest.result import Coverage, LayerMemory, Leak, TensorInfo
 from memest.timeline.allocator import Allocator
+from memest.timeline.allocator_settings import AllocatorSettings
 from memest.timeline.events import Timeline
 
 if TYPE_CHECKING:
@@ -81,6 +82,8 @@ class Simulation:
     cannot_run: Text = ""  # a sentence that says why the job fails at this size, whatever the memory
     source_lines: Mapping[str, str] = field(default_factory=dict)  # the code of each "train.py:42"
     arguments: tuple[str, ...] = ()  # those that a script ran with
+    allocator_settings: AllocatorSettings | None = None  # the code's own; None if it leaves them to the shell
+    asked_about_card: bool = False  # then it holds for no other card, and for no other amount of free memory
     collector: str = ""  # the library class that collects the results of steps on the GPU, if one does
 
     def __getstate__(self) -> dict[str, object]:

@@ -9,15 +9,8 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 
-from memest.timeline.caching_allocator import (
-    LARGE_SEGMENT,
-    OWN_SEGMENT_FROM,
-    SMALL_REQUEST,
-    SMALL_SEGMENT,
-    SMALLEST_BLOCK,
-    CachingAllocator,
-    MemoryBlock,
-)
+from memest.timeline.allocator_settings import LARGE_SEGMENT, OWN_SEGMENT_FROM, SMALLEST_BLOCK
+from memest.timeline.caching_allocator import SMALL_REQUEST, SMALL_SEGMENT, CachingAllocator, MemoryBlock
 from memest.timeline.events import Buffer
 from memest.units import round_up
 
@@ -30,7 +23,7 @@ _ADDRESS = (1 << _ADDRESS_BITS) - 1
 
 
 def final_cap(order: Order, buffers: Sequence[Buffer], sizes: list[int], allocator: CachingAllocator) -> int:
-    """For either form of PyTorch's allocator. `sizes` replaces the buffers' own, and a size of 0 leaves one out."""
+    """For any form of PyTorch's allocator. `sizes` replaces the buffers' own, and a size of 0 leaves one out."""
     blocks: list[MemoryBlock | None] = [None] * len(sizes)
     for number in order:
         if number < 0 and (block := blocks[-number]):
@@ -43,9 +36,7 @@ def final_cap(order: Order, buffers: Sequence[Buffer], sizes: list[int], allocat
             if size and not blocks[number] and buffer.optional:
                 sizes[number] = 0  # cuDNN keeps the plan that needs no workspace
             elif size and not blocks[number]:
-                allocator.cap = None
-                blocks[number] = allocator.allocate(size, buffer.stream)
-                allocator.cap = allocator.reserved
+                blocks[number] = allocator.allocate_past_the_cap(size, buffer.stream)
     return allocator.cap or 0
 
 

@@ -56,9 +56,8 @@ def test_the_options_reach_the_child(unet, child, monkeypatch):
     (request,) = child.arguments
     assert (request.cap, request.options.torch_version, request.module) == (5 * GIB, (2, 12), "./nets/unet.py:build")
     assert child.environment["CUDA_VISIBLE_DEVICES"] == "GPU-1234" and child.environment["CUDNN_CONV_WSCAP_DBG"] == "64"
-    assert child.environment["PYTORCH_ALLOC_CONF"] == "expandable_segments:True"
-    assert "PYTORCH_CUDA_ALLOC_CONF" not in child.environment and "PYTORCH_CUDA_ALLOC_CONF" in result.warnings[-1]
-    assert "no workspace limit" in result.warnings[-2]
+    assert child.environment["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64,expandable_segments:True"
+    assert "no workspace limit" in result.warnings[-1]
 
 
 def test_a_module_is_matched_by_its_paths(unet, child):

@@ -3,6 +3,7 @@
 import pytest
 
 from memest.planning.fragmentation import AS_PREDICTED, Requests
+from memest.timeline.allocator_settings import AllocatorSettings
 from memest.timeline.caching_allocator import CachingAllocator
 from memest.timeline.events import Buffer, Timeline, demand
 from memest.timeline.rising_cap import final_cap, final_cap_of_large_pool
@@ -31,5 +32,5 @@ def test_a_small_tensor_keeps_a_large_segment_reserved():
     step = [(True, first), (False, first), (True, small), (True, second)]
     timeline = Timeline([], [[(*event, -1, "forward") for event in step]])
     assert demand(timeline).without_workspaces == 120 * MIB
-    assert Requests(timeline).least_cap(AS_PREDICTED) == (200 + 2) * MIB  # and one segment of the small pool
-    assert Requests(timeline).least_cap_of_expandable_segments() == (120 + 2) * MIB
+    assert Requests(timeline).least_cap(AS_PREDICTED, 100 * MIB) == (200 + 2) * MIB  # and one segment of the small pool
+    assert Requests(timeline, AllocatorSettings(expandable=True)).least_cap(AS_PREDICTED, 100 * MIB) == (120 + 2) * MIB

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from memest.from_torch import real_gpu
+from memest.from_torch.command.card_runs import ABOUT_MEMORY
 from memest.from_torch.command.failures import failing_line
 from memest.from_torch.command.messages import Order, ScriptReading
+from memest.from_torch.command.out_of_memory import OutOfMemory
 from memest.from_torch.gpu.device.device import is_host_weight
 from memest.from_torch.libraries.distributed.rank_zero import under_torchrun
 from memest.from_torch.libraries.install import libraries_for_scripts
@@ -28,7 +31,12 @@ class PretendDevice:
         stack.enter_context(libraries_for_scripts(self.recorder))
 
     def start(self, order: Order) -> None:
-        self.recorder.lines.outermost = None
+        recorder = self.recorder
+        recorder.lines.outermost, recorder.gpu = None, order.gpu
+        recorder.options = replace(recorder.options, **{name: getattr(order.options, name) for name in ABOUT_MEMORY})
+        recorder.allocator_setup.restart()  # libraries were loaded ahead of the script, which may set the variables
+        if order.raises_out_of_memory:
+            OutOfMemory(recorder)
 
     def read(self) -> Memory:
         recorder = self.recorder

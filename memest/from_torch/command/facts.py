@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -31,8 +30,6 @@ class FactFinder:
         activity.on_update.append(self._updated)
 
     def finish(self) -> Facts:
-        settings = (os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
-        self.facts.has_expandable_segments = any("expandable_segments:True" in x.replace(" ", "") for x in settings)
         return self.facts
 
     def _called(self, module: torch.nn.Module, arguments: Any) -> None:

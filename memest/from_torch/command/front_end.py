@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from memest.errors import ModelError, OptionError, ShapeError
+from memest.from_torch.command.card_runs import about_refusals, believable_run, run_key
 from memest.from_torch.command.messages import Imports, Order, Outcome
 from memest.from_torch.command.subject import Subject, subject_of
 from memest.hardware.gpu import Gpu
@@ -18,10 +19,10 @@ from memest.result import Coverage, Leak
 from memest.running.process import ProtectedProcess
 from memest.running.secrets import mask_simulation, masked, secrets_in_arguments
 from memest.timeline.allocator import Allocator
+from memest.timeline.allocator_settings import AllocatorSettings
 from memest.timeline.front_end import Capabilities, Cost, Settled, Simulation, Workload
 from memest.timeline.torch_allocator import torch_allocator
 
-_ONLY_FOR_THE_REPLAY = {"allocator": "default", "gpu": None, "memory": None, "context": None, "margin": None}
 _FIRST_BATCH = 2  # batch norm refuses a batch of one value
 _FIRST_SIZE = 256
 _SERVER = "memest.from_torch.command.server"
@@ -51,6 +52,7 @@ class ScriptFrontEnd:
         self._outcomes: list[tuple[Options, Gpu, Outcome]] = []
         self._process: tuple[object, ProtectedProcess] | None = None
         self._imports = Imports()
+        self._settings: AllocatorSettings | None = None
         self._secrets: set[str] = set()
         self._cut_only_long_loops = False
 
@@ -102,15 +104,14 @@ class ScriptFrontEnd:
         simulation.coverage = Coverage(
             outcome.steps, as_string(outcome.summary), as_string(error), ending.memest_failed
         )
-        if outcome.facts.has_expandable_segments:
-            simulation.assumptions.append("The allocator has expandable segments, as PYTORCH_ALLOC_CONF says.")
+        simulation.warnings += about_refusals(outcome)
+        # A library that sets the allocator up as it loads does so only in the first run.
+        simulation.allocator_settings = self._settings = simulation.allocator_settings or self._settings
         context = simulation.context if options.context is None else options.context
         simulation.leak = _leak(outcome, (options.memory or gpu.free) - context)
         return mask_simulation(simulation, self._secrets)
 
     def make_allocator(self, options: Options, cap: int | None) -> Allocator:
-        if any(outcome.facts.has_expandable_segments for _, _, outcome in self._outcomes):
-            options = replace(options, allocator="expandable-segments")
         return torch_allocator(options, cap)
 
     def size(self, options: Options) -> int:
@@ -141,12 +142,13 @@ class ScriptFrontEnd:
             self._process[1].close()
 
     def _outcome(self, options: Options, gpu: Gpu) -> Outcome:
-        options, gpu = replace(options, **_ONLY_FOR_THE_REPLAY), replace(gpu, free=gpu.total, users=())  # type: ignore[arg-type]
         for earlier, on, outcome in self._outcomes:
-            if (earlier, on) == (options, gpu):
+            asked = bool(outcome.recording and outcome.recording.asked_about_card)
+            if run_key(earlier, on, asked) == run_key(options, gpu, asked):
                 return outcome
         without_gpus = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-        outcome = self.run(Order(self.subject.program(options), gpu, options), without_gpus)
+        order = Order(self.subject.program(options), gpu, options)
+        outcome = believable_run(lambda each: self.run(each, without_gpus), order, self.subject.takes_batch)
         self._outcomes.append((options, gpu, outcome))
         return outcome
 
@@ -168,7 +170,8 @@ class ScriptFrontEnd:
         outcome.doubts += process.attempts.doubts
         outcome.cure, outcome.last_output = process.attempts.cure, process.last_output
         self._imports, self._secrets = outcome.imports, self._secrets | process.secrets
-        if not (self._outcomes or self.subject.takes_batch or self.subject.takes_size):
+        was_refused = outcome.recording and outcome.recording.refusals
+        if not (self._outcomes or self.subject.takes_batch or self.subject.takes_size or was_refused):
             self.close()  # a second run is unlikely
         return outcome
 

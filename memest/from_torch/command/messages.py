@@ -42,6 +42,7 @@ class Order:
     gpu: Gpu
     options: Options
     cut_only_long_loops: bool = False
+    raises_out_of_memory: bool = True  # when the card is full, in code that would catch it
     is_real: bool = False  # run on the GPU itself
     cap: int | None = None  # on the allocator of a real run
     folder: str = field(default_factory=os.getcwd)
@@ -68,7 +69,6 @@ class Facts:
     precision: str = "fp32"
     optimizers: list[str] = field(default_factory=list)
     trains: bool = False
-    has_expandable_segments: bool = False
 
 
 @dataclass(frozen=True)

@@ -64,8 +64,9 @@ TRUNCATED_NORMAL = nn.init, "_no_grad_trunc_normal_"
 CUDA_IS_INITIALIZED = torch.cuda, "_initialized"
 CUDA_RAW_STREAM = _C, "_cuda_getCurrentRawStream"
 CUDA_COMMANDS = (
-    "_lazy_init", "_lazy_call", "_record_memory_history", "_dump_snapshot", "_sleep", "_set_allocator_settings"
+    "_lazy_init", "_lazy_call", "_record_memory_history", "_dump_snapshot", "_sleep"
 )  # fmt: skip
+SET_ALLOCATOR_SETTINGS = _C, "_accelerator_setAllocatorSettings"
 CUDA_DEVICE_SWITCHES = "_exchange_device", "_maybe_exchange_device"
 
 # Attributes of instances.

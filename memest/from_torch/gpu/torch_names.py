@@ -11,6 +11,7 @@ TORCH = Library(
         "torch._C",
         """
         DisableTorchFunction TensorBase _SetExcludeDispatchKeyGuard _TorchDispatchModeKey.FAKE
+        _accelerator_setAllocatorSettings
         _are_functorch_transforms_active _current_autograd_node _current_graph_task_id _disabled_torch_dispatch_impl
         _dispatch_has_backend_fallback _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key
         _dispatch_keyset_full_after _dispatch_tls_is_dispatch_key_included _dispatch_tls_set_dispatch_key_included
@@ -31,7 +32,7 @@ TORCH = Library(
     Names("torch.cuda", "_exchange_device _initialized _lazy_call _lazy_init _maybe_exchange_device"),
     Names(
         "torch.cuda",
-        "_sleep memory._dump_snapshot memory._record_memory_history memory._set_allocator_settings",
+        "_sleep memory._dump_snapshot memory._record_memory_history",
         only_in="releases that offer them to scripts",
     ),
     Names("torch._dynamo.eval_frame", "_orig_mod", of_instances=True),

@@ -144,7 +144,10 @@ class ModuleFrontEnd:
         """Cards that choose the same kernels share a trace, unless the code asks about its card."""
         options = replace(options, mode=options.mode or ("infer" if options.generate else "train"))
         job = repr(replace(as_traced(options), batch=self.example.batch(options)))
-        shared, own = (job, gpu.capability, gpu.multiprocessors), (job, gpu, options.memory)
+        shared, own = (
+            (job, gpu.capability, gpu.multiprocessors),
+            (job, gpu, options.gpu, options.memory, options.context),
+        )
         if not (trace := self._traces.get(shared) or self._traces.get(own)):
             trace = self._run(options, gpu)
             self._traces[own if trace.recording.asked_about_card else shared] = trace

@@ -43,6 +43,8 @@ def room(result: Estimate) -> str:
     """Where the job is to fit."""
     if isinstance(result, Fit) and result.preallocation and result.preallocation.works:
         return f"in a pool of {result.preallocation.asked:g} of the {result.step.gpu}"
+    if result.verdict and result.verdict.memory_fraction is not None:
+        return f"within PyTorch's memory fraction of {result.verdict.memory_fraction:.3g} of the {result.step.gpu}"
     if result.verdict and result.settings.get("memory"):
         return f"in {format_size(result.verdict.memory)} {each_gpu(result)}".strip()
     return f"{each_gpu(result)} ({result.step.gpu})" if each_gpu(result) else f"on the {result.step.gpu}"

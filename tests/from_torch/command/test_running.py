@@ -109,12 +109,6 @@ def test_checkpoints_can_be_read_back_and_leave_the_users_files_alone(estimate, 
     assert (tmp_path / "last.pt").read_text() == "precious" and not (tmp_path / "last.safetensors").exists()
 
 
-def test_expandable_segments_are_used_when_the_script_asks_for_them(estimate):
-    script = "for size in range(20, 400, 20): spike(size)"
-    asks = "import os\nos.environ['PYTORCH_ALLOC_CONF'] = 'expandable_segments:True'\n"
-    assert estimate(script, prelude=asks + PRELUDE).peak.reserved < 450 * MIB < 3 * GIB < estimate(script).peak.reserved
-
-
 @pytest.mark.parametrize(("solve", "placeholder"), [("batch", "{batch}"), ("size", "{size}")])
 def test_fit_searches_a_placeholder(estimate, solve, placeholder):
     script = "import sys\nstep()\nspike(10 * int(sys.argv[1].partition('=')[2]))"

@@ -8,7 +8,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from memest.from_torch.session import tracing
-from memest.notes import worded
 from memest.timeline.events import demand
 from memest.units import MIB
 from tests.from_torch.cards import H100, OPTIONS, T4
@@ -168,13 +167,11 @@ def test_a_model_that_was_never_moved_is_refused_as_on_a_gpu(recorder):
 
 
 def test_what_is_not_modelled_is_said(recorder):
-    torch.cuda.set_per_process_memory_fraction(0.5)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         x = torch.ones(3).to("cuda:1")
     graph.replay()
     recording = recorder.finish()
-    assert "memory=" in worded(recording.warnings[0], keywords=True)
-    assert "--memory" in recording.warnings[0] and "CUDA graph" in recording.warnings[1]
+    assert "CUDA graph" in recording.warnings[0]
     assert "Only one GPU" in recording.assumptions[0] and recorder.live_bytes == x.nbytes
 
 

@@ -12,7 +12,7 @@ from memest.from_onnx.pytorch.methods import promoted
 from memest.from_onnx.pytorch.ops.registry import Call, rule
 from memest.from_onnx.pytorch.ops.sequences import TensorList, items_of, list_of
 from memest.kernels.layout import Layout, dense, size_of
-from memest.timeline.caching_allocator import SMALLEST_BLOCK
+from memest.timeline.allocator_settings import SMALLEST_BLOCK
 from memest.units import round_up
 
 

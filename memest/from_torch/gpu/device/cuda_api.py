@@ -1,24 +1,28 @@
-"""The answers of torch.cuda and torch.accelerator, for the chosen card. None of them starts CUDA."""
+"""The answers of torch.cuda and torch.accelerator, for the chosen card. None of them reaches the driver."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import os
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from memest.from_torch.gpu.device.card_memory import CardMemory
+from memest.from_torch.gpu.device.device import active_recorder
 from memest.from_torch.gpu.device.factories import Generator
-from memest.from_torch.gpu.private import CUDA_COMMANDS, CUDA_DEVICE_SWITCHES, CUDA_IS_INITIALIZED, tree_map_only
+from memest.from_torch.gpu.private import (
+    CUDA_COMMANDS,
+    CUDA_DEVICE_SWITCHES,
+    CUDA_IS_INITIALIZED,
+    SET_ALLOCATOR_SETTINGS,
+    tree_map_only,
+)
 from memest.from_torch.gpu.record.recorder import Recorder
-from memest.hardware.context import context_bytes
-from memest.notes import Note, Setting, Together
+from memest.hardware.gpu import total_memory
 from memest.patching.patches import TracePatches
-from memest.timeline.allocator import Allocation
-from memest.timeline.events import EMPTY_CACHE, Buffer
-from memest.timeline.torch_allocator import torch_allocator
-from memest.units import format_size
+from memest.timeline.allocator_settings import settings_in
 
 _DO_NOTHING = (
     "init", "set_device", "set_device_index", "set_device_idx", "synchronize", "manual_seed", "manual_seed_all", "seed",
@@ -30,60 +34,27 @@ _ZERO = (
     "temperature", "power_draw", "clock_rate", "get_sync_debug_mode", *CUDA_DEVICE_SWITCHES,
 )  # fmt: skip
 _RESETS = ("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached")
-_CAPPED = "{} caps PyTorch's memory at {}. The verdict doesn't apply that cap: pass {} to judge the job against it."
+_START_CUDA = ("init", "set_device", "current_device", "synchronize", "get_device_name", "get_device_properties")
+_OF_ONE_CARD = frozenset(("name", "total_memory", "minor", "multi_processor_count"))
 _RNG_STATE_BYTES = 16  # a seed and an offset
 _CUDNN_VERSION = 91900
 
 
-class _Statistics:
-    """Replays the events so far through the allocator, when the code asks about its memory."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._allocator = recorder, torch_allocator(recorder.options, None)
-        self._live: dict[Buffer, Allocation | None] = {}
-        self._position = self._peak_allocated = self._peak_reserved = 0
-
-    def read(self, device: Any = None) -> dict[str, int]:
-        allocator, events = self._allocator, self._recorder.events
-        for allocates, buffer, _, _ in events[self._position :]:
-            if allocates:
-                self._live[buffer] = allocator.allocate(buffer.size, buffer.stream)
-                self._peak_allocated = max(self._peak_allocated, allocator.allocated)
-                self._peak_reserved = max(self._peak_reserved, allocator.reserved)
-            elif buffer.kind == EMPTY_CACHE:
-                allocator.empty_cache()
-            elif block := self._live.pop(buffer, None):
-                allocator.free(block)  # type: ignore[arg-type]
-        self._position = len(events)
-        readings = {"reserved_bytes.all.current": allocator.reserved, "reserved_bytes.all.peak": self._peak_reserved}
-        for name in ("allocated_bytes", "active_bytes", "requested_bytes"):
-            readings |= {f"{name}.all.current": allocator.allocated, f"{name}.all.peak": self._peak_allocated}
-        return defaultdict(int, readings)
-
-    def reset_peaks(self, device: Any = None) -> None:
-        self.read()
-        self._peak_allocated, self._peak_reserved = self._allocator.allocated, self._allocator.reserved
-
-    def free_and_total(self, device: Any = None) -> tuple[int, int]:
-        gpu, options = self._recorder.gpu, self._recorder.options
-        self._recorder.asked_about_card = True
-        context = context_bytes(gpu, (library for library, _ in self._recorder.handles))
-        taken = self.read()["reserved_bytes.all.current"] + (context if options.context is None else options.context)
-        return max(0, (options.memory or gpu.free) - taken), gpu.total
-
-    def summary(self, device: Any = None, abbreviated: bool = False) -> str:
-        return "\n".join(f"{name}: {format_size(size)}" for name, size in self.read().items())
-
-
 def pretend_cuda(patches: TracePatches, recorder: Recorder) -> None:
-    statistics, devices = _Statistics(recorder), recorder.options.devices
-    fraction = [1.0]
+    memory, setup, devices = CardMemory(recorder), recorder.allocator_setup, recorder.options.devices
 
-    def set_fraction(share: float, device: Any = None) -> None:
-        fraction[0] = share
-        cap = format_size(int(share * recorder.gpu.total))
-        cure = Together([Setting("memory", cap.replace(" ", "")), Setting("context", 0)])
-        recorder.warn(Note(_CAPPED, recorder.lines.place(), cap, cure))
+    def starting(answer: Callable[..., Any]) -> Callable[..., Any]:
+        def start_and_answer(*args: Any, **kwargs: Any) -> Any:
+            setup.start()
+            return answer(*args, **kwargs)
+
+        return start_and_answer
+
+    def set_fraction(fraction: float, device: Any = None) -> None:
+        setup.set_fraction(fraction, recorder.live_bytes)
+
+    def set_settings(env: str) -> None:
+        setup.set(env, recorder.live_bytes, recorder.lines.place())
 
     def rng_state(device: Any = None) -> torch.Tensor:
         return torch.zeros(_RNG_STATE_BYTES, dtype=torch.uint8, device="cpu")
@@ -91,9 +62,9 @@ def pretend_cuda(patches: TracePatches, recorder: Recorder) -> None:
     answers: dict[str, Callable[..., Any]] = {
         **dict.fromkeys(_DO_NOTHING, _always(None)),
         **dict.fromkeys(_ZERO, _always(0)),
-        **dict.fromkeys(_RESETS, statistics.reset_peaks),
+        **dict.fromkeys(_RESETS, memory.reset_peaks),
         **dict.fromkeys(("is_available", "is_initialized", "can_device_access_peer"), _always(True)),
-        **dict.fromkeys(("mem_get_info", "get_memory_info"), statistics.free_and_total),
+        **dict.fromkeys(("mem_get_info", "get_memory_info"), memory.free_and_total),
         "is_current_stream_capturing": _always(False),
         "device_count": _always(devices),
         "current_accelerator": _always(torch.device("cuda")),
@@ -105,21 +76,23 @@ def pretend_cuda(patches: TracePatches, recorder: Recorder) -> None:
         "get_rng_state": rng_state,
         "get_rng_state_all": lambda: [rng_state() for _ in range(devices)],
         "empty_cache": recorder.empty_cache,
-        "memory_stats": statistics.read,
-        "memory_summary": statistics.summary,
+        "memory_stats": memory.statistics,
+        "memory_summary": memory.summary,
         "memory_snapshot": lambda *_, **__: [],
         "list_gpu_processes": _always("no processes are running"),
-        "get_allocator_backend": _always("native"),
-        "device_memory_used": lambda device=None: recorder.gpu.total - statistics.free_and_total()[0],
+        "get_allocator_backend": lambda: settings_in(os.environ).backend,
+        "device_memory_used": lambda device=None: memory.total - memory.free_and_total()[0],
         "set_per_process_memory_fraction": set_fraction,
-        "get_per_process_memory_fraction": lambda device=None: fraction[0],
+        "get_per_process_memory_fraction": lambda device=None: setup.start().fraction,
     }
     modules = (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator, torch.accelerator.memory)
+    answers |= {name: starting(answers[name]) for name in _START_CUDA}
+    patches.answer(*SET_ALLOCATOR_SETTINGS, set_settings)
     for module in modules:  # several of them import the same function
         for name, answer in answers.items():
             if hasattr(module, name):  # what a release lacks, nothing can call
                 patches.answer(module, name, answer)
-    patches.answer(torch.cuda, "get_device_capability", lambda device=None: recorder.gpu.capability)
+    patches.answer(torch.cuda, "get_device_capability", starting(lambda device=None: recorder.gpu.capability))
     patches.set(*CUDA_IS_INITIALIZED, True)  # checkpointing reads this, to save the generator's state
     patches.set(torch.cuda, "default_generators", tuple(Generator("cuda") for _ in range(devices)))
     patches.answer(torch.backends.cuda, "is_built", _always(True))
@@ -162,11 +135,20 @@ _OTHER_PROPERTIES = {
 }
 
 
-def _properties(recorder: Recorder) -> SimpleNamespace:
-    gpu, recorder.asked_about_card = recorder.gpu, True
-    return SimpleNamespace(
+class _Properties(SimpleNamespace):
+    """Code that reads what differs between the cards of one generation may act on it."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _OF_ONE_CARD and (recorder := active_recorder()):
+            recorder.asked_about_card = True
+        return super().__getattribute__(name)
+
+
+def _properties(recorder: Recorder) -> _Properties:
+    gpu = recorder.gpu
+    return _Properties(
         name=gpu.name,
-        total_memory=gpu.total,
+        total_memory=total_memory(gpu, recorder.options),
         major=gpu.capability[0],
         minor=gpu.capability[1],
         multi_processor_count=gpu.multiprocessors or 132,

@@ -13,6 +13,7 @@ from memest.from_torch.gpu.operator_facts import Facts
 from memest.from_torch.gpu.operators.kernel import ALLOCATE, ASSUME, FREE, KEEP, LIBRARY, Plan
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.tensors import NO_TENSORS, dtype_name
+from memest.kernels.cublas import configured_workspaces
 from memest.timeline.events import Buffer, Origin
 
 Key = tuple[Any, ...]
@@ -23,7 +24,9 @@ _MAX_PLANS = 20_000
 def plans_for(recorder: Recorder) -> dict[Key, Plan]:
     """Traces share plans if all that a rule may read of the card and the options is the same."""
     gpu, options = recorder.gpu, recorder.options
-    plans = _plans(gpu.capability, gpu.multiprocessors, options.torch_version, options.workspace_limit)
+    plans = _plans(
+        gpu.capability, gpu.multiprocessors, options.torch_version, options.workspace_limit, configured_workspaces()
+    )
     if len(plans) > _MAX_PLANS:
         plans.clear()
     return plans

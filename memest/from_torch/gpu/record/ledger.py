@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import torch
 
 from memest.from_torch.gpu.private import key_of_storage
+from memest.from_torch.gpu.record.allocator_setup import AllocatorSetup
+from memest.from_torch.gpu.record.recording import Refusals
 from memest.timeline.events import EMPTY_CACHE, Buffer, Event
 
 if TYPE_CHECKING:
@@ -31,21 +35,33 @@ class Block(weakref.ref[torch.UntypedStorage]):
     is_recomputed: bool  # it was made during backward
 
 
+def _site(buffer: Buffer) -> tuple[str, str] | None:
+    return buffer.origin[:2] if buffer.origin else None
+
+
 class Ledger:
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.blocks: dict[int, Block] = {}
         self.row, self.phase, self.stream = -1, "setup", 0
         self.live_bytes = self.allocations = self.allocated_bytes = 0
+        self.allocator_setup = AllocatorSetup()
+        self.before_allocation: Callable[[Buffer], None] | None = None  # it may raise OutOfMemoryError
+        self.refusals: Refusals | None = None
+        self.erased: list[Buffer] = []  # their allocations were taken out of the events again
         self._next_address = _FIRST_ADDRESS
         self._reuse: tuple[Block, Block] | None = None
 
     def allocate(self, buffer: Buffer) -> None:
         if buffer.size:
+            if self.before_allocation:
+                self.before_allocation(buffer)
             self.events.append((True, buffer, self.row, self.phase))
             self.live_bytes += buffer.size
             self.allocated_bytes += buffer.size
             self.allocations += 1
+            if self.live_bytes > self.allocator_setup.peak:
+                self.allocator_setup.reached(self.live_bytes)
 
     def free(self, buffer: Buffer) -> None:
         if buffer.size:
@@ -54,6 +70,14 @@ class Ledger:
 
     def empty_cache(self) -> None:
         self.events.append((False, Buffer(0, EMPTY_CACHE), self.row, self.phase))
+
+    def abandon_operator(self, refused: Buffer) -> None:
+        """Frees the scratch memory of the operator that has just been refused this buffer."""
+        freed, site = set(), _site(refused)
+        for allocates, buffer, _, _ in list(takewhile(lambda x: _site(x[1]) == site, reversed(self.events))):
+            if allocates and buffer.kind == "workspace" and buffer not in freed:
+                self.free(buffer)
+            freed.add(buffer)
 
     def track(self, storage: torch.UntypedStorage, buffer: Buffer) -> None:
         """Allocates the buffer, and frees it when the storage dies."""
@@ -68,9 +92,9 @@ class Ledger:
     def resized(self, block: Block, size: int) -> None:
         """A storage takes its new memory before it frees the old."""
         old = block.buffer
-        block.buffer, block.value = Buffer(size, old.kind, stream=self.stream, origin=old.origin), None
+        self.allocate(new := Buffer(size, old.kind, stream=self.stream, origin=old.origin))
+        block.buffer, block.value = new, None
         block.stand_in = None
-        self.allocate(block.buffer)
         self.free(old)
 
     def address_of(self, block: Block) -> int:
@@ -106,6 +130,7 @@ class Ledger:
         if new_block.key not in self.blocks or not size or self.events[new_block.position][1] is not new_block.buffer:
             return False
         del self.events[new_block.position]
+        self.erased.append(new_block.buffer)
         new_block.buffer = old_block.buffer
         self.live_bytes -= size
         self.allocated_bytes -= size

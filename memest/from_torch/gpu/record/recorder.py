@@ -138,6 +138,7 @@ class Recorder(Ledger):
             self.layers.freed_in_backward(block)
 
     def finish(self) -> Recording:
+        self.allocator_setup.report(self.live_bytes, self.warn, self.doubt)
         names = self.lines.shown_names()
         _shorten_origins(self.events, names)
         guesses = [f"{text}: {_listed(list(places), names)}." for text, places in self._guesses.items()]
@@ -156,6 +157,8 @@ class Recorder(Ledger):
             self.repeats,
             source_lines={shown: self.lines.code_of(line) for line, shown in names.items()},
             collector=self.collector,
+            allocator_settings=self.allocator_setup.for_the_run(),
+            refusals=self.refusals,
         )
 
 

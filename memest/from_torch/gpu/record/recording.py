@@ -4,13 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from memest.from_torch.gpu.record.rows import Row, layer_rows
 from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
 from memest.result import LayerMemory
+from memest.timeline.allocator_settings import AllocatorSettings
 from memest.timeline.events import Buffer, Event, Timeline
 from memest.timeline.front_end import Simulation
+
+
+class Refusals(NamedTuple):
+    """What came of raising OutOfMemoryError in code that catches it."""
+
+    adapted: bool  # it went on to do its work in the memory that there is
+    searched_upwards: bool = False  # it had tried smaller sizes first, so it looked for the limit itself
+    times: int = 0
+    caught_at: tuple[str, ...] = ()
 
 
 @dataclass
@@ -29,6 +40,8 @@ class Recording:
     repeats: int = 0  # steps after the last that would be the same as it, and so were not run
     source_lines: dict[str, str] = field(default_factory=dict)  # the code of each "train.py:42"
     collector: str = ""  # as in Simulation
+    allocator_settings: AllocatorSettings | None = None  # likewise
+    refusals: Refusals | None = None
 
     def simulation(self, gpu: Gpu) -> Simulation:
         starts = [0, *(start for start, _ in self.steps)]
@@ -48,6 +61,8 @@ class Recording:
             doubts=list(self.doubts),
             optimizer_state=self.optimizer_state,
             rows_by_step=rows,
+            allocator_settings=self.allocator_settings,
+            asked_about_card=self.asked_about_card,
             source_lines=self.source_lines,
             collector=self.collector,
         )
