@@ -33,7 +33,7 @@ def load_pipelines_without_weights(patches: TracePatches, recorder: Recorder) ->
         recorder.assume(NOT_READ)
         dtype, device_map = options.pop("torch_dtype", None) or options.pop("dtype", None), options.get("device_map")
         if options.pop("quantization_config", None):
-            recorder.warn(f"The quantization of {cls.__name__} is not modelled: it counts at full size.", True)
+            recorder.doubt(f"The quantization of {cls.__name__} is not modelled: it counts at full size.")
         config, overrides = cls.load_config(pretrained_model_name_or_path, return_unused_kwargs=True, **options)
         model = cls.from_config(config, **overrides).eval()
         return torch.nn.Module.to(model, "cuda" if device_map else None, dtype)
