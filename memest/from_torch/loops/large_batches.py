@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from memest.from_torch.gpu.private import collate, default_collate_fn_map
-from memest.from_torch.gpu.values.host import untouched_zeros
+from memest.from_torch.gpu.values.storages import untouched_zeros
 from memest.from_torch.loops.sources import sizes_in
 
 _LARGE = 1 << 22  # elements in a batch

@@ -1,7 +1,10 @@
 """Tensors that come from data carry their true values. The CPU is the oracle."""
 
 import math
+import os
 import sys
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,3 +124,108 @@ def test_grad_scaler_steps_the_optimizer(recorder):
         scaler.step(optimizer)
         scaler.update()
     assert optimizer.state[layer.bias]["step"] == 2 and scaler.get_scale() > 0
+
+
+PROBABILITIES = {
+    "softmax": lambda z: z.softmax(-1),
+    "log_softmax": lambda z: z.log_softmax(-1).exp(),
+    "logsumexp": lambda z: (z - z.logsumexp(-1, keepdim=True)).exp(),
+    "divided by the sum": lambda z: z.exp() / z.exp().sum(-1, keepdim=True),
+    "normalize": lambda z: F.normalize(z.abs(), p=1),
+    "squares of a unit vector": lambda z: F.normalize(z).square(),
+    "mixed and cast": lambda z: (0.9 * z.softmax(-1) + 0.1 / 7).double(),
+    "masked": lambda z: z.masked_fill(torch.arange(7, device="cuda") > 2, -math.inf).softmax(-1),
+    "the best three": lambda z: (best := z.softmax(-1).topk(3).values) / best.sum(-1, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("of", PROBABILITIES.values(), ids=PROBABILITIES)
+def test_probabilities_add_up_to_one(recorder, of):
+    rows = of(scores(3, 7)).detach().cpu()
+    assert rows.min() >= 0 and rows.sum(-1).tolist() == pytest.approx([1] * 3)
+
+
+def test_a_row_of_many_probabilities_adds_up_to_one(recorder):
+    assert scores(100, 100_000).softmax(-1)[3].detach().cpu().sum().item() == pytest.approx(1, rel=1e-4)
+
+
+def test_a_stand_in_lies_in_its_operators_range(recorder):
+    y = scores(3, 5).detach()
+    assert set(y.sigmoid().round().flatten().tolist()) <= {0, 1} and set(y.sigmoid().bernoulli()[0].tolist()) <= {0, 1}
+    assert 2 <= y.clamp(2, 3)[0, 0].item() <= 3 and F.logsigmoid(y)[0, 0].item() < 0
+
+
+def test_a_masked_action_is_never_chosen(recorder):
+    y = scores(4, 5).masked_fill(torch.arange(5, device="cuda") != 3, -math.inf)
+    assert y.argmax(1).tolist() == y.softmax(1).multinomial(1).flatten().tolist() == [3] * 4
+
+
+def test_the_distance_between_two_results_is_not_zero(recorder):
+    assert (scores(3, 5).clamp(0, 1) - scores(3, 5).clamp(0, 1)).square().mean().item() > 0
+
+
+def test_features_on_the_cpu_differ_from_each_other(recorder):
+    assert torch.linalg.matrix_rank(scores(64, 5).detach().cpu().T.cov()) == 5
+
+
+def test_a_mask_that_was_made_on_the_cpu_takes_its_upper_bound_too(recorder):
+    y = scores(9, 5).detach()
+    assert len(y[y.softmax(1).cpu().amax(1) > 0.9]) == 9
+
+
+def labels_of(count):
+    return (scores(count, 1)[:, 0] * 9).long()
+
+
+def some_of(mask, most):
+    places = torch.where(mask)[0]
+    return places[torch.randperm(len(places), device="cuda")[:most]]
+
+
+def test_a_sample_has_no_more_positives_than_the_sampler_takes(recorder):
+    labels, chosen = labels_of(1000), torch.zeros(2, 1000, dtype=torch.uint8, device="cuda")
+    positive, negative = (torch.zeros_like(chosen[0]) for _ in range(2))
+    positive[some_of(labels >= 1, 16)], negative[some_of(labels == 0, 48)] = 1, 1
+    sample = labels[torch.where(positive | negative)[0]]
+    tests = [sample > 0, sample == 0, sample >= 0, sample < 0, sample == 5]
+    assert [len(torch.where(test)[0]) for test in tests] == [16, 48, 64, 0, 16]
+
+
+def test_a_sample_that_is_joined_from_indices_is_bounded_in_the_same_way(recorder):
+    labels, other = labels_of(1000), labels_of(1000)
+    chosen = torch.cat([some_of((labels != -1) & (labels != 80), 16), some_of(labels == 80, 48)])
+    both = torch.cat([labels[chosen], labels[chosen]])
+    assert len(both[(both >= 0) & (both < 80)]) == 32
+    assert len(torch.where(other[chosen] < 80)[0]) == 64  # the sampler never looked at these
+    labels += 1
+    assert len(torch.where(labels[chosen] != 80)[0]) == 64  # nor at these
+
+
+def resident_mebibytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_copies_on_the_cpu_take_no_host_memory(recorder):
+    before = resident_mebibytes()
+    pieces = [scores(1000, 3000).detach().cpu() for _ in range(50)]
+    huge = scores(1 << 20, 1 << 16).detach()  # 256 GiB
+    kept = [(torch.cat(pieces) * 0.5 + 0.5).clamp(0, 1), huge.cpu().numpy(), huge[:1000].argmax(0).cpu()]
+    kept.append(torch.empty(50_000, 3000).copy_(scores(50_000, 3000)))
+    assert resident_mebibytes() - before < 100 and kept[0].shape == kept[3].shape
+
+
+def test_a_long_chain_of_writes_keeps_one_copy_at_a_time(recorder, monkeypatch):
+    grid, copies, clone = torch.zeros(64, 100, device="cuda"), weakref.WeakSet(), torch.UntypedStorage.clone
+    alive = []
+
+    def counted(storage):
+        alive.append(len(copies))
+        copies.add(copy := clone(storage))
+        return copy
+
+    for row in range(64):
+        grid[row] += row
+    monkeypatch.setattr(torch.UntypedStorage, "clone", counted)
+    assert grid[:, 0].tolist() == list(range(64)) and len(alive) >= 64 and max(alive) <= 3
+    monkeypatch.undo()

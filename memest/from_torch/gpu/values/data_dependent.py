@@ -10,7 +10,9 @@ from torch import Tensor
 
 from memest.from_torch.gpu.operator_facts import Facts
 from memest.from_torch.gpu.private import tree_map_only
-from memest.from_torch.gpu.tensors import CPU, META, tensors_in
+from memest.from_torch.gpu.tensors import CPU, META, is_parameter, tensors_in
+from memest.from_torch.gpu.values.host_results import is_large
+from memest.from_torch.gpu.values.selections import Selection, most_true_places, places_of
 from memest.from_torch.gpu.values.values import Grade, View, can_carry, holding
 from memest.registry import Registry
 
@@ -44,16 +46,35 @@ def to_host(dispatch: Dispatch, tensor: Tensor, kwargs: dict[str, Any]) -> Tenso
     if kwargs["device"].type == "meta":
         return layout
     block = dispatch.recorder.block_of(tensor)
-    if block and block.value is None and (block.buffer.kind in ("weights", "optimizer") or not can_carry(tensor)):
+    if block and block.value is None and block.buffer.kind in ("weights", "optimizer"):
         return dispatch.host.blank_like(layout)
-    return torch.empty_like(layout, device=CPU).copy_(read(dispatch, tensor))
+    if _holds_nothing(dispatch, tensor, layout.dtype):
+        return dispatch.host.results.stand_ins_like(layout)
+    copy = torch.empty_like(layout, device=CPU).copy_(read(dispatch, tensor))
+    return dispatch.host.results.add_guessed(copy) if dispatch.values.view_of(tensor).grade == Grade.GUESSED else copy
+
+
+def _holds_nothing(dispatch: Dispatch, tensor: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a copy on the CPU can do without this tensor's own stand-ins. If so, it notes the place."""
+    view = dispatch.values.view_of(tensor)
+    is_plain_float = view.value is None and tensor.is_floating_point() and dtype.is_floating_point
+    if not is_plain_float and (view.grade == Grade.KNOWN or not is_large(tensor)):
+        return False
+    if tensor.numel():
+        dispatch.recorder.guess(STAND_INS)
+    return True
 
 
 @value_kernel("copy_")
 def _copy(dispatch: Dispatch, facts: Facts, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if not target.is_cpu:
         return NotImplemented
-    return target if dispatch.host.is_weight(target) else target.copy_(read(dispatch, source))
+    host = dispatch.host
+    if is_parameter(target) or host.is_blank(target):
+        return target
+    if not _holds_nothing(dispatch, source, target.dtype):
+        return target.copy_(read(dispatch, source))
+    return target if host.results.skips_writing_to(target) else target.copy_(host.results.stand_ins_like(source))
 
 
 @value_kernel("_local_scalar_dense")
@@ -87,16 +108,13 @@ def _nonzero(dispatch: Dispatch, facts: Facts, mask: Tensor) -> Tensor:
     view = dispatch.values.view_of(mask)
     if _is_usable(dispatch, view):
         return adopt_values(dispatch, facts, view.read().nonzero().t().contiguous().t(), view.grade)
-    bound = view.value.max_nonzero if view.value else None
-    count = mask.numel() if bound is None else min(bound, mask.numel())
-    shape = tuple(mask.shape)
+    count, shape = most_true_places(view), tuple(mask.shape)
 
     def first_places() -> Tensor:
         return torch.stack(torch.unravel_index(torch.arange(count, device=CPU), shape), 1)
 
-    return adopt_assumed(
-        dispatch, facts, torch.empty(mask.dim(), count, dtype=torch.int64, device=META).t(), first_places
-    )
+    places = torch.empty(mask.dim(), count, dtype=torch.int64, device=META).t()
+    return adopt_assumed(dispatch, facts, places, first_places, selection=places_of(view))
 
 
 @value_kernel("index")
@@ -116,7 +134,9 @@ def _index(dispatch: Dispatch, facts: Facts, tensor: Tensor, indices: Sequence[T
         elif index.shape != (indexed := tensor.shape[len(expanded) : len(expanded) + index.dim()]):
             raise IndexError(f"The shape of the mask {[*index.shape]} does not match the indexed axes {[*indexed]}")
         else:
-            expanded += dispatch.call(aten.nonzero.default, index).unbind(1)
+            is_guessed = index in dispatch.host.results.guessed  # on the CPU, where nothing would bound it
+            places = _nonzero(dispatch, facts, index) if is_guessed else dispatch.call(aten.nonzero.default, index)
+            expanded += places.unbind(1)
     return dispatch.call(facts.func, tensor, expanded)
 
 
@@ -151,13 +171,20 @@ def _is_usable(dispatch: Dispatch, view: View, otherwise: str = UPPER_BOUNDS) ->
 
 def adopt_values(dispatch: Dispatch, facts: Facts, values: Tensor, grade: Grade) -> Tensor:
     tensor = torch.empty_strided(values.shape, values.stride(), dtype=values.dtype, device=META)
-    return adopt_assumed(dispatch, facts, tensor, lambda: values, grade)
+    return _adopt(dispatch, facts, tensor, lambda: values, grade)
 
 
 def adopt_assumed(
-    dispatch: Dispatch, facts: Facts, tensor: Tensor, compute: Callable[[], Tensor], grade: Grade = Grade.SHARED
+    dispatch: Dispatch, facts: Facts, tensor: Tensor, compute: Callable[[], Tensor], selection: Selection | None = None
 ) -> Tensor:
-    """Later sizes are worked out from these values, so that they agree with what was assumed here."""
+    """For a size at its upper bound. Later sizes are worked out from these values, so that they agree with it."""
+    block = dispatch.recorder.block_of(_adopt(dispatch, facts, tensor, compute, Grade.SHARED))
+    assert block is not None and block.value is not None
+    block.buffer.is_bounded, block.value.selection, dispatch.values.has_bounds = True, selection, True
+    return tensor
+
+
+def _adopt(dispatch: Dispatch, facts: Facts, tensor: Tensor, compute: Callable[[], Tensor], grade: Grade) -> Tensor:
     block = dispatch.recorder.block_of(dispatch.adopt(tensor, facts.name))
     assert block is not None
     block.value = holding(compute, View.of(tensor, None, block.buffer.size), grade)

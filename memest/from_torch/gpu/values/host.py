@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-import weakref
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.operator_facts import Facts
-from memest.from_torch.gpu.private import key_of_storage, storage_key
-from memest.from_torch.gpu.tensors import extent, is_parameter
+from memest.from_torch.gpu.tensors import is_parameter
+from memest.from_torch.gpu.values.host_results import HostResults
+from memest.from_torch.gpu.values.storages import Storages, untouched_zeros
 
 _MIN_PARAMETER_ELEMENTS = 1 << 14  # a smaller tensor costs nothing to initialise
 _MIN_OTHER_ELEMENTS = 1 << 23  # a smaller tensor that is no parameter may well be data, whose values matter
@@ -24,32 +23,28 @@ _COPIES = {"_to_copy", "clone"}
 _ADJUSTMENTS = {"erfinv_", "mul_", "div_", "add_", "sub_", "clamp_", "copy_", "zero_", "lerp_", *_INITIALISERS}
 
 
-def untouched_zeros(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """The operating system gives these pages memory only when they are written."""
-    storage = torch.from_numpy(np.zeros(extent(shape, strides) * dtype.itemsize, np.uint8)).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
-
-
 class HostWeights:
     def __init__(self) -> None:
-        self._blank: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._blank = Storages()
+        self.results = HostResults(self.mark_blank)
 
     def is_weight(self, tensor: Tensor) -> bool:
-        return is_parameter(tensor) or self.is_blank(tensor)
+        """Whether it is a weight or follows from the weights, so that what it holds are no true values."""
+        return is_parameter(tensor) or tensor in self._blank or tensor in self.results.guessed
 
     def is_blank(self, tensor: Tensor) -> bool:
-        return bool(self._blank) and tensor.layout == torch.strided and storage_key(tensor) in self._blank
+        return tensor in self._blank
 
     def mark_blank(self, tensor: Tensor) -> Tensor:
-        key = storage_key(tensor)
-        self._blank[key] = weakref.ref(tensor.untyped_storage(), lambda _: self._blank.pop(key, None))
-        return tensor
+        return self._blank.add(tensor)
 
     def blank_like(self, tensor: Tensor) -> Tensor:
         return self.mark_blank(untouched_zeros(tensor.shape, tensor.stride(), tensor.dtype))
 
     def run(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs an operator on the CPU, unless it only initialises or copies weights."""
+        if self.results.guessed and (result := self.results.run(facts, args, kwargs)) is not NotImplemented:
+            return result
         if facts.name == "randn" and math.prod(args[0]) >= _LARGE_NOISE and "out" not in kwargs:
             on_meta = torch.empty(args[0], dtype=kwargs.get("dtype"), device="meta")
             return self.blank_like(on_meta)
@@ -71,9 +66,9 @@ class HostWeights:
         return facts.func(*args, **kwargs)
 
     def _is_for_weights(self, target: Tensor, source: Tensor) -> bool:
-        return is_parameter(target) or self.is_weight(source)
+        return is_parameter(target) or is_parameter(source) or self.is_blank(source)
 
     def copy_of_blank(self, storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
-        if key_of_storage(storage) not in self._blank:
+        if not self._blank.holds(storage):
             return None
         return self.mark_blank(untouched_zeros((storage.nbytes(),), (1,), torch.uint8)).untyped_storage()

@@ -8,12 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.tensors import CPU, tensors_in
+
+if TYPE_CHECKING:
+    from memest.from_torch.gpu.values.selections import Selection
 
 STAND_IN = 0.5  # what an unknown float reads as: finite, positive, and a valid probability
 MAX_FLOATS, MAX_INTEGERS = 1 << 22, 1 << 26  # elements in a tensor that carries values
@@ -47,7 +51,11 @@ class View(NamedTuple):
     def read(self) -> Tensor:
         """The values as a CPU tensor, which must not be written to."""
         storage = self.value.storage() if self.value else None
-        return stand_in(self.dtype).expand(self.shape) if storage is None else self.on(storage)
+        return self._filler().expand(self.shape) if storage is None else self.on(storage)
+
+    def _filler(self) -> Tensor:
+        number = self.value.fill if self.value else STAND_IN
+        return torch.full((), number if self.dtype.is_floating_point else 0, dtype=self.dtype, device=CPU)
 
     def on(self, storage: torch.UntypedStorage) -> Tensor:
         return torch.empty(0, dtype=self.dtype, device=CPU).set_(storage, self.offset, self.shape, self.strides)
@@ -57,17 +65,18 @@ class View(NamedTuple):
         if storage := self.value.storage() if self.value else None:
             return self.on(storage.clone())  # type: ignore[no-untyped-call]
         elements = -(-self.storage_bytes // self.dtype.itemsize)
-        return self.on(stand_in(self.dtype).repeat(elements).untyped_storage())
+        return self.on(self._filler().repeat(elements).untyped_storage())
 
 
 class Value:
     """The contents of one storage at one time."""
 
-    __slots__ = ("_compute", "_needs", "_storage", "grade", "max_nonzero")
+    __slots__ = ("_compute", "_needs", "_storage", "fill", "grade", "selection")
 
-    def __init__(self, grade: Grade, compute: Callable[[], Tensor], needs: Sequence[Value] = ()) -> None:
+    def __init__(self, grade: Grade, compute: Callable[[], Tensor] | None, needs: Sequence[Value] = ()) -> None:
         self.grade = grade
-        self.max_nonzero: int | None = None  # for a guessed mask, a bound that holds whatever the weights are
+        self.fill = STAND_IN  # what each float reads as if nothing is computed
+        self.selection: Selection | None = None  # what holds for a guessed value whatever the weights are
         self._compute: Callable[[], Tensor] | None = compute
         self._needs = needs
         self._storage: torch.UntypedStorage | None = None
@@ -92,10 +101,6 @@ class Value:
             self._storage = compute().untyped_storage()
         except (RuntimeError, IndexError, ValueError):  # no CPU kernel, or a stand-in is out of range
             self.grade = Grade.GUESSED
-
-
-def stand_in(dtype: torch.dtype) -> Tensor:
-    return torch.full((), STAND_IN if dtype.is_floating_point else 0, dtype=dtype, device=CPU)
 
 
 def can_carry(tensor: Tensor) -> bool:
@@ -136,13 +141,7 @@ class Call:
         return [view.value for view in self.views if view.value]
 
     def run(self, written: View | None = None, target: Tensor | None = None) -> Any:
-        def read(item: Any) -> Any:
-            if isinstance(item, View):
-                return target if item is written else item.read()
-            if isinstance(item, torch.device):
-                return CPU
-            return [read(each) for each in item] if isinstance(item, list) else item
-
+        read = partial(_on_the_cpu, written, target)
         kwargs = {name: read(item) for name, item in self.kwargs.items() if name != "generator" or item is None}
         return self.func(*map(read, self.args), **kwargs)
 
@@ -165,6 +164,15 @@ class Call:
 
         grade = max((view.grade for view in others), default=Grade.KNOWN)
         return Value(grade, compute, [view.value for view in others if view.value])
+
+
+def _on_the_cpu(written: View | None, target: Tensor | None, item: Any) -> Any:
+    """No closure: one that calls itself is a reference cycle, which would keep each copy of a storage alive."""
+    if isinstance(item, View):
+        return target if item is written else item.read()
+    if isinstance(item, torch.device):
+        return CPU
+    return [_on_the_cpu(written, target, each) for each in item] if isinstance(item, list) else item
 
 
 def _views_in(items: list[Any]) -> Iterator[View]:
