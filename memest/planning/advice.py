@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from memest.errors import MemestError
 from memest.notes import Setting, Together, as_string, listed
+from memest.planning.causes import Cause, causes_in_the_code, fragmentation, memory_fraction
 from memest.planning.changes import Change, applied, can_shard, combinable_changes, other_changes
 from memest.planning.combination import least_costly, on_more_gpus
 from memest.planning.job import Job
-from memest.planning.script_advice import changes_to_the_code
+from memest.planning.script_advice import changes_to_the_code, stopping_the_leak
 from memest.planning.search import at_smallest_batch, largest_fitting
-from memest.planning.verdict import has_doubts_at, has_room
+from memest.planning.verdict import has_doubts_at, has_room, verdict_of
 from memest.progress import report_progress
 from memest.result import Advice
 
@@ -20,12 +21,36 @@ _MAX_PEAK_RATIO = 0.99  # a change must save a hundredth of the peak, or raise t
 
 
 def advice_for(job: Job, goal: int | None, every_change: bool) -> tuple[Advice, ...]:
-    """`goal` is the batch that should fit. Without `every_change`, it gives only what it recommends for that."""
+    """`goal` is the batch that should fit. Without `every_change`, it gives only what it recommends for that.
+
+    Memory that the job has no use for comes first, since giving that up costs nothing.
+    """
     if job.failed:
         return ()
+    verdict, leak = verdict_of(job), job.simulation.leak
+    causes = causes_in_the_code(job, -verdict.headroom) if job.capabilities.runs_own_loop else []
+    causes += memory_fraction(job, verdict)
+    is_cured = verdict.headroom < 0 <= verdict.headroom + sum(cause.size for cause in causes)
+    cures = tuple(_cure(cause, recommended=is_cured) for cause in causes)
+    if leak and leak.is_serious:  # any other change only puts the crash off
+        piles_up = any(cause.grows for cause in causes)
+        return cures if piles_up else (*stopping_the_leak(job), *cures)
+    if is_cured and not every_change:
+        return cures
+    rows = [replace(row, recommended=row.recommended and not is_cured) for row in _changes(job, goal, every_change)]
+    if cause := fragmentation(job, verdict):
+        cured = next((row for row in rows if row.recommended and "expandable" in row.flags), None)
+        rows = [replace(row, cause=cause.finding) if row is cured else row for row in rows]
+        rows += [] if cured else [_cure(cause, recommended=False)]
+    return (*cures, *rows)
+
+
+def _cure(cause: Cause, recommended: bool) -> Advice:
+    return Advice(cause.cure, "", 0, 0, cause.how, estimated=False, recommended=recommended, cause=cause.finding)
+
+
+def _changes(job: Job, goal: int | None, every_change: bool) -> tuple[Advice, ...]:
     fitting = largest_fitting(job) if job.has_batch else job.batch * has_room(job)
-    if job.simulation.leak and job.simulation.leak.is_serious:  # any other change only puts the crash off
-        return tuple(changes_to_the_code(job, fitting))[:1]
     goal = goal if goal and goal > fitting else None
     changes = combinable_changes(job)
     plans = [[change] for change in (*changes, *other_changes(job)) if change.has_own_row] if every_change else []

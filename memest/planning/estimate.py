@@ -7,6 +7,7 @@ from heapq import nlargest
 
 from memest.notes import as_string
 from memest.options import settings_of
+from memest.planning.causes import bound_explained
 from memest.planning.guess_range import guess_range
 from memest.planning.job import Job
 from memest.planning.per_sample import per_sample
@@ -60,6 +61,7 @@ def estimate_of(job: Job, judged: bool, with_range: bool = True) -> Estimate:
         warnings=tuple(dict.fromkeys(map(as_string, warnings))),
         incomplete=simulation.incomplete,
         doubts=tuple(dict.fromkeys(map(as_string, simulation.doubts))),
+        bound=bound_explained(simulation.timeline, usage) if job.capabilities.is_traced else "",
         verdict=verdict,
         moments=tuple(usage.moments),
         run=run,

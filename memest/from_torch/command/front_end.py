@@ -75,9 +75,8 @@ class ScriptFrontEnd:
     def workload(self, options: Options, gpu: Gpu) -> Workload:
         outcome = self._outcome(options, gpu)
         facts = outcome.facts
-        leading = next((each.shape[0] for each in facts.inputs if each.shape), 1)
         return Workload(
-            batch=options.batch or self.subject.stated_batch() or leading,
+            batch=options.batch or self.subject.stated_batch() or facts.batch,
             inputs=facts.inputs,
             outputs=facts.outputs,
             mode="train" if facts.trains else "infer",

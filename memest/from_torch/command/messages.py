@@ -65,6 +65,7 @@ class Facts:
 
     inputs: tuple[TensorInfo, ...] = ()
     outputs: tuple[TensorInfo, ...] = ()
+    batch: int = 1
     input_bytes: int = 0
     precision: str = "fp32"
     optimizers: list[str] = field(default_factory=list)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import count
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from memest.from_torch.gpu.private import current_node, next_sequence_number, sequence_number
+from memest.from_torch.gpu.private import current_node, next_sequence_number, sequence_number, tree_leaves
 from memest.from_torch.gpu.record.layer_types import type_of_module, type_of_operator
 from memest.from_torch.gpu.record.ledger import Block
 from memest.from_torch.gpu.record.rows import Row
@@ -38,7 +38,8 @@ class Layers:
         self._recorder = recorder
         self._paths: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         self._prefixes: set[str] = set()
-        self._root = 0
+        self._root = self._start = 0  # the running top-level module, and the mark at which it was called
+        self._builds_graph = False  # autograd has recorded one of its operators
         self._names: Counter[str] = Counter()  # in this call of a top-level module
         self._row_of_node: dict[int, int] = {}  # by autograd's sequence number
         self._row_of_module: dict[str, int] = {}
@@ -79,7 +80,9 @@ class Layers:
             self.calls.append(_Call(path, self._row_of_module.get(path, -1)))
             return
         if not self.calls:
-            self._root, self._names = id(module), Counter()
+            self._root, self._names, self._start = id(module), Counter(), recorder.mark()
+            self._builds_graph = False
+            self._mark_saved(recorder.block_of(each) for each in tensors_in(args) if each.grad_fn)
         row = -1
         if self.calls and self.calls[-1].row >= 0:
             row = self.calls[-1].row
@@ -96,6 +99,20 @@ class Layers:
             self._note_outputs(index, tensors_in(output))
         if not recomputing and not self.calls:
             self._recorder.row = -1
+            if self._builds_graph:
+                self._mark_saved(self._left_by_the_call(output))
+
+    def _left_by_the_call(self, output: Any) -> Iterator[Block]:
+        """What a top-level call made, and is still alive though it isn't returned. Its graph holds that."""
+        returned = {id(self._recorder.block_of(each)) for each in tree_leaves(output) if isinstance(each, Tensor)}
+        newest_first = reversed([*self._recorder.blocks.values()])
+        made = takewhile(lambda block: block.position >= self._start, newest_first)
+        return (block for block in made if id(block) not in returned)
+
+    def _mark_saved(self, blocks: Iterable[Block | None]) -> None:
+        for block in blocks if torch.is_grad_enabled() else ():
+            if block is not None:
+                block.buffer.is_saved = True
 
     def before_operator(self, name: str, in_backward: bool) -> None:
         """Sets the row that the operator's events belong to."""
@@ -126,6 +143,8 @@ class Layers:
         index = self._recorder.row
         row = self.rows[index]
         self._note_reads(index, inputs, blocks)
+        if not self._builds_graph and torch.is_grad_enabled():
+            self._builds_graph = any(each.requires_grad for each in inputs)
         if (family := family_of(name)) and results and results[0].dim() == inputs[0].dim():
             shapes = tuple(tuple(each.shape) if isinstance(each, Tensor) else each for each in args[1:])
             if name != "mean" or set(results[0].shape[2:]) == {1}:
