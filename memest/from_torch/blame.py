@@ -21,7 +21,10 @@ _STARTS_CUDA = re.compile(
     re.IGNORECASE,
 )
 _WANTS_A_CUDA_TENSOR = re.compile(r"must be (a |on )?(CUDA|GPU)|is_cuda|CUDA tensor, but")
-_SEES_NO_DATA = re.compile(r"\b[Mm]eta\b(?!')|'Meta'|device='meta'|type='meta'|FakeTensor|fake (impl|kernel)")
+_SEES_NO_DATA = re.compile(
+    r"\b[Mm]eta\b(?!['.])|'Meta'|(device|type)='meta'|FakeTensor|fake (impl|kernel)|<memest\.|raw Tensor object"
+)
+_HOST_IS_FULL = re.compile(r"Cannot allocate memory|DefaultCPUAllocator")
 _ON_TWO_DEVICES = re.compile(r"same device|not on the expected device|indices should be")
 # What code raises when a number isn't as it expects: a check fails, a branch isn't taken, or nothing is selected.
 _FROM_A_VALUE = (ArithmeticError, AssertionError, FileNotFoundError, LookupError, NameError, SystemExit, ValueError)
@@ -43,12 +46,19 @@ def memests_fault(error: BaseException, stand_in_lines: Collection[str] = ()) ->
         text, innermost = str(each), _innermost(each)
         if _is_deliberate(innermost):
             continue
+        if isinstance(each, MemoryError) or _HOST_IS_FULL.search(text):
+            return (
+                f"This machine ran out of host memory{at}, so nothing after it was seen. That is not the GPU's memory: "
+                "skip that line while you estimate, or run memest on a larger machine."
+            )
         if _WANTS_A_CUDA_TENSOR.search(text):
             return (
                 f"memest can't run the call{at}, which wants a tensor on a real GPU. If it is a CUDA extension, "
                 "register it with torch.library.custom_op and give it a fake kernel, or use `memest verify`."
             )
-        is_about_meta = isinstance(each, RuntimeError | TypeError | ValueError) and _SEES_NO_DATA.search(text)
+        is_about_meta = isinstance(each, BufferError | RuntimeError | TypeError | ValueError) and _SEES_NO_DATA.search(
+            text
+        )
         if _STARTS_CUDA.search(text) or (is_about_meta and not _ON_TWO_DEVICES.search(text)):
             return f"memest's pretend GPU can't do what the code asks{at}, so nothing after it was seen. {_GO_ON}"
         if innermost and _is_bug(each, innermost):

@@ -15,6 +15,7 @@ from memest.from_torch.gpu.device.factories import pretend_factories
 from memest.from_torch.gpu.device.global_state import restored
 from memest.from_torch.gpu.device.pickling import pretend_pickling
 from memest.from_torch.gpu.device.streams import pretend_streams
+from memest.from_torch.gpu.device.tools import pretend_tools
 from memest.from_torch.gpu.dispatching.dispatch import Dispatch
 from memest.from_torch.gpu.operators.install import dispatch_as_cuda
 from memest.from_torch.gpu.record.phases import follow_phases
@@ -50,6 +51,7 @@ def tracing(gpu: Gpu, options: Options) -> Iterator[Recorder]:
                 pretend_cuda(patches, recorder)
                 pretend_factories(patches, dispatch)
                 pretend_pickling(patches, dispatch)
+                pretend_tools(patches, recorder)
                 follow_phases(patches, recorder)
                 run_eagerly(patches, recorder)
                 dispatch_as_cuda(patches, gpu, options, recorder.assume)

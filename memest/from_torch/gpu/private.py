@@ -17,7 +17,7 @@ with TORCH.adapting():
     import torch._dynamo  # optimizers import it, and in a trace it would keep the patched classes permanently
 
     TORCH.check()
-    from torch._ops import OpOverload
+    from torch._ops import HigherOrderOperator, OpOverload
     from torch.jit import _builtins
     from torch.utils._device import DeviceContext, _device_constructors
     from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -61,6 +61,8 @@ MAKE_WRAPPER_SUBCLASS = Tensor, "_make_wrapper_subclass"
 REDUCE_TENSOR = Tensor, "_reduce_ex_internal"
 METHODS_OF_LAZY_TENSORS = vars(nn.parameter)["UninitializedTensorMixin"], "_allowed_methods"
 TRUNCATED_NORMAL = nn.init, "_no_grad_trunc_normal_"
+GROUP_BY_DEVICE = _C, "_group_tensors_by_device_and_dtype"
+HIGHER_ORDER_DISPATCH = HigherOrderOperator, "dispatch"
 CUDA_IS_INITIALIZED = torch.cuda, "_initialized"
 CUDA_RAW_STREAM = _C, "_cuda_getCurrentRawStream"
 CUDA_COMMANDS = (

@@ -16,6 +16,7 @@ TORCH = Library(
         _dispatch_has_backend_fallback _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key
         _dispatch_keyset_full_after _dispatch_tls_is_dispatch_key_included _dispatch_tls_set_dispatch_key_included
         _get_dispatch_mode _get_sdp_priority_order _nn._parse_to _only_lift_cpu_tensors _set_dispatch_mode
+        _group_tensors_by_device_and_dtype
         _set_only_lift_cpu_tensors _storage_address _swap_tensor_impl _unset_dispatch_mode
         """,
     ),
@@ -47,7 +48,7 @@ TORCH = Library(
         """,
     ),
     Names("torch.nn.modules.rnn", "_flat_weight_refs _flat_weights", of_instances=True),
-    Names("torch._ops", "OpOverload"),
+    Names("torch._ops", "HigherOrderOperator.dispatch OpOverload"),
     Names("torch._ops", "_op_dk _schema", of_instances=True),
     Names("torch.serialization", "_serialization_tls.map_location"),
     Names("torch.utils.data._utils.collate", "collate default_collate_fn_map"),

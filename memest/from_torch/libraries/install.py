@@ -11,6 +11,7 @@ from memest.from_torch.libraries.bitsandbytes.kernels import run_bitsandbytes_wi
 from memest.from_torch.libraries.diffusers import load_pipelines_without_weights
 from memest.from_torch.libraries.distributed.rank_zero import under_torchrun
 from memest.from_torch.libraries.lightning import follow_lightning
+from memest.from_torch.libraries.nvidia_smi import answer_nvidia_smi
 from memest.from_torch.libraries.peft import load_adapters_without_weights
 from memest.from_torch.libraries.transformers.collected_results import note_collected_results
 from memest.from_torch.libraries.transformers.experts import substitute_expert_products
@@ -38,6 +39,7 @@ def libraries_for_scripts(recorder: Recorder) -> Iterator[None]:
     with under_torchrun(recorder.options, recorder), libraries_for_models(recorder), TracePatches() as patches:
         load_models_without_weights(patches, recorder)
         load_adapters_without_weights(patches, recorder)
+        answer_nvidia_smi(patches)
         note_collected_results(patches, recorder)
         load_pipelines_without_weights(patches, recorder)
         yield

@@ -33,4 +33,4 @@ def test_lines_of_files_with_one_name_stay_apart(recorder, tmp_path):
     assert (sources[400], sources[800]) == (f"{a}:2", f"{b}:2")
     assert "(100)" in recording.source_lines[f"{a}:2"] and "(200)" in recording.source_lines[f"{b}:2"]
     assert recording.assumptions[0].endswith(f": {a}:3, {b}:3.")
-    assert [text.split()[-1] for text in recording.warnings] == [f"{a}:3.", f"{b}:3."]
+    assert [text.split()[-1] for text in recording.doubts] == [f"{a}:3.", f"{b}:3."]

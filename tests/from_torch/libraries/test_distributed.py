@@ -99,3 +99,19 @@ def test_other_parallelism_in_a_script_is_refused_by_name(rank_zero, start, name
     dist.init_process_group("nccl")
     with pytest.raises(OptionError, match=f"uses {name}"):
         start()
+
+
+def test_a_model_that_is_sharded_from_meta_is_initialised_saved_and_loaded(rank_zero, tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    dist.init_process_group("nccl")
+    model = fully_shard(blocks()).to_empty(device="cuda")
+    model[0][0].reset_parameters()
+    nn.init.normal_(model[1][0].weight)
+    whole = {f"{block}.0.weight": torch.empty(WIDTH, WIDTH) for block in range(BLOCKS)}
+    set_model_state_dict(model, whole, options=StateDictOptions(full_state_dict=True, broadcast_from_rank0=True))
+    checkpoint.save(model.state_dict(), checkpoint_id=tmp_path / "last")
+    checkpoint.load(model.state_dict(), checkpoint_id=tmp_path / "last")
+    assert rank_zero.live_bytes == BLOCKS * BLOCK // 4 and not rank_zero.finish().doubts

@@ -1,4 +1,4 @@
-"""Code that a trace can't follow as a GPU would run it: torch.compile and CUDA graphs."""
+"""Code that a trace can't follow as a GPU would run it: torch.compile, control flow operators and CUDA graphs."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from memest.from_torch.gpu.device.streams import Stream
-from memest.from_torch.gpu.private import UNCOMPILED_MODULE
+from memest.from_torch.gpu.private import HIGHER_ORDER_DISPATCH, UNCOMPILED_MODULE
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.notes import Note
 from memest.patching.patches import TracePatches
@@ -33,6 +33,15 @@ class _Graph:
         return lambda *_, **__: None
 
 
+def _run_higher_order(original: Callable[..., Any], operator: Any, key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An operator that takes a function runs its eager kernel, which calls that function, so the trace sees inside."""
+    if operator.name() == "run_dtensor_rng_op":  # around the call, it only moves CUDA's generator on
+        return args[2](*args[3:], **kwargs)
+    if eager := operator.py_kernels.get(torch.DispatchKey.CompositeExplicitAutograd):
+        return eager(*args, **kwargs)
+    return original(operator, key, *args, **kwargs)
+
+
 def run_eagerly(patches: TracePatches, recorder: Recorder) -> None:
     def compile_nothing(model: Callable[..., Any] | None = None, **_: Any) -> Any:
         if model is None:
@@ -53,6 +62,8 @@ def run_eagerly(patches: TracePatches, recorder: Recorder) -> None:
         recorder.doubt(Note(_GRAPHED_CALLABLES, recorder.lines.place()))
         return callables
 
+    patches.wrap(torch, "cond", lambda original, pred, *args, **kwargs: original(bool(pred), *args, **kwargs))
+    patches.wrap(*HIGHER_ORDER_DISPATCH, _run_higher_order)
     patches.answer(torch.cuda, "graph", capture)
     patches.answer(torch.cuda, "graph_pool_handle", lambda: (0, 0))
     patches.answer(torch.cuda, "make_graphed_callables", graphed)

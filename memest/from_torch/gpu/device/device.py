@@ -14,6 +14,7 @@ from torch import Tensor
 from memest.from_torch.gpu.dispatching.dispatch import REAL_META, Dispatch, this_thread
 from memest.from_torch.gpu.private import (
     CAN_SET_DATA,
+    GROUP_BY_DEVICE,
     MAKE_WRAPPER_SUBCLASS,
     METHODS_OF_LAZY_TENSORS,
     TENSOR_HOOKS,
@@ -113,6 +114,7 @@ def pretend_tensors(patches: TracePatches, dispatch: Dispatch) -> None:
     allowed = getattr(*METHODS_OF_LAZY_TENSORS)  # they are compared by identity
     patches.set(*METHODS_OF_LAZY_TENSORS, [*allowed, Tensor.to, Tensor.cuda, Tensor.get_device])
     patches.wrap(*CAN_SET_DATA, _can_set_data)
+    patches.wrap(*GROUP_BY_DEVICE, _group_by_device)
     patches.set(*MAKE_WRAPPER_SUBCLASS, staticmethod(_wrapper_on_meta))
     patches.wrap(torch.UntypedStorage, "resize_", _resize_storage)
     patches.wrap(torch.UntypedStorage, "clone", _clone_storage)
@@ -195,6 +197,12 @@ def _repr(original: Callable[..., str], tensor: Tensor, **kwargs: Any) -> str:
     if tensor.numel() == 1 or (block.value and block.value.grade == Grade.KNOWN and can_carry(tensor)):
         return original(data_dependent.read(dispatch, tensor))[:-1] + ", device='cuda:0')"
     return f"tensor(..., device='cuda:0', size={tuple(tensor.shape)}, dtype={tensor.dtype})"
+
+
+def _group_by_device(original: Callable[..., dict[Any, Any]], *args: Any, **kwargs: Any) -> dict[Any, Any]:
+    """Optimizers and gradient clipping choose their foreach kernels by the device that C++ finds here."""
+    groups = original(*args, **kwargs)
+    return {(CUDA if is_on_gpu(group[0][0][0]) else device, dtype): group for (device, dtype), group in groups.items()}
 
 
 def _can_set_data(original: Callable[[Tensor, Tensor], bool], tensor: Tensor, other: Tensor) -> bool:

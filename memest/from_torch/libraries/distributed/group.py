@@ -27,6 +27,10 @@ class PretendGroup(dist.ProcessGroup):
     def group_name(self) -> Any:
         return self._name
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cuda"), torch.device("cpu")]
+
     def getGroupName(self) -> str:
         return self._name
 

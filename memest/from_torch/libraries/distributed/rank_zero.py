@@ -17,6 +17,7 @@ import torch.distributed as dist
 from memest.errors import OptionError
 from memest.from_torch.gpu.device.streams import STREAM_POOL
 from memest.from_torch.gpu.record.recorder import Recorder
+from memest.from_torch.libraries.distributed.checkpoints import skip_distributed_checkpoints
 from memest.from_torch.libraries.distributed.names import DISTRIBUTED
 from memest.from_torch.libraries.distributed.nccl import nccl_bytes, nccl_explained
 from memest.from_torch.libraries.distributed.refusals import refuse_other_parallelism
@@ -63,6 +64,13 @@ def _pretend_groups(patches: TracePatches, recorder: Recorder | None) -> None:
         patches.answer(c10d, "_get_default_timeout", lambda _: c10d.default_pg_timeout)
     if recorder:  # DTensor works out shapes on fake tensors, and a fake CUDA tensor starts the driver
         patches.answer(sys.modules["torch._subclasses.fake_tensor"], "init_gpu_context", lambda _: None)
+        schemas = sys.modules["torch.distributed.tensor._op_schema"]
+        patches.answer(schemas, "_rebuild_tensor_from_dtensor_meta", _fake_tensor_on_the_cpu)
+
+
+def _fake_tensor_on_the_cpu(spec: Any) -> torch.Tensor:
+    meta = spec.tensor_meta
+    return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device="cpu")
 
 
 @contextmanager
@@ -78,6 +86,7 @@ def under_torchrun(options: Options, recorder: Recorder | None) -> Iterator[None
         for name in ("spawn", "start_processes"):
             patches.answer(torch.multiprocessing, name, _run_the_first_process)
         refuse_other_parallelism(patches)
+        skip_distributed_checkpoints(patches)
         patches.enter_context(as_rank_zero(recorder))
         yield
 
