@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from math import isqrt
 from typing import Any
 
 import torch
 
+from memest.from_torch.command.batch_size import BatchFinder
 from memest.from_torch.command.messages import Facts
 from memest.from_torch.gpu.tensors import dtype_name
 from memest.from_torch.libraries.accelerate import accelerate_precision
@@ -17,7 +17,6 @@ from memest.result import TensorInfo
 
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _MAX_TENSORS, _MAX_DEPTH = 8, 4
-_IMAGE_AXES, _IMAGE_CHANNELS = 3, (1, 3, 4)
 
 
 class FactFinder:
@@ -28,6 +27,7 @@ class FactFinder:
         self._rank = (False, -1)
         self._model: int | None = None
         self._wants_output = False
+        self._batch: BatchFinder | None = None
         activity.on_forward.append(self._called)
         activity.on_output.append(self._returned)
         activity.on_update.append(self._updated)
@@ -48,11 +48,13 @@ class FactFinder:
         if self._wants_output:
             self._rank, self._model = (is_training, size), id(module)
             self.facts.inputs, self.facts.input_bytes = _described(tensors), size
-            self.facts.batch = _batch_of(named, module)
+            self._batch = BatchFinder(module, named)
+            self.facts.batch = self._batch.found()
             self.facts.precision = _precision(module)
 
     def _returned(self, output: Any) -> None:
-        if self._wants_output:
+        if self._wants_output and self._batch:
+            self.facts.batch = self._batch.found()
             self.facts.outputs = _described(list(_tensors("" if isinstance(output, Mapping) else "output", output)))
 
     def _updated(self, optimizer: torch.optim.Optimizer) -> None:
@@ -63,37 +65,6 @@ class FactFinder:
             name = "adamw-fused"
         if name not in self.facts.optimizers:
             self.facts.optimizers.append(name)
-
-
-def _batch_of(arguments: Mapping[str, Any], model: torch.nn.Module) -> int:
-    """The number of samples. Boxes, edges and masks have other leading sizes, so the bulk of the data decides."""
-    bytes_by_batch = Counter[int]()
-    reads_time_first = _reads_time_first(model)
-
-    def count(value: Any, samples: int, depth: int) -> None:
-        if isinstance(value, torch.Tensor) and value.is_cuda and value.dim() and not value.is_nested:
-            # A list of images has one for each sample, but a list of whole batches has a batch axis.
-            is_sample = samples and value.dim() == _IMAGE_AXES and value.shape[0] in _IMAGE_CHANNELS
-            batch = samples if is_sample else value.shape[reads_time_first and value.dim() > 1]
-            bytes_by_batch[batch] += 0 if _is_shared(value) else value.numel() * value.element_size()
-        elif isinstance(value, Mapping | list | tuple) and depth < _MAX_DEPTH:
-            for each in value.values() if isinstance(value, Mapping) else value:
-                count(each, len(value) if isinstance(value, list | tuple) else 0, depth + 1)
-
-    count(arguments, 0, 0)
-    return max(bytes_by_batch, key=bytes_by_batch.__getitem__, default=1)
-
-
-def _is_shared(tensor: torch.Tensor) -> bool:
-    """Whether it looks like an attention mask or an adjacency matrix, which all samples share, or a list of edges."""
-    is_square = tensor.dim() > 1 and tensor.shape[-1] == tensor.shape[-2] == isqrt(tensor.numel())
-    is_edges = tensor.dim() == 2 and tensor.shape[0] == 2 and tensor.dtype == torch.int64
-    return is_square or is_edges
-
-
-def _reads_time_first(model: torch.nn.Module) -> bool:
-    """PyTorch's sequence layers take (time, batch, features) by default. A model may transpose for them, though."""
-    return isinstance(model, torch.nn.RNNBase | torch.nn.Transformer) and not model.batch_first
 
 
 def _precision(module: torch.nn.Module) -> str:

@@ -121,3 +121,26 @@ def test_the_batch_is_that_of_the_data(estimate, inputs):
         Model(2, 2).cuda()({inputs}).backward()
     """
     assert estimate(script).batch == 16
+
+
+@pytest.mark.parametrize(
+    ("layer", "call"),
+    [
+        ("nn.Conv2d(3, 64, 1)", "self.layer(x).sum() + other.mean()"),
+        ("nn.LSTM(8, 8)", "self.layer(x)[0].sum()"),
+        ("nn.LSTM(8, 8)", "self.layer(x.transpose(0, 1))[0].sum()"),
+        ("nn.TransformerEncoderLayer(8, 1)", "self.layer(x).sum()"),
+    ],
+    ids=["masks outweigh the images", "time first", "the model transposes", "time first in attention"],
+)
+def test_the_batch_is_that_which_the_model_works_on(estimate, layer, call):
+    shape = (16, 3, 8, 8) if "Conv" in layer else (16, 35, 8) if "transpose" in call else (35, 16, 8)
+    script = f"""
+        class Model(nn.Module):
+            def forward(self, other, x): return {call}
+        def ones(*shape): return torch.ones(shape, device="cuda")
+        net = Model()
+        net.layer = {layer}
+        net.cuda()(ones(123, 8, 8), ones{shape}).backward()
+    """
+    assert estimate(script).batch == 16

@@ -1,0 +1,59 @@
+"""Finds the batch of a model's call. Boxes, edges and masks have other leading sizes than the samples."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from math import isqrt
+from typing import Any
+
+from torch import Tensor, nn
+
+from memest.from_torch.gpu.device.device import active_recorder
+
+_MAX_DEPTH = 4
+_IMAGE_CHANNELS = (1, 3, 4)
+
+
+class BatchFinder:
+    """It is the leading size of an input that the most memory has, among the inputs and what the call makes."""
+
+    def __init__(self, model: nn.Module, arguments: Any) -> None:
+        self._recorder = recorder = active_recorder()
+        self._start = recorder.mark() if recorder else 0
+        self._bytes = Counter[int]()
+        self._second_sizes: set[int] = set()
+        sequence_layers = (each for each in model.modules() if isinstance(each, nn.RNNBase | nn.MultiheadAttention))
+        self._may_read_time_first = any(not each.batch_first for each in sequence_layers)
+        for tensor, batch in _batches_in(arguments, 0, 0):
+            self._bytes[batch] += 0 if _is_shared(tensor) else tensor.numel() * tensor.element_size()
+            self._second_sizes.update(tensor.shape[1:2])
+
+    def found(self) -> int:
+        """From what the call has made so far."""
+        sizes = self._bytes.copy()
+        for allocates, buffer, _, _ in self._recorder.events[self._start :] if self._recorder else ():
+            if not (allocates and buffer.origin and (shape := buffer.origin.shape)):
+                continue
+            if shape[0] in sizes:
+                sizes[shape[0]] += buffer.size
+            # Attention's kernels put the batch first, and such a recurrent layer second, whatever the model was given.
+            operator = buffer.origin.operator if self._may_read_time_first and len(shape) > 2 else ""
+            batch = shape[0] if "attention" in operator else shape[1] if "rnn" in operator else None
+            if batch is not None and (batch in self._second_sizes or batch in sizes):
+                return batch
+        return max(sizes, key=sizes.__getitem__, default=1)
+
+
+def _batches_in(value: Any, samples: int, depth: int) -> Iterator[tuple[Tensor, int]]:
+    """`samples` is the length of the list that holds the value. Detectors take a list of images."""
+    if isinstance(value, Tensor) and value.is_cuda and value.dim() and not value.is_nested:
+        yield value, samples if samples and value.dim() == 3 and len(value) in _IMAGE_CHANNELS else len(value)
+    elif isinstance(value, Mapping | list | tuple) and depth < _MAX_DEPTH:
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _batches_in(each, 0 if isinstance(value, Mapping) else len(value), depth + 1)
+
+
+def _is_shared(tensor: Tensor) -> bool:
+    """Whether it is one square, as an attention mask that all samples share is."""
+    return tensor.dim() > 1 and tensor.shape[-1] == tensor.shape[-2] == isqrt(tensor.numel())
