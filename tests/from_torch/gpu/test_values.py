@@ -42,6 +42,9 @@ FROM_DATA = {
     "cumsum": lambda x: x.float().cumsum(0).flip(0)[1:],
     "topk": lambda x: x.float().topk(2).indices,
     "list of tensors": lambda x: torch.tensor([x[0], x.sum()], device=x.device) * torch.Tensor([x[3] / 2]).to(x.device),
+    "a literal list": lambda x: x.view(2, 3)[:, [2, 0]],
+    "a part of a list": lambda x, order=[5, 3, 1, 0]: x[order[1:3]],
+    "a list as a mask": lambda x: x[[True, False] * 3],
     "views": written_through_views,
     "counter": counter,
 }
@@ -79,8 +82,8 @@ def test_a_size_that_depends_on_the_weights_takes_its_upper_bound(recorder):
     assert any("upper bound" in each and place in each for each in recorder.finish().assumptions)
 
 
-def test_a_python_list_as_a_mask_keeps_at_most_everything(recorder):
-    assert scores(3, 5)[[True, False, True]].shape == (3, 5)
+def test_a_list_that_a_call_returns_keeps_at_most_everything_as_a_mask(recorder):
+    assert scores(3, 5)[[True, False, True].copy()].shape == (3, 5)
 
 
 def test_a_sample_of_a_mask_is_bounded_by_its_size(recorder):
@@ -171,6 +174,21 @@ def test_features_on_the_cpu_differ_from_each_other(recorder):
 def test_a_mask_that_was_made_on_the_cpu_takes_its_upper_bound_too(recorder):
     y = scores(9, 5).detach()
     assert len(y[y.softmax(1).cpu().amax(1) > 0.9]) == 9
+
+
+@pytest.mark.parametrize(
+    ("use", "is_doubted"),
+    [
+        (lambda images, keep: (images[keep] / 255).cuda(), True),
+        (lambda images, keep: images.cuda()[keep.nonzero()[:, 0]], True),
+        (lambda images, keep: images[keep].mean(), False),
+        (lambda images, keep: torch.arange(64)[keep].cuda(), False),
+    ],
+    ids=["samples", "indices", "it stays on the CPU", "it is small"],
+)
+def test_what_a_mask_of_stand_ins_selects_on_the_cpu_is_a_doubt_on_the_gpu(recorder, use, is_doubted):
+    use(torch.ones(64, 3, 64, 64), scores(64, 5).softmax(1).detach().cpu().amax(1) > 0.9)
+    assert bool(recorder.finish().doubts) == is_doubted
 
 
 def labels_of(count):

@@ -12,6 +12,7 @@ from memest.from_torch.gpu.operator_facts import Facts
 from memest.from_torch.gpu.private import tree_map_only
 from memest.from_torch.gpu.tensors import CPU, META, is_parameter, tensors_in
 from memest.from_torch.gpu.values.host_results import is_large
+from memest.from_torch.gpu.values.list_indices import running_list_index
 from memest.from_torch.gpu.values.selections import Selection, most_true_places, places_of
 from memest.from_torch.gpu.values.values import Grade, View, can_carry, holding
 from memest.registry import Registry
@@ -124,7 +125,7 @@ def _index(dispatch: Dispatch, facts: Facts, tensor: Tensor, indices: Sequence[T
         return facts.func(tensor, [None if each is None else read(dispatch, each) for each in indices])
     for given in tensors_in(indices):
         if given.is_meta and not dispatch.recorder.block_of(given):  # a Python list, which C++ converts on its own
-            dispatch.adopt(given, facts.name)
+            _adopt_list(dispatch, facts, given)
     if not any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices):
         return NotImplemented
     expanded: list[Tensor | None] = []
@@ -138,6 +139,13 @@ def _index(dispatch: Dispatch, facts: Facts, tensor: Tensor, indices: Sequence[T
             places = _nonzero(dispatch, facts, index) if is_guessed else dispatch.call(aten.nonzero.default, index)
             expanded += places.unbind(1)
     return dispatch.call(facts.func, tensor, expanded)
+
+
+def _adopt_list(dispatch: Dispatch, facts: Facts, index: Tensor) -> None:
+    if (values := running_list_index(index)) is None:
+        dispatch.adopt(index, facts.name)
+    else:
+        _adopt(dispatch, facts, index, lambda: values, Grade.KNOWN)
 
 
 @value_kernel("masked_select")

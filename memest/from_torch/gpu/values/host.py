@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.operator_facts import Facts
-from memest.from_torch.gpu.tensors import is_parameter
+from memest.from_torch.gpu.tensors import is_parameter, tensors_in
 from memest.from_torch.gpu.values.host_results import HostResults
+from memest.from_torch.gpu.values.host_selections import HostSelections
 from memest.from_torch.gpu.values.storages import Storages, untouched_zeros
 
 _MIN_PARAMETER_ELEMENTS = 1 << 14  # a smaller tensor costs nothing to initialise
@@ -27,6 +28,7 @@ class HostWeights:
     def __init__(self) -> None:
         self._blank = Storages()
         self.results = HostResults(self.mark_blank)
+        self.selections = HostSelections(self.results.guessed)
 
     def is_weight(self, tensor: Tensor) -> bool:
         """Whether it is a weight or follows from the weights, so that what it holds are no true values."""
@@ -43,8 +45,14 @@ class HostWeights:
 
     def run(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs an operator on the CPU, unless it only initialises or copies weights."""
-        if self.results.guessed and (result := self.results.run(facts, args, kwargs)) is not NotImplemented:
-            return result
+        result = self.results.run(facts, args, kwargs) if self.results.guessed else NotImplemented
+        if result is NotImplemented:
+            result = self._run_unless_for_weights(facts, args, kwargs)
+        if self.results.guessed or self.selections.selected:
+            self.selections.after_cpu_operator(facts, tensors_in(args), result)
+        return result
+
+    def _run_unless_for_weights(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if facts.name == "randn" and math.prod(args[0]) >= _LARGE_NOISE and "out" not in kwargs:
             on_meta = torch.empty(args[0], dtype=kwargs.get("dtype"), device="meta")
             return self.blank_like(on_meta)

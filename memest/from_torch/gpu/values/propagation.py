@@ -15,8 +15,10 @@ from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.tensors import CPU, tensors_in
 from memest.from_torch.gpu.values import invariants
 from memest.from_torch.gpu.values.host import HostWeights
+from memest.from_torch.gpu.values.host_selections import UNBOUNDED
 from memest.from_torch.gpu.values.selections import follow_selection
 from memest.from_torch.gpu.values.values import MAX_FLOATS, Call, Grade, Value, View, can_carry, holding, snapshot
+from memest.notes import Note
 
 _MAX_EXPERTS = 1024  # a choice among more than this is of tokens or boxes
 _CHOICES = {"topk": 1, "argmax": 0, "max": 1, "multinomial": 0, "sort": 1}  # the place of the indices in the result
@@ -48,6 +50,9 @@ class Propagation:
     ) -> None:
         """Floats carry values only if all inputs do. Masks and indices always do, worked out from stand-ins."""
         self._note_uses(facts, blocks)
+        selections = self._host.selections
+        if selections.selected and selections.matters_on_the_gpu(facts, tensors_in(args)):
+            self._recorder.doubt(Note(UNBOUNDED, self._recorder.lines.place()))
         if self.has_bounds and any(block is not None and block.buffer.is_bounded for block in blocks):
             self._follow_bounds(facts, tensors_in(args), results)
         if facts.writes:
