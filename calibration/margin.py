@@ -1,6 +1,6 @@
 """Derives the safety margins in memest/planning/margin.py from the limits that were recorded on a GPU.
 
-    python -m calibration.margin [PREDICTIONS.jsonl]
+    python -m calibration.margin [FOLDER ...]
 
 For each kind of job, it takes the margin that leaves the least memory unused among those that give every recorded
 case enough. calibration.limits records the limits, and calibration.margin_predictions writes
@@ -19,14 +19,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from tabulate import tabulate
 
-from calibration.records import RECORDED
+from calibration.records import RECORDED, RECORDED_ON_H200
 from memest.planning.margin import Margin
 
 Case = dict[str, Any]
 Kind = tuple[bool, str]  # whether the job was traced, and its mode
 
-LIMITS = RECORDED / "limits.jsonl"
-PREDICTIONS = RECORDED / "limit_predictions.jsonl"
+# Each folder has limits.jsonl and limit_predictions.jsonl. The H100's limits are under 4.6 GiB, the H200's 8 to 35.
+FOLDERS = (RECORDED, RECORDED_ON_H200)
 # No margin is taken to be smaller, since the next model can be a little worse than all of the recorded ones.
 LEAST_SHARE = 0.02
 
@@ -52,13 +52,18 @@ def enough_for(limit: Case, kind: Kind) -> int:
     return min(runs_in, int(1.005 * limit["fails_in"])) if kind == (False, "train") else runs_in
 
 
-def samples(predictions: Path = PREDICTIONS) -> dict[Kind, list[Sample]]:
-    limits = {(case["model"], case["mode"]): case for case in read_cases(LIMITS)}
+def calibrated_models() -> set[str]:
+    return {case["model"] for folder in FOLDERS for case in read_cases(folder / "limits.jsonl")}
+
+
+def samples(*folders: Path) -> dict[Kind, list[Sample]]:
     found = defaultdict(list)
-    for line in read_cases(predictions):
-        kind = (line["source"] == "traced", line["mode"])
-        enough = enough_for(limits[line["model"], line["mode"]], kind)
-        found[kind].append(Sample(line["cap"], line["tensors"], line["largest"], enough))
+    for folder in folders or FOLDERS:
+        limits = {(case["model"], case["mode"]): case for case in read_cases(folder / "limits.jsonl")}
+        for line in read_cases(folder / "limit_predictions.jsonl"):
+            kind = (line["source"] == "traced", line["mode"])
+            enough = enough_for(limits[line["model"], line["mode"]], kind)
+            found[kind].append(Sample(line["cap"], line["tensors"], line["largest"], enough))
     return dict(sorted(found.items()))
 
 

@@ -1,6 +1,6 @@
 """Writes what memest's replays find for each recorded limit, which is what calibration.margin fits the margin to.
 
-    python -m calibration.margin_predictions [--graphs FOLDER] [--traced] > limit_predictions.jsonl
+    python -m calibration.margin_predictions LIMITS.jsonl [--graphs FOLDER] [--traced] > limit_predictions.jsonl
 
 FOLDER holds the exports as MODEL.EXPORT.onnx; benchmarks.accuracy.export writes them. No GPU is needed.
 """
@@ -15,13 +15,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from calibration.margin import LIMITS, Case, read_cases
+from calibration.margin import Case, read_cases
 from memest.errors import MemestError
 from memest.front_ends import open_model
 from memest.planning.job import Job
 from memest.planning.need import replayed_at
 
-EXPORTS = {"train": ("train", "dynamo", "script"), "infer": ("dynamo", "script")}
+EXPORTS = {"train": ("train", "dynamo", "script", "static"), "infer": ("dynamo", "script", "static")}
 
 
 def job_for(model: Any, case: Case, batch: int, **more: Any) -> Job:
@@ -70,10 +70,11 @@ def predictions(cases: list[Case], graphs: Path | None, traced: bool) -> Iterato
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("limits", type=Path)
     parser.add_argument("--graphs", type=Path)
     parser.add_argument("--traced", action="store_true")
     arguments = parser.parse_args()
-    for line in predictions(read_cases(LIMITS), arguments.graphs, arguments.traced):
+    for line in predictions(read_cases(arguments.limits), arguments.graphs, arguments.traced):
         print(line, flush=True)
 
 

@@ -1,6 +1,6 @@
 """Checks `fit` on a GPU, with architectures that the margin was not calibrated on.
 
-python -m calibration.picks choose --graphs FOLDER > CASES.jsonl      needs no GPU
+python -m calibration.picks choose [--graphs FOLDER] [--caps MIB MIB] [--only MODEL ...] > CASES.jsonl      needs no GPU
 python -m calibration.limits CASES.jsonl RAN.jsonl --workers 14
 python -m calibration.picks score [RAN.jsonl]
 """
@@ -18,7 +18,7 @@ from statistics import median
 
 from tabulate import tabulate
 
-from calibration.margin import LIMITS, Case, read_cases
+from calibration.margin import Case, calibrated_models, read_cases
 from calibration.margin_predictions import job_for, sources
 from calibration.records import RECORDED
 from memest.errors import MemestError
@@ -33,19 +33,19 @@ PRECISIONS = {"train": ("fp32", "fp32", "amp-bf16"), "infer": ("fp32", "fp32", "
 def new_models() -> list[str]:
     from benchmarks.accuracy.architectures import ZOO
 
-    calibrated_on = {case["model"] for case in read_cases(LIMITS)}
+    calibrated_on = calibrated_models()
     return [name for name, entry in ZOO.items() if name not in calibrated_on and entry.family != "diffusion"]
 
 
-def picks_for(name: str, graphs: Path | None) -> Iterator[Case]:
-    """A case for each mode, with a random cap from 2 to 4.5 GiB, and the batch that each form of the model picks."""
+def picks_for(name: str, graphs: Path | None, caps: tuple[int, int]) -> Iterator[Case]:
+    """A case for each mode, with a random cap in this range of MiB, and the batch that each form of the model picks."""
     from calibration.limits import MODELS
 
     entry, random = MODELS[name], Random(name)
     for mode, precisions in PRECISIONS.items():
         case = {"model": name, "inputs": entry.inputs, "mode": mode, "precision": random.choice(precisions)}
         case |= {"optimizer": "adamw" if mode == "train" else "none", "loss": entry.loss}
-        case |= {"cap": random.randrange(2048, 4609) << 20, "picks": {}, "replayed": {}}
+        case |= {"cap": random.randint(*caps) << 20, "picks": {}, "replayed": {}}
         for _, source, model in sources([case], graphs, traced=True):
             try:
                 job = job_for(model, case, 2 * entry.batch, memory=case["cap"], context=0)
@@ -95,12 +95,14 @@ def main() -> None:
     parser.add_argument("what", choices=("choose", "score"))
     parser.add_argument("ran", nargs="?", type=Path, default=PICKS)
     parser.add_argument("--graphs", type=Path)
+    parser.add_argument("--caps", type=int, nargs=2, default=(2048, 4608))
+    parser.add_argument("--only", nargs="*")
     arguments = parser.parse_args()
     if arguments.what == "score":
         print(score(read_cases(arguments.ran)))
         return
-    for name in new_models():
-        for case in picks_for(name, arguments.graphs):
+    for name in arguments.only or new_models():
+        for case in picks_for(name, arguments.graphs, arguments.caps):
             print(json.dumps(case), flush=True)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from memest.timeline.allocator_settings import (
 from memest.timeline.caching_allocator import SMALL_REQUEST, SMALL_SEGMENT
 from memest.timeline.driver_pool import MOST_LOST_IN_POOL, POOL_PAGE
 from memest.timeline.events import EMPTY_CACHE, FOLLOW_THE_BATCH, SAME_AT_EVERY_BATCH, Buffer, Timeline
-from memest.timeline.rising_cap import Order, final_cap, final_cap_of_large_pool
+from memest.timeline.rising_cap import final_cap, final_cap_of_large_pool
 from memest.timeline.torch_allocator import allocator_for
 from memest.units import round_up
 
@@ -33,6 +34,8 @@ class Condition(NamedTuple):
     scale: float = 1  # for all but the weights and the optimizer's state: it stands for a nearby batch
     leaner: float = 0  # the share of a refused workspace that cuDNN's next plan asks for
 
+
+_LEAP, _STEPS_BACK = 0.08, 8
 
 AS_PREDICTED = (Condition(), Condition(newest_first=False), Condition(0.3), Condition(0.7, False))
 VARIED = (
@@ -99,8 +102,12 @@ class Requests:
                 peak, at_worst = max(peak, live), max(at_worst, live + freed)
         return at_worst - peak
 
-    def least_cap(self, conditions: Sequence[Condition], largest: int, at_least: int = 0) -> int:
-        """The highest cap that one of these replays had to rise to, or else `at_least`."""
+    def least_cap(self, conditions: Sequence[Condition], largest: int, at_least: int = 0, refines: bool = False) -> int:
+        """The highest cap that one of these replays had to rise to, or else `at_least`.
+
+        A cap rises by a whole segment, though a lower one would often have placed the blocks otherwise, and run. With
+        `refines`, such a leap is walked back for as long as the job runs.
+        """
         peak = self._peak(self._tensors)
         if self._settings.maps_pages:
             return max(self._least_cap_in_pages(peak) + self._small_pools, at_least)
@@ -113,13 +120,13 @@ class Requests:
             ratio = 1 if scale == 1 else self._peak(tensors) / peak
             sizes = [-(-(size or own) // SMALLEST_BLOCK) * SMALLEST_BLOCK for size, own in zip(tensors, self._sizes)]
             start = int((need + extra * largest) * ratio)
-            if (end := self._final_cap(self._order, self._buffers, sizes, start, newest_first, leaner)) > start:
-                need = int(end / ratio)
+            rises_to = partial(self._final_cap, sizes, newest_first, leaner)
+            if (end := rises_to(start)) > start:
+                need = int((_walked_back(rises_to, start, end) if refines else end) / ratio)
         return need + self._small_pools
 
-    def _final_cap(
-        self, order: Order, buffers: list[Buffer], sizes: list[int], cap: int, newest_first: bool, leaner: float
-    ) -> int:
+    def _final_cap(self, sizes: list[int], newest_first: bool, leaner: float, cap: int) -> int:
+        order, buffers, sizes = self._order, self._buffers, list(sizes)
         if self._settings.max_split == UNLIMITED and self._settings.large_segment == LARGE_SEGMENT:
             return final_cap_of_large_pool(order, buffers, sizes, cap, newest_first, leaner)
         return final_cap(order, buffers, sizes, allocator_for(self._settings, cap, newest_first))
@@ -149,6 +156,15 @@ class Requests:
     def _peak(self, sizes: list[int]) -> int:
         changes = sizes + [-size for size in sizes[:0:-1]]  # a negative index counts from the end
         return max(accumulate(map(changes.__getitem__, self._order)), default=0)
+
+
+def _walked_back(rises_to: Callable[[int], int], failing: int, cap: int) -> int:
+    if cap < failing * (1 + _LEAP):
+        return cap
+    step = (cap - failing) // _STEPS_BACK
+    while (lower := cap - step) > failing + step // 2 and rises_to(lower) == lower:
+        cap = lower
+    return cap
 
 
 def _rounded(buffer: Buffer, settings: AllocatorSettings, any_batch: bool) -> int:

@@ -20,6 +20,7 @@ from memest.timeline.events import Demand, demand
 from memest.timeline.front_end import Capabilities, FrontEnd, Simulation, Workload
 from memest.timeline.replay import Usage, replay
 from memest.timeline.torch_allocator import torch_allocator, with_option
+from memest.timeline.varying_steps import Variation, variations
 from memest.units import format_size
 
 
@@ -104,10 +105,22 @@ class Job:
         settings = self.simulation.allocator_settings or settings_in(os.environ)
         return with_option(settings, self.options).on_card(self.card_total)
 
+    @cached_property
+    def variations(self) -> list[Variation]:
+        """The kinds of step whose batches differ in shape, where the real run has more steps than the timeline."""
+        simulation = self.simulation
+        is_longer = self.capabilities.runs_own_loop and not simulation.ran_every_step
+        return variations(simulation.timeline) if is_longer else []
+
     def about_the_allocator(self) -> Iterator[str]:
         settings = self.allocator_settings
         if settings.source:
             yield f"The allocator's settings are {settings.source}."
+        if self.variations and not settings.maps_pages:
+            yield (
+                "The batches differ in shape, so a long run fragments memory more than the traced steps do. The need "
+                "allows for that, and expandable segments avoid most of it."
+            )
         if self.is_capped:
             share = f"{format_size(self.budget)}, {settings.fraction:.0%} of the card"
             yield f"The memory fraction caps PyTorch at {share}, so only that and the CUDA context count as free."

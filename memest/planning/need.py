@@ -12,6 +12,7 @@ from typing import NamedTuple
 from memest.errors import ShapeError
 from memest.planning.fragmentation import AS_PREDICTED, VARIED, Requests, lowest_working_cap
 from memest.planning.job import Job
+from memest.planning.long_run import least_cap_of_long_run
 from memest.planning.margin import margin_for, with_worst_case_guesses
 from memest.progress import report_progress
 from memest.timeline.allocator_settings import OWN_SEGMENT_FROM
@@ -119,11 +120,18 @@ def _replay(job: Job, *other_sides: Job) -> _CachedReplay:
         cap = least if options.runtime == "keep-all" else lowest_working_cap(job.runs_within, least)
         return _CachedReplay(Replayed(cap, least, 0, context), cap > least and job.demand.resident > least / 2)
     cap = tensors = 0
+    is_one_job = job.capabilities.runs_own_loop and not job.has_batch  # its replays stand for no other batch
     for side in (job, *other_sides):
         requests = Requests(side.simulation.timeline, job.allocator_settings, job.has_batch)
         largest = requests.largest_at_risk(inputs_are_renewed=not job.capabilities.runs_own_loop)
         tensors = max(tensors, requests.peak())
-        cap = requests.least_cap(AS_PREDICTED if options.margin == 0 else VARIED, largest, at_least=cap)
+        cap = requests.least_cap(AS_PREDICTED if options.margin == 0 else VARIED, largest, cap, refines=is_one_job)
+    of_traced_steps = cap
+    for variation in job.variations if options.margin != 0 else ():
+        longer = least_cap_of_long_run(
+            job.simulation.timeline, variation, job.allocator_settings, job.has_batch, of_traced_steps
+        )
+        cap, tensors = map(max, (cap, tensors), longer)
     half_may_need_more = (
         requests.peak_at_half_the_batch() > _HALF_BATCH_REPLAY_THRESHOLD[job.capabilities.cost] * tensors
     )

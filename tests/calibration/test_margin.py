@@ -1,6 +1,6 @@
 """The safety margins are the ones that the recorded limits give."""
 
-from calibration.margin import LIMITS, fitted, read_cases, samples, used_shares
+from calibration.margin import calibrated_models, fitted, read_cases, samples, used_shares
 from calibration.picks import PICKS
 from memest.planning.margin import CALIBRATED
 
@@ -15,4 +15,4 @@ def test_traced_jobs_leave_less_memory_unused():
 
 
 def test_the_picks_were_checked_on_other_models():
-    assert not {case["model"] for case in read_cases(LIMITS)} & {case["model"] for case in read_cases(PICKS)}
+    assert not calibrated_models() & {case["model"] for case in read_cases(PICKS)}

@@ -1,0 +1,32 @@
+"""The room that a long run loses when its batches differ in shape. See docs/fit.md."""
+
+from __future__ import annotations
+
+from random import Random
+
+from memest.planning.fragmentation import Condition, Requests
+from memest.timeline.allocator_settings import AllocatorSettings
+from memest.timeline.caching_allocator import SMALL_REQUEST
+from memest.timeline.events import Timeline
+from memest.timeline.varying_steps import Variation, with_more_steps
+
+_EVENTS = 40_000  # the replay is this long, within the next two bounds on its pairs of steps
+_FEWEST_PAIRS, _MOST_PAIRS = 12, 100
+# Runs of 500 to 1,500 steps, drawn from recorded ones, lost up to this share more than the replay does.
+_MORE_IN_A_LONGER_RUN = 0.2
+
+
+def least_cap_of_long_run(
+    timeline: Timeline, variation: Variation, settings: AllocatorSettings, any_batch: bool, at_least: int
+) -> tuple[int, int]:
+    """The allocator's least cap, and the most that the tensors take.
+
+    A job runs out of memory at its largest batch, in the blocks that smaller ones have left. So the two take turns.
+    """
+    events = sum(buffer.size > SMALL_REQUEST for _, buffer, _, _ in timeline.steps[variation.template])
+    pairs = min(max(_EVENTS // (2 * events), _FEWEST_PAIRS), _MOST_PAIRS)
+    random, top = Random(0), variation.top
+    scales = [scale for _ in range(pairs) for scale in (random.triangular(variation.least, top, top), top)]
+    requests = Requests(with_more_steps(timeline, variation, scales), settings, any_batch)
+    tensors, cap = requests.peak(), requests.least_cap([Condition()], 0, at_least, refines=True)
+    return cap + int(_MORE_IN_A_LONGER_RUN * (cap - tensors)), tensors

@@ -1,0 +1,98 @@
+"""The need of jobs that fragment, against what calibration.long_runs recorded on an H200."""
+
+import json
+import lzma
+
+import pytest
+
+from calibration.jobs import STEADY, VARYING
+from calibration.records import RECORDED_ON_H200
+from memest.options import Options
+from memest.planning.job import Job
+from memest.planning.verdict import needed
+from memest.timeline.events import Buffer, Timeline
+from memest.timeline.front_end import Capabilities, Simulation, Workload
+from memest.timeline.varying_steps import variations
+from tests.models import MIB
+
+with lzma.open(RECORDED_ON_H200 / "long_runs.jsonl.xz", "rt") as lines:
+    RUNS = {run["job"]: run for run in map(json.loads, lines) if "requests" in run}
+
+
+class Script:
+    capabilities = Capabilities(honours=frozenset(), is_traced=True, runs_own_loop=True)
+
+    def __init__(self, timeline, ran_every_step):
+        self.simulation = Simulation(timeline, (), 0, ran_every_step=ran_every_step)
+
+    def settle(self, options):
+        return options, (), ()
+
+    def workload(self, options, gpu):
+        return Workload(1, (), (), "train" if "training" in self.simulation.timeline.kinds else "infer", "", "")
+
+    def simulate(self, options, gpu):
+        return self.simulation
+
+
+def need_of(timeline, ran_every_step=False):
+    return needed(Job.of(Script(timeline, ran_every_step), Options(gpu="h100"))).total
+
+
+def first_steps(run, count):
+    buffers, parts = [], []
+    for requests in run["requests"][: count + 1]:
+        parts.append([])
+        for request in requests:
+            if request > 0:
+                buffers.append(Buffer(request, "activations" if parts[1:] else "weights"))
+            parts[-1].append((request > 0, buffers[-1 if request > 0 else -request - 1], -1, ""))
+    return Timeline(parts[0], parts[1:], ["training" if (STEADY | VARYING)[run["job"]].trains else "inference"] * count)
+
+
+def highest_failing_cap(run):
+    return max((cap for cap, _, ran_out in run["attempts"] if ran_out), default=run["allocated"])
+
+
+def steps(*sizes, inputs=None):
+    def step(size, of_inputs):
+        made = [Buffer(of_inputs, "inputs"), *(Buffer(size * MIB * part, "activations") for part in (1, 2, 4))]
+        return [(allocates, buffer, -1, "") for allocates in (True, False) for buffer in made]
+
+    return Timeline([], list(map(step, sizes, inputs or sizes)), ["training"] * len(sizes))
+
+
+@pytest.mark.parametrize("job", sorted(RUNS.keys() & STEADY.keys()))
+def test_a_steady_jobs_need_is_just_above_the_cap_that_failed(job):
+    """The caps were 4% of the peak apart, the margin is up to 5%, and the varied replays add a little."""
+    assert 1 < need_of(first_steps(RUNS[job], 5)) / highest_failing_cap(RUNS[job]) < 1.12
+
+
+@pytest.mark.parametrize("job", ["bert", "llama", "lstm", "bert_inference"])
+def test_the_steps_up_to_the_largest_batch_give_a_need_for_the_whole_run(job):
+    run = RUNS[job]
+    timeline = first_steps(run, max(run["elements"].index(max(run["elements"])) + 1, 4))
+    assert 1 < need_of(timeline) / highest_failing_cap(run) < 1.2
+
+
+def test_a_run_that_was_traced_whole_needs_no_allowance():
+    timeline = first_steps(RUNS["llama"], 5)
+    assert need_of(timeline, ran_every_step=True) < need_of(timeline)
+
+
+def test_a_shorter_last_batch_is_no_variation():
+    assert not variations(steps(50, 50, 50, 21, 50, 21)) and variations(steps(50, 41, 50, 21))
+
+
+def test_a_model_that_resizes_its_inputs_may_meet_larger_ones():
+    (follows,), (resizes,) = (variations(steps(90, 100, 80, 95, inputs=x)) for x in ((9, 10, 8, 9), (9, 7, 10, 9)))
+    assert (follows.top, resizes.top) == (1, pytest.approx(1 + 3 * 0.2 / 4))
+
+
+@pytest.mark.parametrize("copies", [0, 1])
+def test_a_tensor_that_is_made_once_costs_no_margin(copies):
+    """The set-up may make it from a copy, which it frees."""
+    index, copy, scores = (Buffer(size * MIB, "activations") for size in (8000, 8000 * copies, 100))
+    setup = [(True, copy, -1, ""), (True, index, -1, ""), (False, copy, -1, "")]
+    timeline = Timeline(setup, [[(True, scores, -1, ""), (False, scores, -1, "")]] * 3, ["inference"] * 3)
+    assert need_of(timeline) < (8210, 16300)[copies] * MIB
