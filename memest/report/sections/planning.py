@@ -52,7 +52,8 @@ def preallocation(view: View) -> Section:
         others = f"Only a fraction of {pool.lowest:g} of {total} works for {step}."
     else:
         others = f"Fractions from {pool.lowest:g} to {pool.highest:g} of {total} work; the lowest just holds {step}."
-    lead = [f"A fraction of {pool.asked:g} {'works' if pool.works else 'fails'}: {pool.reason}", others]
+    outcome = "fails" if not pool.works else "may work" if fit.incomplete else "works"
+    lead = [f"A fraction of {pool.asked:g} {outcome}: {pool.reason}", others]
     return Section("Preallocation", lead=lead, items=[f"{name}: {line}" for name, line in pool.settings.items()])
 
 

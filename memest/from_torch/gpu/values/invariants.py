@@ -24,7 +24,7 @@ WITH_INVARIANTS = _SOFTMAX | _NARROWING
 NORMALISING = {*_SOFTMAX, "div", "sub"}
 # With a mask from the data, they rule some classes or actions out.
 _MASKING = {"masked_fill", "where", "add", "mul"}
-_MASKED_SCORE = -1e4
+_MASKED_SCORE, _MAX_AXES_OF_SCORES = -1e4, 3
 _NORM = "linalg_vector_norm"
 _TOTALS = {"sum", "mean"}
 # Besides pointwise operators, these pass an invariant on. A product or a loss doesn't, so no chain grows long.
@@ -55,7 +55,11 @@ def follows_from_inputs(facts: Facts, blocks: Sequence[Block | None], result: Te
     """Whether the operator's float result is to be worked out from the stand-ins of its inputs."""
     if (name := facts.name.removesuffix("_")) in _NARROWING or (name == _NORM and result.dim()):
         return True  # a norm along an axis is there to divide by
-    if name in _MASKING and result.dim() and any(block is not None and block.value for block in blocks):
+    if (
+        name in _MASKING
+        and 0 < result.dim() <= _MAX_AXES_OF_SCORES
+        and any(block is not None and block.value for block in blocks)
+    ):
         return True
     if not any([block is not None and block.stand_in for block in blocks]):  # noqa: C419
         return False

@@ -59,7 +59,7 @@ class Propagation:
             self._after_writing(facts, args, kwargs, all_have_values, blocks)
             return
         call = None
-        if not all_have_values and results:
+        if not all_have_values and results and self._recorder.phase not in ("backward", "optimizer"):
             self._keep_invariants(facts, args, kwargs, results, blocks)
         for index, result in enumerate(results):
             wanted = all_have_values or facts.reads_only_shapes or not result.dtype.is_floating_point
