@@ -40,10 +40,12 @@ class _Lives:
         self.step: dict[Buffer, int] = {}  # in which it is made; -1 is the set-up
         self.freed: dict[Buffer, int] = {}
         self.row: dict[Buffer, int] = {}  # -1 outside the model's layers
+        self.work_before: dict[Buffer, int] = {}  # how many allocations the model's layers had made by then
         self._backward: list[int] = []
         self._training_steps: set[int] = set()
         events = ((step, event) for step, part in enumerate(timeline.parts, -1) for event in part)
         self._end = sum(map(len, timeline.parts))
+        work = 0
         for position, (step, (allocates, buffer, row, phase)) in enumerate(events):
             if phase == "backward":
                 self._backward.append(position)
@@ -52,6 +54,7 @@ class _Lives:
                 self.freed[buffer] = position
                 continue
             self.made[buffer], self.step[buffer], self.row[buffer] = position, step, row
+            self.work_before[buffer] = work = work + (row >= 0)
 
     def serves_backward(self, buffer: Buffer) -> bool:
         """Whether a backward pass frees it, or runs in its own step while it is alive."""
@@ -70,16 +73,10 @@ def causes_in_the_code(job: Job, shortfall: int) -> list[Cause]:
     lives, alive = _Lives(timeline), _alive_at_peak(timeline, usage)
     passing = [each for each in alive if each.kind in FOLLOW_THE_BATCH]
     graphs = {each for each in passing if each.is_saved and not lives.serves_backward(each)}
-    collected = set(_from_earlier_calls([each for each in passing if not each.is_saved], lives, usage.peak_step))
-    idle = [
-        each
-        for each in alive
-        if not (each.is_used or each in graphs or each in collected)
-        and each.kind in ("inputs", "weights", "activations")
-        and (lives.step[each] < 0 or _operator(each) in ("_to_copy", "clone"))
-        and lives.step[each] < usage.peak_step
-    ]
-    found = [*_unused_graphs([*graphs]), *_collected([*collected], job.simulation.collector), *_idle(idle)]
+    idle = set(_left_over([each for each in alive if not each.is_used and each not in graphs], lives, usage.peak_step))
+    others = [each for each in passing if not each.is_saved and each not in idle]
+    collected = set(_from_earlier_calls(others, lives, usage.peak_step))
+    found = [*_unused_graphs([*graphs]), *_collected([*collected], job.simulation.collector), *_idle([*idle])]
     least = min(_NOTICEABLE * usage.allocated, shortfall if shortfall > 0 else usage.allocated)
     return sorted((cause for cause in found if cause.size >= least), reverse=True)
 
@@ -126,14 +123,26 @@ def _alive_at_peak(timeline: Timeline, usage: Usage) -> list[Buffer]:
     return alive_at(timeline, usage.peak_step, peak.position) if peak else []
 
 
+def _left_over(unused: Sequence[Buffer], lives: _Lives, peak_step: int) -> Iterator[Buffer]:
+    """What is loaded, or made in the set-up. A line that adds to its tensors in several steps collects results."""
+    tensors = [each for each in unused if each.kind in (*FOLLOW_THE_BATCH, "weights")]
+    steps_by_line = Counter(source for source, _ in {(_source(each), lives.step[each]) for each in tensors})
+    for each in tensors:
+        is_loaded = _operator(each) == "_to_copy" and each.kind == "inputs"
+        is_early = (lives.step[each] < 0 or _operator(each) == "clone") and lives.step[each] < peak_step
+        if (is_loaded or is_early) and steps_by_line[_source(each)] == 1:
+            yield each
+
+
 def _from_earlier_calls(buffers: Sequence[Buffer], lives: _Lives, peak_step: int) -> Iterator[Buffer]:
     """Code often holds the last call's results until it has the next ones, so two of a kind don't count."""
     results = [each for each in buffers if lives.step[each] >= 0 and not lives.serves_backward(each)]
     alike = Counter((lives.row[each], each.origin) for each in results)
+    occasions = Counter(origin for origin, _ in {(each.origin, lives.work_before[each]) for each in results})
     yield from (each for each in buffers if 0 <= lives.step[each] < peak_step - 1)
     for each in results:
         is_joined = _operator(each) == "cat" and each.kind != "inputs" and lives.row[each] < 0
-        if is_joined or alike[lives.row[each], each.origin] > 2:
+        if is_joined or (alike[lives.row[each], each.origin] > 2 and occasions[each.origin] > 1):
             yield each
 
 

@@ -47,6 +47,22 @@ def test_a_checkpoint_that_no_step_uses(estimate):
     assert "64.0 MiB of the peak, made at train.py:13, stays" in causes(result) and "map_location" in causes(result)
 
 
+def test_a_checkpoint_that_is_loaded_between_epochs(estimate):
+    script = """
+        torch.save({name: torch.zeros(4096, 4096).cuda() for name in "abc"}, "best.pt")
+        for _ in range(3): step()
+        best = torch.load("best.pt")
+        for _ in range(3): step()
+        step(1 << 16)
+    """
+    assert "192.0 MiB of the peak, made at train.py:13, stays" in causes(estimate(script, memory="300MiB", context=0))
+
+
+def test_a_graph_that_is_built_without_modules(estimate):
+    script = "x = torch.zeros(1 << 16, 256, device='cuda')\nfor _ in range(16): x = (x @ model.weight).tanh()"
+    assert "no_grad" in causes(estimate(script, memory="512MiB", context=0))
+
+
 def test_what_is_loaded_and_then_used_is_no_cause(estimate):
     result = estimate(f"{LOADS}    wide(state['weight']).sum().backward()", memory="200MiB", context=0)
     assert not result.verdict.fits and not causes(result)

@@ -102,6 +102,11 @@ class Layers:
             if self._builds_graph:
                 self._mark_saved(self._left_by_the_call(output))
 
+    def after_product(self, args: Sequence[Any]) -> None:
+        """Outside a module, no return shows what a graph holds. But a product saves the results that it is given."""
+        if not self.calls and torch.is_grad_enabled():
+            self._mark_saved(self._recorder.block_of(each) for each in tensors_in(args) if each.grad_fn)
+
     def _left_by_the_call(self, output: Any) -> Iterator[Block]:
         """What a top-level call made, and is still alive though it isn't returned. Its graph holds that."""
         returned = {id(self._recorder.block_of(each)) for each in tree_leaves(output) if isinstance(each, Tensor)}

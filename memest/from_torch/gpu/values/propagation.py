@@ -24,6 +24,7 @@ _MAX_EXPERTS = 1024  # a choice among more than this is of tokens or boxes
 _CHOICES = {"topk": 1, "argmax": 0, "max": 1, "multinomial": 0, "sort": 1}  # the place of the indices in the result
 _OVERWRITES = {"copy_", "fill_", "zero_", "uniform_", "normal_", "random_"}
 _GATHERS = {"index", "index_select", "gather"}  # the indices give the result its size
+_SAVE_THEIR_INPUTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 _COPIES = {"_to_copy", "clone"}
 
 
@@ -50,6 +51,8 @@ class Propagation:
     ) -> None:
         """Floats carry values only if all inputs do. Masks and indices always do, worked out from stand-ins."""
         self._note_uses(facts, blocks)
+        if facts.name in _SAVE_THEIR_INPUTS:
+            self._recorder.layers.after_product(args)
         selections = self._host.selections
         if selections.selected and selections.matters_on_the_gpu(facts, tensors_in(args)):
             self._recorder.doubt(Note(UNBOUNDED, self._recorder.lines.place()))
