@@ -247,3 +247,8 @@ def test_a_long_chain_of_writes_keeps_one_copy_at_a_time(recorder, monkeypatch):
     monkeypatch.setattr(torch.UntypedStorage, "clone", counted)
     assert grid[:, 0].tolist() == list(range(64)) and len(alive) >= 64 and max(alive) <= 3
     monkeypatch.undo()
+
+
+def test_half_of_a_large_made_up_batch_is_positive(recorder):
+    x = torch.randn(1 << 22) * 3
+    assert len(x[x > 0].cuda()) == pytest.approx(1 << 21, rel=0.01)

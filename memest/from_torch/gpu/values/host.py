@@ -18,15 +18,21 @@ _MIN_PARAMETER_ELEMENTS = 1 << 14  # a smaller tensor costs nothing to initialis
 _MIN_OTHER_ELEMENTS = 1 << 23  # a smaller tensor that is no parameter may well be data, whose values matter
 _INITIALISERS = {"uniform_", "normal_"}
 _LARGE_NOISE = 1 << 22  # elements; as in `nn.Parameter(torch.randn(rows, columns) * 0.02)`, or a made-up batch
+_MAX_DRAWN = 1 << 26
 _SCALINGS = {"mul", "div"}
 _COPIES = {"_to_copy", "clone"}
 # What initialisation schemes do in place after the random fill, as trunc_normal_ does.
 _ADJUSTMENTS = {"erfinv_", "mul_", "div_", "add_", "sub_", "clamp_", "copy_", "zero_", "lerp_", *_INITIALISERS}
 
 
+def _drawn(blank: Tensor) -> Tensor:
+    """The numbers that a made-up batch stands for, since a test such as `x > 0` would hold for none of its zeros."""
+    return torch.empty_like(blank).normal_(generator=torch.Generator().manual_seed(0))
+
+
 class HostWeights:
     def __init__(self) -> None:
-        self._blank = Storages()
+        self._blank, self._noise = Storages(), Storages()  # the second are blank in place of random numbers
         self.results = HostResults(self.mark_blank)
         self.selections = HostSelections(self.results.guessed)
 
@@ -55,10 +61,13 @@ class HostWeights:
     def _run_unless_for_weights(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if facts.name == "randn" and math.prod(args[0]) >= _LARGE_NOISE and "out" not in kwargs:
             on_meta = torch.empty(args[0], dtype=kwargs.get("dtype"), device="meta")
-            return self.blank_like(on_meta)
+            return self._noise.add(self.blank_like(on_meta))
         is_scaling = facts.name in _SCALINGS and isinstance(args[0], Tensor) and isinstance(args[1], int | float)
         if is_scaling and self.is_blank(args[0]):
-            return self.blank_like(args[0])
+            scaled = self.blank_like(args[0])
+            return self._noise.add(scaled) if args[0] in self._noise else scaled
+        if self._noise and not facts.writes and torch.Tag.pointwise in facts.func.tags and facts.name not in _COPIES:
+            args = tuple(_drawn(each) if isinstance(each, Tensor) and self._is_noise(each) else each for each in args)
         first = args[0] if facts.name in _ADJUSTMENTS or facts.name in _COPIES else None
         if isinstance(first, Tensor) and first.is_cpu and first.dtype.is_floating_point:
             if self.is_blank(first):
@@ -72,6 +81,9 @@ class HostWeights:
             ):
                 return self.mark_blank(first)
         return facts.func(*args, **kwargs)
+
+    def _is_noise(self, tensor: Tensor) -> bool:
+        return tensor in self._noise and not is_parameter(tensor) and tensor.numel() <= _MAX_DRAWN
 
     def _is_for_weights(self, target: Tensor, source: Tensor) -> bool:
         return is_parameter(target) or is_parameter(source) or self.is_blank(source)
