@@ -35,6 +35,7 @@ class Attention:
     needs_gradient: bool = False
     mask_needs_gradient: bool = False
     value_size: int = 0  # the head size of the values, where it differs from that of the queries and keys
+    deterministic: bool = False  # use_deterministic_algorithms is on, and doesn't only warn
 
     @property
     def rows(self) -> int:
@@ -48,6 +49,11 @@ class Attention:
 def fuses_rank(rank: int, torch_version: Version) -> bool:
     """The fused kernels take operands of rank 4. From torch 2.14, those of rank 3 are given a batch axis."""
     return rank == 4 or (rank == 3 and torch_version >= (2, 14))
+
+
+def fuses_shared_key_head(torch_version: Version) -> bool:
+    """From torch 2.14, one key and value head is broadcast to the queries' heads without enable_gqa."""
+    return torch_version >= (2, 14)
 
 
 def attention_backend(
@@ -71,7 +77,7 @@ def attention_backend(
 def _cudnn_accepts(att: Attention, capability: Version, torch_version: Version) -> bool:
     if (torch_version >= (2, 14) and att.dropout * 16 % 1) or (att.queries == 1 and att.dropout):
         return False
-    if capability < (8, 0) or max(att.batch, att.heads) > _MOST_CUDNN_BATCH:
+    if att.deterministic or capability < (8, 0) or max(att.batch, att.heads) > _MOST_CUDNN_BATCH:
         return False
     widest = 256 if capability == (9, 0) else 128
     head_fits = all(size % 8 == 0 and size <= widest for size in (att.head_size, att.value_size))
@@ -104,14 +110,16 @@ def attention_forward_scratch(att: Attention, backend: Backend, multiprocessors:
     return (4 * splits * att.rows, 4 * splits * att.rows * _flash_head_size(att)) if splits > 1 else ()
 
 
-def attention_backward_scratch(att: Attention, backend: Backend) -> tuple[int, ...]:
+def attention_backward_scratch(att: Attention, backend: Backend, multiprocessors: int = 132) -> tuple[int, ...]:
     """For a fused back end: mostly fp32 row sums and an fp32 dq, plus dk and dv per query head if heads are grouped."""
     ungrouped = (2 * att.batch * att.heads * att.keys * round_up(att.head_size, 8),) * 2 * (att.key_heads != att.heads)
     if backend == "cudnn":
         return (_CUDNN_HEADER + 4 * att.rows * (att.head_size + 1) + sum(ungrouped),)
     if backend == "flash":
         rows = att.batch * att.heads * round_up(att.queries, 128)
-        return 4 * rows, 4 * rows * _flash_head_size(att), *ungrouped
+        # To add in a fixed order, each multiprocessor that works on a head has a dq of its own.
+        splits = math.ceil(multiprocessors / max(1, att.batch * att.heads)) if att.deterministic else 1
+        return 4 * rows, 4 * splits * rows * _flash_head_size(att), *ungrouped
     sums = 4 * att.rows
     if att.half:
         return sums, _efficient_tiles(att)

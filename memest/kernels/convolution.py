@@ -5,7 +5,7 @@ The sizes of cuDNN's workspaces are those of an H100 with cuDNN 9.19.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 
@@ -15,6 +15,7 @@ from memest.kernels.convolution_trees import measured_model, predict
 from memest.kernels.layout import Layout, dense, formatted, is_channels_last
 from memest.kernels.memory import Memory, Result, copy_size, holding
 from memest.kernels.reduction import run_reduction
+from memest.kernels.unfolded_convolution import unfolded_backward, unfolded_forward
 
 _MOST_INDEXED = 2**31 - 1
 _TRANSPOSED: dict[Direction, Direction] = {"forward": "data", "data": "forward", "weight": "weight"}
@@ -37,6 +38,7 @@ class Convolution:
     transposed: bool = False
     dtype: str = "float32"
     channels_last: bool = False
+    cudnn_enabled: bool = True
 
 
 def runs_channels_last(x: Layout, weight: Layout) -> bool:
@@ -53,6 +55,10 @@ def _is_channels_last(layout: Layout) -> bool:
 
 def convolution_forward(memory: Memory[Result], conv: Convolution, x: Layout, weight: Layout) -> Result:
     """The bias is added in place."""
+    if _unfolds(conv, memory.gpu.capability):
+        return unfolded_forward(memory, conv, x, weight)
+    if not _has_cudnn(conv, memory.gpu.capability):
+        conv = replace(conv, channels_last=False)
     y = formatted((conv.batch, conv.out_channels, *conv.output), x.dtype, conv.channels_last)
     with holding(memory, copy_size(x, conv.channels_last)):
         return _run(memory, conv, "forward", y, copy_size(weight, conv.channels_last))
@@ -62,10 +68,12 @@ def convolution_backward(
     memory: Memory[Result], conv: Convolution, dy: Layout, x: Layout, weight: Layout, wanted: tuple[bool, ...]
 ) -> list[Result | None]:
     """The gradients of the input, the weight and the bias, for those that are wanted."""
-    with holding(memory, copy_size(x) if len(x.shape) == 3 else 0):
-        dx, dw = _input_and_weight_gradients(
-            memory, conv, dy, dense(x.shape, x.dtype) if len(x.shape) == 3 else x, weight, wanted
-        )
+    is_native_volume = len(x.shape) == 5 and not uses_cudnn(conv, memory.gpu.capability) and _is_depthwise(conv)
+    copies_first = len(x.shape) == 3 or is_native_volume or _unfolds(conv, memory.gpu.capability)
+    with holding(memory, copy_size(x) * copies_first, copy_size(dy) * is_native_volume):
+        x = dense(x.shape, x.dtype) if copies_first else x
+        read = dense(dy.shape, dy.dtype) if is_native_volume else dy
+        dx, dw = _input_and_weight_gradients(memory, conv, read, x, weight, wanted)
         if not wanted[2]:
             return [dx, dw, None]
         of_bias = memory.empty(dense((conv.out_channels,), dy.dtype))
@@ -76,6 +84,10 @@ def convolution_backward(
 def _input_and_weight_gradients(
     memory: Memory[Result], conv: Convolution, dy: Layout, x: Layout, weight: Layout, wanted: tuple[bool, ...]
 ) -> tuple[Result | None, Result | None]:
+    if _unfolds(conv, memory.gpu.capability):
+        return unfolded_backward(memory, conv, dy, x, weight, wanted)
+    if not _has_cudnn(conv, memory.gpu.capability):
+        conv = replace(conv, channels_last=False)
     last, of_x, of_weight = conv.channels_last, None, None
     dx, dw = formatted(x.shape, x.dtype, last), formatted(weight.shape, weight.dtype, last)
     x_copy, dy_copy, weight_copy = (copy_size(layout, last) for layout in (x, dy, weight))
@@ -108,14 +120,24 @@ def _run(memory: Memory[Result], conv: Convolution, direction: Direction, layout
     return result
 
 
-def uses_cudnn(conv: Convolution, capability: tuple[int, int] = (9, 0)) -> bool:
-    """PyTorch has its own kernels, with no workspace, for channels-first depthwise convolutions.
+def _has_cudnn(conv: Convolution, capability: tuple[int, int]) -> bool:
+    """cuDNN has no bf16 convolutions before Ampere."""
+    return conv.cudnn_enabled and not (conv.dtype == "bfloat16" and capability < (8, 0))
 
-    It has them for bf16 too before Ampere. Those unfold one sample at a time, which is not counted.
-    """
-    if conv.dtype == "bfloat16" and capability < (8, 0):
+
+def _is_depthwise(conv: Convolution) -> bool:
+    return not conv.transposed and conv.groups == conv.in_channels > 1
+
+
+def _unfolds(conv: Convolution, capability: tuple[int, int]) -> bool:
+    return not _has_cudnn(conv, capability) and not _is_depthwise(conv)
+
+
+def uses_cudnn(conv: Convolution, capability: tuple[int, int] = (9, 0)) -> bool:
+    """PyTorch has its own kernels, with no workspace, for channels-first depthwise convolutions."""
+    if not _has_cudnn(conv, capability):
         return False
-    if conv.transposed or conv.channels_last or not conv.groups == conv.in_channels > 1:
+    if conv.channels_last or not _is_depthwise(conv):
         return True
     if conv.batch * conv.in_channels * prod(conv.input) > _MOST_INDEXED:
         return True

@@ -14,19 +14,21 @@ _MOST_UNSORTED_INDICES = 3072
 _ROWS_PER_PARTIAL_SUM = 10
 
 
-def embedding_backward(memory: Memory[Result], dy: Layout, indices: Layout, rows: int) -> Result:
+def embedding_backward(
+    memory: Memory[Result], dy: Layout, indices: Layout, rows: int, deterministic: bool = False, of_bags: bool = False
+) -> Result:
     """A few indices are added one by one. More are sorted, and each run of equal ones is summed in parts, in fp32."""
     count, table = prod(indices.shape), dense((rows, dy.shape[-1]), dy.dtype)
     with holding(memory, copy_size(indices), copy_size(dy)):
-        if count <= _MOST_UNSORTED_INDICES:
+        if count <= _MOST_UNSORTED_INDICES and not of_bags:
             return memory.empty(table)
         index = element_size(indices.dtype)
         with holding(memory, index * count, index * count):
             briefly(memory, index * count, radix_sort_scratch(count, index, index))
-            return sum_sorted_rows(memory, table, count, index)
+            return sum_sorted_rows(memory, table, count, index, may_race=not (deterministic or of_bags))
 
 
-def sum_sorted_rows(memory: Memory[Result], table: Layout, count: int, index: int) -> Result:
+def sum_sorted_rows(memory: Memory[Result], table: Layout, count: int, index: int, may_race: bool = True) -> Result:
     """`index` is the bytes of one index."""
     result = memory.empty(table)
     runs = min(count, table.shape[0])
@@ -35,7 +37,7 @@ def sum_sorted_rows(memory: Memory[Result], table: Layout, count: int, index: in
         briefly(memory, index * count, scan_scratch(count))
         with holding(memory, index * runs, index * runs):
             memory.scratch(scan_scratch(runs))
-            if _adds_atomically(memory, runs, parts, table.shape[1]):
+            if may_race and _adds_atomically(memory, runs, parts, table.shape[1]):
                 briefly(memory, 8, index * parts, index * parts, 4 * prod(table.shape) * is_half(table.dtype))
             else:
                 briefly(memory, 8, index * parts, max(4, element_size(table.dtype)) * parts * table.shape[1])

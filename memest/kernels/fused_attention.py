@@ -59,13 +59,19 @@ def attention_backward(
         results = [memory.empty(_arranged(layout, backend)) for layout in operands]
         if att.mask_needs_gradient:
             results.append(memory.empty(dense((att.batch, att.heads, att.queries, round_up(att.keys, 16)), dy.dtype)))
-        sizes = attention_backward_scratch(att, backend)
-        if backend == "efficient" and not att.half:
-            # The product of dy and y, and its row sums before they are transposed, go before the kernel runs.
-            *earlier, row_sums, tiles = sizes
-            held = [memory.scratch(size) for size in (*earlier, row_sums)]
-            del held[:-1]
-            memory.scratch(tiles)
-        else:
-            briefly(memory, size_of(dy) if backend == "cudnn" and dy.strides[-1] != 1 else 0, *sizes)
+        with holding(memory, size_of(dy) if backend == "cudnn" and dy.strides[-1] != 1 else 0):
+            run_attention_backward(memory, att, backend)
     return results
+
+
+def run_attention_backward(memory: Memory[object], att: Attention, backend: Backend) -> None:
+    """Call it once the gradients exist."""
+    sizes = attention_backward_scratch(att, backend, memory.gpu.multiprocessors or 132)
+    if backend == "efficient" and not att.half:
+        # The product of dy and y, and its row sums before they are transposed, go before the kernel runs.
+        *earlier, row_sums, tiles = sizes
+        held = [memory.scratch(size) for size in (*earlier, row_sums)]
+        del held[:-1]
+        memory.scratch(tiles)
+    else:
+        briefly(memory, *sizes)

@@ -69,6 +69,12 @@ CUDA_COMMANDS = (
     "_lazy_init", "_lazy_call", "_record_memory_history", "_dump_snapshot", "_sleep"
 )  # fmt: skip
 SET_ALLOCATOR_SETTINGS = _C, "_accelerator_setAllocatorSettings"
+JITERATOR_CALL = torch.cuda.jiterator._JittedFunction, "__call__"
+CAN_USE_ATTENTION = {
+    "flash": (_C, "_can_use_flash_attention"),
+    "efficient": (_C, "_can_use_mem_efficient_attention"),
+    "cudnn": (_C, "_can_use_cudnn_attention"),
+}
 CUDA_DEVICE_SWITCHES = "_exchange_device", "_maybe_exchange_device"
 
 # Attributes of instances.
@@ -124,6 +130,11 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def read_switches() -> tuple[bool, bool, bool]:
+    """Whether algorithms must be deterministic, whether that only warns, and whether cuDNN is on."""
+    return _C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only(), _C._get_cudnn_enabled()
+
+
 def sequence_number(node: Any) -> int:
     return int(node._sequence_nr())
 
@@ -149,8 +160,33 @@ def written_arguments(func: OpOverload) -> tuple[tuple[int, str], ...]:
     return tuple((at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write)
 
 
+def has_outputs(func: OpOverload) -> bool:
+    """Whether it writes its results to tensors that the caller gives, as with `out=`."""
+    return any(each.is_out or (each.name.startswith("out") and each.alias_info) for each in func._schema.arguments)
+
+
+def functional_form(func: OpOverload) -> OpOverload | None:
+    """For an overload with `out=`, the one with the same arguments that returns new tensors."""
+
+    def inputs(overload: Any) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in overload._schema.arguments if not each.is_out]
+
+    if not any(each.is_out for each in func._schema.arguments):
+        return None
+    overloads = (getattr(func.overloadpacket, name) for name in func.overloadpacket.overloads())
+    return next((each for each in overloads if not written_arguments(each) and inputs(each) == inputs(func)), None)
+
+
 def argument_names(func: OpOverload) -> list[str]:
     return [argument.name for argument in func._schema.arguments]
+
+
+def operand_positions(func: OpOverload) -> list[int]:
+    """The tensors, and a second operand that is given as a number."""
+    arguments = enumerate(func._schema.arguments)
+    return [
+        at for at, each in arguments if not each.kwarg_only and (str(each.type) == "Tensor" or each.name == "other")
+    ]
 
 
 def return_types(func: OpOverload) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,6 +14,7 @@ PLAIN_TENSORS = frozenset((Tensor, nn.Parameter))
 NO_TENSORS = frozenset(
     (int, float, bool, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 )
+broadcast_shapes: Callable[..., torch.Size] = torch.broadcast_shapes
 
 
 def tensors_in(item: Any) -> list[Tensor]:

@@ -119,13 +119,6 @@ def test_a_triton_kernel_is_named(recorder):
     assert "Triton kernel fill at test_recorder.py:" in recorder.finish().doubts[0]
 
 
-def test_sparse_gradients_make_the_estimate_incomplete(recorder):
-    table = nn.Embedding(10, 4, sparse=True).cuda()
-    table(torch.tensor([1, 2], device="cuda")).sum().backward()
-    torch.optim.SGD(table.parameters()).step()
-    assert "sparse" in recorder.finish().doubts[0]
-
-
 def test_compile_and_benchmark_get_warnings(recorder):
     torch.backends.cudnn.benchmark = True
     model = torch.compile(nn.Conv2d(3, 4, 3).cuda(), mode="max-autotune")

@@ -25,7 +25,7 @@ def test_a_file_is_shown_with_just_enough_of_its_path(path, others, shown):
 def test_lines_of_files_with_one_name_stay_apart(recorder, tmp_path):
     for folder, size in (("a", 100), ("b", 200)):
         (tmp_path / folder).mkdir()
-        code = f"x = torch.empty({size}).cuda()\ntorch.nn.Parameter(x).sum().item(), x.to_sparse()"
+        code = f"x = torch.empty({size}).cuda()\ntorch.nn.Parameter(x).sum().item(), x.view(10, -1).to_sparse_bsr(2)"
         (tmp_path / folder / "twice.py").write_text(f"import torch\n{code}")
         runpy.run_path(str(tmp_path / folder / "twice.py"))
     recording, (a, b) = recorder.finish(), (os.path.join(folder, "twice.py") for folder in "ab")
@@ -33,4 +33,4 @@ def test_lines_of_files_with_one_name_stay_apart(recorder, tmp_path):
     assert (sources[400], sources[800]) == (f"{a}:2", f"{b}:2")
     assert "(100)" in recording.source_lines[f"{a}:2"] and "(200)" in recording.source_lines[f"{b}:2"]
     assert recording.assumptions[0].endswith(f": {a}:3, {b}:3.")
-    assert [text.split()[-1] for text in recording.doubts] == [f"{a}:3.", f"{b}:3."]
+    assert [text.split(" at ")[1].split()[0] for text in recording.doubts] == [f"{a}:3", f"{b}:3"]

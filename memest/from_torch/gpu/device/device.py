@@ -30,6 +30,7 @@ from memest.from_torch.gpu.private import (
     without_torch_function,
 )
 from memest.from_torch.gpu.record.recorder import Recorder
+from memest.from_torch.gpu.tensors import META
 from memest.from_torch.gpu.values import data_dependent
 from memest.from_torch.gpu.values.values import Grade, can_carry
 from memest.patching.patches import TracePatches
@@ -173,6 +174,8 @@ def _new_tensor(tensor: Tensor, data: Any, *, dtype: Any = None, device: Any = N
 
 def _new(original: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Given data, a meta tensor's `new` would drop it without calling an operator."""
+    if tensor.is_sparse and len(args) == 3 and _pretends(tensor):  # SparseAdam makes its updates so
+        return torch.sparse_coo_tensor(*args, check_invariants=False)
     has_data = len(args) == 1 and isinstance(args[0], list | tuple | np.ndarray) and not isinstance(args[0], torch.Size)
     return _new_tensor(tensor, args[0]) if has_data and _pretends(tensor) else original(tensor, *args, **kwargs)
 
@@ -236,6 +239,7 @@ def _wrapper_on_meta(*args: Any, **kwargs: Any) -> Any:
     """A wrapper that really had a CUDA device would send autograd to the driver."""
     if marked(kwargs.get("device")) == CUDA:
         kwargs["device"] = "meta"
+    args = tuple(META if isinstance(each, torch.device) and each.type == "cuda" else each for each in args)
     return make_wrapper_subclass(*args, **kwargs)
 
 

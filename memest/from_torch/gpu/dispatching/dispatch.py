@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.dispatching import fallbacks
+from memest.from_torch.gpu.dispatching.live_memory import LiveMemory
 from memest.from_torch.gpu.dispatching.plans import carry_out, key_of, plans_for
+from memest.from_torch.gpu.dispatching.sparse import run_sparse
+from memest.from_torch.gpu.dispatching.value_scratch import WITH_SCRATCH
 from memest.from_torch.gpu.operator_facts import Facts, facts_of
 from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.rules.registry import rule_for
@@ -28,7 +31,7 @@ from memest.from_torch.gpu.private import (
 )
 from memest.from_torch.gpu.record.ledger import Block
 from memest.from_torch.gpu.record.recorder import Recorder
-from memest.from_torch.gpu.spare_key import reentering
+from memest.from_torch.gpu.spare_key import reentering, run_portable_kernel
 from memest.from_torch.gpu.tensors import CPU, META, PLAIN_TENSORS, dtype_name, is_parameter, tensors_in
 from memest.from_torch.gpu.values import data_dependent
 from memest.from_torch.gpu.values.host import HostWeights
@@ -37,6 +40,7 @@ from memest.timeline.events import Buffer, Origin
 
 # C++ code asks for "meta" when it means the device of a GPU tensor. So a request for the real one is marked.
 REAL_META = torch.device("meta", 1)
+_DENSE = (None, torch.strided)
 _CROSS_DEVICES = ("_to_copy", "copy_", "_foreach_copy_")
 
 
@@ -67,6 +71,9 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
         if facts.is_composite:
             with self.installed(), reentering():
                 return run_composite(func, args, kwargs or {})
+        if facts.is_written_in_python:
+            with self.installed(), reentering():
+                return run_portable_kernel(func, *args, **kwargs or {})
         if self.recorder.substitutes and (substitute := self.recorder.substitutes.get(facts.label)):
             with self.installed(), reentering():
                 return substitute(*args, **kwargs or {})
@@ -96,6 +103,8 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
         """Sends a call to the pretend GPU, the real meta device or the CPU."""
         recorder = self.recorder
         if facts.is_view:
+            if facts.copies_sparse and args[0].is_sparse and args[0].is_meta:
+                return run_sparse(self, facts, args, kwargs)
             if is_parameter(args[0]) and (block := recorder.block_of(args[0])):
                 block.buffer.kind, block.value = "weights", None
             if recorder.layers.calls:
@@ -107,8 +116,9 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
         if (device is None or device.type == "cpu") and all([each.is_cpu for each in inputs]):  # noqa: C419
             return self.host.run(facts, args, kwargs)
         on_meta = kwargs if device is None else {**kwargs, "device": META}
-        if facts.is_sparse or any([each.layout is not torch.strided for each in inputs]):  # noqa: C419
-            return fallbacks.run_sparse(self, facts, args, on_meta)
+        makes_sparse = facts.is_sparse or kwargs.get("layout") not in _DENSE
+        if makes_sparse or any([each.layout is not torch.strided for each in inputs]):  # noqa: C419
+            return run_sparse(self, facts, args, kwargs)
         blocks = [recorder.blocks.get(storage_key(each)) for each in inputs]
         absent = blocks.count(None)
         if absent and any(each.is_cuda for each in inputs):
@@ -150,9 +160,12 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
     ) -> Any:
         recorder, layers, backward = self.recorder, self.recorder.layers, in_backward()
         recorder.withdraw_reuse()
-        special = data_dependent.KERNELS.get(facts.name)
-        if special and (result := special(self, facts, *args, **kwargs)) is not NotImplemented:
-            return result
+        if special := WITH_SCRATCH.get(facts.name):
+            if (result := special(LiveMemory(self, facts), *args, **kwargs)) is not NotImplemented:
+                return result
+        elif special := data_dependent.KERNELS.get(facts.name):  # noqa: SIM102
+            if (result := special(self, facts, *args, **kwargs)) is not NotImplemented:
+                return result
         layers.before_operator(facts.name, backward)
         all_have_values = self._note_inputs(inputs, blocks)
         key = key_of(facts, args, kwargs, backward)

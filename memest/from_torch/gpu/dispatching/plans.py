@@ -11,6 +11,7 @@ from torch import Tensor
 
 from memest.from_torch.gpu.operator_facts import Facts
 from memest.from_torch.gpu.operators.kernel import ALLOCATE, ASSUME, FREE, KEEP, LIBRARY, Plan
+from memest.from_torch.gpu.private import read_switches
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.tensors import NO_TENSORS, dtype_name
 from memest.kernels.cublas import configured_workspaces
@@ -19,6 +20,7 @@ from memest.timeline.events import Buffer, Origin
 Key = tuple[Any, ...]
 
 _MAX_PLANS = 20_000
+_COMPLEX = frozenset((torch.complex32, torch.complex64, torch.complex128))
 
 
 def plans_for(recorder: Recorder) -> dict[Key, Plan]:
@@ -39,7 +41,7 @@ def _plans(*_: object) -> dict[Key, Plan]:
 
 def key_of(facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any], in_backward: bool) -> Key | None:
     """All that decides a call's results. None if something else may, such as the values of a CPU tensor."""
-    key: list[Any] = [facts.label, in_backward, torch.get_default_dtype(), *kwargs]
+    key: list[Any] = [facts.label, in_backward, torch.get_default_dtype(), facts.rule and read_switches(), *kwargs]
     if facts.is_cacheable and _describe((*args, *kwargs.values()) if kwargs else args, key, facts.ignores_floats):
         return tuple(key)
     return None
@@ -59,7 +61,7 @@ def _describe(items: Iterable[Any], key: list[Any], ignores_floats: bool) -> boo
         elif isinstance(item, Tensor):
             if (is_cpu := item.is_cpu) and item.dim():
                 return False
-            key += item.shape, item.stride(), item.dtype, is_cpu
+            key += item.shape, item.stride(), (dtype := item.dtype), is_cpu, dtype in _COMPLEX and item.is_conj()
         else:
             return False
     return True

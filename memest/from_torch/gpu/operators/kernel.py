@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, empty_strided
 
 from memest.from_torch.gpu.operators.layouts import tensor_of
-from memest.from_torch.gpu.private import OpOverload, storage_key
+from memest.from_torch.gpu.private import OpOverload, read_switches, storage_key
 from memest.from_torch.gpu.tensors import META, extent, tensors_in
 from memest.hardware.gpu import Gpu
 from memest.kernels.layout import Layout
@@ -28,7 +28,19 @@ class Action(NamedTuple):
     text: str = ""
 
 
-class _Scratch:
+class Switches(NamedTuple):
+    """PyTorch's global settings that change what a kernel allocates. Cached plans are keyed on them."""
+
+    deterministic: bool
+    only_warns: bool  # attention then keeps its usual kernels
+    cudnn: bool
+
+    @property
+    def strictly_deterministic(self) -> bool:
+        return self.deterministic and not self.only_warns
+
+
+class Scratch:
     """Stands for a workspace. A plain `object` allows no weak reference."""
 
 
@@ -39,6 +51,7 @@ class Kernel:
         self, gpu: Gpu, options: Options, thread: str, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self.gpu, self.options, self.thread, self.op = gpu, options, thread, op
+        self.switches = Switches(*read_switches())
         self._args, self._kwargs = args, kwargs
         self._actions: list[Action] = []
         self._inputs = tensors_in([args, list(kwargs.values())])
@@ -69,6 +82,13 @@ class Kernel:
                 storage = tensor.untyped_storage()
                 self._slots[key] = self._allocate(storage, storage.nbytes(), False, key)
 
+    def forget(self, tensors: Iterable[Tensor]) -> None:
+        """Takes back the allocation of results that the caller has provided."""
+        slots = {self._slots.pop(key) for tensor in tensors if (key := storage_key(tensor)) in self._slots}
+        self._actions[:] = [each for each in self._actions if each.what != ALLOCATE or each.slot not in slots]
+        for slot in slots:
+            self._releases[slot].detach()
+
     def empty(self, layout: Layout) -> Tensor:
         tensor = tensor_of(layout)
         self.allocate(tensor)
@@ -78,7 +98,7 @@ class Kernel:
         """Allocates a workspace, which is freed when the returned object is dropped."""
         if not size:
             return None
-        scratch = _Scratch()
+        scratch = Scratch()
         self._allocate(scratch, size, optional, None)
         return scratch
 

@@ -19,14 +19,14 @@ RECORDS = [
 APPROXIMATE = {
     # The same buffers in another order, or a few small ones more or less.
     **dict.fromkeys(("embedding_bag", "index_pairs", "lstm_last", "masked_select", "max_unpool", "multinomial"), 0.01),
-    **dict.fromkeys(("inverse", "randperm", "rnn", "sort_all", "sort_long", "sort_medium", "trilinear"), 0.01),
+    **dict.fromkeys(("inverse", "rnn", "sort_all", "sort_long", "sort_medium", "trilinear"), 0.01),
+    **dict.fromkeys(("svd", "unique"), 0.01),
     # cuDNN's workspace for these is larger than the GPU's.
     **dict.fromkeys(("lstm_packed", "lstm_projected", "grid_sample_corners"), 0.05),
     # Derivatives that PyTorch computes out of place under a dispatch mode.
     **dict.fromkeys(("max_all", "maximum"), 0.15),
-    # Scratch that is left out: docs/calibration.md lists it.
-    **dict.fromkeys(("topk_long", "topk_many"), 0.15),
-    **dict.fromkeys(("bilinear_form", "conv3d_depthwise", "svd", "unique"), 0.55),
+    # cuDNN's workspace for one variant is twice the predicted one.
+    "conv3d_depthwise": 0.5,
 }
 
 

@@ -12,9 +12,11 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend
 
 from memest.from_torch.gpu.operators.choices.registry import Original, Target, choice
+from memest.from_torch.gpu.operators.kernel import Switches
+from memest.from_torch.gpu.private import read_switches
 from memest.from_torch.gpu.spare_key import attention_priorities
 from memest.from_torch.gpu.tensors import dtype_name
-from memest.kernels.attention import Attention, Backend, attention_backend, fuses_rank
+from memest.kernels.attention import Attention, Backend, attention_backend, fuses_rank, fuses_shared_key_head
 
 aten = torch.ops.aten
 _SWITCHES: Any = torch.backends.cuda
@@ -76,9 +78,28 @@ def attention(
     return output
 
 
+def can_use(target: Target, backend: str, original: Original, call: Any, debug: bool = False) -> Any:
+    """For torch.backends.cuda.can_use_flash_attention and its kin, which nested tensors and causal biases ask."""
+    if not call.query.is_cuda:
+        return original(call, debug)
+    q, k, v = (x.values()[None] if x.is_nested else x for x in (call.query, call.key, call.value))
+    return backend == choose_backend(
+        target, q, k, v, call.attn_mask, call.dropout, call.is_causal, call.enable_gqa, backend
+    )
+
+
 def choose_backend(
-    target: Target, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, grouped: bool
+    target: Target,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    grouped: bool,
+    only: str | None = None,
 ) -> Backend:
+    grouped = grouped or (k.dim() == 4 and k.shape[1] == 1 and fuses_shared_key_head(target.torch_version))
     if not _is_fusable(q, k, v, mask, grouped):
         return "math"
     needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
@@ -89,6 +110,7 @@ def choose_backend(
         dropout=dropout,
         needs_gradient=needs_gradient,
         mask_needs_gradient=mask is not None and mask.requires_grad,
+        deterministic=Switches(*read_switches()).strictly_deterministic,
     )
     enabled = {
         "flash": _SWITCHES.flash_sdp_enabled(),
@@ -97,12 +119,12 @@ def choose_backend(
         "cudnn": _SWITCHES.cudnn_sdp_enabled(),
     }
     order = (_BACKENDS[number] for number in attention_priorities() if number in _BACKENDS)
-    allowed = tuple(backend for backend in order if enabled[backend])
+    allowed = tuple(backend for backend in order if enabled[backend] and only in (None, backend))
     return attention_backend(problem, target.gpu.capability, target.torch_version, allowed)
 
 
 def _is_fusable(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool) -> bool:
-    """The fused kernels don't broadcast: a multi-query model must expand its one key head, or pass enable_gqa."""
+    """The fused kernels don't broadcast the batch, nor the heads unless they are `grouped`."""
     if any(x.dim() != 4 or x.stride(-1) != 1 for x in (q, k, v)):
         return False
     if not q.shape[0] == k.shape[0] == v.shape[0] or k.shape[1:3] != v.shape[1:3] or q.shape[3] != k.shape[3]:

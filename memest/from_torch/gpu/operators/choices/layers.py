@@ -116,3 +116,18 @@ class _FusedRmsNorm(torch.autograd.Function):
 def mish_gradient(target: Target, original: Original, dy: Tensor, x: Tensor) -> Any:
     """CUDA has one kernel for it, as for this stand-in. The meta device would take ten steps."""
     return aten.silu_backward(dy, x)
+
+
+@choice("cumprod_backward")
+def running_product_gradient(target: Target, original: Original, dy: Tensor, x: Tensor, dim: int, y: Tensor) -> Any:
+    """An input with a zero takes the costlier way, which before torch 2.14 selects by a mask. Any may have one."""
+    if target.torch_version >= (2, 14) or torch.is_grad_enabled() or x.numel() < 2 or x.shape[dim] == 1:
+        return original(dy, x, dim, y)
+    weighted, is_zero = y * dy, x == 0
+    dx, zeros_so_far = torch.empty_like(weighted), is_zero.cumsum(dim)
+    before_zero = zeros_so_far == 0
+    kept = weighted.masked_fill(after_zero := ~before_zero, 0)
+    sums = kept.flip(dim).cumsum(dim).flip(dim)
+    selection = zeros_so_far.new_empty((x.numel(), x.dim())), sums.new_empty(x.numel())
+    del selection, after_zero
+    return dx.copy_(sums)

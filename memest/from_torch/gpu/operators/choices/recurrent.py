@@ -40,16 +40,21 @@ def flatten_parameters(target: Target, original: Original, module: nn.RNNBase) -
 
 
 def _sequence(mode: int, target: Target, original: Original, x: Tensor, *rest: Any) -> Any:
-    if not torch.backends.cudnn.enabled:
-        return original(x, *rest)
     *settings, batch_first = rest
-    return _run_cudnn(mode, target, x, [], batch_first, *settings)
+    if torch.backends.cudnn.enabled:
+        return _run_cudnn(mode, target, x, [], batch_first, *settings)
+    if not _has_fused_cell(mode, settings[0]):
+        return original(x, *rest)
+    output, *states = _run_cells(mode, x.transpose(0, 1) if batch_first else x, [], *settings)
+    return output.transpose(0, 1) if batch_first else output, *states
 
 
 def _packed(mode: int, target: Target, original: Original, x: Tensor, batch_sizes: Tensor, *settings: Any) -> Any:
-    if not torch.backends.cudnn.enabled:
+    if torch.backends.cudnn.enabled:
+        return _run_cudnn(mode, target, x, batch_sizes.tolist(), False, *settings)
+    if not _has_fused_cell(mode, settings[0]):
         return original(x, batch_sizes, *settings)
-    return _run_cudnn(mode, target, x, batch_sizes.tolist(), False, *settings)
+    return _run_cells(mode, x, batch_sizes.tolist(), *settings)
 
 
 for _mode, _name in enumerate(MODES):
@@ -87,6 +92,48 @@ def _run_cudnn(
     sizes = hidden, projected * (projected != hidden), layers, batch_first, dropout, train, bidirectional, batch_sizes
     cell = states[1] if len(states) == 2 else None
     return tuple(aten._cudnn_rnn(x, weights, per_layer, flat, states[0], cell, mode, *sizes, None)[: 1 + len(states)])
+
+
+def _has_fused_cell(mode: int, state: Any) -> bool:
+    """An LSTM with a projection has none."""
+    return MODES[mode] == "gru" or (MODES[mode] == "lstm" and state[0].shape == state[1].shape)
+
+
+def _run_cells(
+    mode: int,
+    x: Tensor,
+    batch_sizes: list[int],
+    state: Tensor | list[Tensor],
+    weights: list[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+) -> tuple[Tensor, ...]:
+    """Without cuDNN, each step is one fused cell. On the meta device it would be several operators."""
+    starts, per_cell = list(state) if isinstance(state, list | tuple) else [state], 4 if has_biases else 2
+    ends: list[Sequence[Tensor]] = []
+    for layer in range(layers):
+        steps, directions = list(torch.split(x, batch_sizes) if batch_sizes else x.unbind()), []
+        for _ in range(1 + bidirectional):  # the direction changes no size
+            held, outputs = [each[len(ends)] for each in starts], []
+            parameters = weights[per_cell * len(ends) : per_cell * (len(ends) + 1)]
+            for step in steps:
+                held = [each[: len(step)] if len(each) > len(step) else each for each in held]
+                held = (
+                    [*torch.lstm_cell(step, held, *parameters)]
+                    if len(held) == 2
+                    else [torch.gru_cell(step, held[0], *parameters)]
+                )
+                outputs.append(held[0])
+            ends.append(
+                [torch.cat((each, start[0, len(each) :])) if batch_sizes else each for each, start in zip(held, starts)]
+            )
+            directions.append(torch.cat(outputs) if batch_sizes else torch.stack(outputs))
+        x = torch.cat(directions, -1) if bidirectional else directions[0]
+        x = torch.dropout(x, dropout, train and layer < layers - 1)
+    return x, *(torch.stack(each) for each in zip(*ends))
 
 
 def _alias(view: Any) -> Any:

@@ -3,12 +3,16 @@
 from memest.from_torch.gpu.operators.rules import (  # noqa: F401
     attention,
     convolution,
+    distances,
     elementwise,
+    fourier,
     indexing,
-    libraries,
+    linalg,
     norms,
     products,
     recurrent,
     reductions,
+    scatter,
+    sorting,
     windows,
 )

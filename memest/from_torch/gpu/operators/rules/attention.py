@@ -11,10 +11,11 @@ from torch import Tensor
 from memest.from_torch.gpu.operators.choices.attention import describe
 from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import layout_of, tensor_of
-from memest.from_torch.gpu.operators.rules.registry import rule
-from memest.kernels.attention import Backend
-from memest.kernels.fused_attention import attention_backward, attention_forward
+from memest.from_torch.gpu.operators.rules.registry import copies, meta_results, rule
+from memest.kernels.attention import Attention, Backend, attention_forward_scratch
+from memest.kernels.fused_attention import attention_backward, attention_forward, run_attention_backward
 from memest.kernels.layout import dense
+from memest.kernels.memory import briefly
 
 
 def _nothing(dtype: str = "float32") -> Tensor:
@@ -48,7 +49,8 @@ def efficient(
 def _gradients(
     kernel: Kernel, backend: Backend, dy: Tensor, y: Tensor, operands: Sequence[Tensor], of_mask: bool = False
 ) -> list[Tensor]:
-    problem = replace(describe(*operands), needs_gradient=True, mask_needs_gradient=of_mask)
+    in_order = kernel.switches.strictly_deterministic
+    problem = replace(describe(*operands), needs_gradient=True, mask_needs_gradient=of_mask, deterministic=in_order)
     return attention_backward(kernel, problem, backend, layout_of(dy), layout_of(y), [*map(layout_of, operands)])
 
 
@@ -69,3 +71,43 @@ def efficient_gradients(
     of_mask = mask is not None and rest[4][3]
     results = _gradients(kernel, "efficient", dy, y, (q, k, v), of_mask)
     return *results[:3], results[3][..., : k.shape[2]] if of_mask else None
+
+
+def _describe_by_length(q: Tensor, k: Tensor, v: Tensor) -> Attention:
+    """The kernels' own entry points take [batch, length, heads, head size], or sequences that are joined into one."""
+    return describe(*((x if x.dim() == 4 else x[None]).transpose(1, 2) for x in (q, k, v)))
+
+
+@rule("_flash_attention_forward", "_efficient_attention_forward")
+def by_length(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Any:
+    results, backend = meta_results(kernel), "flash" if "flash" in kernel.op.__name__ else "efficient"
+    if q.dim() == 4:
+        problem, multiprocessors = _describe_by_length(q, k, v), kernel.gpu.multiprocessors or 132
+        briefly(kernel, *attention_forward_scratch(problem, backend, multiprocessors))  # type: ignore[arg-type]
+    return results
+
+
+@rule("_flash_attention_backward")
+def flash_gradients_by_length(kernel: Kernel, dy: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> Any:
+    """Each of the joined sequences is given room to be padded to a whole tile."""
+    (y, _log_sums, starts), problem = rest[:3], _describe_by_length(q, k, v)
+    padding = 128 * (len(starts) - 1) if q.dim() == 3 else 0
+    problem = replace(problem, queries=problem.queries + padding, deterministic=kernel.switches.strictly_deterministic)
+    with copies(kernel, dy, y):
+        results = meta_results(kernel)
+        run_attention_backward(kernel, problem, "flash")
+    return results
+
+
+@rule("_efficient_attention_backward")
+def efficient_gradients_by_length(
+    kernel: Kernel, dy: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any
+) -> Any:
+    """Each of the joined sequences has the tiles of the longest."""
+    (_mask, _y, starts, _key_starts, queries, keys), problem = rest[:6], _describe_by_length(q, k, v)
+    if starts is not None:
+        problem = replace(problem, batch=len(starts) - 1, queries=queries, keys=keys)
+    with copies(kernel, dy):
+        results = meta_results(kernel)
+        run_attention_backward(kernel, problem, "efficient")
+    return results

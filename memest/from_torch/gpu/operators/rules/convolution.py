@@ -14,7 +14,7 @@ from memest.from_torch.gpu.tensors import dtype_name
 from memest.kernels.convolution import Convolution, convolution_backward, convolution_forward, runs_channels_last
 
 
-def _describe(x: Tensor, weight: Tensor, y: Tensor, geometry: Sequence[Any]) -> Convolution:
+def _describe(kernel: Kernel, x: Tensor, weight: Tensor, y: Tensor, geometry: Sequence[Any]) -> Convolution:
     stride, padding, dilation, transposed, _, groups = geometry[:6]
     rank = x.dim() - 2
     stride, padding, dilation = (tuple(each) * (rank // len(each)) for each in (stride, padding, dilation))
@@ -32,6 +32,7 @@ def _describe(x: Tensor, weight: Tensor, y: Tensor, geometry: Sequence[Any]) -> 
         transposed=transposed,
         dtype=dtype_name(x.dtype),
         channels_last=runs_channels_last(layout_of(x), layout_of(weight)),
+        cudnn_enabled=kernel.switches.cudnn,
     )
 
 
@@ -42,7 +43,7 @@ def convolution(kernel: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None, 
     y = kernel.run()
     if not x.numel() or x.is_complex():
         return y
-    return convolution_forward(kernel, _describe(x, weight, y, geometry), layout_of(x), layout_of(weight))
+    return convolution_forward(kernel, _describe(kernel, x, weight, y, geometry), layout_of(x), layout_of(weight))
 
 
 @rule("convolution_backward")
@@ -50,5 +51,5 @@ def convolution_gradients(kernel: Kernel, dy: Tensor, x: Tensor, weight: Tensor,
     *geometry, wanted = rest
     if not x.numel() or x.is_complex():
         return meta_results(kernel)
-    conv = _describe(x, weight, dy, geometry)
+    conv = _describe(kernel, x, weight, dy, geometry)
     return tuple(convolution_backward(kernel, conv, layout_of(dy), layout_of(x), layout_of(weight), tuple(wanted)))

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.operators.kernel import Kernel
-from memest.from_torch.gpu.operators.layouts import dense_like, layout_of
+from memest.from_torch.gpu.operators.layouts import layout_of
 from memest.from_torch.gpu.operators.rules.registry import copies, inner_calls, meta_results, rule
+from memest.from_torch.gpu.tensors import dtype_name, tensors_in
 from memest.kernels.embedding import embedding_backward
-from memest.kernels.memory import briefly, holding
-from memest.kernels.sorting import radix_sort_scratch, scan_scratch
+from memest.kernels.layout import dense
+from memest.kernels.memory import holding
 
 
 @rule("embedding")
@@ -25,13 +25,17 @@ def embedding(kernel: Kernel, table: Tensor, indices: Tensor, *_: Any) -> Any:
 
 @rule("embedding_dense_backward")
 def embedding_gradient(kernel: Kernel, dy: Tensor, indices: Tensor, rows: int, *_: Any) -> Tensor:
-    return embedding_backward(kernel, layout_of(dy), layout_of(indices), rows)
+    return embedding_backward(kernel, layout_of(dy), layout_of(indices), rows, kernel.switches.deterministic)
 
 
 @rule("_embedding_bag_backward")
 def embedding_bag_gradient(kernel: Kernel, dy: Tensor, indices: Tensor, *rest: Any) -> Any:
-    rows, is_sparse = rest[4], rest[7]
-    return kernel.run() if is_sparse else embedding_backward(kernel, layout_of(dy), layout_of(indices), rows)
+    """Sums and means always sort the indices. A maximum adds each element straight into its row."""
+    rows, is_maximum = rest[4], rest[6] == 2
+    if is_maximum:
+        with copies(kernel, dy):
+            return kernel.empty(dense((rows, dy.shape[-1]), dtype_name(dy.dtype)))
+    return embedding_backward(kernel, layout_of(dy), layout_of(indices), rows, of_bags=True)
 
 
 def _broadcast_positions(indices: Sequence[Tensor | None]) -> list[Tensor]:
@@ -42,7 +46,7 @@ def _broadcast_positions(indices: Sequence[Tensor | None]) -> list[Tensor]:
     return list(torch.ops.aten.broadcast_tensors(given))
 
 
-@rule("index.Tensor")
+@rule("index.Tensor", "_unsafe_index.Tensor")
 def index(kernel: Kernel, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
     """The kernel needs all indices on the GPU, with the same strides."""
     positions = _broadcast_positions(indices)
@@ -52,39 +56,49 @@ def index(kernel: Kernel, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
         return meta_results(kernel)
 
 
-@rule("index_put", "index_put_", "_index_put_impl_")
-def index_put(
-    kernel: Kernel, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False, *_: Any
-) -> Any:
-    """To add without races, it sorts the flat positions. This is the backward of x[indices]."""
-    result, positions = meta_results(kernel), _broadcast_positions(indices)
-    if accumulate:
-        count = positions[0].numel() if positions else len(values) if values.dim() else 1
-        rows = prod(size for size, each in zip(x.shape, indices) if each is not None)
-        with copies(kernel, result):
-            remainders = kernel.scratch(8 * count)
-            with holding(kernel, 8 * count):
-                del remainders
-                with copies(kernel, values):
-                    briefly(kernel, *[8 * count] * 3, radix_sort_scratch(count, 8, 8, rows.bit_length()))
+@rule("roll")
+def roll(kernel: Kernel, x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    """One axis at a time, by a recursion that holds each result."""
+    with inner_calls(kernel):
+        steps = [x]
+        for _ in shifts:
+            steps.append(torch.empty_like(steps[-1].contiguous()))
+    return steps[-1]
+
+
+@rule("cummax", "cummin", "bucketize.Tensor", "max_unpool2d", "max_unpool3d", "nonzero_static", "_pdist_forward")
+@rule("nll_loss_forward", "nll_loss_backward")
+def on_contiguous_copies(kernel: Kernel, *args: Any, **_: Any) -> Any:
+    results = meta_results(kernel)
+    with copies(kernel, *tensors_in(args)):
+        return results
+
+
+@rule("searchsorted.Tensor")
+def search(kernel: Kernel, ordered: Tensor, x: Tensor, *, sorter: Tensor | None = None, **_: Any) -> Any:
+    return on_contiguous_copies(kernel, ordered, x, sorter)
+
+
+@rule("_chunk_cat")
+def join_chunks(kernel: Kernel, tensors: Sequence[Tensor], *_: Any) -> Any:
+    """Its own kernel needs contiguous tensors. Otherwise each is padded in a copy."""
+    with holding(kernel, *(x.nbytes for x in tensors if not x.is_contiguous())):
+        return meta_results(kernel)
+
+
+@rule("unfold_backward")
+def unfold_gradient(kernel: Kernel, dy: Tensor, shape: Sequence[int], dim: int, size: int, step: int) -> Any:
+    """Windows that overlap are summed by place along the axis."""
+    result = meta_results(kernel)
+    kernel.scratch(8 * shape[dim] if shape and step < size else 0)
     return result
 
 
-@rule("masked_scatter", "masked_scatter_")
-def masked_scatter(kernel: Kernel, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    """A running count of the mask, which is first expanded, gives each element's place in the source."""
-    is_in_place = kernel.op.__name__.startswith("masked_scatter_")
-    result = x if is_in_place else kernel.empty(dense_like(kernel.run(), x.dtype))
-    with holding(kernel, 8 * result.numel()), copies(kernel, mask.expand_as(result)):
-        kernel.scratch(scan_scratch(result.numel()))
-        with copies(kernel, source):
-            return result
-
-
-@rule("roll")
-def roll(kernel: Kernel, x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
-    """One axis at a time."""
-    with inner_calls(kernel):
-        for _ in shifts:
-            x = torch.empty_like(x.contiguous())
-    return x
+@rule("_padded_dense_to_jagged_forward")
+def unpad(kernel: Kernel, x: Tensor, offsets: Sequence[Tensor], total: int | None = None) -> Any:
+    """Its meta kernel ignores the total length."""
+    if total is None:
+        return meta_results(kernel)
+    result = kernel.empty(dense((total, *x.shape[1 + len(offsets) :]), dtype_name(x.dtype)))
+    kernel.scratch(result.nbytes)
+    return result

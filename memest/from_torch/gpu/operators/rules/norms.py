@@ -12,12 +12,13 @@ from torch import Tensor
 from memest.from_torch.gpu.operators.choices.layers import describe_batch_norm
 from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import dense_like, layout_of
-from memest.from_torch.gpu.operators.rules.registry import meta_results, rule
+from memest.from_torch.gpu.operators.rules.registry import copies, meta_results, rule
 from memest.from_torch.gpu.tensors import dtype_name
 from memest.kernels.batch_norm import batch_norm_backward, batch_norm_forward
 from memest.kernels.layer_norm import group_norm_backward, layer_norm_backward, layer_norm_forward
 from memest.kernels.layout import Layout, dense, like, size_of
-from memest.kernels.memory import briefly, copy_size
+from memest.kernels.memory import briefly, copy_size, holding
+from memest.kernels.reduction import run_reduction
 
 
 @rule("cudnn_batch_norm")
@@ -33,6 +34,12 @@ def native_batch_norm(
     kernel: Kernel, x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *_: Any
 ) -> Any:
     return tuple(batch_norm_forward(kernel, describe_batch_norm(x, weight, training), layout_of(x), cudnn=False))
+
+
+@rule("_batch_norm_with_update")
+def batch_norm_with_update(kernel: Kernel, x: Tensor, weight: Any, *_: Any) -> Any:
+    results = batch_norm_forward(kernel, describe_batch_norm(x, weight, True), layout_of(x), cudnn=False)
+    return *results, x.new_empty(0, dtype=torch.uint8)
 
 
 @rule("cudnn_batch_norm_backward")
@@ -74,12 +81,13 @@ def shared_normalisation(kernel: Kernel, x: Tensor, *_: Any) -> Tensor:
 
 
 @rule("native_layer_norm")
-def layer_norm(kernel: Kernel, x: Tensor, shape: Sequence[int], *_: Any) -> Any:
+def layer_norm(kernel: Kernel, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
     rows = x.shape[: x.dim() - len(shape)]
     if tuple(x.shape[len(rows) :]) != tuple(shape):
         return meta_results(kernel)
     statistic = dense((*rows, *[1] * len(shape)), "float64" if x.dtype == torch.float64 else "float32")
-    return tuple(layer_norm_forward(kernel, layout_of(x), [statistic, statistic]))
+    with copies(kernel, weight, bias):
+        return tuple(layer_norm_forward(kernel, layout_of(x), [statistic, statistic]))
 
 
 def _wanted(tensors: Sequence[Tensor | None], mask: Sequence[bool]) -> list[Layout | None]:
@@ -89,15 +97,17 @@ def _wanted(tensors: Sequence[Tensor | None], mask: Sequence[bool]) -> list[Layo
 @rule("native_layer_norm_backward")
 def layer_norm_gradients(kernel: Kernel, dy: Tensor, x: Tensor, shape: Sequence[int], *rest: Any) -> Any:
     *_, weight, bias, mask = rest
-    return tuple(
-        layer_norm_backward(kernel, layout_of(dy), layout_of(x), prod(shape), _wanted((x, weight, bias), mask))
-    )
+    with copies(kernel, weight, bias):
+        wanted = _wanted((x, weight, bias), mask)
+        return tuple(layer_norm_backward(kernel, layout_of(dy), layout_of(x), prod(shape), wanted))
 
 
 @rule("_fused_rms_norm_backward")
 def rms_norm_gradients(kernel: Kernel, dy: Tensor, x: Tensor, shape: Sequence[int], *rest: Any) -> Any:
     _, weight, mask = rest
-    return tuple(layer_norm_backward(kernel, layout_of(dy), layout_of(x), prod(shape), _wanted((x, weight), mask)))
+    with copies(kernel, weight):
+        wanted = _wanted((x, weight), mask)
+        return tuple(layer_norm_backward(kernel, layout_of(dy), layout_of(x), prod(shape), wanted))
 
 
 @rule("native_group_norm")
@@ -136,7 +146,10 @@ def masked_softmax(kernel: Kernel, x: Tensor, *_: Any) -> Tensor:
 def safe_softmax(kernel: Kernel, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     """It then zeroes the rows whose scores are all -inf."""
     y = softmax(kernel, x, dim, False)
-    briefly(kernel, x.numel(), x.numel() // max(1, x.shape[dim]), x.element_size())
+    if x.dim():
+        with holding(kernel, x.numel(), x.numel() // max(1, x.shape[dim])):
+            run_reduction(kernel, like(layout_of(x), "bool"), (dim % x.dim(),), accumulator=1, vector=4)
+            kernel.scratch(x.element_size())
     return y
 
 
@@ -154,3 +167,8 @@ def softmax_gradient(kernel: Kernel, dy: Tensor, y: Tensor, dim: int, dtype: tor
     product = layout_of(dy * y)
     briefly(kernel, size_of(product), copy_size(product), copy_size(layout_of(y)))
     return dx
+
+
+@rule("_masked_softmax_backward")
+def masked_softmax_gradient(kernel: Kernel, dy: Tensor, y: Tensor, mask: Tensor, dim: int | None = None) -> Tensor:
+    return softmax_gradient(kernel, dy, y, -1, dy.dtype)

@@ -1,4 +1,4 @@
-"""Reductions, scans and sorts, after ATen/native/ReduceOps.cpp and cuda/{Reduce.cuh,Sort.cpp}."""
+"""Reductions and scans, after ATen/native/ReduceOps.cpp and cuda/Reduce.cuh."""
 
 from __future__ import annotations
 
@@ -10,17 +10,14 @@ from torch import Tensor
 
 from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import dense_like, layout_of
-from memest.from_torch.gpu.operators.rules.registry import copies, meta_results, rule
+from memest.from_torch.gpu.operators.rules.registry import copies, inner_calls, meta_results, rule
 from memest.from_torch.gpu.tensors import dtype_name
-from memest.kernels.layout import like, size_of
+from memest.kernels.layout import is_dense, like, size_of, viewed
 from memest.kernels.memory import briefly, copy_size, holding
 from memest.kernels.reduction import run_reduction
-from memest.kernels.sorting import radix_sort_scratch
 
 _WELFORD_BYTES = 16  # a running mean, sum of squares and two counts
 _VALUE_AND_INDEX_BYTES = 16
-_MAX_LENGTH_SORTED_IN_PLACE = 4096
-_MAX_ROWS_SORTED_TOGETHER = 127
 
 
 def axes_of(x: Tensor, dims: int | Sequence[int] | None) -> tuple[int, ...]:
@@ -43,13 +40,13 @@ def _reduce(
     return results
 
 
-@rule("sum", "sum.dim_IntList", "mean", "mean.dim", "nansum")
+@rule("sum", "sum.dim_IntList", "mean", "mean.dim", "nansum", "prod", "prod.dim_int")
 def total(kernel: Kernel, x: Tensor, dims: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     """Integers and bools are summed as int64."""
     return _reduce(kernel, x, dims, dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64))
 
 
-@rule("linalg_vector_norm")
+@rule("linalg_vector_norm", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
 def norm(
     kernel: Kernel, x: Tensor, order: float = 2, dims: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
@@ -71,7 +68,9 @@ def extreme_of_all(kernel: Kernel, x: Tensor) -> Any:
 
 @rule("max.dim", "min.dim", "argmax", "argmin")
 def place_of_extreme(kernel: Kernel, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    return _reduce(kernel, x, dim, accumulator=_VALUE_AND_INDEX_BYTES, vector=4)
+    """Without an axis, the place is that in the flattened tensor."""
+    with copies(kernel, x if dim is None and viewed(layout_of(x), (x.numel(),)) is None else None):
+        return _reduce(kernel, x, dim, accumulator=_VALUE_AND_INDEX_BYTES, vector=4)
 
 
 @rule("var.correction", "std.correction", "var_mean.correction", "std_mean.correction")
@@ -91,51 +90,29 @@ def scan(kernel: Kernel, x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     return result
 
 
-@rule("sort", "sort.stable")
-def sort(kernel: Kernel, x: Tensor, dim: int = -1, descending: bool = False, **_: Any) -> Any:
-    """Short rows are sorted in place. Long ones go to CUB, on copies that have the sorted axis last."""
-    results = meta_results(kernel)
-    length, count, key = x.shape[dim] if x.dim() else 1, x.numel(), x.element_size()
-    if length <= _MAX_LENGTH_SORTED_IN_PLACE:
-        kernel.scratch(8 * length)
-        return results
-    rearranged = () if x.stride(dim) == 1 else (key * count, key * count, 8 * count)
-    by_row = (8 * count, key * count) if 1 < count // length <= _MAX_ROWS_SORTED_TOGETHER else ()
-    briefly(kernel, *rearranged, 8 * count, *by_row, radix_sort_scratch(count, key, 8))
-    return results
+@rule("count_nonzero", "count_nonzero.dim_IntList")
+def count_nonzero(kernel: Kernel, x: Tensor, dims: Any = None) -> Tensor:
+    with inner_calls(kernel):
+        return (x != 0).sum(axes_of(x, dims) if x.dim() else None)
 
 
-@rule("topk", "kthvalue", "median.dim")
-def select(kernel: Kernel, x: Tensor, *_: Any) -> Any:
-    """Its digit counts, at most half a byte for each element, are left out."""
-    results = meta_results(kernel)
-    with copies(kernel, x):
-        return results
-
-
-@rule("multinomial")
-def sample(kernel: Kernel, weights: Tensor, count: int, replacement: bool = False, **_: Any) -> Any:
-    """It divides the weights by noise and takes the largest, or else searches their normalised running sums."""
+@rule("renorm", "renorm_")
+def renormalise(kernel: Kernel, x: Tensor, order: float, dim: int, most: float) -> Any:
     result = meta_results(kernel)
-    briefly(kernel, *[weights.nbytes] * (3 if replacement and count > 1 else 1))
+    run_reduction(kernel, layout_of(x), tuple(axis for axis in range(x.dim()) if axis != dim % x.dim()), vector=4)
     return result
 
 
-@rule("randperm", "randperm.generator")
-def shuffle(kernel: Kernel, count: int, **_: Any) -> Any:
-    """It sorts the numbers by random keys."""
-    result = meta_results(kernel)
-    briefly(kernel, result.nbytes, 8 * count, 8 * count, radix_sort_scratch(count, 8, result.element_size(), 40))
-    return result
+@rule("_foreach_norm.Scalar")
+def norms(kernel: Kernel, tensors: Sequence[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> Any:
+    """Its one kernel takes the usual orders of dense tensors. Others are reduced one by one."""
+    if order in (1, 2, float("inf")) and all(is_dense(layout_of(x)) for x in tensors):
+        return [x.new_empty((), dtype=(dtype or x.dtype).to_real()) for x in tensors]
+    with inner_calls(kernel):
+        return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
 
 
-@rule("isin.Tensor_Tensor")
-def is_among(kernel: Kernel, x: Tensor, candidates: Tensor, **_: Any) -> Any:
-    """A few candidates are compared with every element. More are sorted along with the elements."""
-    result, count = meta_results(kernel), x.numel() + candidates.numel()
-    if candidates.numel() < 10 * x.numel() ** 0.145:
-        briefly(kernel, x.numel() * candidates.numel(), x.numel())
-    else:
-        key = x.element_size()
-        briefly(kernel, key * count, key * count, 8 * count, 8 * count, radix_sort_scratch(count, key, 8))
-    return result
+@rule("_foreach_max")
+def maxima(kernel: Kernel, tensors: Sequence[Tensor]) -> Any:
+    with inner_calls(kernel):
+        return [x.new_empty(()) if is_dense(layout_of(x)) else x.max() for x in tensors]

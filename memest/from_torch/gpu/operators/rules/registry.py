@@ -8,13 +8,14 @@ An operator with no rule allocates the results of its meta kernel and nothing el
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import layout_of
-from memest.from_torch.gpu.private import OpOverload, label_of
+from memest.from_torch.gpu.private import OpOverload, functional_form, label_of, written_arguments
 from memest.from_torch.gpu.spare_key import InnerMode
 from memest.from_torch.gpu.tensors import tensors_in
 from memest.kernels.memory import copy_size, holding
@@ -25,7 +26,20 @@ rule = RULES.register
 
 
 def rule_for(operator: OpOverload) -> Callable[..., Any] | None:
-    return RULES.get(label_of(operator).removeprefix("aten::"))
+    if found := RULES.get(label_of(operator).removeprefix("aten::")):
+        return found
+    functional = functional_form(operator)
+    return partial(_into_outputs, functional) if functional and rule_for(functional) else None
+
+
+def _into_outputs(functional: OpOverload, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+    """A call with `out=` has the scratch of the form that returns new tensors."""
+    outputs = {name: kwargs.pop(name) for _, name in written_arguments(kernel.op)}
+    with kernel.inner_call(functional, args, kwargs):
+        results = tensors_in(RULES[label_of(functional).removeprefix("aten::")](kernel, *args, **kwargs))
+    kernel.forget(result for result, output in zip(results, tensors_in(list(outputs.values()))) if output.numel())
+    del results
+    return kernel.run()
 
 
 def meta_results(kernel: Kernel) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from memest.from_torch.gpu.operators.kernel import Kernel
-from memest.from_torch.gpu.operators.layouts import layout_of
+from memest.from_torch.gpu.operators.layouts import dense_like, layout_of
 from memest.from_torch.gpu.operators.rules.registry import copies, rule
 from memest.from_torch.gpu.tensors import dtype_name, tensors_in
 from memest.kernels.layout import dense, formatted, is_channels_last
@@ -35,7 +35,7 @@ def in_either_layout(kernel: Kernel, x: Tensor, *_: Any) -> Any:
 
 @rule("_adaptive_avg_pool2d")
 def copying_first(kernel: Kernel, x: Tensor, *_: Any) -> Any:
-    with copies(kernel, x, channels_last=_is_last(x)):
+    with copies(kernel, x if x.dim() == 4 else None, channels_last=_is_last(x)):
         return _results(kernel, _is_last(x))
 
 
@@ -53,7 +53,7 @@ def gradient_in_either_layout(kernel: Kernel, dy: Tensor, x: Tensor, *_: Any) ->
         return dx
 
 
-@rule("avg_pool3d", "_adaptive_avg_pool3d", "adaptive_max_pool3d", "reflection_pad1d", "reflection_pad2d")
+@rule("avg_pool3d", "reflection_pad1d", "reflection_pad2d", "reflection_pad3d", "fractional_max_pool2d_backward")
 @rule("avg_pool3d_backward", "_adaptive_avg_pool3d_backward", "adaptive_max_pool3d_backward")
 @rule("reflection_pad1d_backward", "reflection_pad2d_backward", "upsample_bicubic2d_backward")
 @rule("upsample_nearest1d", "_upsample_nearest_exact1d", "upsample_nearest1d_backward", "upsample_linear1d_backward")
@@ -64,7 +64,18 @@ def channels_first_only(kernel: Kernel, x: Tensor, *_: Any) -> Any:
         return results
 
 
-@rule("adaptive_max_pool2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "upsample_nearest3d")
+@rule("_adaptive_avg_pool3d", "adaptive_max_pool3d")
+def adaptive_volume(kernel: Kernel, x: Tensor, *_: Any) -> Any:
+    """Without a batch axis, the kernel reads any strides."""
+    return channels_first_only(kernel, x) if x.dim() == 5 else _results(kernel, False)
+
+
+@rule("adaptive_max_pool2d")
+def adaptive_maximum(kernel: Kernel, x: Tensor, *_: Any) -> Any:
+    return through_channels_first(kernel, x) if x.dim() == 4 else _results(kernel, False)
+
+
+@rule("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "upsample_nearest3d")
 @rule("_upsample_nearest_exact3d", "upsample_trilinear3d_backward")
 def through_channels_first(kernel: Kernel, x: Tensor, *_: Any) -> Any:
     """The results have the input's layout, but are computed in contiguous buffers."""
@@ -114,3 +125,16 @@ def unfold(kernel: Kernel, x: Tensor, *_: Any) -> Any:
     start = kernel.empty(dense((x.numel(),), dtype_name(x.dtype)))
     with copies(kernel, x):
         return start[: prod(shape)].view(shape) if prod(shape) <= x.numel() else _results(kernel, False)
+
+
+@rule("cudnn_grid_sampler_backward")
+def grid_sampler_gradients(kernel: Kernel, x: Tensor, grid: Tensor, dy: Tensor) -> Any:
+    with copies(kernel, x, grid, dy):
+        return kernel.empty(dense_like(x)), kernel.empty(dense_like(grid))
+
+
+@rule("fractional_max_pool3d_backward")
+def fractional_volume_gradient(kernel: Kernel, dy: Tensor, x: Tensor, *_: Any) -> Tensor:
+    """It has no meta kernel."""
+    with copies(kernel, dy):
+        return kernel.empty(dense_like(x))
