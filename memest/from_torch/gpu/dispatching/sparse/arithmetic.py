@@ -107,8 +107,7 @@ def masked(memory: LiveMemory, x: Tensor, mask: Tensor, *_: Any) -> Any:
     if is_sparse(x) and not (x.is_sparse or is_matrix(x)):
         return NotImplemented
     if is_sparse(x):
-        is_copied = not x.is_sparse or not (is_coalesced(x) or is_coalesced(mask))
-        with holding(memory, sum(each.nbytes for each in parts_of(x)) * is_copied):
+        with holding(memory, 0 if x.is_sparse else sum(each.nbytes for each in parts_of(x))):
             _intersection(memory, x, mask)
     with holding(memory, 0 if is_sparse(x) else values_of(mask).numel() * x.element_size()):
         return with_values(mask, memory.like(x, values_of(mask).shape))
