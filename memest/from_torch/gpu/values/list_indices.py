@@ -14,7 +14,6 @@ from torch import Tensor
 
 from memest.from_torch.gpu.tensors import CPU
 
-_ON_THE_WAY = ("memest.", "torch._ops")
 # Evaluating these a second time changes nothing and gives the same list.
 _HARMLESS = (
     ast.Name, ast.Constant, ast.List, ast.Tuple, ast.Slice, ast.Subscript, ast.Attribute, ast.UnaryOp, ast.BinOp,
@@ -25,7 +24,7 @@ _HARMLESS = (
 def running_list_index(like: Tensor) -> Tensor | None:
     """The values of this index of the running subscript. None unless exactly one of its lists has that shape."""
     frame = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_ON_THE_WAY):
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("memest."):
         frame = frame.f_back
     found = []
     for part in _parts_of_the_index(frame.f_code, frame.f_lasti):

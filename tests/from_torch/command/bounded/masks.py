@@ -10,7 +10,7 @@ batch, objects = map(int, sys.argv[1:3])
 torch.manual_seed(0)
 model = torchvision.models.get_model("maskrcnn_resnet50_fpn", weights_backbone=None, num_classes=91).cuda().train()
 optimizer = torch.optim.SGD(model.parameters(), 1e-5, momentum=0.9)
-for step in range(3):
+for _ in range(3):
     images = [torch.rand(3, 480, 640).cuda() for _ in range(batch)]
     targets = [
         {
