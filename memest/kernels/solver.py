@@ -5,7 +5,7 @@ It is closed source, so these follow the requests that calibration/op_db recorde
 
 from __future__ import annotations
 
-_MAX_BATCHED_SIDE = 32  # larger matrices are taken one by one, so their batch needs one matrix's workspace
+MAX_BATCHED_SIDE = 32  # larger matrices are taken one by one, so their batch needs one matrix's workspace
 _MAX_JACOBI_SIDE = 512
 
 
@@ -27,7 +27,7 @@ def reflection_workspace(rows: int, reflectors: int, columns: int) -> int:
 def svd_workspace(batch: int, rows: int, columns: int) -> int:
     """For Jacobi's method. A matrix that isn't square is first reduced by QR, and a wide one is transposed for that."""
     long, short = max(rows, columns), min(rows, columns)
-    if long <= _MAX_BATCHED_SIDE:
+    if long <= MAX_BATCHED_SIDE:
         return batch * long * long * (long > short)
     if long == short:
         return 2 * long * long + 128 * long
@@ -37,7 +37,7 @@ def svd_workspace(batch: int, rows: int, columns: int) -> int:
 
 def eigh_workspace(batch: int, side: int, is_float32: bool) -> int:
     """Each matrix of a batch of small ones takes over 65,536 elements, however small it is."""
-    if side <= _MAX_BATCHED_SIDE:
+    if side <= MAX_BATCHED_SIDE:
         return batch * (3 * side * side + 768 * side + 65536)
     if is_float32 and side <= _MAX_JACOBI_SIDE:
         return side * side + 64 * side

@@ -76,7 +76,7 @@ def facts_of(func: OpOverload, rule: Callable[..., Any] | None) -> Facts:
         is_heavy=any(word in name for word in _HEAVY),
         may_hide_scratch=label.startswith("aten::") and computes and not is_checked(name),
         is_sparse="sparse" in name,
-        copies_sparse=name in ("t", "transpose", "t_", "transpose_"),
+        copies_sparse=name.rstrip("_") in ("t", "transpose", "permute", "unsqueeze", "select"),
         operands=tuple(operand_positions(func)) if is_iterated else (),
         ignores_floats=is_elementwise and name != "_foreach_norm",
         reads_only_shapes=name.endswith("_like") or name.startswith(("new_", "empty")),

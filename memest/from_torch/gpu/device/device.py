@@ -195,6 +195,8 @@ def _numpy(original: Callable[..., Any], tensor: Tensor, *, force: bool = False)
 def _repr(original: Callable[..., str], tensor: Tensor, **kwargs: Any) -> str:
     """Shows the values if they are known, and a stand-in for a single number such as a loss."""
     dispatch = _active[-1]
+    if _pretends(tensor) and tensor.layout != torch.strided:
+        return f"tensor(..., device='cuda:0', size={tuple(tensor.shape)}, layout={tensor.layout})"
     if not _pretends(tensor) or not (block := dispatch.recorder.block_of(tensor)):
         return original(tensor, **kwargs)
     if tensor.numel() == 1 or (block.value and block.value.grade == Grade.KNOWN and can_carry(tensor)):

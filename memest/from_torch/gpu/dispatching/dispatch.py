@@ -15,12 +15,14 @@ from memest.from_torch.gpu.dispatching.plans import carry_out, key_of, plans_for
 from memest.from_torch.gpu.dispatching.sparse import run_sparse
 from memest.from_torch.gpu.dispatching.value_scratch import WITH_SCRATCH
 from memest.from_torch.gpu.operator_facts import Facts, facts_of
+from memest.from_torch.gpu.operators.choices.nested import as_jagged
 from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.rules.registry import rule_for
 from memest.from_torch.gpu.private import (
     DriverlessMode,
     OpOverload,
     called_by_autograd,
+    current_node,
     dispatches_itself,
     in_backward,
     is_view,
@@ -40,6 +42,8 @@ from memest.timeline.events import Buffer, Origin
 
 # C++ code asks for "meta" when it means the device of a GPU tensor. So a request for the real one is marked.
 REAL_META = torch.device("meta", 1)
+# These derivatives add out of place on a GPU too, which looks just like autograd's summing of gradients.
+_FORMULAS_THAT_ADD = ("Linalg", "LuUnpack", "Cholesky", "TriangularSolve", "VarMean", "StdMean")
 _DENSE = (None, torch.strided)
 _CROSS_DEVICES = ("_to_copy", "copy_", "_foreach_copy_")
 
@@ -123,6 +127,9 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
         absent = blocks.count(None)
         if absent and any(each.is_cuda for each in inputs):
             return self._route(facts, *tree_map_only(Tensor, self._off_the_real_gpu, (args, kwargs)))
+        if absent and facts.name == "_to_copy" and args[0].is_nested:
+            with self.installed(), reentering():
+                return as_jagged(recorder.assume, args[0]).to(device, kwargs.get("dtype"))
         reads_gpu = absent < len(blocks)
         if device is None:
             on_gpu = reads_gpu
@@ -220,6 +227,8 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
 
     def _offer_in_place(self, old: Tensor, old_block: Block | None, new: Tensor) -> None:
         """Autograd adds a gradient into the earlier one if nothing else holds that, but never under a dispatch mode."""
+        if (node := current_node()) and node.name().startswith(_FORMULAS_THAT_ADD):
+            return
         new_block, is_alike = self.recorder.block_of(new), old.shape == new.shape and old.dtype == new.dtype
         is_alone = not is_view(old)  # a view's base holds the storage too
         if old_block and new_block and is_alike and is_alone and old_block.buffer.size == new_block.buffer.size:

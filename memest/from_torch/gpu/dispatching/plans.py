@@ -61,7 +61,7 @@ def _describe(items: Iterable[Any], key: list[Any], ignores_floats: bool) -> boo
         elif isinstance(item, Tensor):
             if (is_cpu := item.is_cpu) and item.dim():
                 return False
-            key += item.shape, item.stride(), (dtype := item.dtype), is_cpu, dtype in _COMPLEX and item.is_conj()
+            key += item.size(), item.stride(), (dtype := item.dtype), is_cpu, dtype in _COMPLEX and item.is_conj()
         else:
             return False
     return True

@@ -54,7 +54,7 @@ def unique(memory: LiveMemory, x: Tensor, *flags: bool) -> Any:
 def unique_consecutive(memory: LiveMemory, x: Tensor, *rest: Any) -> Any:
     with_inverse, with_counts, dim = (*rest, None, None, None)[:3]
     if dim is not None:
-        return _distinct_slices(memory, x, dim, bool(with_inverse), *rest)
+        return _distinct_slices(memory, x, dim, bool(with_inverse or with_counts), *rest)
     with holding(memory, copy_size(layout_of(x))):
         return _distinct_in_order(memory, x, bool(with_inverse), bool(with_counts), *rest)
 
@@ -64,13 +64,13 @@ def unique_slices(memory: LiveMemory, x: Tensor, dim: int, *flags: bool) -> Any:
     return _distinct_slices(memory, x, dim, any(flags[1:]), dim, *flags)
 
 
-def _distinct_slices(memory: LiveMemory, x: Tensor, dim: int, with_inverse: bool, *args: Any) -> Any:
+def _distinct_slices(memory: LiveMemory, x: Tensor, dim: int, with_more: bool, *args: Any) -> Any:
     """It sorts the slices' numbers, by comparing the slices in a contiguous copy."""
     numbers = 8 * x.shape[dim] if x.dim() else 8
     with holding(memory, copy_size(layout_of(x.transpose(dim, 0))), numbers):
         memory.scratch(numbers)
         results = _results(memory, x, *args)
-        memory.scratch(numbers * with_inverse)
+        memory.scratch(numbers * with_more)  # the inverse and the counts come from a scan
         return results
 
 

@@ -56,9 +56,7 @@ def dispatch_as_cuda(patches: TracePatches, gpu: Gpu, options: Options, assume: 
     for maker, parts in sparse.CONSTRUCTORS.items():
         patches.wrap(torch, maker, partial(sparse.construct, parts))
     for maker in ("nested_tensor", "as_nested_tensor"):
-        patches.wrap(torch.nested, maker, partial(nested.nested_tensor, target))
-    for method in ("to", "cuda"):
-        patches.wrap(Tensor, method, partial(nested.moved, target))
+        patches.wrap(torch.nested, maker, partial(nested.nested_tensor, assume))
     patches.wrap(nn.RNNBase, "flatten_parameters", partial(flatten_parameters, target))
     patches.wrap(nn.TransformerEncoder, "forward", partial(padded_encoder, target))
 

@@ -125,3 +125,17 @@ def test_ordinary_training_on_large_tensors_raises_no_doubt(options):
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)
         assert recorder.finish().doubts == []
+
+
+def test_a_sum_inside_a_derivative_is_not_taken_to_be_in_place():
+    """The gradients of the variance and of the mean are both alive when their sum is made."""
+    with on():
+        x = operand(1024, 1024, dtype=torch.float32)
+        variance, mean = torch.var_mean(x)
+        assert peak_of((variance + mean).backward) >= 3 * x.nbytes
+
+
+def test_a_lazy_module_can_be_moved_and_cast_before_its_first_call():
+    with on():
+        layer = nn.LazyLinear(4).cuda().half()
+        assert layer(operand(2, 3)).shape == (2, 4)

@@ -30,6 +30,9 @@ def described(x):
         lambda a: (a + a.t()).coalesce(),
         lambda a: torch.sparse.mm(a, a).coalesce(),
         lambda a: torch.sparse.sum(a, 1),
+        lambda a: a.T.unsqueeze(0),
+        lambda a: torch.cat([a, a.index_select(0, torch.tensor([3, 0], device=a.device))]),
+        lambda a: a[3],
         lambda a: a.to_dense(),
         lambda a: a.to_dense().to_sparse(),
         lambda a: a.coalesce().half().cpu(),
@@ -40,7 +43,7 @@ def test_a_sparse_result_is_that_of_the_cpu(compute, make_on):
     expected = described(compute(torch.sparse_coo_tensor(EDGES, torch.ones(6), (4, 4))))
     with on() as recorder:
         matrix = torch.sparse_coo_tensor(EDGES, torch.ones(6), (4, 4), device=make_on).cuda()
-        assert matrix.is_cuda
+        assert matrix.is_cuda and "cuda:0" in repr(matrix)
         assert described(compute(matrix)) == expected
         assert recorder.finish().doubts == []
 

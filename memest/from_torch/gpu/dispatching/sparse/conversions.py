@@ -21,9 +21,10 @@ from memest.from_torch.gpu.dispatching.sparse.parts import (
     values_of,
     with_values,
 )
-from memest.from_torch.gpu.private import called_by_autograd, current_node, without_dispatch_modes
-from memest.from_torch.gpu.tensors import META
+from memest.from_torch.gpu.private import called_by_autograd, current_node, tree_map_only, without_dispatch_modes
+from memest.from_torch.gpu.tensors import META, tensors_in
 from memest.kernels.memory import briefly, holding
+from memest.kernels.sorting import radix_sort_scratch
 
 aten = torch.ops.aten
 _LAYOUTS = {"_to_sparse_csr": torch.sparse_csr, "_to_sparse_csc": torch.sparse_csc}
@@ -116,6 +117,29 @@ def transposed(memory: LiveMemory, x: Tensor, first: int = 0, second: int = -1) 
     parts = [torch.stack([indices[axis] for axis in order[: len(indices)]]), values.clone()]
     result = built(x.layout, [x.shape[axis] for axis in order], parts, False)
     return replace_contents(x, result) if memory.facts.name.endswith("_") else result
+
+
+@sparse_kernel("permute", "unsqueeze", "select", "index_select", "narrow_copy", "cat", "stack")
+def rearranged(memory: LiveMemory, *args: Any) -> Any:
+    """The result's indices are found on the CPU. To select by a list, the kernel sorts the places."""
+    operands = tensors_in(args)
+    indices = [memory.true_values(parts_of(x)[0] if x.is_sparse else x) for x in operands]
+    if any(each is None for each in indices) or any(is_sparse(x) and not x.is_sparse for x in operands):
+        return NotImplemented
+    known = {id(x): each for x, each in zip(operands, indices)}
+
+    def on_cpu(x: Tensor) -> Any:
+        if not x.is_sparse:
+            return known[id(x)]
+        return built(x.layout, x.shape, [known[id(x)], torch.zeros(values_of(x).shape, dtype=x.dtype)], False)
+
+    with without_dispatch_modes():
+        result = memory.facts.func(*tree_map_only(Tensor, on_cpu, args))
+        places = memory.uploaded(parts_of(result)[0].contiguous()) if result.is_sparse else None
+    values = memory.like(values_of(result) if result.is_sparse else result)
+    if memory.facts.name == "index_select":
+        briefly(memory, *[8 * count_of(operands[0])] * 3, radix_sort_scratch(count_of(operands[0]), 8, 8))
+    return values if places is None else built(result.layout, result.shape, [places, values], False)
 
 
 @sparse_kernel("_coalesce")

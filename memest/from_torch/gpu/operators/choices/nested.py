@@ -5,19 +5,21 @@ The strided layout is C++ code that refuses the meta device. A jagged tensor, wi
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from memest.from_torch.gpu.operators.choices.registry import Original, Target
+from memest.from_torch.gpu.operators.choices.registry import Original
+
+Assume = Callable[[str], None]
 
 _PADDED = "A nested tensor that is ragged along several axes is counted as if all but the first were padded."
 
 
-def nested_tensor(target: Target, original: Original, parts: Any, *args: Any, **options: Any) -> Any:
+def nested_tensor(assume: Assume, original: Original, parts: Any, *args: Any, **options: Any) -> Any:
     """For torch.nested.nested_tensor and as_nested_tensor."""
     device, layout = options.get("device"), options.get("layout")
     is_on_gpu = (
@@ -26,16 +28,16 @@ def nested_tensor(target: Target, original: Original, parts: Any, *args: Any, **
     if not is_on_gpu or layout == torch.jagged:
         return original(parts, *args, **options)
     if not isinstance(parts, Tensor):
-        parts = _ragged_along_one_axis(target, [torch.as_tensor(each) for each in parts])
+        parts = _ragged_along_one_axis(assume, [torch.as_tensor(each) for each in parts])
     return original(parts, *args, **options | {"layout": torch.jagged})
 
 
-def _ragged_along_one_axis(target: Target, parts: Sequence[Tensor]) -> list[Tensor]:
+def _ragged_along_one_axis(assume: Assume, parts: Sequence[Tensor]) -> list[Tensor]:
     longest = [max(sizes) for sizes in zip(*(each.shape for each in parts))]
     ragged = [axis for axis, size in enumerate(longest) if any(each.shape[axis] != size for each in parts)]
     if len(ragged) < 2:
         return list(parts)
-    target.assume(_PADDED)
+    assume(_PADDED)
 
     def padding(x: Tensor) -> list[int]:
         missing = [longest[axis] - x.shape[axis] if axis in ragged[1:] else 0 for axis in range(x.dim())]
@@ -44,8 +46,6 @@ def _ragged_along_one_axis(target: Target, parts: Sequence[Tensor]) -> list[Tens
     return [functional.pad(each, padding(each)) for each in parts]
 
 
-def moved(target: Target, original: Original, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """For Tensor.to and Tensor.cuda, when a strided nested tensor was made on the CPU."""
-    if x.is_nested and x.layout == torch.strided and original(torch.empty(0, device="cpu"), *args, **kwargs).is_cuda:
-        x = torch.nested.as_nested_tensor(_ragged_along_one_axis(target, x.unbind()), layout=torch.jagged)
-    return original(x, *args, **kwargs)
+def as_jagged(assume: Assume, x: Tensor) -> Tensor:
+    """For a strided nested tensor that was made on the CPU, and is on its way to the GPU."""
+    return torch.nested.as_nested_tensor(_ragged_along_one_axis(assume, x.unbind()), layout=torch.jagged)

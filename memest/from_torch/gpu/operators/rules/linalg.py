@@ -133,7 +133,8 @@ def on_a_copy_of_the_factor(kernel: Kernel, factor: Tensor, *rest: Any, **_: Any
 def svd(kernel: Kernel, x: Tensor, full: bool = False, with_vectors: bool = True, **_: Any) -> Any:
     """Jacobi's method finds the vectors, whether or not they are wanted."""
     results, (rows, columns) = meta_results(kernel), x.shape[-2:]
-    vectors = _batch(x) * min(rows, columns) * (rows + columns) * x.element_size() * (not with_vectors)
+    at_once = _batch(x) if max(rows, columns) <= solver.MAX_BATCHED_SIDE else 1
+    vectors = at_once * min(rows, columns) * (rows + columns) * x.element_size() * (not with_vectors)
     with holding(kernel, vectors, x.nbytes):
         _workspace(kernel, x, solver.svd_workspace(_batch(x), rows, columns))
     return results
