@@ -120,3 +120,14 @@ def test_nvidia_smi_describes_the_pretend_card(recorder):
         total = torch.cuda.get_device_properties(0).total_memory >> 20
         assert subprocess.check_output(query, text=True) == f"0, {total}\n"
         assert subprocess.getoutput("nvidia-smi --query-gpu=memory.total --format=csv | tail -1") == f"{total} MiB"
+
+
+def test_a_lazy_module_is_moved_before_it_has_its_shapes(recorder):
+    model = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d()).cuda().to(torch.float32)
+    assert model(batch()).is_cuda and model[0].weight.shape == (8, 16)
+
+
+def test_writing_at_a_list_of_indices(recorder):
+    counts = torch.zeros(4, dtype=torch.int64, device="cuda")
+    counts[[1, 3]] = torch.tensor([7, 9], device="cuda")
+    assert counts.tolist() == [0, 7, 0, 9]

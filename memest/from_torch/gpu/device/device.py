@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -112,8 +113,7 @@ def pretend_tensors(patches: TracePatches, dispatch: Dispatch) -> None:
     patches.answer(Tensor, "pin_memory", lambda tensor, *_, **__: tensor)
     patches.answer(Tensor, "is_pinned", lambda tensor, *_, **__: tensor.is_cpu)
     patches.answer(Tensor, "record_stream", lambda tensor, stream: None)
-    allowed = getattr(*METHODS_OF_LAZY_TENSORS)  # they are compared by identity
-    patches.set(*METHODS_OF_LAZY_TENSORS, [*allowed, Tensor.to, Tensor.cuda, Tensor.get_device])
+    patches.set(*METHODS_OF_LAZY_TENSORS, _WithTheirWrappers(getattr(*METHODS_OF_LAZY_TENSORS)))
     patches.wrap(*CAN_SET_DATA, _can_set_data)
     patches.wrap(*GROUP_BY_DEVICE, _group_by_device)
     patches.set(*MAKE_WRAPPER_SUBCLASS, staticmethod(_wrapper_on_meta))
@@ -121,6 +121,13 @@ def pretend_tensors(patches: TracePatches, dispatch: Dispatch) -> None:
     patches.wrap(torch.UntypedStorage, "clone", _clone_storage)
     patches.wrap(torch.UntypedStorage, "data_ptr", _storage_pointer)
     patches.wrap(torch.UntypedStorage, "from_buffer", _storage_from_buffer)
+
+
+class _WithTheirWrappers(list[Any]):
+    """A lazy parameter allows a list of methods. A patched one counts as the method that it wraps."""
+
+    def __contains__(self, method: Any) -> bool:
+        return super().__contains__(inspect.unwrap(method))
 
 
 def _answering(read: Callable[[Tensor], object], on_gpu: object) -> property:

@@ -123,9 +123,7 @@ def _index(dispatch: Dispatch, facts: Facts, tensor: Tensor, indices: Sequence[T
     """A mask becomes the indices of its true places, as in the real kernel."""
     if tensor.is_cpu:
         return facts.func(tensor, [None if each is None else read(dispatch, each) for each in indices])
-    for given in tensors_in(indices):
-        if given.is_meta and not dispatch.recorder.block_of(given):  # a Python list, which C++ converts on its own
-            _adopt_list(dispatch, facts, given)
+    _adopt_lists(dispatch, facts, indices)
     if not any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices):
         return NotImplemented
     expanded: list[Tensor | None] = []
@@ -141,11 +139,22 @@ def _index(dispatch: Dispatch, facts: Facts, tensor: Tensor, indices: Sequence[T
     return dispatch.call(facts.func, tensor, expanded)
 
 
-def _adopt_list(dispatch: Dispatch, facts: Facts, index: Tensor) -> None:
-    if (values := running_list_index(index)) is None:
-        dispatch.adopt(index, facts.name)
-    else:
-        _adopt(dispatch, facts, index, lambda: values, Grade.KNOWN)
+@value_kernel("index_put_")
+def _index_put(
+    dispatch: Dispatch, facts: Facts, tensor: Tensor, indices: Sequence[Tensor | None], *_: Any, **__: Any
+) -> Any:
+    _adopt_lists(dispatch, facts, indices)
+    return NotImplemented
+
+
+def _adopt_lists(dispatch: Dispatch, facts: Facts, indices: Sequence[Tensor | None]) -> None:
+    """C++ code converts a Python list to a tensor on its own, without calling an operator."""
+    for index in tensors_in(indices):
+        if index.is_meta and not dispatch.recorder.block_of(index):
+            if (values := running_list_index(index)) is None:
+                dispatch.adopt(index, facts.name)
+            else:
+                _adopt(dispatch, facts, index, values.detach, Grade.KNOWN)
 
 
 @value_kernel("masked_select")
