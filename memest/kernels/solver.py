@@ -35,10 +35,14 @@ def svd_workspace(batch: int, rows: int, columns: int) -> int:
     return max(reduction, qr_workspace(1, long, short)) + long * short * (columns > rows)
 
 
-def eigh_workspace(batch: int, side: int, is_float32: bool) -> int:
-    """Each matrix of a batch of small ones takes over 65,536 elements, however small it is."""
+def eigh_workspace(batch: int, side: int, is_float32: bool, torch_version: tuple[int, int]) -> int:
+    """The batched routine takes over 65,536 elements for each matrix, however small it is.
+
+    Releases after 2.11 use it at any size. That was not recorded, so a large matrix gets the most that it takes alone.
+    """
+    batched, alone = 3 * side * side + 768 * side + 65536, 4 * side * side + 200_000
     if side <= MAX_BATCHED_SIDE:
-        return batch * (3 * side * side + 768 * side + 65536)
-    if is_float32 and side <= _MAX_JACOBI_SIDE:
-        return side * side + 64 * side
-    return 4 * side * side + 200_000
+        return batch * batched
+    if torch_version > (2, 11):
+        return batch * max(batched, alone)
+    return side * side + 64 * side if is_float32 and side <= _MAX_JACOBI_SIDE else alone

@@ -102,3 +102,9 @@ def unpad(kernel: Kernel, x: Tensor, offsets: Sequence[Tensor], total: int | Non
     result = kernel.empty(dense((total, *x.shape[1 + len(offsets) :]), dtype_name(x.dtype)))
     kernel.scratch(result.nbytes)
     return result
+
+
+@rule("view_copy")
+def reshaped_copy(kernel: Kernel, x: Tensor, shape: Sequence[int]) -> Any:
+    """The meta kernel refuses strides that allow no view."""
+    return kernel.run(x.contiguous(), shape)

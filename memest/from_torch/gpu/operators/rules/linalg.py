@@ -144,7 +144,8 @@ def svd(kernel: Kernel, x: Tensor, full: bool = False, with_vectors: bool = True
 def eigh(kernel: Kernel, x: Tensor, triangle: str = "L", with_vectors: bool = True) -> Any:
     results = meta_results(kernel)
     with holding(kernel, x.nbytes * (not with_vectors)):
-        _workspace(kernel, x, solver.eigh_workspace(_batch(x), x.shape[-1], x.dtype == torch.float32))
+        is_float32, version = x.dtype == torch.float32, kernel.options.torch_version
+        _workspace(kernel, x, solver.eigh_workspace(_batch(x), x.shape[-1], is_float32, version))
     return results
 
 

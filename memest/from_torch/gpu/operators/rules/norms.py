@@ -29,11 +29,16 @@ def cudnn_batch_norm(
     return y, *(statistics or [weight.new_empty(0), weight.new_empty(0)]), x.new_empty(0, dtype=torch.uint8)
 
 
-@rule("native_batch_norm")
+@rule("native_batch_norm", "_native_batch_norm_legit")
 def native_batch_norm(
     kernel: Kernel, x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *_: Any
 ) -> Any:
     return tuple(batch_norm_forward(kernel, describe_batch_norm(x, weight, training), layout_of(x), cudnn=False))
+
+
+@rule("_native_batch_norm_legit.no_stats")
+def batch_norm_without_statistics(kernel: Kernel, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+    return native_batch_norm(kernel, x, weight, bias, None, None, *rest)
 
 
 @rule("_batch_norm_with_update")

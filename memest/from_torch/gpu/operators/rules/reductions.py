@@ -58,6 +58,11 @@ def extreme(kernel: Kernel, x: Tensor, dims: Any = None, keepdim: bool = False) 
     return _reduce(kernel, x, dims, accumulator=x.element_size(), vector=4)
 
 
+@rule("hash_tensor")
+def hashed(kernel: Kernel, x: Tensor, dims: Any = None, **_: Any) -> Any:
+    return _reduce(kernel, x, dims, accumulator=8, vector=4)
+
+
 @rule("max", "min")
 def extreme_of_all(kernel: Kernel, x: Tensor) -> Any:
     result = meta_results(kernel)
