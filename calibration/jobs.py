@@ -59,6 +59,10 @@ def photos(random: Random, batch: int) -> list[Tensor]:
     return [torch.zeros(3, *(side, 640)[::order]) for side in sides]
 
 
+def mixed_photos(random: Random, batch: int) -> list[Tensor]:
+    return [photos(random, 1)[0] for _ in range(batch)]
+
+
 def squares(random: Random, batch: int) -> list[Tensor]:
     return [torch.zeros(batch, 3, side := random.randrange(160, 321, 32), side)]
 
@@ -138,6 +142,24 @@ class GraphNetwork(nn.Module):
         return x
 
 
+class WideGraphNetwork(nn.Module):
+    """Sums over the neighbours, with batch norm. One tensor for the edges makes up half of the peak."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in ((128, 256), (256, 256), (256, 40)))
+        self.norms = nn.ModuleList(nn.BatchNorm1d(256) for _ in range(2))
+
+    def forward(self, x: Tensor, edges: Tensor) -> Tensor:
+        for at, layer in enumerate(self.layers):
+            x = layer(x)
+            x = torch.zeros_like(x).scatter_add_(
+                0, edges[1, :, None].expand(-1, x.shape[1]), x.index_select(0, edges[0])
+            )
+            x = F.dropout(self.norms[at](x).relu()) if at < len(self.norms) else x
+        return x
+
+
 class Index(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -192,6 +214,8 @@ sentences, documents = partial(padded, 70, 512), partial(padded, 250, 1024)
 VARYING = {
     "retinanet": detector("retinanet_resnet50_fpn"),
     "fcos": detector("fcos_resnet50_fpn", min_size=(480, 544, 608, 672, 736, 800)),
+    "retinanet_ungrouped": detector("retinanet_resnet50_fpn")._replace(draw=mixed_photos),
+    "faster_rcnn": detector("fasterrcnn_resnet50_fpn"),
     "multiscale": Job(partial(vision, "resnet34"), squares, classified),
     "segmenter": Job(
         partial(vision, "fcn_resnet50", weights_backbone=None),
@@ -219,6 +243,7 @@ STEADY = {
     "lora_chunks": Job(partial(with_lora, 128_000, False), partial(full_text, 512), chunked_loss, autocast=False),
     "graph_convolution": Job(partial(GraphNetwork, 3, False), partial(whole_graph, 14), classified, autocast=False),
     "graph_attention": Job(partial(GraphNetwork, 2, True), partial(whole_graph, 8), classified, autocast=False),
+    "graph_wide": Job(WideGraphNetwork, partial(whole_graph, 14), classified, autocast=False),
     "index": Job(Index, lambda _, batch: [torch.zeros(batch, 768)], nn.Module.__call__, False, False),
 }
 JOBS = VARYING | STEADY

@@ -9,14 +9,19 @@ under that cap, whether one "ran_out" of memory, and the peaks.
   asks for that many bytes, and -n frees the nth request. Only those over 1 MiB are kept.
 - With "shares", it then runs again under each of these multiples of the peak of allocated, from the lowest to the
   highest. "attempts" has each cap, with the steps that were done and whether it ran out of memory.
+- With "fills_the_card", those caps are made by taking the rest of the card, which needs one worker. That is for
+  cudaMallocAsync, whose pool a memory fraction doesn't bound.
 """
 
 from __future__ import annotations
 
 import argparse
+import ctypes
 import gc
 import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -77,6 +82,16 @@ def attempt(model: torch.nn.Module | None, case: Case, cap: int, deadline: float
     return found | ({"requests": log.steps, "elements": elements} if log else {})
 
 
+@contextmanager
+def leaving_free(size: int) -> Iterator[None]:
+    start_afresh()
+    driver, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+    taken = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - size
+    assert not driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(taken))
+    yield
+    driver.cuMemFree_v2(address)
+
+
 def record(case: Case, out: Path, deadline: float) -> None:
     shares, now = case.get("shares", ()), time.monotonic()
     found = attempt(
@@ -86,7 +101,8 @@ def record(case: Case, out: Path, deadline: float) -> None:
     for share in shares:
         if time.monotonic() < deadline:
             cap = min(int(share * found["allocated"]), case["cap"])
-            again = attempt(model, case | {"steps": found["done"]}, cap, deadline)
+            with leaving_free(cap) if case.get("fills_the_card") else nullcontext():
+                again = attempt(model, case | {"steps": found["done"]}, cap, deadline)
             found.setdefault("attempts", []).append((cap, again["done"], again["ran_out"]))
             if again["done"] > 20 and not again["ran_out"]:
                 break

@@ -6,6 +6,7 @@ cards, the figure follows public out-of-memory messages, which calibration/repor
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 from memest.hardware.gpu import Gpu
@@ -18,8 +19,21 @@ _H100_THREADS = 132 * 2048
 
 # A library takes a handle for each host thread that uses it. cuBLAS's is twice its own workspace on the H100, and
 # that workspace is 32 MiB from Hopper on and 4 MiB before.
-_HANDLES = {"cudnn": 8 * MIB, "cublas": 64 * MIB}
-_HANDLES_BEFORE_HOPPER = {"cudnn": 8 * MIB, "cublas": 8 * MIB}
+_HANDLES = {"cudnn": 8 * MIB, "cublas": 64 * MIB, "cusolver": 96 * MIB, "cufft": 8 * MIB}
+_HANDLES_BEFORE_HOPPER = _HANDLES | {"cublas": 8 * MIB}
+
+# The operators that load another library, as calibration/operator_contexts.py measures them. cuBLAS factors a batch of
+# matrices into LU form itself.
+_FOURIER = re.compile(r"_fft_\w+")
+_BY_LU = re.compile(r"_?linalg_(inv|solve|det|slogdet|lu|lu_factor)(_ex)?")
+_BY_SOLVER = re.compile(r"_?linalg_(cholesky_ex|qr|svd|eigh|eig|eigvals|lstsq)")
+
+
+def library_of(operator: str, is_batched: bool) -> str | None:
+    """The library other than cuBLAS and cuDNN that an operator takes a handle of, if any."""
+    if _BY_SOLVER.fullmatch(operator) or (_BY_LU.fullmatch(operator) and not is_batched):
+        return "cusolver"
+    return "cufft" if _FOURIER.fullmatch(operator) else None
 
 
 def resident_threads(gpu: Gpu) -> int:

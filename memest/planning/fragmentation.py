@@ -110,7 +110,7 @@ class Requests:
         """
         peak = self._peak(self._tensors)
         if self._settings.maps_pages:
-            return max(self._least_cap_in_pages(peak) + self._small_pools, at_least)
+            return max(self._least_cap_in_pages(peak, largest) + self._small_pools, at_least)
         has_workspaces = any(buffer.optional for buffer in self._buffers)
         need = max(peak, at_least - self._small_pools)
         for extra, newest_first, scale, leaner in conditions if peak else ():
@@ -131,18 +131,22 @@ class Requests:
             return final_cap_of_large_pool(order, buffers, sizes, cap, newest_first, leaner)
         return final_cap(order, buffers, sizes, allocator_for(self._settings, cap, newest_first))
 
-    def _least_cap_in_pages(self, peak: int) -> int:
+    def _least_cap_in_pages(self, peak: int, largest: int) -> int:
         """Only parts of pages are lost, wherever the tensors land, so one replay is enough."""
         cap = final_cap(self._order, self._buffers, list(self._sizes), allocator_for(self._settings, peak, False))
         if self._settings.backend == "native":
             return cap
+        # The driver's pool is not modelled exactly, so the need takes the bounds that its recordings keep to.
         freed = {-number for number in self._order if number < 0}
         passing = [size if number in freed else 0 for number, size in enumerate(self._tensors)]
         in_pages = self._peak([size and POOL_PAGE // 2 for size in passing])
-        return max(cap, peak + min(in_pages, int(MOST_LOST_IN_POOL * self._peak(passing))))
+        return max(cap, peak + largest, peak + min(in_pages, int(MOST_LOST_IN_POOL * self._peak(passing))))
 
     def peak(self) -> int:
         return self._peak(self._tensors) + self._small_pools
+
+    def peak_without_state(self) -> int:
+        return self._peak(self._varying)
 
     def peak_at_half_the_batch(self) -> int:
         """A gradient with the size of a weight is taken to be that weight's."""

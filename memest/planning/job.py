@@ -118,8 +118,8 @@ class Job:
             yield f"The allocator's settings are {settings.source}."
         if self.variations and not settings.maps_pages:
             yield (
-                "The batches differ in shape, so a long run fragments memory more than the traced steps do. The need "
-                "allows for that, and expandable segments avoid most of it."
+                "Sizes differ from step to step, so a long run fragments memory more than the traced steps do. The "
+                "need allows for that, and expandable segments avoid most of it."
             )
         if self.is_capped:
             share = f"{format_size(self.budget)}, {settings.fraction:.0%} of the card"

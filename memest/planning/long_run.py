@@ -12,8 +12,8 @@ from memest.timeline.varying_steps import Variation, with_more_steps
 
 _EVENTS = 40_000  # the replay is this long, within the next two bounds on its pairs of steps
 _FEWEST_PAIRS, _MOST_PAIRS = 12, 100
-# Runs of 500 to 1,500 steps, drawn from recorded ones, lost up to this share more than the replay does.
-_MORE_IN_A_LONGER_RUN = 0.2
+# A run of many hundred steps loses more than this replay. The two shares cover the runs of calibration.long_runs.
+_MORE_OF_THE_LOST, _MORE_OF_THE_BATCH = 0.2, 0.04
 
 
 def least_cap_of_long_run(
@@ -29,4 +29,5 @@ def least_cap_of_long_run(
     scales = [scale for _ in range(pairs) for scale in (random.triangular(variation.least, top, top), top)]
     requests = Requests(with_more_steps(timeline, variation, scales), settings, any_batch)
     tensors, cap = requests.peak(), requests.least_cap([Condition()], 0, at_least, refines=True)
-    return cap + int(_MORE_IN_A_LONGER_RUN * (cap - tensors)), tensors
+    of_the_batch = 0 if settings.maps_pages else requests.peak_without_state()
+    return cap + int(_MORE_OF_THE_LOST * (cap - tensors) + _MORE_OF_THE_BATCH * of_the_batch), tensors

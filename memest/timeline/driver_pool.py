@@ -1,7 +1,8 @@
 """The driver's memory pool, which PyTorch uses under `backend:cudaMallocAsync`.
 
 A recording shows that it holds just the 32 MiB pages that live tensors touch, and moves free pages to where they are
-wanted. How it places a tensor is not published, so best fit stands in for that.
+wanted. How it places a tensor is not published, so best fit stands in for that. With tensors of gigabytes it was seen
+to hold up to one of them more.
 """
 
 from __future__ import annotations

@@ -85,6 +85,8 @@ def _replay_step(
         if buffer in live or not buffer.size or (buffer.optional and buffer in usage.skipped):
             continue
         if (block := allocator.allocate(buffer.size, buffer.stream)) is None:
+            if buffer.is_trial:  # the code adapts to this failure as it did to the others
+                continue
             if not buffer.optional:
                 usage.refused = events[position]
                 break

@@ -7,8 +7,10 @@ largest traced step is repeated with its varying tensors scaled, over the range 
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import permutations
+from operator import ge
 from typing import NamedTuple
 
 from memest.timeline.caching_allocator import SMALL_REQUEST
@@ -17,15 +19,18 @@ from memest.timeline.events import EMPTY_CACHE, SAME_AT_EVERY_BATCH, Buffer, Eve
 _FEWEST_SHAPES = 3  # two are only a data set's last, shorter batch
 _ALIKE = 0.8  # the share of their operators that two steps of one program have in common
 _NOTABLE = 0.05  # the share of a step's bytes that must vary
-# The largest of a few even draws lies within three times their average gap of the top, 19 times in 20.
-_UNSEEN_GAPS, _MOST_UNSEEN = 3, 0.25
+_COMPARED = 30
+# How far the largest step may lie above the traced ones, where no input foretells it: as a share of their spread, and
+# at most. In the recorded detectors it lay up to 21% above.
+_UNSEEN_SPREAD, _MOST_UNSEEN = 0.6, 0.25
 
 
 class _Step(NamedTuple):
     position: int  # among the timeline's steps
     sizes: Counter[int]  # of the large tensors that it makes, other than the model's state
     sites: frozenset[object]
-    inputs: int  # the bytes of the inputs that are alive when it is fullest
+    inputs: tuple[int, ...]  # the sizes of the inputs that are alive when it is fullest
+    has_trials: bool
 
     @property
     def volume(self) -> int:
@@ -46,37 +51,43 @@ def variations(timeline: Timeline) -> list[Variation]:
     """One for each kind of step that has varied. Generation is left out: its growth is counted to the end."""
     by_kind: dict[str, list[_Step]] = defaultdict(list)
     for step, kind in zip(_measured(timeline), timeline.kinds):
-        if step.sizes and kind != "generation":
+        if step.has_trials:  # the sizes so far were a search for one that fits
+            by_kind.clear()
+        elif step.sizes and kind != "generation":
             by_kind["training" if kind == "first step" else kind].append(step)
     return [found for steps in by_kind.values() if (found := _variation(steps))]
 
 
-def with_more_steps(timeline: Timeline, variation: Variation, scales: Iterable[float]) -> Timeline:
-    """The new steps follow the template. They hold only the large tensors, and the last is the template again."""
-    at, template = variation.template + 1, timeline.steps[variation.template]
-    more = list(_repeats(template, _handed_on(timeline, variation.template), variation.fixed, scales))
-    kinds = [*timeline.kinds[:at], *[timeline.kinds[at - 1]] * len(more), *timeline.kinds[at:]]
+def with_more_steps(timeline: Timeline, variation: Variation, scales: Sequence[float]) -> Timeline:
+    """The new steps hold only the large tensors. They come before the template, whose end may free the whole model."""
+    at = variation.template
+    more = list(_repeats(timeline.steps[at], _handed_on(timeline, at), variation.fixed, scales))
+    kinds = [*timeline.kinds[:at], *[timeline.kinds[at]] * len(more), *timeline.kinds[at:]]
     return Timeline(timeline.setup, [*timeline.steps[:at], *more, *timeline.steps[at:]], kinds)
 
 
 def _measured(timeline: Timeline) -> Iterator[_Step]:
-    live = inputs = 0
+    live = 0
+    inputs: dict[Buffer, int] = {}
     for position, events in enumerate(timeline.parts, -1):
-        made, most, inputs_then = [], 0, 0
+        made, most = [], 0
+        inputs_then: tuple[int, ...] = ()
         for allocates, buffer, _, _ in events:
-            change = buffer.size if allocates else -buffer.size
-            live, inputs = live + change, inputs + change * (buffer.kind == "inputs")
+            live += buffer.size if allocates else -buffer.size
+            if buffer.kind == "inputs":
+                inputs.setdefault(buffer, buffer.size) if allocates else inputs.pop(buffer, None)
             if allocates and _is_renewed(buffer) and not buffer.optional:
                 made.append(buffer)
                 if live > most:
-                    most, inputs_then = live, inputs
+                    most, inputs_then = live, tuple(inputs.values())
         if position >= 0:
             sites = frozenset(buffer.origin and buffer.origin[:2] for buffer in made)
-            yield _Step(position, Counter(buffer.size for buffer in made), sites, inputs_then)
+            has_trials = any(buffer.is_trial for allocates, buffer, _, _ in events if allocates)
+            yield _Step(position, Counter(buffer.size for buffer in made), sites, inputs_then, has_trials)
 
 
 def _is_renewed(buffer: Buffer) -> bool:
-    return buffer.size > SMALL_REQUEST and buffer.kind not in SAME_AT_EVERY_BATCH and not buffer.is_trial
+    return buffer.size > SMALL_REQUEST and buffer.kind not in SAME_AT_EVERY_BATCH
 
 
 def _variation(steps: Sequence[_Step]) -> Variation | None:
@@ -90,12 +101,18 @@ def _variation(steps: Sequence[_Step]) -> Variation | None:
     fixed = frozenset(size for size, count in template.sizes.items() if all(2 * x.sizes[size] > count for x in others))
     varying = _volume_outside(template, fixed)
     scales = [max(1 + (step.volume - template.volume) / varying, 0) for step in alike]
-    largest = max(alike, key=lambda step: step.volume)
-    # The largest batches are traced. Where a model resizes its inputs, others may take more.
-    is_predictable = largest.inputs >= (1 - _NOTABLE) * max(step.inputs for step in alike)
-    gap = (1 - min(scales) / max(scales)) / len(scales)
-    unseen = 0 if is_predictable else min(_UNSEEN_GAPS * gap, _MOST_UNSEEN)
+    spread = 1 - min(scales) / max(scales)
+    unseen = 0 if _follows_its_inputs(alike) else min(_UNSEEN_SPREAD * spread, _MOST_UNSEEN)
     return Variation(template.position, fixed, min(scales), max(scales) * (1 + unseen))
+
+
+def _follows_its_inputs(steps: Sequence[_Step]) -> bool:
+    """The largest batches are traced. They are the largest steps too, unless the model resizes what it is given."""
+    largest = max(steps, key=lambda step: step.volume)
+    if sum(largest.inputs) < (1 - 2 * _NOTABLE) * max(sum(step.inputs) for step in steps):
+        return False
+    smaller = ((a, b) for a, b in permutations(steps[-_COMPARED:], 2) if a.volume < (1 - _NOTABLE) * b.volume)
+    return not any(a.inputs and len(a.inputs) == len(b.inputs) and all(map(ge, a.inputs, b.inputs)) for a, b in smaller)
 
 
 def _volume_outside(step: _Step, sizes: Counter[int] | frozenset[int]) -> int:
@@ -105,6 +122,8 @@ def _volume_outside(step: _Step, sizes: Counter[int] | frozenset[int]) -> int:
 def _handed_on(timeline: Timeline, position: int) -> dict[Buffer, Buffer]:
     """For each tensor that the step frees from the step before it, the one that it leaves in its place."""
     before, step = timeline.steps[position - 1 : position + 1]
+    if position == len(timeline.steps) - 1:  # what the last step leaves is freed as the program ends
+        step = step[: max(at for at, event in enumerate(step) if event[0]) + 1]
     freed = {buffer for allocates, buffer, _, _ in step if not allocates}
     left: dict[object, deque[Buffer]] = defaultdict(deque)
     for allocates, buffer, _, _ in step:
@@ -115,15 +134,21 @@ def _handed_on(timeline: Timeline, position: int) -> dict[Buffer, Buffer]:
 
 
 def _repeats(
-    template: list[Event], successors: dict[Buffer, Buffer], fixed: frozenset[int], scales: Iterable[float]
+    template: list[Event], successors: dict[Buffer, Buffer], fixed: frozenset[int], scales: Sequence[float]
 ) -> Iterator[list[Event]]:
+    """The first frees what the template was handed, and the last makes that again."""
     made = {buffer for allocates, buffer, _, _ in template if allocates and _is_renewed(buffer)}
-    freed = {buffer for allocates, buffer, _, _ in template if not allocates}
-    renewed = (made & freed) | set(successors.values())  # what else it keeps is counted once, by the template
-    events = [x for x in template if x[1] in renewed or x[1] in successors or x[1].kind == EMPTY_CACHE]
-    before = {buffer: buffer for buffer in renewed}
-    for scale in (*scales, None):
-        now = {x: x if scale is None else _scaled(x, 1 if x.size in fixed else scale) for x in renewed}
+    handed = {new: old for old, new in successors.items()}
+    passing = {buffer for allocates, buffer, _, _ in template if not allocates and buffer in made} - handed.keys()
+    events = [
+        (allocates, buffer, row, phase)
+        for allocates, buffer, row, phase in template
+        if buffer in passing or buffer in (handed if allocates else successors) or buffer.kind == EMPTY_CACHE
+    ]
+    before = handed
+    for count, scale in enumerate(scales, 1):
+        now = {x: _scaled(x, 1 if x.size in fixed else scale) for x in (*passing, *handed)}
+        now |= handed if count == len(scales) else {}
         names = now | {old: before[new] for old, new in successors.items()}
         yield [(allocates, names.get(buffer, buffer), row, phase) for allocates, buffer, row, phase in events]
         before = now

@@ -6,17 +6,19 @@ import lzma
 import pytest
 
 from calibration.jobs import STEADY, VARYING
+from calibration.margin import read_cases
 from calibration.records import RECORDED_ON_H200
 from memest.options import Options
 from memest.planning.job import Job
 from memest.planning.verdict import needed
-from memest.timeline.events import Buffer, Timeline
+from memest.timeline.events import Buffer, Timeline, demand
 from memest.timeline.front_end import Capabilities, Simulation, Workload
-from memest.timeline.varying_steps import variations
+from memest.timeline.varying_steps import variations, with_more_steps
 from tests.models import MIB
 
 with lzma.open(RECORDED_ON_H200 / "long_runs.jsonl.xz", "rt") as lines:
     RUNS = {run["job"]: run for run in map(json.loads, lines) if "requests" in run}
+ON_THE_POOL = read_cases(RECORDED_ON_H200 / "long_runs_malloc_async.jsonl")
 
 
 class Script:
@@ -72,7 +74,14 @@ def test_a_steady_jobs_need_is_just_above_the_cap_that_failed(job):
 def test_the_steps_up_to_the_largest_batch_give_a_need_for_the_whole_run(job):
     run = RUNS[job]
     timeline = first_steps(run, max(run["elements"].index(max(run["elements"])) + 1, 4))
-    assert 1 < need_of(timeline) / highest_failing_cap(run) < 1.2
+    assert 1 < need_of(timeline) / highest_failing_cap(run) < 1.25
+
+
+@pytest.mark.parametrize("run", [run for run in ON_THE_POOL if run["job"] in RUNS], ids=lambda run: run["job"])
+def test_the_need_covers_what_the_drivers_pool_took(run, monkeypatch):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "backend:cudaMallocAsync")
+    least = min((cap for cap, _, ran_out in run.get("attempts", ()) if not ran_out), default=run["reserved"])
+    assert need_of(first_steps(RUNS[run["job"]], min(run["done"], RUNS[run["job"]]["done"])), True) > least
 
 
 def test_a_run_that_was_traced_whole_needs_no_allowance():
@@ -84,9 +93,21 @@ def test_a_shorter_last_batch_is_no_variation():
     assert not variations(steps(50, 50, 50, 21, 50, 21)) and variations(steps(50, 41, 50, 21))
 
 
+def test_the_added_steps_run_beside_the_model_and_hand_their_gradients_on():
+    """The largest step is the last, and frees everything as a function does when it returns."""
+    timeline, weights = steps(80, 70, 90, 100), Buffer(500 * MIB, "weights")
+    gradients = [Buffer(300 * MIB, "gradients") for _ in timeline.steps]
+    timeline.setup.append((True, weights, -1, ""))
+    for step, old, new in zip(timeline.steps, [Buffer(0, ""), *gradients], gradients):
+        step[4:4] = [(False, old, -1, ""), (True, new, -1, "")]
+    timeline.steps[-1] += [(False, weights, -1, ""), (False, gradients[-1], -1, "")]
+    longer = demand(with_more_steps(timeline, *variations(timeline), [0.5, 2, 1]))
+    assert (longer.full // MIB, longer.resident) == (500 + 300 + 2 * 700, 0)
+
+
 def test_a_model_that_resizes_its_inputs_may_meet_larger_ones():
-    (follows,), (resizes,) = (variations(steps(90, 100, 80, 95, inputs=x)) for x in ((9, 10, 8, 9), (9, 7, 10, 9)))
-    assert (follows.top, resizes.top) == (1, pytest.approx(1 + 3 * 0.2 / 4))
+    (follows,), (resizes,) = (variations(steps(90, 100, 80, 95, inputs=x)) for x in ((90, 100, 80, 95), (9, 7, 10, 9)))
+    assert (follows.top, resizes.top) == (1, pytest.approx(1 + 0.6 * 0.2))
 
 
 @pytest.mark.parametrize("copies", [0, 1])

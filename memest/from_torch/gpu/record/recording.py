@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from memest.from_torch.gpu.record.rows import Row, layer_rows
-from memest.hardware.context import context_bytes
+from memest.hardware.context import context_bytes, library_of
 from memest.hardware.gpu import Gpu
 from memest.result import LayerMemory
 from memest.timeline.allocator_settings import AllocatorSettings
@@ -55,7 +55,7 @@ class Recording:
         return Simulation(
             Timeline(events[0], events[1:], kinds),
             rows.lazily(len(kinds) - 1),
-            context_bytes(gpu, (library for library, _ in self.handles)) + sum(self.outside_allocator.values()),
+            context_bytes(gpu, (library for library, _ in self._all_handles())) + sum(self.outside_allocator.values()),
             assumptions=list(self.assumptions),
             warnings=list(self.warnings),
             doubts=list(self.doubts),
@@ -66,6 +66,14 @@ class Recording:
             source_lines=self.source_lines,
             collector=self.collector,
         )
+
+    def _all_handles(self) -> set[tuple[str, str]]:
+        calls = {
+            (x.origin.operator, len(x.origin.shape), phase) for made, x, _, phase in self.events if made and x.origin
+        }
+        ranks = {(operator, phase == "backward"): rank for operator, rank, phase in sorted(calls)}  # the highest
+        libraries = ((library_of(operator, rank > 2), is_backward) for (operator, is_backward), rank in ranks.items())
+        return self.handles | {(name, "backward" if is_backward else "main") for name, is_backward in libraries if name}
 
     def _part(self, start: int, end: int) -> tuple[list[Event], list[Row]]:
         """One step's events and rows. A module that the step calls several times has one set of rows, the largest."""
