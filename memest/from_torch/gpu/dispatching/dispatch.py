@@ -43,7 +43,16 @@ from memest.timeline.events import Buffer, Origin
 # C++ code asks for "meta" when it means the device of a GPU tensor. So a request for the real one is marked.
 REAL_META = torch.device("meta", 1)
 # These derivatives add out of place on a GPU too, which looks just like autograd's summing of gradients.
-_FORMULAS_THAT_ADD = ("Linalg", "LuUnpack", "Cholesky", "TriangularSolve", "VarMean", "StdMean")
+_FORMULAS_THAT_ADD = (
+    "LinalgLu",
+    "LinalgQr",
+    "LinalgPinv",
+    "LinalgLstsq",
+    "LinalgSvd",
+    "LuUnpack",
+    "VarMean",
+    "StdMean",
+)
 _DENSE = (None, torch.strided)
 _CROSS_DEVICES = ("_to_copy", "copy_", "_foreach_copy_")
 

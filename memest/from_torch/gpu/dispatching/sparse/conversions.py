@@ -123,10 +123,9 @@ def transposed(memory: LiveMemory, x: Tensor, first: int = 0, second: int = -1) 
 def rearranged(memory: LiveMemory, *args: Any) -> Any:
     """The result's indices are found on the CPU. To select by a list, the kernel sorts the places."""
     operands = tensors_in(args)
-    indices = [memory.true_values(parts_of(x)[0] if x.is_sparse else x) for x in operands]
-    if any(each is None for each in indices) or any(is_sparse(x) and not x.is_sparse for x in operands):
+    known: dict[int, Any] = {id(x): memory.true_values(parts_of(x)[0] if x.is_sparse else x) for x in operands}
+    if any(each is None for each in known.values()) or any(is_sparse(x) and not x.is_sparse for x in operands):
         return NotImplemented
-    known = {id(x): each for x, each in zip(operands, indices)}
 
     def on_cpu(x: Tensor) -> Any:
         if not x.is_sparse:
