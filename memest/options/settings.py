@@ -32,6 +32,7 @@ class Settings(TypedDict, total=False):
     parallel: str | None
     generate: int | None
     steps: int | None
+    read_samples: int | None
     timeout: int | None
     trust_remote_code: bool | None
     allow_hosts: str | Iterable[str] | None

@@ -124,6 +124,9 @@ class Options:
         models=_MODULES)
     steps: int | None = entry(
         None, Group.CODE, "run a script's loops for at least N steps", parse_count, "N", models=_SCRIPTS)
+    read_samples: int | None = entry(
+        None, Group.CODE, "read up to N samples of a script's data to find its largest batch; an image counts as many",
+        parse_count, "N", models=_SCRIPTS)
     timeout: int | None = entry(
         None, Group.CODE, "how many seconds a script may go without GPU work before memest stops it", parse_count,
         "SECONDS", models=_SCRIPTS)

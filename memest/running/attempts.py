@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from memest.notes import Note, Placeholder, Setting, Text
 from memest.running.files.overlay import Overlay, is_within
+from memest.running.gpu_workers import SUBJECT
 
 _MOST_NAMED = 3
 
@@ -16,7 +17,7 @@ class Attempts(NamedTuple):
     assumptions: tuple[Text, ...] = ()
     warnings: tuple[Text, ...] = ()
     cure: Text = ""  # for a run that failed, perhaps because something was held back
-    doubts: tuple[Text, ...] = ()  # after a refused connection, the code may have gone on without some of its data
+    doubts: tuple[Text, ...] = ()
 
 
 def attempts_in(overlay: Overlay, caches: Sequence[str], refused: Sequence[str], is_guarded: bool) -> Attempts:
@@ -42,6 +43,11 @@ def attempts_in(overlay: Overlay, caches: Sequence[str], refused: Sequence[str],
         why = "The connection to {} was refused, since memest can't tell whether it changes anything. {} allows it."
         doubts.append(Note(why, _some_of(blocked), allow))
     cure = doubts[0] if doubts else ""
+    doubts += [
+        f"{each}. memest doesn't count the memory of another process, so estimate that one apart, and add the two if "
+        "they run at the same time."
+        for each in overlay.remarks(SUBJECT)[:_MOST_NAMED]
+    ]
     if uploads and not cure:
         cure = Note("memest held back a request to {}, which may be the cause. {} sends it.", _some_of(uploads), allow)
     if not is_guarded:

@@ -11,6 +11,7 @@ from itertools import groupby
 from typing import Any
 
 from memest.running.files.overlay import Overlay
+from memest.running.gpu_workers import SUBJECT, is_called_by_user, users_line
 from memest.running.stand_ins import stand_in
 
 # Libraries and scripts need the answers of these programs, which only read.
@@ -31,6 +32,14 @@ _ABOUT_THE_TERMINAL = {
     r"tput( -T ?\S+)? lines": str(_TERMINAL.lines),
     r"tput( -T ?\S+)? colors": "8",
 }
+# These only move files and packages about, or show things.
+_NO_GPU = frozenset((
+    "7z", "apt", "apt-get", "aws", "az", "cd", "chmod", "chown", "clear", "cls", "conda", "convert", "copy", "cp",
+    "curl", "date", "del", "export", "ffmpeg", "find", "gcloud", "gdown", "git", "gsutil", "gunzip", "gzip", "hf",
+    "huggingface-cli", "kaggle", "kill", "ln", "mail", "mkdir", "move", "mv", "notify-send", "nvcc", "nvidia-smi",
+    "open", "pip", "pip3", "pkill", "rclone", "rm", "rmdir", "rsync", "scp", "sed", "sort", "stty", "sync", "tar",
+    "tee", "tensorboard", "touch", "ulimit", "unzip", "wandb", "wget", "xdg-open", "zip",
+))  # fmt: skip
 _QUESTIONS = (["--version"], ["-V"], ["-version"])
 _DO_NOTHING = [sys.executable, "-I", "-S", "-c", ""]
 
@@ -40,6 +49,9 @@ def skip_programs(overlay: Overlay) -> None:
         others = [words for words in commands if not _only_reads(words)]
         for words in others:
             overlay.remark("program", os.path.basename(words[0]))
+            if _may_use_the_gpu(words):
+                at = f" at {line}" if (line := users_line()) else ""
+                overlay.remark(SUBJECT, f"The code starts {_name_of(words)}{at}, which may use the GPU")
         return bool(others)
 
     def popen(original: Any, process: Any, args: Any, *rest: Any, **kwargs: Any) -> None:
@@ -62,6 +74,18 @@ def skip_programs(overlay: Overlay) -> None:
     os.environ["GIT_OPTIONAL_LOCKS"] = "0"  # or else `git status` rewrites the index
     stand_in("subprocess", {"Popen.__init__": popen})
     stand_in("os", {"system": system, "execv": refuse, "execve": refuse, "get_terminal_size": lambda *_: _TERMINAL})
+
+
+def _may_use_the_gpu(words: Sequence[str]) -> bool:
+    """What a library starts serves the library, unless that is one of the user's scripts."""
+    program = os.path.basename(words[0]).removesuffix(".exe")
+    if program in _NO_GPU | _READERS or (words[1:2] == ["-m"] and words[2:3] and words[2] in _NO_GPU):
+        return False
+    return is_called_by_user() or any(each.endswith(".py") and "-packages" not in each for each in words)
+
+
+def _name_of(words: Sequence[str]) -> str:
+    return os.path.basename(next((each for each in words if each.endswith((".py", ".sh"))), words[0]))
 
 
 def _with_a_terminal(line: str) -> str:

@@ -20,6 +20,7 @@ from memest.running.files.native_files import redirect_native_files
 from memest.running.files.overlay import Overlay, real
 from memest.running.files.python_files import redirect_python_files
 from memest.running.files.sqlite import redirect_sqlite
+from memest.running.gpu_workers import keep_remarks_in, watch_for_gpu_work
 from memest.running.network.clients import answer_held_requests
 from memest.running.network.native_clients import refuse_native_clients
 from memest.running.network.sockets import judge_sockets
@@ -52,6 +53,7 @@ def protect(rules: Rules, scratch: str) -> Overlay:
         refuse_native_clients(overlay, rules.allowed_hosts)
     switch_off_trackers()
     skip_hub_pushes(overlay)
+    keep_remarks_in(overlay)
     _protect_workers(rules, overlay)
     return overlay
 
@@ -91,5 +93,6 @@ def _protect_workers(rules: Rules, overlay: Overlay) -> None:
 def protect_worker(rules: Rules, scratch: str) -> None:
     sys.path[:] = [each for each in sys.path if not each.startswith(os.path.join(scratch, "site-"))]
     protect(rules, scratch)
+    watch_for_gpu_work()
     if (hidden := PathFinder.find_spec("sitecustomize")) and hidden.loader:  # the environment's own
         hidden.loader.exec_module(module_from_spec(hidden))

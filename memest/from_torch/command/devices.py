@@ -15,6 +15,7 @@ from memest.from_torch.command.failures import failing_line
 from memest.from_torch.command.messages import Order, ScriptReading
 from memest.from_torch.command.out_of_memory import OutOfMemory
 from memest.from_torch.gpu.device.device import is_host_weight
+from memest.from_torch.gpu.values.values import Grade, View
 from memest.from_torch.libraries.distributed.rank_zero import under_torchrun
 from memest.from_torch.libraries.install import libraries_for_scripts
 from memest.from_torch.libraries.safetensors import save_without_weights
@@ -40,13 +41,21 @@ class PretendDevice:
 
     def read(self) -> Memory:
         recorder = self.recorder
-        return Memory(recorder.live_bytes, len(recorder.blocks), recorder.allocations, recorder.allocated_bytes)
+        return Memory(recorder.allocations, recorder.allocated_bytes)
 
     def position(self) -> int:
         return len(self.recorder.events)
 
+    def number_in(self, tensor: torch.Tensor) -> float | None:
+        block = self.recorder.block_of(tensor)
+        if block is None or block.value is None or block.value.grade != Grade.KNOWN:
+            return None
+        return View.of(tensor, block.value, block.buffer.size).read().item()
+
 
 class RealDevice:
+    recorder = None
+
     def __init__(self) -> None:
         self._patches = Patches()
         self._allocated = self._reserved = 0
@@ -60,10 +69,13 @@ class RealDevice:
     def read(self) -> Memory:
         stats = torch.cuda.memory_stats_as_nested_dict()
         sizes, counts = stats["requested_bytes"]["all"], stats["allocation"]["all"]
-        return Memory(sizes["current"], counts["current"], counts["allocated"], sizes["allocated"])
+        return Memory(counts["allocated"], sizes["allocated"])
 
     def position(self) -> int:
         return self.read().allocations
+
+    def number_in(self, tensor: torch.Tensor) -> float | None:
+        return tensor.item()
 
     def reading(self, error: BaseException | None) -> ScriptReading:
         self._note_peaks()

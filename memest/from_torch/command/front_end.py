@@ -11,6 +11,7 @@ from memest.errors import ModelError, OptionError, ShapeError
 from memest.from_torch.command.card_runs import about_refusals, believable_run, run_key
 from memest.from_torch.command.messages import Imports, Order, Outcome
 from memest.from_torch.command.subject import Subject, subject_of
+from memest.from_torch.loops.largest import KnownLargest
 from memest.hardware.gpu import Gpu
 from memest.notes import N, Note, Setting, Text, as_string, joined
 from memest.options import FOR_FILES, SETTINGS, Inputs, Options, Settings, honoured_by, refuse
@@ -55,6 +56,8 @@ class ScriptFrontEnd:
         self._settings: AllocatorSettings | None = None
         self._secrets: set[str] = set()
         self._cut_only_long_loops = False
+        self._watched_modules: frozenset[str] = frozenset()
+        self._largest: KnownLargest = {}
 
     def settle(self, options: Options) -> Settled:
         refuse(options, ["runtime"], "a script, which runs on PyTorch. Export the model to ONNX for another runtime")
@@ -93,11 +96,12 @@ class ScriptFrontEnd:
         simulation.assumptions += outcome.assumptions
         simulation.warnings += outcome.warnings
         simulation.doubts += outcome.doubts
+        simulation.ran_every_step = outcome.ran_every_step and ending.how == "finished"
         simulation.arguments = self.subject.arguments(options)
         error: Text = ""
-        if ending.how in ("overdue", "plot_failed_after_cut"):
+        if ending.how in ("stopped", "plot_failed_after_cut"):
             simulation.doubts.append(ending.text)
-        elif ending.how not in ("finished", "stopped"):
+        elif ending.how != "finished":
             error = failure_of(outcome)
             simulation.doubts.append(ending.doubt or ending.text)
         simulation.coverage = Coverage(
@@ -123,11 +127,15 @@ class ScriptFrontEnd:
         return replace(options, script_size=size)
 
     def run(self, order: Order, environment: Mapping[str, str]) -> Outcome:
-        """Runs again with fewer cuts if the script fails in a way that a cut may have caused."""
-        outcome = self._run_once(replace(order, cut_only_long_loops=self._cut_only_long_loops), environment)
-        if outcome.ending.may_come_from_a_cut and not self._cut_only_long_loops:
-            self._cut_only_long_loops = True
-            outcome = self._run_once(replace(order, cut_only_long_loops=True), environment)
+        """Runs again if a loop turns up in a module that wasn't watched, or if a cut may have caused a failure."""
+        outcome = self._run_once(order, environment)
+        while outcome.modules_to_watch or (outcome.ending.may_come_from_a_cut and not self._cut_only_long_loops):
+            if outcome.modules_to_watch:
+                self._watched_modules |= outcome.modules_to_watch
+                self.close()  # it may have imported them as they are
+            else:
+                self._cut_only_long_loops = True
+            outcome = self._run_once(order, environment)
         if not outcome.used_gpu:
             self.close()
             raise ModelError(self.masked(self._why_no_gpu(outcome)))
@@ -152,7 +160,8 @@ class ScriptFrontEnd:
         return outcome
 
     def _run_once(self, order: Order, environment: Mapping[str, str]) -> Outcome:
-        options = order.options
+        order = replace(order, cut_only_long_loops=self._cut_only_long_loops, largest=self._largest)
+        order, options = replace(order, watched_modules=self._watched_modules), order.options
         device = order.gpu, order.is_real, options.devices, options.torch_version, options.workspace_limit
         if not self._process or self._process[0] != device or not self._process[1].is_alive:
             self.close()
@@ -168,6 +177,7 @@ class ScriptFrontEnd:
         outcome.warnings += map(as_string, process.attempts.warnings)
         outcome.doubts += process.attempts.doubts
         outcome.cure, outcome.last_output = process.attempts.cure, process.last_output
+        self._largest = outcome.largest
         self._imports, self._secrets = outcome.imports, self._secrets | process.secrets
         was_refused = outcome.recording and outcome.recording.refusals
         if not (self._outcomes or self.subject.takes_batch or self.subject.takes_size or was_refused):
@@ -176,6 +186,8 @@ class ScriptFrontEnd:
 
     def _why_no_gpu(self, outcome: Outcome) -> Text:
         on_cpu = "It runs its model on the CPU. " if outcome.ran_a_model else ""
+        if outcome.doubts and outcome.ending.how == "finished":
+            return Note("{} itself never used the GPU. {}", self.name, outcome.doubts[0])
         if outcome.ending.memest_failed:
             return Note("{}\n{}", outcome.ending.doubt, failure_of(outcome))
         if outcome.ending.how == "failed":

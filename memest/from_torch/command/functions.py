@@ -6,15 +6,14 @@ import io
 import linecache
 import marshal
 import sys
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 from memest.errors import ModelError
 from memest.from_torch.command.messages import Function
 from memest.from_torch.gpu.record.source_lines import is_user_file
-from memest.from_torch.loops.rewriting import compile_watched
+from memest.from_torch.loops.rewriting import watched_twin
 
 _LARGE_WEIGHT = 1 << 18  # elements; the values of a larger one are not sent
 
@@ -67,26 +66,4 @@ def _rebuilt_tensor(content: Any, is_on_gpu: bool, is_parameter: bool, requires_
 
 
 def _watched(marshalled: bytes) -> CodeType:
-    """The same function, compiled again from its cell with the loops watched. Without its source it stays as it is."""
-    code: CodeType = marshal.loads(marshalled)
-    same = [
-        each
-        for each in _functions_in(code.co_filename)
-        if (each.co_qualname, each.co_firstlineno, each.co_freevars)
-        == (code.co_qualname, code.co_firstlineno, code.co_freevars)
-    ]
-    return same[0] if len(same) == 1 else code
-
-
-@cache
-def _functions_in(path: str) -> list[CodeType]:
-    def inside(code: CodeType) -> Iterator[CodeType]:
-        for each in code.co_consts:
-            if isinstance(each, CodeType):
-                yield each
-                yield from inside(each)
-
-    try:
-        return list(inside(compile_watched("".join(linecache.getlines(path)), path)))
-    except SyntaxError:  # the cell holds syntax that only the notebook understands
-        return []
+    return watched_twin(marshal.loads(marshalled))

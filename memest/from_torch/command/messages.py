@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from memest.from_torch.loops.growing import Growing
+from memest.from_torch.loops.largest import KnownLargest
 from memest.hardware.gpu import Gpu
 from memest.notes import Text
 from memest.options import Options
@@ -43,6 +44,8 @@ class Order:
     options: Options
     cut_only_long_loops: bool = False
     raises_out_of_memory: bool = True  # when the card is full, in code that would catch it
+    watched_modules: frozenset[str] = frozenset()  # an earlier run found loops of steps in them
+    largest: KnownLargest = field(default_factory=dict)
     is_real: bool = False  # run on the GPU itself
     cap: int | None = None  # on the allocator of a real run
     folder: str = field(default_factory=os.getcwd)
@@ -52,7 +55,7 @@ class Order:
 class Ending:
     """Why a run ended. `text` is a traceback or a sentence."""
 
-    how: Literal["finished", "failed", "exited", "stuck", "stopped", "overdue", "plot_failed_after_cut"] = "finished"
+    how: Literal["finished", "failed", "exited", "stuck", "stopped", "plot_failed_after_cut"] = "finished"
     text: Text = ""
     may_come_from_a_cut: bool = False  # the kind of error that a list with too few items causes
     doubt: str = ""  # for an exception: where the run ended, and what to do
@@ -99,7 +102,10 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
     doubts: list[Text] = field(default_factory=list)
     recording: Recording | None = None
+    ran_every_step: bool = False
     growing: Growing | None = None
+    largest: KnownLargest = field(default_factory=dict)
+    modules_to_watch: frozenset[str] = frozenset()  # the run ended early, to start again with these watched
     reading: ScriptReading | None = None
     last_output: str = ""  # the last lines that the script printed, as the end of a message
     cure: Text = ""  # for a failure that the protection may have caused

@@ -7,19 +7,16 @@ import linecache
 import os
 import pickle
 import sys
-from importlib.machinery import PathFinder, SourceFileLoader
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
 from memest.from_torch.command.messages import File, Function
-from memest.from_torch.gpu.record.source_lines import is_user_file
-from memest.from_torch.libraries.install import FOLLOWED_LIBRARIES
-from memest.from_torch.loops.rewriting import WATCHER, WatchedImports, compile_watched
+from memest.from_torch.loops.rewriting import WATCHER, compile_watched
 
 
 def start(program: File | Function, watcher: object) -> None:
     setattr(builtins, WATCHER, watcher)
-    sys.meta_path.insert(sys.meta_path.index(PathFinder), WatchedImports(is_user_file, FOLLOWED_LIBRARIES))
     main = sys.modules["__main__"] = ModuleType("__main__")
     if isinstance(program, Function):
         sys.path[:], sys.argv[:] = program.search_path, [""]

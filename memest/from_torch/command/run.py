@@ -17,17 +17,23 @@ from memest.from_torch.command.devices import PretendDevice, RealDevice
 from memest.from_torch.command.facts import FactFinder
 from memest.from_torch.command.failures import ending_of
 from memest.from_torch.command.messages import Ending, Order, Outcome
+from memest.from_torch.command.threads import Threads
 from memest.from_torch.command.watchdog import Watchdog
 from memest.from_torch.gpu.device.global_state import seed_generators
-from memest.from_torch.libraries.install import follow_trainers
+from memest.from_torch.libraries.transformers.noting import note_generation
 from memest.from_torch.loops.activity import Activity
 from memest.from_torch.loops.coverage import summary_of
-from memest.from_torch.loops.growth import add_skipped_growth, find_leak
+from memest.from_torch.loops.forcing import Forcing
+from memest.from_torch.loops.leaks import find_leak
 from memest.from_torch.loops.loaders import Loaders
-from memest.from_torch.loops.loop import Progress
+from memest.from_torch.loops.observed import Observed
+from memest.from_torch.loops.progress import DATA_WORK, Progress
 from memest.from_torch.loops.steps import find_steps
+from memest.from_torch.loops.tally import Tally
+from memest.from_torch.loops.unwatched import UnwatchedLoops
 from memest.from_torch.loops.watcher import Watcher
 from memest.patching.patches import TracePatches
+from memest.running.gpu_workers import note_use_of_gpu
 
 
 def set_up_device(order: Order) -> PretendDevice | RealDevice:
@@ -45,28 +51,38 @@ class Run:
         """`tell` takes a line of progress. `finish` sends the outcome and ends the process."""
         self._order, self._device, self._tell, self._finish = order, device, tell, finish
         self._activity = Activity(device)
-        self._progress = Progress(self._activity, order.options.steps or 0, order.cut_only_long_loops)
-        self._watcher = Watcher(self._progress)
-        self._loaders = Loaders(self._watcher, needs_values=order.is_real)
+        tally, observed, options = Tally(device.recorder), Observed(), order.options
+        self._forcing = Forcing(device.recorder, self._activity, tally, observed)
+        limits = options.steps or 0, order.cut_only_long_loops, options.read_samples or DATA_WORK
+        self._progress = Progress(self._activity, tally, self._forcing, observed, *limits)
+        self._loaders = Loaders(self._progress, order.is_real, order.largest)
+        self._modules_to_watch: frozenset[str] = frozenset()
         self._facts = FactFinder(self._activity)
         self._patches = TracePatches()  # never undone, since the process ends with the run
         self._ending = threading.Lock()
 
     def to_the_end(self) -> NoReturn:
-        order, process = self._order, os.getpid()
+        process, threads = os.getpid(), Threads(self._patches)
+        error: BaseException | None = None
         try:
             self._prepare()
-            programs.start(order.program, self._watcher)
+            programs.start(self._order.program, Watcher(self._progress))
         except MemestError:
             raise
-        except BaseException as error:
-            if os.getpid() != process:  # the script forked, and this is its child
-                os._exit(1)
-            was_cut = any(loop.was_cut or loop.skipped for loop in self._progress.loops)
-            self._end(ending_of(error, was_cut), error)
-        if os.getpid() != process:
-            os._exit(0)
-        self._end(Ending())
+        except BaseException as raised:
+            error = raised
+        if self._forcing.is_own_fork():
+            self._forcing.end_fork(error)
+        ending = self._ending_of(error)
+        if os.getpid() != process:  # the script forked, and this is its child
+            os._exit(int(ending.how != "finished"))
+        if ending.how == "finished":
+            threads.join()
+            error = threads.error or error
+        self._end(self._ending_of(error), error)
+
+    def _ending_of(self, error: BaseException | None) -> Ending:
+        return ending_of(error, any(loop.was_cut for loop in self._progress.loops)) if error else Ending()
 
     def _prepare(self) -> None:
         order = self._order
@@ -74,12 +90,39 @@ class Run:
         seed_generators()  # so that each run of a search sees the same data
         self._activity.install(self._patches)
         self._loaders.install(self._patches)
-        follow_trainers(self._patches, self._watcher)
+        note_generation(self._patches, self._activity)
         apply_changes(order.options, self._activity)
-        Watchdog(self._progress, order.options.timeout, self._tell, self._end).start()
+        watchdog = Watchdog(self._progress, order.options.timeout, self._tell, self._end)
+        watchdog.start()
+        self._notice_forks()
+        self._forcing.on_fork.append(watchdog.watch_in_fork)
+        unwatched = UnwatchedLoops(self._progress, self._start_again, watchdog.stop_unwatched_loop)
+        self._activity.on_forward.append(unwatched.note_forward)
+
+    def _notice_forks(self) -> None:
+        """A fork of the script's inherits the pretend GPU, but what it records is lost with it."""
+
+        def note_once(_: object) -> None:
+            if not self._forcing.is_own_fork():
+                note_use_of_gpu()
+            recorder.before_allocation = None
+
+        def in_child() -> None:
+            recorder.before_allocation = note_once
+
+        if self._device.recorder and hasattr(os, "register_at_fork"):
+            recorder = self._device.recorder
+            os.register_at_fork(after_in_child=in_child)
+
+    def _start_again(self, modules: frozenset[str]) -> None:
+        if new := modules - self._order.watched_modules:
+            self._modules_to_watch = new
+            self._end(Ending("stopped"))
 
     def _end(self, ending: Ending, error: BaseException | None = None) -> NoReturn:
         """Ends the process from wherever it is called, because the script might catch any exception."""
+        if self._forcing.is_fork:
+            self._forcing.end_fork(TimeoutError("it didn't end"))
         self._ending.acquire()
         try:
             self._finish(self._outcome(ending, error))
@@ -90,13 +133,16 @@ class Run:
     def _outcome(self, ending: Ending, error: BaseException | None) -> Outcome:
         device, loops, actions = self._device, self._progress.loops, self._activity.actions
         steps = find_steps(actions, loops)
-        why_stopped = ending.text if ending.how == "stopped" else ""
         outcome = Outcome(
-            Ending("stopped") if why_stopped else ending,  # it is no failure, so its sentence is part of the summary
+            ending,
             used_gpu=device.read().allocations > 0,
             ran_a_model=bool(actions),
             steps=len(steps),
-            summary=summary_of(steps, loops, self._watcher.surveys, why_stopped),
+            summary=summary_of(steps, loops, self._progress.remarks.values()),
+            doubts=list(self._progress.doubts.values()),
+            ran_every_step=not any(loop.was_cut for loop in loops),
+            largest=self._loaders.known,
+            modules_to_watch=self._modules_to_watch,
             facts=replace(self._facts.finish(), trains=any(each.what == "backward" for each in actions)),
         )
         if isinstance(device, RealDevice):
@@ -105,7 +151,4 @@ class Run:
         device.recorder.steps = steps
         outcome.recording = device.recorder.finish()
         outcome.growing, outcome.warnings = find_leak(outcome.recording.events, loops)
-        if any(loop.was_cut_while_decoding and not loop.growth for loop in loops):
-            outcome.doubts.append("A decoding loop was cut before its growth was known.")
-        add_skipped_growth(outcome.recording, loops)
         return outcome

@@ -14,6 +14,8 @@ from memest.from_torch.command.devices import PretendDevice, RealDevice
 from memest.from_torch.command.messages import Imports, Order, Outcome
 from memest.from_torch.command.run import Run, set_up_device
 from memest.from_torch.gpu.record.source_lines import is_user_file
+from memest.from_torch.libraries.install import LOOP_MODULES
+from memest.from_torch.loops.importing import watch_imports
 from memest.patching.import_hooks import loaded_modules
 from memest.running import child
 
@@ -25,6 +27,7 @@ def prepare(order: Order, imports: Imports) -> None:
     os.chdir(order.folder)
     if not _device:
         _device.append(set_up_device(order))
+    watch_imports(order.watched_modules | LOOP_MODULES)
     before = dict(os.environ)
     os.environ.update(imports.variables)  # libraries read some as they load; the script sets them again when it runs
     for name in imports.modules:

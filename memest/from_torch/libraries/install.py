@@ -6,23 +6,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from memest.from_torch.gpu.record.recorder import Recorder
-from memest.from_torch.libraries.accelerate import follow_accelerate
 from memest.from_torch.libraries.bitsandbytes.kernels import run_bitsandbytes_without_a_gpu
 from memest.from_torch.libraries.diffusers import load_pipelines_without_weights
 from memest.from_torch.libraries.distributed.rank_zero import under_torchrun
-from memest.from_torch.libraries.lightning import follow_lightning
 from memest.from_torch.libraries.nvidia_smi import answer_nvidia_smi
 from memest.from_torch.libraries.peft import load_adapters_without_weights
 from memest.from_torch.libraries.transformers.collected_results import note_collected_results
 from memest.from_torch.libraries.transformers.experts import substitute_expert_products
 from memest.from_torch.libraries.transformers.generation import generate_in_few_steps
 from memest.from_torch.libraries.transformers.pretrained import load_models_without_weights
-from memest.from_torch.libraries.transformers.trainer import follow_transformers
-from memest.from_torch.loops.watcher import Watcher
 from memest.patching.patches import TracePatches
 
-# These have their loops cut through callbacks, so they are not rewritten even when they run from a checkout.
-FOLLOWED_LIBRARIES = frozenset(("torch", "transformers", "accelerate", "lightning", "pytorch_lightning"))
+# They hold loops of steps, which their text doesn't show.
+LOOP_MODULES = frozenset(
+    f"{package}.loops.{name}"
+    for package in ("lightning.pytorch", "pytorch_lightning")
+    for name in ("fit_loop", "training_epoch_loop", "evaluation_loop", "prediction_loop")
+)
 
 
 @contextmanager
@@ -43,9 +43,3 @@ def libraries_for_scripts(recorder: Recorder) -> Iterator[None]:
         note_collected_results(patches, recorder)
         load_pipelines_without_weights(patches, recorder)
         yield
-
-
-def follow_trainers(patches: TracePatches, watcher: Watcher) -> None:
-    follow_transformers(patches, watcher)
-    follow_accelerate(patches, watcher)
-    follow_lightning(patches, watcher)

@@ -12,12 +12,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from memest.from_torch.gpu.module_calls import ModuleCall, observe_module_calls
+from memest.from_torch.gpu.private import in_backward
 from memest.patching.patches import TracePatches
 
 
 class Memory(NamedTuple):
-    live_bytes: int = 0
-    live_buffers: int = 0
     allocations: int = 0  # since the start
     allocated_bytes: int = 0  # since the start
 
@@ -30,6 +29,9 @@ class Meter(Protocol):
     def position(self) -> int:
         """How many events have been recorded."""
 
+    def number_in(self, tensor: torch.Tensor) -> float | None:
+        """The value of a tensor with one element, if it is the true one."""
+
 
 class Action(NamedTuple):
     position: int
@@ -37,29 +39,30 @@ class Action(NamedTuple):
     what: str  # one of those, "backward", "update" or "generate"
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.depth = 0
+        self.loop_depth = 0  # calls at this depth count for the innermost loop, which may be inside a module
+        self.clock = 0  # advances with every noted call
+        self.last_call: dict[Hashable, int] = {}  # the clock at the last call of each module, "backward" and "update"
+
+
 class Activity:
     """Calls inside a module, a backward pass or `generate` are part of it, and are not noted."""
 
     def __init__(self, meter: Meter) -> None:
         self.meter = meter
+        self.thread = _Thread()
         self.actions: list[Action] = []
-        self.clock = 0  # advances with every noted call
-        self.last_call: dict[Hashable, int] = {}  # the clock at the last call of each module, "backward" and "update"
-        self.depth = 0
-        self.loop_depth = 0  # calls at this depth count for the innermost loop, which may be inside a module
         self.updates = 0
         self.updates_to_fill_state = 0  # L-BFGS keeps more with each step, until its history is full
         self.has_optimizer = False
         self.had_gradients_on = False  # in the last forward pass
+        self.model_thread = threading.get_ident()  # the one that last called a model
         self.around_forward: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.on_forward: list[Callable[[torch.nn.Module, Any], None]] = []
         self.on_output: list[Callable[[Any], None]] = []
         self.on_update: list[Callable[[torch.optim.Optimizer], None]] = []
-        self._thread = threading.get_ident()
-
-    @property
-    def is_scripts_thread(self) -> bool:
-        return threading.get_ident() == self._thread
 
     def install(self, patches: TracePatches) -> None:
         observe_module_calls(patches, self._around_module)
@@ -74,20 +77,20 @@ class Activity:
             return function(*args, **kwargs)
 
     def calls_since(self, clock: int) -> frozenset[Hashable]:
-        return frozenset(call for call, at in self.last_call.items() if at > clock)
+        return frozenset(call for call, at in self.thread.last_call.items() if at > clock)
 
     @contextmanager
     def _around_module(self, call: ModuleCall) -> Iterator[None]:
-        module = call.module
-        if self.depth > self.loop_depth or not self.is_scripts_thread:
+        module, thread = call.module, self.thread
+        if thread.depth > thread.loop_depth or in_backward():  # a real GPU runs backward on a thread of its own
             yield
             return
         is_model = next(module.parameters(), None) is not None  # not a loss, an activation or a transform of the data
         if is_model:
-            self.had_gradients_on = torch.is_grad_enabled()
+            self.had_gradients_on, self.model_thread = torch.is_grad_enabled(), threading.get_ident()
             in_training = "forward" if self.had_gradients_on else "inference"
             self._note(id(module), in_training if module.training else "evaluation")
-        if self.depth or not is_model:
+        if thread.depth or not is_model:
             with self._deeper():
                 yield
             return
@@ -110,17 +113,17 @@ class Activity:
             listener(optimizer)
 
     def _note(self, call: Hashable, what: str) -> None:
-        if self.depth <= self.loop_depth and self.is_scripts_thread:
-            self.clock += 1
-            self.last_call[call] = self.clock
-            if not self.depth:
+        thread = self.thread
+        if thread.depth <= thread.loop_depth:
+            thread.clock += 1
+            thread.last_call[call] = thread.clock
+            if not thread.depth:
                 self.actions.append(Action(self.meter.position(), what))
 
     @contextmanager
     def _deeper(self) -> Iterator[None]:
-        step = int(self.is_scripts_thread)
-        self.depth += step
+        self.thread.depth += 1
         try:
             yield
         finally:
-            self.depth -= step
+            self.thread.depth -= 1

@@ -1,147 +1,291 @@
-"""Memory that grows from step to step: finds the line that keeps it, and adds what the skipped steps would keep."""
+"""Memory that grows from one iteration to the next: finds what it is proportional to, and counts it through skips.
+
+What a line keeps may follow the length of a container, or the number of times that some branch is taken.
+"""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+import gc
+import math
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import median_low
+from typing import NamedTuple
 
-from memest.from_torch.gpu.record.recording import Recording
-from memest.from_torch.gpu.record.source_lines import shown_line
-from memest.from_torch.loops.coverage import MORE_STEPS
-from memest.from_torch.loops.growing import Growing
-from memest.from_torch.loops.history import Growth
-from memest.from_torch.loops.loop import Loop
-from memest.notes import Note, as_string
-from memest.result import Leak
-from memest.timeline.events import Buffer, Event, Origin
-from memest.units import MIB, format_size
+from memest.from_torch.loops.tally import Levels, Maker, Slots, Tally, block_size
+from memest.timeline.events import Buffer
+from memest.units import MIB
 
-_MAX_COPIES = 3000
+Counts = Mapping[Hashable, float]  # how often each mark was passed, and ITERATIONS
+ITERATIONS = "iterations"
+SMALL_GROWTH = 4096  # a few scalars for each step, as in a list of losses
+
+_SHARE_THAT_MATTERS = 0.001  # of the peak
+_ASSUMED_LENGTH = 1_000_000  # of a loop with no known end
+_SAMPLES = 10
+_RISES_FOR_A_CONTAINER, _RISES_FOR_A_BRANCH, _RISES_FOR_AN_AVERAGE = 2, 3, 8
+_OBJECTS_IN_A_CYCLE = 2  # at the least, beside the tensors
 
 
-def find_leak(events: Sequence[Event], loops: Sequence[Loop]) -> tuple[Growing | None, list[str]]:
-    """The worst leak, and a sentence for each loop whose memory grows for a plain reason, as results are collected."""
-    leaks, notes = [], {}
-    for loop in loops:
-        if loop.was_cut_while_decoding:
-            notes[loop.place] = _about_decoding(loop)
-        if not (growth := loop.growth) or not loop.is_step_loop:
-            continue
-        kept = _kept(events, growth) or _alive_from(events, growth.latest.start, growth.latest.end, growth.latest.end)
-        source = _largest_source(kept) or shown_line(loop.place)
-        trains, released = "backward" in growth.latest.calls, _release(events, kept, growth.latest.end)
-        if released is not None and not loop.history.updates and (trains or events[released][3] == "backward"):
-            continue  # steps that are unrolled, and then trained through
-        if loop.is_decoding:
-            continue  # a key/value cache
-        if trains or loop.has_gradients_on or (loop.source.length is None and loop.was_cut):
-            per_step = max(1, growth.per_iteration // loop.growth_steps)
-            first_step, last_step = _span(loop, loops, released)
-            leak = Leak(per_step, source, loop.step_of_growth - first_step)
-            leaks.append((loop.is_outer, Growing(leak, _peak_bytes(events, growth.latest.end), last_step)))
-        elif growth.per_iteration >= MIB:
-            notes[loop.place] = (
-                f"The loop at {shown_line(loop.place)} keeps {format_size(growth.per_iteration)} from each step, "
-                f"made at {source}. The peak counts this for all of its steps; "
-                "moving those tensors to the CPU would avoid it."
+class _Sample(NamedTuple):
+    counts: Counts
+    items: Mapping[Hashable, int]  # added to each container
+    change: Levels
+
+
+class _History(NamedTuple):
+    """What one line left in each of the last real iterations, beside what was counted in them."""
+
+    buffers: list[int]
+    sizes: list[int]
+    counts: list[Counts]
+    items: list[Mapping[Hashable, int]]
+
+    @classmethod
+    def of(cls, maker: Maker, samples: Sequence[_Sample]) -> _History:
+        buffers, sizes = ([each.change[part].get(maker, 0) for each in samples] for part in (0, 1))
+        return cls(buffers, sizes, [each.counts for each in samples], [each.items for each in samples])
+
+    @property
+    def size_of_a_buffer(self) -> int:
+        kept = [size // count for count, size in zip(self.buffers, self.sizes) if count > 0 and size > 0]
+        return median_low(kept[-_RISES_FOR_A_BRANCH:] or [0])
+
+
+@dataclass
+class Law:
+    rates: dict[Hashable, float]  # by each count that fits the samples; none if a container holds the buffers
+    size: int  # of one buffer
+    example: Buffer
+    most: float = math.inf  # buffers that can wait for the garbage collector
+    shape_steps: list[tuple[int, ...]] | None = None  # for tensors that get longer, what a unit adds to each shape
+
+
+class Growth:
+    def __init__(self, tally: Tally) -> None:
+        self.laws: dict[Maker, Law] = {}
+        self.is_unexplained = False  # in the last iteration
+        self.has_risen = False  # the last iteration left more than any before it, and not by a law
+        self.lost_a_tensor = False
+        self._tally = tally
+        self._before = self._highest = Levels({}, {})
+        self._lengths: Mapping[Hashable, int] = {}
+        self._samples = deque[_Sample](maxlen=_SAMPLES)
+        self._kinds: dict[Hashable, _Sample] = {}  # the last of each, since only those that grow may run again
+        self._shapes: dict[Maker, list[list[tuple[int, ...]]]] = {}
+        self._known_steps: dict[Maker, list[tuple[int, ...]]] = {}
+        self._in_container: dict[Maker, int] = {}  # the last observation in which a container explained it
+        self._explained: set[Maker] = set()  # at any time
+        self._at_first = tally.levels().sizes
+        self._observed = 0
+
+    @property
+    def containers(self) -> set[Hashable]:
+        return {slots.container for slots in self._tally.slots.values()}
+
+    @property
+    def follows_branches(self) -> bool:
+        return any(law.rates for law in self.laws.values())
+
+    @property
+    def kept_bytes(self) -> int:
+        sizes = self._tally.levels().sizes if self._explained else {}
+        return sum(sizes[maker] - self._at_first.get(maker, 0) for maker in self._explained)
+
+    def start_again(self) -> None:
+        """What is known so far is void once some of the buffers are known to be in containers."""
+        self.laws.clear()
+        self._samples.clear()
+        self._kinds.clear()
+        self._highest = Levels({}, {})
+
+    def begin(self, lengths: Mapping[Hashable, int]) -> None:
+        self._before, self._lengths = self._tally.levels(), lengths
+
+    def observe(self, counts: Counts, lengths: Mapping[Hashable, int], remaining: int | None, may_decode: bool) -> None:
+        """Call it when a real iteration has ended."""
+        now, before = self._tally.levels(), self._before
+        change = Levels(*({maker: n - old.get(maker, 0) for maker, n in new.items()} for new, old in zip(now, before)))
+        items = {key: length - self._lengths[key] for key, length in lengths.items() if key in self._lengths}
+        highest = Levels(
+            *({x: max(n, old.get(x, 0)) for x, n in new.items()} for new, old in zip(before, self._highest))
+        )
+        self._highest = Levels(*({x: max(n, old.get(x, 0)) for x, n in new.items()} for new, old in zip(now, highest)))
+        matters = max(MIB, self._tally.peak_bytes * _SHARE_THAT_MATTERS)
+        rising = [
+            maker
+            for maker, size in now.sizes.items()
+            if size > highest.sizes.get(maker, 0)
+            and (
+                (may_decode and not change.buffers[maker])
+                or block_size(change.sizes[maker]) * (remaining or _ASSUMED_LENGTH) >= matters
             )
-    worst = min(leaks, key=lambda each: (each[0], -each[1].leak.per_step // MIB), default=(False, None))
-    return worst[1], list(notes.values())
+        ]
+        self._observed += 1
+        if self._observed > 1:  # the first also makes what lasts, such as the optimizer's state
+            self._samples.append(sample := _Sample(counts, items, change))
+            self._kinds[frozenset(counter for counter, times in counts.items() if times), len(counts)] = sample
+        self.is_unexplained = self.has_risen = False
+        for maker in {*rising, *self.laws}:
+            is_longer = maker in rising and now.buffers[maker] <= highest.buffers.get(maker, 0)
+            self._note_shapes(maker, now.buffers[maker], is_longer)
+            if self._explain(maker, lengths, now, maker in rising):
+                self._explained.add(maker)
+            elif maker in rising and (not is_longer or self._has_only_risen(maker)):
+                self.is_unexplained = True
+                self.has_risen |= not is_longer and change.sizes[maker] >= matters
+        if any(now.buffers[maker] >= law.most for maker, law in self.laws.items()):
+            self._collect_garbage()
+
+    def bytes_for(self, counts: Counts, items: Mapping[Hashable, int]) -> int:
+        """What iterations with these counts would keep."""
+        added = (
+            self._amount(x, law, counts, items) * block_size(law.size)
+            for x, law in self.laws.items()
+            if law.most == math.inf
+        )
+        return round(sum(added))
+
+    def extrapolate(self, counts: Counts, lengths: Mapping[Hashable, int]) -> None:
+        """Adds what the skipped iterations would have kept. `lengths` are those of the containers after them."""
+        tally = self._tally
+        tally.advance()
+        level = tally.levels().buffers
+        for maker, law in self.laws.items():
+            slots, amount = tally.slots.get(maker), self._amount(maker, law, counts, {})
+            if not law.rates and slots and slots.container in lengths:
+                amount = slots.others + slots.per_item * lengths[slots.container] - level[maker]
+            amount = min(amount, max(0, law.most - 1 - level[maker]))
+            if law.shape_steps is None:
+                per_unit = max(law.rates.values(), default=slots.per_item if slots else 1)
+                tally.keep(maker, round(amount), law.size, age=max(1, round(per_unit)))
+            elif amount:
+                self._lengthen(maker, law.shape_steps, amount)
+
+    def _amount(self, maker: Maker, law: Law, counts: Counts, items: Mapping[Hashable, int]) -> float:
+        if law.rates:  # where the samples can't tell two branches apart, the more frequent one counts
+            return max(rate * counts.get(counter, 0) for counter, rate in law.rates.items())
+        slots = self._tally.slots[maker]
+        return slots.per_item * items.get(slots.container, 0)
+
+    def _explain(self, maker: Maker, lengths: Mapping[Hashable, int], now: Levels, is_rising: bool) -> bool:
+        earlier, samples, slots = self.laws.pop(maker, None), list(self._samples), self._tally.slots.get(maker)
+        if slots and (slots.container in lengths or slots.container in self._lengths):
+            self._in_container[maker] = self._observed
+        elif maker in self._in_container:  # what the container took says nothing of what comes after it is full
+            samples = samples[self._in_container[maker] - self._observed :]
+        if not (newest := self._tally.newest(maker, 2)):
+            return False
+        history = _History.of(maker, samples)
+        law = Law({}, history.size_of_a_buffer or newest[-1].size, newest[-1])
+        is_full = earlier and not earlier.rates and (self._in_container.get(maker) == self._observed or not is_rising)
+        is_garbage = earlier and earlier.most < math.inf
+        if self._follows_a_container(maker, history, lengths, now):
+            self.laws[maker] = law
+        elif earlier and is_garbage and history.buffers[-1] < 0:  # the script collects the garbage itself
+            self.laws[maker] = replace(earlier, most=self._highest.buffers[maker] + 1)
+        elif not is_full and (rates := self._branches(maker, history)):
+            self.laws[maker] = replace(law, rates=rates, most=earlier.most if earlier else math.inf)
+            if earlier is None and law.size > SMALL_GROWTH:
+                self._test_for_garbage(maker)
+        elif earlier and (is_full or is_garbage):
+            self.laws[maker] = earlier
+        elif found := self._lengthening(maker, history, newest[0]) or _average(history, law):
+            self.laws[maker] = found
+        return maker in self.laws
+
+    def _follows_a_container(
+        self, maker: Maker, history: _History, lengths: Mapping[Hashable, int], now: Levels
+    ) -> bool:
+        slots = self._tally.slots
+        if maker in slots and slots[maker].container in lengths:
+            return True
+        for container, rate in _proportional(history.buffers, history.items, _RISES_FOR_A_CONTAINER).items():
+            slots[maker] = Slots(container, rate, now.buffers[maker] - rate * lengths[container])
+            return True
+        return False
+
+    def _lengthening(self, maker: Maker, history: _History, example: Buffer) -> Law | None:
+        """For tensors that are replaced by longer ones, as by torch.cat."""
+        rates = _proportional(history.sizes, history.counts, _RISES_FOR_A_BRANCH)
+        if not rates or not (steps := self._shape_steps(maker)):
+            return None
+        size = max(history.sizes[-_RISES_FOR_A_BRANCH:])
+        return Law({counter: rate / size for counter, rate in rates.items()}, size, example, shape_steps=steps)
+
+    def _branches(self, maker: Maker, history: _History) -> dict[Hashable, float]:
+        rates = _proportional(history.buffers, history.counts, _RISES_FOR_A_BRANCH)
+        idle = [each.counts for each in self._kinds.values() if not each.change.buffers.get(maker)]
+        return {
+            counter: rate for counter, rate in rates.items() if not any(each.get(counter) for each in idle)
+        } or rates
+
+    def _has_only_risen(self, maker: Maker) -> bool:
+        """For a tensor that is replaced by a larger one. The batch that an iteration leaves may be so by chance."""
+        sizes = [each.change.sizes.get(maker, 0) for each in self._samples]
+        is_steady = len(set(sizes[-2:])) == 1 or not all(sizes)
+        return 0 < len(sizes) <= 2 * _RISES_FOR_A_BRANCH and min(sizes) >= 0 and is_steady
+
+    def _note_shapes(self, maker: Maker, count: int, is_longer: bool) -> None:
+        if is_longer:
+            shapes = [each.origin.shape for each in self._tally.newest(maker, count) if each.origin]
+            self._shapes[maker] = [*self._shapes.get(maker, ())[-1:], shapes]
+
+    def _shape_steps(self, maker: Maker) -> list[tuple[int, ...]] | None:
+        if len(both := self._shapes.get(maker, [])) < 2 or len(both[0]) != len(both[1]):
+            return None
+        steps = [tuple(new - old for old, new in zip(*pair)) for pair in zip(*both)]
+        return self._known_steps.setdefault(maker, steps)  # after a skip, the last two shapes are far apart
+
+    def _lengthen(self, maker: Maker, steps: Sequence[tuple[int, ...]], units: float) -> None:
+        shapes = {
+            buffer: tuple(length + round(more * units) for length, more in zip(buffer.origin.shape, step))
+            for buffer, step in zip(self._tally.newest(maker, len(steps)), steps)
+            if buffer.origin and any(step)
+        }
+        self.lost_a_tensor |= not self._tally.lengthen(shapes)
+
+    def _test_for_garbage(self, maker: Maker) -> None:
+        """Python collects cycles once enough objects have been made, and those that are in use then ten times later."""
+        if freed := self._collect_garbage().get(maker):
+            law, (young, middle, _) = self.laws[maker], gc.get_threshold()
+            per_iteration = max(law.rates.values())
+            law.most = per_iteration * (young / (per_iteration + _OBJECTS_IN_A_CYCLE) + middle)
+            self._tally.keep(maker, freed, law.size, age=0)
+
+    def _collect_garbage(self) -> dict[Maker, int]:
+        before = self._tally.levels().buffers
+        gc.unfreeze()
+        gc.collect()
+        self._tally.advance()
+        return {maker: before[maker] - n for maker, n in self._tally.levels().buffers.items() if maker in before}
 
 
-def add_skipped_growth(recording: Recording, loops: Sequence[Loop]) -> None:
-    """Allocates what the skipped steps would keep before the last step that ran, which then has the true peak."""
-    events, added = recording.events, defaultdict[int, list[Event]](list)
-    for loop in loops:
-        for growth, size in loop.extrapolations:
-            start, end = growth.latest.start, growth.latest.end
-            if size < MIB or start >= end:
-                continue
-            kept = _kept(events, growth)
-            source = _largest_source(kept or _alive_from(events, start, end, end)) or shown_line(loop.place)
-            buffers = _more_of(kept, size, Origin(source, "the steps that were skipped"))
-            added[start] += [(True, buffer, -1, events[start][3]) for buffer in buffers]
-            if not kept:  # one tensor is replaced by a longer one, as by torch.cat, so for a moment both are alive
-                copy = replace(buffers[0], size=size * _largest_share(events, growth) // growth.per_iteration)
-                added[end] += [(allocates, copy, -1, events[end - 1][3]) for allocates in (True, False)]
-            if (released := _release(events, kept, end) if kept else loop.end) is not None:
-                added[released] += [(False, buffer, -1, events[released - 1][3]) for buffer in buffers]
-    for position in sorted(added, reverse=True):
-        events[position:position] = added[position]
-        count = len(added[position])
-        recording.steps = [(start + count * (position < start), kind) for start, kind in recording.steps]
-        for row in recording.rows:
-            row.position += count * (position <= row.position)
+def _average(history: _History, law: Law) -> Law | None:
+    """For what is kept in some iterations and not in others, for no reason that the dry loop has."""
+    buffers = history.buffers
+    if len(buffers) < _RISES_FOR_AN_AVERAGE or min(buffers) < 0 or 2 * sum(map(bool, buffers)) < _RISES_FOR_AN_AVERAGE:
+        return None
+    return replace(law, rates={ITERATIONS: sum(buffers) / len(buffers)})
 
 
-def _about_decoding(loop: Loop) -> str:
-    counted = "What they would keep is extrapolated" if loop.growth else "The later ones would need more memory"
-    template = (
-        "Each step of the loop at {} is larger than the last, and memest ran only {:,} of them. {}; {} runs more."
-    )
-    return as_string(Note(template, shown_line(loop.place), len(loop.history.iterations), counted, MORE_STEPS))
+def _proportional(
+    amounts: Sequence[int], counts: Sequence[Mapping[Hashable, float]], rises: int
+) -> dict[Hashable, float]:
+    """The counts to which the amounts are proportional. The first rise may also have left a variable behind."""
+    first_rise = next((at for at, amount in enumerate(amounts) if amount > 0), 0)
+    for start in (0, first_rise + 1):
+        if rates := dict(_rates(amounts[start:], counts[start:], rises)):
+            return rates
+    return {}
 
 
-def _more_of(kept: Sequence[Buffer], size: int, origin: Origin) -> list[Buffer]:
-    """Buffers of `size` bytes in all. Copies of the large kept ones waste as much of the allocator's segments."""
-    large = [buffer for buffer in kept if buffer.size >= MIB]
-    steps = size // max(1, sum(buffer.size for buffer in kept))
-    copies = (
-        [replace(buffer) for _ in range(min(steps, _MAX_COPIES // len(large))) for buffer in large] if large else []
-    )
-    rest = size - sum(buffer.size for buffer in copies)
-    return [Buffer(rest, "activations", origin=origin), *copies] if rest else copies
-
-
-def _span(loop: Loop, loops: Sequence[Loop], released: int | None) -> tuple[int, int | None]:
-    """The step at which the growth starts, and how many steps it lasts: it goes on through the epochs around it."""
-    around = [
-        each
-        for each in loops
-        if each.first_step <= loop.first_step <= loop.last_step <= each.last_step
-        and (each is loop or released is None or each.end <= released)
-    ]
-    first = min(each.first_step for each in around)
-    is_endless = any(each.was_cut and each.source.length is None for each in around)
-    return first, None if is_endless else max(each.last_step for each in around) - first
-
-
-def _kept(events: Sequence[Event], growth: Growth) -> list[Buffer]:
-    return _alive_from(events, growth.earlier.start, growth.earlier.end, growth.latest.end)
-
-
-def _alive_from(events: Sequence[Event], start: int, end: int, until: int) -> list[Buffer]:
-    """The buffers that are allocated between `start` and `end`, and are alive at `until`."""
-    freed = {buffer for allocates, buffer, _, _ in events[start:until] if not allocates}
-    return [buffer for allocates, buffer, _, _ in events[start:end] if allocates and buffer not in freed]
-
-
-def _largest_share(events: Sequence[Event], growth: Growth) -> int:
-    """The part of the growth that falls to the largest growing tensor, such as one layer's keys."""
-    latest = _alive_from(events, growth.latest.start, growth.latest.end, growth.latest.end)
-    earlier = {each.size for each in _alive_from(events, growth.earlier.start, growth.earlier.end, growth.earlier.end)}
-    growing = [each.size for each in latest if each.size not in earlier] or [1]
-    return growth.per_iteration * max(growing) // sum(growing)
-
-
-def _largest_source(buffers: Sequence[Buffer]) -> str:
-    sizes = Counter[str]()
-    for buffer in buffers:
-        sizes[buffer.origin.source if buffer.origin else ""] += buffer.size
-    return max(sizes, key=sizes.__getitem__, default="")
-
-
-def _release(events: Sequence[Event], kept: Sequence[Buffer], start: int) -> int | None:
-    """Where the largest of the kept buffers is freed."""
-    largest = max(kept, key=lambda buffer: buffer.size, default=None)
-    return next((at for at in range(start, len(events)) if events[at][1] is largest), None)
-
-
-def _peak_bytes(events: Sequence[Event], end: int) -> int:
-    live = most = 0
-    for allocates, buffer, _, _ in events[:end]:
-        if not buffer.optional:
-            live += buffer.size if allocates else -buffer.size
-            most = max(most, live)
-    return most
+def _rates(
+    amounts: Sequence[int], counts: Sequence[Mapping[Hashable, float]], rises: int
+) -> Iterator[tuple[Hashable, float]]:
+    for counter in counts[-1] if counts else ():
+        pairs = [(amount, each[counter]) for amount, each in zip(amounts, counts) if counter in each]
+        ratios = [amount / count for amount, count in pairs if count > 0 and amount > 0]
+        if len(ratios) >= rises and all(abs(x - ratios[-1] * n) <= 1e-6 * (1 + abs(x)) for x, n in pairs):
+            yield counter, ratios[-1]

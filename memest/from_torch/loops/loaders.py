@@ -1,65 +1,139 @@
-"""Stands between a script and its DataLoaders: it finds the largest batches, and ends loops that are in a library."""
+"""Stands between a script and its DataLoaders: it skips batches without loading them, and serves the largest ones."""
 
 from __future__ import annotations
 
 import copy
+import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import islice, repeat, tee
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
-from memest.from_torch.gpu.record.source_lines import running_line
-from memest.from_torch.loops.large_batches import FewSamples, collate_without_copying
-from memest.from_torch.loops.loop import Loop
-from memest.from_torch.loops.sources import Source, describe
-from memest.from_torch.loops.survey import Survey
-from memest.from_torch.loops.watcher import Watcher
+from memest.from_torch.gpu.private import without_dispatch_modes
+from memest.from_torch.gpu.record.source_lines import running_line, shown_line
+from memest.from_torch.loops.doubts import unread_batches
+from memest.from_torch.loops.large_batches import FewSamples, collate_lazily, read_samples
+from memest.from_torch.loops.largest import KnownLargest, LargestSamples
+from memest.from_torch.loops.progress import Progress
+from memest.from_torch.loops.sizes import sizes_in
+from memest.from_torch.loops.sources import length_of
+from memest.from_torch.loops.survey import Found, Survey
 from memest.patching.patches import TracePatches
 
 _ELEMENTS_PER_EFFORT = 10_000
-_FEW_BATCHES = 3  # running these costs no more than running the largest ones
 
 
 class Loaders:
-    def __init__(self, watcher: Watcher, needs_values: bool) -> None:
-        self.watcher = watcher
-        self._needs_values = needs_values
+    def __init__(self, progress: Progress, needs_values: bool, known: KnownLargest) -> None:
+        self.progress, self.known = progress, dict(known)
         self.surveys = WeakKeyDictionary[DataLoader[Any], Survey]()
+        self._needs_values = needs_values
         self._plain_iter = DataLoader.__iter__
 
     def install(self, patches: TracePatches) -> None:
         def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
-            if self.watcher.is_fetching or not self.watcher.progress.activity.is_scripts_thread:
+            if self.progress.thread.is_busy:
                 return self.open(loader)
             if loader not in self.surveys:
-                self.surveys[loader] = Survey(running_line(), describe(loader).length)
+                self.surveys[loader] = Survey(running_line(), length_of(loader))
             return _Batches(self, loader)
 
         patches.answer(DataLoader, "__iter__", iterate)
 
-    def open(self, loader: DataLoader[Any]) -> Iterator[Any]:
+    def open(
+        self, loader: DataLoader[Any], indices: Iterable[Any] | None = None, is_whole: bool = False
+    ) -> Iterator[Any]:
         """Workers would prepare batches that are never used. One is kept where the data may depend on being in one."""
         needs_worker = loader.num_workers and (loader.worker_init_fn or isinstance(loader.dataset, IterableDataset))
         plain = copy.copy(loader)
         vars(plain).update(num_workers=int(bool(needs_worker)), timeout=0, pin_memory=False, persistent_workers=False)
-        if _stacks_samples(loader) and not (needs_worker or self._needs_values):
-            vars(plain).update(dataset=FewSamples(loader.dataset), collate_fn=collate_without_copying)
+        if indices is not None:
+            vars(plain).update(batch_sampler=indices)
+        if _stacks_samples(loader) and not (needs_worker or is_whole or self._needs_values):
+            vars(plain).update(dataset=FewSamples(loader.dataset), collate_fn=collate_lazily)
         return self._plain_iter(plain)
+
+    def read(self, loader: DataLoader[Any], survey: Survey, order: Iterable[Any] | None, served: int) -> None:
+        """Finds the largest batches, or makes them from the samples that an earlier run found."""
+        key, place = (survey.place, length_of(loader.dataset)), shown_line(survey.place)
+        known = self.known.get(key)
+        batches = known and _is_batched_plainly(loader) and known.batches_of(loader.batch_size or 1, survey.by_values)
+        length = survey.length
+        if known and batches:
+            survey.length, survey.varies = None, known.varies
+        # The pretend GPU has nothing to record here, and would slow each operator down.
+        with (
+            self.progress.busy(),
+            _own_random_numbers(),
+            nullcontext() if survey.is_on_gpu else without_dispatch_modes(),
+        ):
+            survey.read(
+                self._found(loader, batches or order, survey),
+                loader.batch_size or 1,
+                self.progress.data_work,
+                0 if batches else served,
+            )
+            if known and batches:
+                survey.length, survey.reached_the_end, survey.batches_read = length, known.are_all, known.batches_read
+            elif _is_batched_plainly(loader) and survey.largest:
+                self.known[key] = _largest_samples(loader, survey)
+            may_differ = survey.varies or survey.by_values or (not survey.reached_the_end and _pads(loader))
+        read = f"{survey.batches_read:,}" + ("" if length is None else f" of {length:,}")
+        if may_differ and not survey.reached_the_end:
+            self.progress.doubts[survey.place] = unread_batches(place, read)
+        elif may_differ:
+            what = "hold values that decide sizes" if survey.by_values else "differ in shape"
+            self.progress.remarks[survey.place] = (
+                f"The batches at {place} {what}, so memest read all {survey.batches_read:,} and ran the largest."
+            )
+        elif not survey.reached_the_end:
+            self.progress.remarks[survey.place] = f"memest read {read} batches at {place}, and all had one shape."
+
+    def _found(self, loader: DataLoader[Any], indices: Iterable[Any] | None, survey: Survey) -> Iterator[Found]:
+        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+            return map(Found, self.open(loader), repeat(None))
+        handed_out = deque[Any]()
+
+        def noted() -> Iterator[Any]:
+            for each in indices or loader.batch_sampler or ():
+                handed_out.append(each)
+                yield each
+
+        return (Found(batch, handed_out.popleft()) for batch in self.open(loader, noted(), survey.by_values))
+
+
+class _Order:
+    """The indices of the batches of one pass, which are the same each time that they are read."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+        self._start: Iterator[Any] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        self._start = self._start or tee(self._sampler, 1)[0]
+        return copy.copy(self._start)
 
 
 class _Batches:
     def __init__(self, loaders: Loaders, loader: DataLoader[Any]) -> None:
-        survey = loaders.surveys[loader]
-        self._loader = loader
-        self._loaders, self._survey, self._progress = loaders, survey, loaders.watcher.progress
-        self._batches = loaders.open(loader)
+        self._loader, self._loaders, self._progress = loader, loaders, loaders.progress
+        self._survey = loaders.surveys[loader]
+        is_indexed = loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
+        self._order = _Order(loader.batch_sampler) if is_indexed else None
+        with _own_random_numbers():
+            self._batches = loaders.open(loader, self._order)
         self._waiting: deque[Any] = deque()
-        self._served = self._replaced = 0
-        self._has_looked = False
-        self._asked_in: tuple[Loop | None, int] | None = None
-        self._own_loop = Loop(self._progress, survey.place)
+        self._served = 0
+        self._is_ahead = self._has_looked = False  # of the iterator, which has given fewer batches than were served
+        self._length: int | None = None
+        with suppress(TypeError, NotImplementedError):  # a subclass may have a length and yet never end
+            self._length = DataLoader.__len__(loader)
 
     def __iter__(self) -> _Batches:
         return self
@@ -71,56 +145,146 @@ class _Batches:
         return getattr(object.__getattribute__(self, "_batches"), name)
 
     def __next__(self) -> Any:
-        if not self._consumer_goes_on() or (self._replaced and self._served == self._survey.length):
+        progress, survey = self._progress, self._survey
+        if self._is_ahead and self.remaining == 0:
             raise StopIteration
-        self._progress.uses += 1
-        self._progress.last_fetch[self] = self._progress.uses
+        if self._waiting and self.remaining != 1:
+            batch, self._is_ahead = copy.deepcopy(self._waiting.popleft()), True  # the script may change it in place
+        else:
+            batch = self._load()
         self._served += 1
-        if self._waiting:
-            self._replaced += 1
-            return self._waiting.popleft()
-        meter = self._progress.activity.meter
-        position = meter.position()
-        batch = self._loaders.watcher.fetch(self._batches)
-        self._survey.is_on_gpu |= meter.position() != position
-        if self._served != self._survey.length:  # the last batch is often a part of one
-            self._progress.other_effort += sum(self._survey.note(batch)) // _ELEMENTS_PER_EFFORT
+        progress.thread.fetches += 1
+        progress.thread.fetched[self] = self._served
+        if self._served != survey.length:  # the last batch is often a part of one
+            progress.other_effort += sum(survey.note(batch)) // _ELEMENTS_PER_EFFORT
+        if self._differs:
+            progress.last_varying_batch = progress.observed.tick
         return batch
 
     @property
+    def remaining(self) -> int | None:
+        if self._length is None and self._survey.reached_the_end and self._survey.length is None:
+            self._length = self._survey.batches_read
+        return None if self._length is None else max(0, self._length - self._served)
+
+    @property
+    def _differs(self) -> bool:
+        return self._survey.varies or self._survey.by_values
+
+    @property
     def has_waiting_batches(self) -> bool:
-        return bool(self._waiting) or (self._survey.varies and self._is_nearly_over())
+        return bool(self._waiting) and (self.remaining is None or self.remaining > 1)
 
-    def look_ahead(self) -> None:
+    def look_ahead(self, values_matter: bool) -> None:
         """Serves the largest batches next. It does so in each epoch, because a later one may hold more memory."""
-        survey = self._survey
-        if self._has_looked or survey.is_on_gpu or self._is_nearly_over() or not self._shapes_may_differ():
-            return
-        self._has_looked = True
-        if not survey.is_done:
-            self._loaders.watcher.read_ahead(self._loaders.open(self._loader), survey)
-        self._waiting.extend(map(copy.deepcopy, survey.largest))  # the script may change a batch in place
+        survey, loader = self._survey, self._loader
+        if values_matter and not survey.by_values:
+            survey.by_values, survey.is_done, self._has_looked = True, False, False
+        if not self._has_looked and (self._differs or not _stacks_samples(loader) or loader.batch_size == 1):
+            self._has_looked = True
+            if not survey.is_done:
+                self._progress.is_reading_ahead = True
+                self._loaders.read(loader, survey, self._order, self._served)
+                self._progress.is_reading_ahead = False
+            self._waiting.extend(
+                map(self._made, {id(each): each for each in (*survey.rising, *survey.largest)}.values())
+            )
+            survey.rising.clear()
+            if survey.is_on_gpu:  # they would take memory for the rest of the run
+                survey.largest = [each._replace(batch=None) for each in survey.largest if each.indices is not None]
 
-    def _is_nearly_over(self) -> bool:
-        return self._survey.length is not None and 0 < self._survey.length - self._served <= _FEW_BATCHES
+    def serve_largest(self) -> None:
+        if not self._waiting:
+            self._waiting.extend(self._made(each) for each in self._survey.largest[:1])
 
-    def _shapes_may_differ(self) -> bool:
-        return self._survey.varies or not _stacks_samples(self._loader) or self._loader.batch_size == 1
+    def drop(self, count: int) -> None:
+        self._served += count
+        self._is_ahead |= bool(count)
 
-    def _consumer_goes_on(self) -> bool:
-        """A loop that memest can't see, in a library or a comprehension, ends when its loader does."""
-        loop = self._loaders.watcher.innermost
-        asked_in = loop, loop.index if loop else 0
-        if asked_in != self._asked_in:
-            self._asked_in, length = asked_in, self._survey.length
-            self._own_loop = Loop(self._progress, self._survey.place, Source(length and length - self._served))
-            self._own_loop.is_over_loader = True
-            if loop:
-                loop.is_over_loader = True
-        return not self._own_loop.was_cut and self._own_loop.advance() is not None
+    def _made(self, found: Found) -> Any:
+        if found.batch is not None:
+            return found.batch
+        with self._progress.busy():
+            return next(self._loaders.open(self._loader, [found.indices], is_whole=True))
+
+    def _load(self) -> Any:
+        meter, loader = self._progress.activity.meter, self._loader
+        position = meter.position()
+        with self._progress.busy(), _own_random_numbers():
+            if self._is_ahead and self.remaining == 1 and (rest := _rest_of(loader)):
+                self._batches = self._loaders.open(loader, [list(islice(loader.sampler, rest))])
+            batch = next(self._batches)
+        self._survey.is_on_gpu |= meter.position() != position
+        return batch
+
+
+_states = [random.Random(1).getstate(), np.random.RandomState(1).get_state()]
+
+
+@contextmanager
+def _own_random_numbers() -> Iterator[None]:
+    """Loading draws from generators of its own, as a worker does, so that the loop's own draws can be foreseen."""
+
+    def swap() -> None:
+        mine, _states[:] = tuple(_states), (random.getstate(), np.random.get_state())
+        random.setstate(mine[0])  # type: ignore[arg-type]
+        np.random.set_state(mine[1])  # type: ignore[arg-type]
+
+    swap()
+    try:
+        yield
+    finally:
+        swap()
+
+
+def _is_batched_plainly(loader: DataLoader[Any]) -> bool:
+    return not isinstance(loader.dataset, IterableDataset) and type(loader.batch_sampler) is BatchSampler
 
 
 def _stacks_samples(loader: DataLoader[Any]) -> bool:
     """The default collation only stacks samples of one shape, so all full batches are alike."""
-    is_indexed = not isinstance(loader.dataset, IterableDataset)
-    return is_indexed and loader.collate_fn is default_collate and type(loader.batch_sampler) is BatchSampler
+    return _is_batched_plainly(loader) and loader.collate_fn is default_collate
+
+
+def _rest_of(loader: DataLoader[Any]) -> int:
+    """The number of samples in a last batch that is not full."""
+    if not (_is_batched_plainly(loader) and loader.batch_size) or loader.drop_last:
+        return 0
+    return (length_of(loader.sampler) or 0) % loader.batch_size
+
+
+def _pads(loader: DataLoader[Any]) -> bool:
+    """Whether the collation takes samples of different shapes. One that refuses them shows that the data has none."""
+    if isinstance(loader.dataset, IterableDataset) or not loader.batch_sampler or loader.collate_fn is default_collate:
+        return False
+    try:
+        first, second = read_samples(loader.dataset, list(next(iter(loader.batch_sampler)))[:1] * 2)
+        shorter = _shortened(second)
+        loader.collate_fn([first, shorter])
+    except Exception:
+        return False
+    return sizes_in(shorter) != sizes_in(first)
+
+
+def _shortened(sample: Any) -> Any:
+    if isinstance(sample, torch.Tensor | np.ndarray):
+        return sample[..., 1:] if sample.ndim and sample.shape[-1] > 2 else sample
+    if isinstance(sample, str) or (isinstance(sample, list) and sample and isinstance(sample[0], int | float)):
+        return sample[1:]
+    if isinstance(sample, Mapping):
+        return {key: _shortened(value) for key, value in sample.items()}
+    return tuple(map(_shortened, sample)) if isinstance(sample, tuple | list) else sample
+
+
+def _largest_samples(loader: DataLoader[Any], survey: Survey) -> LargestSamples:
+    batches, is_padded = [], False
+    with suppress(Exception):  # the data may load only in a worker
+        for found in survey.largest:
+            samples = read_samples(loader.dataset, found.indices)
+            ranked = sorted(zip(samples, found.indices), key=lambda pair: -sum(sizes_in(pair[0])))
+            batches.append(tuple(index for _, index in ranked))
+            if len(batches) == 1:
+                alone = sum(sizes_in(loader.collate_fn([ranked[0][0]] * len(samples))))
+                is_padded = len(survey.largest) == 1 and alone <= sum(sizes_in(found.batch))
+    facts = survey.reached_the_end, survey.batches_read, survey.varies, survey.by_values
+    return LargestSamples(tuple(batches), loader.batch_size or 1, is_padded, *facts)

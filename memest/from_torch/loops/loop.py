@@ -1,174 +1,276 @@
-"""One run of one loop: what its iterations did, and which of them were skipped."""
+"""One run of one loop. It measures each real iteration, and has the others skipped once that is worth it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
-from weakref import WeakKeyDictionary, WeakSet
+import gc
+import math
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-from memest.from_torch.loops.activity import Activity, Memory
-from memest.from_torch.loops.counters import Counter, Paces
-from memest.from_torch.loops.cutting import Cutter
-from memest.from_torch.loops.history import Growth, History, Iteration
-from memest.from_torch.loops.sources import Source
+from memest.from_torch.gpu.record.source_lines import shown_line
+from memest.from_torch.loops.activity import Memory
+from memest.from_torch.loops.dry.variables import Scope
+from memest.from_torch.loops.growth import ITERATIONS, SMALL_GROWTH, Growth
+from memest.from_torch.loops.outlines import outline_of, pattern_of
+from memest.from_torch.loops.progress import Batches, Progress
+from memest.from_torch.loops.records import Iteration, Kept, KeptOverTime, LoopRecord
+from memest.from_torch.loops.skipping import Skipper
+from memest.from_torch.loops.sources import Source, endless, holds_layers, source_of
+from memest.from_torch.loops.syntax import line_of
+from memest.from_torch.loops.unforeseen import freeing_own_garbage, look_for_branches
+from memest.notes import Text
 
+# Limits on effort, which is about the number of allocations. A loop that takes less is run whole.
+_WHOLE, _WHOLE_ON_RERUN, _WHOLE_WITHOUT_MODEL, _WHOLE_IF_ONLY_LONG_ARE_CUT = 8_000, 1_500, 50_000, 200_000
 _EFFORT_OF_AN_ITERATION = 30
-_MIN_ITERATIONS_WITHOUT_MODEL = 200  # a loop that calls no model is only cut after this many iterations
+_SHORT = 3  # iterations; skipping needs as many real ones
+_MIN_ITERATIONS_WITHOUT_MODEL = 8
 
 
-class Loader(Protocol):
-    @property
-    def has_waiting_batches(self) -> bool: ...
-
-    def look_ahead(self) -> None: ...
-
-
-class Extrapolation(NamedTuple):
-    """Memory that the skipped iterations would have kept."""
-
-    growth: Growth
-    size: int
-
-
-@dataclass(eq=False)
-class Progress:
-    """What the loops of one run share."""
-
-    activity: Activity
-    min_steps: int = 0
-    cut_only_long_loops: bool = False  # run every loop to its end unless that takes long
-    loops: list[Loop] = field(default_factory=list)  # those that ran a model, in the order of their first iterations
-    last_use: dict[Counter, int] = field(default_factory=dict)  # counters, with the value of `uses` at their last use
-    last_fetch: WeakKeyDictionary[Loader, int] = field(default_factory=WeakKeyDictionary)
-    uses: int = 0
-    other_effort: int = 0  # spent on iterations and on loading data, in units of one allocation
-    steps_run: int = 0
-    steps_covered: int = 0  # with those that were skipped
+class _Start(NamedTuple):
+    position: int
+    clock: int
+    memory: Memory
+    effort: int
+    live_bytes: int
+    steps_run: int
+    steps_covered: int
 
 
 class Loop:
-    """It outlives the loop, so it holds nothing of the script's that may be on the GPU."""
+    # These exist once it has used the GPU.
+    record: LoopRecord
+    growth: Growth
+    _last: Iteration
 
-    def __init__(self, progress: Progress, place: str, source: Source | None = None) -> None:
-        self.place = place
-        self.source = source or Source()
-        self.index = 0  # of the next iteration
-        self.skipped = 0
-        self.was_cut = False
-        self.is_outer = False  # it holds another loop of steps, as an epoch does
-        self.is_over_loader = False
-        self.is_while = False
-        self.history = History()
-        self.extrapolations: list[Extrapolation] = []
-        self.growth: Growth | None = None
-        self.first_step = self.last_step = progress.steps_covered  # counted over the whole run, skipped ones too
-        self.step_of_growth = 0
-        self.steps_each = 1  # of the innermost loop, for each iteration of this one
-        self.growth_steps = 1  # how many steps made the growth of one iteration
-        self.is_decoding = False  # it trains nothing and allocates more each time, as generation does
-        self.was_cut_while_decoding = False  # when steps were skipped
-        self.has_gradients_on = False
-        self.end = 0
-        self._progress, self._activity = progress, progress.activity
-        self.paces = Paces()
-        self.loaders = WeakSet[Loader]()  # those that feed one iteration after another, unlike an epoch's
-        self._fetched = WeakSet[Loader]()
-        self._cutter: Cutter | None = None
-        self._start: tuple[int, int, int, int, int, int, Memory] | None = None
-        self._idle_iterations = 0
-
-    @property
-    def is_step_loop(self) -> bool:
-        """False for a loop that walks through the parts of one model."""
-        calls = [each.calls for each in self.history.iterations]
-        trains = any("backward" in each or "generate" in each for each in calls)
-        return trains or self.is_over_loader or len(set(calls)) < len(calls)
+    def __init__(self, progress: Progress, site: str, variables: FunctionType) -> None:
+        self.site, self.index = site, 0  # of the next iteration
+        self.first_tick = progress.observed.tick + 1
+        self.length: int | None = None
+        self.may_be_cut = True
+        self.has_used_gpu = False
+        self.fed_by: dict[Batches, int] = {}  # how many batches the last iteration took, from loaders that go on
+        self.peak_bytes = self.effort = 0
+        self.skips: list[tuple[int, int]] = []  # where each was, and how long
+        self.progress, self._variables = progress, variables
+        self._items: Iterator[Any] | Source | None = None
+        self._outlines: list[Any] = []
+        self._is_fed_through_items = False
+        self._start: _Start | None = None
+        self._served = WeakKeyDictionary[Batches, int]()
+        self._skipper: Skipper | None = None
+        self._earlier_peak = self._steps_each = 0
+        self._stopped_the_collector = self._was_read = False
+        self._kept = KeptOverTime()
 
     @property
     def remaining(self) -> int | None:
-        return None if self.source.length is None else self.source.length - self.index
+        return None if self.length is None else self.length - self.index
 
-    def advance(self, has_more_to_show: Callable[[], bool] = bool) -> int | None:
-        """Call it before each iteration. Returns how many iterations to skip first, or None to end the loop."""
-        skip = self._cutter.choose() if self.close_iteration() and self._cutter else 0
-        if skip is None and has_more_to_show():
-            skip = 0
-        if skip is None:
-            self.was_cut = True
-            self._skip(self.remaining or 0)
-            return None
-        if skip:
-            self._skip(skip)
-        progress, meter = self._progress, self._activity.meter
-        counts = progress.steps_run, progress.steps_covered, progress.other_effort
-        self._start = self._activity.clock, progress.uses, meter.position(), *counts, meter.read()
-        self.index += 1
-        return skip
+    @property
+    def is_being_cut(self) -> bool:
+        return self._skipper is not None
 
-    def finish(self) -> None:
-        self.close_iteration()
-        self.source = self.source._replace(sequences=tuple(() for _ in self.source.sequences))
+    @property
+    def scope(self) -> Scope:
+        return Scope.of(self._variables)
 
-    def close_iteration(self) -> bool:
-        """Returns whether the iteration that has just ended did work that counts."""
-        if self._start is None:
-            return False
-        progress, activity = self._progress, self._activity
-        (clock, uses, position, run, covered, other_effort, before), self._start = self._start, None
-        self.end = activity.meter.position()
-        if activity.clock == clock and not self._is_long_without_a_model(position):
-            return False
-        now = activity.meter.read()
-        calls: frozenset[Hashable] = activity.calls_since(clock)
-        work = now.allocations - before.allocations, now.allocated_bytes - before.allocated_bytes
-        progress.other_effort += _EFFORT_OF_AN_ITERATION
-        effort = work[0] + progress.other_effort - other_effort
-        if not self.history.iterations:
-            progress.loops.append(self)
-            self._cutter = Cutter(self, progress)
-        self.history.add(Iteration(self.index - 1, position, self.end, calls, *work, now, effort))
-        fetched = [loader for loader, at in progress.last_fetch.items() if at > uses]
-        self.loaders, self._fetched = WeakSet(each for each in fetched if each in self._fetched), WeakSet(fetched)
-        for counter in (counter for counter, at in progress.last_use.items() if at > uses):
-            self.paces.note(counter, self.index - 1)
-            if "update" in calls and len(self.history.updates) < len(self.history.iterations):
-                counter.note_update()
-        if progress.steps_run > run:
-            self.is_outer = True
-            self.steps_each = progress.steps_covered - covered
-            # Growth that comes from the inner loop was only seen for the steps that ran.
-            grows_inside = any(loop.growth and loop.end > position for loop in progress.loops if loop is not self)
-            self.growth_steps = progress.steps_run - run if grows_inside else self.steps_each
-        elif self.is_step_loop:
-            progress.steps_run += 1
-            progress.steps_covered += 1
-        self.last_step = progress.steps_covered
-        may_generate = "backward" not in calls and not (self.is_outer or self.is_over_loader or self.source.sequences)
-        self.is_decoding |= may_generate and self.history.allocates_more_each_time
-        self.has_gradients_on = activity.had_gradients_on
-        if self.history.grows_much() and not self.extrapolations:
-            self.growth, self.step_of_growth = self.history.growth(), progress.steps_covered
-        elif self.history.repeats and not self.extrapolations:
-            self.growth = None
+    @property
+    def place(self) -> str:
+        return shown_line(line_of(self.site))
+
+    @property
+    def may_decode(self) -> bool:
+        """Whether a small tensor that gets longer may be the input of the next step, and not the last batch."""
+        return not (self.record.is_outer or self.record.is_over_loader)
+
+    def doubt(self, text: Text) -> None:
+        self.progress.doubts[self.site] = text
+
+    def over(self, items: Iterator[Any], length: int | None) -> Loop:
+        self._items, self.length = items, length
+        return self
+
+    def __iter__(self) -> Loop:
+        return self
+
+    def __next__(self) -> Any:
+        """This is no generator, which would keep each item alive until the next one is made."""
+        if not self.advance():
+            raise StopIteration
+        fetches = self.progress.thread.fetches
+        try:
+            item = next(self._items)  # type: ignore[arg-type]
+        except StopIteration:
+            self.index -= 1
+            raise
+        if self._skipper is None and (self.has_used_gpu or self.index == 1):
+            self.may_be_cut &= not holds_layers(item)
+            self._is_fed_through_items = self.progress.thread.fetches != fetches
+            if self.may_be_cut:
+                self._outlines = [*self._outlines[-1:], outline_of(item, self.progress.number_in)]
+        return item
+
+    def advance(self) -> bool:
+        """Call it before each iteration. Returns whether the loop goes on."""
+        progress, start = self.progress, self._start
+        if start and not self.has_used_gpu and start.position == progress.activity.meter.position():
+            self.index += 1
+            return True
+        with progress.busy(), progress.tally.without_refusals():
+            if self._close_iteration() and not self._skip():
+                return False
+            self._open_iteration()
         return True
 
-    def _is_long_without_a_model(self, position: int) -> bool:
-        # A list may hold the parameters, and each of those needs its turn.
-        has_called_one = bool(self.history.iterations and self.history.iterations[0].calls)
-        if self.end == position or self.source.sequences or has_called_one:
-            return False
-        self._idle_iterations += 1
-        is_counted = self.source.can_skip or self.is_over_loader or self.is_while
-        return self._idle_iterations > _MIN_ITERATIONS_WITHOUT_MODEL and is_counted
+    def finish(self, error: BaseException | None = None) -> None:
+        progress = self.progress
+        progress.observed.lengths[self.site] = self.index
+        with progress.busy():
+            self._close_iteration()
+            if self.has_used_gpu:
+                progress.runs[self.site] += 1
+                self._note_kept(self.record)
+            progress.forcing.end_loop(self, error)
+            progress.forcing.withdraw(self)
+        if self._stopped_the_collector:
+            gc.enable()
+        if self.has_used_gpu and self.record.garbage:
+            gc.collect()
+        self._items = self._skipper = None
+        self._outlines, self.fed_by = [], {}
 
-    def _skip(self, count: int) -> None:
-        self.index += count
-        self.skipped += count
-        self.was_cut_while_decoding |= self.is_decoding and self.history.allocates_more_each_time
-        self._progress.steps_covered += count * self.steps_each
-        self.last_step = self._progress.steps_covered
-        self.paces.skip_to(self.index)
-        if count and (growth := self.history.growth()):
-            size = count * growth.per_iteration * self.steps_each // self.growth_steps
-            self.extrapolations.append(Extrapolation(growth, size))
+    def _open_iteration(self) -> None:
+        progress, activity = self.progress, self.progress.activity
+        progress.observed.tick += 1
+        self._note_peak()
+        self.peak_bytes = progress.tally.live_bytes
+        if self.has_used_gpu:
+            self.growth.begin(self._skipper.lengths if self._skipper else {})
+            self._served = WeakKeyDictionary(progress.thread.fetched)
+        counts = progress.effort, progress.tally.live_bytes, progress.steps_run, progress.steps_covered
+        self._start = _Start(activity.meter.position(), activity.thread.clock, activity.meter.read(), *counts)
+        self.index += 1
+
+    def _note_peak(self) -> None:
+        peak = self.progress.tally.advance()
+        for loop in self.progress.thread.running:
+            loop.peak_bytes = max(loop.peak_bytes, peak)
+
+    def _close_iteration(self) -> bool:
+        """Returns whether there was one."""
+        progress, activity, start = self.progress, self.progress.activity, self._start
+        self._start, position = None, activity.meter.position()
+        if start is None or (start.position == position and not self.has_used_gpu):
+            return False
+        self._note_peak()
+        record = self.record if self.has_used_gpu else self._begin_record(start)
+        now, calls = activity.meter.read(), activity.calls_since(start.clock)
+        progress.other_effort += _EFFORT_OF_AN_ITERATION
+        self.effort += progress.effort - start.effort
+        work = now.allocations - start.memory.allocations, now.allocated_bytes - start.memory.allocated_bytes
+        iteration = Iteration(start.position, calls, *work, self.peak_bytes - start.live_bytes)
+        if start.position != position:
+            record.iterations.append(iteration)
+        fetched = progress.thread.fetched.items()
+        self.fed_by = {x: n - self._served[x] for x, n in fetched if x in self._served and n > self._served[x]}
+        record.is_over_loader |= bool(self.fed_by) or self._is_fed_through_items
+        record.end, record.has_gradients_on = position, activity.had_gradients_on
+        if progress.steps_run > start.steps_run:
+            record.is_outer, self._steps_each = True, progress.steps_covered - start.steps_covered
+        elif start.position != position and record.is_step_loop:
+            progress.steps_run += 1
+            progress.steps_covered += 1
+        record.last_step = progress.steps_covered
+        progress.forcing.end_iteration(self, self.peak_bytes, self._earlier_peak)
+        self._earlier_peak, self._last = self.peak_bytes, iteration
+        return True
+
+    def _begin_record(self, start: _Start) -> LoopRecord:
+        progress = self.progress
+        self.record = LoopRecord(line_of(self.site), self.length, start.steps_covered)
+        self.growth, self.has_used_gpu = Growth(progress.tally), True
+        if not any(each.has_used_gpu for each in progress.thread.running if each is not self):
+            progress.tally.first_loop_position = start.position
+        progress.loops.append(self.record)
+        # memest makes so many objects that Python would free tensors in cycles far sooner than it does in a real run.
+        self._stopped_the_collector = gc.isenabled()
+        gc.disable()
+        return self.record
+
+    def _skip(self) -> bool:
+        record, growth = self.record, self.growth
+        if self._skipper is None and self._is_worth_cutting(record):
+            self._skipper = Skipper(self, self._source())
+        elif self._skipper is None and self._is_worth_reading(record):
+            with freeing_own_garbage():
+                self._was_read = look_for_branches(self, pattern_of(self._outlines))
+        skipper = None if self.progress.forcing.counts_iterations_of(self) else self._skipper
+        effort = self.progress.effort
+        count = skipper.advance(self._last) if skipper else 0
+        self.effort += self.progress.effort - effort
+        if skipper is None:
+            growth.observe({ITERATIONS: 1}, {}, self.remaining, self.may_decode)
+        gets_longer = any(law.shape_steps for law in growth.laws.values())
+        record.is_decoding |= gets_longer and self.may_decode and "backward" not in self._last.calls
+        in_skip = skipper.kept_in_skip if skipper and count else 0
+        self._kept.note(record.last_step - record.first_step, self.kept_bytes - in_skip, self._earlier_peak, 0)
+        if count:
+            self.skips.append((self.index, count))
+            self.index += count
+            record.skipped += count
+            self.progress.steps_covered += (steps := count * (self._steps_each or 1))
+            record.last_step = self.progress.steps_covered
+            self._kept.note(record.last_step - record.first_step, self.kept_bytes, self._earlier_peak, steps)
+        record.was_ended = count is None
+        return count is not None
+
+    def _is_worth_reading(self, record: LoopRecord) -> bool:
+        is_new = not (self._was_read or self.progress.runs[self.site]) and self.remaining != 0
+        return is_new and self.may_be_cut and (record.is_step_loop or record.is_outer)
+
+    def _is_worth_cutting(self, record: LoopRecord) -> bool:
+        progress, done, remaining = self.progress, len(record.iterations), self.remaining
+        if not self.may_be_cut or (remaining is not None and remaining < _SHORT):
+            return False
+        trains = "update" in self._last.calls
+        if (progress.activity.updates if trains else done) < progress.min_steps and (trains or not record.is_outer):
+            return False
+        limit = _WHOLE_ON_RERUN if progress.runs[self.site] else _WHOLE
+        if not any(each.calls for each in record.iterations):
+            # A thread that calls no model feeds one that does, which would wait for what is skipped.
+            if done < _MIN_ITERATIONS_WITHOUT_MODEL or not progress.is_models_thread:
+                return False
+            limit = _WHOLE_WITHOUT_MODEL
+        elif not record.is_step_loop and not record.is_outer:
+            return False
+        limit = _WHOLE_IF_ONLY_LONG_ARE_CUT if progress.cut_only_long_loops else limit
+        if remaining is None:
+            return self.effort > limit // 2
+        return self.effort + remaining * self.effort // self.index > limit
+
+    def _source(self) -> Source:
+        if self._items is None:
+            return endless()
+        self._items = source = source_of(self._items, self._outlines, self.remaining, self.progress)  # type: ignore[arg-type]
+        for stream in source.streams:
+            stream.is_over_loader = self._is_fed_through_items
+        return source
+
+    @property
+    def kept_bytes(self) -> int:
+        self._note_peak()
+        return self.growth.kept_bytes + self.progress.tally.held_bytes
+
+    def _note_kept(self, record: LoopRecord) -> None:
+        laws, tally = self.growth.laws.values(), self.progress.tally
+        record.garbage = next((law.example for law in laws if law.most < math.inf), None)
+        examples = [law.example for law in laws if law.most == math.inf] + [*filter(None, [tally.largest_held()])]
+        if record.was_ended:
+            per_step = (self._skipper.growth_for_ever if self._skipper else 0) // (self._steps_each or 1)
+        else:
+            per_step = self._kept.rate_at_the_end()
+        if per_step > SMALL_GROWTH and examples and not record.garbage:
+            record.kept = Kept(per_step, max(examples, key=lambda each: each.size), *self._kept.first_rise)

@@ -1,38 +1,36 @@
-"""Compiles the user's files with their loops and comparisons routed through a watcher. No file is changed.
+"""Compiles a file with calls to the watcher at its loops, conditions and functions. No file is changed.
 
-for x in items:              with __memest__.loop("/a/train.py:7"):
+for x in items:              with __memest__.loop(SITE, lambda: (items, step, x)):
     if step % 100 == 0:          for x in __memest__.items(items):
-                                     if __memest__.compare("/a/train.py:8:11", step, 100, "==", 0):
+                                     if __memest__.decide(SITE, step % 100 == 0):
+
+The lambda is never called. Its closure lets the watcher read and write the variables of the running function.
 """
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Collection, Sequence
+import builtins
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import CodeType, ModuleType
+from functools import cache
+from itertools import count
+from types import CodeType, FunctionType
 from typing import Any
 
-from memest.from_torch.loops.counters import OPERATORS
+from memest.from_torch.loops.syntax import Comprehension, in_own_scope, locals_of, remember, site_of, text_of, yields
 
 WATCHER = "__memest__"  # its name among the built-ins
 
-_SYMBOLS = {
-    ast.Eq: "==",
-    ast.NotEq: "!=",
-    ast.Lt: "<",
-    ast.LtE: "<=",
-    ast.Gt: ">",
-    ast.GtE: ">=",
-    ast.In: "in",
-}
 # Compilers such as Numba read the bytecode of what they decorate.
 _COMPILERS = ("jit", "vectorize", "numba", "cython")
 _PREPARES_DATA = frozenset(("__getitem__", "__getitems__", "__len__"))
+_string_numbers = count(1)
 
 
 def compile_watched(source: str | bytes, path: str) -> CodeType:
+    remember(path, source)
     tree = ast.fix_missing_locations(_Rewriter(path).visit(ast.parse(source, path)))
     try:
         return compile(tree, path, "exec", dont_inherit=True)
@@ -40,10 +38,49 @@ def compile_watched(source: str | bytes, path: str) -> CodeType:
         return compile(source, path, "exec", dont_inherit=True)
 
 
+def is_watched(code: CodeType) -> bool:
+    return WATCHER in code.co_names
+
+
+def watched_twin(code: CodeType) -> CodeType:
+    """The same function, compiled again from its source. Without that, it stays as it is."""
+    same = [
+        each
+        for each in _functions_in(code.co_filename)
+        if (each.co_qualname, each.co_firstlineno, each.co_freevars)
+        == (code.co_qualname, code.co_firstlineno, code.co_freevars)
+    ]
+    return same[0] if len(same) == 1 else code
+
+
+def watch_function(function: FunctionType) -> bool:
+    """Watches the later calls of a function whose file was imported as it is. Returns whether that is new."""
+    if is_watched(function.__code__):
+        return False
+    function.__code__ = watched_twin(function.__code__)
+    return is_watched(function.__code__)
+
+
+@cache
+def _functions_in(path: str) -> list[CodeType]:
+    def inside(code: CodeType) -> Iterator[CodeType]:
+        for each in code.co_consts:
+            if isinstance(each, CodeType):
+                yield each
+                yield from inside(each)
+
+    try:
+        return list(inside(compile_watched(text_of(path), path)))
+    except SyntaxError:  # a notebook's cell may hold syntax that only the notebook understands
+        return []
+
+
 class Unwatched:
     """Runs rewritten code as it was written."""
 
-    def loop(self, place: str) -> nullcontext[None]:
+    notes_calls = False
+
+    def loop(self, site: str, variables: Callable[[], Any]) -> Any:
         return nullcontext()
 
     def items(self, items: Any) -> Any:
@@ -52,114 +89,163 @@ class Unwatched:
     def goes_on(self) -> bool:
         return True
 
-    def compare(self, place: str, left: Any, period: Any, symbol: str, right: Any) -> Any:
-        return OPERATORS[symbol](left if period is ... else left % period, right)
+    def decide(self, site: str, value: Any) -> Any:
+        return value
 
+    def note(self, site: str, value: Any) -> Any:
+        return value
 
-class WatchedImports:
-    """A finder for `sys.meta_path` that rewrites the user's own modules as they are imported."""
+    def each(self, site: str, variables: Callable[[], Any], items: Any) -> Any:
+        return items
 
-    def __init__(self, is_users: Callable[[str], bool], left_alone: Collection[str]) -> None:
-        self._is_users, self._left_alone = is_users, left_alone
+    def results(self, site: str, results: Any) -> Any:
+        return results
 
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name.partition(".")[0] in self._left_alone:
-            return None
-        spec = PathFinder.find_spec(name, path, target)
-        if spec and spec.origin and type(spec.loader) is SourceFileLoader and self._is_users(spec.origin):
-            spec.loader = _Loader(name, spec.origin)
-        return spec
+    def source(self, text: Any) -> Any:
+        """Takes the first argument of `exec`."""
+        if not isinstance(text, str | bytes):
+            return text
+        return compile_watched(text, f"<string>#{next(_string_numbers)}")
 
-
-class _Loader(SourceFileLoader):
-    def get_code(self, fullname: str) -> CodeType:
-        """Neither reads nor writes a .pyc file, which holds the plain code."""
-        return compile_watched(self.get_data(self.path), self.path)
+    def compile(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes the place of the name `compile`, which may not be the built-in function."""
+        caller = sys._getframe(1)
+        function = caller.f_globals.get("compile", builtins.compile)
+        if function is builtins.compile and args[2:] == ("exec",) and not kwargs and isinstance(args[0], str | bytes):
+            return compile_watched(args[0], str(args[1]))
+        return function(*args, **kwargs)
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, file: str) -> None:
-        self._file = file
-        self._in_forward = False
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._watches_loops = True
+        self._local_names: frozenset[str] = frozenset()
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         is_compiled = any(word in ast.unparse(each) for each in node.decorator_list for word in _COMPILERS)
-        if is_compiled or node.name in _PREPARES_DATA or _yields(node):
+        if is_compiled or node.name in _PREPARES_DATA:
             return node
-        outer, self._in_forward = self._in_forward, node.name == "forward"
+        # A generator's loops are driven from outside, so the loop that consumes it is the one to cut.
+        is_generator, outer = yields(node), (self._watches_loops, self._local_names)
+        self._watches_loops, self._local_names = not is_generator, self._local_names | locals_of(node)
+        node.body = [self.visit(each) for each in node.body]
+        self._watches_loops, self._local_names = outer
+        if not is_generator:
+            names = [each.arg for each in (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs)]
+            report = ast.Expr(_call("enter", node.body[0], *(ast.Name(name, ast.Load()) for name in names)))
+            hook = ast.copy_location(ast.If(_member("notes_calls"), [report], []), node.body[0])
+            node.body.insert(int(ast.get_docstring(node, clean=False) is not None), hook)
+        return node
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
+        outer, self._watches_loops = self._watches_loops, False  # a lambda can't see the variables of a class
         self.generic_visit(node)
-        self._in_forward = outer
+        self._watches_loops = outer
         return node
 
-    def visit_AsyncFunctionDef(self, node: ast.AsyncFunctionDef) -> ast.AST:
+    def visit_AsyncFunctionDef(self, node: ast.AST) -> ast.AST:
         return node
 
-    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+    visit_Assert = visit_AsyncFunctionDef
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        node.value = node.value and self.visit(node.value)
         return node
 
     def visit_For(self, node: ast.For) -> ast.AST:
+        header = self._header(node, node.iter)
         self.generic_visit(node)
-        if self._in_forward and "range(" not in ast.unparse(node.iter):
+        if not self._watches_loops:
             return node
         node.iter = _call("items", node.iter, node.iter)
-        return self._watched(node)
+        return ast.copy_location(ast.With([header], [node]), node)
 
     def visit_While(self, node: ast.While) -> ast.AST:
-        self._visit_test(node)
-        if self._in_forward:
+        header = self._header(node, node.test)
+        self.visit_If(node)
+        if not self._watches_loops:
             return node
         node.test = ast.copy_location(ast.BoolOp(ast.And(), [_call("goes_on", node.test), node.test]), node.test)
-        return self._watched(node)
+        return ast.copy_location(ast.With([header], [node]), node)
 
-    def visit_If(self, node: ast.If) -> ast.AST:
-        self._visit_test(node)
+    def visit_If(self, node: ast.If | ast.While | ast.IfExp) -> ast.AST:
+        self.generic_visit(node)
+        node.test = self._decided(node.test)
         return node
 
-    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+    visit_IfExp = visit_If
+
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
+        first, site = node.body[0], site_of(self._path, node)
         self.generic_visit(node)
-        symbol, left, right = _SYMBOLS.get(type(node.ops[0])), node.left, node.comparators[0]
-        compares_text = any(isinstance(each, ast.Constant) and type(each.value) is not int for each in (left, right))
-        if self._in_forward or len(node.ops) > 1 or symbol is None or compares_text:
+        node.body.insert(0, ast.copy_location(ast.Expr(_call("decide", first, site, True)), first))
+        return node
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.value, ast.BoolOp):  # as in `is_due and evaluate()`
+            node.value.values[:-1] = map(self._decided, node.value.values[:-1])
+        return node
+
+    def visit_Return(self, node: ast.Return | ast.Assign) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(both := node.value, ast.BoolOp):
+            both.values[:-1] = [_call("note", each, site_of(self._path, each), each) for each in both.values[:-1]]
+        return node
+
+    visit_Assign = visit_Return
+
+    def visit_ListComp(self, node: Comprehension) -> ast.AST:
+        variables, clause = _variables(node), node.generators[0]
+        calls = any(isinstance(each, ast.Call) for each in ast.walk(node.elt))
+        is_plain = not any(isinstance(each, ast.NamedExpr | ast.Await) for each in ast.walk(node))
+        self.generic_visit(node)
+        if not (self._watches_loops and calls and is_plain) or clause.is_async:
             return node
-        return self._comparison(node, left, symbol, right)
+        site = site_of(self._path, node)
+        clause.iter = _call("each", clause.iter, site, variables, clause.iter)
+        return _call("results", node, site, node)
 
-    def _visit_test(self, node: ast.If | ast.While) -> None:
+    visit_GeneratorExp = visit_ListComp
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        if not self._in_forward:
-            node.test = self._with_remainders_compared(node.test)
+        name = node.func.id if isinstance(node.func, ast.Name) and node.func.id not in self._local_names else ""
+        if name == "exec" and node.args and not isinstance(node.args[0], ast.Starred):
+            node.args[0] = _call("source", node.args[0], node.args[0])
+        elif name == "compile":
+            node.func = ast.copy_location(_member("compile"), node.func)
+        return node
 
-    def _with_remainders_compared(self, test: ast.expr) -> ast.expr:
-        """Reads `if not step % 100` as `if not step % 100 != 0`."""
+    def _decided(self, test: ast.expr) -> ast.expr:
+        """Each operand of `and`, `or` and `not` is a condition of its own."""
         if isinstance(test, ast.BoolOp):
-            test.values = [self._with_remainders_compared(each) for each in test.values]
+            test.values = [self._decided(each) for each in test.values]
         elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            test.operand = self._with_remainders_compared(test.operand)
-        elif isinstance(test, ast.BinOp) and isinstance(test.op, ast.Mod) and not isinstance(test.left, ast.Constant):
-            return self._comparison(test, test, "!=", ast.Constant(0))
+            test.operand = self._decided(test.operand)
+        elif not isinstance(test, ast.Constant):
+            return _call("decide", test, site_of(self._path, test), test)
         return test
 
-    def _comparison(self, at: ast.expr, left: ast.expr, symbol: str, right: ast.expr) -> ast.expr:
-        period: Any = ...
-        if isinstance(left, ast.BinOp) and isinstance(left.op, ast.Mod):
-            period, left = left.right, left.left
-        return _call("compare", at, f"{self._file}:{at.lineno}:{at.col_offset}", left, period, symbol, right)
-
-    def _watched(self, loop: ast.For | ast.While) -> ast.AST:
-        header = loop.iter if isinstance(loop, ast.For) else loop.test
-        item = ast.withitem(_call("loop", header, f"{self._file}:{loop.lineno}"))
-        return ast.copy_location(ast.With([item], [loop]), loop)
+    def _header(self, loop: ast.For | ast.While, at: ast.expr) -> ast.withitem:
+        return ast.withitem(_call("loop", at, site_of(self._path, loop), _variables(loop)))
 
 
-def _call(method: str, at: ast.expr, *arguments: Any) -> ast.expr:
-    function = ast.Attribute(ast.Name(WATCHER, ast.Load()), method, ast.Load())
+def _variables(node: ast.AST) -> ast.expr:
+    names = sorted({each.id for each in ast.walk(node) if isinstance(each, ast.Name)} | _defined_in(node))
+    no_parameters = ast.arguments([], [], None, [], [], None, [])
+    return ast.Lambda(no_parameters, ast.Tuple([ast.Name(name, ast.Load()) for name in names], ast.Load()))
+
+
+def _defined_in(node: ast.AST) -> set[str]:
+    return {each.name for each in in_own_scope(node) if isinstance(each, ast.FunctionDef)}
+
+
+def _member(name: str) -> ast.expr:
+    return ast.Attribute(ast.Name(WATCHER, ast.Load()), name, ast.Load())
+
+
+def _call(method: str, at: ast.stmt | ast.expr, *arguments: Any) -> ast.expr:
     values = [each if isinstance(each, ast.expr) else ast.Constant(each) for each in arguments]
-    return ast.copy_location(ast.Call(function, values, []), at)
-
-
-def _yields(node: ast.AST) -> bool:
-    """A generator's loops are driven from outside, so the loop that consumes it is the one to cut."""
-    return any(
-        isinstance(child, ast.Yield | ast.YieldFrom)
-        or (not isinstance(child, ast.FunctionDef | ast.Lambda) and _yields(child))
-        for child in ast.iter_child_nodes(node)
-    )
+    return ast.copy_location(ast.Call(_member(method), values, []), at)

@@ -1,112 +1,144 @@
-"""What a `for` loop runs over: how long it is, whether items can be skipped, and which of them are the largest."""
+"""What a `for` loop runs over, in a form that can be read ahead and skipped in."""
 
 from __future__ import annotations
 
+import copy
+import gc
 import itertools
-import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
 from types import GeneratorType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-_IN_MEMORY = (range, list, tuple, np.ndarray)
-_ITERATORS = tuple(type(iter(each)) for each in (range(1), range(1 << 70), [0], (0,)))
-_MAX_ITEMS_MEASURED = 100_000
-_MAX_CANDIDATES = 3
+from memest.from_torch.loops.dry.values import Pattern
+from memest.from_torch.loops.outlines import outline_of, pattern_of
+from memest.from_torch.loops.progress import Progress
+from memest.from_torch.loops.streams import Stream
+
+_RANGES = tuple(type(iter(each)) for each in (range(1), range(1 << 70)))
+_SEQUENCES = tuple(type(iter(each)) for each in ([0], (0,), reversed([0]), reversed((0,)), np.zeros(1), "a"))
+_VIEWS = tuple(type(iter(each)) for each in ({0: 0}, {0: 0}.items(), {0: 0}.values(), {0}))
+_ITEMS_INSPECTED = 8
 
 
-class Source(NamedTuple):
-    length: int | None = None
-    can_skip: bool = False  # taking an item costs nothing and changes nothing
-    sequences: tuple[Sequence[Any], ...] = ()  # the lists that its items come from
-    holds_layers: bool = False
-
-
-def describe(items: Any) -> Source:
-    """Looks through enumerate, zip, reversed and progress bars, and takes no item."""
-    if isinstance(items, torch.nn.Module):
-        return Source(holds_layers=True)
-    if isinstance(items, _IN_MEMORY):
-        return _in_memory(items, _length(items))
-    if isinstance(items, itertools.count):
-        return Source(can_skip=True)
-    if isinstance(items, _ITERATORS):
-        return _in_memory(items.__reduce__()[1][0], operator.length_hint(items))
+def length_of(items: Any) -> int | None:
+    """Looks through enumerate, zip and progress bars, and takes no item."""
     if isinstance(items, enumerate | zip):
-        parts = [describe(each) for each in items.__reduce__()[1] if not isinstance(each, int)]
-        return Source(
-            min((part.length for part in parts if part.length is not None), default=None),
-            all(part.can_skip for part in parts),
-            tuple(each for part in parts for each in part.sequences),
-            any(part.holds_layers for part in parts),
-        )
+        return min((length for part in _parts_of(items) if (length := length_of(part)) is not None), default=None)
     if isinstance(items, GeneratorType) and items.gi_frame and items.gi_code.co_name == "__iter__":
-        return describe(items.gi_frame.f_locals.get("self"))
-    if type(items).__module__.startswith("tqdm"):
-        inner = describe(items.iterable)
-        return inner if inner.length is not None else inner._replace(length=getattr(items, "total", None))
-    return Source(_length(items))
-
-
-def _in_memory(items: Any, length: int | None) -> Source:
-    if not isinstance(items, list | tuple):
-        return Source(length, can_skip=True)
-    holds_layers = isinstance(next(iter(items), None), torch.nn.Module)  # a subclass may not take an index
-    return Source(length, True, (items,) if len(items) == length else (), holds_layers)
-
-
-def _length(items: Any) -> int | None:
+        return length_of(items.gi_frame.f_locals.get("self"))
+    if _is_progress_bar(items):
+        return length_of(items.iterable) or getattr(items, "total", None)
     with suppress(TypeError, NotImplementedError, OverflowError):  # a DataLoader over a stream has no length
         return len(items) if isinstance(items, Sized) else operator.length_hint(items, 0) or None
     return None
 
 
-def sizes_in(batch: Any, depth: int = 0) -> list[int]:
-    """The number of elements of each tensor in a batch. A list of tensors, numbers or texts counts as one."""
-    if isinstance(batch, torch.Tensor | np.ndarray):
-        return [math.prod(batch.shape)]
-    if isinstance(batch, str):
-        return [len(batch)]
-    if depth > 3:
-        return []
-    if isinstance(batch, Mapping):
-        batch = list(batch.values())
-    elif hasattr(batch, "__dict__") and not isinstance(batch, list | tuple):
-        batch = [each for each in vars(batch).values() if not callable(each)]
-    if not isinstance(batch, list | tuple) or not batch:
-        return []
-    if all(isinstance(each, int | float) for each in batch):
-        return [len(batch)]
-    sizes = [size for each in batch for size in sizes_in(each, depth + 1)]
-    return [sum(sizes)] if depth and len({type(each) for each in batch}) == 1 and len(sizes) > 8 else sizes
+def holds_layers(item: Any) -> bool:
+    """Each layer and each parameter of a model needs its turn, so a loop over them is never cut."""
+    parts = item if type(item) is tuple else (item,)
+    return any(
+        isinstance(x, torch.nn.Module | torch.nn.Parameter) or (type(x) is tuple and holds_layers(x)) for x in parts
+    )
 
 
-class Largest:
-    """Keeps the batch with the most elements, and those in which one part, such as the target text, is largest."""
+def source_of(items: Iterator[Any], outlines: Sequence[Any], remaining: int | None, progress: Progress) -> Source:
+    """Takes over a running iterator. `outlines` are those of its last items."""
+    if isinstance(items, enumerate | zip):
+        first = int(isinstance(items, enumerate))
+        parts = [
+            source_of(part, [each[at] for each in outlines], remaining, progress)
+            for at, part in enumerate(_parts_of(items), first)
+        ]
+        return Zipped([_Counted(int(items.__reduce__()[1][1])), *parts] if first else parts)
+    frame = items.gi_frame if isinstance(items, GeneratorType) else None
+    is_bar = frame is not None and _is_progress_bar(frame.f_locals.get("self"))
+    if is_bar and (inner := [each for each in gc.get_referents(items) if isinstance(each, Iterator)]):
+        return source_of(inner[-1], outlines, remaining, progress)
+    if isinstance(items, _RANGES):
+        whole: Any = items.__reduce__()[1][0]
+        return _Counted(whole.start + (len(whole) - operator.length_hint(items)) * whole.step, whole.step, whole.stop)
+    if isinstance(items, (*_SEQUENCES, *_VIEWS)):
+        return _Listed(items, progress)
+    return Stream(items, outlines, remaining, progress)
 
-    def __init__(self) -> None:
-        self._records: dict[int, tuple[int, Any]] = {}  # by the part's position; -1 is the whole batch
 
-    def note(self, sizes: list[int], batch: Any = None) -> None:
-        """A batch that has already run is noted as None, so that only a larger one is kept."""
-        for part, size in enumerate((sum(sizes), *sizes), -1):
-            if size > self._records.get(part, (0, None))[0]:
-                self._records[part] = size, batch
+class _Counted:
+    pattern: Pattern = pattern_of([0])
+    streams: Sequence[Stream] = ()
 
-    def batches(self) -> list[Any]:
-        ranked = sorted(self._records.values(), key=lambda record: -record[0])
-        return list({id(batch): batch for _, batch in ranked if batch is not None}.values())[:_MAX_CANDIDATES]
+    def __init__(self, start: int, step: int = 1, stop: int | None = None) -> None:
+        self._next, self._step, self._stop = start, step, stop
+
+    def ahead(self) -> Iterator[Any]:
+        if self._stop is None:
+            return itertools.count(self._next, self._step)
+        return iter(range(self._next, self._stop, self._step))
+
+    def skip(self, count: int) -> None:
+        self._next += count * self._step
+
+    def __next__(self) -> int:
+        item: int = next(self.ahead())
+        self.skip(1)
+        return item
 
 
-def largest_positions(sequences: Iterable[Sequence[Any]], start: int) -> list[int]:
-    """The positions, from `start` on, of the items that are larger than all those before `start`."""
-    largest = Largest()
-    for position, item in enumerate(itertools.islice(zip(*sequences), _MAX_ITEMS_MEASURED)):
-        numbers = [each for each in item if type(each) is int]  # a length or an image side
-        sizes = [*numbers, *sizes_in(item[0] if len(item) == 1 else item)]
-        largest.note(sizes, position if position >= start else None)
-    return sorted(largest.batches())
+class _Listed:
+    streams: Sequence[Stream] = ()
+
+    def __init__(self, items: Iterator[Any], progress: Progress) -> None:
+        self._items, self._number_in = items, progress.number_in
+        self.pattern = pattern_of(
+            [outline_of(x, self._number_in) for x in itertools.islice(copy.copy(items), _ITEMS_INSPECTED)]
+        )
+
+    def ahead(self) -> Iterator[Any]:
+        return (outline_of(each, self._number_in) for each in copy.copy(self._items))
+
+    def skip(self, count: int) -> None:
+        deque(itertools.islice(self._items, count), maxlen=0)
+
+    def __next__(self) -> Any:
+        return next(self._items)
+
+
+class Zipped:
+    def __init__(self, parts: Sequence[Source]) -> None:
+        self._parts = parts
+        self.streams: Sequence[Stream] = [stream for part in parts for stream in part.streams]
+
+    @property
+    def pattern(self) -> Pattern:
+        return tuple(part.pattern for part in self._parts)
+
+    def ahead(self) -> Iterator[Any]:
+        return zip(*(part.ahead() for part in self._parts))
+
+    def skip(self, count: int) -> None:
+        for part in self._parts:
+            part.skip(count)
+
+    def __next__(self) -> Any:
+        return tuple([next(part) for part in self._parts])  # a generator would turn StopIteration into an error
+
+
+Source = _Counted | _Listed | Zipped | Stream
+
+
+def endless() -> Source:
+    """For a `while` loop."""
+    return _Counted(0)
+
+
+def _parts_of(items: Any) -> Iterable[Any]:
+    return [each for each in items.__reduce__()[1] if not isinstance(each, int)]
+
+
+def _is_progress_bar(items: Any) -> bool:
+    return any(each.__module__.startswith("tqdm") for each in type(items).__mro__) and hasattr(items, "iterable")

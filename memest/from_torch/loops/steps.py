@@ -7,18 +7,18 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from memest.from_torch.loops.activity import Action
-from memest.from_torch.loops.loop import Loop
+from memest.from_torch.loops.records import LoopRecord
 
 _TRAINS = ("backward", "update")
 _MAX_UPDATES_IN_A_STEP = 3  # more than this, and a loop that memest can't see is running
 
 
-def find_steps(actions: Sequence[Action], loops: Sequence[Loop]) -> list[tuple[int, str]]:
+def find_steps(actions: Sequence[Action], loops: Sequence[LoopRecord]) -> list[tuple[int, str]]:
     """The position at which each step starts, and its kind. What comes before the first is the set-up."""
-    starts: dict[int, Loop | None] = {}
+    starts: dict[int, LoopRecord | None] = {}
     for loop in (each for each in loops if each.is_step_loop):
         starts.setdefault(loop.end, None)
-        for iteration in loop.history.iterations:
+        for iteration in loop.iterations:
             if starts.get(iteration.start) is None or not loop.is_outer:
                 starts[iteration.start] = loop
     trains = any(action.what in _TRAINS for action in actions)
@@ -36,8 +36,8 @@ def find_steps(actions: Sequence[Action], loops: Sequence[Loop]) -> list[tuple[i
 
 
 def _stretches(
-    actions: Sequence[Action], starts: dict[int, Loop | None]
-) -> Iterator[tuple[int, Loop | None, list[str]]]:
+    actions: Sequence[Action], starts: dict[int, LoopRecord | None]
+) -> Iterator[tuple[int, LoopRecord | None, list[str]]]:
     """Splits the run at the loops' iterations, and also where something else follows an optimizer step."""
     positions = [action.position for action in actions]
     # An update is noted when it ends, so one that stands on a boundary belongs to what came before.
@@ -57,11 +57,11 @@ def _stretches(
             yield int(start) if loop and not first else inside[first].position, loop, done[first:last]
 
 
-def _kind(done: list[str], loop: Loop | None, trains: bool) -> str | None:
+def _kind(done: list[str], loop: LoopRecord | None, trains: bool) -> str | None:
     """None for a stretch that only ends the step before it."""
     if set(done) == {"update"}:
         return None
-    if "backward" in done or "update" in done or ("forward" in done and trains and not (loop and loop.growth)):
+    if "backward" in done or "update" in done or ("forward" in done and trains and not (loop and loop.kept)):
         return "training"
     if "generate" in done or (loop and loop.is_decoding):
         return "generation"

@@ -1,31 +1,45 @@
-"""Looks ahead in a source of batches for the largest ones, within a time limit."""
+"""Reads a DataLoader ahead for its largest batches. The limit counts samples, so it is the same on any machine."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from memest.from_torch.loops.sources import Largest, sizes_in
+from memest.from_torch.loops.resized_images import padded_area
+from memest.from_torch.loops.sizes import Largest, extremes_in, sizes_in
 
-_SECONDS_IF_SHAPES_DIFFER = 10.0
-_SECONDS_IF_SHAPES_AGREE = 1.5
+SHARE_IF_ALIKE = 0.1  # of the limit, for data that is too long to read whole and has one shape so far
+_ELEMENTS_PER_SAMPLE = 4000  # loading this many takes about as long as loading a short text
+_MAX_BY_SHAPE, _MAX_BY_VALUE, _MAX_RISING = 3, 6, 8
+
+
+def work_of(sizes: Sequence[int], samples: int) -> float:
+    return samples + sum(sizes) / _ELEMENTS_PER_SAMPLE
+
+
+class Found(NamedTuple):
+    batch: Any
+    indices: Any  # of its samples, where they are known
 
 
 @dataclass
 class Survey:
-    """What is known of the batches of one DataLoader or generator."""
+    """What is known of the batches of one DataLoader."""
 
     place: str
     length: int | None
     first_sizes: list[int] | None = None
     varies: bool = False
-    is_on_gpu: bool = False  # making a batch uses the GPU, so reading ahead would change the memory
+    by_values: bool = False  # sizes depend on what the batches hold
+    is_on_gpu: bool = False  # making a batch uses the GPU
     is_done: bool = False
     batches_read: int = 0
     reached_the_end: bool = False
-    largest: list[Any] = field(default_factory=list)
+    largest: list[Found] = field(default_factory=list)
+    # Each is larger than all before it. PyTorch's cache grows with every such batch, so they run in their order.
+    rising: deque[Found] = field(default_factory=lambda: deque(maxlen=_MAX_RISING))
 
     def note(self, batch: Any) -> list[int]:
         sizes = sizes_in(batch)
@@ -33,19 +47,27 @@ class Survey:
         self.varies |= sizes != self.first_sizes
         return sizes
 
-    def read(self, fetch: Callable[[], Any], max_seconds: float) -> float:
-        """Returns the seconds that it took."""
-        self.is_done, start, largest = True, time.thread_time(), Largest()
-        deadline = time.monotonic() + 3 * _SECONDS_IF_SHAPES_DIFFER  # for a loader that waits on a disk or a worker
-        try:
-            while time.monotonic() < deadline:
-                limit = _SECONDS_IF_SHAPES_DIFFER if self.varies else _SECONDS_IF_SHAPES_AGREE
-                if time.thread_time() - start > min(limit, max_seconds):
-                    break
-                batch = fetch()
-                largest.note(self.note(batch), batch)
-                self.batches_read += 1
-        except StopIteration:
+    def read(self, batches: Iterable[Found], batch_size: int, limit: float, served: int) -> None:
+        self.is_done, self.batches_read, work, largest = True, 0, 0.0, Largest[Found]()
+        most, widest = 0, Largest[Found]()
+        for found in batches:
+            self.batches_read += 1
+            is_last = self.batches_read == self.length  # it is often a part of a batch
+            sizes = sizes_in(found.batch) if is_last else self.note(found.batch)
+            self.varies |= sum(sizes) > sum(self.first_sizes or sizes)
+            largest.note(sizes, found, extremes_in(found.batch) if self.by_values else ())
+            if sum(sizes) > most and self.varies and served < self.batches_read:
+                self.rising.append(found)
+            most = max(most, sum(sizes))
+            if self.varies and (area := padded_area(found.batch)):
+                widest.note([area], found)
+            work += work_of(sizes, batch_size)
+            is_too_long = self.length is None or work / self.batches_read * self.length > limit
+            if is_last:
+                self.reached_the_end = True
+            if is_last or work > limit * (SHARE_IF_ALIKE if is_too_long and not (self.varies or self.by_values) else 1):
+                break
+        else:
             self.reached_the_end = True
-        self.largest = largest.batches() if self.varies else []
-        return time.thread_time() - start
+        self.largest = largest.batches(_MAX_BY_VALUE if self.by_values else _MAX_BY_SHAPE if self.varies else 0)
+        self.largest += [each for each in widest.batches(1) if all(each is not other for other in self.largest)]

@@ -1,132 +1,162 @@
-"""What the rewritten code calls at each loop and comparison."""
+"""What the rewritten code calls at its loops, conditions and functions."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 
-from memest.from_torch.loops.counters import OPERATORS, Counter
-from memest.from_torch.loops.items import Items
-from memest.from_torch.loops.loop import Loop, Progress
+from memest.from_torch.loops.loop import Loop
+from memest.from_torch.loops.observed import is_users
+from memest.from_torch.loops.progress import Progress
 from memest.from_torch.loops.rewriting import Unwatched
-from memest.from_torch.loops.sources import describe
-from memest.from_torch.loops.survey import Survey
+from memest.from_torch.loops.sources import length_of
 
-_LONG_INSIDE_A_MODULE = 64  # a shorter loop in a forward pass walks through layers; a longer one may be a sampler
-_SECONDS_TO_LOOK_AHEAD = 30.0  # in the whole run
-_IDLE_RUNS = 20  # after this many, a loop is taken to prepare data, and runs at its full speed
-_UNWATCHED = nullcontext()
-_COLLECTIONS = (list, tuple, set, frozenset, dict)
+_IDLE_RUNS = 20  # after this many with no GPU work, a short loop runs at its full speed
+_SHORT = 64
 
 
-class Watcher:
+class Watcher(Unwatched):
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
-        self.is_fetching = False  # a loader is preparing data, and its code must run as written
-        self.running: list[Loop | None] = []  # the innermost is last; None is a loop that is left alone
         self.idle_runs: dict[str, int] = {}  # how often in a row each loop has run without using the GPU
-        self.seconds_to_look_ahead = _SECONDS_TO_LOOK_AHEAD
-        self.surveys: list[Survey] = []  # those that read ahead
-        self._left_alone = _LeftAlone(self.running)
-        self._activity = progress.activity
-        self._counters: dict[str, Counter] = {}
+        self.open_loops = 0
+        self._thread, self._observed = progress.thread, progress.observed
+        self._comprehensions: dict[str, list[Loop]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A function that the script sends to another process takes its globals along."""
         return Unwatched, ()
 
-    @property
-    def innermost(self) -> Loop | None:
-        return next((loop for loop in reversed(self.running) if loop), None)
+    def loop(self, site: str, variables: Callable[[], Any]) -> Any:
+        return _UNWATCHED if self._thread.is_busy else _Running(self, site, variables)
 
-    def loop(self, place: str) -> AbstractContextManager[None]:
-        if self.is_fetching or not self._activity.is_scripts_thread:
-            return _UNWATCHED
-        return self._left_alone if self.idle_runs.get(place, 0) > _IDLE_RUNS else _Running(self, place)
-
-    def items(self, items: Any) -> Iterable[Any]:
-        if (loop := self._current()) is None:
-            return items  # type: ignore[no-any-return]
-        loop.source = source = describe(items)
-        if self.progress.cut_only_long_loops:  # the script may index its results by the loop's variable
-            loop.source = source._replace(can_skip=False)
-        is_sampler = (source.length or 0) > _LONG_INSIDE_A_MODULE and not torch.is_grad_enabled()
-        if source.holds_layers or (self._activity.depth and not is_sampler):
-            self.running[-1] = None
-            return items  # type: ignore[no-any-return]
-        self._activity.loop_depth = self._activity.depth
-        return Items(loop, iter(items), self)
+    def items(self, items: Any) -> Any:
+        if self._thread.is_busy:
+            return items
+        loop, length = self._thread.running[-1], length_of(items)
+        if loop.may_be_cut and (self.idle_runs.get(loop.site, 0) <= _IDLE_RUNS or length is None or length > _SHORT):
+            return loop.over(iter(items), length)
+        loop.index = length or 1
+        return items
 
     def goes_on(self) -> bool:
-        if (loop := self._current()) is None or self._activity.depth:
+        if self._thread.is_busy:
             return True
-        loop.is_while = True
-        return loop.advance() is not None
+        loop = self._thread.running[-1]
+        if loop.may_be_cut:
+            return bool(loop.advance())
+        loop.index += 1
+        return True
 
-    def compare(self, place: str, left: Any, period: Any, symbol: str, right: Any) -> Any:
-        """`left % period` compared with `right`. A period of `...` stands for none."""
-        if type(left) is not int or not (self.running and self.running[-1]):
-            return OPERATORS[symbol](left if period is ... else left % period, right)
-        is_milestone = symbol == "in" and period is ... and type(right) in _COLLECTIONS and len(right) < 100
-        is_count = symbol != "in" and type(right) is int and (period is ... or (type(period) is int and period > 0))
-        if not (is_count or is_milestone) or not self._follows_counters():
-            return OPERATORS[symbol](left if period is ... else left % period, right)
-        if period is ... and not is_milestone:
-            left, right = left - right, 0  # either side may be the one that counts
-        if place not in self._counters:
-            self._counters[place] = Counter(symbol, left)
-        counter = self._counters[place]
-        self.progress.uses += 1
-        self.progress.last_use[counter] = self.progress.uses
-        return counter.evaluate(left, None if period is ... else period, right)
+    def decide(self, site: str, value: Any) -> Any:
+        if type(value) is not bool:
+            if isinstance(value, torch.Tensor | np.bool_):
+                self._observed.tests_a_tensor.add(site)
+            value = bool(value)
+        if site in self.progress.forcing.orders and not self._thread.is_busy:
+            cut = [each for each in self._thread.running if each.is_being_cut]
+            value = self.progress.forcing.decide(site, value, cut[-1] if cut else None)
+        self._observed.outcomes[value][site] = self._observed.tick
+        return value
 
-    def fetch(self, batches: Iterator[Any]) -> Any:
-        self.is_fetching = True
-        try:
-            return next(batches)
-        finally:
-            self.is_fetching = False
+    def note(self, site: str, value: Any) -> Any:
+        """An operand of `and` or `or` whose value is kept."""
+        if type(value) is bool:
+            self._observed.outcomes[value][site] = self._observed.tick
+        return value
 
-    def read_ahead(self, batches: Iterator[Any], survey: Survey) -> None:
-        self.surveys.append(survey)
-        self.seconds_to_look_ahead -= survey.read(lambda: self.fetch(batches), self.seconds_to_look_ahead)
+    def enter(self, *arguments: Any) -> None:
+        if (
+            not self._thread.is_busy
+            and self._thread.running
+            and is_users((frame := sys._getframe(1)).f_code.co_filename)
+        ):
+            self._observed.note_call(frame, arguments)
 
-    def _follows_counters(self) -> bool:
-        activity = self._activity
-        return not self.is_fetching and activity.depth <= activity.loop_depth and activity.is_scripts_thread
+    def each(self, site: str, variables: Callable[[], Any], items: Any) -> Any:
+        """The items of a comprehension."""
+        length = None if self._thread.is_busy or self.progress.activity.thread.depth else length_of(items) or 0
+        if length is None or 0 < length <= _SHORT:
+            self._comprehensions.setdefault(site, []).append(None)  # type: ignore[arg-type]
+            return items
+        running = _Running(self, site, variables)
+        self._comprehensions.setdefault(site, []).append(running.loop)
+        return _Comprehended(running, iter(items), length or None)
 
-    def _current(self) -> Loop | None:
-        return self.running[-1] if not self.is_fetching and self._activity.is_scripts_thread else None
+    def results(self, site: str, results: Any) -> Any:
+        """A skipped item of a comprehension gets the result of the one before it."""
+        loop = self._comprehensions[site].pop()
+        if loop is None or (isinstance(results, list) and not loop.skips):
+            return results
+        return list(_with_skipped(loop, results)) if isinstance(results, list) else _with_skipped(loop, results)
+
+
+_UNWATCHED = nullcontext()
 
 
 class _Running:
-    def __init__(self, watcher: Watcher, place: str) -> None:
-        self._watcher, self._place = watcher, place
+    def __init__(self, watcher: Watcher, site: str, variables: Any) -> None:
+        self._watcher, self.loop = watcher, Loop(watcher.progress, site, variables)
 
     def __enter__(self) -> None:
-        self._outer_depth = self._watcher.progress.activity.loop_depth
-        self._position = self._watcher.progress.activity.meter.position()
-        self._clock = self._watcher.progress.activity.clock
-        self._watcher.running.append(Loop(self._watcher.progress, self._place))
+        watcher, thread = self._watcher, self._watcher.progress.activity.thread
+        self._outer_depth = thread.loop_depth
+        # Inside a module, only a sampler is cut. With gradients on, the backward pass needs every iteration.
+        self.loop.may_be_cut = not (thread.depth and torch.is_grad_enabled())
+        thread.loop_depth = thread.depth if self.loop.may_be_cut else thread.loop_depth
+        watcher.progress.thread.running.append(self.loop)
+        watcher.open_loops += 1
+        watcher.notes_calls = True
 
-    def __exit__(self, *_: object) -> None:
-        if loop := self._watcher.running.pop():
-            loop.finish()
-        activity, idle_runs = self._watcher.progress.activity, self._watcher.idle_runs
-        activity.loop_depth = self._outer_depth
-        is_idle = (activity.meter.position(), activity.clock) == (self._position, self._clock)
-        idle_runs[self._place] = idle_runs.get(self._place, 0) + 1 if is_idle else 0
+    def __exit__(self, kind: object = None, error: BaseException | None = None, _: object = None) -> None:
+        watcher, loop = self._watcher, self.loop
+        try:
+            loop.finish(error)
+        finally:
+            if loop in watcher.progress.thread.running:
+                watcher.progress.thread.running.remove(loop)
+            watcher.progress.activity.thread.loop_depth = self._outer_depth
+            watcher.open_loops -= 1
+            watcher.notes_calls = watcher.open_loops > 0
+            watcher.idle_runs[loop.site] = 0 if loop.has_used_gpu else watcher.idle_runs.get(loop.site, 0) + 1
 
 
-class _LeftAlone:
-    def __init__(self, running: list[Loop | None]) -> None:
-        self._running = running
+class _Comprehended:
+    """A comprehension has no block to put around it, so its loop starts with its first item and ends with its last."""
 
-    def __enter__(self) -> None:
-        self._running.append(None)
+    def __init__(self, running: _Running, items: Iterator[Any], length: int | None) -> None:
+        self._running, self._loop, self._is_open = running, running.loop.over(items, length), False
 
-    def __exit__(self, *_: object) -> None:
-        self._running.pop()
+    def __iter__(self) -> _Comprehended:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._is_open:
+            self._is_open = True
+            self._running.__enter__()
+        try:
+            return next(self._loop)
+        except StopIteration:
+            self.__del__()
+            raise
+
+    def __del__(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._running.__exit__()
+
+
+def _with_skipped(loop: Loop, results: Iterable[Any]) -> Iterator[Any]:
+    given, last = 0, list[Any]()
+    for result in results:
+        for index, count in loop.skips:
+            if index == given and last:
+                yield from last * count
+                given += count
+        given, last = given + 1, [result]
+        yield result

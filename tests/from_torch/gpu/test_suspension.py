@@ -5,11 +5,10 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from memest.from_torch.libraries.install import follow_trainers, libraries_for_scripts
+from memest.from_torch.libraries.install import libraries_for_scripts
+from memest.from_torch.libraries.transformers.noting import note_generation
 from memest.from_torch.loops.activity import Activity
 from memest.from_torch.loops.loaders import Loaders
-from memest.from_torch.loops.loop import Progress
-from memest.from_torch.loops.watcher import Watcher
 from memest.from_torch.session import tracing
 from memest.patching.patches import TracePatches
 from tests.from_torch.cards import H100, OPTIONS
@@ -57,14 +56,14 @@ def test_torch_compile_compiles(recorder):
 
 
 def test_the_patches_of_libraries_and_loops_are_suspended_too():
-    transformers, accelerate = pytest.importorskip("transformers"), pytest.importorskip("accelerate")
-    owners = transformers.GenerationMixin, transformers.PreTrainedModel, transformers.Trainer, accelerate.Accelerator
+    transformers = pytest.importorskip("transformers")
+    owners = transformers.GenerationMixin, transformers.PreTrainedModel
     before = state(*owners)
     with tracing(H100, OPTIONS) as recorder, libraries_for_scripts(recorder), TracePatches() as patches:
-        watcher = Watcher(Progress(activity := Activity(meter=None)))
+        activity = Activity(meter=None)
         activity.install(patches)
-        Loaders(watcher, needs_values=False).install(patches)
-        follow_trainers(patches, watcher)
+        Loaders(progress=None, needs_values=False, known={}).install(patches)
+        note_generation(patches, activity)
         patched = state(*owners)
         with patches.suspended():
             assert state(*owners) == before

@@ -17,7 +17,6 @@ from memest.from_torch.libraries.bitsandbytes.kernels import BITSANDBYTES
 from memest.from_torch.libraries.diffusers import DIFFUSERS
 from memest.from_torch.libraries.distributed.names import DISTRIBUTED
 from memest.from_torch.libraries.install import libraries_for_scripts
-from memest.from_torch.libraries.lightning import follow_lightning
 from memest.from_torch.libraries.peft import PEFT
 from memest.from_torch.libraries.safetensors import SAFETENSORS
 from memest.from_torch.libraries.transformers.names import TRANSFORMERS
@@ -158,12 +157,3 @@ def test_the_pretend_gpu_imports_no_library_but_torch_and_numpy():
                 imported.update([node.module] if isinstance(node, ast.ImportFrom) else [x.name for x in node.names])
     assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"memest", "numpy", "torch"}
     assert not [name for name in imported if name.startswith("memest.from_torch.") and ".gpu" not in name]
-
-
-def test_lightning_is_followed_whatever_a_release_calls_its_progress_class(monkeypatch):
-    """Lightning 1.x has it in another module, under another name."""
-    lightning = without(monkeypatch, "pytorch_lightning", "loops.progress._BatchProgress")
-    fit = lightning.Trainer.fit
-    with TracePatches() as patches:
-        follow_lightning(patches, watcher=None)
-        assert lightning.Trainer.fit.__wrapped__ is fit

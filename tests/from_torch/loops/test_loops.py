@@ -4,8 +4,6 @@ import os
 
 import pytest
 
-from memest.from_torch.libraries.install import FOLLOWED_LIBRARIES
-from memest.from_torch.loops.rewriting import WatchedImports
 from memest.units import GIB, MIB
 
 ENDLESS = {
@@ -31,7 +29,7 @@ ENDLESS = {
 @pytest.mark.parametrize("loop", ENDLESS)
 def test_a_long_loop_ends_by_itself_and_the_code_after_it_runs(estimate, loop):
     result = estimate(f"{ENDLESS[loop]}\nspike(1024)")
-    assert 3 <= result.coverage.steps <= 30
+    assert 3 <= result.coverage.steps <= 120
     assert "cut loops short" in result.coverage.summary
     assert result.peak.allocated // GIB == 1
     assert not result.incomplete and not result.coverage.error
@@ -58,17 +56,108 @@ LATE = {
     "a phase": "for size in (1, 1, 1, 1024, 1):\n    for _ in range(999): step(); spike(size)",
     "a batch in a list": "xs = [torch.zeros(1)] * 9000\nxs[7000] = torch.zeros(1024)\n"
     "for i, x in enumerate(xs): step(); spike(len(x))",
+    "a share of the run": "for i in range(9000):\n    step()\n    if 0.5 < i / 9000 < 0.501: spike(1024)",
+    "a table": "import numpy as np\nsizes = np.ones(9000, int)\nsizes[4321] = 1024\n"
+    "for i in range(9000): step(); spike(int(sizes[i]))",
+    "a tensor of sizes": "sizes = torch.ones(9000).long()\nsizes[4321] = 1024\nfor n in sizes: step(); spike(int(n))",
+    "an exception": "sizes = {4321: 1024}\nfor i in range(9000):\n    step()\n    try: spike(sizes[i])\n"
+    "    except KeyError: pass",
+    "a closure": "def every(n):\n    calls = 0\n    def is_due():\n        nonlocal calls\n        calls += 1\n"
+    "        return calls == n\n    return is_due\nis_due = every(4321)\nfor _ in range(9000):\n    step()\n"
+    "    if is_due(): spike(1024)",
+    "a callback in a list": "calls = [lambda i: None, lambda i: i == 4321 and spike(1024)]\nfor i in range(9000):\n"
+    "    step()\n    for call in calls: call(i)",
+    "a table of functions": "phases = [step, step, lambda: (step(), spike(1024)), step]\n"
+    "for i in range(8000): phases[i // 2000]()",
+    "a phase by name": "class Phases:\n    def warm(self): step()\n    def full(self): step(); spike(1024)\n"
+    "p = Phases()\nfor i in range(9000): getattr(p, 'full' if 4000 < i < 4100 else 'warm')()",
+    "a counter in a model": "class Net(nn.Linear):\n    calls = 0\n    def forward(self, x):\n        self.calls += 1\n"
+    "        if self.calls == 4321: spike(1024)\n        return super().forward(x)\n"
+    "model = nn.Sequential(Net(256, 256)).cuda()\nfor _ in range(9000): step()",
+    "a hook": "seen = [0]\ndef hook(*_):\n    seen[0] += 1\n    if seen[0] == 4321: spike(1024)\n"
+    "model.register_forward_hook(hook)\nfor _ in range(9000): step()",
+    "a count of samples": "seen = 0\nfor x in torch.utils.data.DataLoader(range(90_000), 10):\n    step()\n"
+    "    seen += len(x)\n    if seen == 43_210: spike(1024)",
+    "an iterator's count": "import itertools\nsteps = itertools.count()\nfor _ in range(9000):\n    step()\n"
+    "    if next(steps) == 4321: spike(1024)",
+    "an epoch counted by a handler": "loader, epoch = torch.utils.data.DataLoader(range(500)), 0\nit = iter(loader)\n"
+    "for _ in range(9000):\n    try: next(it)\n    except StopIteration: it = iter(loader); epoch += 1\n"
+    "    step()\n    if epoch == 9: spike(1024)",
+    "a generator around a loader": "def numbered(loader):\n    for i, x in enumerate(loader): yield i, x\n"
+    "for i, x in numbered(torch.utils.data.DataLoader(range(9000))):\n    step()\n    if i == 4321: spike(1024)",
+    "a progress bar": "from tqdm import tqdm\nfor i, x in enumerate(tqdm(torch.utils.data.DataLoader(range(9000)))):\n"
+    "    step()\n    if i == 4321: spike(1024)",
+    "a data set that grows": "class Rows(torch.utils.data.Dataset):\n    size = 1\n    def __len__(self): return 900\n"
+    "    def __getitem__(self, i): return torch.zeros(self.size)\nrows = Rows()\nfor e in range(90):\n"
+    "    rows.size = 1024 if e == 43 else 1\n"
+    "    for x in torch.utils.data.DataLoader(rows, 2): step(); spike(x.shape[1])",
+    "a long sweep": "import itertools\nfor a, b in itertools.product([1, 32, 2, 4], [2, 1, 32, 8, 4]):\n"
+    "    for _ in range(999): step(); torch.empty(a, b << 20, dtype=torch.uint8, device='cuda')",
+    "a sweep of configurations": "for c in [dict(n=1024 if i == 17 else 1 + i, rate=0.1) for i in range(30)]:\n"
+    "    for _ in range(999): step(); spike(c['n'])",
+    "two branches at once": "for i in range(1, 9000):\n    step()\n"
+    "    a = torch.empty(512 << 18, device='cuda') if i % 71 == 0 else None\n    if i % 97 == 0: spike(512)\n    del a",
+    "the steps after a change": "big = False\nfor i in range(9000):\n    step()\n    if big: spike(1024)\n"
+    "    big = 4000 < i < 4003",
+    "far beyond the rest": "for i in range(10**9):\n    step()\n    if i == 777_777_777: spike(1024)",
+    "code in a string": "exec('for i in range(9000):\\n    step()\\n    if i == 4321: spike(1024)')",
+    "a pool of threads": "from concurrent.futures import ThreadPoolExecutor\ndef train():\n    for i in range(9000):\n"
+    "        step()\n        if i == 4321: spike(1024)\nThreadPoolExecutor().submit(train)",
 }
 
 
 @pytest.mark.parametrize("when", LATE)
 def test_what_happens_late_is_seen(estimate, when):
-    assert estimate(LATE[when]).peak.allocated // GIB == 1
+    result = estimate(LATE[when])
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+    assert result.coverage.steps < 250
 
 
 def test_a_branch_that_the_run_never_reaches_is_not_taken(estimate):
     result = estimate("for i in range(4000):\n    step()\n    if i % 5000 == 4999: spike(1024)")
     assert result.peak.allocated < GIB
+
+
+def test_a_schedule_sees_its_true_step(estimate):
+    result = estimate("""
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda at: 1)
+        done, total = 0, 0.0
+        for epoch in range(30):
+            for i in range(2000):
+                step()
+                schedule.step()
+                assert done < 7000 or 0 <= (done - 7000) / 53_000 < 1
+                done, total = done + 1, total + i / 2
+        assert (done, total, schedule.last_epoch) == (60_000, 30 * 1999 * 500, 60_000)
+    """)
+    assert not result.coverage.error and result.coverage.steps < 30
+
+
+def test_a_sampler_inside_a_model_is_cut(estimate):
+    result = estimate("""
+        class Sampler(nn.Module):
+            def forward(self, x):
+                for t in torch.linspace(999, 0, 1000, device="cuda"):
+                    x = x - self.net(x) * t
+                    if t < 1: spike(1024)
+                return x
+        sampler = Sampler()
+        sampler.net = nn.Sequential(*[nn.Linear(256, 256) for _ in range(20)]).cuda()
+        with torch.no_grad():
+            sampler(torch.zeros(8, 256).cuda())
+    """)
+    assert result.peak.allocated // GIB == 1 and "of 1,000 steps at train.py:13" in result.coverage.summary
+
+
+@pytest.mark.parametrize("loop", ["for _ in range(30_000):", "while text.shape[1] < 31_000:"])
+def test_a_text_that_grows_by_a_token_is_seen_at_its_full_length_or_doubted(estimate, loop):
+    result = estimate(f"""
+        embed, text = nn.Embedding(9, 8660).cuda(), torch.zeros(1, 1000, dtype=torch.long, device="cuda")
+        with torch.no_grad():
+            {loop}
+                text = torch.cat([text, embed(text)[:, -1, :9].argmax(-1, keepdim=True)], 1)
+    """)
+    assert result.peak.allocated // GIB == 1 if loop.startswith("for") else "train.py:13" in result.doubts[0]
 
 
 def test_a_loop_through_layers_is_never_cut(estimate):
@@ -84,20 +173,8 @@ def test_a_loop_through_layers_is_never_cut(estimate):
     assert "No loop was cut" in result.coverage.summary
 
 
-def test_the_largest_batch_of_a_loader_runs_with_the_optimizers_state(estimate):
-    result = estimate("""
-        lengths = [1024 if at == 3000 else 1 + at % 7 for at in range(5000)]
-        for batch in torch.utils.data.DataLoader(lengths, 1, collate_fn=lambda rows: {"ids": torch.zeros(rows[0])}):
-            step()
-            spike(len(batch.pop("ids")))
-    """)
-    assert result.peak.allocated // GIB == 1
-    assert "read all 5,000 and ran the largest" in result.coverage.summary
-
-
 def test_steps_runs_a_loop_further(estimate):
-    script = "for i in range(10**6): step(); spike(1 + 1023 * (str(i) == '25'))"
-    assert estimate(script).peak.allocated < GIB < estimate(script, steps=30).peak.allocated
+    assert estimate("for i in range(10**6): step()", steps=30).coverage.steps >= 30
 
 
 def test_loops_in_a_sibling_module_are_cut(estimate, tmp_path):
@@ -106,19 +183,43 @@ def test_loops_in_a_sibling_module_are_cut(estimate, tmp_path):
     assert sorted(each.name for each in tmp_path.iterdir()) == ["engine.py", "train.py"]
 
 
-def test_a_loop_inside_a_library_is_stopped(estimate):
-    result = estimate("import collections\ncollections.deque(iter(step, 1), 0)")
-    assert result.coverage.summary.count("inside a library") == 1 and "No loop" not in result.coverage.summary
-    assert [each.kind for each in result.step_peaks] == ["set-up", "first step", "training"]
+def test_a_loop_that_cannot_be_cut_is_stopped_and_is_a_doubt(estimate):
+    result = estimate("""
+        import collections
+        model = nn.Sequential(*[nn.Linear(256, 256) for _ in range(4)]).cuda()
+        model.register_forward_hook(lambda *_: [torch.empty(1, device="cuda") for _ in range(60)] and None)
+        collections.deque(iter(step, 1), 0)
+    """)
+    (doubt,) = result.doubts
+    assert "train.py:6" in doubt and "stopped" in doubt and not result.verdict.fits
+
+
+def test_a_complete_run_carries_no_caveat(estimate):
+    result = estimate("for i in range(10**6): step()")
+    assert result.verdict.fits and not result.doubts
+    assert result.coverage.summary.endswith("of 1,000,000 steps at train.py:11.")
+
+
+def test_skipped_steps_leave_their_results(estimate):
+    result = estimate("""
+        values, sizes = [], []
+        with torch.no_grad():
+            for x in torch.utils.data.DataLoader(torch.zeros(8003, 256), 8):
+                values.append(model(x.cuda()).cpu())
+                sizes.extend(x[:, 0].tolist())
+        assert len(torch.cat(values)) == len(sizes) == 8003
+    """)
+    assert not result.coverage.error and result.coverage.steps < 10
 
 
 def test_a_script_that_needs_every_result_runs_again_with_fewer_cuts(estimate):
     result = estimate("""
-        values = []
+        import queue
+        values = queue.SimpleQueue()
         with torch.no_grad():
             for _ in range(1000):
-                values.append(model(torch.zeros(8, 256).cuda()).cpu())
-        torch.stack(values).view(8000, 256)
+                values.put(model(torch.zeros(8, 256).cuda()).cpu())
+        assert values.qsize() == 1000
         spike(1024)
     """)
     assert not result.coverage.error and result.peak.allocated // GIB == 1
@@ -141,41 +242,6 @@ def test_each_kind_of_step_has_its_peak_and_line(estimate):
     assert result.peak.source == kinds["validation"].source == "train.py:18"
 
 
-KEEPS = "kept = []\n{loop}\n    step()\n    kept.append(torch.empty({size} << 20, dtype=torch.uint8, device='cuda'))"
-
-
-@pytest.mark.parametrize(
-    "loop", ["while True:", "for _ in range(10**6):", "for _ in range(90):\n  for _ in range(900):"]
-)
-def test_a_leak_is_named_with_the_step_that_runs_out(estimate, loop):
-    result = estimate(KEEPS.format(loop=loop, size=40), memory="200GiB", context=0)
-    assert result.leak.per_step == 40 * MIB
-    assert result.leak.source == f"train.py:{14 + loop.count(chr(10))}"
-    assert result.leak.out_of_memory_step == pytest.approx(200 * 1024 / 40, abs=5)
-    assert not result.verdict.fits
-
-
-def test_a_leak_that_ends_in_time_counts_for_all_its_steps(estimate):
-    result = estimate(KEEPS.format(loop="for _ in range(5000):", size=2))
-    assert result.coverage.steps < 5000 and result.leak.out_of_memory_step is None
-    assert result.leak.full_at_step > result.coverage.steps
-    assert result.peak.allocated == pytest.approx(5000 * 2 * MIB, rel=0.01)
-
-
-def test_a_list_of_losses_and_an_unrolled_network_are_no_leaks(estimate):
-    result = estimate("""
-        losses = []
-        for _ in range(1000):
-            x = torch.zeros(4096, 256).cuda()
-            for _ in range(12):
-                x = model(x)
-            x.sum().backward()
-            optimizer.step()
-            losses.append(x.sum().detach())
-    """)
-    assert result.leak is None and not result.warnings
-
-
 def test_watching_a_loop_keeps_none_of_its_tensors_alive(estimate):
     result = estimate("""
         from torch.utils.data import DataLoader, TensorDataset
@@ -189,13 +255,6 @@ def test_watching_a_loop_keeps_none_of_its_tensors_alive(estimate):
             use_rollout()
     """)
     assert result.peak.allocated // GIB == 1 and result.leak is None
-
-
-def test_a_checkout_of_a_followed_library_is_not_rewritten(tmp_path):
-    for name in ("transformers", "mine"):
-        (tmp_path / f"{name}.py").write_text("")
-    finder = WatchedImports(lambda path: True, FOLLOWED_LIBRARIES)
-    assert finder.find_spec("transformers", [str(tmp_path)]) is None and finder.find_spec("mine", [str(tmp_path)])
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from memest.from_torch.gpu.private import in_backward, storage_key
 from memest.from_torch.gpu.record.layers import Layers
 from memest.from_torch.gpu.record.ledger import Block, Ledger
 from memest.from_torch.gpu.record.recording import Recording, repeated
+from memest.from_torch.gpu.record.rows import Row
 from memest.from_torch.gpu.record.source_lines import Place, SourceLines
 from memest.hardware.gpu import Gpu
 from memest.notes import Note, Text, as_string
@@ -27,6 +28,13 @@ _BENCHMARK = (
     "free, and makes do with less when it isn't."
 )
 _KIND_BY_PHASE = {"backward": "gradients", "optimizer": "optimizer"}
+
+
+class Addition(NamedTuple):
+    events: list[Event]
+    rows: list[Row]
+    handles: set[tuple[str, str]]
+    notes: tuple[dict[Any, Any], ...]
 
 
 class Recorder(Ledger):
@@ -136,6 +144,26 @@ class Recorder(Ledger):
     def on_free(self, block: Block) -> None:
         if self.phase == "backward" and in_backward():
             self.layers.freed_in_backward(block)
+
+    @property
+    def _notes(self) -> tuple[dict[Any, Any], ...]:
+        return self._assumptions, self._warnings, self._doubts, self.lines.found
+
+    def checkpoint(self) -> tuple[int, int]:
+        return len(self.events), len(self.layers.rows)
+
+    def since(self, checkpoint: tuple[int, int]) -> Addition:
+        """What a fork of the process has recorded."""
+        return Addition(self.events[checkpoint[0] :], self.layers.rows[checkpoint[1] :], self.handles, self._notes)
+
+    def adopt(self, addition: Addition, undoing: list[Event] | None) -> None:
+        """Takes over a fork's notes. With the events that undo its memory, it takes over its timeline too."""
+        self.handles |= addition.handles
+        for own, added in zip(self._notes, addition.notes):
+            own.update(added)
+        if undoing is not None:
+            self.events += [*addition.events, *undoing]
+            self.layers.rows += addition.rows
 
     def finish(self) -> Recording:
         self.allocator_setup.report(self.live_bytes, self.warn, self.doubt)

@@ -97,13 +97,13 @@ class SourceLines:
 
     def __init__(self) -> None:
         self.outermost: FrameType | None = None
-        self._found: dict[str, str] = {}  # the path of each line that has been found
+        self.found: dict[str, str] = {}  # the path of each line that has been found
 
     def shown_names(self) -> dict[str, str]:
         """How to show each line that has been found. That is only settled once all their files are known."""
-        paths = set(self._found.values())
+        paths = set(self.found.values())
         names = {path: shown_name(path, paths) for path in paths}
-        return {line: names[path] + line.removeprefix(path) for line, path in self._found.items()}
+        return {line: names[path] + line.removeprefix(path) for line, path in self.found.items()}
 
     def code_of(self, line: str) -> str:
         path, _, number = line.rpartition(":")
@@ -126,7 +126,7 @@ class SourceLines:
             owner = _classify(path := frame.f_code.co_filename)[0]
             if owner == _USER or (owner == _LIBRARY and not library):
                 line = f"{path}:{frame.f_lineno}"
-                self._found[line] = path
+                self.found[line] = path
                 if owner == _USER:
                     return Place(line, library)
                 library = line

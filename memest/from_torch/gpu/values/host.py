@@ -12,7 +12,7 @@ from memest.from_torch.gpu.operator_facts import Facts
 from memest.from_torch.gpu.tensors import is_parameter, tensors_in
 from memest.from_torch.gpu.values.host_results import HostResults
 from memest.from_torch.gpu.values.host_selections import HostSelections
-from memest.from_torch.gpu.values.storages import Storages, untouched_zeros
+from memest.from_torch.gpu.values.storages import Storages, Unfilled, untouched_zeros
 
 _MIN_PARAMETER_ELEMENTS = 1 << 14  # a smaller tensor costs nothing to initialise
 _MIN_OTHER_ELEMENTS = 1 << 23  # a smaller tensor that is no parameter may well be data, whose values matter
@@ -33,6 +33,7 @@ def _drawn(blank: Tensor) -> Tensor:
 class HostWeights:
     def __init__(self) -> None:
         self._blank, self._noise = Storages(), Storages()  # the second are blank in place of random numbers
+        self.unfilled = Unfilled()
         self.results = HostResults(self.mark_blank)
         self.selections = HostSelections(self.results.guessed)
 
@@ -51,6 +52,7 @@ class HostWeights:
 
     def run(self, facts: Facts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs an operator on the CPU, unless it only initialises or copies weights."""
+        self.unfilled.fill(args)
         result = self.results.run(facts, args, kwargs) if self.results.guessed else NotImplemented
         if result is NotImplemented:
             result = self._run_unless_for_weights(facts, args, kwargs)

@@ -179,6 +179,7 @@ class Propagation:
         """An argument in a form that doesn't keep its GPU memory alive."""
         if isinstance(item, Tensor):
             if item.is_cpu and not self._host.is_weight(item):
+                self._host.unfilled.fill([item])
                 return snapshot(item)
             return self.view_of(item)
         return [self._kept(each) for each in item] if isinstance(item, list | tuple) else item

@@ -5,13 +5,15 @@ from __future__ import annotations
 import mmap
 import sys
 import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.private import key_of_storage, storage_key
-from memest.from_torch.gpu.tensors import extent
+from memest.from_torch.gpu.tensors import extent, tensors_in
 
 _MIN_BYTES, _MAPPED_BYTES = 1 << 16, 1 << 22
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on
@@ -49,3 +51,22 @@ class Storages:
         key = storage_key(tensor)
         self._alive[key] = weakref.ref(tensor.untyped_storage(), lambda _: self._alive.pop(key, None))
         return tensor
+
+
+class Unfilled:
+    """Large batches whose values are written only once something reads them."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[int, tuple[Callable[..., object], torch.dtype, torch.Size, object]] = {}
+
+    def add(self, tensor: Tensor, fill: Callable[..., object]) -> None:
+        """`fill` will be given the tensor as `out`."""
+        key = storage_key(tensor)
+        forget = weakref.ref(tensor.untyped_storage(), lambda _: self._waiting.pop(key, None))
+        self._waiting[key] = fill, tensor.dtype, tensor.shape, forget
+
+    def fill(self, arguments: Sequence[Any]) -> None:
+        for tensor in tensors_in(arguments) if self._waiting else ():
+            if tensor.layout == torch.strided and (found := self._waiting.pop(storage_key(tensor), None)):
+                fill, dtype, shape, _ = found
+                fill(out=torch.empty(0, dtype=dtype, device="cpu").set_(tensor.untyped_storage()).view(shape))

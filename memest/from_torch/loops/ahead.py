@@ -1,0 +1,83 @@
+"""Runs the dry loop ahead to find the next iteration that has to be real.
+
+That is one of a new kind, one with a size beyond those that ran, or the last.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from memest.from_torch.loops import doubts
+from memest.from_torch.loops.dry.dry_loop import DryLoop
+from memest.from_torch.loops.dry.program import Ending, Pass, Range
+from memest.from_torch.loops.dry.reading import ALL_CONTAINERS
+from memest.from_torch.loops.kinds import KindsRun
+from memest.from_torch.loops.unforeseen import force_if_missed
+from memest.units import MIB
+
+if TYPE_CHECKING:
+    from memest.from_torch.loops.loop import Loop
+
+
+class Ahead:
+    def __init__(self, loop: Loop, dry: DryLoop, result: Pass, run: KindsRun, lengths: Mapping[Hashable, int]) -> None:
+        """`lengths` are those of the containers that the loop fills."""
+        self._loop, self._dry, self._result, self._evenness, self._lengths = loop, dry, result, run.evenness, lengths
+        self._of_lengths = {dry.size_of_length(key) for key in (*lengths, ALL_CONTAINERS)}
+        self._is_endless = result.ending is Ending.TOO_LONG and loop.remaining is None
+
+    def next_real(self, keeps_memory: bool) -> int | None:
+        """How many iterations come before it. None if the loop has no end, and nothing more to show."""
+        result, remaining = self._result, self._loop.remaining
+        wanted = [*self._with_new_sizes(), *(self._last_heavy_ones() if keeps_memory else ())]
+        if result.ending is Ending.MUST_RUN:
+            wanted.append(result.iterations)
+        elif result.ending is Ending.FINISHED:
+            wanted.append(max(0, result.iterations - 1))
+        else:
+            self._doubt_later_sizes()
+            if force_if_missed(self._loop, self._dry.read.sides):  # there was no time to reach these branches
+                return 0
+            wanted += [] if remaining is None else [remaining - 1]
+        return min(wanted, default=None)
+
+    def items_added_for_ever(self) -> dict[Hashable, int]:
+        """To each container that still filled when the dry loop stopped."""
+        after = self._dry.lengths_after(self._result)
+        rising = [key for key in after.keys() & self._lengths.keys() if self._rises(self._dry.size_of_length(key))]
+        return {key: after[key] - self._lengths[key] for key in rising}
+
+    def _with_new_sizes(self) -> Iterator[int]:
+        """A number that only goes on rising needs no iteration of its own, unless it may be a size."""
+        for _, last, ranges in self._result.kinds.values():
+            for number, found in ranges.items():
+                is_length = number in self._of_lengths
+                may_be_size = not is_length and number not in self._evenness.inert
+                for at in (found.most_at, -1 if is_length else found.least_at):
+                    is_rising = at == last and last > self._result.iterations // 2
+                    if at >= 0 and may_be_size and self._dry.read.searches_by_failing:
+                        yield 0  # what the script does next depends on the first size that fails
+                    elif at >= 0 and (not is_rising or (may_be_size and not self._is_endless)):
+                        yield at
+
+    def _last_heavy_ones(self) -> Iterator[int]:
+        """An evaluation has its highest peak the last time, on top of all that the loop has kept."""
+        kinds, rise_of = self._result.kinds, self._evenness.rise_of
+        usual = rise_of(max(kinds, key=lambda kind: kinds[kind].times, default=None))
+        return (each.last for kind, each in kinds.items() if rise_of(kind) > usual + MIB and not self._is_endless)
+
+    def _doubt_later_sizes(self) -> None:
+        ranges = [pair for each in self._result.kinds.values() for pair in each.ranges.items()]
+        numbers = {number for number, found in ranges if found.most > -math.inf} - self._of_lengths
+        numbers -= self._evenness.inert
+        if self._is_endless:
+            numbers = {number for number in numbers if self._rises(number)}
+        if numbers and not self._dry.read.generators:  # so many draws have shown what chance gives
+            self._loop.doubt(doubts.size_may_change(self._loop.place, self._loop.index + self._result.iterations))
+
+    def _rises(self, number: int) -> bool:
+        ranges = [each.ranges[number] for each in self._result.kinds.values() if number in each.ranges]
+        highest = max(ranges, key=lambda each: (each.most, -each.most_at), default=Range())
+        return highest.most_at > self._result.iterations // 2

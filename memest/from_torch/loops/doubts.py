@@ -1,0 +1,32 @@
+"""What the answer says about a loop that may hold more than memest saw."""
+
+from __future__ import annotations
+
+from memest.notes import N, Note, Setting
+
+_STEPS, _SAMPLES = Setting("steps", N), Setting("read_samples", N)
+
+
+def not_followed(place: str, iterations: int, why: str) -> Note:
+    text = "memest couldn't follow the loop at {} past {:,} iterations, since {}. {} runs it further."
+    return Note(text, place, iterations, why, _STEPS)
+
+
+def uneven_steps(place: str) -> Note:
+    text = "The steps at {} differ in size for a reason that memest can't see, so one that it skipped may be larger."
+    return Note(f"{text} {{}} runs more of them.", place, _STEPS)
+
+
+def size_may_change(place: str, iterations: int) -> Note:
+    text = "memest followed {:,} iterations of the loop at {}, and a size may still change after them."
+    return Note(f"{text} Estimate a shorter run that reaches its largest size.", iterations, place)
+
+
+def unread_items(place: str, items: int) -> Note:
+    text = "memest read {:,} items of the loop at {}, and a later one may need more memory. {} reads more of them."
+    return Note(text, items, place, _SAMPLES)
+
+
+def unread_batches(place: str, read: str) -> Note:
+    text = "memest read {} batches at {}, and a later one may be larger. {} reads more of them."
+    return Note(f"{text} Samples that all have one size would settle it too.", read, place, _SAMPLES)

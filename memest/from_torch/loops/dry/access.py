@@ -1,0 +1,115 @@
+"""Reads the attributes and items that a loop's body takes from objects."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Hashable, Mapping
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+
+from memest.from_torch.loops.dry.expressions import Expressions, holds_tensors, in_class
+from memest.from_torch.loops.dry.functions import ABOUT_SHAPES, is_worth_reading
+from memest.from_torch.loops.dry.values import (
+    CONTAINERS,
+    NUMBERS,
+    Cause,
+    Computed,
+    Constant,
+    Group,
+    Unknown,
+    Value,
+    is_computable,
+    sequence,
+    unknown_from,
+)
+from memest.from_torch.loops.dry.variables import Item, attribute_of
+
+_MAX_TABLE = 1 << 22
+
+
+class Access(Expressions):
+    def read_Attribute(self, node: ast.Attribute) -> Value:
+        return self.attribute(node, self.value(node.value), node.attr)
+
+    def attribute(self, node: ast.expr, owner: Value, name: str) -> Value:
+        if isinstance(owner, Computed) and owner.is_plain and name in ("name", "value", "start", "stop"):
+            return self.apply(f"{{}}.{name}", [owner])
+        if not isinstance(owner, Constant) or holds_tensors(owner):
+            if name in ABOUT_SHAPES:
+                return Unknown(Cause.SHAPE)
+            return unknown_from([owner], Cause.TENSOR if holds_tensors(owner) else Cause.SHAPE)
+        if isinstance(owner.value, super):
+            return self.value_of(getattr(owner.value, name, None))
+        found = in_class(type(owner.value), name)
+        if isinstance(found, property) and isinstance(found.fget, FunctionType) and is_worth_reading(found.fget):
+            return self.call(node, Constant(found.fget), [owner], {})
+        variable = attribute_of(owner.value, name)
+        if variable.key not in (self.knowledge or ()) and inspect.isroutine(routine := variable.read()):
+            return Constant(routine)  # a bound method is a new object each time
+        return self.read(variable)
+
+    def read_Subscript(self, node: ast.Subscript) -> Value:
+        return self.item(node, self.value(node.value), self.value(node.slice))
+
+    def item(self, node: ast.expr, owner: Value, index: Value) -> Value:
+        if isinstance(owner, Constant) and isinstance(owner.value, NUMBERS):  # a tensor with one element
+            return owner
+        if isinstance(owner, Group) and isinstance(index, Constant) and not is_computable(owner):
+            return _member(owner, index.value)
+        is_slice = isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice | ast.Tuple)
+        has_items = isinstance(owner, Constant) and isinstance(owner.value, Mapping | list | torch.nn.Module)
+        if isinstance(owner, Constant) and isinstance(index, Constant) and has_items and not is_slice and is_key(index):
+            return self.read(Item(owner.value, index.value))
+        if is_computable(index) and (table := self._as_table(owner, is_slice)) is not None:
+            facts = {"is_plain": is_computable(table)}
+            if isinstance(table, Computed) and table.filling:
+                if not (is_slice or table.is_plain):
+                    return Unknown(Cause.TENSOR if table.filling.kind is dict else Cause.HIDDEN)
+                facts |= {"filling": table.filling} if is_slice else {}  # type: ignore[dict-item]
+            template = "pick({}, {})" if isinstance(table, Computed) and not table.filling else "{}[{}]"
+            return self.apply(template, [table, index], 10 if is_slice else 1, **facts)
+        if isinstance(owner, Unknown) and owner.cause != Cause.TENSOR and isinstance(index, Constant):
+            return owner
+        self.work(self.identity(node), [owner, index], takes_sizes=bool(unknown_from([index]).number))
+        return Unknown(max(Cause.TENSOR, unknown_from([owner]).cause))
+
+    def _as_table(self, owner: Value, is_slice: bool) -> Value | None:
+        """The container in a form that the dry loop may index."""
+        if isinstance(owner, Computed):
+            return owner if owner.is_plain or owner.filling else None
+        if isinstance(owner, Group):
+            return (
+                owner
+                if all(isinstance(each, Constant) or is_computable(each) for each in owner.members.values())
+                else None
+            )
+        if not isinstance(owner, Constant):
+            return None
+        value = owner.value
+        if isinstance(value, np.ndarray | torch.Tensor):
+            is_list = value.ndim == 1 and len(value) <= _MAX_TABLE and not is_slice
+            if isinstance(value, torch.Tensor):
+                return Constant(value.detach().numpy()) if is_list and _is_numpy_like(value) else None
+            return owner if is_list else None
+        is_builtin = isinstance(value, (*CONTAINERS, tuple, str, range)) and not hasattr(value, "__missing__")
+        return owner if is_builtin or isinstance(value, torch.nn.ModuleList | torch.nn.ModuleDict) else None
+
+
+def _is_numpy_like(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout == torch.strided and tensor.dtype != torch.bfloat16
+
+
+def _member(group: Group, index: Any) -> Value:
+    if group.kind is not dict and isinstance(index, slice):
+        return sequence(list(group.members.values())[index], group.kind)
+    if group.kind is not dict and isinstance(index, int) and index < 0:
+        index += len(group.members)
+    return group.members.get(index, Unknown(Cause.TENSOR)) if isinstance(index, Hashable) else Unknown(Cause.TENSOR)
+
+
+def is_key(index: Value) -> bool:
+    return isinstance(index, Constant) and isinstance(index.value, Hashable) and not isinstance(index.value, slice)

@@ -1,0 +1,368 @@
+"""Reads the expressions of a loop's body, but for calls."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import operator
+from collections.abc import Callable, Hashable, ItemsView, KeysView, Mapping, Sequence, ValuesView
+from dataclasses import replace
+from functools import cache, partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import torch
+
+from memest.from_torch.loops.dry.builder import UNDEFINED
+from memest.from_torch.loops.dry.flow import Action, Flow
+from memest.from_torch.loops.dry.functions import is_worth_reading
+from memest.from_torch.loops.dry.values import (
+    CONTAINERS,
+    NONE,
+    Cause,
+    Computed,
+    Constant,
+    Function,
+    Group,
+    Items,
+    Number,
+    Unknown,
+    Value,
+    is_computable,
+    is_plain,
+    is_same,
+    sequence,
+    unknown_from,
+)
+from memest.from_torch.loops.dry.variables import MISSING, Scope, Variable
+from memest.from_torch.loops.observed import is_users
+from memest.from_torch.loops.syntax import site_of
+
+_SYMBOLS: dict[type, str] = {
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.Div: "/",
+    ast.FloorDiv: "//",
+    ast.Mod: "%",
+    ast.Pow: "**",
+    ast.LShift: "<<",
+    ast.RShift: ">>",
+    ast.BitOr: "|",
+    ast.BitXor: "^",
+    ast.BitAnd: "&",
+    ast.MatMult: "@",
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+    ast.Is: "is",
+    ast.IsNot: "is not",
+    ast.In: "in",
+    ast.NotIn: "not in",
+    ast.USub: "-",
+    ast.UAdd: "+",
+    ast.Invert: "~",
+    ast.Not: "not",
+}
+_MAX_NODES = 60_000  # in one reading of a body
+
+
+class TooLargeError(Exception):
+    pass
+
+
+class Expressions(Flow):
+    scope: Scope
+    nodes_read = 0
+
+    @property
+    def is_in_library(self) -> bool:
+        return not is_users(self.scope.path)
+
+    def site(self, node: ast.stmt | ast.expr) -> str:
+        return site_of(self.scope.path, node)
+
+    def identity(self, node: ast.stmt | ast.expr) -> Hashable:
+        """Tells this place from the same one in another call of its function."""
+        return self.scope.context, self.scope.turn, node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
+
+    def value(self, node: ast.expr | None) -> Value:
+        if node is None:
+            return NONE
+        self.nodes_read += 1
+        if self.nodes_read > _MAX_NODES:
+            raise TooLargeError
+        if self.knowledge is None:
+            return Unknown(Cause.SHAPE)
+        read: Callable[[Any], Value] = getattr(self, f"read_{type(node).__name__}", self.read_other)
+        return read(node)
+
+    def call(self, node: ast.expr, function: Value, args: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
+        raise NotImplementedError
+
+    def assign(self, target: ast.expr, value: Value) -> None:
+        raise NotImplementedError
+
+    def read_other(self, node: ast.expr) -> Value:
+        parts = [self.value(each) for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr)]
+        return unknown_from(parts, Cause.TENSOR)
+
+    def read_Constant(self, node: ast.Constant) -> Value:
+        return Constant(node.value)
+
+    def read_Name(self, node: ast.Name) -> Value:
+        variable = self.scope.variable(node.id)
+        if (builtin := self.scope.builtin(variable)) is not MISSING and self.known(variable) is UNDEFINED:
+            return Constant(builtin)
+        return self.read(variable)
+
+    def read(self, variable: Variable) -> Value:
+        value = self.load(variable)
+        if isinstance(value, Group) and value.changed:
+            return unknown_from([value], Cause.TENSOR)
+        return Unknown(Cause.TENSOR) if is_same(value, UNDEFINED) else value
+
+    def read_NamedExpr(self, node: ast.NamedExpr) -> Value:
+        self.assign(node.target, value := self.value(node.value))
+        return value
+
+    def read_Tuple(self, node: ast.Tuple | ast.List | ast.Set) -> Value:
+        members, is_whole = self.spread(node.elts)
+        kind = list if isinstance(node, ast.List) else tuple
+        return sequence(members, kind) if is_whole else unknown_from(members, Cause.TENSOR)
+
+    read_List = read_Set = read_Tuple
+
+    def read_Dict(self, node: ast.Dict) -> Value:
+        keys, values = [self.value(each) for each in node.keys], [self.value(each) for each in node.values]
+        if None in node.keys or not all(isinstance(key, Constant) and isinstance(key.value, Hashable) for key in keys):
+            return unknown_from([*keys, *values], Cause.TENSOR)
+        return Group(dict, {key.value: value for key, value in zip(keys, values)})  # type: ignore[union-attr]
+
+    def read_Lambda(self, node: ast.Lambda | ast.FunctionDef) -> Value:
+        positional = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
+        defaults = [*zip(reversed(positional), reversed(node.args.defaults))]
+        defaults += [(each.arg, given) for each, given in zip(node.args.kwonlyargs, node.args.kw_defaults) if given]
+        return Function(node, self.scope, {name: self.value(given) for name, given in defaults})
+
+    def read_JoinedStr(self, node: ast.JoinedStr) -> Value:
+        """A text that changes is mostly a message or a file's name, so the dry loop doesn't spend time on it."""
+        parts = [self.value(each) for each in node.values]
+        if all(isinstance(each, Constant) for each in parts):
+            return Constant("".join(each.value for each in parts))  # type: ignore[union-attr]
+        return unknown_from(parts, Cause.HIDDEN)
+
+    def read_FormattedValue(self, node: ast.FormattedValue) -> Value:
+        parts = [self.value(node.value), self.value(node.format_spec) if node.format_spec else Constant("")]
+        if all(isinstance(each, Constant) and is_computable(each) for each in parts):
+            return self.apply("format({}, {})" if node.conversion < 0 else "format(str({}), {})", parts)
+        return unknown_from(parts, Cause.HIDDEN)
+
+    def read_Slice(self, node: ast.Slice) -> Value:
+        lower, upper, step = parts = [self.value(each) for each in (node.lower, node.upper, node.step)]
+        if all(map(is_computable, parts)):
+            return self.apply("slice({}, {}, {})", [lower, upper, step], work=3)
+        return unknown_from(parts)
+
+    def read_UnaryOp(self, node: ast.UnaryOp) -> Value:
+        operand = self.value(node.operand)
+        if isinstance(node.op, ast.Not):
+            truth = self.truth(operand)
+            return truth if isinstance(truth, Unknown) else self.apply("not {}", [truth])
+        return self.operate(node, f"{_SYMBOLS[type(node.op)]}{{}}", [operand])
+
+    def read_BinOp(self, node: ast.BinOp) -> Value:
+        return self.binary(node, node.op, self.value(node.left), self.value(node.right))
+
+    def binary(self, node: ast.expr | ast.stmt, symbol: ast.operator, left: Value, right: Value) -> Value:
+        return self.operate(node, f"{{}} {_SYMBOLS[type(symbol)]} {{}}", [left, right])
+
+    def read_Compare(self, node: ast.Compare) -> Value:
+        operands = [self.value(each) for each in (node.left, *node.comparators)]
+        template = "{}" + "".join(f" {_SYMBOLS[type(each)]} {{}}" for each in node.ops)
+        if all(map(is_computable, operands)) and not isinstance(node.ops[0], ast.Is | ast.IsNot):
+            return self.apply(template, operands)
+        is_whole = all(isinstance(each, Constant | Computed) or is_computable(each) for each in operands)
+        if isinstance(node.ops[0], ast.Is | ast.IsNot):
+            if is_whole:
+                return self.identical(operands[0], operands[1], isinstance(node.ops[0], ast.IsNot))
+            if any(isinstance(each, Group | Function | Items) for each in operands):
+                return Constant(isinstance(node.ops[0], ast.IsNot))
+            changes = unknown_from(operands)
+            return changes if changes.sides else Unknown(Cause.SHAPE)
+        if isinstance(node.ops[0], ast.In | ast.NotIn):
+            if isinstance(operands[1], Group) and operands[1].kind is dict:
+                operands[1] = Constant(frozenset(operands[1].members))
+            if is_computable(operands[0]) and _has_plain_keys(operands[1]):
+                return self.apply(template, operands, work=3)
+            if isinstance(operands[0], Constant):
+                return Unknown(Cause.SHAPE)
+        result = self.mixed(operands)
+        if result.cause != Cause.TENSOR:
+            return replace(result, number=Number.NO)
+        # An attribute that is compared with a name, a count or zero is a setting. Anything else may be a result.
+        fixed = [each.value for each in operands if isinstance(each, Constant)]
+        is_setting = isinstance(node.left, ast.Attribute) and any(not isinstance(x, float) or not x for x in fixed)
+        return replace(result, cause=Cause.SHAPE if is_setting or str in map(type, fixed) else Cause.CONTENTS)
+
+    def identical(self, first: Value, second: Value, is_negated: bool = False) -> Value:
+        return self.apply(f"{'not ' * is_negated}{self.name_of(operator.is_)}({{}}, {{}})", [first, second])
+
+    def operate(self, node: ast.expr | ast.stmt, template: str, operands: Sequence[Value]) -> Value:
+        if (
+            any(isinstance(x, Constant) and isinstance(x.value, str) for x in operands)
+            and unknown_from(operands).inputs
+        ):
+            return unknown_from(operands, Cause.HIDDEN)  # a message, as an f-string is
+        if all(map(is_computable, operands)):
+            return self.apply(template, operands)
+        if any(map(holds_tensors, operands)):
+            self.work(self.identity(node), operands)
+            return Unknown(max(Cause.TENSOR, unknown_from(operands).cause))
+        return self.mixed(operands)
+
+    def mixed(self, operands: Sequence[Value]) -> Unknown:
+        """A computed value that meets an unknown one may change in any way."""
+        result = unknown_from(operands, Cause.TENSOR if any(map(holds_tensors, operands)) else Cause.SHAPE)
+        return unknown_from([result], Cause.HIDDEN) if result.inputs else result
+
+    def apply(self, template: str, operands: Sequence[Value], work: int = 1, **facts: Any) -> Value:
+        """An expression on values that the dry loop has. It is worked out now if they never change."""
+        code = template.format(*map(self.code_of, operands))
+        if unknown_from(operands).inputs:
+            return self.compute(code, operands, work, **facts)
+        try:
+            return self.value_of(eval(_compiled(code), self.constants))
+        except Exception:  # the script would fail here, or catches it
+            return Unknown(Cause.SHAPE)
+
+    def truth(self, value: Value) -> Constant | Computed | Unknown:
+        if isinstance(value, Group):
+            return value.changed or Constant(bool(value.members))
+        if isinstance(value, Function | Items):
+            return Constant(True)
+        if isinstance(value, Computed) and not (value.is_plain or value.filling):
+            return self.compute(f"is_true({value.code})", [value], 3)
+        if not isinstance(value, Constant):
+            return value
+        if holds_tensors(value):
+            return Unknown(Cause.CONTENTS)
+        for name in ("__bool__", "__len__"):
+            if (method := self.method_of(value.value, name)) is not None:
+                return self.truth(self.call(_NOWHERE, method, [], {}))
+        try:
+            return Constant(bool(value.value))
+        except Exception:
+            return Unknown(Cause.SHAPE)
+
+    def branch(self, test: ast.expr, then: Action, otherwise: Action) -> None:
+        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            self.branch(test.operand, otherwise, then)
+        elif isinstance(test, ast.BoolOp):
+            first, *others = test.values
+            rest = others[0] if len(others) == 1 else ast.copy_location(ast.BoolOp(test.op, others), test)
+            go_on = partial(self.branch, rest, then, otherwise)
+            self.branch(first, *((go_on, otherwise) if isinstance(test.op, ast.And) else (then, go_on)))
+        else:
+            self.branch_on(test, self.value(test), then, otherwise)
+
+    def branch_on(self, node: ast.expr, value: Value, then: Action, otherwise: Action) -> None:
+        truth = self.truth(value)
+        if self.knowledge is None:
+            return
+        if isinstance(truth, Constant):
+            (then if truth.value else otherwise)()
+        elif isinstance(truth, Computed):
+            self.choose(self.site(node), truth, then, otherwise)
+        else:
+            self.guess(self.site(node), self.identity(node), truth, then, otherwise)
+
+    def read_IfExp(self, node: ast.IfExp) -> Value:
+        result = Variable(self.identity(node), "")
+        self.store(result, UNDEFINED)
+        sides = [lambda side=side: self.store(result, self.value(side)) for side in (node.body, node.orelse)]
+        self.branch(node.test, *sides)
+        return self.read(result)
+
+    def read_BoolOp(self, node: ast.BoolOp, start: int = 0) -> Value:
+        value = self.value(node.values[start])
+        if start + 1 == len(node.values):
+            return value
+        truth, is_and = self.truth(value), isinstance(node.op, ast.And)
+        if (
+            isinstance(truth, Unknown)
+            and (outcome := self.steady_outcome(self.site(node.values[start]), truth)) is not None
+        ):
+            value = truth = Constant(outcome)
+        if isinstance(truth, Constant):
+            return self.read_BoolOp(node, start + 1) if truth.value == is_and else value
+        if isinstance(truth, Unknown):
+            rest = self.read_BoolOp(node, start + 1)
+            return self.mixed([truth, rest])
+        result = Variable((self.identity(node), start), "")
+        self.store(result, value)
+        sides: list[Action] = [lambda: self.store(result, self.read_BoolOp(node, start + 1)), lambda: None]
+        self.choose(self.site(node.values[start]), truth, *(sides if is_and else sides[::-1]))
+        return self.read(result)
+
+    def method_of(self, owner: Any, name: str) -> Constant | None:
+        """A special method that is worth reading."""
+        found = in_class(type(owner), name)
+        is_read = isinstance(found, FunctionType) and is_worth_reading(found) and not inspect.isgeneratorfunction(found)
+        return Constant(MethodType(found, owner)) if is_read else None
+
+    def spread(self, nodes: Sequence[ast.expr]) -> tuple[list[Value], bool]:
+        """The values of a list with starred parts, and whether it is known where each of them stands."""
+        values, is_whole = [], True
+        for node in nodes:
+            value = self.value(node.value if isinstance(node, ast.Starred) else node)
+            members = self.members(value) if isinstance(node, ast.Starred) else [value]
+            values += [value] if members is None else members
+            is_whole &= members is not None
+        return values, is_whole
+
+    def members(self, value: Value, most: int = 64) -> list[Value] | None:
+        """What iterating over a value gives, if that is known and short."""
+        if isinstance(value, Group):
+            return [*map(Constant, value.members)] if value.kind is dict else list(value.members.values())
+        if isinstance(value, Items):
+            parts = [self.members(each, most) for each in value.parts[: 1 if value.function is enumerate else None]]
+            if None in parts or not all(isinstance(each, Constant) for each in value.parts[len(parts) :]):
+                return None
+            start = [each.value for each in value.parts[len(parts) :]]  # type: ignore[union-attr]
+            rows = value.function(*parts, *start)
+            return [sequence(Constant(x) if type(x) is int else x for x in row) for row in rows]
+        kinds = (*CONTAINERS, KeysView, ItemsView, ValuesView, tuple, range, torch.nn.ModuleList, torch.nn.Sequential)
+        if isinstance(value, Constant) and isinstance(value.value, kinds) and len(value.value) <= most:
+            return [self.value_of(each) for each in value.value]
+        return None
+
+
+_NOWHERE = ast.Constant(None, lineno=0, col_offset=0, end_lineno=0, end_col_offset=0)
+
+
+@cache
+def _compiled(code: str) -> Any:
+    return compile(code, "<string>", "eval")
+
+
+def in_class(kind: type, name: str) -> Any:
+    return next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), None)
+
+
+def holds_tensors(value: Value) -> bool:
+    if isinstance(value, Constant):
+        return isinstance(value.value, torch.Tensor) or (
+            isinstance(value.value, np.ndarray) and not is_plain(value.value)
+        )
+    return isinstance(value, Unknown) and value.cause == Cause.TENSOR
+
+
+def _has_plain_keys(value: Value) -> bool:
+    if isinstance(value, Computed):
+        return value.is_plain or bool(value.filling and issubclass(value.filling.kind, dict | set))
+    return is_computable(value) or (isinstance(value, Constant) and isinstance(value.value, Mapping | set | frozenset))

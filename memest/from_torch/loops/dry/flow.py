@@ -1,0 +1,280 @@
+"""Branches, loops and early exits of a dry loop."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from memest.from_torch.loops.dry.builder import UNDEFINED, Builder, Exit, Knowledge, OpenLoop, Target
+from memest.from_torch.loops.dry.code import If, Line, Mark, Node, Repeat, walk
+from memest.from_torch.loops.dry.values import NUMBERS, Cause, Computed, Unknown, is_computable, is_same, unknown_from
+from memest.from_torch.loops.observed import Side
+
+_MAY_FAIL = re.compile(r"\w\[|pick\(|\.index\(|\.pop| / ")
+
+Action = Callable[[], object]
+
+
+class Jumps(NamedTuple):
+    """The targets of the statements that leave a block."""
+
+    result: Target
+    end: Target | None = None
+    next: Target | None = None
+
+
+class _Path(NamedTuple):
+    """One side of a condition, read but not yet placed in the dry code."""
+
+    side: Side
+    code: list[Node]
+    knowledge: Knowledge | None
+    exits: list[Exit]
+    written: list[Hashable]
+
+
+class Flow(Builder):
+    @property
+    def leaving(self) -> tuple[Target, ...]:
+        """The targets that end the outermost loop."""
+        return self.loops[0].leaving if self.loops else ()
+
+    def target(self) -> Target:
+        self.out.append(Line(flag := self.temporary(), "False"))
+        return Target(flag, len(self.loops))
+
+    def jump(self, target: Target | None) -> None:
+        if target is None or target in self.leaving:
+            self.stop()
+        if target is not None and self.knowledge is not None:
+            self.out.append(Line(target.flag, "True"))
+            self.exits.append(Exit(target, self.knowledge))
+        self.knowledge = None
+
+    def land(self, target: Target) -> None:
+        arriving = [each.knowledge for each in self.exits if each.target is target]
+        self.exits = [each for each in self.exits if each.target is not target]
+        self.knowledge = self.join([self.knowledge, *arriving])
+
+    def in_turn(self, actions: Iterable[Action]) -> None:
+        """Each action is skipped if an earlier one has jumped."""
+        with self.writing(self.out):
+            for action in actions:
+                if self.knowledge is None:
+                    break
+                before = len(self.exits)
+                action()
+                flags = sorted({each.target.flag for each in self.exits[before:] if each.target not in self.leaving})
+                if flags and self.knowledge is not None:
+                    self.out.append(rest := If(f"not ({' or '.join(flags)})"))
+                    self.out = rest.body
+
+    def choose(self, site: str, test: Computed, then: Action, otherwise: Action) -> None:
+        """A condition that the dry loop works out."""
+        paths = self._both(site, then, otherwise, is_foreseen=True)
+        self.out.append(If(test.code, paths[0].code, paths[1].code, site))
+        self.exits += [*paths[0].exits, *paths[1].exits]
+        self.knowledge = self.join([each.knowledge for each in paths])
+        for path in paths:
+            if path.knowledge is None and not _does_work(path) and all(x.target in self.leaving for x in path.exits):
+                self.leaves_the_loop.add(path.side)
+            if test.is_random and not self.observed.last_taken(path.side) and _does_work(path):
+                self.to_force[path.side] = Cause.CHANCE  # another seed may take it
+
+    def steady_outcome(self, site: str, test: Unknown) -> bool | None:
+        """How a condition goes that has always gone one way, and has no reason to change."""
+        taken = self._taken(site)
+        return taken[0] if len(taken) == 1 and not self._cause(site, test).may_change else None
+
+    def _taken(self, site: str) -> list[bool]:
+        return [outcome for outcome in (True, False) if self.observed.last_taken(Side(site, outcome))]
+
+    def _cause(self, site: str, test: Unknown) -> Cause:
+        """What a library asks of code that wasn't read is about its settings."""
+        if site in self.observed.tests_a_tensor:
+            return Cause.CONTENTS
+        return Cause.TENSOR if test.cause == Cause.RESULT and self.is_in_library else test.cause
+
+    def guess(self, site: str, identity: Hashable, test: Unknown, then: Action, otherwise: Action) -> None:
+        """A condition that it can't work out. It goes as it did in the real iterations."""
+        if (outcome := self.steady_outcome(site, test)) is not None:
+            (then if outcome else otherwise)()
+            return
+        cause, taken = self._cause(site, test), self._taken(site)
+        paths = self._both(site, then, otherwise)
+        ranked = sorted(
+            paths, key=lambda each: (each.side.outcome in taken, each.knowledge is not None, self._when(each))
+        )
+        other, followed = ranked
+        must_run = self._note_other(other, followed, cause, has_run=other.side.outcome in taken)
+        working = [each.side for each in paths if _does_work(each)] if not taken else []
+        for side in working if cause.may_change else ():  # the first real iteration that gets here may be the last
+            self.to_force[side] = cause
+            self.out.append(Mark((identity, side), side, is_heavy=True))
+        if must_run or working:
+            self.out.append(Mark((identity, bool(taken)), is_waiting=True))
+        self.out += followed.code
+        self.exits += followed.exits
+        self.knowledge = followed.knowledge
+        is_untaken = cause.may_change and other.side.outcome not in taken and not self.is_in_library
+        sides = frozenset([other.side] * is_untaken)
+        changed = Unknown(cause, test.inputs, sides)
+        written = [*other.written, *(followed.written if len(taken) != 1 else ())]
+        for knowledge in (followed.knowledge, *(each.knowledge for each in followed.exits)):
+            self._blur(knowledge, written, changed)
+        for each in (*other.exits, *(followed.exits if other.knowledge is not None else ())):
+            each.target.unknown_result = unknown_from([changed, each.target.unknown_result or changed])
+
+    def attempt(self, identity: Hashable, body: Action, errors: str, handler: Action) -> bool:
+        """A `try` whose body may fail in the dry loop, as a look-up in a table does. Returns False if it can't."""
+        tried = self._read(self.side or Side("", True), body)
+        lookups = [
+            each for each in walk(tried.code) if isinstance(each, Line) and each.target and _MAY_FAIL.search(each.code)
+        ]
+        if not lookups:
+            self.out += tried.code
+            self.knowledge, self.exits = tried.knowledge, self.exits + tried.exits
+            return False
+        for line in lookups:
+            line.target, line.code = None, f"{line.target} = {line.code}"
+        self.knowledge = self.join([self.knowledge, tried.knowledge])
+        handled = self._read(
+            self.side or Side("", False), partial(self.in_turn, [partial(self.mark, identity), handler])
+        )
+        self.out.append(If("", tried.code, handled.code, catches=errors))
+        self.knowledge, self.exits = (
+            self.join([tried.knowledge, handled.knowledge]),
+            self.exits + tried.exits + handled.exits,
+        )
+        return True
+
+    def handle(self, target: Target, handler: Action) -> None:
+        """Reads a handler for the paths that have raised its error."""
+        raised, others = [x.knowledge for x in self.exits if x.target is target], self.knowledge
+        self.exits = [each for each in self.exits if each.target is not target]
+        if raised:
+            self.knowledge = self.join(raised)
+            handled = self._read(self.side or Side("", False), handler)
+            self.out.append(If(target.flag, handled.code))
+            self.knowledge, self.exits = self.join([others, handled.knowledge]), self.exits + handled.exits
+
+    def perhaps(self, action: Action) -> None:
+        """Code that may run at any time, as a handler of exceptions does. Only what it writes is noted."""
+        path = self._read(Side("", True), action)
+        if path.knowledge is not None:
+            self._blur(self.knowledge, path.written, Unknown(Cause.HIDDEN))
+        self._note_exits(path)
+
+    def repeat(
+        self, site: str, identity: Hashable, items: str, body: Callable[[str, Jumps], None], outer: Jumps
+    ) -> None:
+        """`body` takes the code of the item."""
+        assert self.knowledge is not None
+        end, first_exit = self.target(), len(self.exits)
+        self.outermost = self.outermost if self.loops else identity
+        self.loops.append(OpenLoop(site, identity, (end, outer.result), set(), set()))
+        for (owner, key), value in self.findings.carried.items():
+            if owner == identity and key in self.variables and len(self.loops) > 1:
+                self.knowledge[key] = self.carried_on(self.variables[key], self.known(self.variables[key]), value)
+        head = dict(self.knowledge)
+        self.out.append(loop := Repeat(identity, self.temporary(), items))
+        with self.writing(loop.body):
+            jumps = Jumps(outer.result, end, self.target())
+            body(loop.target, jumps)
+            self.land(jumps.next)  # type: ignore[arg-type]
+            self.count_hidden()
+        self._note_carried(identity, head)
+        self.at_end = self.knowledge or {}
+        self.loops.pop()
+        loop.until = " or ".join(sorted({each.target.flag for each in self.exits[first_exit:]}))
+        if self.loops:
+            self.knowledge = self.join([head, self.knowledge])
+            self.land(end)
+        else:
+            self.knowledge = head
+
+    def _note_carried(self, identity: Hashable, head: Knowledge) -> None:
+        for key, value in (self.knowledge or {}).items():
+            variable = self.variables[key]
+            before = self.known(variable, head)
+            if before is value or (is_same(before, UNDEFINED) and not variable.is_kept):
+                continue
+            joined = self.either(variable, before, value)
+            if is_same(joined, before):
+                continue
+            if isinstance(joined, Computed):
+                joined = Computed("", joined.is_plain, joined.is_random)
+            else:
+                is_count = is_computable(before) and isinstance(getattr(before, "value", 0), NUMBERS)
+                joined = replace(unknown_from([joined], Cause.HIDDEN if is_count else Cause.SHAPE), inputs=frozenset())
+            if self.findings.carried.get((identity, key)) != joined:
+                self.findings.carried[identity, key] = joined
+                self.findings.is_stale |= key in self.loops[-1].read or key in self.unread
+                if len(self.loops) == 1:
+                    head[key] = self.carried_on(variable, before, joined)
+
+    def _both(self, site: str, then: Action, otherwise: Action, is_foreseen: bool = False) -> list[_Path]:
+        paths, outer = [], self.is_unvisited
+        for outcome, action in ((True, then), (False, otherwise)):
+            has_run = [bool(self.observed.last_taken(Side(site, each))) for each in (outcome, not outcome)]
+            self.is_unvisited = outer or (is_foreseen and has_run == [False, True])
+            paths.append(self._read(Side(site, outcome), action))
+        self.is_unvisited = outer
+        return paths
+
+    def _read(self, side: Side, action: Action) -> _Path:
+        knowledge, exits, first_written = self.knowledge, self.exits, len(self.written)
+        self.knowledge, self.exits = dict(knowledge or {}), []
+        with self.writing(code := [], side):  # type: ignore[var-annotated]
+            action()
+        path = _Path(side, code, self.knowledge, self.exits, self.written[first_written:])
+        self.knowledge, self.exits = knowledge, exits
+        return path
+
+    def _when(self, path: _Path) -> int:
+        return self.observed.last_taken(path.side)
+
+    def _note_other(self, other: _Path, followed: _Path, cause: Cause, has_run: bool) -> bool:
+        """Notes the side that the dry loop leaves out. Returns whether it has to be forced."""
+        self._note_exits(other)
+        if not cause.may_change or not self._when(followed):
+            return False
+        if other.knowledge is None and any(each.target in self.leaving for each in other.exits):
+            self.to_stay[followed.side] = cause
+        marks = [each for each in walk(other.code) if isinstance(each, Mark) and each.is_heavy]
+        inner = {each.side for each in marks if each.side and not self.observed.last_taken(each.side)} - {other.side}
+        self.to_force.update(dict.fromkeys(inner, cause))
+        self.inside[other.side] = frozenset(each.site for each in inner)
+        goes_further = (
+            followed.knowledge is None
+            and other.knowledge is not None
+            and (cause == Cause.CLOCK or not self.is_in_library)
+        )
+        if inner or (not has_run and (marks or goes_further or other.side in self.findings.reach_work)):
+            self.to_force[other.side] = cause
+        return other.side in self.to_force and other.side not in self.observed.forced
+
+    def _note_exits(self, path: _Path) -> None:
+        """A loop that a path out of sight may leave is taken to be as long as it last was."""
+        for each in path.exits:
+            for loop in self.loops[max(1, each.target.depth) :]:
+                if loop.identity not in self.findings.open_ended:
+                    self.findings.open_ended.add(loop.identity)
+                    self.findings.is_stale = True
+
+    def _blur(self, knowledge: Knowledge | None, keys: Iterable[Hashable], changed: Unknown) -> None:
+        for key in set(keys) if knowledge is not None else ():
+            assert knowledge is not None
+            if key not in knowledge and not self.variables[key].is_kept and key in self.ended:
+                continue
+            before = self.known(self.variables[key], knowledge)
+            knowledge[key] = unknown_from(
+                [before, changed], Cause.HIDDEN if isinstance(before, Computed) else Cause.SHAPE
+            )
+
+
+def _does_work(path: _Path) -> bool:
+    return any(isinstance(each, Mark) and each.is_heavy for each in walk(path.code))

@@ -1,0 +1,68 @@
+"""Compares the real iterations of a loop, to learn which numbers are sizes and whether anything else changes them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from itertools import combinations, pairwise
+from typing import NamedTuple
+
+from memest.units import MIB
+
+_STEPS_COMPARED = 12
+_SHARE_THAT_MATTERS = 0.01  # of the peak
+
+
+class _Step(NamedTuple):
+    sizes: Mapping[int, float]  # by number
+    allocated: int
+    rise: int
+
+
+class Evenness:
+    def __init__(self) -> None:
+        self.inert: set[int] = set()  # the numbers that have changed while memory didn't
+        self.since_new_peak = 0
+        self._steps = defaultdict[frozenset[Hashable], list[_Step]](list)  # by kind, with those of the loops inside
+
+    def add(self, kinds: frozenset[Hashable], sizes: Mapping[int, float], allocated: int, rise: int) -> None:
+        steps = self._steps[kinds]
+        self.since_new_peak = (
+            0 if all(rise > x.rise or allocated > x.allocated for x in steps) else self.since_new_peak + 1
+        )
+        steps.append(_Step(sizes, allocated, rise))
+        changes = [
+            ({number for number, size in a.sizes.items() if b.sizes.get(number, size) != size}, a[1:] == b[1:])
+            for each in self._steps.values()
+            for a, b in combinations(each[-_STEPS_COMPARED:], 2)
+        ]
+        self.inert = {number for changed, is_even in changes if is_even for number in changed}
+        for changed, is_even in changes:
+            if not is_even and changed <= self.inert:  # one of them is a size after all
+                self.inert -= changed
+
+    @property
+    def usual_rise(self) -> int:
+        return min((max(each.rise for each in steps) for steps in self._steps.values()), default=0)
+
+    def rise_of(self, kind: Hashable) -> int:
+        return max((x.rise for kinds, steps in self._steps.items() if kind in kinds for x in steps), default=0)
+
+    def unexplained(self, peak_bytes: int) -> list[int]:
+        """The sizes of steps of one kind, if they differ and no number accounts for that."""
+        for steps in self._steps.values():
+            rises = [each.rise for each in steps]
+            matters = max(rises) - min(rises) > max(MIB, _SHARE_THAT_MATTERS * peak_bytes)
+            matters |= len(steps) > 1 and all(0 < a.allocated < b.allocated for a, b in pairwise(steps))
+            if matters and not any(_follows(steps, number) for number in steps[0].sizes):
+                return [each.rise + each.allocated for each in steps]
+        return []
+
+
+def _follows(steps: list[_Step], number: int) -> bool:
+    if len({each.sizes.get(number) for each in steps}) < 2:
+        return False
+    ranked = sorted((each.sizes.get(number, 0), each.rise) for each in steps)
+    moves = [(b[0] - a[0], b[1] - a[1]) for a, b in pairwise(ranked)]
+    is_function = all(size or not rise for size, rise in moves)
+    return is_function and (all(rise >= 0 for _, rise in moves) or all(rise <= 0 for _, rise in moves))

@@ -1,0 +1,70 @@
+"""What a loop that is being cut asks of its data: the largest batches, and a last one to end on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from memest.from_torch.loops import doubts
+from memest.from_torch.loops.evenness import Evenness
+from memest.from_torch.loops.streams import Stream
+
+if TYPE_CHECKING:
+    from memest.from_torch.loops.loop import Loop
+
+# Steps whose sizes differ for no known reason run until this many in a row bring no larger one, or for this effort.
+_STEPS_WITHOUT_NEW_PEAK, _STEPS_IF_EVEN, _UNEVEN_EFFORT = 40, 12, 50_000
+_EPOCHS = 4
+
+
+class Feeding:
+    def __init__(self, loop: Loop, streams: Sequence[Stream]) -> None:
+        self._loop, self._streams = loop, streams
+        self._has_outlived_a_loader = self._was_at_an_end = False
+
+    @property
+    def has_waiting_batches(self) -> bool:
+        return any(loader.has_waiting_batches for loader in self._loop.fed_by)
+
+    def has_sizes_to_show(self, evenness: Evenness, takes_sizes_from_values: bool) -> bool:
+        loop, progress = self._loop, self._loop.progress
+        is_explained = progress.last_varying_batch >= loop.first_tick or any(each.varies for each in self._streams)
+        uneven = [] if is_explained else evenness.unexplained(progress.tally.peak_bytes)
+        for loader in loop.fed_by:
+            loader.look_ahead(values_matter=takes_sizes_from_values or bool(uneven))
+        if self.has_waiting_batches or is_explained or not (uneven or (takes_sizes_from_values and not loop.fed_by)):
+            return self.has_waiting_batches
+        has_settled = evenness.since_new_peak >= (_STEPS_WITHOUT_NEW_PEAK if uneven else _STEPS_IF_EVEN)
+        has_time = loop.effort < _UNEVEN_EFFORT or len(loop.record.iterations) < (
+            _EPOCHS if loop.record.is_outer else _STEPS_IF_EVEN
+        )
+        if has_time and not has_settled and not progress.runs[loop.site]:
+            return True
+        if uneven and uneven.count(max(uneven)) < 2:  # a peak that came twice is taken to be the greatest
+            loop.doubt(doubts.uneven_steps(loop.place))
+        return False
+
+    def doubt_unread_items(self) -> None:
+        for stream in self._streams:
+            if stream.varies:
+                self._loop.progress.last_varying_batch = self._loop.progress.observed.tick
+            if stream.is_unread and (stream.varies or stream.runs_a_model):
+                self._loop.doubt(doubts.unread_items(self._loop.place, stream.items_read))
+
+    def serve_largest(self) -> None:
+        for loader in self._loop.fed_by:
+            loader.serve_largest()
+
+    def limited(self, count: int | None) -> int | None:
+        """The end of a loader may end the loop or start an epoch, so the first time it is reached for real."""
+        fed_by = self._loop.fed_by.items()
+        ends = [max(0, x.remaining // taken - 1) for x, taken in fed_by if x.remaining is not None]
+        self._has_outlived_a_loader |= self._was_at_an_end and min(ends, default=0) > 0
+        if self._has_outlived_a_loader or not ends:
+            return count
+        self._was_at_an_end |= count is None or min(ends) <= count
+        return min(ends) if count is None else min(count, *ends)
+
+    def drop(self, iterations: int) -> None:
+        for loader, taken in () if self._has_outlived_a_loader else self._loop.fed_by.items():
+            loader.drop(iterations * taken)

@@ -1,0 +1,266 @@
+"""Runs a branch that hangs on the clock, the loss or chance. A fork of the process takes it, and the script doesn't."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from memest.from_torch.gpu.record.recorder import Recorder
+from memest.from_torch.gpu.record.source_lines import shown_line, shown_name
+from memest.from_torch.loops.activity import Activity
+from memest.from_torch.loops.dry.values import Cause
+from memest.from_torch.loops.observed import Observed, Side, is_users
+from memest.from_torch.loops.records import LoopRecord
+from memest.from_torch.loops.syntax import line_of, path_of
+from memest.from_torch.loops.tally import Tally
+from memest.notes import Text
+from memest.running.child import CAN_FORK
+from memest.timeline.events import Buffer, Event
+from memest.units import MIB
+
+DEPENDS_ON = {
+    Cause.RESULT: "the result of a call",
+    Cause.HIDDEN: "a value that memest can't work out",
+    Cause.CHANCE: "chance",
+    Cause.CLOCK: "the clock",
+    Cause.CONTENTS: "the values of tensors",
+}
+_CURE = "To count its memory, make the script take it for one run."
+_RISES_FOR_A_DOUBT = 2
+
+
+class _Order(NamedTuple):
+    side: Side
+    cause: Cause
+    loop: object  # whose iterations the fork counts
+    stays: bool  # the script would leave the loop, and the fork goes on to its end
+    inside: frozenset[str]  # the conditions in the branch, which the fork forces in turn
+
+
+class _Report(NamedTuple):
+    peak_bytes: int
+    trace: Any  # what the recorder gained
+    actions: list[Any]
+    loops: list[LoopRecord]
+    doubts: dict[str, Text]
+    remarks: dict[str, str]
+    forced: set[Side]
+
+
+class Shared(NamedTuple):
+    """The parts of a run that a fork adds to."""
+
+    loops: list[LoopRecord]  # those that used the GPU
+    doubts: dict[str, Text]  # one for each place
+    remarks: dict[str, str]  # for the summary
+
+
+class Forcing:
+    def __init__(self, recorder: Recorder | None, activity: Activity, tally: Tally, observed: Observed) -> None:
+        self.orders: dict[str, dict[bool, _Order]] = {}  # by site and outcome
+        self.count = 0
+        self.shared = Shared([], {}, {})
+        self.on_fork: list[Callable[[], None]] = []
+        self.is_waiting = False
+        self._rises: dict[Side, int] = {}  # how far memory rose in each fork
+        self._recorder, self._activity, self._tally, self._observed = recorder, activity, tally, observed
+        self._running: _Order | None = None  # in a fork
+        self._finish: Callable[[], NoReturn] | None = None
+        self._peaks: list[int] = []
+        self._process = 0
+
+    @property
+    def is_fork(self) -> bool:
+        return self._running is not None
+
+    def is_own_fork(self) -> bool:
+        """False in a fork that the script has made."""
+        return self._process == os.getpid()
+
+    def counts_iterations_of(self, loop: object) -> bool:
+        return self._running is not None and self._running.loop is loop and not self._running.stays
+
+    def order(
+        self, side: Side, cause: Cause, loop: object, stays: bool = False, inside: frozenset[str] = frozenset()
+    ) -> None:
+        """The next time that the condition comes out otherwise, a fork takes this side."""
+        if side in self._observed.forced and not stays:
+            return
+        if self._recorder and not CAN_FORK and not stays:
+            self.shared.doubts[side.site] = (
+                f"The branch at {_shown(side)} depends on {DEPENDS_ON[cause]}, and never ran. memest can run such a "
+                f"branch only on Linux. {_CURE}"
+            )
+        if self._recorder and CAN_FORK:
+            self.orders.setdefault(side.site, {}).setdefault(side.outcome, _Order(side, cause, loop, stays, inside))
+        else:
+            self._observed.forced.add(side)
+
+    def has_order(self, side: Side) -> bool:
+        return side.outcome in self.orders.get(side.site, ())
+
+    def forget_outgrown(self) -> None:
+        """A branch is forced again once the loop has kept so much that it would set a new peak."""
+        self._tally.advance()
+        for side, rise in list(self._rises.items()):
+            if self._tally.live_bytes + rise > self._tally.peak_bytes * 1.01 + MIB:
+                self._observed.forced.discard(side)
+                del self._rises[side]
+
+    def withdraw(self, loop: object) -> None:
+        self._keep_orders(lambda order: order.loop is not loop)
+
+    def decide(self, site: str, outcome: bool, innermost: object) -> bool:
+        order = self.orders[site].get(not outcome)
+        is_own = order is not None and self._running is not None and self._running.side == order.side
+        self._keep_orders(lambda each: each.side.site != site or (each.stays and (is_own or each is not order)))
+        if order is None or is_own:
+            return outcome != is_own
+        self._observed.forced.add(order.side)
+        return outcome != self._fork(order if order.stays else order._replace(loop=innermost or order.loop))
+
+    def _keep_orders(self, is_kept: Callable[[_Order], bool]) -> None:
+        kept = ({x: order for x, order in each.items() if is_kept(order)} for each in self.orders.values())
+        self.orders = {site: orders for site, orders in zip(self.orders, kept) if orders}
+
+    def end_iteration(self, loop: object, peak_bytes: int, earlier_peak: int) -> None:
+        """In a fork, the branch is taken again in each iteration, to see whether it takes more every time."""
+        order = self._running
+        if order is None or not self.counts_iterations_of(loop):
+            return
+        self._peaks.append(peak_bytes)
+        rises = [b > a + MIB for a, b in zip([earlier_peak, *self._peaks], self._peaks)]
+        if len(rises) > 1 and not rises[-1]:
+            self.end_fork()
+        if sum(rises[1:]) >= _RISES_FOR_A_DOUBT:
+            self.shared.doubts[order.side.site] = (
+                f"Memory grows each time that the branch at {_shown(order.side)} is taken, and how often that is "
+                f"depends on {DEPENDS_ON[order.cause]}. Estimate the script at the size that it may reach."
+            )
+            self.end_fork()
+        self.orders[order.side.site] = {order.side.outcome: order}
+
+    def end_loop(self, loop: object, error: BaseException | None) -> None:
+        if self._running and self._running.loop is loop:
+            self.end_fork(error)
+
+    def end_fork(self, error: BaseException | None = None) -> NoReturn:
+        """A branch that fails may be one that can't be taken in this state, or one that has more to show."""
+        assert self._running and self._finish
+        side, cause = self._running[:2]
+        may_be_taken = cause > Cause.HIDDEN and is_users(path_of(side.site))
+        if isinstance(error, Exception) and may_be_taken and not _is_deliberate(error):
+            self.shared.doubts[side.site] = (
+                f"The branch at {_shown(side)} depends on {DEPENDS_ON[cause]}, and failed when memest ran it early "
+                f"({type(error).__name__}: {str(error)[:100]}). {_CURE}"
+            )
+        self._finish()
+
+    def _fork(self, order: _Order) -> bool:
+        """Returns True in the fork, and False in the script's process once the fork has ended."""
+        recorder, tally, shared = self._recorder, self._tally, self.shared
+        assert recorder
+        tally.advance()
+        self.count += 1
+        level, start = tally.live_bytes, recorder.checkpoint()
+        known = {id(buffer): buffer for _, buffer, _, _ in recorder.events}
+        counts = len(self._activity.actions), len(shared.loops)
+        reading, writing = os.pipe()
+        if not (child := os.fork()):
+
+            def finish() -> NoReturn:
+                try:
+                    tally.advance()
+                    news = self._activity.actions[counts[0] :], shared.loops[counts[1] :], shared.doubts, shared.remarks
+                    report = _Report(tally.peak_bytes, recorder.since(start), *news, self._observed.forced)
+                    with os.fdopen(writing, "wb") as pipe:
+                        _Pickler(pipe, known).dump(report)
+                finally:
+                    os._exit(0)
+
+            self._running, self._finish, self._peaks, self._process = order, finish, [], os.getpid()
+            self._keep_orders(lambda each: each.side.site in order.inside)
+            self.orders |= {order.side.site: {order.side.outcome: order}} if order.stays else {}
+            tally.peak_bytes = 0
+            torch.set_num_threads(1)  # the threads of OpenMP don't survive a fork
+            for listener in self.on_fork:
+                listener()
+            return True
+        os.close(writing)
+        self.is_waiting = True
+        with os.fdopen(reading, "rb") as pipe:
+            content = pipe.read()
+        os.waitpid(child, 0)
+        self.is_waiting = False
+        if content:
+            self._take_over(order, _Unpickler(io.BytesIO(content), known).load(), level)
+        else:
+            shared.doubts[order.side.site] = (
+                f"The branch at {_shown(order.side)} depends on {DEPENDS_ON[order.cause]}, and crashed when memest ran "
+                f"it early. {_CURE}"
+            )
+        return False
+
+    def _take_over(self, order: _Order, report: _Report, level: int) -> None:
+        """A fork that stayed under the peak is left out, so that the timeline stays that of a plain run."""
+        recorder, tally, shared = self._recorder, self._tally, self.shared
+        assert recorder
+        shared.doubts.update(report.doubts)
+        self._observed.forced |= report.forced
+        tally.advance()
+        self._rises[order.side] = report.peak_bytes - level
+        sets_the_peak = report.peak_bytes > tally.peak_bytes
+        recorder.adopt(report.trace, _undoing(report.trace.events) if sets_the_peak else None)
+        if sets_the_peak:
+            self._activity.actions += report.actions
+            shared.loops.extend(report.loops)
+            shared.remarks.update(report.remarks)
+            shared.remarks[order.side.site] = (
+                f"The branch at {_shown(order.side)} depends on {DEPENDS_ON[order.cause]}, so memest ran it once."
+            )
+
+
+def _undoing(events: list[Event]) -> list[Event]:
+    """The events that put memory back as it was before these."""
+    balance: dict[Buffer, bool] = {}
+    for allocates, buffer, _, _ in events:
+        if buffer.size and balance.pop(buffer, None) is None:
+            balance[buffer] = allocates
+    phase = events[-1][3] if events else ""
+    return sorted(((not allocates, buffer, -1, phase) for buffer, allocates in balance.items()), key=lambda x: x[0])
+
+
+def _is_deliberate(error: BaseException) -> bool:
+    """As when the script raises an error on a loss that isn't finite."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return isinstance(error, AssertionError) or ("raise" in (last.line or "") and bool(shown_name(last.filename)))
+
+
+def _shown(side: Side) -> str:
+    return shown_line(line_of(side.site))
+
+
+class _Pickler(pickle.Pickler):
+    """A buffer from before the fork has the same address on both sides."""
+
+    def __init__(self, file: Any, known: dict[int, Buffer]) -> None:
+        super().__init__(file)
+        self._known = known
+
+    def persistent_id(self, value: Any) -> int | None:
+        return id(value) if type(value) is Buffer and id(value) in self._known else None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: Any, known: dict[int, Buffer]) -> None:
+        super().__init__(file)
+        self._known = known
+
+    def persistent_load(self, address: int) -> Buffer:
+        return self._known[address]

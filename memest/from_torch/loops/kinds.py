@@ -1,0 +1,78 @@
+"""The kinds of iteration that have run for real, with the sizes at which they did."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+from memest.from_torch.loops.dry.dry_loop import State
+from memest.from_torch.loops.dry.program import Kind, Numbering, Occurrence, Program, Range
+from memest.from_torch.loops.evenness import Evenness
+from memest.from_torch.loops.growth import ITERATIONS, Counts
+from memest.from_torch.loops.observed import Side
+from memest.from_torch.loops.records import Iteration
+from memest.units import MIB
+
+
+class Prediction(NamedTuple):
+    """What the dry loop says of the real iteration that is running."""
+
+    kinds: dict[Kind, Occurrence]
+    marks: int
+    counts: Counts
+    sides: set[Side]
+    state: State | None  # None if the dry loop is yet to see some of the code at work
+
+    @classmethod
+    def of(cls, program: Program, kinds: dict[Kind, Occurrence], state: State | None) -> Prediction:
+        marks = reduce(or_, (kind.marks for kind in kinds), 0)
+        sides = {side for bit, side in program.marks.items() if side and marks >> bit & 1}
+        return cls(kinds, marks, counts_of(program, kinds), sides, state)
+
+
+def counts_of(program: Program, kinds: Mapping[Kind, Occurrence]) -> Counts:
+    counts = Counter[Hashable](dict.fromkeys(program.marks, 0))
+    for kind, occurrence in kinds.items():
+        counts[ITERATIONS] += occurrence.times * (kind.loop == program.loop)
+        counts.update({bit: occurrence.times for bit in program.marks if kind.marks >> bit & 1})
+    return counts
+
+
+class KindsRun:
+    def __init__(self, numbering: Numbering) -> None:
+        self.ranges: dict[Kind, dict[int, Range]] = {}
+        self.evenness = Evenness()
+        self._numbering, self._marks = numbering, 0
+
+    def new_marks(self, prediction: Prediction) -> int:
+        """Those that no earlier iteration passed. The first iterations have nothing to differ from."""
+        return prediction.marks & ~self._marks if self.ranges else 0
+
+    def note_marks(self, prediction: Prediction, measured: Iteration | None) -> None:
+        numbering = self._numbering
+        if self.ranges and measured and measured.rise > self.evenness.usual_rise + MIB:
+            numbering.found_heavy |= prediction.marks & ~numbering.light_marks_run
+        numbering.light_marks_run |= prediction.marks
+        self._marks |= prediction.marks
+
+    def forget(self, prediction: Prediction) -> None:
+        """Once more memory stays alive, each kind of iteration has a higher peak than when it ran."""
+        self.ranges.clear()
+        self._numbering.light_marks_run = prediction.marks
+
+    def add(self, prediction: Prediction, measured: Iteration | None, is_outer: bool) -> None:
+        sizes: dict[int, float] = {}
+        for kind, occurrence in prediction.kinds.items():
+            known = self.ranges.setdefault(kind, {})
+            for number, new in occurrence.ranges.items():
+                old = known.get(number, Range())
+                known[number] = Range(min(old.least, new.least), -1, max(old.most, new.most), -1)
+                sizes |= {number: new.most} if math.isfinite(new.most) else {}
+        if measured and measured.allocations:
+            # How much an epoch allocates depends on how many of its steps ran.
+            allocated = 0 if is_outer else measured.allocated_bytes
+            self.evenness.add(frozenset(prediction.kinds), sizes, allocated, measured.rise)

@@ -1,0 +1,97 @@
+"""What the loops of one run share."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+
+from memest.from_torch.loops.activity import Activity
+from memest.from_torch.loops.dry.program import Numbering
+from memest.from_torch.loops.forcing import Forcing
+from memest.from_torch.loops.observed import Observed
+from memest.from_torch.loops.tally import Tally
+
+DATA_WORK = 150_000  # samples, where an image counts as several
+
+
+class Batches(Protocol):
+    """One pass over a DataLoader."""
+
+    @property
+    def remaining(self) -> int | None: ...
+
+    @property
+    def has_waiting_batches(self) -> bool: ...
+
+    def look_ahead(self, values_matter: bool) -> None: ...
+
+    def serve_largest(self) -> None: ...
+
+    def drop(self, count: int) -> None: ...
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.is_busy = False  # memest or a loader is at work, and the code that they call must run as written
+        self.running: list[Any] = []  # the innermost loop is last
+        self.fetched = WeakKeyDictionary[Batches, int]()  # how many batches each has served
+        self.fetches = 0
+
+
+@dataclass(eq=False)
+class Progress:
+    activity: Activity
+    tally: Tally
+    forcing: Forcing
+    observed: Observed
+    min_steps: int = 0
+    cut_only_long_loops: bool = False  # run every loop to its end unless that takes long
+    data_work: int = DATA_WORK  # for each source of batches
+    runs: Counter[str] = field(default_factory=Counter)  # how often each loop has run, by site
+    numberings: dict[str, Numbering] = field(default_factory=lambda: defaultdict(Numbering))  # by site
+    thread: _Thread = field(default_factory=_Thread)
+    first_thread: int = field(default_factory=threading.get_ident)
+    other_effort: int = 0  # spent on iterations and on loading data, in units of one allocation
+    last_varying_batch: int = 0  # the tick at which one came from data whose batches differ
+    is_reading_ahead: bool = False
+    steps_run: int = 0
+    raises_own_errors: bool = bool(os.environ.get("MEMEST_DEBUG"))
+    steps_covered: int = 0  # with those that were skipped
+
+    def __post_init__(self) -> None:
+        self.loops, self.doubts, self.remarks = self.forcing.shared
+
+    @property
+    def effort(self) -> int:
+        """Stands for the time that the run has taken, and is the same on any machine."""
+        return self.activity.meter.read().allocations + self.other_effort
+
+    @property
+    def is_models_thread(self) -> bool:
+        return threading.get_ident() in (self.activity.model_thread, self.first_thread)
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        before, self.thread.is_busy = self.thread.is_busy, True
+        try:
+            yield
+        finally:
+            self.thread.is_busy = before
+
+    def number_in(self, array: Any) -> float | None:
+        """The value of a tensor or an array with one element, which may be a counter."""
+        if isinstance(array, np.ndarray):
+            return array.item() if array.size == 1 and array.dtype.kind in "biuf" else None
+        is_single = type(array) is torch.Tensor and not array.is_nested and array.numel() == 1
+        if not is_single or array.requires_grad or array.is_complex() or array.layout != torch.strided:
+            return None
+        return array.item() if array.device.type == "cpu" else self.activity.meter.number_in(array)

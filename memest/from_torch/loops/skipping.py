@@ -1,0 +1,215 @@
+"""Has a dry loop take the place of the iterations that would show nothing new, and checks it against the real ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+from memest.from_torch.loops import doubts
+from memest.from_torch.loops.ahead import Ahead
+from memest.from_torch.loops.containers import Containers
+from memest.from_torch.loops.cpu_results import CpuResults
+from memest.from_torch.loops.dry.dry_loop import DryLoop, Length, State
+from memest.from_torch.loops.dry.program import Ending
+from memest.from_torch.loops.feeding import Feeding
+from memest.from_torch.loops.growth import ITERATIONS, SMALL_GROWTH
+from memest.from_torch.loops.hidden_state import learn_rates, needs_checking
+from memest.from_torch.loops.kinds import KindsRun, Prediction, counts_of
+from memest.from_torch.loops.records import Iteration
+from memest.from_torch.loops.sources import Source
+from memest.from_torch.loops.unforeseen import force_if_missed, freeing_own_garbage, order_forks, read_loop
+
+if TYPE_CHECKING:
+    from memest.from_torch.loops.loop import Loop
+
+# Limits on the work of one pass of the dry loop, in simple statements. Each takes some 30 ns.
+_WORK, _WORK_IF_ENDLESS, _WORK_IF_UNIFORM = 100_000_000, 20_000_000, 2_000_000
+_WORK_IN_ALL = 6 * _WORK
+_WORK_PER_EFFORT = 2_000
+_COSTLY_READING = 1_000  # nodes of syntax
+# Limits on real iterations. Effort is about the number of allocations.
+_MAX_REAL, _MAX_EFFORT = 40, 300_000  # it gives up once it is past both
+_GROWTH_EFFORT = 12_000  # a buffer out of sight may be full by then
+_DECODING_EFFORT = 120_000
+_MAX_ACCUMULATION_STEPS = 130
+
+
+class Skipper:
+    def __init__(self, loop: Loop, source: Source) -> None:
+        self.lengths: dict[Hashable, int] = {}  # of the containers that the loop fills
+        self.kept_in_skip = 0  # in the last one
+        self.growth_for_ever = 0  # in each iteration, for a loop with no end
+        self._loop, self._source, self._progress = loop, source, loop.progress
+        self._run, self._feeding = KindsRun(loop.progress.numberings[loop.site]), Feeding(loop, source.streams)
+        self._containers, self._cpu_results = Containers(loop.progress.tally), CpuResults()
+        self._dry: DryLoop | None = None
+        self._read_with: tuple[Hashable, object] = None, None
+        self._prediction: Prediction | None = None
+        self._real = self._work = self._must_run = 0
+        self._forks = loop.progress.forcing.count
+
+    def advance(self, last: Iteration) -> int | None:
+        """How many iterations were skipped before the next real one, or None to end the loop."""
+        loop = self._loop
+        if loop.remaining == 0 and not self._keeps_memory:
+            return 0
+        self._real += 1
+        self._must_run = max(0, self._must_run - 1)
+        with freeing_own_garbage():
+            if self._review(last):
+                self._must_run = max(1, self._must_run)
+            count = self._choose()
+            if self._dry and count:
+                self._skip(self._dry, count)
+            if self._dry and count is not None and loop.remaining != count:
+                self._predict(self._dry)
+            # It refers to the script's objects, which the next iteration may free, so only a costly one is kept.
+            if self._dry and self._dry.read.nodes_read < _COSTLY_READING:
+                self._dry = None
+        return count
+
+    @property
+    def _measured(self) -> dict[Hashable, int]:
+        """The containers whose lengths decide memory, with the bytes of an item."""
+        return dict.fromkeys(self._loop.growth.containers, 0) | self._containers.with_tensors
+
+    @property
+    def _keeps_memory(self) -> bool:
+        return bool(self._loop.growth.laws or self._containers.with_tensors)
+
+    def _read(self) -> DryLoop | None:
+        observed = self._progress.observed
+        known = observed.version, self._measured.keys()
+        if not (self._dry and self._read_with == known and self._dry.read.holds_with(observed.lengths)):
+            self._read_with, self._dry = known, None
+            self._dry = read_loop(self._loop, self._source.pattern, self._measured)
+        return self._dry
+
+    def _review(self, last: Iteration) -> bool:
+        """Compares the iteration that has ended with its prediction. Returns whether the next has to be real."""
+        loop, prediction, self._prediction = self._loop, self._prediction, None
+        dry = self._read()
+        state = dry.state() if dry else {}
+        self._review_memory(dry, state, prediction)
+        expected = (prediction and prediction.state) or {}
+        new_marks = self._run.new_marks(prediction) if prediction else 0
+        learned = learn_rates(self._progress.observed, loop.site, expected, state, is_usual=not new_marks)
+        has_forked, self._forks = self._forks != self._progress.forcing.count, self._progress.forcing.count
+        if learned or self._read_with[1] != self._measured.keys():
+            dry = self._read()
+        if dry is None:
+            return True
+        self._cpu_results.review(dry.cpu_arrays())
+        if prediction is None:
+            return True
+        self._run.note_marks(prediction, None if has_forked else last)
+        if loop.growth.has_risen:
+            self._run.forget(prediction)
+        if not (force_if_missed(loop, prediction.sides) or loop.growth.is_unexplained or self._may_stop_growing(last)):
+            self._run.add(prediction, None if learned or has_forked else last, loop.record.is_outer)
+        is_unchecked = prediction.state is None or dry.read.is_provisional or self._cpu_results.is_undecided
+        is_unchecked |= any(key in dry.changes and needs_checking(expected[key], state[key]) for key in learned)
+        return is_unchecked or bool(new_marks & ~dry.program.light)  # a branch may change the next iteration
+
+    def _review_memory(self, dry: DryLoop | None, state: State, prediction: Prediction | None) -> None:
+        loop, measured, self.lengths = self._loop, self._measured.keys(), _lengths(state)
+        self._containers.review(dry.containers() if dry else {})
+        if self._measured.keys() - measured:
+            loop.growth.start_again()
+        loop.growth.observe(
+            prediction.counts if prediction else {ITERATIONS: 1}, self.lengths, loop.remaining, loop.may_decode
+        )
+        if self._containers.were_filled_too_small and not loop.fed_by:
+            self._give_up("the tensors that it keeps get larger as it goes")
+
+    def _may_stop_growing(self, last: Iteration) -> bool:
+        """Growth that no container explains is watched for a while, and for good if it may be what ends the loop."""
+        loop, activity = self._loop, self._progress.activity
+        laws = [law for law in loop.growth.laws.values() if law.rates and law.most == math.inf]
+        if any(law.shape_steps for law in laws):
+            return loop.remaining is None or loop.effort + loop.remaining * last.allocations < _DECODING_EFFORT
+        if all(law.size <= SMALL_GROWTH for law in laws) or any(law.example.is_saved for law in laws):
+            return False
+        is_filling_state = "update" in last.calls and activity.updates < activity.updates_to_fill_state + 3
+        return is_filling_state or (loop.effort < _GROWTH_EFFORT and not self._progress.runs[loop.site])
+
+    def _choose(self) -> int | None:
+        loop, dry = self._loop, self._dry
+        if loop.remaining == 0:
+            return 0
+        if self._real > _MAX_REAL and loop.effort > _MAX_EFFORT:
+            self._give_up("each was unlike those before it" if dry else "its code is too tangled")
+            return None
+        if dry is None:
+            return 0
+        order_forks(loop, dry)
+        if self._must_run or self._awaits_an_update(dry) or self._may_allocate_more_each_time():
+            return 0
+        if self._feeding.has_sizes_to_show(self._run.evenness, dry.read.takes_sizes_from_values):
+            self._must_run = 2 * self._feeding.has_waiting_batches  # a wrapper may hold one batch in advance
+            return 0
+        return self._feeding.limited(self._next_real(dry))
+
+    def _give_up(self, why: str) -> None:
+        self._loop.doubt(doubts.not_followed(self._loop.place, self._loop.index, why))
+
+    def _awaits_an_update(self, dry: DryLoop) -> bool:
+        """Code out of sight may accumulate gradients over many batches."""
+        activity, record = self._progress.activity, self._loop.record
+        waits = "backward" in record.iterations[-1].calls and activity.has_optimizer and not activity.updates
+        may_wait = record.is_over_loader or len(self._progress.thread.running) == 1
+        return waits and may_wait and dry.is_uniform and self._real < _MAX_ACCUMULATION_STEPS
+
+    def _may_allocate_more_each_time(self) -> bool:
+        """One more iteration tells a sequence that gets longer from a first step that differs."""
+        before, last = [self._loop.record.iterations[0], *self._loop.record.iterations][-2:]
+        is_larger = before.allocations == last.allocations and before.allocated_bytes < last.allocated_bytes
+        return is_larger and self._real == 2 and not (self._loop.record.is_outer or self._loop.fed_by)
+
+    def _budget(self, dry: DryLoop) -> int:
+        if dry.is_uniform and not self.lengths:
+            return _WORK_IF_UNIFORM
+        is_endless = self._loop.remaining is None and not dry.may_end_itself
+        return _WORK_IF_ENDLESS if is_endless or self._work > _WORK_IN_ALL else _WORK
+
+    def _next_real(self, dry: DryLoop) -> int | None:
+        result = dry.look_ahead(self._source.ahead(), self._budget(dry), self._run.ranges)
+        self._work += result.work
+        self._progress.other_effort += result.work // _WORK_PER_EFFORT
+        self._feeding.doubt_unread_items()
+        ahead = Ahead(self._loop, dry, result, self._run, self.lengths)
+        count = ahead.next_real(self._keeps_memory)
+        if count is None:
+            items = ahead.items_added_for_ever()
+            kept = self._loop.growth.bytes_for(counts_of(dry.program, result.kinds), items)
+            self.growth_for_ever = (kept + self._containers.bytes_for(items)) // max(1, result.iterations)
+        elif result.ending is Ending.MUST_RUN and count == result.iterations:
+            self._feeding.serve_largest()
+        return count
+
+    def _skip(self, dry: DryLoop, count: int) -> None:
+        growth, kept, items = self._loop.growth, self._loop.kept_bytes, sum(map(len, dry.containers().values()))
+        result, scale = dry.skip(self._source.ahead(), count, self._budget(dry), growth.follows_branches)
+        self._containers.fill(dry.containers(), scale)
+        self._source.skip(count)
+        self._feeding.drop(count)
+        before, self.lengths = self.lengths, _lengths(dry.state())
+        counts = {counter: times * scale for counter, times in counts_of(dry.program, result.kinds).items()}
+        lengths = {key: round(n + (n - before.get(key, n)) * (scale - 1)) for key, n in self.lengths.items()}
+        growth.extrapolate({**counts, ITERATIONS: count}, lengths)
+        if not self._cpu_results.lengthen(dry.cpu_arrays(), count) or growth.lost_a_tensor:
+            self._give_up("a tensor gets longer with each")
+        is_ring = not growth.laws and items == sum(map(len, dry.containers().values()))  # it only fills its slots
+        self.kept_in_skip = 0 if is_ring else self._loop.kept_bytes - kept
+        order_forks(self._loop, dry)
+
+    def _predict(self, dry: DryLoop) -> None:
+        result, state = dry.predict(self._source.ahead(), _WORK)
+        if result.iterations:
+            self._prediction = Prediction.of(dry.program, result.kinds, None if dry.read.is_provisional else state)
+
+
+def _lengths(state: State) -> dict[Hashable, int]:
+    lengths = {key: each.value for key, each in state.items() if isinstance(each.value, Length)}
+    return {key: length.filled for key, length in lengths.items() if length.is_filled}

@@ -1,0 +1,125 @@
+"""An iterator that can't be copied, such as a generator. It is read ahead, and only its largest items are kept."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, cycle, islice
+from typing import Any
+
+from memest.from_torch.loops.dry.values import Pattern
+from memest.from_torch.loops.outlines import leaves, moved_on, outline_of, pattern_of, sizes_of, with_numbers
+from memest.from_torch.loops.progress import Progress
+from memest.from_torch.loops.sizes import Largest
+from memest.from_torch.loops.survey import SHARE_IF_ALIKE, work_of
+
+_DROPPED = object()
+_MAX_LARGEST = 3
+_WORK_OF_A_NUMBER, _WORK_OF_AN_ALLOCATION = 0.25, 2
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    outline: Any
+    item: Any
+
+
+class Stream:
+    """One that hands on the batches of a DataLoader is not read ahead, since the loader itself is."""
+
+    def __init__(
+        self, items: Iterator[Any], outlines: Sequence[Any], remaining: int | None, progress: Progress
+    ) -> None:
+        self.streams: Sequence[Stream] = [self]
+        self.pattern: Pattern = pattern_of(outlines)
+        self.is_over_loader = False
+        self.varies = self.runs_a_model = self.is_unread = False
+        self.items_read = 0
+        self._items, self._remaining, self._progress = items, remaining, progress
+        self._last = deque(outlines, maxlen=3)  # of the iterator
+        self._entries = deque[_Entry]()
+        self._largest, self._holding = Largest[_Entry](), set[_Entry]()
+        self._ending: BaseException | None = None
+        self._work = 0.0
+        self._behind = 0  # how many items have been skipped without taking them
+
+    def ahead(self) -> Iterator[Any]:
+        for at in count():
+            if at == len(self._entries) and not self._read():
+                break
+            yield self._entries[at].outline
+        if self._ending is None:
+            rest = None if self._remaining is None else self._remaining - len(self._entries)
+            yield from islice(self._unread(), rest)
+
+    def skip(self, number: int) -> None:
+        taken = min(number, len(self._entries))
+        for _ in range(taken):
+            self._holding.discard(self._entries.popleft())
+        self._behind += number - taken
+        self._remaining = self._remaining and self._remaining - number
+
+    def __next__(self) -> Any:
+        if self._remaining == 0 and self._behind:
+            raise StopIteration
+        self._remaining = self._remaining and self._remaining - 1
+        if self._entries:
+            self._holding.discard(entry := self._entries.popleft())
+            if entry.item is not _DROPPED:
+                item, entry.item = entry.item, _DROPPED
+                return item
+            return with_numbers(next(each.item for each in self._entries if each.item is not _DROPPED), entry.outline)
+        if self._ending:
+            ending, self._ending = self._ending, StopIteration()
+            raise ending
+        self._last.append(outline_of(item := next(self._items), self._progress.number_in))
+        return with_numbers(item, self._counted(0)) if self._behind and self._counts else item
+
+    @property
+    def _counts(self) -> bool:
+        """Whether the numbers in its items, if any, rise at a steady rate."""
+        if len(self._last) < 3:
+            return len(self._last) == 2
+        first, second, third = self._last
+        return all(a == b for a, b in zip(leaves(moved_on(second, first, 1)), leaves(third)) if type(a) is int)
+
+    def _counted(self, steps: int) -> Any:
+        return moved_on(self._last[-1], self._last[-2], self._behind + steps)
+
+    def _unread(self) -> Iterator[Any]:
+        """The items past those that were read are taken to be like them."""
+        if self._counts:
+            has_numbers = self._counted(1) != self._counted(0)
+            return map(self._counted, count(1)) if has_numbers else cycle([self._last[-1]])
+        return cycle([each.outline for each in self._entries] or self._last)
+
+    def _read(self) -> bool:
+        progress, is_alike = self._progress, not self.varies and bool(sizes_of(self._last[-1]))
+        if self.is_over_loader or self._ending or self._behind:
+            return False
+        left = float("inf") if self._remaining is None else self._work / max(1, self.items_read) * self._remaining
+        if self._work > progress.data_work * (SHARE_IF_ALIKE if is_alike and left > progress.data_work else 1):
+            self.is_unread = True
+            return False
+        thread, before = progress.activity.thread, (progress.effort, progress.activity.thread.clock)
+        try:
+            item = next(self._items)
+        except Exception as error:  # the script gets it when the loop gets there
+            self._ending = error
+            return False
+        self.runs_a_model |= thread.clock != before[1]
+        sizes = sizes_of(outline := outline_of(item, progress.number_in))
+        self.varies |= sizes != sizes_of(self._last[-1])
+        self._work += work_of(sizes, 1) if sizes else _WORK_OF_A_NUMBER
+        self._work += (progress.effort - before[0]) * _WORK_OF_AN_ALLOCATION
+        self.items_read += 1
+        self._last.append(outline)
+        self._entries.append(entry := _Entry(outline, item))
+        if sizes:
+            self._largest.note(sizes, entry)
+            wanted = {*self._largest.batches(_MAX_LARGEST if self.varies else 0), self._entries[0], entry}
+            for other in self._holding - wanted:
+                other.item = _DROPPED
+            self._holding = wanted
+        return True

@@ -1,0 +1,186 @@
+"""Counts the live buffers by the line that made them, and adds those that skipped iterations would have kept."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+
+from memest.from_torch.gpu.record.ledger import Block
+from memest.from_torch.gpu.record.recorder import Recorder
+from memest.timeline.events import Buffer
+from memest.units import MIB
+
+Maker = tuple[str, str]  # a line and an operator
+
+_MAX_COPIES = 3000  # any more are joined into one buffer
+_MAX_SHARERS = 256
+_SMALLEST_BLOCK = 512  # of PyTorch's allocator
+
+
+class Levels(NamedTuple):
+    buffers: dict[Maker, int]
+    sizes: dict[Maker, int]
+
+
+class Slots(NamedTuple):
+    """A container holds `per_item` buffers for each of its items, beside `others` that are held elsewhere."""
+
+    container: Hashable
+    per_item: float
+    others: float
+
+
+def block_size(size: int) -> int:
+    return -(-size // _SMALLEST_BLOCK) * _SMALLEST_BLOCK
+
+
+class Tally:
+    """A real GPU has no recorder, and its tally stays empty."""
+
+    def __init__(self, recorder: Recorder | None) -> None:
+        self.live_bytes = self.peak_bytes = 0
+        self.slots: dict[Maker, Slots] = {}
+        self.held_bytes = 0  # by the containers that loops fill; they are in none of the levels
+        self.first_loop_position: int | None = None
+        self._recorder, self._position = recorder, 0
+        self._held: dict[Buffer, bool] = {}  # with whether memest made it
+        self._buffers, self._sizes = Counter[Maker](), Counter[Maker]()
+        self._real = defaultdict[Maker, dict[Buffer, None]](dict)  # in the order of their allocation
+        self._added = defaultdict[Maker, dict[Buffer, int]](dict)  # with the number that each stands for
+
+    def advance(self) -> int:
+        """Reads the new events. Returns the most bytes that were alive among them."""
+        events, peak = self._recorder.events if self._recorder else [], self.live_bytes
+        for allocates, buffer, _, _ in events[self._position :]:
+            if buffer.optional or buffer.origin is None:
+                continue
+            maker, sign = buffer.origin[:2], 1 if allocates else -1
+            added = self._added[maker].get(buffer) if maker in self._added else None
+            self.live_bytes += sign * buffer.size
+            if buffer in self._held:
+                self.held_bytes += sign * block_size(buffer.size)
+                peak = max(peak, self.live_bytes)
+                continue
+            self._sizes[maker] += sign * buffer.size
+            self._buffers[maker] += sign * (added or 1)
+            if not allocates:
+                (self._added if added else self._real)[maker].pop(buffer, None)
+            elif not added:
+                self._real[maker][buffer] = None
+            if self.live_bytes > peak:
+                peak = self.live_bytes
+        self._position, self.peak_bytes = len(events), max(self.peak_bytes, peak)
+        return peak
+
+    def levels(self) -> Levels:
+        return Levels(dict(self._buffers), dict(self._sizes))
+
+    @contextmanager
+    def without_refusals(self) -> Iterator[None]:
+        """A script that catches OutOfMemoryError gets it in its own next allocation."""
+        if not self._recorder:
+            yield
+            return
+        check, self._recorder.before_allocation = self._recorder.before_allocation, None
+        try:
+            yield
+        finally:
+            self._recorder.before_allocation = check
+
+    def hold(self, tensors: Iterable[torch.Tensor]) -> None:
+        self.advance()
+        for block in filter(None, map(self._block_of, tensors)):
+            if (buffer := block.buffer).origin and self._real[maker := buffer.origin[:2]].pop(buffer, False) is None:
+                self._held[buffer] = False
+                self._buffers[maker] -= 1
+                self._sizes[maker] -= buffer.size
+                self.held_bytes += block_size(buffer.size)
+
+    def largest_held(self) -> Buffer | None:
+        real = (each for each, is_copy in reversed(self._held.items()) if not is_copy)
+        return max(islice(real, _MAX_COPIES), key=lambda each: each.size, default=None)
+
+    def note_copy(self, tensor: torch.Tensor, original: torch.Tensor) -> None:
+        """The report charges it to the line that made the original."""
+        if (block := self._block_of(tensor)) and (source := self._block_of(original)):
+            for name in {each.name for each in fields(Buffer)} - {"size"}:
+                setattr(block.buffer, name, getattr(source.buffer, name))
+            block.value, self._held[block.buffer] = None, True
+
+    def is_copy(self, tensor: torch.Tensor) -> bool:
+        block = self._block_of(tensor)
+        return block is not None and self._held.get(block.buffer, False)
+
+    def is_from_a_loop(self, tensor: torch.Tensor) -> bool:
+        """On a real GPU that isn't known, and only a view of something much larger is taken to be older."""
+        if block := self._block_of(tensor):
+            return block.position >= (self.first_loop_position or 0) and block.buffer.kind != "weights"
+        return tensor.untyped_storage().nbytes() <= _MAX_SHARERS * tensor.nbytes
+
+    def _block_of(self, tensor: torch.Tensor) -> Block | None:
+        return self._recorder.block_of(tensor) if self._recorder else None
+
+    def newest(self, maker: Maker, count: int) -> list[Buffer]:
+        """The newest comes first."""
+        return list(islice(reversed(self._real[maker]), count))
+
+    def keep(self, maker: Maker, count: int, size: int, age: int) -> None:
+        """Adds buffers that live as long as the real one that is `age` buffers old. A negative count frees some."""
+        recorder, real = self._recorder, self.newest(maker, age + 1)
+        if recorder is None or not real or not count:
+            return
+        if count < 0:
+            self._release(maker, [*reversed(self._added[maker])], -count)
+            return
+        block = next((each for each in list(recorder.blocks.values()) if each.buffer is real[-1]), None)
+        separate = min(count, _MAX_COPIES) if size >= MIB else 0  # large ones waste a part of their segments
+        added = {replace(real[-1], size=size): 1 for _ in range(separate)}
+        if rest := count - separate:
+            added[replace(real[-1], size=rest * block_size(size))] = rest
+        self._added[maker] |= added
+        for buffer in added:
+            recorder.allocate(buffer)
+        if block and (storage := block()) is not None:
+            weakref.finalize(storage, partial(self._release, maker, [*added], count)).atexit = False
+
+    def lengthen(self, buffers: dict[Buffer, tuple[int, ...]]) -> bool:
+        """Gives the tensors in these buffers larger shapes. Returns whether all of them were found."""
+        assert self._recorder
+        found = set()
+        gc.unfreeze()  # or the collector would list none of the script's objects
+        for tensor in [each for each in gc.get_objects() if type(each) is torch.Tensor]:
+            block = self._recorder.block_of(tensor)
+            if block and block.buffer in buffers and block.buffer.origin and tensor.shape == block.buffer.origin.shape:
+                found.add(block.buffer)
+                tensor.data = padded(tensor.detach(), buffers[block.buffer])
+        return len(found) == len(buffers)
+
+    def _release(self, maker: Maker, buffers: list[Buffer], count: int) -> None:
+        assert self._recorder
+        self.advance()
+        for buffer in buffers:
+            if count > 0 and (stands_for := self._added[maker].get(buffer)):
+                self._recorder.free(buffer)
+                if (count := count - stands_for) < 0:
+                    self._added[maker][rest := replace(buffer, size=buffer.size // stands_for * -count)] = -count
+                    self._recorder.allocate(rest)
+
+
+def padded(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """The last slice is repeated, so that a mask or a text stays a valid one."""
+    for axis, (length, wanted) in enumerate(zip(tensor.shape, shape)):
+        if wanted > length:
+            more = tensor.narrow(axis, length - 1, 1).expand(
+                *tensor.shape[:axis], wanted - length, *tensor.shape[axis + 1 :]
+            )
+            tensor = torch.cat([tensor, more], axis)
+    return tensor

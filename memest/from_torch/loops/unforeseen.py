@@ -1,0 +1,88 @@
+"""Reads a running loop, and orders a fork for each of its branches that can't be foreseen."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from memest.from_torch.gpu.record.source_lines import shown_line
+from memest.from_torch.loops.dry.dry_loop import DryLoop
+from memest.from_torch.loops.dry.reading import Subject, read
+from memest.from_torch.loops.dry.values import Cause, Pattern
+from memest.from_torch.loops.forcing import DEPENDS_ON
+from memest.from_torch.loops.observed import Side
+from memest.from_torch.loops.syntax import index_of, line_of, path_of
+
+if TYPE_CHECKING:
+    from memest.from_torch.loops.loop import Loop
+
+_EFFORT_OF_A_READING = 150
+
+
+@contextmanager
+def freeing_own_garbage() -> Iterator[None]:
+    """A dry loop holds the script's tensors in reference cycles. The script's own cycles must stay as they are."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.collect(0)
+        gc.unfreeze()
+
+
+def look_for_branches(loop: Loop, pattern: Pattern) -> bool:
+    """For a loop that runs whole. Returns False if it has to be read again after another iteration."""
+    dry = read_loop(loop, pattern, {})
+    if dry:
+        order_forks(loop, dry)
+    return not (dry and dry.read.is_provisional)
+
+
+def read_loop(loop: Loop, pattern: Pattern, measured: Mapping[Hashable, int]) -> DryLoop | None:
+    """None if its code is too tangled. The loop then runs for real, and gets a doubt if it is long."""
+    progress = loop.progress
+    try:
+        subject = Subject(index_of(path_of(loop.site)).loops[loop.site], loop.scope, loop.first_tick, pattern)
+        numbering = progress.numberings[loop.site]
+        dry = DryLoop(
+            read(subject, progress.observed, progress.number_in, numbering, measured), progress.number_in, numbering
+        )
+    except Exception:
+        if progress.raises_own_errors:
+            raise
+        return None
+    progress.other_effort += dry.read.nodes_read + _EFFORT_OF_A_READING
+    return dry
+
+
+def force_if_missed(loop: Loop, sides: Iterable[Side]) -> bool:
+    """For branches that should have run by now. Returns whether a real iteration has to force one of them."""
+    observed, forcing = loop.progress.observed, loop.progress.forcing
+    missed = [
+        side
+        for side in sides
+        if observed.last_taken(side._replace(outcome=not side.outcome))
+        and not (observed.last_taken(side) or side in observed.forced or forcing.has_order(side))
+    ]
+    for side in missed:
+        forcing.order(side, Cause.HIDDEN, loop)
+    return bool(missed)
+
+
+def order_forks(loop: Loop, dry: DryLoop) -> None:
+    if dry.read.is_provisional:
+        return
+    progress, forcing = loop.progress, loop.progress.forcing
+    forcing.forget_outgrown()
+    for side, cause in dry.read.to_force.items():
+        forcing.order(side, cause, loop, inside=dry.read.inside.get(side, frozenset()))
+    for side, cause in dry.read.to_stay.items():
+        if cause > Cause.HIDDEN and loop.remaining and not forcing.is_fork:
+            forcing.order(side, cause, loop, stays=True)
+    for site, cause in dry.read.unforceable.items():
+        progress.doubts[site] = (
+            f"The match at {shown_line(line_of(site))} depends on {DEPENDS_ON[cause]}, so a case that memest "
+            "didn't run may need more memory. With `if` in its place, memest runs each branch."
+        )

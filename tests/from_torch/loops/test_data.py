@@ -1,0 +1,114 @@
+"""One sample is far larger than the rest, so the peak shows whether its batch ran."""
+
+import pytest
+
+import memest
+from memest.units import GIB
+
+
+def test_the_largest_batch_of_a_loader_runs_with_the_optimizers_state(estimate):
+    result = estimate("""
+        lengths = [1024 if at == 3000 else 1 + at % 7 for at in range(5000)]
+        for batch in torch.utils.data.DataLoader(lengths, 1, collate_fn=lambda rows: {"ids": torch.zeros(rows[0])}):
+            step()
+            spike(len(batch.pop("ids")))
+    """)
+    assert result.peak.allocated // GIB == 1
+    assert "read all 5,000 and ran the largest" in result.coverage.summary
+
+
+ROWS = """
+class Rows(torch.utils.data.Dataset):
+    def __len__(self): return {length}
+    def __getitem__(self, at): return torch.ones({size})
+loader = torch.utils.data.DataLoader(Rows(), 4, collate_fn={collate})
+for batch in loader:
+    step()
+    spike(batch.shape[1])
+"""
+PAD = "lambda rows: nn.utils.rnn.pad_sequence(rows, batch_first=True)"
+
+
+@pytest.mark.parametrize("usual", ["3 + at % 5", "8"])
+def test_data_that_is_not_read_to_its_end_is_a_doubt_until_it_is(estimate, usual):
+    script = ROWS.format(length=8000, size=f"1024 if at == 7000 else {usual}", collate=PAD)
+    result = estimate(script, read_samples=2000)
+    (doubt,) = result.doubts
+    assert "train.py:15" in doubt and "read_samples" in doubt and not result.verdict.fits
+    result = estimate(script)
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+def test_a_collation_that_only_stacks_needs_no_reading_to_the_end(estimate):
+    result = estimate(ROWS.format(length=10**7, size=8, collate="torch.stack"), read_samples=2000)
+    assert result.verdict.fits and "all had one shape" in result.coverage.summary
+
+
+def test_the_answer_does_not_depend_on_how_slowly_the_data_loads(estimate):
+    fast, slow = (
+        estimate(
+            ROWS.format(length=10**5, size=f"1 + at // 10 + (sum(range({work})) < 0)", collate=PAD), read_samples=400
+        )
+        for work in (1, 10**5)
+    )
+    assert fast.peak == slow.peak and fast.doubts == slow.doubts != ()
+
+
+def test_later_runs_take_the_largest_batch_from_the_first(estimate):
+    """Only a run at the first batch size can read the whole data without failing."""
+    result = estimate(
+        """
+        import sys
+        batch, reads = int(sys.argv[1]), []
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self): return 5000
+            def __getitem__(self, at):
+                reads.append(at)
+                assert batch == 2 or len(reads) < 2000
+                return torch.ones(1024 if at == 4000 else 1 + at % 7)
+        pad = lambda rows: nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        for rows in torch.utils.data.DataLoader(Rows(), batch, collate_fn=pad):
+            step()
+            spike(rows.numel())
+        """,
+        "{batch}",
+        function=memest.fit,
+        memory="7.5GiB",
+        context=0,
+    )
+    assert result.batch in (6, 7)
+
+
+@pytest.mark.parametrize("use", ["spike(int(n.max()))", "spike(torch.zeros(2000)[: n.cuda().max().item()].numel())"])
+@pytest.mark.parametrize("usual", ["torch.full((9000,), 8)", "torch.randint(1, 60, (9000,))"])
+def test_a_size_that_is_a_value_in_the_batch_is_found(estimate, use, usual):
+    result = estimate(f"ns = {usual}\nns[7000] = 1024\nfor n in torch.utils.data.DataLoader(ns, 4): step(); {use}")
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+@pytest.mark.parametrize("samples", [32, 320])
+def test_a_large_batch_keeps_its_values(estimate, samples):
+    result = estimate(f"""
+        for x in torch.utils.data.DataLoader([torch.ones(512, 512)] * {samples * 3}, {samples}):
+            step()
+            spike(int(x[:, 0, 0].sum()) * 1024 // {samples})
+    """)
+    assert result.peak.allocated // GIB == 1
+
+
+def test_the_images_that_a_detector_pads_most_are_run(estimate):
+    """That batch has the fewest pixels."""
+    result = estimate("""
+        sides = [(64 + at % 9, 64) for at in range(2000)]
+        sides[1500:1502] = (32, 96), (96, 32)
+        for images in torch.utils.data.DataLoader([torch.zeros(3, *each) for each in sides], 2, collate_fn=list):
+            step()
+            spike(1024 if images[0].shape[2] == 96 else 1)
+    """)
+    assert result.peak.allocated // GIB == 1
+
+
+def test_an_endless_stream_of_differing_batches_is_a_doubt(estimate):
+    stream = "def xs():\n    while True: yield torch.zeros({})\nfor x in xs(): step(); spike(len(x))"
+    assert not estimate(stream.format(8), read_samples=2000).doubts
+    assert "train.py:13" in estimate(stream.format("torch.randint(1, 9, ())"), read_samples=2000).doubts[0]

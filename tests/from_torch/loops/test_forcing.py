@@ -1,0 +1,89 @@
+"""Branches that no counter decides. A spike of a known size shows whether one was run."""
+
+import sys
+
+import pytest
+
+from memest.units import GIB
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a branch is forced in a fork")
+
+LOSS = "import random, time\ndef loss(): step(); return model.weight.sum()\nstart = time.time()\n"
+BRANCHES = {
+    "the clock": "if time.time() - start > 600: spike(1024)",
+    "a date": "import datetime\n    if datetime.datetime.now().year > 9000: spike(1024)",
+    "the loss as a number": "if loss().item() < 0.001: spike(1024)",
+    "the loss as a tensor": "if loss() < 0.001: spike(1024)",
+    "an early continue": "if loss().item() > 0.001: continue\n    spike(1024)",
+    "a helper": "def is_good(): return loss().item() < 0.001\n    is_good() and spike(1024)",
+    "a flag": "is_good = False\n    if loss().item() < 0.001: is_good = True\n    if is_good: spike(1024)",
+    "a size": "size = 1024 if loss().item() < 0.001 else 1\n    spike(size)",
+    "one inside another": "if loss().item() < 0.001:\n        if time.time() - start > 600: spike(1024)",
+    "a counter and the loss": "if i % 5000 == 4999 and loss().item() < 0.001: spike(1024)",
+    "rare chance": "if random.random() < 1e-9: spike(1024)",
+    "chance from torch": "if torch.rand(1).item() < 1e-9: spike(1024)",
+    "a file that may appear": "import os\n    if os.path.exists('evaluate-now'): spike(1024)",
+}
+
+
+@pytest.mark.parametrize("cause", BRANCHES)
+def test_a_branch_that_may_be_taken_is_counted(estimate, cause):
+    result = estimate(f"{LOSS}for i in range(9000):\n    step()\n    {BRANCHES[cause]}")
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+    assert "so memest ran it once" in result.coverage.summary
+
+
+def test_a_branch_in_a_loop_that_is_run_whole_is_counted_too(estimate):
+    result = estimate(f"{LOSS}for i in range(20):\n    if loss().item() < 0.001: spike(1024)")
+    assert result.peak.allocated // GIB == 1
+
+
+def test_the_script_never_sees_a_forced_branch(estimate):
+    result = estimate(f"""{LOSS}taken = []
+for i in range(9000):
+    if loss().item() < 0.001: taken.append(torch.empty(1 << 30, dtype=torch.uint8, device="cuda").numel())
+assert not taken
+spike(1024)""")
+    assert result.peak.allocated // GIB == 1 and not result.coverage.error
+
+
+def test_a_branch_behind_a_count_that_is_never_reached_is_not_forced(estimate):
+    result = estimate(
+        f"{LOSS}for i in range(9000):\n    step()\n    if i > 9000 and loss().item() < 0.001: spike(1024)"
+    )
+    assert result.peak.allocated < GIB and result.verdict.fits
+
+
+def test_a_check_that_ends_the_job_is_no_doubt(estimate):
+    check = "if not torch.isfinite(loss()): torch.save(model.state_dict(), 'x.pt'); raise RuntimeError('diverged')"
+    assert estimate(f"{LOSS}for i in range(9000):\n    {check}").verdict.fits
+
+
+def test_early_stopping_on_a_stand_in_hides_no_later_epoch(estimate):
+    result = estimate(f"""{LOSS}best, waited = 9, 0
+for epoch in range(90):
+    for _ in range(900): value = loss().item()
+    if value < best: best, waited = value, 0
+    else: waited += 1
+    if waited >= 2: break
+    if epoch == 40: spike(1024)""")
+    assert result.peak.allocated // GIB == 1
+
+
+def test_a_size_that_grows_with_each_good_loss_is_a_doubt(estimate):
+    result = estimate(f"{LOSS}n = 8\nfor i in range(9000):\n    spike(n)\n    if loss().item() < 0.001: n *= 2")
+    (doubt,) = result.doubts
+    assert "train.py:17" in doubt and not result.verdict.fits
+
+
+def test_a_branch_that_fails_when_it_is_forced_is_a_doubt(estimate):
+    result = estimate(f"{LOSS}for i in range(9000):\n    if loss().item() < 0.001: spike([][0])")
+    assert "train.py:15" in result.doubts[0] and "IndexError" in result.doubts[0]
+
+
+def test_a_forced_branch_counts_on_top_of_what_the_loop_keeps(estimate):
+    result = estimate(f"""{LOSS}kept = []
+for i in range(1024):
+    kept.append(torch.empty(1 << 20, dtype=torch.uint8, device="cuda"))
+    if loss().item() < 0.001: spike(1024)""")
+    assert result.peak.allocated // GIB == 2

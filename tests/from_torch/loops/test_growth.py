@@ -1,0 +1,146 @@
+"""Each loop keeps tensors of a known size, so the peak follows from how many it holds at once."""
+
+import gc
+
+import pytest
+
+from memest.units import MIB
+
+BLOCK = "def block(n=4): return torch.empty(n << 20, dtype=torch.uint8, device='cuda')\n"
+KEEPS = "kept = []\n{loop}\n    step()\n    kept.append(torch.empty({size} << 20, dtype=torch.uint8, device='cuda'))"
+
+
+@pytest.mark.parametrize(
+    "loop", ["while True:", "for _ in range(10**6):", "for _ in range(90):\n  for _ in range(900):"]
+)
+def test_a_leak_is_named_with_the_step_that_runs_out(estimate, loop):
+    result = estimate(KEEPS.format(loop=loop, size=40), memory="200GiB", context=0)
+    assert result.leak.per_step == 40 * MIB
+    assert result.leak.source == f"train.py:{14 + loop.count(chr(10))}"
+    assert result.leak.out_of_memory_step == pytest.approx(200 * 1024 / 40, abs=5)
+    assert not result.verdict.fits
+
+
+def test_a_leak_that_ends_in_time_counts_for_all_its_steps(estimate):
+    result = estimate(KEEPS.format(loop="for _ in range(5000):", size=2))
+    assert result.coverage.steps < 5000 and result.leak.out_of_memory_step is None
+    assert result.leak.full_at_step > result.coverage.steps
+    assert result.peak.allocated == pytest.approx(5000 * 2 * MIB, rel=0.01)
+
+
+def test_a_list_of_losses_and_an_unrolled_network_are_no_leaks(estimate):
+    result = estimate("""
+        losses = []
+        for _ in range(1000):
+            x = torch.zeros(4096, 256).cuda()
+            for _ in range(12):
+                x = model(x)
+            x.sum().backward()
+            optimizer.step()
+            losses.append(x.sum().detach())
+    """)
+    assert result.leak is None and not result.warnings
+
+
+@pytest.fixture
+def kept_mebibytes(estimate):
+    def run(script):
+        result = estimate(BLOCK + script)
+        assert not result.doubts and result.coverage.steps < 400
+        return (result.peak.allocated - estimate("step()").peak.allocated) / MIB, result.leak
+
+    return run
+
+
+BOUNDED = {
+    "a pool": "kept = []\nwhile True:\n    step()\n    if len(kept) < 500: kept.append(block())",
+    "a deque": "import collections\nkept = collections.deque(maxlen=500)\nfor _ in range(90):\n"
+    "    for _ in range(300): step(); kept.append((block(), 'label'))",
+    "a ring": "kept = [None] * 500\nfor i in range(10**5): step(); kept[i % 500] = block()",
+    "a cache": "kept = {}\nfor i in range(10**5):\n    step()\n    if i % 500 not in kept: kept[i % 500] = block()",
+    "a slice": "kept = []\nfor i in range(10**4): step(); kept.append(block()); kept = kept[-500:]",
+    "a flush": "kept = []\nfor i in range(10**5):\n    step(); kept.append(block())\n"
+    "    if len(kept) == 500: kept = []",
+    "a queue of graphs": "import collections\nkept = collections.deque(maxlen=500)\nfor i in range(10**5):\n"
+    "    step()\n    kept.append(model(torch.zeros(4096, 256, device='cuda')).sum())",
+}
+
+
+@pytest.mark.parametrize("buffer", BOUNDED)
+def test_a_buffer_that_stops_growing_counts_at_its_full_size_and_is_no_leak(kept_mebibytes, buffer):
+    size, leak = kept_mebibytes(BOUNDED[buffer])
+    assert size == pytest.approx(500 * 4, rel=0.02) and leak is None
+
+
+NOW_AND_THEN = {
+    "in a list": "kept = []\nfor i in range(50_000):\n    step()\n    if i % 100 == 0: kept.append(block())",
+    "over epochs": "kept, n = [], 0\nfor _ in range(200):\n    for _ in range(250):\n        step(); n += 1\n"
+    "        if n % 100 == 0: kept.append(block())",
+    "late in the run": "kept = {}\nfor i in range(50_000):\n    step()\n    if i >= 49_500: kept[i] = block()",
+    "in a graph": "total = 0\nfor i in range(50_000):\n    step()\n"
+    "    if i % 100 == 0: total += model(torch.zeros(4096, 256, device='cuda')).sum()",
+    "out of sight": "import queue\nkept = queue.SimpleQueue()\nfor i in range(50_000):\n    step()\n"
+    "    if i % 100 == 0: kept.put(block())",
+}
+
+
+@pytest.mark.parametrize("how", NOW_AND_THEN)
+def test_what_is_kept_now_and_then_counts_to_the_end(kept_mebibytes, how):
+    assert kept_mebibytes(NOW_AND_THEN[how])[0] == pytest.approx(500 * 4, rel=0.02)
+
+
+def test_collected_results_have_their_true_size_after_the_loop(kept_mebibytes):
+    size, _ = kept_mebibytes("kept = []\nfor _ in range(5000): step(); kept.append(block(1))\nwhole = torch.cat(kept)")
+    assert size == pytest.approx(2 * 5000, rel=0.01)
+
+
+def test_a_tensor_that_gets_longer_has_its_true_size_after_the_loop(kept_mebibytes):
+    size, _ = kept_mebibytes(
+        "rows = block(0)\nfor _ in range(20_000): step(); rows = torch.cat([rows, block(1)])\n"
+        "assert len(rows) == 20_000 << 20"
+    )
+    assert size == pytest.approx(2 * 20_000, rel=0.01)
+
+
+def test_results_that_are_collected_on_the_cpu_have_their_true_size_too(kept_mebibytes):
+    size, _ = kept_mebibytes(
+        "rows = torch.zeros(0, 256)\nfor _ in range(16_384): step(); rows = torch.cat([rows, torch.zeros(1, 256)])\n"
+        "rows = rows.cuda()\nrows[:, None, :2] * rows[:, :2]"
+    )
+    assert size == pytest.approx(2048 + 16, rel=0.02)
+
+
+CYCLE = """
+class Batch:
+    def __init__(self): self.data, self.me = block(), self
+for i in range(10**5):
+    batch = Batch()
+    step()
+"""
+
+
+def most_alive_in_plain_python():
+    class Data:
+        alive = most = 0
+
+        def __init__(self):
+            Data.alive += 1
+            Data.most = max(Data.most, Data.alive)
+
+        def __del__(self):
+            Data.alive -= 1
+
+    gc.collect()
+    exec(CYCLE.replace("10**5", "5000"), {"block": Data, "step": int})
+    return Data.most
+
+
+def test_tensors_in_a_reference_cycle_wait_as_long_as_in_plain_python(kept_mebibytes):
+    size, leak = kept_mebibytes(CYCLE)
+    assert size / 4 == pytest.approx(most_alive_in_plain_python(), rel=0.4) and leak is None
+
+
+@pytest.mark.parametrize("period", [1, 20])
+def test_a_script_that_collects_its_garbage_keeps_no_more_than_that(kept_mebibytes, period):
+    size, _ = kept_mebibytes(f"import gc{CYCLE}    if i % {period} == 0: gc.collect()")
+    assert size / 4 == pytest.approx(period + 1, abs=1.5)
