@@ -1,8 +1,9 @@
 """Checks that a long script takes seconds, and that a large model takes little host memory.
 
-    python -m benchmarks.scripts [--runs N] [--accuracy]
+    python -m benchmarks.scripts [--runs N] [--nanogpt CLONE] [--accuracy]
 
-Times are CPU seconds of the command and its child processes, compared within this run. --accuracy instead compares
+Times are CPU seconds of the command and its child processes, compared within this run. --nanogpt also times the
+default run of a clone of github.com/karpathy/nanoGPT, uncompiled and on random tokens. --accuracy instead compares
 the estimates of tests/from_torch/command/recorded with their runs on an H100.
 """
 
@@ -12,13 +13,16 @@ import argparse
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-RECORDED = Path(__file__).parents[1] / "tests" / "scripts" / "recorded"
-MOST_TIMES_THE_IMPORT = 5
+import numpy as np
+
+RECORDED = Path(__file__).parents[1] / "tests" / "from_torch" / "command" / "recorded"
+MOST_TIMES_THE_IMPORT = {"90 epochs of ResNet-50": 3, "600,000 iterations of nanoGPT": 5}
 MOST_HOST_GIB = 4
 
 CLASSIFIER = """
@@ -72,13 +76,24 @@ def run(arguments: list[str], folder: str) -> tuple[float, float, str]:
         return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 2**20, output.read()
 
 
-def estimate(script: str, folder: str) -> tuple[float, float, int]:
-    Path(folder, "train.py").write_text(script)
-    seconds, host, output = run([*_ESTIMATE, "train.py"], folder)
+def estimate(script: str | None, folder: str, *arguments: str) -> tuple[float, float, int]:
+    """Without a script, it takes the folder's own."""
+    if script:
+        Path(folder, "train.py").write_text(script)
+    seconds, host, output = run([*_ESTIMATE, "train.py", "--", *arguments], folder)
     report = json.loads(output)
     if report["incomplete"]:
-        raise SystemExit(f"The estimate is incomplete: {report['coverage']}")
+        raise SystemExit(f"The estimate is incomplete: {report['doubts']}")
     return seconds, host, report["peak"]["breakdown"]["weights"]
+
+
+def with_tokens(clone: Path, folder: Path) -> str:
+    """A copy of nanoGPT that has data to train on."""
+    shutil.copytree(clone, folder, ignore=shutil.ignore_patterns(".git", "*.bin"))
+    for split in ("train", "val"):
+        tokens = np.random.default_rng(0).integers(50_000, size=10**6, dtype=np.uint16)
+        tokens.tofile(folder / "data" / "openwebtext" / f"{split}.bin")
+    return str(folder)
 
 
 def print_accuracy(folder: str) -> None:
@@ -93,6 +108,7 @@ def print_accuracy(folder: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--nanogpt", type=Path)
     parser.add_argument("--accuracy", action="store_true")
     arguments = parser.parse_args()
     runs = range(arguments.runs)
@@ -100,12 +116,16 @@ def main() -> None:
         if arguments.accuracy:
             return print_accuracy(folder)
         baseline = min(run(["-c", "import torchvision"], folder)[0] for _ in runs)
-        seconds = min(estimate(CLASSIFIER, folder)[0] for _ in runs)
+        seconds = [min(estimate(CLASSIFIER, folder)[0] for _ in runs)]
+        if arguments.nanogpt:
+            copy = with_tokens(arguments.nanogpt, Path(folder, "nanogpt"))
+            seconds.append(min(estimate(None, copy, "--compile=False")[0] for _ in runs))
         _, host, weights = estimate(LARGE_MODEL, folder)
-    ratio = seconds / baseline
-    print(f"90 epochs of ResNet-50: {seconds:.1f} s, {ratio:.1f} times the import (at most {MOST_TIMES_THE_IMPORT})")
+    timed = list(zip(MOST_TIMES_THE_IMPORT.items(), seconds))
+    for (name, most), taken in timed:
+        print(f"{name}: {taken:.1f} s, {taken / baseline:.1f} times the import (at most {most})")
     print(f"{weights / 2e9:.1f}B weights built on the CPU: {host:.2f} GiB of host memory (at most {MOST_HOST_GIB})")
-    sys.exit(ratio > MOST_TIMES_THE_IMPORT or host > MOST_HOST_GIB)
+    sys.exit(any(taken > most * baseline for (_, most), taken in timed) or host > MOST_HOST_GIB)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,7 @@ IncompatibleKeys: Any = nn.modules.module._IncompatibleKeys
 
 # What is patched, as an owner and a name.
 MODULE_CALL = nn.Module, "_call_impl"
+LOADER_ITERATOR = torch.utils.data.DataLoader, "_get_iterator"  # a subclass with its own `__iter__` calls this
 MODULE_CONVERSION = nn.Module, "_apply"
 RUN_BACKWARD = torch.autograd, "_engine_run_backward"
 CAN_SET_DATA = torch, "_has_compatible_shallow_copy_type"

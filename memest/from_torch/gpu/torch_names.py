@@ -54,6 +54,7 @@ TORCH = Library(
     Names("torch._ops", "HigherOrderOperator.dispatch OpOverload"),
     Names("torch._ops", "_op_dk _schema", of_instances=True),
     Names("torch.serialization", "_serialization_tls.map_location"),
+    Names("torch.utils.data", "DataLoader._get_iterator"),
     Names("torch.utils.data._utils.collate", "collate default_collate_fn_map"),
     Names("torch.utils._device", "DeviceContext _device_constructors"),
     Names("torch.utils._python_dispatch", "TorchDispatchMode._should_skip_dynamo _disable_current_modes"),

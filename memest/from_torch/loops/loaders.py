@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
-from memest.from_torch.gpu.private import without_dispatch_modes
+from memest.from_torch.gpu.private import LOADER_ITERATOR, without_dispatch_modes
 from memest.from_torch.gpu.record.source_lines import running_line, shown_line
 from memest.from_torch.loops.doubts import unread_batches
 from memest.from_torch.loops.large_batches import FewSamples, collate_lazily, read_samples
@@ -34,7 +34,7 @@ class Loaders:
         self.progress, self.known = progress, dict(known)
         self.surveys = WeakKeyDictionary[DataLoader[Any], Survey]()
         self._needs_values = needs_values
-        self._plain_iter = DataLoader.__iter__
+        self._plain_iter = getattr(*LOADER_ITERATOR)
 
     def install(self, patches: TracePatches) -> None:
         def iterate(loader: DataLoader[Any]) -> Iterator[Any]:
@@ -45,6 +45,7 @@ class Loaders:
             return _Batches(self, loader)
 
         patches.answer(DataLoader, "__iter__", iterate)
+        patches.answer(*LOADER_ITERATOR, iterate)
 
     def open(
         self, loader: DataLoader[Any], indices: Iterable[Any] | None = None, is_whole: bool = False
@@ -57,7 +58,7 @@ class Loaders:
             vars(plain).update(batch_sampler=indices)
         if _stacks_samples(loader) and not (needs_worker or is_whole or self._needs_values):
             vars(plain).update(dataset=FewSamples(loader.dataset), collate_fn=collate_lazily)
-        return self._plain_iter(plain)
+        return self._plain_iter(plain)  # type: ignore[no-any-return]
 
     def read(self, loader: DataLoader[Any], survey: Survey, order: Iterable[Any] | None, served: int) -> None:
         """Finds the largest batches, or makes them from the samples that an earlier run found."""

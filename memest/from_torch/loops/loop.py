@@ -111,6 +111,7 @@ class Loop:
             self._is_fed_through_items = self.progress.thread.fetches != fetches
             if self.may_be_cut:
                 self._outlines = [*self._outlines[-1:], outline_of(item, self.progress.number_in)]
+                self.progress.note_sizes(self._outlines)
         return item
 
     def advance(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -18,6 +18,7 @@ from memest.from_torch.loops.activity import Activity
 from memest.from_torch.loops.dry.program import Numbering
 from memest.from_torch.loops.forcing import Forcing
 from memest.from_torch.loops.observed import Observed
+from memest.from_torch.loops.outlines import sizes_of
 from memest.from_torch.loops.tally import Tally
 
 DATA_WORK = 150_000  # samples, where an image counts as several
@@ -86,6 +87,11 @@ class Progress:
             yield
         finally:
             self.thread.is_busy = before
+
+    def note_sizes(self, outlines: Sequence[Any]) -> None:
+        """Of the last items of a loop. A smaller one may be just the rest of the data."""
+        if len(outlines) > 1 and sum(sizes_of(outlines[-1])) > sum(sizes_of(outlines[-2])):
+            self.last_varying_batch = self.observed.tick
 
     def number_in(self, array: Any) -> float | None:
         """The value of a tensor or an array with one element, which may be a counter."""

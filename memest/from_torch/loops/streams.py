@@ -74,6 +74,7 @@ class Stream:
             ending, self._ending = self._ending, StopIteration()
             raise ending
         self._last.append(outline_of(item := next(self._items), self._progress.number_in))
+        self._progress.note_sizes(self._last)
         return with_numbers(item, self._counted(0)) if self._behind and self._counts else item
 
     @property

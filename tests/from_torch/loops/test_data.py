@@ -108,6 +108,21 @@ def test_the_images_that_a_detector_pads_most_are_run(estimate):
     assert result.peak.allocated // GIB == 1
 
 
+def test_a_loader_that_keeps_its_iterator_over_the_epochs_is_read_too(estimate):
+    result = estimate("""
+        class Repeating(torch.utils.data.DataLoader):
+            batches = None
+            def __iter__(self):
+                self.batches = self.batches or self._get_iterator()
+                for _ in range(500): yield next(self.batches)
+        sizes = [1024 if at == 4321 else 1 + at % 7 for at in range(45_000)]
+        loader = Repeating(sizes, collate_fn=lambda rows: torch.zeros(rows[0]))
+        for epoch in range(90):
+            for x in loader: step(); spike(len(x))
+    """)
+    assert result.peak.allocated // GIB == 1 and result.coverage.steps < 60 and not result.doubts
+
+
 def test_an_endless_stream_of_differing_batches_is_a_doubt(estimate):
     stream = "def xs():\n    while True: yield torch.zeros({})\nfor x in xs(): step(); spike(len(x))"
     assert not estimate(stream.format(8), read_samples=2000).doubts
