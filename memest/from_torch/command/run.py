@@ -95,7 +95,7 @@ class Run:
         watchdog = Watchdog(self._progress, order.options.timeout, self._tell, self._end)
         watchdog.start()
         self._notice_forks()
-        self._forcing.on_fork.append(watchdog.watch_in_fork)
+        self._forcing.on_fork += watchdog.watch_in_fork, self._loaders.leave_workers
         unwatched = UnwatchedLoops(self._progress, self._start_again, watchdog.stop_unwatched_loop)
         self._activity.on_forward.append(unwatched.note_forward)
 

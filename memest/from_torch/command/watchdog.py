@@ -17,6 +17,7 @@ from memest.from_torch.loops.progress import Progress
 from memest.notes import N, Note, Placeholder, Setting, as_string
 
 _SECONDS_ASLEEP = 30  # with no work on the CPU either
+_SECONDS_ASLEEP_IN_FORK = 5  # it may wait for a thread that it doesn't have
 _SECONDS_WITHOUT_GPU = 60  # of CPU time, so that a busy machine doesn't shorten it
 _SECONDS_WHILE_PRINTING = 300  # a download or a progress bar shows that it is getting on
 _EFFORT_IN_ALL = 5_000_000  # about the number of allocations; it takes some five minutes
@@ -29,6 +30,7 @@ End = Callable[[Ending], NoReturn]
 class Watchdog:
     def __init__(self, progress: Progress, timeout: int | None, tell: Callable[[str], None], end: End) -> None:
         self._progress, self._timeout, self._tell, self._end = progress, timeout, tell, end
+        self._seconds_asleep = _SECONDS_ASLEEP
 
     def start(self) -> None:
         sys.stdin = sys.__stdin__ = _NoInput(self._wanted_input)  # type: ignore[assignment, misc]
@@ -37,7 +39,7 @@ class Watchdog:
 
     def watch_in_fork(self) -> None:
         """A fork has no thread but the one that made it, and only the script's own process reports progress."""
-        self._tell = lambda _: None
+        self._tell, self._seconds_asleep = lambda _: None, _SECONDS_ASLEEP_IN_FORK
         self.start()
 
     def stop_unwatched_loop(self) -> NoReturn:
@@ -79,7 +81,7 @@ class Watchdog:
             if self._timeout is not None:
                 is_stuck = now - worked_at > self._timeout
             else:
-                is_asleep = now - max(woke_at, worked_at) > _SECONDS_ASLEEP
+                is_asleep = now - max(woke_at, worked_at) > self._seconds_asleep
                 is_busy = cpu - max(worked, printed_at_cpu) > _SECONDS_WITHOUT_GPU
                 is_stuck = is_asleep or is_busy or now - worked_at > _SECONDS_WHILE_PRINTING
             if is_stuck:

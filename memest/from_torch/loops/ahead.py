@@ -55,7 +55,10 @@ class Ahead:
             for number, found in ranges.items():
                 is_length = number in self._of_lengths
                 may_be_size = not is_length and number not in self._evenness.inert
-                for at in (found.most_at, -1 if is_length else found.least_at):
+                for at in (
+                    found.most_at,
+                    -1 if is_length or number in self._dry.program.only_growing else found.least_at,
+                ):
                     is_rising = at == last and last > self._result.iterations // 2
                     if at >= 0 and may_be_size and self._dry.read.searches_by_failing:
                         yield 0  # what the script does next depends on the first size that fails

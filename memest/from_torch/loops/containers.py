@@ -36,7 +36,7 @@ class Containers:
 
     @property
     def were_filled_too_small(self) -> bool:
-        return any(sum(self._sizes[key]) > 1.5 * size + MIB for key, size in self._filled_with.items())
+        return any(sum(self._sizes.get(key, ())) > 1.5 * size + MIB for key, size in self._filled_with.items())
 
     def bytes_for(self, items: Mapping[Hashable, int]) -> int:
         return round(sum(count * sum(self._sizes.get(key, ())) for key, count in items.items()))

@@ -7,6 +7,7 @@ import os
 import pickle
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -154,7 +155,7 @@ class Forcing:
         """A branch that fails may be one that can't be taken in this state, or one that has more to show."""
         assert self._running and self._finish
         side, cause = self._running[:2]
-        may_be_taken = cause > Cause.HIDDEN and is_users(path_of(side.site))
+        may_be_taken = cause > Cause.HIDDEN and is_users(path_of(side.site)) and not self._peaks
         if isinstance(error, Exception) and may_be_taken and not _is_deliberate(error):
             self.shared.doubts[side.site] = (
                 f"The branch at {_shown(side)} depends on {DEPENDS_ON[cause]}, and failed when memest ran it early "
@@ -171,7 +172,7 @@ class Forcing:
         level, start = tally.live_bytes, recorder.checkpoint()
         known = {id(buffer): buffer for _, buffer, _, _ in recorder.events}
         counts = len(self._activity.actions), len(shared.loops)
-        reading, writing = os.pipe()
+        offsets, (reading, writing) = _file_offsets(), os.pipe()
         if not (child := os.fork()):
 
             def finish() -> NoReturn:
@@ -197,6 +198,8 @@ class Forcing:
         with os.fdopen(reading, "rb") as pipe:
             content = pipe.read()
         os.waitpid(child, 0)
+        for descriptor, offset in offsets.items():
+            os.lseek(descriptor, offset, os.SEEK_SET)
         self.is_waiting = False
         if content:
             self._take_over(order, _Unpickler(io.BytesIO(content), known).load(), level)
@@ -224,6 +227,18 @@ class Forcing:
             shared.remarks[order.side.site] = (
                 f"The branch at {_shown(order.side)} depends on {DEPENDS_ON[order.cause]}, so memest ran it once."
             )
+
+
+def _file_offsets() -> dict[int, int]:
+    """Of the files that are open for reading. A fork shares them, and may read on in the script's data."""
+    import fcntl
+
+    offsets = {}
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+    return offsets
 
 
 def _undoing(events: list[Event]) -> list[Event]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice, repeat, tee
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
@@ -33,6 +33,8 @@ class Loaders:
     def __init__(self, progress: Progress, needs_values: bool, known: KnownLargest) -> None:
         self.progress, self.known = progress, dict(known)
         self.surveys = WeakKeyDictionary[DataLoader[Any], Survey]()
+        self.iterators = WeakSet[_Batches]()
+        self._inherited: list[Any] = []
         self._needs_values = needs_values
         self._plain_iter = getattr(*LOADER_ITERATOR)
 
@@ -52,13 +54,18 @@ class Loaders:
     ) -> Iterator[Any]:
         """Workers would prepare batches that are never used. One is kept where the data may depend on being in one."""
         needs_worker = loader.num_workers and (loader.worker_init_fn or isinstance(loader.dataset, IterableDataset))
-        plain = copy.copy(loader)
+        plain = object.__new__(DataLoader)  # a copy of a subclass might end the original's workers when it is freed
+        vars(plain).update(vars(loader))
         vars(plain).update(num_workers=int(bool(needs_worker)), timeout=0, pin_memory=False, persistent_workers=False)
         if indices is not None:
             vars(plain).update(batch_sampler=indices)
         if _stacks_samples(loader) and not (needs_worker or is_whole or self._needs_values):
             vars(plain).update(dataset=FewSamples(loader.dataset), collate_fn=collate_lazily)
         return self._plain_iter(plain)  # type: ignore[no-any-return]
+
+    def leave_workers(self) -> None:
+        """In a fork, which must neither take the batches of the script's workers nor end them by freeing an iterator."""
+        self._inherited += [each.leave_worker() for each in self.iterators]
 
     def read(self, loader: DataLoader[Any], survey: Survey, order: Iterable[Any] | None, served: int) -> None:
         """Finds the largest batches, or makes them from the samples that an earlier run found."""
@@ -129,8 +136,9 @@ class _Batches:
         self._order = _Order(loader.batch_sampler) if is_indexed else None
         with _own_random_numbers():
             self._batches = loaders.open(loader, self._order)
+        loaders.iterators.add(self)
         self._waiting: deque[Any] = deque()
-        self._served = 0
+        self._served, self._has_lost_its_worker = 0, False
         self._is_ahead = self._has_looked = False  # of the iterator, which has given fewer batches than were served
         self._length: int | None = None
         with suppress(TypeError, NotImplementedError):  # a subclass may have a length and yet never end
@@ -198,6 +206,10 @@ class _Batches:
         if not self._waiting:
             self._waiting.extend(self._made(each) for each in self._survey.largest[:1])
 
+    def leave_worker(self) -> Any:
+        self._has_lost_its_worker = bool(self._loader.num_workers)
+        return self._batches
+
     def drop(self, count: int) -> None:
         self._served += count
         self._is_ahead |= bool(count)
@@ -212,6 +224,8 @@ class _Batches:
         meter, loader = self._progress.activity.meter, self._loader
         position = meter.position()
         with self._progress.busy(), _own_random_numbers():
+            if self._has_lost_its_worker:
+                self._batches, self._has_lost_its_worker = self._loaders.open(loader), False
             if self._is_ahead and self.remaining == 1 and (rest := _rest_of(loader)):
                 self._batches = self._loaders.open(loader, [list(islice(loader.sampler, rest))])
             batch = next(self._batches)

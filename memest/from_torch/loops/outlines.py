@@ -49,6 +49,12 @@ def sizes_of(outline: Any) -> list[int]:
     return [each.size for each in leaves(outline) if isinstance(each, Measured)]
 
 
+def without_sizes(outline: Any) -> Any:
+    if type(outline) is tuple:
+        return tuple(map(without_sizes, outline))
+    return Measured(0) if isinstance(outline, Measured) else outline
+
+
 def with_numbers(item: Any, outline: Any) -> Any:
     """The item's data, with the numbers and names of the outline."""
     if type(outline) is tuple and isinstance(item, tuple | list) and len(item) == len(outline):

@@ -147,7 +147,8 @@ class Skipper:
         if self._must_run or self._awaits_an_update(dry) or self._may_allocate_more_each_time():
             return 0
         if self._feeding.has_sizes_to_show(self._run.evenness, dry.read.takes_sizes_from_values):
-            self._must_run = 2 * self._feeding.has_waiting_batches  # a wrapper may hold one batch in advance
+            # A wrapper around the loader may hold one batch in advance.
+            self._must_run = 2 * (self._feeding.has_waiting_batches and 1 in loop.fed_by.values())
             return 0
         return self._feeding.limited(self._next_real(dry))
 

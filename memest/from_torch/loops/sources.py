@@ -141,4 +141,5 @@ def _parts_of(items: Any) -> Iterable[Any]:
 
 
 def _is_progress_bar(items: Any) -> bool:
-    return any(each.__module__.startswith("tqdm") for each in type(items).__mro__) and hasattr(items, "iterable")
+    """tqdm, or one that is made after it."""
+    return {"iterable", "total"} <= getattr(items, "__dict__", {}).keys()

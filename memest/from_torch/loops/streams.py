@@ -9,7 +9,15 @@ from itertools import count, cycle, islice
 from typing import Any
 
 from memest.from_torch.loops.dry.values import Pattern
-from memest.from_torch.loops.outlines import leaves, moved_on, outline_of, pattern_of, sizes_of, with_numbers
+from memest.from_torch.loops.outlines import (
+    leaves,
+    moved_on,
+    outline_of,
+    pattern_of,
+    sizes_of,
+    with_numbers,
+    without_sizes,
+)
 from memest.from_torch.loops.progress import Progress
 from memest.from_torch.loops.sizes import Largest
 from memest.from_torch.loops.survey import SHARE_IF_ALIKE, work_of
@@ -51,7 +59,8 @@ class Stream:
             yield self._entries[at].outline
         if self._ending is None:
             rest = None if self._remaining is None else self._remaining - len(self._entries)
-            yield from islice(self._unread(), rest)
+            unread = islice(self._unread(), rest)
+            yield from map(without_sizes, unread) if self.is_over_loader else unread
 
     def skip(self, number: int) -> None:
         taken = min(number, len(self._entries))

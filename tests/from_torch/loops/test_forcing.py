@@ -47,6 +47,18 @@ spike(1024)""")
     assert result.peak.allocated // GIB == 1 and not result.coverage.error
 
 
+def test_a_fork_leaves_the_scripts_data_where_it_was(estimate, tmp_path):
+    (tmp_path / "numbers.txt").write_text("".join(f"{at:04}\n" for at in range(20)))
+    result = estimate(f"""{LOSS}file = open("numbers.txt", "rb", buffering=0)
+loader = torch.utils.data.DataLoader(range(20), num_workers=1, worker_init_fn=int)
+read = []
+for x in loader:
+    read.append((int(x), int(file.read(5))))
+    if loss().item() < 0.001: spike(1024)
+assert read == [(at, at) for at in range(20)]""")
+    assert result.peak.allocated // GIB == 1 and not result.coverage.error
+
+
 def test_a_branch_behind_a_count_that_is_never_reached_is_not_forced(estimate):
     result = estimate(
         f"{LOSS}for i in range(9000):\n    step()\n    if i > 9000 and loss().item() < 0.001: spike(1024)"

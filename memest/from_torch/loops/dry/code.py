@@ -53,6 +53,7 @@ class Size:
 
     identity: Hashable
     codes: tuple[str, ...]
+    only_grows: bool = False  # a smaller one never takes more memory
 
 
 Node = Line | If | Repeat | Mark | Size

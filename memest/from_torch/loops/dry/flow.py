@@ -248,11 +248,7 @@ class Flow(Builder):
         inner = {each.side for each in marks if each.side and not self.observed.last_taken(each.side)} - {other.side}
         self.to_force.update(dict.fromkeys(inner, cause))
         self.inside[other.side] = frozenset(each.site for each in inner)
-        goes_further = (
-            followed.knowledge is None
-            and other.knowledge is not None
-            and (cause == Cause.CLOCK or not self.is_in_library)
-        )
+        goes_further = followed.knowledge is None and other.knowledge is not None and not self.is_in_library
         if inner or (not has_run and (marks or goes_further or other.side in self.findings.reach_work)):
             self.to_force[other.side] = cause
         return other.side in self.to_force and other.side not in self.observed.forced

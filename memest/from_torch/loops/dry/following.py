@@ -211,7 +211,7 @@ class Following(Access):
 def _names_a_model(call: ast.Call) -> bool:
     """For a call whose function is unknown."""
     name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
-    return name in ("backward", "forward", "generate") or name.endswith(("model", "module", "net"))
+    return name in ("backward", "forward", "generate", "model", "module")
 
 
 def _function_with(code: CodeType) -> FunctionType | None:

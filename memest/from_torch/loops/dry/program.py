@@ -120,7 +120,8 @@ class Program:
     def __init__(self, loop: Repeat, state: Sequence[str], constants: Mapping[str, Any], numbering: Numbering) -> None:
         self._numbering, self._lines = numbering, list[str]()
         self.sizes: dict[int, list[int]] = {}  # by loop
-        self.marks: dict[int, Side | None] = {}  # the branch of each bit
+        self.marks: dict[int, Side | None] = {}  # the branch of each bit, if it is heavy
+        self.only_growing: set[int] = set()
         self.light = 0  # the bits of the marks that aren't heavy
         self.loop = numbering.loops[loop.identity]
         self._write_loop(loop, 3, is_outermost=True)
@@ -212,7 +213,7 @@ class Program:
             elif isinstance(node, Repeat):
                 self._write_loop(node, depth)
             elif isinstance(node, Mark):
-                self.marks[bit := self._numbering.marks[node.identity]] = node.side
+                self.marks[bit := self._numbering.marks[node.identity]] = node.side if node.is_heavy else None
                 self.light |= 0 if node.is_heavy or node.is_waiting else 1 << bit & ~self._numbering.found_heavy
                 self._write(depth, f"p{loop} |= {1 << bit}")
             else:
@@ -224,6 +225,7 @@ class Program:
         for number, code in zip(numbers, node.codes):
             described = f"s{number}, name = describe({number}, {code}); n{loop} += name"
             self._write(depth, f"s{number} = {code}", f"if {code}.__class__ not in NUMBERS: {described}")
+        self.only_growing.update(numbers if node.only_grows else ())
         if len(numbers) > 1:
             product = self._numbering.sizes[node.identity, "product"]
             self._write(depth, f"s{product} = {' * '.join(f's{each}' for each in numbers)}")

@@ -135,7 +135,9 @@ class Reader(Statements):
         if isinstance(pattern, Computed):
             return self.compute(code, is_plain=pattern.is_plain, is_random=pattern.is_random)
         if len(self.loops) == 1:  # the loop's own items come with their sizes
-            self.out.append(Size((self.identity(node), code.partition("[")[2]), (self.compute(code).code,)))
+            self.out.append(
+                Size((self.identity(node), code.partition("[")[2]), (self.compute(code).code,), only_grows=True)
+            )
         assert isinstance(pattern, Unknown)
         return pattern
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from memest.from_torch.loops.dry.builder import Findings, NumberIn
-from memest.from_torch.loops.dry.code import If, Line, Node, Repeat, Size, pruned, repeated, walk
+from memest.from_torch.loops.dry.code import If, Line, Mark, Node, Repeat, Size, pruned, repeated, walk
 from memest.from_torch.loops.dry.expressions import TooLargeError
 from memest.from_torch.loops.dry.program import Numbering
 from memest.from_torch.loops.dry.reader import Reader
 from memest.from_torch.loops.dry.values import Cause, Computed, Pattern, Unknown, Value
 from memest.from_torch.loops.dry.variables import Attribute, Cell, Scope, Variable
-from memest.from_torch.loops.observed import Observed, Side
+from memest.from_torch.loops.observed import Observed, Side, is_users
+from memest.from_torch.loops.syntax import path_of
 
 ALL_CONTAINERS = "containers"
 _MAX_READINGS = 12
@@ -88,7 +89,7 @@ def read(
     live = _live_after(body, variables)
     body = repeated(body, live, keeps_marks=True)[0]
     used = {name for node in walk(body) for name in _CONSTANT.findall(_code_in(node))}
-    sites = {each.site for each in walk(body) if isinstance(each, If) and each.site}
+    sites = {each.site for each in walk(body) if isinstance(each, If) and each.site and _matters(each)}
     return Result(
         replace(loop, body=body, until=""),
         live,
@@ -133,6 +134,10 @@ def _live_after(body: list[Node], variables: Mapping[Hashable, Followed]) -> fro
     changing = [each for each in variables.values() if each.is_computed]
     shared = [x for x in changing if not isinstance(x.variable, Cell) and not isinstance(x.variable.read(), float)]
     return pruned(body, frozenset(each.home for each in changing), keeps_marks=True)[1] | {each.home for each in shared}
+
+
+def _matters(condition: If) -> bool:
+    return is_users(path_of(condition.site)) or any(isinstance(x, Mark) and x.is_heavy for x in walk([condition]))
 
 
 def _code_in(node: Node) -> str:
