@@ -55,12 +55,13 @@ class Ahead:
             for number, found in ranges.items():
                 is_length = number in self._of_lengths
                 may_be_size = not is_length and number not in self._evenness.inert
-                for at in (
-                    found.most_at,
-                    -1 if is_length or number in self._dry.program.only_growing else found.least_at,
-                ):
+                is_searched = may_be_size and self._dry.read.searches_by_failing and self._evenness.may_follow(number)
+                only_grows = is_length or number in self._dry.program.only_growing
+                for at in (found.most_at, -1 if only_grows else found.least_at):
                     is_rising = at == last and last > self._result.iterations // 2
-                    if at >= 0 and may_be_size and self._dry.read.searches_by_failing:
+                    if at == 0 and self._evenness.has_risen_in_vain(number):
+                        continue
+                    if at >= 0 and is_searched:
                         yield 0  # what the script does next depends on the first size that fails
                     elif at >= 0 and (not is_rising or (may_be_size and not self._is_endless)):
                         yield at

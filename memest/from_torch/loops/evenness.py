@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from memest.units import MIB
 
-_STEPS_COMPARED = 12
+_STEPS_COMPARED, _STEPS_TO_TELL = 12, 3
 _SHARE_THAT_MATTERS = 0.01  # of the peak
 
 
@@ -47,6 +47,21 @@ class Evenness:
 
     def rise_of(self, kind: Hashable) -> int:
         return max((x.rise for kinds, steps in self._steps.items() if kind in kinds for x in steps), default=0)
+
+    def may_follow(self, number: int) -> bool:
+        """False once a few steps of one kind have shown that their memory doesn't go with this number."""
+        tried = [steps for steps in self._steps.values() if len({x.sizes.get(number) for x in steps}) >= _STEPS_TO_TELL]
+        all_differ = all(len({x.rise for x in steps}) >= len({x.sizes.get(number) for x in steps}) for steps in tried)
+        return number not in self.inert and all_differ and all(_follows(steps, number) for steps in tried)
+
+    def has_risen_in_vain(self, number: int) -> bool:
+        """Whether it was greater in each of the last steps of a kind, and the very last took no more memory."""
+        for steps in self._steps.values():
+            last = [each for each in steps[-_STEPS_TO_TELL - 1 :] if number in each.sizes]
+            rose = len(last) > _STEPS_TO_TELL and all(a.sizes[number] < b.sizes[number] for a, b in pairwise(last))
+            if rose and last[-1].rise <= max(each.rise for each in last[:-1]):
+                return True
+        return False
 
     def unexplained(self, peak_bytes: int) -> list[int]:
         """The sizes of steps of one kind, if they differ and no number accounts for that."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -73,7 +74,7 @@ class Access(Expressions):
             template = "pick({}, {})" if isinstance(table, Computed) and not table.filling else "{}[{}]"
             return self.apply(template, [table, index], 10 if is_slice else 1, **facts)
         if isinstance(owner, Unknown) and owner.cause != Cause.TENSOR and isinstance(index, Constant):
-            return owner
+            return replace(owner, of_list=None)
         self.work(self.identity(node), [owner, index], takes_sizes=bool(unknown_from([index]).number))
         return Unknown(max(Cause.TENSOR, unknown_from([owner]).cause))
 

@@ -123,7 +123,7 @@ class Expressions(Flow):
     def read(self, variable: Variable) -> Value:
         value = self.load(variable)
         if isinstance(value, Group) and value.changed:
-            return unknown_from([value], Cause.TENSOR)
+            return replace(unknown_from([value], Cause.TENSOR), of_list=value if value.length else None)
         return Unknown(Cause.TENSOR) if is_same(value, UNDEFINED) else value
 
     def read_NamedExpr(self, node: ast.NamedExpr) -> Value:
@@ -133,6 +133,8 @@ class Expressions(Flow):
     def read_Tuple(self, node: ast.Tuple | ast.List | ast.Set) -> Value:
         members, is_whole = self.spread(node.elts)
         kind = list if isinstance(node, ast.List) else tuple
+        if kind is list and not node.elts:
+            return Group(list, {}, length=self.compute("0").code)
         return sequence(members, kind) if is_whole else unknown_from(members, Cause.TENSOR)
 
     read_List = read_Set = read_Tuple

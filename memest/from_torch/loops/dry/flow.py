@@ -12,6 +12,7 @@ from memest.from_torch.loops.dry.builder import UNDEFINED, Builder, Exit, Knowle
 from memest.from_torch.loops.dry.code import If, Line, Mark, Node, Repeat, walk
 from memest.from_torch.loops.dry.values import NUMBERS, Cause, Computed, Unknown, is_computable, is_same, unknown_from
 from memest.from_torch.loops.observed import Side
+from memest.from_torch.loops.syntax import path_of
 
 _MAY_FAIL = re.compile(r"\w\[|pick\(|\.index\(|\.pop| / ")
 
@@ -100,6 +101,8 @@ class Flow(Builder):
 
     def guess(self, site: str, identity: Hashable, test: Unknown, then: Action, otherwise: Action) -> None:
         """A condition that it can't work out. It goes as it did in the real iterations."""
+        if len(self.loops) == 1 and site.startswith(path_of(self.loops[0].site)):
+            self._mark_flags(identity, test)
         if (outcome := self.steady_outcome(site, test)) is not None:
             (then if outcome else otherwise)()
             return
@@ -127,6 +130,12 @@ class Flow(Builder):
             self._blur(knowledge, written, changed)
         for each in (*other.exits, *(followed.exits if other.knowledge is not None else ())):
             each.target.unknown_result = unknown_from([changed, each.target.unknown_result or changed])
+
+    def _mark_flags(self, identity: Hashable, test: Unknown) -> None:
+        """As in `done = loss < goal or step == last`. Where the known part changes, a real iteration decides."""
+        for at, code in enumerate(sorted(test.inputs, key=lambda code: (len(code), code))):
+            for flag in (True, False):
+                self.out.append(If(f"is_flag({code}, {flag})", [Mark((identity, at, flag), is_heavy=True)]))
 
     def attempt(self, identity: Hashable, body: Action, errors: str, handler: Action) -> bool:
         """A `try` whose body may fail in the dry loop, as a look-up in a table does. Returns False if it can't."""

@@ -127,7 +127,7 @@ class Following(Access):
         value = self.mixed([value, target.unknown_result]) if target.unknown_result else value
         if (is_alike or in_library) and self._is_steady(first_node, first_written):
             self.constant_calls[definition] = self.constant_calls.get(definition, 0) + is_alike
-            has_no_result = (isinstance(value, Unknown) and not value.inputs) or is_same(value, NONE)
+            has_no_result = (isinstance(value, Unknown) and not (value.inputs or value.of_list)) or is_same(value, NONE)
             if in_library and has_no_result and not self.is_provisional and self.stores == first_store:
                 self.observed.steady_calls[key] = frozenset(self.loaded[first_loaded:]), value
         return value

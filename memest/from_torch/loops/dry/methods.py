@@ -47,6 +47,8 @@ class Methods(Following):
                 target.value, self.binary(node, _IN_PLACE[name], owner, args[0]) if name in _IN_PLACE else args[0]
             )
             return Unknown(Cause.TENSOR)
+        if name in _CHANGING and isinstance(owner, Unknown) and owner.of_list:
+            owner = owner.of_list
         if name in _CHANGING and (isinstance(owner, Group | Computed) or isinstance(real, CONTAINERS)):
             return self._change(node, owner, name, args, keywords)
         if name == "get" and args and isinstance(args[0], Constant) and isinstance(args[0].value, Hashable):
@@ -77,13 +79,17 @@ class Methods(Following):
             result = self.compute(f"{owner.code}.{name}({', '.join(codes)})", work=3)
             self.out.append(Line(None, result.code, 0))
             return result if owner.is_plain else Unknown(Cause.TENSOR)
-        self.note_change(owner, operands)
+        length = owner.length if isinstance(owner, Group) and name == "append" else ""
+        self.note_change(owner, operands, length)
+        self.out += [Line(length, f"{length} + 1")] * bool(length)
         self.work(self.identity(node), operands)
         return Unknown(Cause.TENSOR)
 
-    def note_change(self, owner: Value, operands: Sequence[Value]) -> None:
+    def note_change(self, owner: Value, operands: Sequence[Value], length: str = "") -> None:
         """A container changes in a way that the dry loop doesn't repeat, at least in this reading."""
+        owner = (owner.of_list or owner) if isinstance(owner, Unknown) else owner
         if isinstance(owner, Group):
+            owner.length = length
             owner.changed = unknown_from([*operands, *filter(None, [owner.changed])], Cause.TENSOR)
         elif isinstance(owner, Constant) and isinstance(owner.value, CONTAINERS):
             self.findings.note_filled(id(owner.value), stays_plain=True)

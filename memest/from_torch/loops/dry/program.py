@@ -290,13 +290,17 @@ def _is_huge(*values: Any) -> bool:
     return any(type(each) is int and each.bit_length() > 256 for each in values)
 
 
+def _is_flag(value: Any, flag: bool) -> bool:
+    return isinstance(value, bool | np.bool_) and value == flag
+
+
 def _is_true(value: Any) -> bool:
     return value is not None and (isinstance(value, torch.Tensor | np.ndarray) or bool(value))
 
 
 _HELPERS = {
     **{each.__name__: each for each in (MustRun, Ended, TooLong, Ending, repeat)},
-    **{each.__name__.lstrip("_"): each for each in (_as_many, _lengthen, _pick, _is_huge, _is_true)},
+    **{each.__name__.lstrip("_"): each for each in (_as_many, _lengthen, _pick, _is_huge, _is_flag, _is_true)},
     "NUMBERS": frozenset((int, float)),
     "nan": math.nan,
 }

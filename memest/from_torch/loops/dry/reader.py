@@ -160,6 +160,8 @@ class Reader(Statements):
             with suppress(Exception):  # a DataLoader over a stream has no length
                 return f"repeat(None, {len(items.value)})", DATA
         self.work(self.identity(node), [items])
+        if isinstance(items, Unknown) and items.of_list and items.of_list.length:
+            return f"repeat(None, {items.of_list.length})", Unknown(items.cause)
         cause = unknown_from([items], Cause.TENSOR).cause
         is_counted = isinstance(node.iter, ast.Call) and ast.unparse(node.iter.func).endswith(("range", "count"))
         return f"repeat(None, {self._last_length(node)})", Unknown(Cause.HIDDEN if is_counted else cause)

@@ -81,6 +81,7 @@ class Unknown:
     inputs: frozenset[str] = frozenset()  # the computed values that it follows from, which may be sizes
     sides: frozenset[Side] = frozenset()  # the branches that never ran, and that would change it
     number: Number = Number.NO
+    of_list: Group | None = None  # the list that it is, whose members are no longer known
 
 
 @dataclass(eq=False)
@@ -90,6 +91,7 @@ class Group:
     kind: type
     members: dict[Any, Value]
     changed: Unknown | None = None
+    length: str = ""  # the dry loop's variable that counts a list's items, as long as they are only appended
 
 
 @dataclass(frozen=True, eq=False)
