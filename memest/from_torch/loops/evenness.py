@@ -63,12 +63,13 @@ class Evenness:
                 return True
         return False
 
-    def unexplained(self, peak_bytes: int) -> list[int]:
+    def unexplained(self, peak_bytes: int, length: int | None) -> list[int]:
         """The sizes of steps of one kind, if they differ and no number accounts for that."""
         for steps in self._steps.values():
-            rises = [each.rise for each in steps]
-            matters = max(rises) - min(rises) > max(MIB, _SHARE_THAT_MATTERS * peak_bytes)
-            matters |= len(steps) > 1 and all(0 < a.allocated < b.allocated for a, b in pairwise(steps))
+            rises, least = [each.rise for each in steps], max(MIB, _SHARE_THAT_MATTERS * peak_bytes)
+            more = [b.allocated - a.allocated for a, b in pairwise(steps) if a.allocated]
+            adds_up = bool(more) and min(more) > 0 and (length is None or max(more) * length > least)
+            matters = max(rises) - min(rises) > least or adds_up
             if matters and not any(_follows(steps, number) for number in steps[0].sizes):
                 return [each.rise + each.allocated for each in steps]
         return []

@@ -29,7 +29,7 @@ class Feeding:
     def has_sizes_to_show(self, evenness: Evenness, takes_sizes_from_values: bool) -> bool:
         loop, progress = self._loop, self._loop.progress
         is_explained = progress.last_varying_batch >= loop.first_tick or any(each.varies for each in self._streams)
-        uneven = [] if is_explained else evenness.unexplained(progress.tally.peak_bytes)
+        uneven = [] if is_explained else evenness.unexplained(progress.tally.peak_bytes, loop.length)
         for loader in loop.fed_by:
             loader.look_ahead(values_matter=takes_sizes_from_values or bool(uneven))
         if self.has_waiting_batches or is_explained or not (uneven or (takes_sizes_from_values and not loop.fed_by)):
