@@ -120,7 +120,8 @@ class ProtectedProcess:
                 *("-P", "-u", "-c", _SERVE),
                 stdout=subprocess.PIPE,
                 stderr=output,
-                env={**environment, "MPLBACKEND": "agg"},  # a plot's window would wait
+                # A set of strings has one order in every run, and a plot's window would wait.
+                env={"PYTHONHASHSEED": "0", **environment, "MPLBACKEND": "agg"},
                 pass_fds=() if supervisor is None else (supervisor,),
             )
         resources.callback(_end, self._child, self._groups)

@@ -78,7 +78,7 @@ class Ahead:
         numbers -= self._evenness.inert
         if self._is_endless:
             numbers = {number for number in numbers if self._rises(number)}
-        if numbers and not self._dry.read.generators:  # so many draws have shown what chance gives
+        if numbers and not self._dry.draws_at_random:  # so many draws have shown what chance gives
             self._loop.doubt(doubts.size_may_change(self._loop.place, self._loop.index + self._result.iterations))
 
     def _rises(self, number: int) -> bool:

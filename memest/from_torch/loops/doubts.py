@@ -22,6 +22,11 @@ def size_may_change(place: str, iterations: int) -> Note:
     return Note(f"{text} Estimate a shorter run that reaches its largest size.", iterations, place)
 
 
+def unforeseen_size(place: str) -> Note:
+    text = "A size comes from the iterator at {}, which memest can't read ahead, so a step that it skipped may be larger."
+    return Note(f"{text} Put the sizes in a list, or loop over the iterator with `for`.", place)
+
+
 def unread_items(place: str, items: int) -> Note:
     text = "memest read {:,} items of the loop at {}, and a later one may need more memory. {} reads more of them."
     return Note(text, items, place, _SAMPLES)

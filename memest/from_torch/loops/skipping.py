@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
+from memest.from_torch.gpu.record.source_lines import shown_line
 from memest.from_torch.loops import doubts
 from memest.from_torch.loops.ahead import Ahead
 from memest.from_torch.loops.containers import Containers
@@ -18,6 +19,7 @@ from memest.from_torch.loops.hidden_state import learn_rates, needs_checking
 from memest.from_torch.loops.kinds import KindsRun, Prediction, counts_of
 from memest.from_torch.loops.records import Iteration
 from memest.from_torch.loops.sources import Source
+from memest.from_torch.loops.syntax import line_of
 from memest.from_torch.loops.unforeseen import force_if_missed, freeing_own_garbage, order_forks, read_loop
 
 if TYPE_CHECKING:
@@ -106,7 +108,8 @@ class Skipper:
         self._run.note_marks(prediction, None if has_forked else last)
         if loop.growth.has_risen:
             self._run.forget(prediction)
-        if not (force_if_missed(loop, prediction.sides) or loop.growth.is_unexplained or self._may_stop_growing(last)):
+        is_unexplained = loop.growth.is_unexplained or any(isinstance(state[key].value, Length) for key in learned)
+        if not (force_if_missed(loop, prediction.sides) or is_unexplained or self._may_stop_growing(last)):
             self._run.add(prediction, None if learned or has_forked else last, loop.record.is_outer)
         is_unchecked = prediction.state is None or dry.read.is_provisional or self._cpu_results.is_undecided
         is_unchecked |= any(key in dry.changes and needs_checking(expected[key], state[key]) for key in learned)
@@ -195,6 +198,8 @@ class Skipper:
         self._containers.fill(dry.containers(), scale)
         self._source.skip(count)
         self._feeding.drop(count)
+        for site in () if self._loop.fed_by else dry.read.unforeseen_sizes:
+            self._progress.doubts[site] = doubts.unforeseen_size(shown_line(line_of(site)))
         before, self.lengths = self.lengths, _lengths(dry.state())
         counts = {counter: times * scale for counter, times in counts_of(dry.program, result.kinds).items()}
         lengths = {key: round(n + (n - before.get(key, n)) * (scale - 1)) for key, n in self.lengths.items()}

@@ -40,7 +40,7 @@ class Access(Expressions):
         if isinstance(owner, Computed) and owner.is_plain and name in ("name", "value", "start", "stop"):
             return self.apply(f"{{}}.{name}", [owner])
         if not isinstance(owner, Constant) or holds_tensors(owner):
-            if name in ABOUT_SHAPES:
+            if name in ABOUT_SHAPES and not (isinstance(owner, Computed) and not owner.is_plain):
                 return Unknown(Cause.SHAPE)
             return unknown_from([owner], Cause.TENSOR if holds_tensors(owner) else Cause.SHAPE)
         if isinstance(owner.value, super):
@@ -63,6 +63,7 @@ class Access(Expressions):
             return _member(owner, index.value)
         is_slice = isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice | ast.Tuple)
         has_items = isinstance(owner, Constant) and isinstance(owner.value, Mapping | list | torch.nn.Module)
+        has_items |= is_row(owner) and isinstance(index, Constant) and type(index.value) is int
         if isinstance(owner, Constant) and isinstance(index, Constant) and has_items and not is_slice and is_key(index):
             return self.read(Item(owner.value, index.value))
         if is_computable(index) and (table := self._as_table(owner, is_slice)) is not None:
@@ -98,6 +99,13 @@ class Access(Expressions):
             return owner if is_list else None
         is_builtin = isinstance(value, (*CONTAINERS, tuple, str, range)) and not hasattr(value, "__missing__")
         return owner if is_builtin or isinstance(value, torch.nn.ModuleList | torch.nn.ModuleDict) else None
+
+
+def is_row(value: Value) -> bool:
+    """An array of one dimension on the CPU, which may hold counters or a schedule."""
+    real = value.value if isinstance(value, Constant) else None
+    is_array = type(real) is np.ndarray or (type(real) is torch.Tensor and _is_numpy_like(real))
+    return is_array and real.ndim == 1  # type: ignore[union-attr]
 
 
 def _is_numpy_like(tensor: torch.Tensor) -> bool:

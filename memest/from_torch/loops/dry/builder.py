@@ -30,7 +30,7 @@ from memest.from_torch.loops.dry.values import (
     is_same,
     unknown_from,
 )
-from memest.from_torch.loops.dry.variables import MISSING, Attribute, Variable
+from memest.from_torch.loops.dry.variables import MISSING, Attribute, Item, Variable
 from memest.from_torch.loops.observed import Observed, Side
 
 Knowledge = dict[Hashable, Value]  # by the variable's key
@@ -47,7 +47,12 @@ class Findings:
     filled: dict[int, bool] = field(default_factory=dict)  # by id: whether the container holds only plain values
     open_ended: set[Hashable] = field(default_factory=set)  # the loops whose end depends on an unknown value
     reach_work: set[Side] = field(default_factory=set)  # the branches that would change a value that work takes
+    changing: set[int] = field(default_factory=set)  # by id, the objects that change in ways that can't be followed
     is_stale: bool = False
+
+    def note_changing(self, value: object) -> None:
+        self.is_stale |= id(value) not in self.changing
+        self.changing.add(id(value))
 
     def note_filled(self, identity: int, stays_plain: bool) -> None:
         now = self.filled.get(identity, True) and stays_plain
@@ -90,11 +95,12 @@ class Builder:
         self.initial: Knowledge = {}
         self.written: list[Hashable] = []
         self.constants: dict[str, Any] = {}
-        self.generators: dict[int, Any] = {}  # of random numbers, by id
+        self.generators: dict[int, Any] = {}  # of random numbers, and the iterators that are read ahead, by id
         self.to_force: dict[Side, Cause] = {}
         self.inside: dict[Side, frozenset[str]] = {}  # the conditions in each of those
         self.to_stay: dict[Side, Cause] = {}  # the sides that go on with the loop where an unknown value may end it
         self.unforceable: dict[str, Cause] = {}  # the sites of `match` statements that can't be foreseen
+        self.unforeseen_sizes: set[str] = set()  # the sites of the calls of `next` that give them
         self.leaves_the_loop: set[Side] = set()  # and does no work
         self.at_end: Knowledge = {}  # of an iteration of the outermost loop
         self.lengths_used: dict[str, int] = {}  # of the inner loops that are taken to be as long as they last were
@@ -181,8 +187,10 @@ class Builder:
         """For an object that exists now."""
         if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.size == 1):
             number = self.number_in(value)
-            return Constant(value) if number is None else Constant(number)
-        return Constant(value)
+            if number is not None:
+                return Constant(number)
+        is_changing = isinstance(value, torch.Tensor | np.ndarray) and id(value) in self.findings.changing
+        return Unknown(Cause.HIDDEN) if is_changing else Constant(value)
 
     def known(self, variable: Variable, knowledge: Knowledge | None = None) -> Value:
         knowledge = (self.knowledge or {}) if knowledge is None else knowledge
@@ -197,7 +205,7 @@ class Builder:
         self.loaded += [variable.key] * variable.is_kept
         for loop in self.loops:
             loop.read.add(variable.key)
-        if self._is_counted_only_outside(variable):
+        if self._is_counted_only_outside(variable) or (isinstance(value, Constant) and self._may_be_set(variable)):
             return Unknown(Cause.HIDDEN)
         if isinstance(value, Computed) and value.code == home:  # a later write must not change the copy
             return self.compute(home, [value], is_plain=value.is_plain, filling=value.filling)
@@ -222,6 +230,8 @@ class Builder:
 
     def count_call(self, owner: Any) -> None:
         """A method that was not read may count its calls, as a scheduler's `step` does."""
+        if not (self.is_in_library or isinstance(owner, torch.nn.Module)):
+            self.findings.note_changing(owner)
         for name, value in islice(getattr(owner, "__dict__", {}).items(), _MAX_ATTRIBUTES):
             if type(value) is int:
                 self.probed.setdefault((variable := Attribute(owner, name)).key, variable)
@@ -314,6 +324,15 @@ class Builder:
                 return False
         loop.counted.add(variable.key)
         return not is_same(before, UNDEFINED)
+
+    def _may_be_set(self, variable: Variable) -> bool:
+        """Code out of sight may change it at any step, as a scheduler does a learning rate, or a count of bad epochs."""
+        if self.is_in_library or not isinstance(variable, Item) or variable.key in (self.knowledge or ()):
+            return False
+        value, owner = variable.read(), variable.owner
+        is_group = type(owner) is dict and "params" in owner and "lr" in owner
+        is_state = isinstance(value, float | bool) or (type(value) is int and value == 0)
+        return is_state and (is_group or id(owner) in self.findings.changing)
 
     def _is_counted_only_outside(self, variable: Variable) -> bool:
         """A count that is only known for each epoch has no known value in the steps of one."""

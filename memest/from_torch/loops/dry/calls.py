@@ -13,6 +13,7 @@ import torch
 
 from memest.from_torch.loops.dry import functions
 from memest.from_torch.loops.dry.code import Line
+from memest.from_torch.loops.dry.counting import Rewindable, make_rewindable
 from memest.from_torch.loops.dry.following import Keywords
 from memest.from_torch.loops.dry.functions import is_among
 from memest.from_torch.loops.dry.methods import Methods
@@ -49,6 +50,8 @@ class Calls(Methods):
                 return self.unknown_method(node, owner, node.func.attr, [*args, *keywords.values()])
         else:
             function = self.value(node.func)
+            if isinstance(function, Constant) and function.value is next and node.args:
+                self._prepare_iterator(node.args[0])
             args, keywords, is_whole = self.arguments(node)
         if not is_whole:  # the parameters that no argument is known for are unknown
             keywords = {**keywords, "": unknown_from([*args, *keywords.values()], Cause.TENSOR)}
@@ -102,6 +105,7 @@ class Calls(Methods):
             return Unknown(Cause.SHAPE)
         if functions.makes_a_tensor(real):
             self.work(self.identity(node), args, takes_sizes=True)
+            self.unforeseen_sizes |= unknown_from(args).draws
         if isinstance(real, MethodType) and node is self.statement:
             self.count_call(real.__self__)
         makes_data = isinstance(real, type | torch.nn.Module) or package.startswith(
@@ -127,12 +131,18 @@ class Calls(Methods):
             if real is hasattr or not exists:
                 return Constant(exists) if real is hasattr else args[-1]
             return self.attribute(node, first, args[1].value)
+        if real is getattr and len(args) > 1 and isinstance(args[1], Computed):
+            return self.skip(node, [first, replace(args[1], made_of=frozenset())])  # each name has to run
+        if real is next and isinstance(node, ast.Call) and (item := self._next(node, args)):
+            return item
         if (
             real in (len, next, iter)
             and owner is not MISSING
             and (method := self.method_of(owner, f"__{real.__name__}__"))
         ):
             return self.call(node, method, [], {})
+        if real is next and isinstance(first, Constant) and not self.is_in_library:
+            return replace(unknown_from([self.skip(node, operands)]), draws=frozenset([self.site(node)]))
         if real is len:
             return self._length(first)
         if is_among(real, functions.ABOUT_TYPES):
@@ -153,6 +163,31 @@ class Calls(Methods):
             return replace(result, cause=Cause.CONTENTS, number=Number.WHOLE if real is int else Number.NO)
         return self.skip(node, operands, Cause.TENSOR)
 
+    def _prepare_iterator(self, node: ast.expr) -> None:
+        if isinstance(node, ast.Name):
+            make_rewindable(self.scope.variable(node.id))
+        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            owner = self.value(node.value)
+            if isinstance(owner, Constant) and node.attr in getattr(owner.value, "__dict__", ()):
+                make_rewindable(attribute_of(owner.value, node.attr))
+
+    def _next(self, node: ast.Call, args: Sequence[Value]) -> Value | None:
+        """Of a generator expression, which was read as a list, or of an iterator that can be read ahead."""
+        is_whole = all(isinstance(each, Constant | Computed) or is_computable(each) for each in args)
+        if not (args and node.args) or not (is_whole or isinstance(args[0], Group)):
+            return None
+        first, others = args[0], ", {}" * (len(args) - 1)
+        if isinstance(node.args[0], ast.GeneratorExp):
+            if isinstance(first, Group):
+                return [*first.members.values(), *args[1:], None][0]
+            return self.apply(f"next(iter({{}}){others})", args, 3, is_plain=all(map(is_computable, args)))
+        if isinstance(first, Constant) and isinstance(first.value, Rewindable) and not self._is_shared(first.value):
+            self.generators[id(first.value)] = first.value
+            item = self.compute(f"next({{}}{others})".format(*map(self.code_of, args)), work=8)
+            self.out.append(Line(None, item.code, 0))  # an item that isn't used is taken too
+            return item
+        return None
+
     def _pure(self, real: Any, args: Sequence[Value], keywords: Keywords, work: int = 3, **facts: Any) -> Value:
         template = ", ".join([*["{}"] * len(args), *(f"{name}={{}}" for name in keywords)])
         if not all(name.isidentifier() for name in keywords):
@@ -169,15 +204,18 @@ class Calls(Methods):
         is_whole = all(
             (isinstance(each, Constant) and isinstance(each.value, list)) or is_computable(each) for each in operands
         )
-        is_shared = self.observed.rates.get((self.loops[0].site, id(generator)), 0) is None
         is_array = "size" in keywords or (real.__name__ in ("rand", "randn", "random", "random_sample") and args)
-        if is_shared or is_array or not is_whole:
+        if self._is_shared(generator) or is_array or not is_whole:
             return None
         self.generators[id(generator)] = generator
         is_plain = all(map(is_computable, operands))
         value = self._pure(real, args, keywords, 15, is_random=True, is_plain=is_plain)
         self.out.append(Line(None, self.code_of(value), 0))  # a draw that isn't used moves the generator on too
         return value
+
+    def _is_shared(self, generator: Any) -> bool:
+        """Whether code out of sight was found to take from it too."""
+        return self.observed.rates.get((self.loops[0].site, id(generator)), 0) is None
 
     def _length(self, value: Value) -> Value:
         if isinstance(value, Group):

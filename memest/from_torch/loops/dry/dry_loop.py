@@ -18,6 +18,7 @@ import torch
 
 from memest.from_torch.loops.dry.builder import NumberIn
 from memest.from_torch.loops.dry.code import If, Line, Size, repeated, walk
+from memest.from_torch.loops.dry.counting import Rewindable
 from memest.from_torch.loops.dry.functions import set_state, state_of
 from memest.from_torch.loops.dry.program import Ending, Kind, Numbering, Pass, Program, Range
 from memest.from_torch.loops.dry.reading import Result
@@ -58,6 +59,10 @@ class DryLoop:
         nodes = list(walk(read.loop.body))
         self.may_end_itself = any(isinstance(each, Line) and each.code.startswith("raise") for each in nodes)
         self.is_uniform = not (self.may_end_itself or any(isinstance(each, If | Size) for each in nodes))
+
+    @property
+    def draws_at_random(self) -> bool:
+        return not all(isinstance(each, Rewindable) for each in self.read.generators.values())
 
     def size_of_length(self, key: Hashable) -> int:
         return self._numbering.sizes[key, 0]
@@ -179,7 +184,8 @@ def _is_cpu_array(value: Any) -> bool:
 
 
 def _drawn(key: Hashable, generator: Any) -> Reading:
-    return Reading(key, Identity(hash(pickle.dumps(state_of(generator)))))
+    state = generator.taken if isinstance(generator, Rewindable) else hash(pickle.dumps(state_of(generator)))
+    return Reading(key, Identity(state))
 
 
 def _write(variable: Variable, value: Any) -> None:

@@ -152,20 +152,24 @@ class Expressions(Flow):
         return Function(node, self.scope, {name: self.value(given) for name, given in defaults})
 
     def read_JoinedStr(self, node: ast.JoinedStr) -> Value:
-        """A text that changes is mostly a message or a file's name, so the dry loop doesn't spend time on it."""
         parts = [self.value(each) for each in node.values]
-        if all(isinstance(each, Constant) for each in parts):
-            return Constant("".join(each.value for each in parts))  # type: ignore[union-attr]
-        return unknown_from(parts, Cause.HIDDEN)
+        return self.text(" + ".join(["{}"] * len(parts)) or "''", parts)
 
     def read_FormattedValue(self, node: ast.FormattedValue) -> Value:
         parts = [self.value(node.value), self.value(node.format_spec) if node.format_spec else Constant("")]
-        if all(isinstance(each, Constant) and is_computable(each) for each in parts):
-            return self.apply("format({}, {})" if node.conversion < 0 else "format(str({}), {})", parts)
-        return unknown_from(parts, Cause.HIDDEN)
+        converted = {ord("s"): "str({})", ord("r"): "repr({})", ord("a"): "ascii({})"}.get(node.conversion, "{}")
+        return self.text(f"format({converted}, {{}})", parts)
+
+    def text(self, template: str, parts: Sequence[Value]) -> Value:
+        """It is mostly a message or a file's name, so it is worked out only where a key or a condition needs it."""
+        if not all(map(is_computable, parts)):
+            return unknown_from(parts, Cause.HIDDEN)
+        return self.apply(template, parts, 5, made_of=unknown_from(parts).inputs)
 
     def read_Slice(self, node: ast.Slice) -> Value:
         lower, upper, step = parts = [self.value(each) for each in (node.lower, node.upper, node.step)]
+        if node.lower is None:
+            self.unforeseen_sizes |= unknown_from([upper]).draws
         if all(map(is_computable, parts)):
             return self.apply("slice({}, {}, {})", [lower, upper, step], work=3)
         return unknown_from(parts)
@@ -215,11 +219,8 @@ class Expressions(Flow):
         return self.apply(f"{'not ' * is_negated}{self.name_of(operator.is_)}({{}}, {{}})", [first, second])
 
     def operate(self, node: ast.expr | ast.stmt, template: str, operands: Sequence[Value]) -> Value:
-        if (
-            any(isinstance(x, Constant) and isinstance(x.value, str) for x in operands)
-            and unknown_from(operands).inputs
-        ):
-            return unknown_from(operands, Cause.HIDDEN)  # a message, as an f-string is
+        if any(map(_is_text, operands)) and unknown_from(operands).inputs:
+            return self.text(template, operands)
         if all(map(is_computable, operands)):
             return self.apply(template, operands)
         if any(map(holds_tensors, operands)):
@@ -362,6 +363,10 @@ def holds_tensors(value: Value) -> bool:
             isinstance(value.value, np.ndarray) and not is_plain(value.value)
         )
     return isinstance(value, Unknown) and value.cause == Cause.TENSOR
+
+
+def _is_text(value: Value) -> bool:
+    return isinstance(value.value, str) if isinstance(value, Constant) else bool(getattr(value, "made_of", None))
 
 
 def _has_plain_keys(value: Value) -> bool:

@@ -97,7 +97,9 @@ class Flow(Builder):
         """What a library asks of code that wasn't read is about its settings."""
         if site in self.observed.tests_a_tensor:
             return Cause.CONTENTS
-        return Cause.TENSOR if test.cause == Cause.RESULT and self.is_in_library else test.cause
+        if self.is_in_library:
+            return Cause.TENSOR if test.cause == Cause.RESULT else test.cause
+        return max(test.cause, Cause.HIDDEN) if test.inputs else test.cause
 
     def guess(self, site: str, identity: Hashable, test: Unknown, then: Action, otherwise: Action) -> None:
         """A condition that it can't work out. It goes as it did in the real iterations."""

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from memest.from_torch.loops.dry import functions
+from memest.from_torch.loops.dry.access import is_row
 from memest.from_torch.loops.dry.code import Line
 from memest.from_torch.loops.dry.following import Following, Keywords
 from memest.from_torch.loops.dry.values import (
@@ -51,6 +52,10 @@ class Methods(Following):
             owner = owner.of_list
         if name in _CHANGING and (isinstance(owner, Group | Computed) or isinstance(real, CONTAINERS)):
             return self._change(node, owner, name, args, keywords)
+        if is_row(owner) and (name.endswith("_") or name in ("fill", "put", "sort")):
+            self.note_change(owner, operands)
+        if name == "get" and isinstance(real, dict) and args and isinstance(args[0], Computed) and args[0].is_plain:
+            return self._look_up(node, owner, args[0], args[1] if len(args) > 1 else NONE)
         if name == "get" and args and isinstance(args[0], Constant) and isinstance(args[0].value, Hashable):
             default = args[1] if len(args) > 1 else NONE
             if isinstance(owner, Group):
@@ -62,19 +67,27 @@ class Methods(Following):
             return sequence({"keys": keys, "values": values, "items": map(sequence, zip(keys, values))}[name])
         is_container = isinstance(real, CONTAINERS) or is_computable(owner)
         if name in functions.READING_METHODS and is_container and not keywords:
-            is_message = name == "format" and unknown_from(args).inputs  # it is left out, as an f-string is
-            if is_message or not all(map(is_computable, args)):
+            if not all(map(is_computable, args)):
                 return unknown_from([owner, *args], Cause.HIDDEN)
             template = f"{{}}.{name}({', '.join(['{}'] * len(args))})"
+            if name == "format":
+                return self.text(template, [owner, *args])
             return self.apply(template, [owner, *args], 3, is_plain=is_computable(owner))
         return None
+
+    def _look_up(self, node: ast.Call, table: Value, key: Computed, default: Value) -> Value:
+        if is_computable(default) or isinstance(default, Constant):
+            is_plain = is_computable(table) and is_computable(default)
+            return self.apply("{}.get({}, {})", [table, key, default], 3, is_plain=is_plain)
+        return self.mixed([self.apply("{}.get({})", [table, key], 3, is_plain=False), default])
 
     def _change(self, node: ast.expr, owner: Value, name: str, args: list[Value], keywords: Keywords) -> Value:
         operands = [*args, *keywords.values()]
         stored = args[_STORING[name]] if len(args) > _STORING.get(name, len(args)) else None
-        is_known = not keywords and all(is_computable(each) or each is stored for each in args)
+        is_known = all(is_computable(each) or each is stored for each in operands)
         if isinstance(owner, Computed) and owner.filling and is_known:
             codes = [self.stored(owner, each) if each is stored else self.code_of(each) for each in args]
+            codes += [f"{keyword}={self.code_of(each)}" for keyword, each in keywords.items()]
             self.mark(self.identity(node))
             result = self.compute(f"{owner.code}.{name}({', '.join(codes)})", work=3)
             self.out.append(Line(None, result.code, 0))
@@ -93,6 +106,8 @@ class Methods(Following):
             owner.changed = unknown_from([*operands, *filter(None, [owner.changed])], Cause.TENSOR)
         elif isinstance(owner, Constant) and isinstance(owner.value, CONTAINERS):
             self.findings.note_filled(id(owner.value), stays_plain=True)
+        elif isinstance(owner, Constant) and is_row(owner):
+            self.findings.note_changing(owner.value)
 
     def stored(self, owner: Computed, value: Value) -> str:
         """The code of what is put in a container."""

@@ -23,6 +23,9 @@ from memest.from_torch.loops.sizes import Measured, sizes_in
 
 _ITEMS_MEASURED = 256
 _MAX_NAMES = 8  # a value that takes more strings than this is data, such as a text, and only its length matters
+_SETTINGS = (int, float, bool, str, type(None))
+
+_Description = tuple[float, tuple[Hashable, ...]]
 
 
 class Kind(NamedTuple):
@@ -74,8 +77,9 @@ class Numbering:
     light_marks_run: int = 0  # a bit for each
     found_heavy: int = 0  # the marks in a library under which a real iteration took more memory than usual
     counters: dict[Any, Any] = field(default_factory=dict)  # the variables that the last reading found to change
+    objects: dict[Hashable, tuple[Any, _Description]] = field(default_factory=dict)  # those described in this pass
 
-    def describe(self, number: int, value: Any) -> tuple[float, tuple[Hashable, ...]]:
+    def describe(self, number: int, value: Any) -> _Description:
         """The size and the name of a value that is no int or float."""
         if isinstance(value, Measured):
             return value.size, ()
@@ -87,15 +91,24 @@ class Numbering:
             return -(value.start or 0), ()
         if callable(value):
             return math.nan, ((number, id(value)),)
+        if isinstance(value, Sized | Enum) or not hasattr(value, "__dict__"):
+            return self._describe(number, value)
+        if (number, id(value)) not in self.objects:
+            is_record = all(type(each) in _SETTINGS for each in vars(value).values())
+            name = "" if isinstance(value, StandIn) else str(id(value))
+            self.objects[number, id(value)] = value, self._describe(number, vars(value) if is_record else value, name)
+        return self.objects[number, id(value)][1]
+
+    def _describe(self, number: int, value: Any, name: str = "") -> _Description:
         numbers = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else ()
-        if numbers and all(type(each) in (int, float, bool, str) for each in numbers):  # a shape or a configuration
+        if numbers and all(type(each) in _SETTINGS for each in numbers):  # a shape or a configuration
             size, name = math.prod(each for each in numbers if type(each) is int and each > 0), repr(value)
         elif value is None or isinstance(value, bool | np.bool_ | str | Enum):
             size, name = len(value) if isinstance(value, str) else 0, repr(value)
         elif isinstance(value, Sized) and not isinstance(value, torch.Tensor | np.ndarray | list | tuple | Mapping):
             size, name = _length(value, 0), str(id(value))
         else:
-            size, name = sum(sizes_in(value[:_ITEMS_MEASURED] if isinstance(value, list) else value)), ""
+            size = sum(sizes_in(value[:_ITEMS_MEASURED] if isinstance(value, list) else value))
             size += max(0, len(value) - _ITEMS_MEASURED) if isinstance(value, list) else 0
         if name and len(known := self.names[number]) < _MAX_NAMES:
             known.add(name)
@@ -164,6 +177,7 @@ class Program:
             return table.setdefault(key, [0, -1, *alike[0][2:]])
 
         ending, iterations, work, state = self._function(items, state, table.get, add, budget)
+        self._numbering.objects.clear()
         kinds = {
             Kind(*key): Occurrence(
                 row[0],

@@ -71,11 +71,11 @@ class Reader(Statements):
         if is_unrolled[0] and not isinstance(node, ast.DictComp):
             if all(out is self.out for _, out in results):
                 return sequence(values, list)
-            if all(map(is_computable, values)):  # each is kept under a condition that the dry loop works out
+            if all(isinstance(x, Constant) or is_computable(x) for x in values):  # the dry loop picks among them
                 self.out.insert(first, Line(name := self.temporary(), "[]"))
                 for value, out in results:
                     out.append(Line(name, f"{name} + [{self.code_of(value)}]", 2))
-                return self.compute(name, values)
+                return self.compute(name, values, is_plain=all(map(is_computable, values)))
         return self.mixed(values) if all(map(is_computable, values)) else unknown_from(values, Cause.TENSOR)
 
     read_GeneratorExp = read_SetComp = read_DictComp = read_ListComp

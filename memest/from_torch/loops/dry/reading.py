@@ -54,6 +54,7 @@ class Result:
     inside: dict[Side, frozenset[str]]
     to_stay: dict[Side, Cause]
     unforceable: dict[str, Cause]
+    unforeseen_sizes: set[str]
     sides: set[Side]  # of the conditions that it works out, but for those that only leave the loop
     lengths_used: dict[str, int]
     takes_sizes_from_values: bool
@@ -101,6 +102,7 @@ def read(
         reader.inside,
         reader.to_stay,
         reader.unforceable,
+        reader.unforeseen_sizes,
         {Side(site, outcome) for site in sites for outcome in (True, False)} - reader.leaves_the_loop,
         reader.lengths_used,
         reader.takes_sizes_from_values,

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from memest.from_torch.loops.dry.access import is_key
+from memest.from_torch.loops.dry.access import is_key, is_row
 from memest.from_torch.loops.dry.builder import Target
 from memest.from_torch.loops.dry.calls import Calls
 from memest.from_torch.loops.dry.code import Line
@@ -249,7 +249,7 @@ class Statements(Calls):
             self.mark(self.identity(target))
         elif isinstance(real, NUMBERS) or (isinstance(owner, Computed) and owner.is_plain):
             self.assign(target.value, value)  # a tensor with one element
-        elif isinstance(real, dict | list) and is_key(index):
+        elif is_key(index) and (isinstance(real, dict | list) or (is_row(owner) and _is_count(index, value))):
             self._store_at(target, Item(real, index.value), value)  # type: ignore[union-attr]
         else:
             self.note_change(owner, [index, value])
@@ -274,6 +274,10 @@ class Statements(Calls):
             return [self.apply(f"{{}}[{at}]", [value]) for at in range(len(targets))]
         members = self.members(value)
         return members if members is not None and len(members) == len(targets) else None
+
+
+def _is_count(index: Value, value: Value) -> bool:
+    return type(getattr(index, "value", None)) is int and is_computable(value)
 
 
 def nothing(*_: Any) -> None:

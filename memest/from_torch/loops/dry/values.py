@@ -73,6 +73,7 @@ class Computed:
     is_plain: bool = True  # it is made of numbers and strings, so any operator is safe to apply
     is_random: bool = False
     filling: Filling | None = None
+    made_of: frozenset[str] = frozenset()  # for a text, the values in it, which stand for it as sizes
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Unknown:
     inputs: frozenset[str] = frozenset()  # the computed values that it follows from, which may be sizes
     sides: frozenset[Side] = frozenset()  # the branches that never ran, and that would change it
     number: Number = Number.NO
+    draws: frozenset[str] = frozenset()  # the calls of `next` that it follows from, whose items can't be foreseen
     of_list: Group | None = None  # the list that it is, whose members are no longer known
 
 
@@ -158,7 +160,7 @@ def is_random(values: Iterable[Value]) -> bool:
 
 def unknown_from(values: Iterable[Value], least: Cause = Cause.SHAPE) -> Unknown:
     """The result of working on these values."""
-    cause, inputs, sides, number = least, set[str](), set[Side](), Number.NO
+    cause, inputs, sides, number, draws = least, set[str](), set[Side](), Number.NO, frozenset[str]()
     pending = list(values)
     seen: set[int] = set()
     while pending:
@@ -167,15 +169,16 @@ def unknown_from(values: Iterable[Value], least: Cause = Cause.SHAPE) -> Unknown
             cause, number = max(cause, value.cause), max(number, value.number)
             inputs |= value.inputs
             sides |= value.sides
+            draws |= value.draws
         elif isinstance(value, Computed):
-            inputs.add(value.code)
+            inputs |= value.made_of or {value.code}
         elif isinstance(value, Items):
             pending += value.parts
         elif isinstance(value, Group) and id(value) not in seen:
             seen.add(id(value))
             pending += [*value.members.values(), *filter(None, [value.changed])]
     in_order = sorted(inputs, key=lambda code: (len(code), code))
-    return Unknown(cause, frozenset(in_order[-_MAX_INPUTS:]), frozenset(sides), number)
+    return Unknown(cause, frozenset(in_order[-_MAX_INPUTS:]), frozenset(sides), number, draws)
 
 
 def is_same(first: Value, second: Value) -> bool:

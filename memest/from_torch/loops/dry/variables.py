@@ -36,7 +36,7 @@ class Cell(Variable):
     is_kept = True
 
     def __init__(self, cell: CellType, name: str) -> None:
-        super().__init__(id(cell), name)
+        super().__init__((id(cell), "cell", name), name)  # a later call may get the address of another variable
         self._cell = cell
 
     def read(self) -> Any:
