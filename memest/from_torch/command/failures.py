@@ -14,7 +14,6 @@ from memest.from_torch.gpu.values.data_dependent import STAND_INS
 
 # What code raises when it finds fewer results than a whole run leaves, or none at all.
 _FROM_TOO_FEW_ITEMS = (LookupError, ValueError, ZeroDivisionError, FileNotFoundError, AssertionError, NameError)
-_ABOUT_SIZES = ("shape", "size", "empty")
 _LIBRARY = re.compile(r"-packages[/\\](\w+)")
 _PLOTS, _TABLES = {"matplotlib", "seaborn", "plotly"}, {"pandas", "sklearn"}
 
@@ -26,7 +25,8 @@ def ending_of(error: BaseException, was_cut: bool) -> Ending:
     if recorder and (fault := memests_fault(error, recorder.lines_that_guessed(STAND_INS))):  # not on a real GPU
         return replace(ending, doubt=fault, memest_failed=True)
     at = f" at {line}" if (line := failing_line(error)) else ""
-    return replace(ending, doubt=f"The script stopped with an error{at}, so nothing after it was seen. Fix that first.")
+    cure = "If it runs without memest, cutting its loops caused that." if ending.may_come_from_a_cut else "Fix that first."
+    return replace(ending, doubt=f"The script stopped with an error{at}, so nothing after it was seen. {cure}")
 
 
 def _described(error: BaseException, was_cut: bool) -> Ending:
@@ -46,10 +46,10 @@ def _described(error: BaseException, was_cut: bool) -> Ending:
             f"memest had cut loops short ({str(error)[:100]}). Nothing after that line was seen.",
             may_come_from_a_cut=not libraries & _PLOTS,  # plots come last, so another run would show nothing more
         )
-    is_about_sizes = isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _ABOUT_SIZES)
+    is_about_tensors = type(error) is RuntimeError
     is_deliberate = is_user_file(frames[-1].filename) and bool(re.search(r"\braise\b", frames[-1].line or ""))
     is_in_a_model = any(frame.name == "forward" for frame in frames)
-    is_suspect = (isinstance(error, _FROM_TOO_FEW_ITEMS) or is_about_sizes) and not (is_deliberate or is_in_a_model)
+    is_suspect = (isinstance(error, _FROM_TOO_FEW_ITEMS) or is_about_tensors) and not (is_deliberate or is_in_a_model)
     return Ending("failed", "".join(summary.format()).rstrip(), was_cut and is_suspect)
 
 

@@ -27,6 +27,8 @@ class Containers:
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
         self._sizes: dict[Hashable, list[float]] = {}  # for each tensor of an item, the bytes that it keeps alive
+        self._counts: dict[Hashable, dict[int, int]] = {}  # of the tensors in each item, by its id
+        self._with_growing_items: set[Hashable] = set()
         self._filled_with: dict[Hashable, float] = {}
 
     @property
@@ -45,7 +47,14 @@ class Containers:
         """Notes which buffers the containers hold, so that no other rule counts them."""
         for key, container in containers.items():
             distinct = {id(each): each for each in _values(container) if type(each) not in (int, float, str)}
-            rows = [tensors for each in distinct.values() if (tensors := _tensors_in(each))]
+            found = {address: _tensors_in(each) for address, each in distinct.items()}
+            before, self._counts[key] = self._counts.get(key, {}), {x: len(tensors) for x, tensors in found.items()}
+            if any(count > before.get(address, count) for address, count in self._counts[key].items()):
+                self._with_growing_items.add(key)  # as a dict of lists has, whose length says little
+            if key in self._with_growing_items:
+                self._sizes.pop(key, None)
+                continue
+            rows = [*filter(None, found.values())]
             self._tally.hold(tensor for row in rows for tensor in row)
             real = list(islice((row for row in reversed(rows) if not self._tally.is_copy(row[0])), _ITEMS_MEASURED))
             if alike := [row for row in real if len(row) == len(real[0])]:

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ from memest.from_torch.loops.dry.values import (
 )
 from memest.from_torch.loops.dry.variables import Item, attribute_of
 
-_MAX_TABLE = 1 << 22
+_MAX_TABLE, _MAX_COLUMNS = 1 << 22, 4
 
 
 class Access(Expressions):
@@ -66,6 +66,8 @@ class Access(Expressions):
         has_items |= is_row(owner) and isinstance(index, Constant) and type(index.value) is int
         if isinstance(owner, Constant) and isinstance(index, Constant) and has_items and not is_slice and is_key(index):
             return self.read(Item(owner.value, index.value))
+        if not _has_slices(node) and (element := self._element(owner, index)) is not None:
+            return element
         if is_computable(index) and (table := self._as_table(owner, is_slice)) is not None:
             facts = {"is_plain": is_computable(table)}
             if isinstance(table, Computed) and table.filling:
@@ -77,7 +79,19 @@ class Access(Expressions):
         if isinstance(owner, Unknown) and owner.cause != Cause.TENSOR and isinstance(index, Constant):
             return replace(owner, of_list=None)
         self.work(self.identity(node), [owner, index], takes_sizes=bool(unknown_from([index]).number))
-        return Unknown(max(Cause.TENSOR, unknown_from([owner]).cause))
+        known = unknown_from([owner], Cause.TENSOR)
+        return Unknown(known.cause, is_data=known.is_data and isinstance(index, Constant))
+
+    def _element(self, owner: Value, index: Value) -> Value | None:
+        """A number or a short row of a table with two dimensions."""
+        real = owner.value if isinstance(owner, Constant) else None
+        if not (is_array(real) and real.ndim == 2 and is_computable(index) and unknown_from([index]).inputs):
+            return None
+        is_number = isinstance(index, Group) and len(index.members) == 2
+        if not (is_number or real.shape[1] <= _MAX_COLUMNS):
+            return None
+        table = real.detach().numpy() if isinstance(real, torch.Tensor) else real
+        return self.apply("{}[{}]", [Constant(table), index], 10)
 
     def _as_table(self, owner: Value, is_slice: bool) -> Value | None:
         """The container in a form that the dry loop may index."""
@@ -103,9 +117,15 @@ class Access(Expressions):
 
 def is_row(value: Value) -> bool:
     """An array of one dimension on the CPU, which may hold counters or a schedule."""
-    real = value.value if isinstance(value, Constant) else None
-    is_array = type(real) is np.ndarray or (type(real) is torch.Tensor and _is_numpy_like(real))
-    return is_array and real.ndim == 1  # type: ignore[union-attr]
+    return isinstance(value, Constant) and is_array(value.value) and value.value.ndim == 1
+
+
+def is_array(value: Any) -> TypeGuard[np.ndarray | torch.Tensor]:
+    return type(value) is np.ndarray or (type(value) is torch.Tensor and _is_numpy_like(value))
+
+
+def _has_slices(node: ast.expr) -> bool:
+    return isinstance(node, ast.Subscript) and any(isinstance(each, ast.Slice) for each in ast.walk(node.slice))
 
 
 def _is_numpy_like(tensor: torch.Tensor) -> bool:

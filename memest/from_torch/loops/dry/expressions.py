@@ -68,6 +68,7 @@ _SYMBOLS: dict[type, str] = {
     ast.Invert: "~",
     ast.Not: "not",
 }
+_MAX_SETTING = 8  # a number up to this is taken to be one of dimensions or channels
 _MAX_NODES = 60_000  # in one reading of a body
 
 
@@ -185,7 +186,15 @@ class Expressions(Flow):
         return self.binary(node, node.op, self.value(node.left), self.value(node.right))
 
     def binary(self, node: ast.expr | ast.stmt, symbol: ast.operator, left: Value, right: Value) -> Value:
-        return self.operate(node, f"{{}} {_SYMBOLS[type(symbol)]} {{}}", [left, right])
+        result = self.operate(node, f"{{}} {_SYMBOLS[type(symbol)]} {{}}", [left, right])
+        is_remainder = isinstance(symbol, ast.Mod) and isinstance(result, Unknown)
+        return self._at_any_length(result, [right]) if is_remainder else result  # type: ignore[arg-type]
+
+    def _at_any_length(self, result: Unknown, operands: Sequence[Value]) -> Unknown:
+        """As in `len(bank) == 5000` in the loop's own body. The least and greatest shapes that run don't settle it."""
+        is_count = any(isinstance(x, Constant) and type(x.value) is int and x.value > _MAX_SETTING for x in operands)
+        is_own = not (self.scope.context or self.is_in_library)
+        return replace(result, cause=Cause.HIDDEN) if is_count and is_own and result.cause == Cause.SHAPE else result
 
     def read_Compare(self, node: ast.Compare) -> Value:
         operands = [self.value(each) for each in (node.left, *node.comparators)]
@@ -208,6 +217,8 @@ class Expressions(Flow):
             if isinstance(operands[0], Constant):
                 return Unknown(Cause.SHAPE)
         result = self.mixed(operands)
+        if isinstance(node.ops[0], ast.Eq | ast.NotEq):
+            result = self._at_any_length(result, operands)
         if result.cause != Cause.TENSOR:
             return replace(result, number=Number.NO)
         # An attribute that is compared with a name, a count or zero is a setting. Anything else may be a result.

@@ -99,7 +99,7 @@ class Flow(Builder):
             return Cause.CONTENTS
         if self.is_in_library:
             return Cause.TENSOR if test.cause == Cause.RESULT else test.cause
-        return max(test.cause, Cause.HIDDEN) if test.inputs else test.cause
+        return max(test.cause, Cause.HIDDEN) if test.inputs or test.is_data else test.cause
 
     def guess(self, site: str, identity: Hashable, test: Unknown, then: Action, otherwise: Action) -> None:
         """A condition that it can't work out. It goes as it did in the real iterations."""

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from memest.from_torch.loops.dry import functions
-from memest.from_torch.loops.dry.access import is_row
+from memest.from_torch.loops.dry.access import is_array, is_row
 from memest.from_torch.loops.dry.code import Line
 from memest.from_torch.loops.dry.following import Following, Keywords
 from memest.from_torch.loops.dry.values import (
@@ -85,6 +85,8 @@ class Methods(Following):
         operands = [*args, *keywords.values()]
         stored = args[_STORING[name]] if len(args) > _STORING.get(name, len(args)) else None
         is_known = all(is_computable(each) or each is stored for each in operands)
+        if isinstance(owner, Computed) and owner.filling and issubclass(owner.filling.kind, set):
+            is_known &= stored is None or is_computable(stored)  # one stand-in would not lengthen it
         if isinstance(owner, Computed) and owner.filling and is_known:
             codes = [self.stored(owner, each) if each is stored else self.code_of(each) for each in args]
             codes += [f"{keyword}={self.code_of(each)}" for keyword, each in keywords.items()]
@@ -106,7 +108,7 @@ class Methods(Following):
             owner.changed = unknown_from([*operands, *filter(None, [owner.changed])], Cause.TENSOR)
         elif isinstance(owner, Constant) and isinstance(owner.value, CONTAINERS):
             self.findings.note_filled(id(owner.value), stays_plain=True)
-        elif isinstance(owner, Constant) and is_row(owner):
+        elif isinstance(owner, Constant) and is_array(owner.value):
             self.findings.note_changing(owner.value)
 
     def stored(self, owner: Computed, value: Value) -> str:

@@ -108,8 +108,7 @@ class Numbering:
         elif isinstance(value, Sized) and not isinstance(value, torch.Tensor | np.ndarray | list | tuple | Mapping):
             size, name = _length(value, 0), str(id(value))
         else:
-            size = sum(sizes_in(value[:_ITEMS_MEASURED] if isinstance(value, list) else value))
-            size += max(0, len(value) - _ITEMS_MEASURED) if isinstance(value, list) else 0
+            size = _size_of_data(value)
         if name and len(known := self.names[number]) < _MAX_NAMES:
             known.add(name)
         return size, ((number, name),) if name and name in self.names[number] else ()
@@ -285,6 +284,14 @@ def _length(value: Any, otherwise: int) -> int:
     return otherwise
 
 
+def _size_of_data(value: Any) -> int:
+    """The items of a list may be joined, or padded to the longest, so both count."""
+    if not isinstance(value, list) or not value or isinstance(value[0], int | float):
+        return len(value) if isinstance(value, list) else sum(sizes_in(value))
+    sizes = [sum(sizes_in(each)) for each in value[:_ITEMS_MEASURED]]
+    return sum(sizes) + max(sizes) * len(sizes) + len(value)
+
+
 def _as_many(items: Any, otherwise: int) -> Iterator[None]:
     return repeat(None, _length(items, otherwise))
 
@@ -292,6 +299,11 @@ def _as_many(items: Any, otherwise: int) -> Iterator[None]:
 def _lengthen(container: Any, more: int) -> None:
     if more > 0 and container:
         container.extend(repeat(container[-1] if type(container[-1]) is StandIn else StandIn(container[-1]), more))
+
+
+def _appended(items: list[Any], item: Any) -> list[Any]:
+    items.append(item)
+    return items
 
 
 def _pick(container: Any, index: Any) -> Any:
@@ -314,7 +326,7 @@ def _is_true(value: Any) -> bool:
 
 _HELPERS = {
     **{each.__name__: each for each in (MustRun, Ended, TooLong, Ending, repeat)},
-    **{each.__name__.lstrip("_"): each for each in (_as_many, _lengthen, _pick, _is_huge, _is_flag, _is_true)},
+    **{each.__name__.lstrip("_"): each for each in (_appended, _as_many, _length, _lengthen, _pick, _is_huge, _is_flag, _is_true)},
     "NUMBERS": frozenset((int, float)),
     "nan": math.nan,
 }

@@ -48,11 +48,11 @@ class Reader(Statements):
         self._repeat(node, "items", pattern)
 
     def read_ListComp(self, node: Comprehension | ast.SetComp | ast.DictComp) -> Value:
-        """Its members are known if it runs over a few items that are known."""
+        """Its members are known if it runs over items that are known."""
         own = {each.id for clause in node.generators for each in ast.walk(clause.target) if isinstance(each, ast.Name)}
         outer, results = self.scope, []
         self.scope = outer.inner(frozenset(own), (hash(self.identity(node)),))
-        first, is_unrolled = len(self.out), [True]
+        first, is_exact = len(self.out), [True]
 
         def clause(at: int, condition: int) -> None:
             if at == len(node.generators):
@@ -60,7 +60,7 @@ class Reader(Statements):
                 results.append((sequence(map(self.value, parts)) if len(parts) > 1 else self.value(parts[0]), self.out))
             elif condition == 0:
                 loop = ast.copy_location(ast.For(node.generators[at].target, node.generators[at].iter, [], []), node)
-                is_unrolled[0] &= self._loop_over(loop, partial(clause, at, 1), most=64)
+                is_exact[0] &= self._loop_over(loop, partial(clause, at, 1), most=64)
             elif condition <= len(tests := node.generators[at].ifs):
                 self.branch(tests[condition - 1], partial(clause, at, condition + 1), nothing)
             else:
@@ -68,13 +68,13 @@ class Reader(Statements):
 
         clause(0, 0)
         self.scope, values = outer, [value for value, _ in results]
-        if is_unrolled[0] and not isinstance(node, ast.DictComp):
+        if is_exact[0] and not isinstance(node, ast.DictComp):
             if all(out is self.out for _, out in results):
                 return sequence(values, list)
             if all(isinstance(x, Constant) or is_computable(x) for x in values):  # the dry loop picks among them
                 self.out.insert(first, Line(name := self.temporary(), "[]"))
                 for value, out in results:
-                    out.append(Line(name, f"{name} + [{self.code_of(value)}]", 2))
+                    out.append(Line(name, f"appended({name}, {self.code_of(value)})", 3))
                 return self.compute(name, values, is_plain=all(map(is_computable, values)))
         return self.mixed(values) if all(map(is_computable, values)) else unknown_from(values, Cause.TENSOR)
 
@@ -85,17 +85,24 @@ class Reader(Statements):
         self.block(node.orelse)
 
     def run_While(self, node: ast.While) -> None:
-        self._repeat(node, self._endless(node), DATA)
+        turns = self.compute("0").code
+        self._repeat(node, self._endless(node), DATA, lambda: self.out.append(Line(turns, f"{turns} + 1")))
+        self._note_length(node, turns)
+
+    def _note_length(self, node: ast.For | ast.While, code: str) -> None:
+        """What the iterations of an inner loop keep adds up, as the graph of a model that is unrolled does."""
+        if not self.is_in_library:
+            self.out.append(Size((self.identity(node), "length"), (self.compute(code).code,), only_grows=True))
 
     def _loop_over(self, node: ast.For, body: Callable[[], None], most: int = _MAX_UNROLLED) -> bool:
-        """Returns whether the loop was unrolled."""
+        """Returns whether the dry loop has its true items."""
         items = self.value(node.iter)
         if self.knowledge is None:
             return True
         members = self.members(items, most)
         if members is None or (node.body and len(members) > _MAX_UNROLLED_NUMBERS and all(map(_is_number, members))):
             self._repeat(node, *self._items(node, items), body)
-            return False
+            return all(map(is_computable, items.parts if isinstance(items, Items) else [items]))
         outer, scope, end = self.jumps, self.scope, self.target()
 
         def iteration(number: int, member: Value) -> None:
@@ -116,6 +123,7 @@ class Reader(Statements):
         def body(item: str, jumps: Jumps) -> None:
             self.jumps = jumps
             if isinstance(node, ast.While):
+                self.in_turn([block] if block else [])
                 self.branch(node.test, partial(self.block, node.body), partial(self._end_loop, jumps))
             else:
                 self.assign(node.target, self._item(node, item, pattern))
@@ -139,7 +147,7 @@ class Reader(Statements):
                 Size((self.identity(node), code.partition("[")[2]), (self.compute(code).code,), only_grows=True)
             )
         assert isinstance(pattern, Unknown)
-        return pattern
+        return replace(pattern, is_data=len(self.loops) == 1)
 
     def _items(self, node: ast.For, items: Value) -> tuple[str, Pattern]:
         """The code of what an inner loop runs over, and the form of an item."""
@@ -152,6 +160,8 @@ class Reader(Statements):
                 return f"enumerate({code}, {self.code_of(start)})", (Computed(""), pattern)
             return f"enumerate({code})", (Unknown(Cause.HIDDEN), pattern)
         if is_computable(items):
+            if isinstance(items, Computed):
+                self._note_length(node, f"length({items.code}, 0)")
             return self.code_of(items), Computed("", is_random=isinstance(items, Computed) and items.is_random)
         if isinstance(items, Computed):
             self.work(self.identity(node), [items])

@@ -83,6 +83,7 @@ class Unknown:
     sides: frozenset[Side] = frozenset()  # the branches that never ran, and that would change it
     number: Number = Number.NO
     draws: frozenset[str] = frozenset()  # the calls of `next` that it follows from, whose items can't be foreseen
+    is_data: bool = False  # it is a part of an item of the loop, which any later item may have otherwise
     of_list: Group | None = None  # the list that it is, whose members are no longer known
 
 
@@ -162,7 +163,7 @@ def unknown_from(values: Iterable[Value], least: Cause = Cause.SHAPE) -> Unknown
     """The result of working on these values."""
     cause, inputs, sides, number, draws = least, set[str](), set[Side](), Number.NO, frozenset[str]()
     pending = list(values)
-    seen: set[int] = set()
+    seen, is_data = set[int](), False
     while pending:
         value = pending.pop()
         if isinstance(value, Unknown):
@@ -170,6 +171,7 @@ def unknown_from(values: Iterable[Value], least: Cause = Cause.SHAPE) -> Unknown
             inputs |= value.inputs
             sides |= value.sides
             draws |= value.draws
+            is_data |= value.is_data
         elif isinstance(value, Computed):
             inputs |= value.made_of or {value.code}
         elif isinstance(value, Items):
@@ -178,7 +180,7 @@ def unknown_from(values: Iterable[Value], least: Cause = Cause.SHAPE) -> Unknown
             seen.add(id(value))
             pending += [*value.members.values(), *filter(None, [value.changed])]
     in_order = sorted(inputs, key=lambda code: (len(code), code))
-    return Unknown(cause, frozenset(in_order[-_MAX_INPUTS:]), frozenset(sides), number, draws)
+    return Unknown(cause, frozenset(in_order[-_MAX_INPUTS:]), frozenset(sides), number, draws, is_data)
 
 
 def is_same(first: Value, second: Value) -> bool:
