@@ -61,6 +61,8 @@ BOUNDED = {
     "a slice": "kept = []\nfor i in range(10**4): step(); kept.append(block()); kept = kept[-500:]",
     "a flush": "kept = []\nfor i in range(10**5):\n    step(); kept.append(block())\n"
     "    if len(kept) == 500: kept = []",
+    "an ordered cache": "import collections\nkept = collections.OrderedDict()\nfor i in range(10**5):\n"
+    "    step(); kept[i] = block()\n    if len(kept) > 500: kept.popitem(last=False)",
     "a queue of graphs": "import collections\nkept = collections.deque(maxlen=500)\nfor i in range(10**5):\n"
     "    step()\n    kept.append(model(torch.zeros(4096, 256, device='cuda')).sum())",
 }
@@ -79,6 +81,11 @@ NOW_AND_THEN = {
     "late in the run": "kept = {}\nfor i in range(50_000):\n    step()\n    if i >= 49_500: kept[i] = block()",
     "in a graph": "total = 0\nfor i in range(50_000):\n    step()\n"
     "    if i % 100 == 0: total += model(torch.zeros(4096, 256, device='cuda')).sum()",
+    "under a name": "kept = {}\nfor i in range(50_000):\n    step()\n    if i % 100 == 0: kept[f'step {i}'] = block()",
+    "under an unknown key": "kept = {}\nfor i in range(50_000):\n    step()\n    if i % 100 == 0: kept[object()] = block()",
+    "in a set": "kept = set()\nfor i in range(50_000):\n    step()\n    if i % 100 == 0: kept.add(block())",
+    "in a dict of lists": "kept = {}\nfor i in range(50_000):\n    step()\n"
+    "    if i % 100 == 0: kept.setdefault(i // 5000, []).append(block())",
     "out of sight": "import queue\nkept = queue.SimpleQueue()\nfor i in range(50_000):\n    step()\n"
     "    if i % 100 == 0: kept.put(block())",
 }

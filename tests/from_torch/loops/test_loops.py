@@ -113,6 +113,110 @@ def test_what_happens_late_is_seen(estimate, when):
     assert result.coverage.steps < 250
 
 
+LOOKED_UP = {
+    "a table of records": """
+        import dataclasses
+        Stage = dataclasses.make_dataclass("Stage", ["size"])
+        stages = [Stage(1), Stage(1024), Stage(2)]
+        for i in range(9000): step(); spike(stages[i // 3000].size)""",
+    "the first record that applies": """
+        from types import SimpleNamespace as Stage
+        stages = [Stage(end=99, n=1), Stage(end=5000, n=1024), Stage(end=10**6, n=2)]
+        for i in range(9000): step(); spike(next(each for each in stages if i < each.end).n)""",
+    "a table with columns": """
+        sizes = torch.ones(9000, 2).long()
+        sizes[4321, 1] = 1024
+        for i in range(9000): step(); spike(int(sizes[i, 1]))""",
+    "a default": "calls = {4321: lambda: spike(1024)}\nfor i in range(9000): step(); calls.get(i, int)()",
+    "a name that is put together": """
+        from types import SimpleNamespace
+        stages = SimpleNamespace(stage0=step, stage1=lambda: (step(), spike(1024)), stage2=step)
+        for i in range(9000): getattr(stages, f"stage{i // 3000}")()""",
+    "an iterator of sizes": """
+        from itertools import chain, repeat
+        sizes = chain(repeat(1, 4321), [1024], repeat(1))
+        for _ in range(9000): step(); spike(next(sizes))""",
+    "a generator of sizes": """
+        sizes = (1024 if i == 4321 else 1 for i in range(9001))
+        for _ in range(9000): step(); spike(next(sizes))
+        assert list(sizes) == [1]""",
+    "a count in an array": """
+        counts = torch.zeros(3).numpy()
+        for _ in range(9000):
+            step(); counts[1] += 1
+            if counts[1] == 4321: spike(1024)
+        assert counts[1] == 9000""",
+    "a learning rate": """
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 4000)
+        for i in range(9000):
+            step(); schedule.step()
+            if optimizer.param_groups[0]["lr"] < 0.05 and i < 8000: spike(1024)""",
+    "a flag in the data": """
+        for batch in torch.utils.data.DataLoader([{"task": "b" if i == 4321 else "a"} for i in range(9000)]):
+            step()
+            if batch["task"][0] == "b": spike(1024)""",
+    "the longest of some texts": """
+        texts = ["a" * (1024 if i == 4321 else 1 + i % 7) for i in range(9000)]
+        for at in range(0, 9000, 8): step(); spike(max(len(each) for each in texts[at : at + 8]))""",
+    "a length between the least and the greatest": """
+        for i in range(9000):
+            x = torch.zeros(1 + i // 50, device="cuda"); step()
+            if len(x) == 57: spike(1024)""",
+    "a model that is unrolled further": """
+        for i in range(9000):
+            x = torch.zeros(4096, 256, device="cuda")
+            for _ in range(256 if i == 4321 else 1 + i % 3): x = model(x)
+            x.sum().backward()""",
+    "an end that the loss may bring forward": """
+        i = 0
+        while True:
+            step(); i += 1
+            done = model.weight.sum().item() > 1e30
+            done |= i >= 4321
+            if done: break
+        spike(1024 * (i == 4321))""",
+    "a group of batches": """
+        updates = 0
+        for epoch in range(90):
+            for group in range(300):
+                batches = []
+                for _ in range(4 if group < 299 else 1): batches.append(torch.zeros(8))
+                for x in batches: step(len(x)); updates += 1
+        spike(1024 * (updates == 90 * 1197))""",
+}
+
+
+@pytest.mark.parametrize("source", LOOKED_UP)
+def test_a_size_or_a_branch_is_seen_wherever_it_comes_from(estimate, source):
+    result = estimate(LOOKED_UP[source])
+    assert result.peak.allocated // GIB == 1 and not result.doubts and result.coverage.steps < 250
+
+
+def test_a_size_from_an_iterator_that_cannot_be_read_ahead_is_a_doubt(estimate):
+    result = estimate("""
+        def sizes():
+            while True: yield 1024 if i == 4321 else 1
+        schedule = sizes()
+        for i in range(9000): step(); spike(next(schedule))
+    """)
+    (doubt,) = result.doubts
+    assert "iterator at train.py:15" in doubt
+
+
+def test_a_loop_that_skips_a_batch_when_memory_runs_out_is_still_cut(estimate):
+    result = estimate("""
+        import random
+        skipped = 0
+        for i in range(9000):
+            try:
+                step(random.choice([8, 4000]))
+                torch.ones(1, device="cuda") * i
+            except torch.OutOfMemoryError:
+                skipped += 1
+    """)
+    assert result.coverage.steps < 50 and not result.doubts
+
+
 def test_a_branch_that_the_run_never_reaches_is_not_taken(estimate):
     result = estimate("for i in range(4000):\n    step()\n    if i % 5000 == 4999: spike(1024)")
     assert result.peak.allocated < GIB
