@@ -25,7 +25,9 @@ def ending_of(error: BaseException, was_cut: bool) -> Ending:
     if recorder and (fault := memests_fault(error, recorder.lines_that_guessed(STAND_INS))):  # not on a real GPU
         return replace(ending, doubt=fault, memest_failed=True)
     at = f" at {line}" if (line := failing_line(error)) else ""
-    cure = "If it runs without memest, cutting its loops caused that." if ending.may_come_from_a_cut else "Fix that first."
+    cure = (
+        "If it runs without memest, cutting its loops caused that." if ending.may_come_from_a_cut else "Fix that first."
+    )
     return replace(ending, doubt=f"The script stopped with an error{at}, so nothing after it was seen. {cure}")
 
 

@@ -75,7 +75,7 @@ class Ahead:
     def _doubt_later_sizes(self) -> None:
         ranges = [pair for each in self._result.kinds.values() for pair in each.ranges.items()]
         numbers = {number for number, found in ranges if found.most > -math.inf} - self._of_lengths
-        numbers -= self._evenness.inert
+        numbers -= self._evenness.inert | {each for each in self._dry.program.only_growing if not self._rises(each)}
         if self._is_endless:
             numbers = {number for number in numbers if self._rises(number)}
         if numbers and not self._dry.draws_at_random:  # so many draws have shown what chance gives

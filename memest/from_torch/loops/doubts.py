@@ -23,8 +23,8 @@ def size_may_change(place: str, iterations: int) -> Note:
 
 
 def unforeseen_size(place: str) -> Note:
-    text = "A size comes from the iterator at {}, which memest can't read ahead, so a step that it skipped may be larger."
-    return Note(f"{text} Put the sizes in a list, or loop over the iterator with `for`.", place)
+    text = "A size follows from the call at {}, which memest can't foresee, so a step that it skipped may be larger."
+    return Note(f"{text} Estimate the script with the largest size in its place.", place)
 
 
 def unread_items(place: str, items: int) -> Note:

@@ -16,6 +16,7 @@ from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.record.source_lines import shown_line, shown_name
 from memest.from_torch.loops.activity import Activity
 from memest.from_torch.loops.dry.values import Cause
+from memest.from_torch.loops.growth import SMALL_GROWTH
 from memest.from_torch.loops.observed import Observed, Side, is_users
 from memest.from_torch.loops.records import LoopRecord
 from memest.from_torch.loops.syntax import line_of, path_of
@@ -42,6 +43,7 @@ class _Order(NamedTuple):
     loop: object  # whose iterations the fork counts
     stays: bool  # the script would leave the loop, and the fork goes on to its end
     inside: frozenset[str]  # the conditions in the branch, which the fork forces in turn
+    is_counted: bool  # the dry loop draws the same random numbers, so it counts what the branch keeps
 
 
 class _Report(NamedTuple):
@@ -88,7 +90,13 @@ class Forcing:
         return self._running is not None and self._running.loop is loop and not self._running.stays
 
     def order(
-        self, side: Side, cause: Cause, loop: object, stays: bool = False, inside: frozenset[str] = frozenset()
+        self,
+        side: Side,
+        cause: Cause,
+        loop: object,
+        stays: bool = False,
+        inside: frozenset[str] = frozenset(),
+        is_counted: bool = False,
     ) -> None:
         """The next time that the condition comes out otherwise, a fork takes this side."""
         if side in self._observed.forced and not stays:
@@ -99,7 +107,8 @@ class Forcing:
                 f"branch only on Linux. {_CURE}"
             )
         if self._recorder and CAN_FORK:
-            self.orders.setdefault(side.site, {}).setdefault(side.outcome, _Order(side, cause, loop, stays, inside))
+            order = _Order(side, cause, loop, stays, inside, is_counted)
+            self.orders.setdefault(side.site, {}).setdefault(side.outcome, order)
         else:
             self._observed.forced.add(side)
 
@@ -130,14 +139,16 @@ class Forcing:
         kept = ({x: order for x, order in each.items() if is_kept(order)} for each in self.orders.values())
         self.orders = {site: orders for site, orders in zip(self.orders, kept) if orders}
 
-    def end_iteration(self, loop: object, peak_bytes: int, earlier_peak: int) -> None:
+    def end_iteration(self, loop: object, peak_bytes: int, earlier_peak: int, remaining: int | None) -> None:
         """In a fork, the branch is taken again in each iteration, to see whether it takes more every time."""
         order = self._running
         if order is None or not self.counts_iterations_of(loop):
             return
         self._peaks.append(peak_bytes)
-        rises = [b > a + MIB for a, b in zip([earlier_peak, *self._peaks], self._peaks)]
-        if len(rises) > 1 and not rises[-1]:
+        # Even a small rise adds up, if the branch may be taken in each of many iterations.
+        least = min(MIB, max(SMALL_GROWTH, peak_bytes // 100 // (remaining or MIB)))
+        rises = [b > a + least for a, b in zip([earlier_peak, *self._peaks], self._peaks)]
+        if len(rises) > 1 and (order.is_counted or not rises[-1]):
             self.end_fork()
         if sum(rises[1:]) >= _RISES_FOR_A_DOUBT:
             self.shared.doubts[order.side.site] = (
@@ -155,7 +166,7 @@ class Forcing:
         """A branch that fails may be one that can't be taken in this state, or one that has more to show."""
         assert self._running and self._finish
         side, cause = self._running[:2]
-        may_be_taken = cause > Cause.HIDDEN and is_users(path_of(side.site)) and not self._peaks
+        may_be_taken = cause > Cause.HIDDEN and is_users(path_of(side.site)) and len(self._peaks) < 2
         if isinstance(error, Exception) and may_be_taken and not _is_deliberate(error):
             self.shared.doubts[side.site] = (
                 f"The branch at {_shown(side)} depends on {DEPENDS_ON[cause]}, and failed when memest ran it early "

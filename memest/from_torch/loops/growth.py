@@ -8,7 +8,7 @@ from __future__ import annotations
 import gc
 import math
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median_low
 from typing import NamedTuple
@@ -60,6 +60,10 @@ class Law:
     example: Buffer
     most: float = math.inf  # buffers that can wait for the garbage collector
     shape_steps: list[tuple[int, ...]] | None = None  # for tensors that get longer, what a unit adds to each shape
+
+    @property
+    def garbage(self) -> Buffer | None:
+        return self.example if self.most < math.inf else None
 
 
 class Growth:
@@ -147,6 +151,20 @@ class Growth:
         )
         return round(sum(added))
 
+    def iterations_until(self, bounds: Collection[int], counts: Counts) -> int | None:
+        """Until a tensor that gets longer has one of these lengths, at which the script may start to cut it short.
+
+        It is 0 until the tensor is well past that length.
+        """
+        found = []
+        for maker, law in self.laws.items():
+            units = self._amount(maker, law, counts, {}) / (counts.get(ITERATIONS) or 1) if law.shape_steps else 0
+            for buffer, steps in zip(self._tally.newest(maker, len(law.shape_steps or ())), law.shape_steps or ()):
+                for length, step in zip(buffer.origin.shape if buffer.origin else (), steps):
+                    ahead = [bound - length for bound in bounds if step * units > 0 and length <= bound + 2 * step]
+                    found += [max(0, math.floor(each / (step * units))) for each in ahead]
+        return min(found, default=None)
+
     def extrapolate(self, counts: Counts, lengths: Mapping[Hashable, int]) -> None:
         """Adds what the skipped iterations would have kept. `lengths` are those of the containers after them."""
         tally = self._tally
@@ -159,7 +177,7 @@ class Growth:
             amount = min(amount, max(0, law.most - 1 - level[maker]))
             if law.shape_steps is None:
                 per_unit = max(law.rates.values(), default=slots.per_item if slots else 1)
-                tally.keep(maker, round(amount), law.size, age=max(1, round(per_unit)))
+                tally.keep(maker, round(amount), law.size, max(1, round(per_unit)), law.garbage)
             elif amount:
                 self._lengthen(maker, law.shape_steps, amount)
 
@@ -252,12 +270,13 @@ class Growth:
             law, (young, middle, _) = self.laws[maker], gc.get_threshold()
             per_iteration = max(law.rates.values())
             law.most = per_iteration * (young / (per_iteration + _OBJECTS_IN_A_CYCLE) + middle)
-            self._tally.keep(maker, freed, law.size, age=0)
+            self._tally.keep(maker, freed, law.size, 0, law.garbage)
 
     def _collect_garbage(self) -> dict[Maker, int]:
         before = self._tally.levels().buffers
         gc.unfreeze()
         gc.collect()
+        self._tally.free_garbage()
         self._tally.advance()
         return {maker: before[maker] - n for maker, n in self._tally.levels().buffers.items() if maker in before}
 

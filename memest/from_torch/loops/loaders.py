@@ -43,7 +43,7 @@ class Loaders:
             if self.progress.thread.is_busy:
                 return self.open(loader)
             if loader not in self.surveys:
-                self.surveys[loader] = Survey(running_line(), length_of(loader))
+                self.surveys[loader] = Survey(running_line(), _length_of_a_pass(loader) or length_of(loader))
             return _Batches(self, loader)
 
         patches.answer(DataLoader, "__iter__", iterate)
@@ -64,7 +64,7 @@ class Loaders:
         return self._plain_iter(plain)  # type: ignore[no-any-return]
 
     def leave_workers(self) -> None:
-        """In a fork, which must neither take the batches of the script's workers nor end them by freeing an iterator."""
+        """In a fork, which must not take the batches of the script's workers, nor end them by freeing an iterator."""
         self._inherited += [each.leave_worker() for each in self.iterators]
 
     def read(self, loader: DataLoader[Any], survey: Survey, order: Iterable[Any] | None, served: int) -> None:
@@ -140,9 +140,7 @@ class _Batches:
         self._waiting: deque[Any] = deque()
         self._served, self._has_lost_its_worker = 0, False
         self._is_ahead = self._has_looked = False  # of the iterator, which has given fewer batches than were served
-        self._length: int | None = None
-        with suppress(TypeError, NotImplementedError):  # a subclass may have a length and yet never end
-            self._length = DataLoader.__len__(loader)
+        self._length = _length_of_a_pass(loader)
 
     def __iter__(self) -> _Batches:
         return self
@@ -250,6 +248,13 @@ def _own_random_numbers() -> Iterator[None]:
         yield
     finally:
         swap()
+
+
+def _length_of_a_pass(loader: DataLoader[Any]) -> int | None:
+    """A subclass may have a length of its own, and yet an iterator that goes on."""
+    with suppress(TypeError, NotImplementedError):
+        return DataLoader.__len__(loader)
+    return None
 
 
 def _is_batched_plainly(loader: DataLoader[Any]) -> bool:

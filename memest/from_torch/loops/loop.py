@@ -140,6 +140,7 @@ class Loop:
             gc.enable()
         if self.has_used_gpu and self.record.garbage:
             gc.collect()
+            progress.tally.free_garbage()
         self._items = self._skipper = None
         self._outlines, self.fed_by = [], {}
 
@@ -185,7 +186,7 @@ class Loop:
             progress.steps_run += 1
             progress.steps_covered += 1
         record.last_step = progress.steps_covered
-        progress.forcing.end_iteration(self, self.peak_bytes, self._earlier_peak)
+        progress.forcing.end_iteration(self, self.peak_bytes, self._earlier_peak, self.remaining)
         self._earlier_peak, self._last = self.peak_bytes, iteration
         return True
 
@@ -267,7 +268,7 @@ class Loop:
 
     def _note_kept(self, record: LoopRecord) -> None:
         laws, tally = self.growth.laws.values(), self.progress.tally
-        record.garbage = next((law.example for law in laws if law.most < math.inf), None)
+        record.garbage = next((law.garbage for law in laws if law.garbage), None)
         examples = [law.example for law in laws if law.most == math.inf] + [*filter(None, [tally.largest_held()])]
         if record.was_ended:
             per_step = (self._skipper.growth_for_ever if self._skipper else 0) // (self._steps_each or 1)

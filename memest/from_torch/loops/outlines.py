@@ -55,6 +55,12 @@ def without_sizes(outline: Any) -> Any:
     return Measured(0) if isinstance(outline, Measured) else outline
 
 
+def only_counts(outline: Any) -> Any:
+    if type(outline) is tuple:
+        return tuple(map(only_counts, outline))
+    return outline if type(outline) is int else Measured(0)
+
+
 def with_numbers(item: Any, outline: Any) -> Any:
     """The item's data, with the numbers and names of the outline."""
     if type(outline) is tuple and isinstance(item, tuple | list) and len(item) == len(outline):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -65,7 +64,6 @@ class Progress:
     last_varying_batch: int = 0  # the tick at which one came from data whose batches differ
     is_reading_ahead: bool = False
     steps_run: int = 0
-    raises_own_errors: bool = bool(os.environ.get("MEMEST_DEBUG"))
     steps_covered: int = 0  # with those that were skipped
 
     def __post_init__(self) -> None:

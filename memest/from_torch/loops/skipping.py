@@ -190,7 +190,11 @@ class Skipper:
             self.growth_for_ever = (kept + self._containers.bytes_for(items)) // max(1, result.iterations)
         elif result.ending is Ending.MUST_RUN and count == result.iterations:
             self._feeding.serve_largest()
-        return count
+        until = self._loop.growth.iterations_until(dry.read.bounds, counts_of(dry.program, result.kinds))
+        if until is None or (count is not None and count <= until):
+            return count
+        self._run.ranges.clear()  # each kind of iteration runs again, and shows whether the tensor still grows
+        return until
 
     def _skip(self, dry: DryLoop, count: int) -> None:
         growth, kept, items = self._loop.growth, self._loop.kept_bytes, sum(map(len, dry.containers().values()))

@@ -12,6 +12,7 @@ from memest.from_torch.loops.dry.values import Pattern
 from memest.from_torch.loops.outlines import (
     leaves,
     moved_on,
+    only_counts,
     outline_of,
     pattern_of,
     sizes_of,
@@ -40,17 +41,21 @@ class Stream:
         self, items: Iterator[Any], outlines: Sequence[Any], remaining: int | None, progress: Progress
     ) -> None:
         self.streams: Sequence[Stream] = [self]
-        self.pattern: Pattern = pattern_of(outlines)
         self.is_over_loader = False
         self.varies = self.runs_a_model = self.is_unread = False
         self.items_read = 0
         self._items, self._remaining, self._progress = items, remaining, progress
-        self._last = deque(outlines, maxlen=3)  # of the iterator
+        self._first, self._last = outlines, deque(outlines, maxlen=3)  # of the iterator
         self._entries = deque[_Entry]()
         self._largest, self._holding = Largest[_Entry](), set[_Entry]()
         self._ending: BaseException | None = None
         self._work = 0.0
         self._behind = 0  # how many items have been skipped without taking them
+
+    @property
+    def pattern(self) -> Pattern:
+        """Only the counts among a loader's batches are known ahead, and not such things as the name of a task."""
+        return pattern_of([*map(only_counts, self._first)] if self.is_over_loader else self._first)
 
     def ahead(self) -> Iterator[Any]:
         for at in count():

@@ -53,6 +53,7 @@ class Tally:
         self.first_loop_position: int | None = None
         self._recorder, self._position = recorder, 0
         self._held: dict[Buffer, bool] = {}  # with whether memest made it
+        self._garbage: list[tuple[Maker, list[Buffer], int]] = []
         self._buffers, self._sizes = Counter[Maker](), Counter[Maker]()
         self._real = defaultdict[Maker, dict[Buffer, None]](dict)  # in the order of their allocation
         self._added = defaultdict[Maker, dict[Buffer, int]](dict)  # with the number that each stands for
@@ -133,9 +134,12 @@ class Tally:
         """The newest comes first."""
         return list(islice(reversed(self._real[maker]), count))
 
-    def keep(self, maker: Maker, count: int, size: int, age: int) -> None:
-        """Adds buffers that live as long as the real one that is `age` buffers old. A negative count frees some."""
-        recorder, real = self._recorder, self.newest(maker, age + 1)
+    def keep(self, maker: Maker, count: int, size: int, age: int, garbage: Buffer | None = None) -> None:
+        """Adds buffers that live as long as the real one that is `age` buffers old. A negative count frees some.
+
+        If no real one is left, they are like `garbage`, and live until that is freed.
+        """
+        recorder, real = self._recorder, self.newest(maker, age + 1) or [*filter(None, [garbage])]
         if recorder is None or not real or not count:
             return
         if count < 0:
@@ -151,17 +155,24 @@ class Tally:
             recorder.allocate(buffer)
         if block and (storage := block()) is not None:
             weakref.finalize(storage, partial(self._release, maker, [*added], count)).atexit = False
+        elif garbage:
+            self._garbage.append((maker, [*added], count))
+
+    def free_garbage(self) -> None:
+        while self._garbage:
+            self._release(*self._garbage.pop())
 
     def lengthen(self, buffers: dict[Buffer, tuple[int, ...]]) -> bool:
         """Gives the tensors in these buffers larger shapes. Returns whether all of them were found."""
         assert self._recorder
-        found = set()
+        found: dict[Buffer, torch.Tensor] = {}
         gc.unfreeze()  # or the collector would list none of the script's objects
         for tensor in [each for each in gc.get_objects() if type(each) is torch.Tensor]:
             block = self._recorder.block_of(tensor)
             if block and block.buffer in buffers and block.buffer.origin and tensor.shape == block.buffer.origin.shape:
-                found.add(block.buffer)
-                tensor.data = padded(tensor.detach(), buffers[block.buffer])
+                if block.buffer not in found:  # a view of the whole tensor shares the new one too
+                    found[block.buffer] = padded(tensor.detach(), buffers[block.buffer])
+                tensor.data = found[block.buffer]
         return len(found) == len(buffers)
 
     def _release(self, maker: Maker, buffers: list[Buffer], count: int) -> None:

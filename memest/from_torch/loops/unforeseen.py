@@ -50,8 +50,6 @@ def read_loop(loop: Loop, pattern: Pattern, measured: Mapping[Hashable, int]) ->
             read(subject, progress.observed, progress.number_in, numbering, measured), progress.number_in, numbering
         )
     except Exception:
-        if progress.raises_own_errors:
-            raise
         return None
     progress.other_effort += dry.read.nodes_read + _EFFORT_OF_A_READING
     return dry
@@ -77,7 +75,9 @@ def order_forks(loop: Loop, dry: DryLoop) -> None:
     progress, forcing = loop.progress, loop.progress.forcing
     forcing.forget_outgrown()
     for side, cause in dry.read.to_force.items():
-        forcing.order(side, cause, loop, inside=dry.read.inside.get(side, frozenset()))
+        forcing.order(
+            side, cause, loop, inside=dry.read.inside.get(side, frozenset()), is_counted=side in dry.read.sides
+        )
     for side, cause in dry.read.to_stay.items():
         if cause > Cause.HIDDEN and loop.remaining and not forcing.is_fork:
             forcing.order(side, cause, loop, stays=True)

@@ -63,7 +63,7 @@ def test_trainer_is_cut_and_still_evaluates_and_runs_its_longest_text(estimate, 
         """,
         prelude="",
     )
-    assert not result.incomplete and result.coverage.steps < 40
+    assert not result.incomplete and result.coverage.steps < 400
     assert result.inputs[0].shape == (8, 500)
     assert "validation" in [each.kind for each in result.step_peaks]
     assert list((tmp_path / "out").iterdir()) == [old]

@@ -22,7 +22,6 @@ from memest.from_torch.libraries.safetensors import SAFETENSORS
 from memest.from_torch.libraries.transformers.names import TRANSFORMERS
 from memest.from_torch.libraries.triton import TRITON
 from memest.from_torch.session import tracing
-from memest.patching.patches import TracePatches
 from tests.from_torch.cards import H100, OPTIONS
 
 PACKAGE = Path(memest.__file__).parent

@@ -112,6 +112,7 @@ def test_a_loader_that_keeps_its_iterator_over_the_epochs_is_read_too(estimate):
     result = estimate("""
         class Repeating(torch.utils.data.DataLoader):
             batches = None
+            def __len__(self): return 500
             def __iter__(self):
                 self.batches = self.batches or self._get_iterator()
                 for _ in range(500): yield next(self.batches)

@@ -82,7 +82,8 @@ NOW_AND_THEN = {
     "in a graph": "total = 0\nfor i in range(50_000):\n    step()\n"
     "    if i % 100 == 0: total += model(torch.zeros(4096, 256, device='cuda')).sum()",
     "under a name": "kept = {}\nfor i in range(50_000):\n    step()\n    if i % 100 == 0: kept[f'step {i}'] = block()",
-    "under an unknown key": "kept = {}\nfor i in range(50_000):\n    step()\n    if i % 100 == 0: kept[object()] = block()",
+    "under an unknown key": "kept = {}\nfor i in range(50_000):\n    step()\n"
+    "    if i % 100 == 0: kept[object()] = block()",
     "in a set": "kept = set()\nfor i in range(50_000):\n    step()\n    if i % 100 == 0: kept.add(block())",
     "in a dict of lists": "kept = {}\nfor i in range(50_000):\n    step()\n"
     "    if i % 100 == 0: kept.setdefault(i // 5000, []).append(block())",
@@ -94,6 +95,37 @@ NOW_AND_THEN = {
 @pytest.mark.parametrize("how", NOW_AND_THEN)
 def test_what_is_kept_now_and_then_counts_to_the_end(kept_mebibytes, how):
     assert kept_mebibytes(NOW_AND_THEN[how])[0] == pytest.approx(500 * 4, rel=0.02)
+
+
+def test_a_tensor_that_is_cut_to_a_length_stops_growing_there(kept_mebibytes):
+    size, leak = kept_mebibytes(
+        "rows = block(0)\nfor _ in range(20_000): step(); rows = torch.cat([rows, block(1)])[-(500 << 20) :]"
+    )
+    assert size == pytest.approx(2 * 501, rel=0.01) and leak is None
+
+
+def test_a_replay_buffer_that_is_sampled_is_followed_over_many_episodes(kept_mebibytes):
+    size, leak = kept_mebibytes(
+        "import itertools, random\nkept, at = [], 0\nfor episode in range(300):\n    for t in itertools.count():\n"
+        "        if len(kept) < 500: kept.append(None)\n        kept[at] = block(), t; at = (at + 1) % 500\n"
+        "        if len(kept) > 32: random.sample(kept, 32); step()\n        if t > 150: break"
+    )
+    assert size == pytest.approx(500 * 4, rel=0.03) and leak is None
+
+
+def test_what_is_kept_by_a_chance_that_can_be_drawn_is_counted(kept_mebibytes):
+    size, _ = kept_mebibytes(
+        "import random\nkept = []\nfor _ in range(50_000):\n    step()\n"
+        "    if random.random() < 0.04: kept.append(block())"
+    )
+    assert size == pytest.approx(2000 * 4, rel=0.1)
+
+
+def test_what_is_kept_by_a_chance_that_cannot_be_drawn_is_a_doubt(estimate):
+    result = estimate(
+        BLOCK + "kept = []\nfor _ in range(50_000):\n    step()\n    if torch.rand(()) < 0.04: kept.append(block(1))"
+    )
+    assert "grows each time" in result.doubts[0]
 
 
 def test_collected_results_have_their_true_size_after_the_loop(kept_mebibytes):
@@ -145,6 +177,13 @@ def most_alive_in_plain_python():
 def test_tensors_in_a_reference_cycle_wait_as_long_as_in_plain_python(kept_mebibytes):
     size, leak = kept_mebibytes(CYCLE)
     assert size / 4 == pytest.approx(most_alive_in_plain_python(), rel=0.4) and leak is None
+
+
+def test_cycles_wait_too_when_no_variable_holds_the_last_of_them(kept_mebibytes):
+    size, leak = kept_mebibytes(
+        "class Node:\n    def __init__(self): self.me, self.data = self, block()\nfor _ in range(9000): step(); Node()"
+    )
+    assert 100 < size / 4 < 400 and leak is None  # the collector waits for 700 objects, and each Node is two or three
 
 
 @pytest.mark.parametrize("period", [1, 20])

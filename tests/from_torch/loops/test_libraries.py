@@ -139,4 +139,4 @@ def test_lightning_reaches_a_late_step(estimate, late):
         trainer.fit(net, *loaders)
         assert trainer.global_step == 20_000
     """)
-    assert result.peak.allocated // GIB == 1 and result.coverage.steps < 250 and not result.doubts
+    assert result.peak.allocated // GIB == 1 and result.coverage.steps < 500 and not result.doubts

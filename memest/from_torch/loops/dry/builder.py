@@ -100,7 +100,8 @@ class Builder:
         self.inside: dict[Side, frozenset[str]] = {}  # the conditions in each of those
         self.to_stay: dict[Side, Cause] = {}  # the sides that go on with the loop where an unknown value may end it
         self.unforceable: dict[str, Cause] = {}  # the sites of `match` statements that can't be foreseen
-        self.unforeseen_sizes: set[str] = set()  # the sites of the calls of `next` that give them
+        self.unforeseen_sizes: set[str] = set()  # the sites of the calls that they follow from
+        self.bounds: set[int] = set()  # the lengths that tensors are cut to or compared with
         self.leaves_the_loop: set[Side] = set()  # and does no work
         self.at_end: Knowledge = {}  # of an iteration of the outermost loop
         self.lengths_used: dict[str, int] = {}  # of the inner loops that are taken to be as long as they last were
@@ -110,6 +111,7 @@ class Builder:
         self.is_unvisited = False  # this is a branch that a real iteration will run before any is skipped
         self.ended: set[Hashable] = set()  # the local variables of the calls that have returned
         self.stores = 0  # to variables that last
+        self.keeps = 0  # how often something that may be a tensor was put in a container
         self.unread: set[Hashable] = set()  # the variables of the calls that an earlier reading found steady
         self.probed: dict[Hashable, Attribute] = {}  # the integers in objects whose methods were called, and not read
         self.loaded: list[Hashable] = []
@@ -208,7 +210,8 @@ class Builder:
         if self._is_counted_only_outside(variable) or (isinstance(value, Constant) and self._may_be_set(variable)):
             return Unknown(Cause.HIDDEN)
         if isinstance(value, Computed) and value.code == home:  # a later write must not change the copy
-            return self.compute(home, [value], is_plain=value.is_plain, filling=value.filling)
+            length = frozenset([self.compute(f"len({home})").code] if value.filling else [])
+            return self.compute(home, [value], is_plain=value.is_plain, filling=value.filling, made_of=length)
         return value
 
     def store(self, variable: Variable, value: Value) -> None:
@@ -326,7 +329,7 @@ class Builder:
         return not is_same(before, UNDEFINED)
 
     def _may_be_set(self, variable: Variable) -> bool:
-        """Code out of sight may change it at any step, as a scheduler does a learning rate, or a count of bad epochs."""
+        """Code out of sight may change it at any step, as a scheduler does a learning rate or its patience."""
         if self.is_in_library or not isinstance(variable, Item) or variable.key in (self.knowledge or ()):
             return False
         value, owner = variable.read(), variable.owner

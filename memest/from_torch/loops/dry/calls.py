@@ -97,7 +97,8 @@ class Calls(Methods):
         ):
             return result
         if (cause := functions.harmless_result(real)) is not None:
-            return unknown_from(operands, cause)
+            result = unknown_from(operands, cause)
+            return replace(result, draws=frozenset([self.site(node)])) if cause == Cause.CLOCK else result
         if functions.generator_of(real) is not None:
             return unknown_from([self.skip(node, operands)], Cause.CHANCE)
         package = functions.package_of(real)

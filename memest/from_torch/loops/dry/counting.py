@@ -13,6 +13,7 @@ from typing import Any
 
 from memest.from_torch.loops.dry.values import is_plain
 from memest.from_torch.loops.dry.variables import Variable
+from memest.from_torch.loops.rewriting import WATCHER
 
 _MAX_DEPTH = 6
 
@@ -51,7 +52,7 @@ def _gives_numbers(value: Any, depth: int = 0) -> bool:
         frame, code = value.gi_frame, value.gi_code
         if frame is None or code.co_freevars:
             return False
-        names = [frame.f_globals[name] for name in code.co_names if name in frame.f_globals]
+        names = [frame.f_globals[name] for name in code.co_names if name in frame.f_globals and name != WATCHER]
         is_closed = all(each is math or each is itertools for each in names)
         does_io = not {"open", "input", "print"}.isdisjoint(code.co_names)
         return is_closed and not does_io and all(_gives_numbers(each, depth + 1) for each in frame.f_locals.values())

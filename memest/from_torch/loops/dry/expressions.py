@@ -169,6 +169,7 @@ class Expressions(Flow):
 
     def read_Slice(self, node: ast.Slice) -> Value:
         lower, upper, step = parts = [self.value(each) for each in (node.lower, node.upper, node.step)]
+        self._note_bounds([lower, upper])
         if node.lower is None:
             self.unforeseen_sizes |= unknown_from([upper]).draws
         if all(map(is_computable, parts)):
@@ -189,6 +190,10 @@ class Expressions(Flow):
         result = self.operate(node, f"{{}} {_SYMBOLS[type(symbol)]} {{}}", [left, right])
         is_remainder = isinstance(symbol, ast.Mod) and isinstance(result, Unknown)
         return self._at_any_length(result, [right]) if is_remainder else result  # type: ignore[arg-type]
+
+    def _note_bounds(self, operands: Sequence[Value]) -> None:
+        numbers = [abs(each.value) for each in operands if isinstance(each, Constant) and type(each.value) is int]
+        self.bounds.update(each for each in numbers if each > _MAX_SETTING and not self.is_in_library)
 
     def _at_any_length(self, result: Unknown, operands: Sequence[Value]) -> Unknown:
         """As in `len(bank) == 5000` in the loop's own body. The least and greatest shapes that run don't settle it."""
@@ -217,6 +222,7 @@ class Expressions(Flow):
             if isinstance(operands[0], Constant):
                 return Unknown(Cause.SHAPE)
         result = self.mixed(operands)
+        self._note_bounds(operands if result.cause == Cause.SHAPE else ())
         if isinstance(node.ops[0], ast.Eq | ast.NotEq):
             result = self._at_any_length(result, operands)
         if result.cause != Cause.TENSOR:
@@ -377,7 +383,9 @@ def holds_tensors(value: Value) -> bool:
 
 
 def _is_text(value: Value) -> bool:
-    return isinstance(value.value, str) if isinstance(value, Constant) else bool(getattr(value, "made_of", None))
+    if isinstance(value, Constant):
+        return isinstance(value.value, str)
+    return isinstance(value, Computed) and bool(value.made_of) and not value.filling
 
 
 def _has_plain_keys(value: Value) -> bool:

@@ -35,6 +35,7 @@ class _Path(NamedTuple):
     knowledge: Knowledge | None
     exits: list[Exit]
     written: list[Hashable]
+    keeps: bool  # it puts tensors in a container
 
 
 class Flow(Builder):
@@ -238,10 +239,10 @@ class Flow(Builder):
 
     def _read(self, side: Side, action: Action) -> _Path:
         knowledge, exits, first_written = self.knowledge, self.exits, len(self.written)
-        self.knowledge, self.exits = dict(knowledge or {}), []
+        self.knowledge, self.exits, keeps = dict(knowledge or {}), [], self.keeps
         with self.writing(code := [], side):  # type: ignore[var-annotated]
             action()
-        path = _Path(side, code, self.knowledge, self.exits, self.written[first_written:])
+        path = _Path(side, code, self.knowledge, self.exits, self.written[first_written:], self.keeps > keeps)
         self.knowledge, self.exits = knowledge, exits
         return path
 
@@ -260,7 +261,11 @@ class Flow(Builder):
         self.to_force.update(dict.fromkeys(inner, cause))
         self.inside[other.side] = frozenset(each.site for each in inner)
         goes_further = followed.knowledge is None and other.knowledge is not None and not self.is_in_library
-        if inner or (not has_run and (marks or goes_further or other.side in self.findings.reach_work)):
+        if (
+            inner
+            or (marks and other.keeps)
+            or (not has_run and (marks or goes_further or other.side in self.findings.reach_work))
+        ):
             self.to_force[other.side] = cause
         return other.side in self.to_force and other.side not in self.observed.forced
 

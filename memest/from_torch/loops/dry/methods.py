@@ -30,6 +30,7 @@ from memest.from_torch.loops.dry.variables import MISSING
 _STORING = {"append": 0, "appendleft": 0, "add": 0, "insert": 1, "setdefault": 1}  # the place of the stored value
 _CHANGING = frozenset((*_STORING, "clear", "discard", "extend", "pop", "popitem", "popleft", "remove", "update"))
 _IN_PLACE = {"add_": ast.Add(), "sub_": ast.Sub(), "mul_": ast.Mult()}
+_OF_TENSORS = (Cause.TENSOR, Cause.RESULT)
 _AS_NUMBER = frozenset(("clone", "cpu", "cuda", "detach", "float", "item", "long", "numpy", "to"))
 
 
@@ -50,6 +51,7 @@ class Methods(Following):
             return Unknown(Cause.TENSOR)
         if name in _CHANGING and isinstance(owner, Unknown) and owner.of_list:
             owner = owner.of_list
+        self.keeps += name in _CHANGING and not isinstance(owner, Group) and any(map(_may_be_tensor, operands))
         if name in _CHANGING and (isinstance(owner, Group | Computed) or isinstance(real, CONTAINERS)):
             return self._change(node, owner, name, args, keywords)
         if is_row(owner) and (name.endswith("_") or name in ("fill", "put", "sort")):
@@ -129,3 +131,8 @@ class Methods(Following):
         if name in functions.READS_CONTENTS:
             return Unknown(Cause.CONTENTS, number=Number.NO if name == "numpy" else Number.ANY)
         return self.skip(node, [owner, *operands], cause)
+
+
+def _may_be_tensor(value: Value) -> bool:
+    members = value.members.values() if isinstance(value, Group) else ()
+    return any(map(_may_be_tensor, members)) or (isinstance(value, Unknown) and value.cause in _OF_TENSORS)

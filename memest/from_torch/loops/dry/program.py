@@ -21,7 +21,7 @@ from memest.from_torch.loops.dry.values import StandIn
 from memest.from_torch.loops.observed import Side
 from memest.from_torch.loops.sizes import Measured, sizes_in
 
-_ITEMS_MEASURED = 256
+_ITEMS_MEASURED = 1024  # a longer list is no batch
 _MAX_NAMES = 8  # a value that takes more strings than this is data, such as a text, and only its length matters
 _SETTINGS = (int, float, bool, str, type(None))
 
@@ -236,7 +236,7 @@ class Program:
         """Several sizes of one call are also multiplied, since the largest tensor may have neither at its largest."""
         numbers = [self._numbering.sizes[node.identity, at] for at in range(len(node.codes))]
         for number, code in zip(numbers, node.codes):
-            described = f"s{number}, name = describe({number}, {code}); n{loop} += name"
+            described = f"s{number}, name = describe({number}, {code}); n{loop} += name; work += cost({code})"
             self._write(depth, f"s{number} = {code}", f"if {code}.__class__ not in NUMBERS: {described}")
         self.only_growing.update(numbers if node.only_grows else ())
         if len(numbers) > 1:
@@ -284,12 +284,24 @@ def _length(value: Any, otherwise: int) -> int:
     return otherwise
 
 
+def _cost(value: Any) -> int:
+    """Of measuring the items of a list, in simple statements."""
+    is_measured = type(value) is list and 0 < len(value) <= _ITEMS_MEASURED and type(value[-1]) not in (int, float)
+    return len(value) * (3 if type(value[-1]) is str else 30) if is_measured else 0
+
+
 def _size_of_data(value: Any) -> int:
     """The items of a list may be joined, or padded to the longest, so both count."""
-    if not isinstance(value, list) or not value or isinstance(value[0], int | float):
-        return len(value) if isinstance(value, list) else sum(sizes_in(value))
-    sizes = [sum(sizes_in(each)) for each in value[:_ITEMS_MEASURED]]
+    if not isinstance(value, list):
+        return sum(sizes_in(value))
+    if not value or isinstance(value[-1], int | float) or len(value) > _ITEMS_MEASURED:
+        return len(value)
+    sizes = [len(each) if type(each) is str else sum(sizes_in(_real(each))) for each in value]
     return sum(sizes) + max(sizes) * len(sizes) + len(value)
+
+
+def _real(item: Any) -> Any:
+    return item.item if type(item) is StandIn else item
 
 
 def _as_many(items: Any, otherwise: int) -> Iterator[None]:
@@ -326,7 +338,10 @@ def _is_true(value: Any) -> bool:
 
 _HELPERS = {
     **{each.__name__: each for each in (MustRun, Ended, TooLong, Ending, repeat)},
-    **{each.__name__.lstrip("_"): each for each in (_appended, _as_many, _length, _lengthen, _pick, _is_huge, _is_flag, _is_true)},
+    **{
+        each.__name__.lstrip("_"): each
+        for each in (_appended, _as_many, _cost, _length, _lengthen, _pick, _is_huge, _is_flag, _is_true)
+    },
     "NUMBERS": frozenset((int, float)),
     "nan": math.nan,
 }

@@ -55,6 +55,7 @@ class Result:
     to_stay: dict[Side, Cause]
     unforceable: dict[str, Cause]
     unforeseen_sizes: set[str]
+    bounds: set[int]
     sides: set[Side]  # of the conditions that it works out, but for those that only leave the loop
     lengths_used: dict[str, int]
     takes_sizes_from_values: bool
@@ -103,6 +104,7 @@ def read(
         reader.to_stay,
         reader.unforceable,
         reader.unforeseen_sizes,
+        reader.bounds,
         {Side(site, outcome) for site in sites for outcome in (True, False)} - reader.leaves_the_loop,
         reader.lengths_used,
         reader.takes_sizes_from_values,

@@ -73,7 +73,7 @@ class Computed:
     is_plain: bool = True  # it is made of numbers and strings, so any operator is safe to apply
     is_random: bool = False
     filling: Filling | None = None
-    made_of: frozenset[str] = frozenset()  # for a text, the values in it, which stand for it as sizes
+    made_of: frozenset[str] = frozenset()  # what stands for it as a size: the values in a text, or a container's length
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Unknown:
     inputs: frozenset[str] = frozenset()  # the computed values that it follows from, which may be sizes
     sides: frozenset[Side] = frozenset()  # the branches that never ran, and that would change it
     number: Number = Number.NO
-    draws: frozenset[str] = frozenset()  # the calls of `next` that it follows from, whose items can't be foreseen
+    draws: frozenset[str] = frozenset()  # the calls of a clock or of `next` that it follows from
     is_data: bool = False  # it is a part of an item of the loop, which any later item may have otherwise
     of_list: Group | None = None  # the list that it is, whose members are no longer known
 
