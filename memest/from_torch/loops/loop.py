@@ -213,7 +213,7 @@ class Loop:
         effort = self.progress.effort
         count = skipper.advance(self._last) if skipper else 0
         self.effort += self.progress.effort - effort
-        if skipper is None:
+        if skipper is None and self.may_be_cut:
             growth.observe({ITERATIONS: 1}, {}, self.remaining, self.may_decode)
         gets_longer = any(law.shape_steps for law in growth.laws.values())
         record.is_decoding |= gets_longer and self.may_decode and "backward" not in self._last.calls
