@@ -67,10 +67,14 @@ class Ahead:
                         yield at
 
     def _last_heavy_ones(self) -> Iterator[int]:
-        """An evaluation has its highest peak the last time, on top of all that the loop has kept."""
+        """An evaluation, or a step of the greatest size, has its highest peak the last time, on top of all that is kept."""
         kinds, rise_of = self._result.kinds, self._evenness.rise_of
         usual = rise_of(max(kinds, key=lambda kind: kinds[kind].times, default=None))
-        return (each.last for kind, each in kinds.items() if rise_of(kind) > usual + MIB and not self._is_endless)
+        ignored = self._of_lengths | self._evenness.inert
+        for kind, each in () if self._is_endless else kinds.items():
+            yield from [each.last] * (rise_of(kind) > usual + MIB)
+            sizes = [found for number, found in each.ranges.items() if number not in ignored]
+            yield from (found.most_last_at for found in sizes if found.least < found.most and found.most_last_at >= 0)
 
     def _doubt_later_sizes(self) -> None:
         ranges = [pair for each in self._result.kinds.values() for pair in each.ranges.items()]

@@ -103,6 +103,8 @@ class Growth:
         self._samples.clear()
         self._kinds.clear()
         self._highest = Levels({}, {})
+        pairs = zip(self._before, self._tally.levels())
+        self._before = Levels(*({x: min(n, now.get(x, 0)) for x, n in before.items()} for before, now in pairs))
 
     def begin(self, lengths: Mapping[Hashable, int]) -> None:
         self._before, self._lengths = self._tally.levels(), lengths

@@ -97,6 +97,21 @@ def test_what_is_kept_now_and_then_counts_to_the_end(kept_mebibytes, how):
     assert kept_mebibytes(NOW_AND_THEN[how])[0] == pytest.approx(500 * 4, rel=0.02)
 
 
+def test_the_greatest_size_counts_the_last_time_that_it_comes(kept_mebibytes):
+    size, _ = kept_mebibytes(
+        "kept = []\nfor i in range(1050): step(); kept.append(block(1)); spike([1, 600, 1, 1][i // 100 % 4])\n"
+    )
+    assert size == pytest.approx(1000 + 600, rel=0.01)
+
+
+def test_a_line_that_fills_a_list_may_also_keep_memory_out_of_sight(kept_mebibytes):
+    size, _ = kept_mebibytes(
+        "import collections, queue\nlast, kept = collections.deque(maxlen=100), queue.SimpleQueue()\ni = 0\n"
+        "while i < 900: step(); last.append(block(2)); kept.put(block(2)); i += 1"
+    )
+    assert size == pytest.approx(2 * (100 + 900), rel=0.02)
+
+
 def test_a_tensor_that_is_cut_to_a_length_stops_growing_there(kept_mebibytes):
     size, leak = kept_mebibytes(
         "rows = block(0)\nfor _ in range(20_000): step(); rows = torch.cat([rows, block(1)])[-(500 << 20) :]"

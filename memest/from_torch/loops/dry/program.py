@@ -43,6 +43,10 @@ class Range(NamedTuple):
     least_at: int = -1
     most: float = -math.inf
     most_at: int = -1
+    most_last_at: int = -1  # the last iteration that has the greatest
+
+
+_SLOTS = len(Range())  # for each size in a row of the table of kinds, after the count and the last iteration
 
 
 class Occurrence(NamedTuple):
@@ -157,8 +161,8 @@ class Program:
                 row = table.setdefault((kind.loop, kind.marks & present, kind.names), self._row(kind.loop))
                 for at, size in enumerate(self.sizes[kind.loop]):
                     known = ranges.get(size, Range())
-                    row[2 + 4 * at] = min(row[2 + 4 * at], known.least)
-                    row[4 + 4 * at] = max(row[4 + 4 * at], known.most)
+                    row[2 + _SLOTS * at] = min(row[2 + _SLOTS * at], known.least)
+                    row[4 + _SLOTS * at] = max(row[4 + _SLOTS * at], known.most)
 
         def add(key: tuple[int, int, tuple[Hashable, ...]]) -> list[Any]:
             if seen is None:
@@ -181,7 +185,7 @@ class Program:
             Kind(*key): Occurrence(
                 row[0],
                 row[1],
-                {size: Range(*row[2 + 4 * at : 6 + 4 * at]) for at, size in enumerate(self.sizes[key[0]])},
+                {size: Range(*row[2 + _SLOTS * at :][:_SLOTS]) for at, size in enumerate(self.sizes[key[0]])},
             )
             for key, row in table.items()
             if row[0]
@@ -207,9 +211,14 @@ class Program:
             key = f"({number}, p{number}, n{number})"
             self._write(depth + 1, f"row = get({key}) or add({key})", "row[0] += 1; row[1] = index")
             for at, size in enumerate(sizes):
-                for place, symbol in ((2 + 4 * at, "<"), (4 + 4 * at, ">")):
-                    record = f"row[{place}] = s{size}; row[{place + 1}] = index"
-                    self._write(depth + 1, f"if s{size} {symbol} row[{place}]: {record}")
+                least, most, value = 2 + _SLOTS * at, 4 + _SLOTS * at, f"s{size}"
+                self._write(
+                    depth + 1,
+                    f"if {value} < row[{least}]: row[{least}] = {value}; row[{least + 1}] = index",
+                    f"if {value} >= row[{most}]:",
+                    f" row[{most + 2}] = index",
+                    f" if {value} > row[{most}]: row[{most}] = {value}; row[{most + 1}] = index",
+                )
         self._write(depth + 1, *["index += 1"] * is_outermost, f"work += {_work(loop.body) + 6 * has_marks + 1}")
         self._write(depth + 1, *["if not index & 63 and is_huge({state}): raise TooLong"] * is_outermost)
         self._write(depth + 1, "if work > budget: raise TooLong", *[f"if {loop.until}: break"] * bool(loop.until))
