@@ -12,7 +12,7 @@ from memest.from_onnx.pytorch.ops.activations import formula, normalised_exponen
 from memest.from_onnx.pytorch.ops.products import multiply_matrices
 from memest.from_onnx.pytorch.ops.registry import Call, rule
 from memest.from_onnx.pytorch.reduction import sum_to
-from memest.kernels.attention import Attention, Backend, attention_backend, fuses_rank
+from memest.kernels.attention import Attention, Backend, attention_backend, fuses_rank, fuses_shared_key_head
 from memest.kernels.fused_attention import attention_backward, attention_forward
 from memest.kernels.layout import Layout, dense
 from memest.units import round_up
@@ -51,12 +51,14 @@ def attention(
         mask_needs_gradient=bool(mask and mask.edge),
         value_size=call.shape[-1] if call.shape[-1] != q.shape[-1] else 0,
     )
-    fusable = not eager and fuses_rank(len(q.shape), device.options.torch_version)
+    version = device.options.torch_version
+    fusable = not eager and fuses_rank(len(q.shape), version)
     fusable &= all(len(x.shape) == len(q.shape) and x.layout.strides[-1] == 1 for x in (q, k, v))
-    fusable &= grouped or problem.key_heads == problem.heads  # without enable_gqa, only the math back end broadcasts
+    shares_key_head = problem.key_heads == 1 and len(k.shape) == 4 and fuses_shared_key_head(version)
+    fusable &= grouped or shares_key_head or problem.key_heads == problem.heads
     mask = contiguous(mask) if mask and contiguous_mask and mask.layout.strides[-1:] != (1,) else mask
     fusable &= mask is None or mask.layout.strides[-1:] == (1,) or problem.keys == 1
-    backend = attention_backend(problem, device.gpu.capability, device.options.torch_version) if fusable else "math"
+    backend = attention_backend(problem, device.gpu.capability, version) if fusable else "math"
     if backend == "math":
         return _math(call, problem, q, k, v, mask, grouped)
     if backend == "efficient" and mask and problem.keys % 8:
