@@ -99,7 +99,8 @@ def run_protected(tmp_path, code, variables=(), **settings):
         finally:
             assert snapshot(project) == before
         lines = [line.removeprefix("  ") for line in process.last_output.splitlines()[2:]]
-        notes = " ".join(map(str, (*process.attempts.assumptions, *process.attempts.warnings)))
+        attempts = process.attempts
+        notes = " ".join(map(str, (*attempts.assumptions, *attempts.warnings, *attempts.doubts)))
         return SimpleNamespace(lines=lines, notes=notes, guard=process.guard)
 
 
