@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 from memest.errors import MemestError
@@ -17,6 +18,7 @@ from memest.from_torch.command.devices import PretendDevice, RealDevice
 from memest.from_torch.command.facts import FactFinder
 from memest.from_torch.command.failures import ending_of
 from memest.from_torch.command.messages import Ending, Order, Outcome
+from memest.from_torch.command.orphaned_queues import drop_what_nobody_reads
 from memest.from_torch.command.threads import Threads
 from memest.from_torch.command.watchdog import Watchdog
 from memest.from_torch.gpu.device.global_state import seed_generators
@@ -96,6 +98,7 @@ class Run:
         watchdog.start()
         self._notice_forks()
         self._forcing.on_fork += watchdog.watch_in_fork, self._loaders.leave_workers
+        self._forcing.on_fork.append(partial(drop_what_nobody_reads, self._patches))
         unwatched = UnwatchedLoops(self._progress, self._start_again, watchdog.stop_unwatched_loop)
         self._activity.on_forward.append(unwatched.note_forward)
 

@@ -25,6 +25,7 @@ class Ahead:
     def __init__(self, loop: Loop, dry: DryLoop, result: Pass, run: KindsRun, lengths: Mapping[Hashable, int]) -> None:
         """`lengths` are those of the containers that the loop fills."""
         self._loop, self._dry, self._result, self._evenness, self._lengths = loop, dry, result, run.evenness, lengths
+        self._ranges_run = run.ranges
         self._of_lengths = {dry.size_of_length(key) for key in (*lengths, ALL_CONTAINERS)}
         self._is_endless = result.ending is Ending.TOO_LONG and loop.remaining is None
 
@@ -53,6 +54,8 @@ class Ahead:
         """A number that only goes on rising needs no iteration of its own, unless it may be a size."""
         for _, last, ranges in self._result.kinds.values():
             for number, found in ranges.items():
+                if number in self._evenness.inert and self._has_run_in_any_kind(number, found):
+                    continue
                 is_length = number in self._of_lengths
                 may_be_size = not is_length and number not in self._evenness.inert
                 is_searched = may_be_size and self._dry.read.searches_by_failing and self._evenness.may_follow(number)
@@ -65,6 +68,10 @@ class Ahead:
                         yield 0  # what the script does next depends on the first size that fails
                     elif at >= 0 and (not is_rising or (may_be_size and not self._is_endless)):
                         yield at
+
+    def _has_run_in_any_kind(self, number: int, found: Range) -> bool:
+        run = [ranges[number] for ranges in self._ranges_run.values() if number in ranges]
+        return any(each.least <= found.least for each in run) and any(each.most >= found.most for each in run)
 
     def _last_heavy_ones(self) -> Iterator[int]:
         """An evaluation, or a step of the greatest size, has its highest peak the last time, on top of all that is kept."""

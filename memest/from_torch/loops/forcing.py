@@ -264,8 +264,8 @@ def _undoing(events: list[Event]) -> list[Event]:
 
 def _is_deliberate(error: BaseException) -> bool:
     """As when the script raises an error on a loss that isn't finite."""
-    last = traceback.extract_tb(error.__traceback__)[-1]
-    return isinstance(error, AssertionError) or ("raise" in (last.line or "") and bool(shown_name(last.filename)))
+    last = traceback.extract_tb(error.__traceback__)[-1:]  # an error from the watchdog has none
+    return isinstance(error, AssertionError) or any("raise" in (x.line or "") and shown_name(x.filename) for x in last)
 
 
 def _shown(side: Side) -> str:

@@ -99,3 +99,32 @@ for i in range(1024):
     kept.append(torch.empty(1 << 20, dtype=torch.uint8, device="cuda"))
     if loss().item() < 0.001: spike(1024)""")
     assert result.peak.allocated // GIB == 2
+
+
+def test_a_forced_branch_may_log_through_a_thread_that_the_fork_lacks(estimate):
+    result = estimate(f"""{LOSS}import queue, threading
+lines = queue.Queue(2)
+def write():
+    while True: lines.get(); lines.task_done()
+threading.Thread(target=write, daemon=True).start()
+for i in range(9000):
+    if loss().item() < 0.001:
+        for _ in range(9): lines.put("a new best")
+        lines.join()
+        spike(1024)""")
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+def test_a_forced_branch_that_never_ends_is_a_doubt(estimate):
+    wait = "import threading\nfor i in range(9000):\n    if loss().item() < 0.001: threading.Event().wait(); step()"
+    (doubt,) = estimate(LOSS + wait).doubts
+    assert "train.py:16" in doubt and "didn't end" in doubt
+
+
+def test_a_branch_that_only_copies_into_an_array_is_not_forced(estimate):
+    result = estimate(f"""{LOSS}import numpy as np
+for i in range(9000):
+    seen, ended, info = np.zeros((2, 4)), np.array([loss().item() < 0] * 2), {{}}
+    for at, has_ended in enumerate(ended):
+        if has_ended: seen[at] = info["last"][at]""")
+    assert result.verdict.fits

@@ -31,6 +31,13 @@ def test_a_count_that_an_installed_package_keeps_is_followed(estimate, installed
     assert result.peak.allocated // GIB == 1
 
 
+def test_a_ring_buffer_wraps_in_a_package_that_gives_torch_another_name(estimate, installed):
+    text = "import numpy as np, torch as th\nclass Ring:\n    def __init__(self): self.at, self.x = 0, np.zeros(500)\n"
+    text += "    def add(self, x):\n        self.x[self.at] = x\n        self.at = (self.at + 1) % 500\n"
+    loop = "r = ring.Ring()\nfor i in range(90_123): step(); r.add(1)\nassert r.at == 123"
+    assert estimate(installed("ring", text) + loop).verdict.fits
+
+
 def test_a_module_that_does_no_gpu_work_keeps_its_own_code(estimate, tmp_path):
     (tmp_path / "parser.py").write_text(
         text := "def parse(text):\n    for each in text:\n        if each == 'a': pass\n"

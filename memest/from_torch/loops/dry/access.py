@@ -6,6 +6,7 @@ import ast
 import inspect
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from itertools import islice
 from types import FunctionType
 from typing import Any, TypeGuard
 
@@ -21,6 +22,7 @@ from memest.from_torch.loops.dry.values import (
     Computed,
     Constant,
     Group,
+    Number,
     Unknown,
     Value,
     is_computable,
@@ -66,7 +68,7 @@ class Access(Expressions):
         has_items |= is_row(owner) and isinstance(index, Constant) and type(index.value) is int
         if isinstance(owner, Constant) and isinstance(index, Constant) and has_items and not is_slice and is_key(index):
             return self.read(Item(owner.value, index.value))
-        if not _has_slices(node) and (element := self._element(owner, index)) is not None:
+        if not has_slices(node) and (element := self._element(owner, index)) is not None:
             return element
         if is_computable(index) and (table := self._as_table(owner, is_slice)) is not None:
             facts = {"is_plain": is_computable(table)}
@@ -78,6 +80,8 @@ class Access(Expressions):
             return self.apply(template, [table, index], 10 if is_slice else 1, **facts)
         if isinstance(owner, Unknown) and owner.cause != Cause.TENSOR and isinstance(index, Constant):
             return replace(owner, of_list=None)
+        if not is_slice and _is_vocabulary(owner):
+            return unknown_from([replace(unknown_from([index]), number=Number.NO)], Cause.HIDDEN)
         self.work(self.identity(node), [owner, index], takes_sizes=bool(unknown_from([index]).number))
         known = unknown_from([owner], Cause.TENSOR)
         return Unknown(known.cause, is_data=known.is_data and isinstance(index, Constant))
@@ -124,7 +128,15 @@ def is_array(value: Any) -> TypeGuard[np.ndarray | torch.Tensor]:
     return type(value) is np.ndarray or (type(value) is torch.Tensor and _is_numpy_like(value))
 
 
-def _has_slices(node: ast.expr) -> bool:
+def _is_vocabulary(value: Value) -> bool:
+    """A table of words or of the names of classes. The number that picks one is no size."""
+    if not (isinstance(value, Constant) and isinstance(value.value, dict | list | tuple) and value.value):
+        return False
+    items = value.value.values() if isinstance(value.value, dict) else value.value
+    return all(isinstance(each, str) for each in islice(items, _MAX_COLUMNS))
+
+
+def has_slices(node: ast.expr) -> bool:
     return isinstance(node, ast.Subscript) and any(isinstance(each, ast.Slice) for each in ast.walk(node.slice))
 
 

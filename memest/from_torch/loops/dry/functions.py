@@ -96,7 +96,12 @@ def harmless_result(function: Any) -> Cause | None:
     if is_among(function, _CLOCKS):
         return Cause.CLOCK
     is_harmless = function is torch.save or is_among(function, _HARMLESS) or package_of(function) in _HARMLESS_PACKAGES
-    return Cause.RESULT if is_harmless else None
+    return Cause.RESULT if is_harmless or _logs_to_tensorboard(function) else None
+
+
+def _logs_to_tensorboard(function: Any) -> bool:
+    is_writers = isinstance(function, MethodType) and function.__module__ == "torch.utils.tensorboard.writer"
+    return is_writers and function.__name__ in ("add_scalar", "add_scalars", "add_text", "flush")
 
 
 def generator_of(function: Any) -> Any:
@@ -133,4 +138,5 @@ def is_worth_reading(function: FunctionType) -> bool:
 @functools.cache
 def _uses_torch(package: str) -> bool:
     modules = [each for name, each in list(sys.modules.items()) if name.partition(".")[0] == package]
-    return any(isinstance(each, ModuleType) and vars(each).get("torch") is torch for each in modules)
+    names = [value for each in modules if isinstance(each, ModuleType) for value in list(vars(each).values())]
+    return any(each is torch or each is torch.nn for each in names)  # under any name, as `import torch as th`

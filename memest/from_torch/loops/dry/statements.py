@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
-from memest.from_torch.loops.dry.access import is_key, is_row
+from memest.from_torch.loops.dry.access import has_slices, is_key, is_row
 from memest.from_torch.loops.dry.builder import Target
 from memest.from_torch.loops.dry.calls import Calls
 from memest.from_torch.loops.dry.code import Line
@@ -58,9 +59,20 @@ class Statements(Calls):
         self.branch(test, *(sides if isinstance(both.op, ast.And) else sides[::-1]))
 
     def run_Assign(self, node: ast.Assign) -> None:
+        if self._only_copies_into_an_array(node):
+            return
         value = self.value(node.value)
         for target in node.targets:
             self.assign(target, value)
+
+    def _only_copies_into_an_array(self, node: ast.Assign) -> bool:
+        """As in `obs[i] = infos["final"][i]`. NumPy takes nothing from the GPU, and the contents are unknown already."""
+        target, *others = node.targets
+        if others or not (isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name)):
+            return False
+        variable = self.scope.variable(target.value.id)
+        is_unknown_array = isinstance(self.known(variable), Unknown) and type(variable.read()) is np.ndarray
+        return is_unknown_array and not any(isinstance(each, ast.Call | ast.NamedExpr) for each in ast.walk(node))
 
     def run_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value:
@@ -253,7 +265,8 @@ class Statements(Calls):
             self._store_at(target, Item(real, index.value), value)  # type: ignore[union-attr]
         else:
             self.note_change(owner, [index, value])
-            self.work(self.identity(target), [owner, index, value])
+            is_place = type(real) is np.ndarray and not has_slices(target)  # and no size
+            self.work(self.identity(target), [owner, NONE if is_place else index, value])
 
     def _store_at(self, node: ast.expr, variable: Variable, value: Value) -> None:
         """Code out of sight may read what an object holds, and take it as a size or a switch."""

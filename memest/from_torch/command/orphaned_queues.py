@@ -1,0 +1,31 @@
+"""Keeps a fork from waiting on a queue whose reader it has lost, as that of TensorBoard's writer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Full, Queue
+from typing import Any
+from weakref import WeakSet
+
+from memest.patching.patches import Patches
+
+
+def drop_what_nobody_reads(patches: Patches) -> None:
+    """Call it in the fork, which has only the thread that made it."""
+    made_here = WeakSet[Queue[Any]]()
+
+    def make(original: Callable[..., None], queue: Queue[Any], *args: Any, **kwargs: Any) -> None:
+        original(queue, *args, **kwargs)
+        made_here.add(queue)
+
+    def put(original: Callable[..., None], queue: Queue[Any], item: Any, block: bool = True, timeout: Any = None) -> None:
+        if queue in made_here or not block:
+            original(queue, item, block, timeout)
+            return
+        with suppress(Full):
+            original(queue, item, False)
+
+    patches.wrap(Queue, "__init__", make)
+    patches.wrap(Queue, "put", put)
+    patches.wrap(Queue, "join", lambda original, queue: original(queue) if queue in made_here else None)
