@@ -19,7 +19,9 @@ def drop_what_nobody_reads(patches: Patches) -> None:
         original(queue, *args, **kwargs)
         made_here.add(queue)
 
-    def put(original: Callable[..., None], queue: Queue[Any], item: Any, block: bool = True, timeout: Any = None) -> None:
+    def put(
+        original: Callable[..., None], queue: Queue[Any], item: Any, block: bool = True, timeout: Any = None
+    ) -> None:
         if queue in made_here or not block:
             original(queue, item, block, timeout)
             return

@@ -74,7 +74,7 @@ class Ahead:
         return any(each.least <= found.least for each in run) and any(each.most >= found.most for each in run)
 
     def _last_heavy_ones(self) -> Iterator[int]:
-        """An evaluation, or a step of the greatest size, has its highest peak the last time, on top of all that is kept."""
+        """An evaluation, or a step of the greatest size, peaks highest the last time, on top of all that is kept."""
         kinds, rise_of = self._result.kinds, self._evenness.rise_of
         usual = rise_of(max(kinds, key=lambda kind: kinds[kind].times, default=None))
         ignored = self._of_lengths | self._evenness.inert

@@ -8,7 +8,7 @@ import pickle
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 
@@ -25,6 +25,9 @@ from memest.notes import Text
 from memest.running.child import CAN_FORK
 from memest.timeline.events import Buffer, Event
 from memest.units import MIB
+
+if TYPE_CHECKING:
+    from memest.from_torch.loops.loop import Loop
 
 DEPENDS_ON = {
     Cause.RESULT: "the result of a call",
@@ -44,6 +47,7 @@ class _Order(NamedTuple):
     stays: bool  # the script would leave the loop, and the fork goes on to its end
     inside: frozenset[str]  # the conditions in the branch, which the fork forces in turn
     is_counted: bool  # the dry loop draws the same random numbers, so it counts what the branch keeps
+    level: int  # the bytes that were alive between two iterations of the loop that gave the order
 
 
 class _Report(NamedTuple):
@@ -72,6 +76,7 @@ class Forcing:
         self.on_fork: list[Callable[[], None]] = []
         self.is_waiting = False
         self._rises: dict[Side, int] = {}  # how far memory rose in each fork
+        self._ordered_at: dict[Side, str] = {}  # the site of the loop
         self._recorder, self._activity, self._tally, self._observed = recorder, activity, tally, observed
         self._running: _Order | None = None  # in a fork
         self._finish: Callable[[], NoReturn] | None = None
@@ -93,7 +98,7 @@ class Forcing:
         self,
         side: Side,
         cause: Cause,
-        loop: object,
+        loop: Loop,
         stays: bool = False,
         inside: frozenset[str] = frozenset(),
         is_counted: bool = False,
@@ -107,7 +112,8 @@ class Forcing:
                 f"branch only on Linux. {_CURE}"
             )
         if self._recorder and CAN_FORK:
-            order = _Order(side, cause, loop, stays, inside, is_counted)
+            order = _Order(side, cause, loop, stays, inside, is_counted, self._tally.live_bytes)
+            self._ordered_at[side] = loop.site
             self.orders.setdefault(side.site, {}).setdefault(side.outcome, order)
         else:
             self._observed.forced.add(side)
@@ -115,11 +121,12 @@ class Forcing:
     def has_order(self, side: Side) -> bool:
         return side.outcome in self.orders.get(side.site, ())
 
-    def forget_outgrown(self) -> None:
+    def forget_outgrown(self, loop: Loop) -> None:
         """A branch is forced again once the loop has kept so much that it would set a new peak."""
         self._tally.advance()
         for side, rise in list(self._rises.items()):
-            if self._tally.live_bytes + rise > self._tally.peak_bytes * 1.01 + MIB:
+            would_set_a_peak = self._tally.live_bytes + rise > self._tally.peak_bytes * 1.01 + MIB
+            if would_set_a_peak and self._ordered_at[side] == loop.site:
                 self._observed.forced.discard(side)
                 del self._rises[side]
 
@@ -180,7 +187,7 @@ class Forcing:
         assert recorder
         tally.advance()
         self.count += 1
-        level, start = tally.live_bytes, recorder.checkpoint()
+        start = recorder.checkpoint()
         known = {id(buffer): buffer for _, buffer, _, _ in recorder.events}
         counts = len(self._activity.actions), len(shared.loops)
         offsets, (reading, writing) = _file_offsets(), os.pipe()
@@ -213,7 +220,7 @@ class Forcing:
             os.lseek(descriptor, offset, os.SEEK_SET)
         self.is_waiting = False
         if content:
-            self._take_over(order, _Unpickler(io.BytesIO(content), known).load(), level)
+            self._take_over(order, _Unpickler(io.BytesIO(content), known).load())
         else:
             shared.doubts[order.side.site] = (
                 f"The branch at {_shown(order.side)} depends on {DEPENDS_ON[order.cause]}, and crashed when memest ran "
@@ -221,14 +228,14 @@ class Forcing:
             )
         return False
 
-    def _take_over(self, order: _Order, report: _Report, level: int) -> None:
+    def _take_over(self, order: _Order, report: _Report) -> None:
         """A fork that stayed under the peak is left out, so that the timeline stays that of a plain run."""
         recorder, tally, shared = self._recorder, self._tally, self.shared
         assert recorder
         shared.doubts.update(report.doubts)
         self._observed.forced |= report.forced
         tally.advance()
-        self._rises[order.side] = report.peak_bytes - level
+        self._rises[order.side] = report.peak_bytes - order.level
         sets_the_peak = report.peak_bytes > tally.peak_bytes
         recorder.adopt(report.trace, _undoing(report.trace.events) if sets_the_peak else None)
         if sets_the_peak:

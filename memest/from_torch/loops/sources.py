@@ -19,6 +19,7 @@ from memest.from_torch.loops.dry.values import Pattern
 from memest.from_torch.loops.outlines import outline_of, pattern_of
 from memest.from_torch.loops.progress import Progress
 from memest.from_torch.loops.streams import Stream
+from memest.patching.frames import variables_of
 
 _RANGES = tuple(type(iter(each)) for each in (range(1), range(1 << 70)))
 _SEQUENCES = tuple(type(iter(each)) for each in ([0], (0,), reversed([0]), reversed((0,)), np.zeros(1), "a"))
@@ -31,7 +32,7 @@ def length_of(items: Any) -> int | None:
     if isinstance(items, enumerate | zip):
         return min((length for part in _parts_of(items) if (length := length_of(part)) is not None), default=None)
     if isinstance(items, GeneratorType) and items.gi_frame and items.gi_code.co_name == "__iter__":
-        return length_of(items.gi_frame.f_locals.get("self"))
+        return length_of(variables_of(items.gi_frame).get("self"))
     if _is_progress_bar(items):
         return length_of(items.iterable) or getattr(items, "total", None)
     with suppress(TypeError, NotImplementedError, OverflowError):  # a DataLoader over a stream has no length
@@ -57,7 +58,7 @@ def source_of(items: Iterator[Any], outlines: Sequence[Any], remaining: int | No
         ]
         return Zipped([_Counted(int(items.__reduce__()[1][1])), *parts] if first else parts)
     frame = items.gi_frame if isinstance(items, GeneratorType) else None
-    is_bar = frame is not None and _is_progress_bar(frame.f_locals.get("self"))
+    is_bar = frame is not None and _is_progress_bar(variables_of(frame).get("self"))
     if is_bar and (inner := [each for each in gc.get_referents(items) if isinstance(each, Iterator)]):
         return source_of(inner[-1], outlines, remaining, progress)
     if isinstance(items, _RANGES):

@@ -40,7 +40,6 @@ class Stream:
     def __init__(
         self, items: Iterator[Any], outlines: Sequence[Any], remaining: int | None, progress: Progress
     ) -> None:
-        self.streams: Sequence[Stream] = [self]
         self.is_over_loader = False
         self.varies = self.runs_a_model = self.is_unread = False
         self.items_read = 0
@@ -51,6 +50,10 @@ class Stream:
         self._ending: BaseException | None = None
         self._work = 0.0
         self._behind = 0  # how many items have been skipped without taking them
+
+    @property
+    def streams(self) -> Sequence[Stream]:
+        return [self]  # as an attribute it would be a cycle, and keep the tensors of an unfinished generator alive
 
     @property
     def pattern(self) -> Pattern:
@@ -84,6 +87,8 @@ class Stream:
                 item, entry.item = entry.item, _DROPPED
                 return item
             return with_numbers(next(each.item for each in self._entries if each.item is not _DROPPED), entry.outline)
+        if isinstance(self._ending, StopIteration):
+            raise StopIteration
         if self._ending:
             ending, self._ending = self._ending, StopIteration()
             raise ending
@@ -120,6 +125,9 @@ class Stream:
         thread, before = progress.activity.thread, (progress.effort, progress.activity.thread.clock)
         try:
             item = next(self._items)
+        except StopIteration:
+            self._ending = StopIteration()  # the one that was raised holds the script's frames, with their tensors
+            return False
         except Exception as error:  # the script gets it when the loop gets there
             self._ending = error
             return False

@@ -73,7 +73,7 @@ def order_forks(loop: Loop, dry: DryLoop) -> None:
     if dry.read.is_provisional:
         return
     progress, forcing = loop.progress, loop.progress.forcing
-    forcing.forget_outgrown()
+    forcing.forget_outgrown(loop)
     for side, cause in dry.read.to_force.items():
         forcing.order(
             side, cause, loop, inside=dry.read.inside.get(side, frozenset()), is_counted=side in dry.read.sides

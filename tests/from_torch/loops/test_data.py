@@ -128,3 +128,13 @@ def test_an_endless_stream_of_differing_batches_is_a_doubt(estimate):
     stream = "def xs():\n    while True: yield torch.zeros({})\nfor x in xs(): step(); spike(len(x))"
     assert not estimate(stream.format(8), read_samples=2000).doubts
     assert "train.py:13" in estimate(stream.format("torch.randint(1, 9, ())"), read_samples=2000).doubts[0]
+
+
+def test_looking_up_a_word_is_no_reason_to_read_all_the_data(estimate):
+    result = estimate("""
+        words = dict(enumerate(["no", "yes"]))
+        for x in torch.utils.data.DataLoader(range(10**7), 8):
+            step()
+            print(words[int(model.weight.sum() > 0)])
+    """)
+    assert result.verdict.fits

@@ -205,3 +205,28 @@ def test_cycles_wait_too_when_no_variable_holds_the_last_of_them(kept_mebibytes)
 def test_a_script_that_collects_its_garbage_keeps_no_more_than_that(kept_mebibytes, period):
     size, _ = kept_mebibytes(f"import gc{CYCLE}    if i % {period} == 0: gc.collect()")
     assert size / 4 == pytest.approx(period + 1, abs=1.5)
+
+
+PREFETCHER = """
+def prefetched(items):
+    last = None
+    for _ in items:
+        ahead = torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+        if last is not None: yield last
+        last = ahead
+    yield last
+class Batches:
+    def __len__(self): return 900
+    def __iter__(self): yield from prefetched({items})
+def train():
+    held = torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+    for x in {batches}: step(held.ndim)
+for epoch in range(300): train()
+"""
+
+
+@pytest.mark.parametrize("items", ["range(900)", "torch.utils.data.DataLoader(range(900))"])
+@pytest.mark.parametrize("batches", ["Batches()", "prefetched({items})"])
+def test_an_epoch_over_a_generator_leaves_nothing_behind(estimate, items, batches):
+    result = estimate(PREFETCHER.format(items=items, batches=batches.format(items=items)))
+    assert result.peak.allocated // (64 * MIB) == 5  # `held`, `x`, `last`, `ahead` and the workspaces of cuBLAS

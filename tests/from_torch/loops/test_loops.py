@@ -36,6 +36,8 @@ def test_a_long_loop_ends_by_itself_and_the_code_after_it_runs(estimate, loop):
 
 
 LATE = {
+    "a list that each step extends": "def parts(n):\n    made = [8] * 2\n    made.append(n)\n    return made\n"
+    "for i in range(10**6):\n    for rows in parts(4): step(rows)\n    if i == 4321: spike(1024)",
     "every n steps": "for i in range(10**6):\n    step()\n    if i % 5000 == 4999: spike(1024)",
     "not a remainder": "n = 0\nwhile True:\n    step()\n    n += 1\n    if not n % 5000: spike(1024)",
     "one epoch": "for e in range(90):\n    if e == 40: spike(1024)\n    for _ in range(999): step()",

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.tensors import CPU
+from memest.patching.frames import variables_of
 
 # Evaluating these a second time changes nothing and gives the same list.
 _HARMLESS = (
@@ -29,7 +30,7 @@ def running_list_index(like: Tensor) -> Tensor | None:
     found = []
     for part in _parts_of_the_index(frame.f_code, frame.f_lasti):
         try:
-            if isinstance(items := eval(part, frame.f_globals, frame.f_locals), list | range):
+            if isinstance(items := eval(part, frame.f_globals, variables_of(frame)), list | range):
                 found.append(torch.tensor(items, device=CPU))
         except (AttributeError, LookupError, NameError, RuntimeError, TypeError, ValueError):
             return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -48,6 +49,7 @@ class Findings:
     open_ended: set[Hashable] = field(default_factory=set)  # the loops whose end depends on an unknown value
     reach_work: set[Side] = field(default_factory=set)  # the branches that would change a value that work takes
     changing: set[int] = field(default_factory=set)  # by id, the objects that change in ways that can't be followed
+    made: dict[Hashable, list[Any]] = field(default_factory=lambda: defaultdict(list))  # containers, by expression
     is_stale: bool = False
 
     def note_changing(self, value: object) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 from memest.from_torch.loops.dry.values import is_plain
 from memest.from_torch.loops.dry.variables import Variable
 from memest.from_torch.loops.rewriting import WATCHER
+from memest.patching.frames import variables_of
 
 _MAX_DEPTH = 6
 
@@ -55,7 +56,8 @@ def _gives_numbers(value: Any, depth: int = 0) -> bool:
         names = [frame.f_globals[name] for name in code.co_names if name in frame.f_globals and name != WATCHER]
         is_closed = all(each is math or each is itertools for each in names)
         does_io = not {"open", "input", "print"}.isdisjoint(code.co_names)
-        return is_closed and not does_io and all(_gives_numbers(each, depth + 1) for each in frame.f_locals.values())
+        held = variables_of(frame).values()
+        return is_closed and not does_io and all(_gives_numbers(each, depth + 1) for each in held)
     if isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools") and depth < _MAX_DEPTH:
         return all(_gives_numbers(each, depth + 1) for each in gc.get_referents(value) if not isinstance(each, type))
     if isinstance(value, tuple) and depth < _MAX_DEPTH:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import inspect
 import operator
-import sys
 from collections.abc import Callable, Hashable, ItemsView, KeysView, Mapping, Sequence, ValuesView
 from dataclasses import replace
 from functools import cache, partial
@@ -70,7 +69,7 @@ _SYMBOLS: dict[type, str] = {
     ast.Not: "not",
 }
 _MAX_SETTING = 8  # a number up to this is taken to be one of dimensions or channels
-_MAX_MEMBERS = 64
+_READINGS_TO_TELL = 2
 _MAX_NODES = 60_000  # in one reading of a body
 
 
@@ -258,20 +257,20 @@ class Expressions(Flow):
         if unknown_from(operands).inputs:
             return self.compute(code, operands, work, **facts)
         try:
-            result, unshared = eval(_compiled(code), self.constants), object()
+            result = eval(_compiled(code), self.constants)
         except Exception:  # the script would fail here, or catches it
             return Unknown(Cause.SHAPE)
-        if type(result) in (list, dict) and sys.getrefcount(result) == sys.getrefcount(unshared):
-            return self._made_anew(result)
-        return self.value_of(result)
+        return self._container(template, result) if type(result) in (list, dict) else self.value_of(result)
 
-    def _made_anew(self, container: list[Any] | dict[Any, Any]) -> Value:
-        """As by `[0] * 4`. Each iteration makes its own, and may change it."""
-        if len(container) > _MAX_MEMBERS:
-            return Constant(container)
-        if isinstance(container, dict):
-            return Group(dict, {key: self.value_of(each) for key, each in container.items()})
-        return replace(sequence(map(self.value_of, container), list), length=self.compute(str(len(container))).code)
+    def _container(self, template: str, made: list[Any] | dict[Any, Any]) -> Value:
+        """One that turns up as a changed one in each reading is made anew in each iteration, as by `[0] * 4`."""
+        earlier = self.findings.made[self.scope.context, self.scope.turn, template]
+        if len({id(each) for each in earlier} & self.findings.filled.keys()) < _READINGS_TO_TELL:
+            earlier.append(made)
+            return Constant(made)
+        if isinstance(made, dict):
+            return Group(dict, {key: self.value_of(each) for key, each in made.items()})
+        return replace(sequence(map(self.value_of, made), list), length=self.compute(str(len(made))).code)
 
     def truth(self, value: Value) -> Constant | Computed | Unknown:
         if isinstance(value, Group):

@@ -66,7 +66,7 @@ class Statements(Calls):
             self.assign(target, value)
 
     def _only_copies_into_an_array(self, node: ast.Assign) -> bool:
-        """As in `obs[i] = infos["final"][i]`. NumPy takes nothing from the GPU, and the contents are unknown already."""
+        """As in `obs[i] = infos["final"][i]`. NumPy takes nothing from the GPU, and the contents are unknown anyway."""
         target, *others = node.targets
         if others or not (isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name)):
             return False
