@@ -218,14 +218,15 @@ class Loop:
         gets_longer = any(law.shape_steps for law in growth.laws.values())
         record.is_decoding |= gets_longer and self.may_decode and "backward" not in self._last.calls
         in_skip = skipper.kept_in_skip if skipper and count else 0
-        self._kept.note(record.last_step - record.first_step, self.kept_bytes - in_skip, self._earlier_peak, 0)
+        note = self._kept.note_no_rise if skipper and skipper.only_replaces_items else self._kept.note
+        note(record.last_step - record.first_step, self.kept_bytes - in_skip, self._earlier_peak, 0)
         if count:
             self.skips.append((self.index, count))
             self.index += count
             record.skipped += count
             self.progress.steps_covered += (steps := count * (self._steps_each or 1))
             record.last_step = self.progress.steps_covered
-            self._kept.note(record.last_step - record.first_step, self.kept_bytes, self._earlier_peak, steps)
+            note(record.last_step - record.first_step, self.kept_bytes, self._earlier_peak, steps)
         record.was_ended = count is None
         return count is not None
 

@@ -49,6 +49,9 @@ class KeptOverTime:
                 self._smallest_rise = min(self._smallest_rise or kept_bytes, kept_bytes - before)
         self._levels.append((step, kept_bytes))
 
+    def note_no_rise(self, step: int, *_: int) -> None:
+        self._step = step
+
     def rate_at_the_end(self) -> int:
         """In bytes for each step, or 0 if memory had stopped growing."""
         if len(self._levels) < 3 and not self._rose_in_a_skip:

@@ -41,6 +41,7 @@ class Skipper:
     def __init__(self, loop: Loop, source: Source) -> None:
         self.lengths: dict[Hashable, int] = {}  # of the containers that the loop fills
         self.kept_in_skip = 0  # in the last one
+        self.only_replaces_items = False  # of a full pool, whose memory then goes up and down by a few of them
         self.growth_for_ever = 0  # in each iteration, for a loop with no end
         self._loop, self._source, self._progress = loop, source, loop.progress
         self._run, self._feeding = KindsRun(loop.progress.numberings[loop.site]), Feeding(loop, source.streams)
@@ -48,7 +49,7 @@ class Skipper:
         self._dry: DryLoop | None = None
         self._read_with: tuple[Hashable, object] = None, None
         self._prediction: Prediction | None = None
-        self._real = self._work = self._must_run = 0
+        self._real = self._work = self._must_run = self._most_items = 0
         self._forks = loop.progress.forcing.count
 
     def advance(self, last: Iteration) -> int | None:
@@ -64,6 +65,9 @@ class Skipper:
             count = self._choose()
             if self._dry and count:
                 self._skip(self._dry, count)
+            items = sum(self.lengths.get(key, 0) for key in self._containers.with_tensors)
+            self.only_replaces_items = 0 < items <= self._most_items and not loop.growth.laws
+            self._most_items = max(items, self._most_items)
             if self._dry and count is not None and loop.remaining != count:
                 self._predict(self._dry)
             # It refers to the script's objects, which the next iteration may free, so only a costly one is kept.

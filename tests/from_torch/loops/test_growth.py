@@ -230,3 +230,17 @@ for epoch in range(300): train()
 def test_an_epoch_over_a_generator_leaves_nothing_behind(estimate, items, batches):
     result = estimate(PREFETCHER.format(items=items, batches=batches.format(items=items)))
     assert result.peak.allocated // (64 * MIB) == 5  # `held`, `x`, `last`, `ahead` and the workspaces of cuBLAS
+
+
+def test_a_full_pool_whose_items_are_replaced_at_random_is_no_leak(estimate):
+    result = estimate(f"""{BLOCK}import random
+pools = [], []
+def swap(pool, new):
+    if len(pool) < 50: return pool.append(new)
+    if random.uniform(0, 1) > 0.5: pool[random.randint(0, 49)] = new
+for epoch in range(200):
+    for i in range(200):
+        step()
+        first, second = block(), block()
+        swap(pools[0], first[None]); swap(pools[1], second[None])""")
+    assert result.leak is None and result.verdict.fits
