@@ -45,6 +45,9 @@ class _Answers:
     lock = threading.Lock()
 
 
+_overlays: list[Overlay] = []
+
+
 def tell(line: str) -> None:
     """Sends a line of progress, from any thread."""
     _send("progress", line)
@@ -56,6 +59,12 @@ def finish(result: object) -> NoReturn:
     os._exit(0)
 
 
+def keep_files_apart() -> None:
+    """From now on, no other process sees what this fork writes or deletes."""
+    for overlay in _overlays:
+        overlay.branch_inside()
+
+
 def serve() -> None:
     # The pipes move aside, so that code which prints or reads can't get at them.
     calls, _Answers.pipe, _Answers.process = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"), os.getpid()
@@ -65,6 +74,7 @@ def serve() -> None:
     start: Start = pickle.load(calls)
     guard = raise_guard(start.rules.writable, start.probe, start.supervisor)
     overlay = protect(start.rules._replace(checks_connections=guard.checks_connections), start.scratch)
+    _overlays.append(overlay)
     sys.path[:] = start.search_path or sys.path
     _send("result", guard)
     with suppress(EOFError):

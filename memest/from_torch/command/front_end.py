@@ -190,14 +190,13 @@ class ScriptFrontEnd:
             return Note("{} itself never used the GPU. {}", self.name, outcome.doubts[0])
         if outcome.ending.memest_failed:
             return Note("{}\n{}", outcome.ending.doubt, failure_of(outcome))
+        cure = 'Move the model and its data with .to("cuda"), or give the argument that chooses the device.'
         if outcome.ending.how == "failed":
-            return Note("{} failed before it used the GPU.\n{}", self.name, failure_of(outcome))
+            why = f" {on_cpu}There its weights have no true values, which may be the cause. {cure}" if on_cpu else ""
+            return Note("{} failed before it used the GPU.{}\n{}", self.name, why, failure_of(outcome))
         if outcome.ending.how == "exited" or (outcome.ending.how == "stuck" and not on_cpu):
             return Note("{} never used the GPU. {}", self.name, failure_of(outcome))
-        return (
-            f"{self.name} never used the GPU, so there is nothing to estimate. {on_cpu}Move the model and its data "
-            f'with .to("cuda"), or give the argument that chooses the device.{outcome.last_output}'
-        )
+        return f"{self.name} never used the GPU, so there is nothing to estimate. {on_cpu}{cure}{outcome.last_output}"
 
 
 def failure_of(outcome: Outcome) -> Text:

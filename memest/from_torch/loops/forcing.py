@@ -22,7 +22,7 @@ from memest.from_torch.loops.records import LoopRecord
 from memest.from_torch.loops.syntax import line_of, path_of
 from memest.from_torch.loops.tally import Tally
 from memest.notes import Text
-from memest.running.child import CAN_FORK
+from memest.running.child import CAN_FORK, keep_files_apart
 from memest.timeline.events import Buffer, Event
 from memest.units import MIB
 
@@ -208,6 +208,7 @@ class Forcing:
             self.orders |= {order.side.site: {order.side.outcome: order}} if order.stays else {}
             tally.peak_bytes = 0
             torch.set_num_threads(1)  # the threads of OpenMP don't survive a fork
+            keep_files_apart()
             for listener in self.on_fork:
                 listener()
             return True

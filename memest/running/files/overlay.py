@@ -62,6 +62,7 @@ class Overlay:
         self._remarks: list[tuple[str, str]] = []
         self._thread = threading.local()
         self._journal_read = 0
+        self._outer: Overlay | None = None
         self.renew_lock()
 
     @property
@@ -90,6 +91,15 @@ class Overlay:
         for subject, text in remarks:
             self.remark(subject, text)
         self._set(dict(self._places))
+
+    def branch_inside(self) -> None:
+        """For a fork whose changes the script must not see. Its remarks still reach the report."""
+        outer = Overlay(self.scratch)
+        real.mkdir(scratch := os.path.join(self.scratch, uuid.uuid4().hex))
+        self.branch(scratch)
+        real.mkdir(self.temporary)
+        self._outer = self._outer or outer
+        self._shared.append(outer._journal)
 
     def is_writable(self, place: str) -> bool:
         """Whether this place may really be changed."""
@@ -124,6 +134,8 @@ class Overlay:
         """Keeps a fact for the report, whichever process comes across it."""
         if (subject, text) not in self._remarks:
             self._append(json.dumps(["remark", subject, text]) + "\n")
+            if self._outer:
+                self._outer.remark(subject, text)
 
     def remarks(self, subject: str) -> list[str]:
         self._catch_up()

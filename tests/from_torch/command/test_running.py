@@ -51,6 +51,7 @@ def test_an_exception_late_in_a_loop_is_reached(estimate):
     ("script", "message"),
     [
         ("import torch\ntorch.nn.Linear(2, 2)(torch.ones(2))", "never used the GPU.* runs its model on the CPU"),
+        ("import torch\ntorch.nn.Linear(2, 2)(torch.ones(2))\n1 / 0", "(?s)on the CPU.*chooses the device.*Division"),
         ("", "never used the GPU"),
         ("def broken(:\n", r"(?s)failed before it used the GPU.*line 1.*SyntaxError"),
         ("import no_such_library", "(?s)line 1.*ModuleNotFoundError"),

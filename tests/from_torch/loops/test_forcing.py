@@ -128,3 +128,19 @@ for i in range(9000):
     for at, has_ended in enumerate(ended):
         if has_ended: seen[at] = info["last"][at]""")
     assert result.verdict.fits
+
+
+def test_the_script_never_sees_what_a_forced_branch_does_to_files(estimate):
+    result = estimate(f"""{LOSS}import os, pathlib
+os.mkdir("run"); pathlib.Path("run/first.pt").write_text("first"); pathlib.Path("log").write_text("start")
+for i in range(9000):
+    if loss().item() < 0.001 and not os.path.exists("run/best"):
+        os.remove("run/first.pt"); os.mkdir("run/best"); pathlib.Path("log").write_text("best")
+        spike(1024)
+assert os.listdir("run") == ["first.pt"] and open("log").read() == "start" """)
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+def test_a_program_that_a_forced_branch_starts_is_a_doubt(estimate):
+    start = "import os\nfor i in range(9000):\n    if loss().item() < 0.001: step(); os.system('python evaluate.py')"
+    assert "evaluate.py" in estimate(LOSS + start).doubts[0]
