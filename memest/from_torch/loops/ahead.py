@@ -36,6 +36,9 @@ class Ahead:
         if result.ending is Ending.MUST_RUN:
             wanted.append(result.iterations)
         elif result.ending is Ending.FINISHED:
+            read = self._dry.read
+            if force_if_missed(self._loop, [side for side in read.sides if side.site in read.on_assumed_counts]):
+                return 0  # such a count may start again, as that of a scheduler with restarts does
             wanted.append(max(0, result.iterations - 1))
         else:
             self._doubt_later_sizes()

@@ -17,7 +17,7 @@ def learn_rates(observed: Observed, site: str, expected: State, found: State, is
 
     A count that differs from what was expected in a usual iteration is taken to do so in each. Any other is unknown.
     """
-    learned = set()
+    learned = set[Hashable]()
     for key in sorted(expected.keys() & found.keys(), key=lambda key: not expected[key].counter):
         if learned and not expected[key].counter and any(expected[each].counter for each in learned):
             break  # the dry loop didn't know of a counter, so it may have been wrong about anything else

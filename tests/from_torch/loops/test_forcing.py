@@ -144,3 +144,29 @@ assert os.listdir("run") == ["first.pt"] and open("log").read() == "start" """)
 def test_a_program_that_a_forced_branch_starts_is_a_doubt(estimate):
     start = "import os\nfor i in range(9000):\n    if loss().item() < 0.001: step(); os.system('python evaluate.py')"
     assert "evaluate.py" in estimate(LOSS + start).doubts[0]
+
+
+SETS_A_FLAG = "import signal, threading, time\nis_due = False\ndef ask(*_):\n    global is_due\n    {}is_due = True\n"
+INTERRUPTIONS = {
+    "a signal": SETS_A_FLAG.format("") + "signal.signal(signal.SIGUSR1, ask)",
+    "a timer": SETS_A_FLAG.format("") + "timer = threading.Timer(3600, ask); timer.daemon = True; timer.start()",
+    "a thread": SETS_A_FLAG.format("time.sleep(3600); ") + "threading.Thread(target=ask, daemon=True).start()",
+}
+
+
+@pytest.mark.parametrize("reset", ["", "; is_due = False"])
+@pytest.mark.parametrize("source", INTERRUPTIONS)
+def test_a_flag_that_is_set_from_outside_the_loop_may_be_set_at_any_step(estimate, source, reset):
+    result = estimate(f"{INTERRUPTIONS[source]}\nfor i in range(9000):\n    step()\n    if is_due: spike(1024){reset}")
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+def test_a_branch_on_a_schedulers_restart_is_counted(estimate):
+    result = estimate("""
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 2000)
+        for i in range(9000):
+            step()
+            scheduler.step()
+            if scheduler.T_cur == 0: spike(1024)
+    """)
+    assert result.peak.allocated // GIB == 1 and not result.doubts

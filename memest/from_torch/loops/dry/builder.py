@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from memest.from_torch.loops.dry.code import Line, Mark, Node, Size
+from memest.from_torch.loops.dry.interruptions import names_set_at_any_time
 from memest.from_torch.loops.dry.values import (
     CONTAINERS,
     Cause,
@@ -50,6 +51,7 @@ class Findings:
     reach_work: set[Side] = field(default_factory=set)  # the branches that would change a value that work takes
     changing: set[int] = field(default_factory=set)  # by id, the objects that change in ways that can't be followed
     made: dict[Hashable, list[Any]] = field(default_factory=lambda: defaultdict(list))  # containers, by expression
+    set_at_any_time: frozenset[str] = field(default_factory=names_set_at_any_time)
     is_stale: bool = False
 
     def note_changing(self, value: object) -> None:
@@ -105,6 +107,7 @@ class Builder:
         self.unforeseen_sizes: set[str] = set()  # the sites of the calls that they follow from
         self.bounds: set[int] = set()  # the lengths that tensors are cut to or compared with
         self.leaves_the_loop: set[Side] = set()  # and does no work
+        self.on_assumed_counts: set[str] = set()  # the conditions on a count that is only taken to go on rising
         self.at_end: Knowledge = {}  # of an iteration of the outermost loop
         self.lengths_used: dict[str, int] = {}  # of the inner loops that are taken to be as long as they last were
         self.takes_sizes_from_values = self.lacks_a_stand_in = False
@@ -245,6 +248,11 @@ class Builder:
             if is_computable(before):
                 self.store(variable, self.compute(f"{self.code_of(before)} + 1"))
 
+    def is_assumed_count(self, key: Hashable) -> bool:
+        variable = self.variables.get(key)
+        counters = self.observed.call_counters
+        return isinstance(variable, Attribute) and variable.name in counters.get(id(variable.owner), ())
+
     def count_hidden(self) -> None:
         """Ends an iteration by moving on the counts that code out of sight keeps."""
         loop = self.loops[-1]
@@ -332,7 +340,11 @@ class Builder:
 
     def _may_be_set(self, variable: Variable) -> bool:
         """Code out of sight may change it at any step, as a scheduler does a learning rate or its patience."""
-        if self.is_in_library or not isinstance(variable, Item) or variable.key in (self.knowledge or ()):
+        if self.is_in_library or not variable.is_kept or variable.key in (self.knowledge or ()):
+            return False
+        if variable.name in self.findings.set_at_any_time and type(variable.read()) is bool:
+            return True
+        if not isinstance(variable, Item):
             return False
         value, owner = variable.read(), variable.owner
         is_group = type(owner) is dict and "params" in owner and "lr" in owner

@@ -300,7 +300,10 @@ class Expressions(Flow):
             go_on = partial(self.branch, rest, then, otherwise)
             self.branch(first, *((go_on, otherwise) if isinstance(test.op, ast.And) else (then, go_on)))
         else:
-            self.branch_on(test, self.value(test), then, otherwise)
+            first_loaded, value = len(self.loaded), self.value(test)
+            if not self.is_in_library and any(map(self.is_assumed_count, self.loaded[first_loaded:])):
+                self.on_assumed_counts.add(self.site(test))
+            self.branch_on(test, value, then, otherwise)
 
     def branch_on(self, node: ast.expr, value: Value, then: Action, otherwise: Action) -> None:
         truth = self.truth(value)

@@ -57,6 +57,7 @@ class Result:
     unforeseen_sizes: set[str]
     bounds: set[int]
     sides: set[Side]  # of the conditions that it works out, but for those that only leave the loop
+    on_assumed_counts: set[str]
     lengths_used: dict[str, int]
     takes_sizes_from_values: bool
     searches_by_failing: bool
@@ -106,6 +107,7 @@ def read(
         reader.unforeseen_sizes,
         reader.bounds,
         {Side(site, outcome) for site in sites for outcome in (True, False)} - reader.leaves_the_loop,
+        reader.on_assumed_counts,
         reader.lengths_used,
         reader.takes_sizes_from_values,
         reader.searches_by_failing,
