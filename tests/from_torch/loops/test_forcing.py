@@ -170,3 +170,14 @@ def test_a_branch_on_a_schedulers_restart_is_counted(estimate):
             if scheduler.T_cur == 0: spike(1024)
     """)
     assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+def test_a_count_that_a_scheduler_never_reaches_forces_nothing(estimate):
+    result = estimate("""
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2000)
+        for i in range(9000):
+            step()
+            scheduler.step()
+            if scheduler.last_epoch > 9000: spike(1024)
+    """)
+    assert result.peak.allocated < GIB and result.verdict.fits

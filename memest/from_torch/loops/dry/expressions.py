@@ -301,9 +301,18 @@ class Expressions(Flow):
             self.branch(first, *((go_on, otherwise) if isinstance(test.op, ast.And) else (then, go_on)))
         else:
             first_loaded, value = len(self.loaded), self.value(test)
-            if not self.is_in_library and any(map(self.is_assumed_count, self.loaded[first_loaded:])):
+            if not self.is_in_library and self._awaits_a_restart(test, self.loaded[first_loaded:]):
                 self.on_assumed_counts.add(self.site(test))
             self.branch_on(test, value, then, otherwise)
+
+    def _awaits_a_restart(self, test: ast.expr, loaded: Sequence[Hashable]) -> bool:
+        """Whether it compares a count out of sight with numbers that the count has passed, as `T_cur == 0` does."""
+        counts = [self.variables[key].read() for key in loaded if self.is_assumed_count(key)]
+        if not counts:
+            return False
+        numbers = [self.variables[key].read() for key in loaded if key in self.variables]
+        numbers += [each.value for each in ast.walk(test) if isinstance(each, ast.Constant)]
+        return all(each <= max(counts) for each in numbers if type(each) is int)
 
     def branch_on(self, node: ast.expr, value: Value, then: Action, otherwise: Action) -> None:
         truth = self.truth(value)

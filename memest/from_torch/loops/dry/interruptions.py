@@ -19,9 +19,10 @@ def names_set_at_any_time() -> frozenset[str]:
     functions = [signal.getsignal(each) for each in signal.valid_signals()]
     functions += [each.function for each in threading.enumerate() if isinstance(each, threading.Timer)]
     codes = [code for each in functions if (code := getattr(each, "__code__", None))]
-    own = threading.get_ident(), threading.main_thread().ident
-    for thread, frame in sys._current_frames().items():
-        codes += [] if thread in own else [each.f_code for each, _ in traceback.walk_stack(frame)]
+    # This thread's own frame must not get into a variable: that cycle would keep its callers' tensors alive.
+    for thread in sys._current_frames().keys() - {threading.get_ident(), threading.main_thread().ident}:
+        if frame := sys._current_frames().get(thread):
+            codes += [each.f_code for each, _ in traceback.walk_stack(frame)]
     return frozenset().union(*(_names_stored_by(code) for code in codes if is_users(code.co_filename)))
 
 

@@ -85,6 +85,7 @@ def read(
             break
     else:
         raise TooLargeError
+    findings.made.clear()  # copies of the script's lists, whose tensors a skip may free
     numbering.counters = {key: each for key, each in findings.carried.items() if each == Computed("")}
     variables = {key: _followed(reader, each) for key, each in reader.variables.items() if each.is_kept}
     loop = next(each for each in reader.out if isinstance(each, Repeat))
