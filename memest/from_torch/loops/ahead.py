@@ -20,12 +20,14 @@ from memest.units import MIB
 if TYPE_CHECKING:
     from memest.from_torch.loops.loop import Loop
 
+_MAX_LESSER_SIZES = 6  # a later step may be smaller than the greatest, and peak higher on top of what is kept
+
 
 class Ahead:
     def __init__(self, loop: Loop, dry: DryLoop, result: Pass, run: KindsRun, lengths: Mapping[Hashable, int]) -> None:
         """`lengths` are those of the containers that the loop fills."""
         self._loop, self._dry, self._result, self._evenness, self._lengths = loop, dry, result, run.evenness, lengths
-        self._ranges_run = run.ranges
+        self._run = run
         self._of_lengths = {dry.size_of_length(key) for key in (*lengths, ALL_CONTAINERS)}
         self._is_endless = result.ending is Ending.TOO_LONG and loop.remaining is None
 
@@ -45,7 +47,10 @@ class Ahead:
             if force_if_missed(self._loop, self._dry.read.sides):  # there was no time to reach these branches
                 return 0
             wanted += [] if remaining is None else [remaining - 1]
-        return min(wanted, default=None)
+        count = min(wanted, default=None)
+        ranges = [found for each in result.kinds.values() for found in each.ranges.values()]
+        self._run.lesser_sizes_tried += any(x.most_ahead_at == count and x.most_ahead < x.most for x in ranges)
+        return count
 
     def items_added_for_ever(self) -> dict[Hashable, int]:
         """To each container that still filled when the dry loop stopped."""
@@ -62,9 +67,10 @@ class Ahead:
                 is_length = number in self._of_lengths
                 may_be_size = not is_length and number not in self._evenness.inert
                 is_searched = may_be_size and self._dry.read.searches_by_failing and self._evenness.may_follow(number)
+                may_be_emptied = is_length and self._result.ending is Ending.MUST_RUN  # before the next step's work
                 only_grows = is_length or number in self._dry.program.only_growing
                 for at in (found.most_at, -1 if only_grows else found.least_at):
-                    is_rising = at == last and last > self._result.iterations // 2
+                    is_rising = at == last and last > self._result.iterations // 2 and not may_be_emptied
                     if at == 0 and self._evenness.has_risen_in_vain(number):
                         continue
                     if at >= 0 and is_searched:
@@ -73,7 +79,7 @@ class Ahead:
                         yield at
 
     def _has_run_in_any_kind(self, number: int, found: Range) -> bool:
-        run = [ranges[number] for ranges in self._ranges_run.values() if number in ranges]
+        run = [ranges[number] for ranges in self._run.ranges.values() if number in ranges]
         return any(each.least <= found.least for each in run) and any(each.most >= found.most for each in run)
 
     def _last_heavy_ones(self) -> Iterator[int]:
@@ -84,7 +90,9 @@ class Ahead:
         for kind, each in () if self._is_endless else kinds.items():
             yield from [each.last] * (rise_of(kind) > usual + MIB)
             sizes = [found for number, found in each.ranges.items() if number not in ignored]
-            yield from (found.most_last_at for found in sizes if found.least < found.most and found.most_last_at >= 0)
+            for found in sizes:
+                is_wanted = found.most_ahead == found.most or self._run.lesser_sizes_tried < _MAX_LESSER_SIZES
+                yield from [found.most_ahead_at] * (is_wanted and found.least < found.most and found.most_ahead_at >= 0)
 
     def _doubt_later_sizes(self) -> None:
         ranges = [pair for each in self._result.kinds.values() for pair in each.ranges.items()]

@@ -46,7 +46,8 @@ class Evenness:
         return min((max(each.rise for each in steps) for steps in self._steps.values()), default=0)
 
     def rise_of(self, kind: Hashable) -> int:
-        return max((x.rise for kinds, steps in self._steps.items() if kind in kinds for x in steps), default=0)
+        """An epoch has steps of several kinds, so the least of the epochs with this one tells what it needs."""
+        return min((max(x.rise for x in steps) for kinds, steps in self._steps.items() if kind in kinds), default=0)
 
     def may_follow(self, number: int) -> bool:
         """False once a few steps of one kind have shown that their memory doesn't go with this number."""

@@ -46,6 +46,7 @@ class KindsRun:
     def __init__(self, numbering: Numbering) -> None:
         self.ranges: dict[Kind, dict[int, Range]] = {}
         self.evenness = Evenness()
+        self.lesser_sizes_tried = 0
         self._numbering, self._marks = numbering, 0
 
     def new_marks(self, prediction: Prediction) -> int:

@@ -210,6 +210,7 @@ class _Batches:
 
     def drop(self, count: int) -> None:
         self._served += count
+        self._progress.thread.fetched[self] = self._served  # or the next iteration would seem to take these too
         self._is_ahead |= bool(count)
 
     def _made(self, found: Found) -> Any:

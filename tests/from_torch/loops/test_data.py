@@ -138,3 +138,12 @@ def test_looking_up_a_word_is_no_reason_to_read_all_the_data(estimate):
             print(words[int(model.weight.sum() > 0)])
     """)
     assert result.verdict.fits
+
+
+def test_skips_that_follow_one_another_leave_the_epoch_its_length(estimate):
+    result = estimate("""
+        for i, x in enumerate(torch.utils.data.DataLoader(range(9000))):
+            step()
+            spike({4: 1, 8000: 1024}.get(i, 4))
+    """)
+    assert result.peak.allocated // GIB == 1 and not result.doubts

@@ -244,3 +244,20 @@ for epoch in range(200):
         first, second = block(), block()
         swap(pools[0], first[None]); swap(pools[1], second[None])""")
     assert result.leak is None and result.verdict.fits
+
+
+def test_a_later_and_smaller_step_may_peak_on_top_of_what_is_kept(kept_mebibytes):
+    script = "kept = []\nfor i in range(3000):\n    step(); kept.append(block(1)); block([2000, 1500, 10][i // 1000])"
+    assert kept_mebibytes(script)[0] == pytest.approx(2000 + 1500, rel=0.01)
+
+
+def test_an_evaluation_inside_an_epoch_counts_on_top_of_what_is_kept_by_its_last_time(kept_mebibytes):
+    script = "kept, n = [], 0\nfor _ in range(300):\n    for _ in range(10):\n        step(); n += 1\n"
+    script += "        kept.append(block(1))\n        if n in (500, 1500, 2500): block(1000)"
+    assert kept_mebibytes(script)[0] == pytest.approx(2500 + 1000, rel=0.01)
+
+
+def test_a_list_counts_as_full_in_the_step_before_it_is_emptied(kept_mebibytes):
+    script = "kept = []\nfor i in range(700):\n    step(); kept.append(block())\n"
+    script += "    if len(kept) == 501: kept.clear()\n    block(1000)"
+    assert kept_mebibytes(script)[0] == pytest.approx(500 * 4 + 1000, rel=0.01)

@@ -43,7 +43,8 @@ class Range(NamedTuple):
     least_at: int = -1
     most: float = -math.inf
     most_at: int = -1
-    most_last_at: int = -1  # the last iteration that has the greatest
+    most_ahead: float = -math.inf  # in this pass alone, which may stay below what has run
+    most_ahead_at: int = -1  # the last iteration that has it
 
 
 _SLOTS = len(Range())  # for each size in a row of the table of kinds, after the count and the last iteration
@@ -215,8 +216,8 @@ class Program:
                 self._write(
                     depth + 1,
                     f"if {value} < row[{least}]: row[{least}] = {value}; row[{least + 1}] = index",
-                    f"if {value} >= row[{most}]:",
-                    f" row[{most + 2}] = index",
+                    f"if {value} >= row[{most + 2}]:",
+                    f" row[{most + 2}] = {value}; row[{most + 3}] = index",
                     f" if {value} > row[{most}]: row[{most}] = {value}; row[{most + 1}] = index",
                 )
         self._write(depth + 1, *["index += 1"] * is_outermost, f"work += {_work(loop.body) + 6 * has_marks + 1}")
