@@ -13,7 +13,8 @@ from typing import Any, TypeGuard
 import numpy as np
 import torch
 
-from memest.from_torch.loops.dry.expressions import Expressions, holds_tensors, in_class
+from memest.from_torch.loops.dry.conditions import Conditions
+from memest.from_torch.loops.dry.expressions import holds_tensors, in_class
 from memest.from_torch.loops.dry.functions import ABOUT_SHAPES, is_worth_reading
 from memest.from_torch.loops.dry.values import (
     CONTAINERS,
@@ -34,7 +35,7 @@ from memest.from_torch.loops.dry.variables import Item, attribute_of
 _MAX_TABLE, _MAX_COLUMNS = 1 << 22, 4
 
 
-class Access(Expressions):
+class Access(Conditions):
     def read_Attribute(self, node: ast.Attribute) -> Value:
         return self.attribute(node, self.value(node.value), node.attr)
 
