@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple, NoReturn
 
 from memest.errors import MemestError
 from memest.progress import listening
-from memest.running.files.overlay import Overlay
+from memest.running.files.overlay import Overlay, active_overlays
 from memest.running.guards import raise_guard
 from memest.running.janitor import end_process_group
 from memest.running.protection import protect, use_scratch
@@ -45,9 +45,6 @@ class _Answers:
     lock = threading.Lock()
 
 
-_overlays: list[Overlay] = []
-
-
 def tell(line: str) -> None:
     """Sends a line of progress, from any thread."""
     _send("progress", line)
@@ -61,7 +58,7 @@ def finish(result: object) -> NoReturn:
 
 def keep_files_apart() -> None:
     """From now on, no other process sees what this fork writes or deletes."""
-    for overlay in _overlays:
+    for overlay in active_overlays:
         overlay.branch_inside()
 
 
@@ -74,7 +71,6 @@ def serve() -> None:
     start: Start = pickle.load(calls)
     guard = raise_guard(start.rules.writable, start.probe, start.supervisor)
     overlay = protect(start.rules._replace(checks_connections=guard.checks_connections), start.scratch)
-    _overlays.append(overlay)
     sys.path[:] = start.search_path or sys.path
     _send("result", guard)
     with suppress(EOFError):

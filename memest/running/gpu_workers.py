@@ -9,17 +9,12 @@ from types import FrameType
 from typing import Any
 
 import memest
-from memest.running.files.overlay import Overlay
+from memest.running.files.overlay import active_overlays
 from memest.running.stand_ins import stand_in
 
 SUBJECT = "other process"
 
 _NOT_THE_USERS = (os.path.dirname(memest.__file__), sysconfig.get_path("stdlib"), "<")
-_overlays: list[Overlay] = []
-
-
-def keep_remarks_in(overlay: Overlay) -> None:
-    _overlays[:] = [overlay]
 
 
 def users_line() -> str:
@@ -40,7 +35,7 @@ def is_called_by_user() -> bool:
 
 def note_use_of_gpu() -> None:
     at = f" at {line}" if (line := users_line()) else ""
-    for overlay in _overlays:
+    for overlay in active_overlays:
         overlay.remark(SUBJECT, f"A child process uses the GPU{at}")
 
 

@@ -17,10 +17,10 @@ import memest
 from memest.running.files.downloads import watch_downloads
 from memest.running.files.lmdb import redirect_lmdb
 from memest.running.files.native_files import redirect_native_files
-from memest.running.files.overlay import Overlay, real
+from memest.running.files.overlay import Overlay, active_overlays, real
 from memest.running.files.python_files import redirect_python_files
 from memest.running.files.sqlite import redirect_sqlite
-from memest.running.gpu_workers import keep_remarks_in, watch_for_gpu_work
+from memest.running.gpu_workers import watch_for_gpu_work
 from memest.running.network.clients import answer_held_requests
 from memest.running.network.native_clients import refuse_native_clients
 from memest.running.network.sockets import judge_sockets
@@ -53,7 +53,7 @@ def protect(rules: Rules, scratch: str) -> Overlay:
         refuse_native_clients(overlay, rules.allowed_hosts)
     switch_off_trackers()
     skip_hub_pushes(overlay)
-    keep_remarks_in(overlay)
+    active_overlays[:] = [overlay]
     _protect_workers(rules, overlay)
     return overlay
 

@@ -160,8 +160,13 @@ class ScriptFrontEnd:
         return outcome
 
     def _run_once(self, order: Order, environment: Mapping[str, str]) -> Outcome:
-        order = replace(order, cut_only_long_loops=self._cut_only_long_loops, largest=self._largest)
-        order, options = replace(order, watched_modules=self._watched_modules), order.options
+        order = replace(
+            order,
+            cut_only_long_loops=self._cut_only_long_loops,
+            largest=self._largest,
+            watched_modules=self._watched_modules,
+        )
+        options = order.options
         device = order.gpu, order.is_real, options.devices, options.torch_version, options.workspace_limit
         if not self._process or self._process[0] != device or not self._process[1].is_alive:
             self.close()

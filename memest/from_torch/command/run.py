@@ -80,8 +80,9 @@ class Run:
             os._exit(int(ending.how != "finished"))
         if ending.how == "finished":
             threads.join()
-            error = threads.error or error
-        self._end(self._ending_of(error), error)
+            if threads.error:
+                ending, error = self._ending_of(threads.error), threads.error
+        self._end(ending, error)
 
     def _ending_of(self, error: BaseException | None) -> Ending:
         return ending_of(error, any(loop.was_cut for loop in self._progress.loops)) if error else Ending()

@@ -40,7 +40,7 @@ class Watchdog:
     def watch_in_fork(self) -> None:
         """A fork has no thread but the one that made it, and only the script's own process reports progress."""
         self._tell, self._seconds_asleep = lambda _: None, _SECONDS_ASLEEP_IN_FORK
-        self.start()
+        threading.Thread(target=self._watch, daemon=True).start()
 
     def stop_unwatched_loop(self) -> NoReturn:
         why = (

@@ -47,7 +47,8 @@ class _Order(NamedTuple):
     stays: bool  # the script would leave the loop, and the fork goes on to its end
     inside: frozenset[str]  # the conditions in the branch, which the fork forces in turn
     is_counted: bool  # the dry loop draws the same random numbers, so it counts what the branch keeps
-    level: int  # the bytes that were alive between two iterations of the loop that gave the order
+    given_at: str  # the site of the loop that gave the order
+    level: int  # the bytes that were alive then
 
 
 class _Report(NamedTuple):
@@ -75,8 +76,7 @@ class Forcing:
         self.shared = Shared([], {}, {})
         self.on_fork: list[Callable[[], None]] = []
         self.is_waiting = False
-        self._rises: dict[Side, int] = {}  # how far memory rose in each fork
-        self._ordered_at: dict[Side, str] = {}  # the site of the loop
+        self._rises: dict[Side, tuple[str, int]] = {}  # the loop that ordered each fork, and how far memory rose in it
         self._recorder, self._activity, self._tally, self._observed = recorder, activity, tally, observed
         self._running: _Order | None = None  # in a fork
         self._finish: Callable[[], NoReturn] | None = None
@@ -112,8 +112,7 @@ class Forcing:
                 f"branch only on Linux. {_CURE}"
             )
         if self._recorder and CAN_FORK:
-            order = _Order(side, cause, loop, stays, inside, is_counted, self._tally.live_bytes)
-            self._ordered_at[side] = loop.site
+            order = _Order(side, cause, loop, stays, inside, is_counted, loop.site, self._tally.live_bytes)
             self.orders.setdefault(side.site, {}).setdefault(side.outcome, order)
         else:
             self._observed.forced.add(side)
@@ -124,9 +123,9 @@ class Forcing:
     def forget_outgrown(self, loop: Loop) -> None:
         """A branch is forced again once the loop has kept so much that it would set a new peak."""
         self._tally.advance()
-        for side, rise in list(self._rises.items()):
+        for side, (site, rise) in list(self._rises.items()):
             would_set_a_peak = self._tally.live_bytes + rise > self._tally.peak_bytes * 1.01 + MIB
-            if would_set_a_peak and self._ordered_at[side] == loop.site:
+            if would_set_a_peak and site == loop.site:
                 self._observed.forced.discard(side)
                 del self._rises[side]
 
@@ -236,7 +235,7 @@ class Forcing:
         shared.doubts.update(report.doubts)
         self._observed.forced |= report.forced
         tally.advance()
-        self._rises[order.side] = report.peak_bytes - order.level
+        self._rises[order.side] = order.given_at, report.peak_bytes - order.level
         sets_the_peak = report.peak_bytes > tally.peak_bytes
         recorder.adopt(report.trace, _undoing(report.trace.events) if sets_the_peak else None)
         if sets_the_peak:

@@ -16,14 +16,14 @@ import torch
 
 from memest.from_torch.gpu.record.ledger import Block
 from memest.from_torch.gpu.record.recorder import Recorder
+from memest.timeline.allocator_settings import SMALLEST_BLOCK
 from memest.timeline.events import Buffer
-from memest.units import MIB
+from memest.units import MIB, round_up
 
 Maker = tuple[str, str]  # a line and an operator
 
 _MAX_COPIES = 3000  # any more are joined into one buffer
 _MAX_SHARERS = 256
-_SMALLEST_BLOCK = 512  # of PyTorch's allocator
 
 
 class Levels(NamedTuple):
@@ -40,7 +40,7 @@ class Slots(NamedTuple):
 
 
 def block_size(size: int) -> int:
-    return -(-size // _SMALLEST_BLOCK) * _SMALLEST_BLOCK
+    return round_up(size, SMALLEST_BLOCK)
 
 
 class Tally:

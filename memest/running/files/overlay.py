@@ -295,6 +295,9 @@ class Overlay:
                     self._places[key] = value
 
 
+active_overlays: list[Overlay] = []  # it holds this process's overlay once the process is protected
+
+
 def _is_device(name: str) -> bool:
     return name == os.devnull or (name.startswith(_DEVICES) and not name.startswith("/dev/shm/"))
 
