@@ -1,4 +1,4 @@
-"""Keeps a fork from waiting on a queue whose reader it has lost, as that of TensorBoard's writer."""
+"""Keeps a fork from waiting on a queue whose reading thread it lacks, such as TensorBoard's."""
 
 from __future__ import annotations
 

@@ -67,7 +67,7 @@ class Ahead:
                 is_length = number in self._of_lengths
                 may_be_size = not is_length and number not in self._evenness.inert
                 is_searched = may_be_size and self._dry.read.searches_by_failing and self._evenness.may_follow(number)
-                may_be_emptied = is_length and self._result.ending is Ending.MUST_RUN  # before the next step's work
+                may_be_emptied = is_length and self._result.ending is Ending.MUST_RUN  # the next step may clear it
                 only_grows = is_length or number in self._dry.program.only_growing
                 for at in (found.most_at, -1 if only_grows else found.least_at):
                     is_rising = at == last and last > self._result.iterations // 2 and not may_be_emptied

@@ -46,7 +46,7 @@ class Evenness:
         return min((max(each.rise for each in steps) for steps in self._steps.values()), default=0)
 
     def rise_of(self, kind: Hashable) -> int:
-        """An epoch has steps of several kinds, so the least of the epochs with this one tells what it needs."""
+        """How far a step of this kind raises memory. Epochs mix kinds, so the lowest epoch that has it counts."""
         return min((max(x.rise for x in steps) for kinds, steps in self._steps.items() if kind in kinds), default=0)
 
     def may_follow(self, number: int) -> bool:

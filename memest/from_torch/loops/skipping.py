@@ -41,7 +41,7 @@ class Skipper:
     def __init__(self, loop: Loop, source: Source) -> None:
         self.lengths: dict[Hashable, int] = {}  # of the containers that the loop fills
         self.kept_in_skip = 0  # in the last one
-        self.only_replaces_items = False  # of a full pool, whose memory then goes up and down by a few of them
+        self.only_replaces_items = False  # its containers are full, so a small rise in memory is no leak
         self.growth_for_ever = 0  # in each iteration, for a loop with no end
         self._loop, self._source, self._progress = loop, source, loop.progress
         self._run, self._feeding = KindsRun(loop.progress.numberings[loop.site]), Feeding(loop, source.streams)

@@ -105,7 +105,7 @@ class Conditions(Expressions):
             self.branch_on(test, value, then, otherwise)
 
     def _awaits_a_restart(self, test: ast.expr, loaded: Sequence[Hashable]) -> bool:
-        """Whether it compares a count out of sight with numbers that the count has passed, as `T_cur == 0` does."""
+        """Whether the test can come true only if a library's counter starts again, as with `T_cur == 0`."""
         counts = [self.variables[key].read() for key in loaded if self.is_assumed_count(key)]
         if not counts:
             return False

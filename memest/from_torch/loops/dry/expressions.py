@@ -220,7 +220,7 @@ class Expressions(Flow):
         return self._container(template, result) if type(result) in (list, dict) else self.value_of(result)
 
     def _container(self, template: str, made: list[Any] | dict[Any, Any]) -> Value:
-        """One that turns up as a changed one in each reading is made anew in each iteration, as by `[0] * 4`."""
+        """A list such as `[0] * 4` is a new object in each reading. If changed, it belongs to one iteration."""
         earlier = self.findings.made[self.scope.context, self.scope.turn, template]
         if len({id(each) for each in earlier} & self.findings.filled.keys()) < _READINGS_TO_TELL:
             earlier.append(made)
