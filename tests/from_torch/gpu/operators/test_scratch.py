@@ -139,3 +139,35 @@ def test_a_lazy_module_can_be_moved_and_cast_before_its_first_call():
     with on():
         layer = nn.LazyLinear(4).cuda().half()
         assert layer(operand(2, 3)).shape == (2, 4)
+
+
+def test_a_transform_copies_an_expanded_input():
+    with on():
+        x = torch.empty(1024, dtype=torch.complex64, device="cuda").expand(512, 1024)
+        assert peak_of(lambda: torch.fft.fft(x)) == 2 * x.nbytes  # cuFFT takes no stride of 0
+
+
+@pytest.mark.parametrize("fill", [torch.Tensor.masked_fill, torch.Tensor.masked_fill_])
+def test_the_gradient_of_a_fill_value_indexes_the_true_places(fill):
+    with on():
+        x, value, mask = operand(1024, 1024), operand(), torch.ones(1024, 1024, dtype=torch.bool, device="cuda")
+        loss = fill(x * 2, mask, value).sum()
+        assert peak_of(loss.backward) == pytest.approx((2 + 2 * 8 + 2) * x.numel(), rel=0.01)  # dx, places, selection
+        assert (x.grad.shape, value.grad.shape) == (x.shape, ())
+
+
+@pytest.mark.parametrize("version", [(2, 11), (2, 14)])
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x: torch.combinations(x[0], 3),
+        lambda x: torch.combinations(x[0], with_replacement=True),
+        lambda x: x.quantile(0.3, 0, keepdim=True),
+        lambda x: x.nanquantile(x.new_tensor([0.3, 0.6]), interpolation="lower"),
+    ],
+)
+def test_an_earlier_formula_keeps_the_values(compute, version):
+    x = torch.arange(20.0).view(4, 5)
+    with on(version=version):
+        found = compute(x.cuda()).cpu()
+    assert torch.equal(found, compute(x))

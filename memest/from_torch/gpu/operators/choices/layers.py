@@ -71,9 +71,9 @@ def batch_norm(
 
 
 @choice("group_norm")
-def group_norm(target: Target, original: Original, x: Tensor, *rest: Any) -> Any:
-    """Only the CPU has a channels-last kernel."""
-    return original(x.contiguous(), *rest)
+def group_norm(target: Target, original: Original, x: Tensor, groups: int, *rest: Any) -> Any:
+    """Only the CPU has a channels-last kernel. The weight and the bias must be contiguous too."""
+    return original(x.contiguous(), groups, *(each.contiguous() if isinstance(each, Tensor) else each for each in rest))
 
 
 @choice("rms_norm")
@@ -97,7 +97,7 @@ class _FusedRmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, shape: list[int]) -> Tensor:
-        source = x.contiguous()
+        source, _scales = x.contiguous(), None if weight is None else weight.contiguous()
         y = torch.empty_like(source)
         ctx.shape = shape
         ctx.save_for_backward(x, weight, x.new_empty(x.shape[: -len(shape)], dtype=torch.float32))

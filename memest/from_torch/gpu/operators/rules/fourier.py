@@ -13,7 +13,7 @@ from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import dense_like, layout_of
 from memest.from_torch.gpu.operators.rules.registry import rule
 from memest.from_torch.gpu.tensors import dtype_name
-from memest.kernels.layout import dense, permuted, viewed
+from memest.kernels.layout import dense, is_contiguous, permuted, viewed
 from memest.kernels.memory import briefly, holding
 
 # By whether the values are real, and whether the length is a power of two.
@@ -65,12 +65,16 @@ def fourier_transform(kernel: Kernel, x: Tensor, dims: Sequence[int], *_: Any) -
     kept = spectrum // length * (length // 2 + 1) if is_real else spectrum  # the other axes see only this half
     others = (_passes(signal.shape[axis], False) * kept for axis in dims[:-1])
     workspace = int(max([_passes(length, is_real) * spectrum, *others]))
-    if x.dtype in (torch.float16, torch.complex32) and (is_strided or len(dims) > 1):  # it takes no strides
+    is_half = x.dtype in (torch.float16, torch.complex32)
+    if is_half and (is_strided or len(dims) > 1):  # it takes no strides
         workspace += signal.nbytes * (1 + to_real)
-    elif is_real and is_strided:
+    elif is_real and (is_strided or (is_half and batched is not None and not is_contiguous(batched))):
         workspace = max(workspace, signal.nbytes)
+    if x.dtype == torch.float16 and y.shape == x.shape:  # half of each row is written, so the result has gaps
+        workspace = max(workspace, spectrum + signal.nbytes * is_strided)  # the most recorded; usually it is half
+    is_copied = batched is None or any(size > 1 and not step for size, step in zip(batched.shape, batched.strides))
     # A real transform of more than three axes, or of the first two, is done in two steps with a buffer between.
     in_steps = len(dims) > 3 or (is_real and tuple(dims[:2]) == (0, 1))
     with holding(kernel, x.nbytes * to_real, y.nbytes * (in_steps and not to_real)):
-        briefly(kernel, x.nbytes * (batched is None), workspace)
+        briefly(kernel, x.nbytes * is_copied, workspace)
     return result

@@ -11,6 +11,7 @@ from torch import Tensor
 from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.layouts import layout_of
 from memest.from_torch.gpu.operators.rules.registry import copies, inner_calls, meta_results, rule
+from memest.from_torch.gpu.spare_key import run_portable_kernel
 from memest.from_torch.gpu.tensors import dtype_name, tensors_in
 from memest.kernels.embedding import embedding_backward
 from memest.kernels.layout import dense
@@ -80,10 +81,12 @@ def search(kernel: Kernel, ordered: Tensor, x: Tensor, *, sorter: Tensor | None 
 
 
 @rule("_chunk_cat")
-def join_chunks(kernel: Kernel, tensors: Sequence[Tensor], *_: Any) -> Any:
-    """Its own kernel needs contiguous tensors. Otherwise each is padded in a copy."""
-    with holding(kernel, *(x.nbytes for x in tensors if not x.is_contiguous())):
+def join_chunks(kernel: Kernel, tensors: Sequence[Tensor], dim: int, chunks: int) -> Any:
+    """Its own kernel needs all tensors to be contiguous. Otherwise they are padded, reshaped and joined in steps."""
+    if all(x.is_contiguous() for x in tensors):
         return meta_results(kernel)
+    with inner_calls(kernel):
+        return run_portable_kernel(torch.ops.aten._chunk_cat.default, tensors, dim, chunks)
 
 
 @rule("unfold_backward")
