@@ -39,6 +39,7 @@ class Facts:
     is_written_in_python: bool  # one of PyTorch's own custom operators, whose body can be traced
     is_cacheable: bool
     is_heavy: bool
+    computes: bool  # it makes or writes a tensor
     may_hide_scratch: bool  # it is an ATen kernel that was never checked on a GPU
     is_sparse: bool
     copies_sparse: bool  # a view of a dense tensor, but a copy of a COO one
@@ -74,6 +75,7 @@ def facts_of(func: OpOverload, rule: Callable[..., Any] | None) -> Facts:
         is_written_in_python=label.startswith(("torch_nn::", "torch_attn::")),
         is_cacheable=not reshapes and "c10d" not in label and not has_outputs(func),
         is_heavy=any(word in name for word in _HEAVY),
+        computes=computes,
         may_hide_scratch=label.startswith("aten::") and computes and not is_checked(name),
         is_sparse="sparse" in name,
         copies_sparse=name.rstrip("_") in ("t", "transpose", "permute", "unsqueeze", "select"),

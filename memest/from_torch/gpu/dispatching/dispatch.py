@@ -13,9 +13,10 @@ from memest.from_torch.gpu.dispatching import fallbacks
 from memest.from_torch.gpu.dispatching.live_memory import LiveMemory
 from memest.from_torch.gpu.dispatching.plans import carry_out, key_of, plans_for
 from memest.from_torch.gpu.dispatching.sparse import run_sparse
+from memest.from_torch.gpu.dispatching.strided_nested import before_nested_operator
 from memest.from_torch.gpu.dispatching.value_scratch import WITH_SCRATCH
 from memest.from_torch.gpu.operator_facts import Facts, facts_of
-from memest.from_torch.gpu.operators.choices.nested import as_jagged
+from memest.from_torch.gpu.operators.choices.nested import STRIDED_OFFSETS, to_gpu_as_jagged
 from memest.from_torch.gpu.operators.kernel import Kernel
 from memest.from_torch.gpu.operators.rules.registry import rule_for
 from memest.from_torch.gpu.private import (
@@ -52,6 +53,8 @@ _FORMULAS_THAT_ADD = (
     "LuUnpack",
     "VarMean",
     "StdMean",
+    "ScatterReduce",
+    "IndexReduce",
 )
 _DENSE = (None, torch.strided)
 _CROSS_DEVICES = ("_to_copy", "copy_", "_foreach_copy_")
@@ -77,6 +80,8 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
         self, func: OpOverload, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if types and not PLAIN_TENSORS.issuperset(types) and any(map(dispatches_itself, types)):
+            if STRIDED_OFFSETS and not self.recorder.is_closed:
+                before_nested_operator(self, self._facts.get(id(func)) or self._learn(func), args)
             return NotImplemented  # a subclass such as DTensor unwraps first, and its inner calls come back here
         if self.recorder.is_closed:  # a thread that was started in the trace has outlived it
             return func(*args, **kwargs or {})
@@ -138,7 +143,7 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
             return self._route(facts, *tree_map_only(Tensor, self._off_the_real_gpu, (args, kwargs)))
         if absent and facts.name == "_to_copy" and args[0].is_nested:
             with self.installed(), reentering():
-                return as_jagged(recorder.assume, args[0]).to(device, kwargs.get("dtype"))
+                return to_gpu_as_jagged(recorder.assume, args[0], device, kwargs.get("dtype"))
         reads_gpu = absent < len(blocks)
         if device is None:
             on_gpu = reads_gpu

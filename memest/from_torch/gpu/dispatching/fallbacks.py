@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # Their operators allocate nothing but their results, or have a rule that says what else. Adapters add to it.
 KNOWN_NAMESPACES = {"aten", "prims", "c10d", "_c10d_functional", "_dtensor", "fsdp", "inductor"}
 _NO_KERNEL = ("no fake impl", "no abstract impl", "Meta kernel", "'Meta' backend", "meta tensor")
-_LARGE_BYTES = 16 * MIB  # of a call's tensors together. Scratch for fewer is lost in the margin.
+LARGE_BYTES = 16 * MIB  # of a call's tensors together. Scratch for fewer is lost in the margin.
 MEASURE = "Measure the job on a GPU with `memest verify`, or leave room for it."
 _CUSTOM = "{} at {} is a custom operator. Its results are counted, but not the memory that it uses while it runs. {}"
 _UNCHECKED = "{} at {} works on large tensors, and the scratch memory of its CUDA kernel is not known. {}"
@@ -35,7 +35,7 @@ def run(dispatch: Dispatch, facts: Facts, kernel: Kernel, args: Any, kwargs: dic
     result, is_sure = _results(dispatch, facts, kernel, args, kwargs)
     if is_sure and facts.may_hide_scratch:
         tensors = {id(each): each for each in tensors_in([args, list(kwargs.values()), result])}
-        if sum(each.nbytes for each in tensors.values()) >= _LARGE_BYTES:
+        if sum(each.nbytes for each in tensors.values()) >= LARGE_BYTES:
             place = dispatch.recorder.lines.place()
             dispatch.recorder.doubt(Note(_UNCHECKED, facts.label, place, MEASURE))
             return result, False

@@ -50,6 +50,36 @@ def test_no_rule_is_too_low_and_nine_calls_in_ten_are_right():
     assert all(is_checked(each.record["name"]) for each in found)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "_chunk_cat",
+        "combinations",
+        "fft.fft",
+        "fft.ifft",
+        "fft.rfft",
+        "linalg.det",
+        "masked.prod",
+        "masked_fill",
+        "nanquantile",
+        "nested_norm",
+        "nested_padded",
+        "nn.functional.group_norm",
+        "nn.functional.max_unpool1d",
+        "nn.functional.max_unpool3d",
+        "nn.functional.rms_norm",
+        "quantile",
+        "scatter_reduce.mean",
+    ],
+)
+def test_no_sample_is_too_low_where_a_trace_would_take_another_way(name):
+    pytest.importorskip("expecttest")
+    found = list(compared([case for case in cases() if case["name"] == name], trace_case))
+    assert len(found) > 5
+    assert [(each.failure, each.has_doubts) for each in found] == [("", False)] * len(found)
+    assert min(each.error for each in found) >= -TOLERANCE
+
+
 def test_convolutions_without_cudnn_take_their_columns():
     calls = [call for call in calls_in(cases()) if call["name"].startswith("conv") and call["variant"] == "no cudnn"]
     found = [each for each in compared(calls, trace_call) if not each.failure]

@@ -88,3 +88,23 @@ def test_a_nested_tensor_takes_the_sum_of_its_parts(layout, make_on):
         y.values().sum().backward()
         assert layer.weight.grad.is_cuda
         assert recorder.finish().doubts == []
+
+
+@pytest.mark.parametrize(
+    ("layout", "length", "use", "is_doubted"),
+    [
+        (torch.strided, 8192, lambda x: x.softmax(-1), True),
+        (torch.strided, 8192, lambda x: x.sum(-1, keepdim=True), True),
+        (torch.strided, 8192, lambda x: x.relu() @ torch.ones(512, 8, device="cuda"), True),
+        (torch.strided, 8192, lambda x: (x.relu() * 2).half().unbind(), False),
+        (torch.strided, 64, lambda x: x.softmax(-1), False),
+        (torch.jagged, 8192, lambda x: x.softmax(-1), False),
+    ],
+)
+@pytest.mark.parametrize("make_on", ["cpu", "cuda"])
+def test_an_unchecked_kernel_of_the_strided_layout_is_a_doubt_if_large(layout, length, use, is_doubted, make_on):
+    with on() as recorder:
+        parts = [torch.ones(length, 512), torch.ones(100, 512)]
+        use(torch.nested.nested_tensor(parts, layout=layout, device=make_on).cuda())
+        doubts = recorder.finish().doubts
+    assert ["layout=torch.jagged" in each for each in doubts] == [True] * is_doubted

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from memest.from_torch.gpu.operators.choices.registry import Original
 
 Assume = Callable[[str], None]
 
+# They mark the stand-ins, since what is computed from a jagged tensor shares its offsets.
+STRIDED_OFFSETS: WeakSet[torch.UntypedStorage] = WeakSet()
 _PADDED = "A nested tensor that is ragged along several axes is counted as if all but the first were padded."
 
 
@@ -29,7 +32,12 @@ def nested_tensor(assume: Assume, original: Original, parts: Any, *args: Any, **
         return original(parts, *args, **options)
     if not isinstance(parts, Tensor):
         parts = _ragged_along_one_axis(assume, [torch.as_tensor(each) for each in parts])
-    return original(parts, *args, **options | {"layout": torch.jagged})
+    return _standing_in(original(parts, *args, **options | {"layout": torch.jagged}))
+
+
+def _standing_in(jagged: Any) -> Any:
+    STRIDED_OFFSETS.add(jagged.offsets().untyped_storage())
+    return jagged
 
 
 def _ragged_along_one_axis(assume: Assume, parts: Sequence[Tensor]) -> list[Tensor]:
@@ -46,6 +54,7 @@ def _ragged_along_one_axis(assume: Assume, parts: Sequence[Tensor]) -> list[Tens
     return [functional.pad(each, padding(each)) for each in parts]
 
 
-def as_jagged(assume: Assume, x: Tensor) -> Tensor:
+def to_gpu_as_jagged(assume: Assume, x: Tensor, device: torch.device | None, dtype: torch.dtype | None) -> Any:
     """For a strided nested tensor that was made on the CPU, and is on its way to the GPU."""
-    return torch.nested.as_nested_tensor(_ragged_along_one_axis(assume, x.unbind()), layout=torch.jagged)
+    jagged = torch.nested.as_nested_tensor(_ragged_along_one_axis(assume, x.unbind()), layout=torch.jagged)
+    return _standing_in(jagged.to(device, dtype))
