@@ -18,7 +18,8 @@ from calibration.op_db.arguments import descriptions, encode, with_values
 from calibration.op_db.running import function_of, inputs_of, op_infos, run_case
 
 # The bytes that a case should reach with its inputs, and its first factor. No rule is fitted to the second set.
-SIZES = {"fitted": (12 << 20, 2), "held-out": (40 << 20, 3)}
+SIZES = {"fitted": (12 << 20, 2), "held-out": (48 << 20, 5)}
+_SEEDS = {"fitted": "fitted", "held-out": "held-out 2"}  # they pick the samples
 VARIANTS = {
     "fitted": [
         *["plain"] * 6,
@@ -38,7 +39,7 @@ _KEEPS_KERNEL = ("conv", "pool", "fold")  # a window that grew with the image wo
 
 def cases_of(name: str, sizes: str) -> Iterator[dict]:
     """Each variant takes another of the samples, as long as there are any."""
-    info, chance, seen = op_infos()[name], random.Random(name + sizes), set()
+    info, chance, seen = op_infos()[name], random.Random(name + _SEEDS[sizes]), set()
     supported, pools = info.supported_dtypes("cuda"), {}
     for turn, variant in enumerate(VARIANTS[sizes]):
         dtype = next((each for each in _DTYPES.get(variant.split()[0], _ANY_DTYPE) if each in supported), None)

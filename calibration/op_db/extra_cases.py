@@ -25,10 +25,10 @@ def ids(limit: int, *shape: int, **details: Any) -> dict:
 
 def extra_cases(sizes: str) -> Iterator[dict]:
     """`n` scales every case."""
-    for n in (4, 7) if sizes == "fitted" else (10,):
+    for n in (4, 7) if sizes == "fitted" else (11,):
         for family in (training, layers, attention, sparse, nested, sorting, deterministic, convolutions, fourier):
             yield from family(n)
-    for n in (1, 2, 5, 9) if sizes == "fitted" else (3, 7):
+    for n in (1, 2, 5, 9) if sizes == "fitted" else (4, 8):
         yield from factorisations(n)
 
 

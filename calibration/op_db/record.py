@@ -1,6 +1,6 @@
 """Record what each case asks of the allocator on this machine's GPU, and which ATen operator asked.
 
-python -m calibration.op_db.record OUT_FOLDER [--seconds 200] [--only NAME ...]
+python -m calibration.op_db.record OUT_FOLDER [--seconds 200] [--only NAME ...] [--sets held-out]
 """
 
 from __future__ import annotations
@@ -106,19 +106,19 @@ def recorded(case: dict, history: History) -> dict:
         return case | {"error": repr(error)[:200]}
 
 
-def _jobs(only: list[str] | None) -> Iterator[tuple[str, str, Iterator[dict]]]:
-    for sizes in SIZES:
+def _jobs(sets: list[str], only: list[str] | None) -> Iterator[tuple[str, str, Iterator[dict]]]:
+    for sizes in sets:
         jobs = [(f"extra {at:04}", case["name"], iter([case])) for at, case in enumerate(extra_cases(sizes))]
         jobs += [(name, name, cases_of(name, sizes)) for name in op_infos()]
         yield from ((sizes, job, cases) for job, name, cases in jobs if not only or name in only)
 
 
-def _work(folder: Path, only: list[str] | None) -> None:
+def _work(folder: Path, sets: list[str], only: list[str] | None) -> None:
     """Takes each job that no other worker has. A call that hangs, or breaks the device, ends the process."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.cuda.set_per_process_memory_fraction(1 / (_WORKERS + 2))
-    history, jobs = History(), list(_jobs(only))
+    history, jobs = History(), list(_jobs(sets, only))
     square = torch.ones(64, 64, device="cuda", requires_grad=True)
     torch.nn.functional.linear(square, square, square[0]).sum().backward()
     gc.freeze()
@@ -148,6 +148,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--seconds", type=float, default=200)
     parser.add_argument("--only", nargs="*", help="record these operators again, and keep the others' records")
+    parser.add_argument("--sets", nargs="+", choices=SIZES, default=list(SIZES))
     options = parser.parse_args()
     deadline, context = time.time() + options.seconds, multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
@@ -155,7 +156,7 @@ def main() -> None:
         while time.time() < deadline and any(each is None or each.exitcode != 0 for each in workers):
             for at, worker in enumerate(workers):
                 if worker is None or worker.exitcode:
-                    workers[at] = context.Process(target=_work, args=(Path(folder), options.only))
+                    workers[at] = context.Process(target=_work, args=(Path(folder), options.sets, options.only))
                     workers[at].start()
             time.sleep(0.5)
         for worker in workers:
@@ -165,7 +166,7 @@ def main() -> None:
             "torch": torch.__version__,
             "cudnn": torch.backends.cudnn.version(),
         }
-        for sizes in SIZES:
+        for sizes in options.sets:
             files = sorted(Path(folder).glob(f"{sizes} *"))
             lines = [line for file in files for line in file.read_text().splitlines() if line.endswith("}")]
             print(f"{sizes}: {len(lines)} cases of {len(files)} jobs")
