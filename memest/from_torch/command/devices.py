@@ -41,7 +41,7 @@ class PretendDevice:
 
     def read(self) -> Memory:
         recorder = self.recorder
-        return Memory(recorder.allocations, recorder.allocated_bytes)
+        return Memory(recorder.allocations, recorder.allocated_bytes, recorder.selections)
 
     def position(self) -> int:
         return len(self.recorder.events)

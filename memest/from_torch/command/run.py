@@ -54,9 +54,10 @@ class Run:
         self._order, self._device, self._tell, self._finish = order, device, tell, finish
         self._activity = Activity(device)
         tally, observed, options = Tally(device.recorder), Observed(), order.options
-        self._forcing = Forcing(device.recorder, self._activity, tally, observed)
+        forcing = Forcing(device.recorder, self._activity, tally, observed)
         limits = options.steps or 0, order.cut_only_long_loops, options.read_samples or DATA_WORK
-        self._progress = Progress(self._activity, tally, self._forcing, observed, *limits)
+        self._progress = Progress(self._activity, tally, forcing, observed, *limits)
+        self._forks = forcing.forks
         self._loaders = Loaders(self._progress, order.is_real, order.largest)
         self._modules_to_watch: frozenset[str] = frozenset()
         self._facts = FactFinder(self._activity)
@@ -73,8 +74,8 @@ class Run:
             raise
         except BaseException as raised:
             error = raised
-        if self._forcing.is_own_fork():
-            self._forcing.end_fork(error)
+        if self._forks.is_own_fork() and self._forks.end:
+            self._forks.end(error)
         ending = self._ending_of(error)
         if os.getpid() != process:  # the script forked, and this is its child
             os._exit(int(ending.how != "finished"))
@@ -98,8 +99,8 @@ class Run:
         watchdog = Watchdog(self._progress, order.options.timeout, self._tell, self._end)
         watchdog.start()
         self._notice_forks()
-        self._forcing.on_fork += watchdog.watch_in_fork, self._loaders.leave_workers
-        self._forcing.on_fork.append(partial(drop_what_nobody_reads, self._patches))
+        self._forks.on_fork += watchdog.watch_in_fork, self._loaders.leave_workers
+        self._forks.on_fork.append(partial(drop_what_nobody_reads, self._patches))
         unwatched = UnwatchedLoops(self._progress, self._start_again, watchdog.stop_unwatched_loop)
         self._activity.on_forward.append(unwatched.note_forward)
 
@@ -107,7 +108,7 @@ class Run:
         """A fork of the script's inherits the pretend GPU, but what it records is lost with it."""
 
         def note_once(_: object) -> None:
-            if not self._forcing.is_own_fork():
+            if not self._forks.is_own_fork():
                 note_use_of_gpu()
             recorder.before_allocation = None
 
@@ -125,8 +126,8 @@ class Run:
 
     def _end(self, ending: Ending, error: BaseException | None = None) -> NoReturn:
         """Ends the process from wherever it is called, because the script might catch any exception."""
-        if self._forcing.is_fork:
-            self._forcing.end_fork(TimeoutError("it didn't end"))
+        if self._forks.end:
+            self._forks.end(TimeoutError("it didn't end"))
         self._ending.acquire()
         try:
             self._finish(self._outcome(ending, error))

@@ -9,10 +9,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NoReturn
 
 from memest.from_torch.command.messages import Ending
-from memest.from_torch.gpu.record.source_lines import running_line, shown_line
+from memest.from_torch.gpu.record.source_lines import running_line, shown_name
 from memest.from_torch.loops.progress import Progress
 from memest.notes import N, Note, Placeholder, Setting, as_string
 
@@ -31,6 +32,7 @@ class Watchdog:
     def __init__(self, progress: Progress, timeout: int | None, tell: Callable[[str], None], end: End) -> None:
         self._progress, self._timeout, self._tell, self._end = progress, timeout, tell, end
         self._seconds_asleep = _SECONDS_ASLEEP
+        self._shown_name = cache(shown_name)  # it looks through all the modules, and is asked twice a second
 
     def start(self) -> None:
         sys.stdin = sys.__stdin__ = _NoInput(self._wanted_input)  # type: ignore[assignment, misc]
@@ -49,7 +51,8 @@ class Watchdog:
         self._end(Ending("stopped", as_string(Note(f"{why} {{}} runs it further.", self._at(), _STEPS))))
 
     def _at(self) -> str:
-        return f" at {shown_line(line)}" if (line := running_line(self._progress.activity.model_thread)) else ""
+        path, _, number = running_line(self._progress.activity.model_thread).rpartition(":")
+        return f" at {self._shown_name(path)}:{number}" if path else ""
 
     def _wanted_input(self) -> NoReturn:
         cure = "memest can't answer it. Give the answer as an argument, or remove the question."
@@ -72,7 +75,7 @@ class Watchdog:
             now, cpu_before, cpu = time.monotonic(), cpu, time.process_time()
             position_before, position = position, self._progress.activity.meter.position()
             printed_before, printed = printed, os.fstat(2).st_size
-            if position != position_before or self._progress.forcing.is_waiting or self._progress.is_reading_ahead:
+            if position != position_before or self._progress.forks.is_waiting or self._progress.is_reading_ahead:
                 worked, worked_at = cpu, now
             if printed != printed_before:
                 printed_at_cpu = cpu

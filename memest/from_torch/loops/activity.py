@@ -19,6 +19,7 @@ from memest.patching.patches import TracePatches
 class Memory(NamedTuple):
     allocations: int = 0  # since the start
     allocated_bytes: int = 0  # since the start
+    selections: int = 0  # how often the data's values have decided a size, as a mask does
 
 
 class Meter(Protocol):

@@ -32,6 +32,16 @@ def unread_items(place: str, items: int) -> Note:
     return Note(text, items, place, _SAMPLES)
 
 
+def unread_data(place: str, why: str) -> Note:
+    text = "The loop at {} loads data that was not read ahead, since {}, so a step that was skipped may be larger."
+    return Note(f"{text} A DataLoader would settle it, or {{}} runs more steps.", place, why, _STEPS)
+
+
+def largest_not_run(place: str) -> Note:
+    text = "The data at {} has a larger item than any that ran, and memest couldn't skip to it."
+    return Note(f"{text} A DataLoader would settle it, or {{}} runs more steps.", place, _STEPS)
+
+
 def unread_batches(place: str, read: str) -> Note:
     text = "memest read {} batches at {}, and a later one may be larger. {} reads more of them."
     return Note(f"{text} Samples that all have one size would settle it too.", read, place, _SAMPLES)

@@ -13,6 +13,10 @@ _STEPS_COMPARED, _STEPS_TO_TELL = 12, 3
 _SHARE_THAT_MATTERS = 0.01  # of the peak
 
 
+def least_that_matters(peak_bytes: int) -> float:
+    return max(MIB, _SHARE_THAT_MATTERS * peak_bytes)
+
+
 class _Step(NamedTuple):
     sizes: Mapping[int, float]  # by number
     allocated: int
@@ -67,7 +71,7 @@ class Evenness:
     def unexplained(self, peak_bytes: int, length: int | None) -> list[int]:
         """The sizes of steps of one kind, if they differ and no number accounts for that."""
         for steps in self._steps.values():
-            rises, least = [each.rise for each in steps], max(MIB, _SHARE_THAT_MATTERS * peak_bytes)
+            rises, least = [each.rise for each in steps], least_that_matters(peak_bytes)
             more = [b.allocated - a.allocated for a, b in pairwise(steps) if a.allocated]
             adds_up = bool(more) and min(more) > 0 and (length is None or max(more) * length > least)
             matters = max(rises) - min(rises) > least or adds_up

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from memest.from_torch.loops import doubts
+from memest.from_torch.loops.dry.reading import Result
 from memest.from_torch.loops.evenness import Evenness
-from memest.from_torch.loops.streams import Stream
+from memest.from_torch.loops.preview.previewing import Preview
+from memest.from_torch.loops.sources import Source
 
 if TYPE_CHECKING:
     from memest.from_torch.loops.loop import Loop
@@ -18,20 +19,22 @@ _EPOCHS = 4
 
 
 class Feeding:
-    def __init__(self, loop: Loop, streams: Sequence[Stream]) -> None:
-        self._loop, self._streams = loop, streams
+    def __init__(self, loop: Loop, source: Source) -> None:
+        self._loop, self._streams, self.preview = loop, source.streams, Preview(loop, source)
         self._has_outlived_a_loader = self._was_at_an_end = False
 
     @property
     def has_waiting_batches(self) -> bool:
         return any(loader.has_waiting_batches for loader in self._loop.fed_by)
 
-    def has_sizes_to_show(self, evenness: Evenness, takes_sizes_from_values: bool) -> bool:
-        loop, progress = self._loop, self._loop.progress
+    def has_sizes_to_show(self, evenness: Evenness, read: Result) -> bool:
+        loop, progress, takes_sizes_from_values = self._loop, self._loop.progress, read.takes_sizes_from_values
+        self.preview.make_if_needed(read, takes_sizes_from_values or loop.selects_by_values)
         is_explained = progress.last_varying_batch >= loop.first_tick or any(each.varies for each in self._streams)
+        is_explained |= self.preview.explains_sizes
         uneven = [] if is_explained else evenness.unexplained(progress.tally.peak_bytes, loop.length)
         for loader in loop.fed_by:
-            loader.look_ahead(values_matter=takes_sizes_from_values or bool(uneven))
+            loader.look_ahead(takes_sizes_from_values or bool(uneven), loop.selects_by_values)
         if self.has_waiting_batches or is_explained or not (uneven or (takes_sizes_from_values and not loop.fed_by)):
             return self.has_waiting_batches
         has_settled = evenness.since_new_peak >= (_STEPS_WITHOUT_NEW_PEAK if uneven else _STEPS_IF_EVEN)
@@ -57,7 +60,7 @@ class Feeding:
 
     def limited(self, count: int | None) -> int | None:
         """The end of a loader may end the loop or start an epoch, so the first time it is reached for real."""
-        fed_by = self._loop.fed_by.items()
+        fed_by, count = self._loop.fed_by.items(), self.preview.limited(count)
         ends = [max(0, x.remaining // taken - 1) for x, taken in fed_by if x.remaining is not None]
         self._has_outlived_a_loader |= self._was_at_an_end and min(ends, default=0) > 0
         if self._has_outlived_a_loader or not ends:

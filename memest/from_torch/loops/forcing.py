@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import io
-import os
 import pickle
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
-
-import torch
 
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.record.source_lines import shown_line, shown_name
 from memest.from_torch.loops.activity import Activity
 from memest.from_torch.loops.dry.values import Cause
+from memest.from_torch.loops.forks import Forks
 from memest.from_torch.loops.growth import SMALL_GROWTH
 from memest.from_torch.loops.observed import Observed, Side, is_users
 from memest.from_torch.loops.records import LoopRecord
 from memest.from_torch.loops.syntax import line_of, path_of
 from memest.from_torch.loops.tally import Tally
 from memest.notes import Text
-from memest.running.child import CAN_FORK, keep_files_apart
+from memest.running.child import CAN_FORK
 from memest.timeline.events import Buffer, Event
 from memest.units import MIB
 
@@ -74,22 +71,16 @@ class Forcing:
         self.orders: dict[str, dict[bool, _Order]] = {}  # by site and outcome
         self.count = 0
         self.shared = Shared([], {}, {})
-        self.on_fork: list[Callable[[], None]] = []
-        self.is_waiting = False
+        self.forks = Forks()
         self._rises: dict[Side, tuple[str, int]] = {}  # the loop that ordered each fork, and how far memory rose in it
         self._recorder, self._activity, self._tally, self._observed = recorder, activity, tally, observed
         self._running: _Order | None = None  # in a fork
-        self._finish: Callable[[], NoReturn] | None = None
+        self._report: Callable[[], bytes] | None = None
         self._peaks: list[int] = []
-        self._process = 0
 
     @property
     def is_fork(self) -> bool:
         return self._running is not None
-
-    def is_own_fork(self) -> bool:
-        """False in a fork that the script has made."""
-        return self._process == os.getpid()
 
     def counts_iterations_of(self, loop: object) -> bool:
         return self._running is not None and self._running.loop is loop and not self._running.stays
@@ -170,7 +161,7 @@ class Forcing:
 
     def end_fork(self, error: BaseException | None = None) -> NoReturn:
         """A branch that fails may be one that can't be taken in this state, or one that has more to show."""
-        assert self._running and self._finish
+        assert self._running and self._report
         side, cause = self._running[:2]
         may_be_taken = cause > Cause.HIDDEN and is_users(path_of(side.site)) and len(self._peaks) < 2
         if isinstance(error, Exception) and may_be_taken and not _is_deliberate(error):
@@ -178,7 +169,7 @@ class Forcing:
                 f"The branch at {_shown(side)} depends on {DEPENDS_ON[cause]}, and failed when memest ran it early "
                 f"({type(error).__name__}: {str(error)[:100]}). {_CURE}"
             )
-        self._finish()
+        self.forks.answer(self._report)
 
     def _fork(self, order: _Order) -> bool:
         """Returns True in the fork, and False in the script's process once the fork has ended."""
@@ -189,36 +180,21 @@ class Forcing:
         start = recorder.checkpoint()
         known = {id(buffer): buffer for _, buffer, _, _ in recorder.events}
         counts = len(self._activity.actions), len(shared.loops)
-        offsets, (reading, writing) = _file_offsets(), os.pipe()
-        if not (child := os.fork()):
 
-            def finish() -> NoReturn:
-                try:
-                    tally.advance()
-                    news = self._activity.actions[counts[0] :], shared.loops[counts[1] :], shared.doubts, shared.remarks
-                    report = _Report(tally.peak_bytes, recorder.since(start), *news, self._observed.forced)
-                    with os.fdopen(writing, "wb") as pipe:
-                        _Pickler(pipe, known).dump(report)
-                finally:
-                    os._exit(0)
+        def report() -> bytes:
+            tally.advance()
+            news = self._activity.actions[counts[0] :], shared.loops[counts[1] :], shared.doubts, shared.remarks
+            _Pickler(file := io.BytesIO(), known).dump(
+                _Report(tally.peak_bytes, recorder.since(start), *news, self._observed.forced)
+            )
+            return file.getvalue()
 
-            self._running, self._finish, self._peaks, self._process = order, finish, [], os.getpid()
+        if (content := self.forks.fork(self.end_fork)) is None:
+            self._running, self._report, self._peaks = order, report, []
             self._keep_orders(lambda each: each.side.site in order.inside)
             self.orders |= {order.side.site: {order.side.outcome: order}} if order.stays else {}
             tally.peak_bytes = 0
-            torch.set_num_threads(1)  # the threads of OpenMP don't survive a fork
-            keep_files_apart()
-            for listener in self.on_fork:
-                listener()
             return True
-        os.close(writing)
-        self.is_waiting = True
-        with os.fdopen(reading, "rb") as pipe:
-            content = pipe.read()
-        os.waitpid(child, 0)
-        for descriptor, offset in offsets.items():
-            os.lseek(descriptor, offset, os.SEEK_SET)
-        self.is_waiting = False
         if content:
             self._take_over(order, _Unpickler(io.BytesIO(content), known).load())
         else:
@@ -245,18 +221,6 @@ class Forcing:
             shared.remarks[order.side.site] = (
                 f"The branch at {_shown(order.side)} depends on {DEPENDS_ON[order.cause]}, so memest ran it once."
             )
-
-
-def _file_offsets() -> dict[int, int]:
-    """Of the files that are open for reading. A fork shares them, and may read on in the script's data."""
-    import fcntl
-
-    offsets = {}
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError):
-            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
-                offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
-    return offsets
 
 
 def _undoing(events: list[Event]) -> list[Event]:

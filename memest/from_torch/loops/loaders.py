@@ -106,14 +106,14 @@ class Loaders:
     def _found(self, loader: DataLoader[Any], indices: Iterable[Any] | None, survey: Survey) -> Iterator[Found]:
         if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
             return map(Found, self.open(loader), repeat(None))
-        handed_out = deque[Any]()
+        handed_out, is_whole = deque[Any](), survey.by_values or survey.may_go_by_values
 
         def noted() -> Iterator[Any]:
             for each in indices or loader.batch_sampler or ():
                 handed_out.append(each)
                 yield each
 
-        return (Found(batch, handed_out.popleft()) for batch in self.open(loader, noted(), survey.by_values))
+        return (Found(batch, handed_out.popleft()) for batch in self.open(loader, noted(), is_whole))
 
 
 class _Order:
@@ -182,12 +182,15 @@ class _Batches:
     def has_waiting_batches(self) -> bool:
         return bool(self._waiting) and (self.remaining is None or self.remaining > 1)
 
-    def look_ahead(self, values_matter: bool) -> None:
+    def look_ahead(self, values_matter: bool, values_may_matter: bool) -> None:
         """Serves the largest batches next. It does so in each epoch, because a later one may hold more memory."""
         survey, loader = self._survey, self._loader
         if values_matter and not survey.by_values:
             survey.by_values, survey.is_done, self._has_looked = True, False, False
-        if not self._has_looked and (self._differs or not _stacks_samples(loader) or loader.batch_size == 1):
+        elif values_may_matter and not (survey.by_values or survey.may_go_by_values):
+            survey.may_go_by_values, survey.is_done, self._has_looked = True, False, False
+        may_differ = self._differs or survey.may_go_by_values or not _stacks_samples(loader) or loader.batch_size == 1
+        if may_differ and not self._has_looked:
             self._has_looked = True
             if not survey.is_done:
                 self._progress.is_reading_ahead = True
@@ -212,6 +215,12 @@ class _Batches:
         self._served += count
         self._progress.thread.fetched[self] = self._served  # or the next iteration would seem to take these too
         self._is_ahead |= bool(count)
+
+    def resume(self) -> None:
+        """The next batch is the one that the loop would have come to, had none been skipped."""
+        if self._order is not None:
+            self._batches = self._loaders.open(self._loader, islice(self._order, self._served, None))
+            self._is_ahead = self._has_lost_its_worker = False
 
     def _made(self, found: Found) -> Any:
         if found.batch is not None:

@@ -37,6 +37,7 @@ class _Start(NamedTuple):
     live_bytes: int
     steps_run: int
     steps_covered: int
+    fetches: int
 
 
 class Loop:
@@ -51,6 +52,8 @@ class Loop:
         self.length: int | None = None
         self.may_be_cut = True
         self.has_used_gpu = False
+        self.uses_a_loader = False  # in its own iterations, or in those of a loop inside
+        self.selects_by_values = False
         self.fed_by: dict[Batches, int] = {}  # how many batches the last iteration took, from loaders that go on
         self.peak_bytes = self.effort = 0
         self.skips: list[tuple[int, int]] = []  # where each was, and how long
@@ -134,6 +137,8 @@ class Loop:
             if self.has_used_gpu:
                 progress.runs[self.site] += 1
                 self._note_kept(self.record)
+            if self._skipper:
+                self._skipper.finish()
             progress.forcing.end_loop(self, error)
             progress.forcing.withdraw(self)
         if self._stopped_the_collector:
@@ -152,8 +157,9 @@ class Loop:
         if self.has_used_gpu:
             self.growth.begin(self._skipper.lengths if self._skipper else {})
             self._served = WeakKeyDictionary(progress.thread.fetched)
+        now = activity.meter.position(), activity.thread.clock, activity.meter.read()
         counts = progress.effort, progress.tally.live_bytes, progress.steps_run, progress.steps_covered
-        self._start = _Start(activity.meter.position(), activity.thread.clock, activity.meter.read(), *counts)
+        self._start = _Start(*now, *counts, progress.thread.fetches)
         self.index += 1
 
     def _note_peak(self) -> None:
@@ -179,6 +185,8 @@ class Loop:
         fetched = progress.thread.fetched.items()
         self.fed_by = {x: n - self._served[x] for x, n in fetched if x in self._served and n > self._served[x]}
         record.is_over_loader |= bool(self.fed_by) or self._is_fed_through_items
+        self.uses_a_loader |= record.is_over_loader or progress.thread.fetches != start.fetches
+        self.selects_by_values |= now.selections != start.memory.selections
         record.end, record.has_gradients_on = position, activity.had_gradients_on
         if progress.steps_run > start.steps_run:
             record.is_outer, self._steps_each = True, progress.steps_covered - start.steps_covered

@@ -32,11 +32,13 @@ class Batches(Protocol):
     @property
     def has_waiting_batches(self) -> bool: ...
 
-    def look_ahead(self, values_matter: bool) -> None: ...
+    def look_ahead(self, values_matter: bool, values_may_matter: bool) -> None: ...
 
     def serve_largest(self) -> None: ...
 
     def drop(self, count: int) -> None: ...
+
+    def resume(self) -> None: ...
 
 
 class _Thread(threading.local):
@@ -68,6 +70,7 @@ class Progress:
 
     def __post_init__(self) -> None:
         self.loops, self.doubts, self.remarks = self.forcing.shared
+        self.forks = self.forcing.forks
 
     @property
     def effort(self) -> int:

@@ -44,7 +44,7 @@ class Skipper:
         self.only_replaces_items = False  # its containers are full, so a small rise in memory is no leak
         self.growth_for_ever = 0  # in each iteration, for a loop with no end
         self._loop, self._source, self._progress = loop, source, loop.progress
-        self._run, self._feeding = KindsRun(loop.progress.numberings[loop.site]), Feeding(loop, source.streams)
+        self._run, self._feeding = KindsRun(loop.progress.numberings[loop.site]), Feeding(loop, source)
         self._containers, self._cpu_results = Containers(loop.progress.tally), CpuResults()
         self._dry: DryLoop | None = None
         self._read_with: tuple[Hashable, object] = None, None
@@ -65,6 +65,7 @@ class Skipper:
             count = self._choose()
             if self._dry and count:
                 self._skip(self._dry, count)
+            self._feeding.preview.skip(count or 0)
             items = sum(self.lengths.get(key, 0) for key in self._containers.with_tensors)
             self.only_replaces_items = 0 < items <= self._most_items and not loop.growth.laws
             self._most_items = max(items, self._most_items)
@@ -74,6 +75,9 @@ class Skipper:
             if self._dry and self._dry.read.nodes_read < _COSTLY_READING:
                 self._dry = None
         return count
+
+    def finish(self) -> None:
+        self._feeding.preview.finish()
 
     @property
     def _measured(self) -> dict[Hashable, int]:
@@ -153,7 +157,7 @@ class Skipper:
         order_forks(loop, dry)
         if self._must_run or self._awaits_an_update(dry) or self._may_allocate_more_each_time():
             return 0
-        if self._feeding.has_sizes_to_show(self._run.evenness, dry.read.takes_sizes_from_values):
+        if self._feeding.has_sizes_to_show(self._run.evenness, dry.read):
             # A wrapper around the loader may hold one batch in advance.
             self._must_run = 2 * (self._feeding.has_waiting_batches and 1 in loop.fed_by.values())
             return 0

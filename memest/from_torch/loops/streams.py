@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, cycle, islice
 from typing import Any
@@ -21,11 +21,11 @@ from memest.from_torch.loops.outlines import (
 )
 from memest.from_torch.loops.progress import Progress
 from memest.from_torch.loops.sizes import Largest
-from memest.from_torch.loops.survey import SHARE_IF_ALIKE, work_of
+from memest.from_torch.loops.survey import SHARE_IF_ALIKE, WORK_OF_AN_ALLOCATION, work_of
 
 _DROPPED = object()
 _MAX_LARGEST = 3
-_WORK_OF_A_NUMBER, _WORK_OF_AN_ALLOCATION = 0.25, 2
+_WORK_OF_A_NUMBER = 0.25
 
 
 @dataclass(slots=True, eq=False)
@@ -49,6 +49,7 @@ class Stream:
         self._largest, self._holding = Largest[_Entry](), set[_Entry]()
         self._ending: BaseException | None = None
         self._work = 0.0
+        self._wanted_reads: set[int] = set()
         self._behind = 0  # how many items have been skipped without taking them
 
     @property
@@ -69,6 +70,10 @@ class Stream:
             rest = None if self._remaining is None else self._remaining - len(self._entries)
             unread = islice(self._unread(), rest)
             yield from map(without_sizes, unread) if self.is_over_loader else unread
+
+    def keep(self, offsets: Iterable[int]) -> None:
+        """These items, counted from the next one, stay whole when they are read ahead."""
+        self._wanted_reads = {self.items_read - len(self._entries) + each for each in offsets}
 
     def skip(self, number: int) -> None:
         taken = min(number, len(self._entries))
@@ -135,11 +140,11 @@ class Stream:
         sizes = sizes_of(outline := outline_of(item, progress.number_in))
         self.varies |= sizes != sizes_of(self._last[-1])
         self._work += work_of(sizes, 1) if sizes else _WORK_OF_A_NUMBER
-        self._work += (progress.effort - before[0]) * _WORK_OF_AN_ALLOCATION
-        self.items_read += 1
+        self._work += (progress.effort - before[0]) * WORK_OF_AN_ALLOCATION
+        is_wanted, self.items_read = self.items_read in self._wanted_reads, self.items_read + 1
         self._last.append(outline)
         self._entries.append(entry := _Entry(outline, item))
-        if sizes:
+        if sizes and not is_wanted:
             self._largest.note(sizes, entry)
             wanted = {*self._largest.batches(_MAX_LARGEST if self.varies else 0), self._entries[0], entry}
             for other in self._holding - wanted:

@@ -11,6 +11,7 @@ from memest.from_torch.loops.resized_images import padded_area
 from memest.from_torch.loops.sizes import Largest, extremes_in, sizes_in
 
 SHARE_IF_ALIKE = 0.1  # of the limit, for data that is too long to read whole and has one shape so far
+WORK_OF_AN_ALLOCATION = 2  # in samples
 _ELEMENTS_PER_SAMPLE = 4000  # loading this many takes about as long as loading a short text
 _MAX_BY_SHAPE, _MAX_BY_VALUE, _MAX_RISING = 3, 6, 8
 
@@ -33,6 +34,7 @@ class Survey:
     first_sizes: list[int] | None = None
     varies: bool = False
     by_values: bool = False  # sizes depend on what the batches hold
+    may_go_by_values: bool = False  # a mask picked some rows, though no step was seen to differ
     is_on_gpu: bool = False  # making a batch uses the GPU
     is_done: bool = False
     batches_read: int = 0
@@ -49,13 +51,13 @@ class Survey:
 
     def read(self, batches: Iterable[Found], batch_size: int, limit: float, served: int) -> None:
         self.is_done, self.batches_read, work, largest = True, 0, 0.0, Largest[Found]()
-        most, widest = 0, Largest[Found]()
+        most, widest, has_values = 0, Largest[Found](), self.by_values or self.may_go_by_values
         for found in batches:
             self.batches_read += 1
             is_last = self.batches_read == self.length  # it is often a part of a batch
             sizes = sizes_in(found.batch) if is_last else self.note(found.batch)
             self.varies |= sum(sizes) > sum(self.first_sizes or sizes)
-            largest.note(sizes, found, extremes_in(found.batch) if self.by_values else ())
+            largest.note(sizes, found, extremes_in(found.batch) if has_values else ())
             if sum(sizes) > most and self.varies and served < self.batches_read:
                 self.rising.append(found)
             most = max(most, sum(sizes))
@@ -69,5 +71,5 @@ class Survey:
                 break
         else:
             self.reached_the_end = True
-        self.largest = largest.batches(_MAX_BY_VALUE if self.by_values else _MAX_BY_SHAPE if self.varies else 0)
+        self.largest = largest.batches(_MAX_BY_VALUE if has_values else _MAX_BY_SHAPE if self.varies else 0)
         self.largest += [each for each in widest.batches(1) if all(each is not other for other in self.largest)]

@@ -17,7 +17,7 @@ import torch
 from memest.from_torch.gpu.record.ledger import Block
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.timeline.allocator_settings import SMALLEST_BLOCK
-from memest.timeline.events import Buffer
+from memest.timeline.events import Buffer, Event
 from memest.units import MIB, round_up
 
 Maker = tuple[str, str]  # a line and an operator
@@ -58,9 +58,13 @@ class Tally:
         self._real = defaultdict[Maker, dict[Buffer, None]](dict)  # in the order of their allocation
         self._added = defaultdict[Maker, dict[Buffer, int]](dict)  # with the number that each stands for
 
+    @property
+    def events(self) -> list[Event] | None:
+        return self._recorder.events if self._recorder else None
+
     def advance(self) -> int:
         """Reads the new events. Returns the most bytes that were alive among them."""
-        events, peak = self._recorder.events if self._recorder else [], self.live_bytes
+        events, peak = self.events or [], self.live_bytes
         for allocates, buffer, _, _ in events[self._position :]:
             if buffer.optional or buffer.origin is None:
                 continue

@@ -52,6 +52,7 @@ class Recorder(Ledger):
         self.max_guesses: int | None = None  # at one place, before it counts as an endless loop
         self.optional_workspaces: dict[Hashable, Buffer] = {}
         self.kv_cache = self.repeats = 0
+        self.selections = 0  # how often known values have decided the size of a result
         self.collector = ""  # as in Simulation
         self.asked_about_card = self.is_closed = False
         self._assumptions: dict[Text, None] = {}

@@ -108,7 +108,9 @@ def _nothing(dispatch: Dispatch, facts: Facts, *args: Any, **kwargs: Any) -> Non
 def _nonzero(dispatch: Dispatch, facts: Facts, mask: Tensor) -> Tensor:
     view = dispatch.values.view_of(mask)
     if _is_usable(dispatch, view):
-        return adopt_values(dispatch, facts, view.read().nonzero().t().contiguous().t(), view.grade)
+        found = view.read().nonzero().t().contiguous().t()
+        dispatch.recorder.selections += view.grade == Grade.KNOWN and len(found) < mask.numel()
+        return adopt_values(dispatch, facts, found, view.grade)
     count, shape = most_true_places(view), tuple(mask.shape)
 
     def first_places() -> Tensor:
@@ -169,6 +171,7 @@ def _sized_by_values(dispatch: Dispatch, facts: Facts, tensor: Tensor, *args: An
         return NotImplemented
     view = dispatch.values.view_of(tensor)
     call = dispatch.values.call_of(facts.func, (tensor, *args), kwargs)
+    dispatch.recorder.selections += view.grade == Grade.KNOWN
     if not _is_usable(dispatch, view, STAND_INS if "unique" not in facts.name else UPPER_BOUNDS):
         if "unique" in facts.name:  # at most, every element differs from every other
             call.args[0] = torch.arange(tensor.numel(), device=CPU).view(tensor.shape).to(tensor.dtype)

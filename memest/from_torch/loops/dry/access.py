@@ -81,6 +81,7 @@ class Access(Conditions):
             return self.apply(template, [table, index], 10 if is_slice else 1, **facts)
         if isinstance(owner, Unknown) and owner.cause != Cause.TENSOR and isinstance(index, Constant):
             return replace(owner, of_list=None)
+        self.takes_data |= not self.is_in_library and _may_load(owner, index)
         if not is_slice and _is_vocabulary(owner):
             return unknown_from([replace(unknown_from([index]), number=Number.NO)], Cause.HIDDEN)
         self.work(self.identity(node), [owner, index], takes_sizes=bool(unknown_from([index]).number))
@@ -127,6 +128,14 @@ def is_row(value: Value) -> bool:
 
 def is_array(value: Any) -> TypeGuard[np.ndarray | torch.Tensor]:
     return type(value) is np.ndarray or (type(value) is torch.Tensor and _is_numpy_like(value))
+
+
+def _may_load(owner: Value, index: Value) -> bool:
+    """As `dataset[i]`. What an array gives has a size that follows from the index alone."""
+    if not isinstance(owner, Constant):
+        return isinstance(owner, Unknown) and owner.cause != Cause.TENSOR and bool(unknown_from([index]).inputs)
+    is_array = isinstance(owner.value, torch.Tensor | np.ndarray) and owner.value.dtype != object
+    return not (is_array or isinstance(index, Constant))
 
 
 def _is_vocabulary(value: Value) -> bool:

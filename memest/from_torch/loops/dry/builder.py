@@ -111,6 +111,8 @@ class Builder:
         self.at_end: Knowledge = {}  # of an iteration of the outermost loop
         self.lengths_used: dict[str, int] = {}  # of the inner loops that are taken to be as long as they last were
         self.takes_sizes_from_values = self.lacks_a_stand_in = False
+        self.takes_data = self.opens_files = False  # whose sizes the dry loop doesn't know
+        self.sources: dict[int, Any] = {}  # by id, the iterators and generators of random numbers that real work uses
         self.searches_by_failing = False  # it acts on an OutOfMemoryError, as a batch finder does
         self.is_provisional = False  # a function is watched only from now on, so it has yet to show what it does
         self.is_unvisited = False  # this is a branch that a real iteration will run before any is skipped

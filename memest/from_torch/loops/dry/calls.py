@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ast
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from io import IOBase
 from types import MethodType
 from typing import Any
 
@@ -33,6 +35,7 @@ from memest.from_torch.loops.dry.values import (
     unknown_from,
 )
 from memest.from_torch.loops.dry.variables import MISSING, attribute_of
+from memest.from_torch.loops.observed import is_users
 from memest.from_torch.loops.syntax import yields
 
 
@@ -47,6 +50,7 @@ class Calls(Methods):
                 return result
             function = self.attribute(node.func, owner, node.func.attr)
             if not isinstance(function, Constant | Function):
+                self._note_file(node.func.attr, [owner, *args])
                 return self.unknown_method(node, owner, node.func.attr, [*args, *keywords.values()])
         else:
             function = self.value(node.func)
@@ -89,6 +93,7 @@ class Calls(Methods):
             return self.call(node, Constant(real.func), [*map(self.value_of, real.args), *args], {**given, **keywords})
         if (result := self._built_in(node, real, args, keywords)) is not None:
             return result
+        self._note_loading(real, operands)
         readable = self.readable(real, operands)
         if (
             readable
@@ -113,6 +118,27 @@ class Calls(Methods):
             ("torch", "memest", "numpy", "copy")
         )
         return self.skip(node, operands, Cause.TENSOR if makes_data else Cause.RESULT)
+
+    def _note_loading(self, real: Any, operands: Sequence[Value]) -> None:
+        """A library that is given a name or a number may come back with data of any size."""
+        owner, given = getattr(real, "__self__", None), [x.value for x in operands if isinstance(x, Constant)]
+        self.sources |= {id(each): each for each in (owner, *given) if functions.is_generator(each)}
+        if self.is_in_library or is_users(getattr(getattr(real, "__code__", None), "co_filename", "<frozen")):
+            return
+        self._note_file(
+            getattr(real, "__name__", ""), [*operands, *[Unknown(Cause.RESULT)] * isinstance(owner, IOBase)]
+        )
+        is_model = isinstance(real, torch.nn.Module) and not self.method_of(real, "__call__")
+        is_plain = functions.package_of(real) in ("torch", "memest", "numpy") or functions.harmless_result(real)
+        changes, results = unknown_from(operands), [x for x in operands if isinstance(x, Unknown) and not x.is_data]
+        takes_a_result = any(each.cause in (Cause.TENSOR, Cause.CONTENTS) for each in results)
+        self.takes_data |= bool(changes.inputs or changes.is_data) and not (is_model or is_plain or takes_a_result)
+
+    def _note_file(self, function: str, operands: Sequence[Value]) -> None:
+        modes = [x.value for x in operands if isinstance(x, Constant) and isinstance(x.value, str)]
+        writes = function == "open" and any(re.fullmatch("[awx][bt+]*", each) for each in modes)
+        changes = not all(isinstance(each, Constant) for each in operands)
+        self.opens_files |= changes and functions.may_read_a_file(function) and not (writes or self.is_in_library)
 
     def _built_in(self, node: ast.expr, real: Any, args: Sequence[Value], keywords: Keywords) -> Value | None:
         operands, first = [*args, *keywords.values()], args[0] if args else NONE
@@ -142,7 +168,10 @@ class Calls(Methods):
             and (method := self.method_of(owner, f"__{real.__name__}__"))
         ):
             return self.call(node, method, [], {})
+        if real is next and not self.is_in_library:
+            self.takes_data = True
         if real is next and isinstance(first, Constant) and not self.is_in_library:
+            self.sources[id(owner)] = owner
             return replace(unknown_from([self.skip(node, operands)]), draws=frozenset([self.site(node)]))
         if real is len:
             return self._length(first)

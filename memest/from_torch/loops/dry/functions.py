@@ -6,6 +6,7 @@ import builtins
 import datetime
 import functools
 import random
+import re
 import sys
 import time
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -54,6 +55,8 @@ _DRAWS = frozenset((
     "normalvariate", "poisson", "rand", "randint", "randn", "random", "random_sample", "randrange", "sample",
     "triangular", "uniform",
 ))  # fmt: skip
+GLOBAL_GENERATORS = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
+_ABOUT_FILES = re.compile(r"(?i)load(?!er|_state)|read|open|from_?file|memmap|decode_")
 _NAMED = (type, FunctionType, BuiltinFunctionType)
 
 
@@ -109,6 +112,14 @@ def generator_of(function: Any) -> Any:
     owner = getattr(function, "__self__", None)
     is_draw = isinstance(owner, _GENERATORS) and not isinstance(owner, random.SystemRandom)
     return owner if is_draw and getattr(function, "__name__", "") in _DRAWS else None
+
+
+def is_generator(value: Any) -> bool:
+    return isinstance(value, (*_GENERATORS, torch.Generator)) and not isinstance(value, random.SystemRandom)
+
+
+def may_read_a_file(name: str) -> bool:
+    return bool(_ABOUT_FILES.search(name))
 
 
 def state_of(generator: Any) -> Any:

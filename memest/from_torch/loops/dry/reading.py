@@ -60,6 +60,9 @@ class Result:
     on_assumed_counts: set[str]
     lengths_used: dict[str, int]
     takes_sizes_from_values: bool
+    takes_data: bool
+    opens_files: bool
+    sources: dict[int, Any]
     searches_by_failing: bool
     is_provisional: bool
     lacks_a_stand_in: bool
@@ -111,6 +114,9 @@ def read(
         reader.on_assumed_counts,
         reader.lengths_used,
         reader.takes_sizes_from_values,
+        reader.takes_data,
+        reader.opens_files,
+        reader.sources,
         reader.searches_by_failing,
         is_provisional,
         reader.lacks_a_stand_in,

@@ -1,0 +1,174 @@
+"""The fork's side of a preview. It runs the rest of the loop, and measures what each iteration puts on the GPU."""
+
+from __future__ import annotations
+
+import builtins
+import math
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from traceback import walk_stack
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import torch
+
+from memest.from_torch.gpu.private import MODULE_CALL, tree_leaves
+from memest.from_torch.loops.dry.functions import state_of
+from memest.from_torch.loops.preview.body import rest_of
+from memest.from_torch.loops.preview.placeholder import PLACEHOLDER
+from memest.from_torch.loops.sizes import extremes_in, sizes_in
+from memest.from_torch.loops.survey import SHARE_IF_ALIKE, WORK_OF_AN_ALLOCATION, work_of
+from memest.from_torch.loops.syntax import index_of, path_of
+from memest.from_torch.loops.tally import Maker
+from memest.patching.patches import Patches
+from memest.timeline.events import Event
+
+if TYPE_CHECKING:
+    from memest.from_torch.loops.loop import Loop
+    from memest.from_torch.loops.sources import Source
+
+TOTAL = "total"
+
+
+class Extent(NamedTuple):
+    """The least and greatest value of one size."""
+
+    least: float
+    most: float
+    at: int  # the last iteration that has the greatest, counted from the start of the preview
+    random_states: dict[int, Any]  # at the start of that iteration, by the generator's id
+
+
+@dataclass
+class Findings:
+    extents: dict[Hashable, Extent] = field(default_factory=dict)  # a maker's is that of its largest tensor, in bytes
+    taken: dict[int, list[int]] = field(default_factory=dict)  # by id, the items of an iterator in each iteration
+    iterations: int = 0
+    reached_the_end: bool = True
+    loads_after_a_model: bool = False
+    # These compare iterations that call models at the same lines, so an evaluation now and then is no difference.
+    varies: bool = False
+    greatest_rise: float = 1  # the ratio of a size to the first of its kind
+
+
+def largest_by_maker(events: Iterable[Event]) -> dict[Maker, int]:
+    largest: dict[Maker, int] = {}
+    for allocates, buffer, _, _ in events:
+        if allocates and buffer.origin and buffer.size > largest.get(buffer.origin[:2], 0):
+            largest[buffer.origin[:2]] = buffer.size
+    return largest
+
+
+class Measuring:
+    def __init__(self, loop: Loop, sources: Mapping[int, Any], by_values: bool) -> None:
+        """`sources` are the iterators and the generators of random numbers that the loop takes from, by id."""
+        self._loop, self._events, self._by_values = loop, loop.progress.tally.events or [], by_values
+        self._generators = {key: each for key, each in sources.items() if not isinstance(each, Iterator)}
+        self._found = Findings(taken={key: [] for key in sources.keys() - self._generators.keys()})
+        self._sizes: dict[Hashable, float] = {}
+        self._first_sizes: dict[tuple[frozenset[int], Hashable], float] = {}
+        self._lines: set[int] = set()  # of the loop's body, at which this iteration has called a model
+        self._patches = Patches()
+        self._states: dict[int, Any] = {}
+        self._position, self._work, self._in_next = len(self._events), 0.0, False
+
+    def run(self, items: Source) -> NoReturn:
+        loop, patches = self._loop, self._patches
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        patches.wrap(*MODULE_CALL, self._call_module)
+        patches.wrap(builtins, "next", self._next)
+        updates = [(each, name) for each in torch.optim.Optimizer.__subclasses__() for name in ("step", "zero_grad")]
+        for slow in ((time, "sleep"), (torch, "save"), *updates):
+            patches.answer(*slow, lambda *_, **__: None)
+        node = index_of(path_of(loop.site)).loops[loop.site]
+        self._rest = rest_of(node, loop.scope, self._measured(items))
+        with suppress(SystemExit):
+            self._rest()
+        self._end()
+
+    def _measured(self, items: Source) -> Iterator[Any]:
+        while True:
+            self._states = {key: state_of(each) for key, each in self._generators.items()}
+            for counts in self._found.taken.values():
+                counts.append(0)
+            try:
+                yield items.__next__()
+            except StopIteration:
+                return
+            self._close_iteration()
+            if self._found.iterations != self._loop.remaining:
+                self._end_at_the_limit()
+
+    def _call_module(self, call: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if next(module.parameters(), None) is None:  # a transform of the data, or a loss
+            return call(module, *args, **kwargs)
+        inputs = [each for each in tree_leaves((args, kwargs)) if each is not PLACEHOLDER]
+        sizes: list[float] = [size for each in inputs for size in sizes_in(each)]
+        for each in inputs if self._by_values else ():
+            if isinstance(each, torch.Tensor) and (each.dim() < 2 or not each.is_floating_point()):
+                sizes += extremes_in(each.cpu())
+        for at, size in enumerate(sizes):
+            self._note((id(module), at), size)
+        self._note_events()
+        self._lines.update(line for frame, line in walk_stack(sys._getframe()) if frame.f_code is self._rest.__code__)
+        self._work += 1
+        self._end_at_the_limit()
+        return PLACEHOLDER
+
+    def _next(self, take: Callable[..., Any], items: Any, *default: Any) -> Any:
+        if self._in_next or id(items) not in self._found.taken:
+            return take(items, *default)
+        self._found.taken[id(items)][-1] += 1
+        self._in_next = True  # what one iterator takes from another will be taken again with it
+        try:
+            return take(items, *default)
+        finally:
+            self._in_next = False
+
+    def _note(self, key: Hashable, size: float) -> None:
+        self._sizes[key] = max(size, self._sizes.get(key, size))
+
+    def _note_events(self) -> None:
+        events, self._position = self._events[self._position :], len(self._events)
+        made = [buffer for allocates, buffer, _, _ in events if allocates and buffer.origin]
+        for maker, size in largest_by_maker(events).items():
+            self._note(maker, size)
+        for origin in filter(None, (buffer.origin for buffer in made if buffer.kind == "inputs")):
+            self._found.loads_after_a_model |= bool(self._lines)
+            self._work += work_of([math.prod(origin.shape)], 0)
+            for axis, length in enumerate(origin.shape):
+                self._note((*origin[:2], axis), length)
+        self._sizes[TOTAL] = self._sizes.get(TOTAL, 0) + sum(buffer.size for buffer in made)
+        self._work += len(made) * WORK_OF_AN_ALLOCATION
+
+    def _close_iteration(self) -> None:
+        self._note_events()
+        found, lines = self._found, frozenset(self._lines)
+        for key, size in self._sizes.items():
+            known = found.extents.get(key)
+            if known is None or size >= known.most:
+                found.extents[key] = Extent(known.least if known else size, size, found.iterations, self._states)
+            elif size < known.least:
+                found.extents[key] = known._replace(least=size)
+            if key != TOTAL and size != (first := self._first_sizes.setdefault((lines, key), size)):
+                found.varies, found.greatest_rise = True, max(found.greatest_rise, size / max(1, first))
+        self._sizes, self._lines = {}, set()
+        found.iterations, self._work = found.iterations + 1, self._work + 1
+
+    def _end_at_the_limit(self) -> None:
+        found, limit, remaining = self._found, self._loop.progress.data_work, self._loop.remaining
+        is_too_long = remaining is None or self._work / max(1, found.iterations) * remaining > limit
+        if self._work > limit or (is_too_long and self._work > limit * SHARE_IF_ALIKE and found.greatest_rise == 1):
+            found.reached_the_end = False
+            self._end()
+
+    def _end(self) -> NoReturn:
+        if self._sizes or self._position < len(self._events):
+            self._close_iteration()
+        self._patches.close()  # a tensor is pickled with torch.save
+        self._loop.progress.forks.answer(lambda: pickle.dumps(self._found))

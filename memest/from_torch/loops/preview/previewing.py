@@ -1,0 +1,143 @@
+"""The script's side of a preview. It has the largest iterations run for real, and says what was not seen."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections import Counter, deque
+from collections.abc import Hashable
+from contextlib import suppress
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from memest.from_torch.loops import doubts
+from memest.from_torch.loops.dry.functions import GLOBAL_GENERATORS, set_state
+from memest.from_torch.loops.dry.reading import Result
+from memest.from_torch.loops.evenness import least_that_matters
+from memest.from_torch.loops.preview.measuring import TOTAL, Extent, Findings, Measuring, largest_by_maker
+from memest.running.child import CAN_FORK
+from memest.timeline.events import Event
+
+if TYPE_CHECKING:
+    from memest.from_torch.loops.loop import Loop
+    from memest.from_torch.loops.sources import Source
+
+_MAX_LARGEST = 5
+
+
+class Preview:
+    def __init__(self, loop: Loop, source: Source) -> None:
+        self._loop, self._source = loop, source
+        self._found, self._start = Findings(), -1  # the loop's index when the preview was made
+        self._largest: dict[int, dict[int, Any]] = {}  # the states of the generators, by the loop's index
+        self._sources: dict[int, Any] = {}
+
+    @property
+    def explains_sizes(self) -> bool:
+        """Whether the data differs in size, and its largest iterations have run or are yet to."""
+        return self._found.varies and (self._ahead() is not None or not self._has_missed_the_largest())
+
+    def make_if_needed(self, read: Result, by_values: bool) -> None:
+        """A DataLoader is read ahead without this, so beside one it is needed only for files that the loop opens."""
+        loop = self._loop
+        loads = read.opens_files or (not loop.uses_a_loader and (read.takes_data or by_values))
+        if not loads or self._start >= 0 or loop.progress.tally.events is None:
+            return
+        self._start = loop.index
+        if not CAN_FORK:
+            loop.doubt(doubts.unread_data(loop.place, "memest can do that only on Linux"))
+            return
+        sources = {**read.sources, **{id(each): each for each in GLOBAL_GENERATORS}}
+        self._sources = {key: sources[key] for key in sources.keys() - read.generators.keys()}
+        answer = loop.progress.forks.fork(_abandon)
+        if answer is None:
+            self._measure(by_values)
+        if answer:
+            self._found = pickle.loads(answer)
+        if answer and self._has_seen_the_inputs():
+            self._choose()
+        else:
+            loop.doubt(doubts.unread_data(loop.place, "it doesn't load without the model's results or other threads"))
+
+    def limited(self, count: int | None) -> int | None:
+        """How many of these iterations may be skipped before one of the largest."""
+        return min((each for each in (count, self._ahead()) if each is not None), default=None)
+
+    def skip(self, count: int) -> None:
+        """Moves on what the dry loop doesn't, so that a largest iteration loads what it did in the preview."""
+        if self._ahead() is None:
+            return
+        first = self._loop.index - self._start
+        for key, taken in self._found.taken.items():
+            with suppress(Exception):  # the script gets the error when it takes the next item
+                deque(islice(self._sources[key], sum(taken[first : first + count])), maxlen=0)
+        if count == self._ahead():
+            for key, state in self._largest[self._loop.index + count].items():
+                set_state(self._sources[key], state)
+            for loader in self._loop.fed_by:
+                loader.resume()
+
+    def finish(self) -> None:
+        loop, found = self._loop, self._found
+        if self._has_missed_the_largest():
+            loop.doubt(doubts.largest_not_run(loop.place))
+        elif not found.reached_the_end and self._matters(found.greatest_rise):
+            loop.doubt(doubts.unread_items(loop.place, self._start + found.iterations))
+        elif found.varies or not found.reached_the_end:
+            how_many = "all" if found.reached_the_end else f"{self._start + found.iterations:,}"
+            outcome = "ran the largest" if found.varies else "all had one shape"
+            remark = f"memest loaded the data of {how_many} iterations at {loop.place}, and {outcome}."
+            loop.progress.remarks[loop.site] = remark
+
+    def _measure(self, by_values: bool) -> NoReturn:
+        try:
+            for loader in self._loop.fed_by:
+                loader.resume()
+            Measuring(self._loop, self._sources, by_values).run(self._source)
+        finally:
+            _abandon(None)
+
+    def _choose(self) -> None:
+        found, ran = self._found, largest_by_maker(self._events())
+
+        def excess(pair: tuple[Hashable, Extent]) -> float:
+            key, extent = pair
+            return extent.most / max(1, ran.get(key, extent.least))  # type: ignore[call-overload]
+
+        larger = sorted((each for each in found.extents.items() if excess(each) > 1), key=excess, reverse=True)
+        in_order = [x for key, x in larger if key == TOTAL and found.varies] + [x for key, x in larger if key != TOTAL]
+        for at, states in islice({each.at: each.random_states for each in in_order}.items(), _MAX_LARGEST):
+            self._largest[self._start + at] = states
+            if found.loads_after_a_model:  # it may be the batch of the next iteration
+                self._largest.setdefault(self._start + at + 1, {})
+        for stream in self._source.streams:
+            stream.keep(index - self._start for index in self._largest)
+
+    def _ahead(self) -> int | None:
+        return min((at - self._loop.index for at in self._largest if at >= self._loop.index), default=None)
+
+    def _events(self) -> list[Event]:
+        """Those of the loop's real iterations."""
+        return (self._loop.progress.tally.events or [])[self._loop.record.iterations[0].start :]
+
+    def _has_seen_the_inputs(self) -> bool:
+        """Whether most of what the real iterations copied to the GPU comes from lines that the preview reached."""
+        copied = Counter[bool]()
+        for allocates, buffer, _, _ in self._events():
+            if allocates and buffer.kind == "inputs" and buffer.origin:
+                copied[buffer.origin[:2] in self._found.extents] += buffer.size
+        return copied[True] >= copied[False]
+
+    def _has_missed_the_largest(self) -> bool:
+        extents = self._found.extents
+        ran = largest_by_maker(self._events()) if extents else {}
+        return any(self._matters(extents[maker].most / size) for maker, size in ran.items() if maker in extents)
+
+    def _matters(self, factor: float) -> bool:
+        """Whether an iteration that is this many times as large as the last ones would show in the peak."""
+        rise = max(each.rise for each in self._loop.record.iterations[-_MAX_LARGEST:])
+        return rise * (factor - 1) > least_that_matters(self._loop.progress.tally.peak_bytes)
+
+
+def _abandon(_: BaseException | None) -> NoReturn:
+    os._exit(0)

@@ -1,0 +1,176 @@
+"""Loops that load their own data. One item is far larger than the rest, so the peak shows whether it ran."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from memest.units import GIB
+
+DATA = """
+import random, numpy as np
+class Rows:
+    def __len__(self): return 600
+    def __getitem__(self, at): return torch.zeros(1024 if at == 457 else {usual}, 256)
+rows = Rows()
+class Net(nn.Linear):
+    def forward(self, x):
+        spike(len(x))
+        return super().forward(x)
+net = Net(256, 256).cuda()
+def train(x):
+    loss = net(x.cuda()).sum()
+    loss.backward()
+    return loss
+"""
+BY_INDEX = {
+    "range": "for i in range(len(rows)): train(rows[i])",
+    "permutation": "for i in np.random.permutation(600): train(rows[i])",
+    "tensor of indices": "for i in torch.randperm(600): train(rows[i.item()])",
+    "list by tensor": "rows = [rows[i] for i in range(600)]\nfor i in torch.randperm(600).split(1): train(rows[i])",
+    "torch draws": "for _ in range(3000): train(rows[torch.randint(600, ()).item()])",
+    "own generator": "rng = np.random.default_rng(0)\nfor _ in range(3000): train(rows[rng.integers(600, size=2)[0]])",
+    "joined": "for i in range(0, 600, 2): train(nn.utils.rnn.pad_sequence([rows[j] for j in (i, i + 1)])[:, 0] + 0)",
+    "next": "items = (rows[i] for i in range(600))\nfor _ in range(600): train(next(items))",
+    "comprehension": "losses = [train(rows[i]).item() for i in range(600)]",
+    "epochs": "for epoch in range(20):\n    for i in range(600): train(rows[i])",
+    "parts": "for part in range(60):\n    for i in range(10): train(rows[10 * part + i])",
+    "while": """
+i = 0
+while i < 600:
+    scores: torch.Tensor = net(rows[i].cuda())
+    np.asarray(scores.detach().cpu(), float).max()
+    i += 1
+""",
+    "prefetched": """
+x = rows[0].cuda()
+for i in range(1, 600):
+    loss = net(x).sum()
+    x = rows[i].cuda()
+    loss.backward()
+""",
+    "method": """
+class Trainer:
+    def __init__(self): self.at, self.__rows = 0, rows
+    def step(self):
+        first, second = model(torch.zeros(2, 256, device="cuda"))
+        self.at += 1
+        print(f"{float(first.sum()):.2f}")
+        return train(self.__rows[self.at - 1])
+    def run(self, steps):
+        total = 0
+        for _ in range(steps):
+            total += self.step().item()
+            if total > 1e9: break
+Trainer().run(600)
+""",
+}
+
+
+@pytest.mark.parametrize("form", BY_INDEX)
+def test_the_largest_sample_is_found_among_equal_ones(estimate, form):
+    result = estimate(DATA.format(usual=4) + BY_INDEX[form])
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+    assert result.coverage.steps < 200
+
+
+def test_samples_that_differ_are_no_doubt_once_all_are_read(estimate):
+    result = estimate(DATA.format(usual="4 + at // 2") + BY_INDEX["permutation"])
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+    assert "loaded the data of all iterations" in result.coverage.summary
+
+
+FROM_FILES = {
+    "names": "for name in sorted(os.listdir('data')): train(picture(os.path.join('data', name)))",
+    "paths": "for path in Path('data').glob('*.png'): train(picture(path))",
+    "numbers": "for i in range(300): train(torch.from_numpy(np.load(f'arrays/{i}.npy')))",
+    "records": """
+records = [SimpleNamespace(file=path) for path in Path('data').iterdir()]
+for record in records: train(picture(record.file))
+""",
+    "loader of names": """
+for names in torch.utils.data.DataLoader([f'data/{i:03}.png' for i in range(300)], 2, shuffle=True):
+    train(torch.cat([picture(name) for name in names]))
+""",
+}
+
+
+@pytest.mark.parametrize("form", FROM_FILES)
+def test_the_largest_file_is_found(estimate, tmp_path, form):
+    for folder in ("data", "arrays"):
+        (tmp_path / folder).mkdir()
+    for at in range(300):
+        pixels = np.zeros((1024 if at == 211 else 4, 256), np.uint8)
+        Image.fromarray(pixels).save(tmp_path / f"data/{at:03}.png")
+        np.save(tmp_path / f"arrays/{at}.npy", pixels.astype(np.float32))
+    imports = "import os\nfrom pathlib import Path\nfrom types import SimpleNamespace\nfrom PIL import Image\n"
+    picture = "def picture(path): return torch.tensor(np.array(Image.open(path))).float()\n"
+    result = estimate(DATA.format(usual=4) + imports + picture + FROM_FILES[form])
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+def test_data_that_differs_and_is_not_read_to_its_end_is_a_doubt(estimate):
+    (doubt,) = estimate(DATA.format(usual="4 + at % 50") + BY_INDEX["range"], read_samples=1000).doubts
+    assert "read_samples" in doubt
+
+
+def test_data_of_one_shape_and_an_evaluation_need_no_reading_to_the_end(estimate):
+    script = """
+for i in range(10**6):
+    train(rows[i % 400])
+    if i % 20 == 19:
+        train(torch.zeros(64, 256))
+"""
+    result = estimate(DATA.format(usual=4) + script, read_samples=20_000)
+    assert result.verdict.fits and "all had one shape" in result.coverage.summary
+
+
+def test_a_large_item_that_cannot_be_skipped_to_is_a_doubt(estimate, tmp_path):
+    (tmp_path / "order.txt").write_text("".join(f"{at}\n" for at in range(600)))
+    script = "order = open('order.txt')\nfor _ in range(600): train(rows[int(order.readline())])"
+    (doubt,) = estimate(DATA.format(usual=4) + script).doubts
+    assert "couldn't skip to it" in doubt
+
+
+def test_data_that_loads_only_after_a_result_is_read_is_a_doubt(estimate):
+    script = """
+def work(i):
+    if model(torch.zeros(256, device="cuda")).sum() > 0:
+        train(rows[i])
+for i in range(600): work(i)
+"""
+    (doubt,) = estimate(DATA.format(usual=4) + script).doubts
+    assert "not read ahead" in doubt
+
+
+def test_the_script_sees_nothing_of_the_preview(estimate, tmp_path):
+    script = """
+seen = 0
+for i in range(600):
+    train(rows[i])
+    seen += 1
+    with open("log.txt", "a") as log: print(i, file=log)
+assert seen == 600 and len(open("log.txt").readlines()) < 50
+"""
+    result = estimate(DATA.format(usual=4) + script)
+    assert result.verdict.fits and not (tmp_path / "log.txt").exists()
+
+
+MASKS = "masks = torch.zeros(4000, 1024, dtype=torch.bool)\nmasks[:, :5] = masks[3210] = True\n"
+BY_MASK = {
+    "loader": "for m in torch.utils.data.DataLoader(masks, 4): step(); spike(len(m.cuda().nonzero()))",
+    "loader, on the CPU": "for m in torch.utils.data.DataLoader(masks, 4): step(); spike(len(m[m].cuda()))",
+    "slices": "for i in range(0, 4000, 4): m = masks[i : i + 4].cuda(); step(); spike(len(m[m]))",
+    "in the model": """
+class Picker(nn.Linear):
+    def forward(self, m): spike(len(m[m]))
+picker = Picker(1, 1)
+for i in range(0, 4000, 4): step(); picker(masks[i : i + 4].cuda())
+""",
+    "by a length": "ns = masks.sum(1)\nfor i in range(0, 4000, 4): step(); spike(int(ns[i : i + 4].max()))",
+}
+
+
+@pytest.mark.parametrize("form", BY_MASK)
+def test_a_mask_that_picks_far_more_rows_than_the_first_ones_is_found(estimate, form):
+    result = estimate(MASKS + BY_MASK[form])
+    assert result.peak.allocated // GIB == 1 and not result.doubts
