@@ -132,6 +132,7 @@ def _replay(job: Job, *other_sides: Job) -> _CachedReplay:
             job.simulation.timeline, variation, job.allocator_settings, job.has_batch, of_traced_steps
         )
         cap, tensors = map(max, (cap, tensors), longer)
+    cap += job.simulation.lost_in_skips
     half_may_need_more = (
         requests.peak_at_half_the_batch() > _HALF_BATCH_REPLAY_THRESHOLD[job.capabilities.cost] * tensors
     )

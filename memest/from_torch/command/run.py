@@ -155,5 +155,6 @@ class Run:
             return outcome
         device.recorder.steps = steps
         outcome.recording = device.recorder.finish()
+        outcome.recording.lost_in_skips = self._progress.tally.lost_in_skips
         outcome.growing, outcome.warnings = find_leak(outcome.recording.events, loops)
         return outcome

@@ -71,7 +71,7 @@ class Watchdog:
         worked_at = woke_at = time.monotonic()
         cpu, printed_at_cpu = started, started
         while True:
-            time.sleep(0.5)
+            threading.Event().wait(0.5)  # a preview makes time.sleep return at once
             now, cpu_before, cpu = time.monotonic(), cpu, time.process_time()
             position_before, position = position, self._progress.activity.meter.position()
             printed_before, printed = printed, os.fstat(2).st_size

@@ -27,6 +27,11 @@ def unforeseen_size(place: str) -> Note:
     return Note(f"{text} Estimate the script with the largest size in its place.", place)
 
 
+def unknown_number_kept(place: str) -> Note:
+    text = "How many tensors the loop at {} keeps depends on when an inner loop ends, which memest can't foresee."
+    return Note(f"{text} Estimate the script with its buffer full, or give the buffer a lower limit.", place)
+
+
 def unread_items(place: str, items: int) -> Note:
     text = "memest read {:,} items of the loop at {}, and a later one may need more memory. {} reads more of them."
     return Note(text, items, place, _SAMPLES)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,8 @@ def learn_rates(observed: Observed, site: str, expected: State, found: State, is
                 del observed.rates[site, role]
                 learned.add(key)
                 continue
+            if isinstance(now, Length) and change and (rate := observed.rates.get((site, role))):
+                change, is_known = rate + change, False
             observed.rates[site, role] = None if is_known or not change or change < 0 else change
         elif unknown is not None and unknown <= Cause.HIDDEN and not is_known and type(now) is int:
             if change is None or not (change > 0 or unknown == (Cause.HIDDEN if change else Cause.SHAPE)):
@@ -44,6 +46,21 @@ def learn_rates(observed: Observed, site: str, expected: State, found: State, is
         learned.add(key)
     observed.changes += len(learned)
     return learned
+
+
+def with_uneven_growth(expected: State, found: State, before: Mapping[Hashable, int], is_explained: bool) -> State:
+    """A container that has grown by another number than was foreseen goes on growing, so it is not given up.
+
+    `is_explained` says that an inner loop had another length, as an episode has. Else the greatest rate counts.
+    """
+    grown = [key for key in before.keys() & expected.keys() & found.keys() if _has_grown(found[key], before[key])]
+    return expected | {
+        key: found[key] for key in grown if is_explained or found[key].value.items < expected[key].value.items
+    }
+
+
+def _has_grown(reading: Reading, filled_before: int) -> bool:
+    return isinstance(reading.value, Length) and reading.value.filled > filled_before
 
 
 def needs_checking(expected: Reading, found: Reading) -> bool:

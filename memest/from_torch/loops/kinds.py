@@ -9,11 +9,11 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from memest.from_torch.loops.dry.dry_loop import State
+from memest.from_torch.loops.dry.dry_loop import DryLoop, State
 from memest.from_torch.loops.dry.program import Kind, Numbering, Occurrence, Program, Range
 from memest.from_torch.loops.evenness import Evenness
 from memest.from_torch.loops.growth import ITERATIONS, Counts
-from memest.from_torch.loops.observed import Side
+from memest.from_torch.loops.observed import Observed, Side
 from memest.from_torch.loops.records import Iteration
 from memest.units import MIB
 
@@ -26,12 +26,18 @@ class Prediction(NamedTuple):
     counts: Counts
     sides: set[Side]
     state: State | None  # None if the dry loop is yet to see some of the code at work
+    inner_lengths: Mapping[str, int]  # that it took for granted, by site
+    sides_taken: int  # how many had been, before the iteration
 
     @classmethod
-    def of(cls, program: Program, kinds: dict[Kind, Occurrence], state: State | None) -> Prediction:
+    def of(cls, dry: DryLoop, kinds: dict[Kind, Occurrence], state: State, observed: Observed) -> Prediction:
+        program, known = dry.program, None if dry.read.is_provisional else state
         marks = reduce(or_, (kind.marks for kind in kinds), 0)
         sides = {side for bit, side in program.marks.items() if side and marks >> bit & 1}
-        return cls(kinds, marks, counts_of(program, kinds), sides, state)
+        return cls(kinds, marks, counts_of(program, kinds), sides, known, dry.read.lengths_used, observed.sides_taken)
+
+    def holds_with(self, lengths: Mapping[str, int]) -> bool:
+        return all(lengths.get(site, 1) == length for site, length in self.inner_lengths.items())
 
 
 def counts_of(program: Program, kinds: Mapping[Kind, Occurrence]) -> Counts:

@@ -61,6 +61,10 @@ class Observed:
         """Changes whenever a reading of a loop might come out otherwise."""
         return *map(len, (*self.outcomes, self.tests_a_tensor, self.forced)), self.changes
 
+    @property
+    def sides_taken(self) -> int:
+        return sum(map(len, self.outcomes))
+
     def last_taken(self, side: Side) -> int:
         return self.outcomes[side.outcome].get(side.site, 0)
 

@@ -13,9 +13,10 @@ from memest.from_torch.loops.containers import Containers
 from memest.from_torch.loops.cpu_results import CpuResults
 from memest.from_torch.loops.dry.dry_loop import DryLoop, Length, State
 from memest.from_torch.loops.dry.program import Ending
+from memest.from_torch.loops.evenness import least_that_matters
 from memest.from_torch.loops.feeding import Feeding
 from memest.from_torch.loops.growth import ITERATIONS, SMALL_GROWTH
-from memest.from_torch.loops.hidden_state import learn_rates, needs_checking
+from memest.from_torch.loops.hidden_state import learn_rates, needs_checking, with_uneven_growth
 from memest.from_torch.loops.kinds import KindsRun, Prediction, counts_of
 from memest.from_torch.loops.records import Iteration
 from memest.from_torch.loops.sources import Source
@@ -49,6 +50,7 @@ class Skipper:
         self._dry: DryLoop | None = None
         self._read_with: tuple[Hashable, object] = None, None
         self._prediction: Prediction | None = None
+        self._fills_in_an_open_ended_loop = False
         self._real = self._work = self._must_run = self._most_items = 0
         self._forks = loop.progress.forcing.count
 
@@ -78,6 +80,9 @@ class Skipper:
 
     def finish(self) -> None:
         self._feeding.preview.finish()
+        is_open = self._fills_in_an_open_ended_loop and not self.only_replaces_items
+        if is_open and self._progress.tally.held_bytes > least_that_matters(self._progress.tally.peak_bytes):
+            self._loop.doubt(doubts.unknown_number_kept(self._loop.place))
 
     @property
     def _measured(self) -> dict[Hashable, int]:
@@ -99,12 +104,13 @@ class Skipper:
     def _review(self, last: Iteration) -> bool:
         """Compares the iteration that has ended with its prediction. Returns whether the next has to be real."""
         loop, prediction, self._prediction = self._loop, self._prediction, None
-        dry = self._read()
+        dry, observed = self._read(), self._progress.observed
         state = dry.state() if dry else {}
+        had_other_lengths = prediction is not None and not prediction.holds_with(observed.lengths)
+        expected = with_uneven_growth((prediction and prediction.state) or {}, state, self.lengths, had_other_lengths)
         self._review_memory(dry, state, prediction)
-        expected = (prediction and prediction.state) or {}
         new_marks = self._run.new_marks(prediction) if prediction else 0
-        learned = learn_rates(self._progress.observed, loop.site, expected, state, is_usual=not new_marks)
+        learned = learn_rates(observed, loop.site, expected, state, is_usual=not new_marks)
         has_forked, self._forks = self._forks != self._progress.forcing.count, self._progress.forcing.count
         if learned or self._read_with[1] != self._measured.keys():
             dry = self._read()
@@ -113,12 +119,14 @@ class Skipper:
         self._cpu_results.review(dry.cpu_arrays())
         if prediction is None:
             return True
-        self._run.note_marks(prediction, None if has_forked else last)
+        # A longer inner loop may have reached a branch ahead of time, so the iteration was not of the predicted kind.
+        is_off = has_forked or (had_other_lengths and prediction.sides_taken != observed.sides_taken)
+        self._run.note_marks(prediction, None if is_off else last)
         if loop.growth.has_risen:
             self._run.forget(prediction)
         is_unexplained = loop.growth.is_unexplained or any(isinstance(state[key].value, Length) for key in learned)
         if not (force_if_missed(loop, prediction.sides) or is_unexplained or self._may_stop_growing(last)):
-            self._run.add(prediction, None if learned or has_forked else last, loop.record.is_outer)
+            self._run.add(prediction, None if learned or is_off else last, loop.record.is_outer)
         is_unchecked = prediction.state is None or dry.read.is_provisional or self._cpu_results.is_undecided
         is_unchecked |= any(key in dry.changes and needs_checking(expected[key], state[key]) for key in learned)
         return is_unchecked or bool(new_marks & ~dry.program.light)  # a branch may change the next iteration
@@ -208,6 +216,7 @@ class Skipper:
         growth, kept, items = self._loop.growth, self._loop.kept_bytes, sum(map(len, dry.containers().values()))
         result, scale = dry.skip(self._source.ahead(), count, self._budget(dry), growth.follows_branches)
         self._containers.fill(dry.containers(), scale)
+        self._fills_in_an_open_ended_loop |= dry.read.fills_in_an_open_ended_loop
         self._source.skip(count)
         self._feeding.drop(count)
         for site in () if self._loop.fed_by else dry.read.unforeseen_sizes:
@@ -225,7 +234,7 @@ class Skipper:
     def _predict(self, dry: DryLoop) -> None:
         result, state = dry.predict(self._source.ahead(), _WORK)
         if result.iterations:
-            self._prediction = Prediction.of(dry.program, result.kinds, None if dry.read.is_provisional else state)
+            self._prediction = Prediction.of(dry, result.kinds, state, self._progress.observed)
 
 
 def _lengths(state: State) -> dict[Hashable, int]:

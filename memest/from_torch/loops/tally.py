@@ -17,6 +17,7 @@ import torch
 from memest.from_torch.gpu.record.ledger import Block
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.timeline.allocator_settings import SMALLEST_BLOCK
+from memest.timeline.caching_allocator import SMALL_REQUEST
 from memest.timeline.events import Buffer, Event
 from memest.units import MIB, round_up
 
@@ -50,6 +51,8 @@ class Tally:
         self.live_bytes = self.peak_bytes = 0
         self.slots: dict[Maker, Slots] = {}
         self.held_bytes = 0  # by the containers that loops fill; they are in none of the levels
+        self.freed_item_sizes: set[int] = set()  # of the large tensors that those containers have let go of
+        self.lost_in_skips = 0  # the most that skipped iterations may have lost between blocks
         self.first_loop_position: int | None = None
         self._recorder, self._position = recorder, 0
         self._held: dict[Buffer, bool] = {}  # with whether memest made it
@@ -73,6 +76,8 @@ class Tally:
             self.live_bytes += sign * buffer.size
             if buffer in self._held:
                 self.held_bytes += sign * block_size(buffer.size)
+                if not (allocates or self._held[buffer]) and buffer.size > SMALL_REQUEST:
+                    self.freed_item_sizes.add(block_size(buffer.size))
                 peak = max(peak, self.live_bytes)
                 continue
             self._sizes[maker] += sign * buffer.size

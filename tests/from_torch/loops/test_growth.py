@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from memest.units import MIB
+from memest.units import GIB, MIB
 
 BLOCK = "def block(n=4): return torch.empty(n << 20, dtype=torch.uint8, device='cuda')\n"
 KEEPS = "kept = []\n{loop}\n    step()\n    kept.append(torch.empty({size} << 20, dtype=torch.uint8, device='cuda'))"
@@ -261,3 +261,64 @@ def test_a_list_counts_as_full_in_the_step_before_it_is_emptied(kept_mebibytes):
     script = "kept = []\nfor i in range(700):\n    step(); kept.append(block())\n"
     script += "    if len(kept) == 501: kept.clear()\n    block(1000)"
     assert kept_mebibytes(script)[0] == pytest.approx(500 * 4 + 1000, rel=0.01)
+
+
+EPISODES = """
+import collections, itertools, random
+def is_over(): return bool(torch.rand(()) < 0.2)
+memory = {memory}
+def learn():
+    if len(memory) < 400:
+        return
+    random.sample(memory, 400)
+    spike(1024)
+for episode in range(1000):
+    {episode}
+"""
+ONE_BY_ONE = """for t in itertools.count():
+        step(); memory.append(torch.zeros({size}, device="cuda")); learn()
+        if is_over(): break"""
+AT_ONCE = """step(); memory.extend([torch.zeros({size}, device="cuda")] * int(torch.randint(3, 9, ()))); learn()"""
+
+
+@pytest.mark.parametrize("episode", [ONE_BY_ONE, AT_ONCE], ids=["one by one", "at once"])
+@pytest.mark.parametrize("memory", ["[]", "collections.deque(maxlen=1000)"])
+def test_a_buffer_that_grows_unevenly_reaches_the_length_at_which_training_starts(estimate, memory, episode):
+    result = estimate(EPISODES.format(memory=memory, episode=episode.format(size=4)))
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+def test_a_buffer_that_episodes_of_unknown_length_fill_is_a_doubt_unless_it_gets_full(estimate):
+    episode = ONE_BY_ONE.format(size=1 << 18)
+    (doubt,) = estimate(EPISODES.format(memory="collections.deque(maxlen=20_000)", episode=episode)).doubts
+    assert "when an inner loop ends" in doubt
+    result = estimate(EPISODES.format(memory="collections.deque(maxlen=1024)", episode=episode))
+    assert result.peak.allocated // GIB == 2 and not result.doubts
+
+
+def test_an_inner_loop_over_count_runs_until_its_own_end(estimate):
+    result = estimate(f"""
+        import itertools
+        {BLOCK}        kept = []
+        for episode in range(300):
+            for t in itertools.count(1):
+                step()
+                if t == 1 + episode % 3: break
+                kept.append(block())
+    """)
+    assert result.peak.allocated // (100 * MIB) == 300 * 4 // 100 and not result.doubts
+
+
+@pytest.mark.parametrize("passing", [3, 3.5])
+def test_the_need_covers_the_gaps_that_kept_tensors_leave_in_the_blocks_of_passing_ones(estimate, passing):
+    script = f"""
+        {BLOCK}        import collections
+        kept, recent = [], collections.deque(maxlen=7)
+        for _ in range(500):
+            kept.append(block(2))
+            step()
+            recent.append(torch.empty(int({passing} * 2**20), dtype=torch.uint8, device="cuda"))
+    """
+    cut, whole = estimate(script), estimate(script, steps=500)
+    assert cut.coverage.steps < 50
+    assert 0 <= cut.verdict.needed - whole.verdict.needed < 500 * (passing - 2) * MIB

@@ -41,6 +41,7 @@ class Recording:
     source_lines: dict[str, str] = field(default_factory=dict)  # the code of each "train.py:42"
     collector: str = ""  # as in Simulation
     allocator_settings: AllocatorSettings | None = None  # likewise
+    lost_in_skips: int = 0  # likewise
     refusals: Refusals | None = None
 
     def simulation(self, gpu: Gpu) -> Simulation:
@@ -65,6 +66,7 @@ class Recording:
             asked_about_card=self.asked_about_card,
             source_lines=self.source_lines,
             collector=self.collector,
+            lost_in_skips=self.lost_in_skips,
         )
 
     def _all_handles(self) -> set[tuple[str, str]]:

@@ -113,6 +113,7 @@ class Builder:
         self.takes_sizes_from_values = self.lacks_a_stand_in = False
         self.takes_data = self.opens_files = False  # whose sizes the dry loop doesn't know
         self.sources: dict[int, Any] = {}  # by id, the iterators and generators of random numbers that real work uses
+        self.fills_in_an_open_ended_loop = False  # as an episode fills a replay buffer
         self.searches_by_failing = False  # it acts on an OutOfMemoryError, as a batch finder does
         self.is_provisional = False  # a function is watched only from now on, so it has yet to show what it does
         self.is_unvisited = False  # this is a branch that a real iteration will run before any is skipped
@@ -305,7 +306,8 @@ class Builder:
     def _as_it_is(self, variable: Variable) -> Value:
         value = variable.read()
         if any(self.observed.rates.get((loop.site, variable.role), 0) is None for loop in self.loops):
-            return Unknown(Cause.HIDDEN if is_plain(value) and not isinstance(value, CONTAINERS) else Cause.TENSOR)
+            is_count = is_plain(value) and not isinstance(value, CONTAINERS)
+            return Unknown(Cause.HIDDEN if is_count else Cause.TENSOR, has_hidden_length=isinstance(value, CONTAINERS))
         if isinstance(value, CONTAINERS) and id(value) in self.findings.filled:
             stays_plain = self.findings.filled[id(value)] and is_plain(value)
             newest = _newest(value)

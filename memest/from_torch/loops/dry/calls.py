@@ -129,7 +129,7 @@ class Calls(Methods):
             getattr(real, "__name__", ""), [*operands, *[Unknown(Cause.RESULT)] * isinstance(owner, IOBase)]
         )
         is_model = isinstance(real, torch.nn.Module) and not self.method_of(real, "__call__")
-        is_plain = functions.package_of(real) in ("torch", "memest", "numpy") or functions.harmless_result(real)
+        is_plain = functions.makes_no_data(real)
         changes, results = unknown_from(operands), [x for x in operands if isinstance(x, Unknown) and not x.is_data]
         takes_a_result = any(each.cause in (Cause.TENSOR, Cause.CONTENTS) for each in results)
         self.takes_data |= bool(changes.inputs or changes.is_data) and not (is_model or is_plain or takes_a_result)
@@ -252,6 +252,8 @@ class Calls(Methods):
             return Constant(len(value.members))
         if isinstance(value, Computed) or (isinstance(value, Constant) and not isinstance(value.value, torch.Tensor)):
             return self.apply("len({})", [value])
+        if isinstance(value, Unknown) and value.has_hidden_length:
+            return Unknown(Cause.HIDDEN)
         is_counted = isinstance(value, Unknown) and value.cause in (Cause.RESULT, Cause.HIDDEN)
         return Unknown(value.cause if is_counted else Cause.SHAPE)  # type: ignore[union-attr]
 

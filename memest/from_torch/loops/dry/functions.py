@@ -56,7 +56,7 @@ _DRAWS = frozenset((
     "triangular", "uniform",
 ))  # fmt: skip
 GLOBAL_GENERATORS = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
-_ABOUT_FILES = re.compile(r"(?i)load(?!er|_state)|read|open|from_?file|memmap|decode_")
+_ABOUT_FILES = re.compile(r"(?i)load(?!er|_state)|read|open|fetch|from_?file|memmap|decode_")
 _NAMED = (type, FunctionType, BuiltinFunctionType)
 
 
@@ -116,6 +116,11 @@ def generator_of(function: Any) -> Any:
 
 def is_generator(value: Any) -> bool:
     return isinstance(value, (*_GENERATORS, torch.Generator)) and not isinstance(value, random.SystemRandom)
+
+
+def makes_no_data(function: Any) -> bool:
+    """Unless it reads a file, the size of its result follows from its arguments."""
+    return package_of(function) in (*sys.stdlib_module_names, "torch", "memest", "numpy", *_HARMLESS_PACKAGES)
 
 
 def may_read_a_file(name: str) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 from memest.from_torch.loops.dry.builder import Findings, NumberIn
@@ -96,6 +97,9 @@ class Reader(Statements):
 
     def _loop_over(self, node: ast.For, body: Callable[[], None], most: int = _MAX_UNROLLED) -> bool:
         """Returns whether the dry loop has its true items."""
+        if (counter := self._counter(node)) is not None:
+            self._repeat(node, counter, Computed(""), body)
+            return True
         items = self.value(node.iter)
         if self.knowledge is None:
             return True
@@ -116,6 +120,17 @@ class Reader(Statements):
         self.land(end)
         self.scope, self.jumps = scope, outer
         return True
+
+    def _counter(self, node: ast.For) -> str | None:
+        """The code of an `itertools.count`, if the dry loop can tell where the loop over it ends."""
+        call = node.iter
+        if not (isinstance(call, ast.Call) and ast.unparse(call.func).endswith("count")) or call.keywords:
+            return None
+        function, args = self.value(call.func), [self.value(each) for each in call.args]
+        is_count = isinstance(function, Constant) and function.value is count and all(map(is_computable, args))
+        if not is_count or self.identity(node) in self.findings.open_ended:
+            return None
+        return f"{self.name_of(count)}({', '.join(map(self.code_of, args))})"
 
     def _repeat(self, node: ast.For | ast.While, items: str, pattern: Pattern, block: Any = None) -> None:
         outer = self.jumps

@@ -63,6 +63,7 @@ class Result:
     takes_data: bool
     opens_files: bool
     sources: dict[int, Any]
+    fills_in_an_open_ended_loop: bool
     searches_by_failing: bool
     is_provisional: bool
     lacks_a_stand_in: bool
@@ -117,6 +118,7 @@ def read(
         reader.takes_data,
         reader.opens_files,
         reader.sources,
+        reader.fills_in_an_open_ended_loop,
         reader.searches_by_failing,
         is_provisional,
         reader.lacks_a_stand_in,

@@ -64,7 +64,7 @@ def largest_by_maker(events: Iterable[Event]) -> dict[Maker, int]:
 
 
 class Measuring:
-    def __init__(self, loop: Loop, sources: Mapping[int, Any], by_values: bool) -> None:
+    def __init__(self, loop: Loop, sources: Mapping[int, Any], by_values: bool, harmless_rise: float) -> None:
         """`sources` are the iterators and the generators of random numbers that the loop takes from, by id."""
         self._loop, self._events, self._by_values = loop, loop.progress.tally.events or [], by_values
         self._generators = {key: each for key, each in sources.items() if not isinstance(each, Iterator)}
@@ -72,7 +72,7 @@ class Measuring:
         self._sizes: dict[Hashable, float] = {}
         self._first_sizes: dict[tuple[frozenset[int], Hashable], float] = {}
         self._lines: set[int] = set()  # of the loop's body, at which this iteration has called a model
-        self._patches = Patches()
+        self._patches, self._harmless_rise = Patches(), harmless_rise
         self._states: dict[int, Any] = {}
         self._position, self._work, self._in_next = len(self._events), 0.0, False
 
@@ -138,9 +138,10 @@ class Measuring:
         made = [buffer for allocates, buffer, _, _ in events if allocates and buffer.origin]
         for maker, size in largest_by_maker(events).items():
             self._note(maker, size)
-        for origin in filter(None, (buffer.origin for buffer in made if buffer.kind == "inputs")):
-            self._found.loads_after_a_model |= bool(self._lines)
-            self._work += work_of([math.prod(origin.shape)], 0)
+        inputs = [buffer.origin for buffer in made if buffer.kind == "inputs" and buffer.origin]
+        self._found.loads_after_a_model |= bool(inputs and self._lines)
+        self._work += work_of([*{math.prod(origin.shape) for origin in inputs}], 0)
+        for origin in inputs:
             for axis, length in enumerate(origin.shape):
                 self._note((*origin[:2], axis), length)
         self._sizes[TOTAL] = self._sizes.get(TOTAL, 0) + sum(buffer.size for buffer in made)
@@ -163,7 +164,8 @@ class Measuring:
     def _end_at_the_limit(self) -> None:
         found, limit, remaining = self._found, self._loop.progress.data_work, self._loop.remaining
         is_too_long = remaining is None or self._work / max(1, found.iterations) * remaining > limit
-        if self._work > limit or (is_too_long and self._work > limit * SHARE_IF_ALIKE and found.greatest_rise == 1):
+        is_alike = found.greatest_rise <= self._harmless_rise
+        if self._work > limit * (SHARE_IF_ALIKE if is_too_long and is_alike else 1):
             found.reached_the_end = False
             self._end()
 

@@ -81,7 +81,7 @@ class Preview:
         loop, found = self._loop, self._found
         if self._has_missed_the_largest():
             loop.doubt(doubts.largest_not_run(loop.place))
-        elif not found.reached_the_end and self._matters(found.greatest_rise):
+        elif not found.reached_the_end and found.greatest_rise > self._harmless_rise():
             loop.doubt(doubts.unread_items(loop.place, self._start + found.iterations))
         elif found.varies or not found.reached_the_end:
             how_many = "all" if found.reached_the_end else f"{self._start + found.iterations:,}"
@@ -93,7 +93,7 @@ class Preview:
         try:
             for loader in self._loop.fed_by:
                 loader.resume()
-            Measuring(self._loop, self._sources, by_values).run(self._source)
+            Measuring(self._loop, self._sources, by_values, self._harmless_rise()).run(self._source)
         finally:
             _abandon(None)
 
@@ -131,12 +131,12 @@ class Preview:
     def _has_missed_the_largest(self) -> bool:
         extents = self._found.extents
         ran = largest_by_maker(self._events()) if extents else {}
-        return any(self._matters(extents[maker].most / size) for maker, size in ran.items() if maker in extents)
+        return any(extents[x].most > size * self._harmless_rise() for x, size in ran.items() if x in extents)
 
-    def _matters(self, factor: float) -> bool:
-        """Whether an iteration that is this many times as large as the last ones would show in the peak."""
+    def _harmless_rise(self) -> float:
+        """How many times as large as the last iterations one may be, and not show in the peak."""
         rise = max(each.rise for each in self._loop.record.iterations[-_MAX_LARGEST:])
-        return rise * (factor - 1) > least_that_matters(self._loop.progress.tally.peak_bytes)
+        return 1 + least_that_matters(self._loop.progress.tally.peak_bytes) / max(1, rise)
 
 
 def _abandon(_: BaseException | None) -> NoReturn:
