@@ -11,6 +11,7 @@ from torch import Tensor
 from memest.from_torch.gpu.operator_facts import Facts
 from memest.from_torch.gpu.private import tree_map_only
 from memest.from_torch.gpu.tensors import CPU, META, is_parameter, tensors_in
+from memest.from_torch.gpu.values.distinct import most_distinct
 from memest.from_torch.gpu.values.host_results import is_large
 from memest.from_torch.gpu.values.list_indices import running_list_index
 from memest.from_torch.gpu.values.selections import Selection, most_true_places, places_of
@@ -173,9 +174,9 @@ def _sized_by_values(dispatch: Dispatch, facts: Facts, tensor: Tensor, *args: An
     call = dispatch.values.call_of(facts.func, (tensor, *args), kwargs)
     dispatch.recorder.selections += view.grade == Grade.KNOWN
     if not _is_usable(dispatch, view, STAND_INS if "unique" not in facts.name else UPPER_BOUNDS):
-        if "unique" in facts.name:  # at most, every element differs from every other
-            call.args[0] = torch.arange(tensor.numel(), device=CPU).view(tensor.shape).to(tensor.dtype)
-        elif facts.name == "repeat_interleave":
+        if "unique" in facts.name:
+            return tuple(adopt_values(dispatch, facts, each, call.grade) for each in most_distinct(facts, call, tensor))
+        if facts.name == "repeat_interleave":
             call.args[0] = view.read().clamp(min=1)
     return tree_map_only(Tensor, lambda each: adopt_values(dispatch, facts, each, call.grade), call.run())
 
