@@ -80,6 +80,13 @@ def test_no_sample_is_too_low_where_a_trace_would_take_another_way(name):
     assert min(each.error for each in found) >= -TOLERANCE
 
 
+@pytest.mark.parametrize("name", ["aminmax", "histc", "fft.ifft"])
+def test_the_rules_that_were_corrected_on_held_out_cases_are_not_low(name):
+    pytest.importorskip("expecttest")
+    found = list(compared([case for case in cases("held-out") if case["name"] == name], trace_case))
+    assert found and not any(each.failure or each.error < -TOLERANCE for each in found)
+
+
 def test_convolutions_without_cudnn_take_their_columns():
     calls = [call for call in calls_in(cases()) if call["name"].startswith("conv") and call["variant"] == "no cudnn"]
     found = [each for each in compared(calls, trace_call) if not each.failure]

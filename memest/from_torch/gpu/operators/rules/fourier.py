@@ -28,18 +28,19 @@ def _without(factors: Iterable[int], length: int) -> int:
     return length
 
 
-def _passes(length: int, is_real: bool) -> float:
+def _passes(length: int, is_real: bool, rows: int = 1) -> float:
     """cuFFT's workspace for one axis, as a multiple of the whole spectrum. It is closed source, so this is as recorded.
 
     A short axis with small factors stays on the chip. An even number of real values is half as many complex ones.
     For a large prime factor, Bluestein's method convolves two sequences of twice the length, on the chip if they fit.
+    Real rows of an odd length take it in pairs, so without a partner they need twice as much.
     """
     most = _LONGEST_ON_CHIP[is_real, length & (length - 1) == 0]
     if length <= most and _without((2, 3, 5, 7), length) == 1 and length % 343:
         return 0
     has_large_factor = _without(range(2, _MAX_RADIX + 1), length) > 1
     if has_large_factor and length > _MAX_BLUESTEIN_ON_CHIP * (1 + (is_real and length % 2 == 0)):
-        return 2.53 if is_real else 4.03
+        return 2.53 * (1 + length * rows % 2) if is_real else 4.03
     if not is_real and (has_large_factor or _without(range(2, isqrt(length) + 1), length) == length):
         return 0
     return 1 if not is_real else 0.5 if length % 2 == 0 else 1 + (length > _LONGEST_ON_CHIP[False, False])
@@ -64,7 +65,7 @@ def fourier_transform(kernel: Kernel, x: Tensor, dims: Sequence[int], *_: Any) -
     spectrum = signal.nbytes * (1 + is_real)
     kept = spectrum // length * (length // 2 + 1) if is_real else spectrum  # the other axes see only this half
     others = (_passes(signal.shape[axis], False) * kept for axis in dims[:-1])
-    workspace = int(max([_passes(length, is_real) * spectrum, *others]))
+    workspace = int(max([_passes(length, is_real, signal.numel() // length) * spectrum, *others]))
     is_half = x.dtype in (torch.float16, torch.complex32)
     if is_half and (is_strided or len(dims) > 1):  # it takes no strides
         workspace += signal.nbytes * (1 + to_real)

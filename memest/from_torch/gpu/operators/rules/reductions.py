@@ -71,6 +71,21 @@ def extreme_of_all(kernel: Kernel, x: Tensor) -> Any:
     return result
 
 
+@rule("aminmax")
+def both_extremes(kernel: Kernel, x: Tensor, *, dim: int | None = None, **_: Any) -> Any:
+    results = meta_results(kernel)
+    with copies(kernel, x if dim is None else None):
+        return results
+
+
+@rule("histc")
+def histogram(kernel: Kernel, x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Any:
+    """Without a range, it takes the least and the greatest element, each from a contiguous copy."""
+    result = meta_results(kernel)
+    with copies(kernel, x if low == high else None):
+        return result
+
+
 @rule("max.dim", "min.dim", "argmax", "argmin")
 def place_of_extreme(kernel: Kernel, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """Without an axis, the place is that in the flattened tensor."""
