@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import SequentialSampler
 
 from memest.from_torch.gpu.dispatching.dispatch import REAL_META, Dispatch, this_thread
 from memest.from_torch.gpu.private import (
@@ -121,6 +122,7 @@ def pretend_tensors(patches: TracePatches, dispatch: Dispatch) -> None:
     patches.wrap(torch.UntypedStorage, "clone", _clone_storage)
     patches.wrap(torch.UntypedStorage, "data_ptr", _storage_pointer)
     patches.wrap(torch.UntypedStorage, "from_buffer", _storage_from_buffer)
+    patches.wrap(SequentialSampler, "__iter__", dispatch.empty_selections.sample)
 
 
 class _WithTheirWrappers(list[Any]):

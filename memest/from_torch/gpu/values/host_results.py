@@ -27,9 +27,11 @@ _REARRANGING = (
 
 @cache
 def _pattern(dtype: torch.dtype) -> Tensor:
-    """Numbers that scatter around the stand-in, since statistics and clustering fail on equal ones."""
-    numbers = STAND_IN * np.random.RandomState(0).uniform(0.5, 1.5, _PERIOD)
-    numbers[0] = STAND_IN
+    """Numbers that differ, since statistics and clustering fail on equal ones.
+
+    They lie between 0.5 and 0.55, so that a usual threshold keeps all or none, and never a part that looks like a size.
+    """
+    numbers = STAND_IN * np.random.RandomState(0).uniform(1.01, 1.09, _PERIOD)
     return torch.from_numpy(numbers).to(dtype)
 
 
@@ -58,8 +60,10 @@ class HostResults:
         count = extent(shape, strides)
         if count > MAX_FLOATS or not dtype.is_floating_point:
             return self._add_arbitrary(self._mark_blank(untouched_zeros(shape, strides, dtype)))
-        if count <= _PERIOD:
-            storage: Any = _pattern(dtype)[:count].clone().untyped_storage()
+        if count == 1:
+            storage: Any = torch.full((1,), STAND_IN, dtype=dtype, device=CPU).untyped_storage()
+        elif count <= _PERIOD:
+            storage = _pattern(dtype)[:count].clone().untyped_storage()
         else:
             storage = torch.UntypedStorage.from_file(_pattern_file(dtype)[0], False, count * dtype.itemsize)
         return self._add_arbitrary(torch.empty(0, dtype=dtype, device=CPU).set_(storage, 0, shape, strides))

@@ -1,0 +1,105 @@
+"""Notices selections that NumPy or Python made by stand-ins, as in `images[scores > 0.9]`.
+
+memest can't follow values outside torch. But the stand-ins lie close together, so a threshold keeps all of them or
+none. All is the upper bound. None comes back to torch as an empty array, or as a mask with no true place.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sized
+from math import prod
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memest.from_torch.gpu.operator_facts import Facts
+from memest.from_torch.gpu.record.recorder import Recorder
+from memest.from_torch.gpu.tensors import tensors_in
+from memest.from_torch.gpu.values.host_selections import KEEPING, SELECTING
+from memest.from_torch.gpu.values.storages import Storages
+from memest.notes import Note
+from memest.units import MIB
+
+_EMPTY = (
+    "A selection at {} is empty, after results were read on the CPU. If they decide it, a real run may keep more. "
+    "Apply the mask on the GPU, where memest counts the most that it can keep."
+)
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "embedding", "_cdist_forward", "_euclidean_dist"}
+_LEAST_CANDIDATES = 1024  # a loop that was cut has copied only a few of its results
+
+
+class EmptySelections:
+    def __init__(self, recorder: Recorder, selected_by_torch: Storages) -> None:
+        self._recorder, self._selected_by_torch = recorder, selected_by_torch  # those have a doubt of their own
+        self.candidates = 0  # how many rows of stand-ins have been copied to the CPU, to select as many samples
+        self._choices = Storages()  # indices and masks on the GPU that kept nothing on the CPU
+        self._short = Storages()  # data that may lack a mebibyte or more
+
+    def run(self, facts: Facts, args: tuple[Any, ...], call: Callable[[], Any]) -> Any:
+        """Makes a call on either device, and follows its tensors."""
+        if facts.name == "lift_fresh" and self._lacks_much(args[0]) and not _is_loading():
+            self._short.add(args[0])
+        if facts.is_view or not (self._short or facts.name in SELECTING or facts.name == "_to_copy"):
+            return call()
+        inputs = [each for each in tensors_in(args) if each.layout == torch.strided and not each.is_nested]
+        is_chosen = any(map(self._keeps_nothing, inputs[facts.name in SELECTING - {"nonzero"} :]))
+        result = call()
+        results = [each for each in tensors_in(result) if each.layout == torch.strided]
+        if short := [each for each in inputs if each in self._short]:
+            self._follow_data(facts, short, results)
+        elif is_chosen and results:
+            self._follow_choice(facts, inputs[0], results[0])
+        return result
+
+    def sample(self, original: Callable[[Any], Iterator[int]], sampler: Any) -> Iterator[int]:
+        """A DataLoader over an empty selection would skip its loop, and so all that the loop needs."""
+        if self.candidates and isinstance(sampler.data_source, Sized) and not len(sampler.data_source):
+            self._doubt()
+        return original(sampler)
+
+    def _lacks_much(self, tensor: Tensor) -> bool:
+        """Whether it is empty, and would be large with a row for each candidate."""
+        if tensor.numel() or tensor.dim() < 2:
+            return False
+        return prod(filter(None, tensor.shape)) * tensor.itemsize * max(self.candidates, _LEAST_CANDIDATES) >= MIB
+
+    def _keeps_nothing(self, index: Tensor) -> bool:
+        if index.is_cpu:
+            return not index.numel() or (index.dtype == torch.bool and not index.any())
+        # A Python list that indexes a GPU tensor arrives with no block.
+        return index in self._choices or not (index.numel() or self._recorder.block_of(index))
+
+    def _follow_choice(self, facts: Facts, source: Tensor, result: Tensor) -> None:
+        selects = facts.name in SELECTING and not result.numel()
+        if selects and facts.name != "nonzero" and (source.nbytes >= MIB or self._lacks_much(result)):
+            if result not in self._selected_by_torch and not _is_loading():
+                self._short.add(result)
+        elif result.is_meta and (selects or facts.name == "_to_copy"):
+            self._choices.add(result)
+
+    def _follow_data(self, facts: Facts, short: list[Tensor], results: list[Tensor]) -> None:
+        """What was selected on the GPU is at most its source, as in a metric. That matters once it enters a layer."""
+        is_layer = facts.is_heavy or facts.name in _PRODUCTS
+        if any(map(self._recorder.block_of, results)) and (is_layer or any(each.is_cpu for each in short)):
+            self._doubt()
+            return
+        keeps_rows = facts.name in KEEPING or facts.name in SELECTING or torch.Tag.pointwise in facts.func.tags
+        for each in results:
+            if keeps_rows or not each.numel():
+                self._short.add(each)
+
+    def _doubt(self) -> None:
+        self._recorder.doubt(Note(_EMPTY, self._recorder.lines.place()))
+
+
+def _is_loading() -> bool:
+    """What a data set returns is data, such as the boxes and masks of an image with no objects."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name != "__getitem__":
+        if str(frame.f_globals.get("__name__")).startswith("torch.utils.data."):
+            break
+        frame = frame.f_back
+    return frame is not None
