@@ -11,6 +11,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from memest.from_torch.gpu.values import sources
+from memest.from_torch.gpu.values.data_dependent import STAND_INS
+from memest.from_torch.gpu.values.values import Call
 from memest.from_torch.session import tracing
 from tests.from_torch.cards import H100, OPTIONS
 
@@ -231,6 +234,29 @@ def test_copies_on_the_cpu_take_no_host_memory(recorder):
     kept = [(torch.cat(pieces) * 0.5 + 0.5).clamp(0, 1), huge.cpu().numpy(), huge[:1000].argmax(0).cpu()]
     kept.append(torch.empty(50_000, 3000).copy_(scores(50_000, 3000)))
     assert resident_mebibytes() - before < 100 and kept[0].shape == kept[3].shape
+
+
+def test_a_huge_mask_of_stand_ins_is_not_counted_on_the_cpu(recorder, monkeypatch):
+    calls, run = [], Call.run
+    monkeypatch.setattr(Call, "run", lambda call, *args: calls.append(call) or run(call, *args))
+    hits = scores(1 << 14, 1 << 13) > 0  # as int64, it would be 1 GiB
+    assert 0 <= hits.sum().item() <= hits.numel() and not calls
+    assert torch.ones(1, 1, dtype=torch.bool, device="cuda").expand_as(hits).count_nonzero().item() == hits.numel()
+
+
+def test_a_running_total_keeps_only_the_newest_batches_alive(recorder, monkeypatch):
+    monkeypatch.setattr(sources, "MAX_HELD_BYTES", 8 << 20)
+    resident = torch.ones(1 << 18, dtype=torch.int64)  # 2 MiB, like each batch
+    first, total, batches = resident.cuda().sum(), 0, weakref.WeakSet()
+    for _ in range(20):
+        batch = torch.ones_like(resident)
+        batches.add(batch.untyped_storage())
+        total += (last := batch.cuda().sum())
+    del batch
+    assert len(batches) == 4
+    assert first.item() == last.item() == len(resident) and not recorder.lines_that_guessed(STAND_INS)
+    total.item()
+    assert recorder.lines_that_guessed(STAND_INS)
 
 
 def test_a_long_chain_of_writes_keeps_one_copy_at_a_time(recorder, monkeypatch):

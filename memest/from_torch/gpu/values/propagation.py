@@ -17,7 +17,8 @@ from memest.from_torch.gpu.values import invariants
 from memest.from_torch.gpu.values.host import HostWeights
 from memest.from_torch.gpu.values.host_selections import UNBOUNDED
 from memest.from_torch.gpu.values.selections import follow_selection
-from memest.from_torch.gpu.values.values import MAX_FLOATS, Call, Grade, Value, View, can_carry, holding, snapshot
+from memest.from_torch.gpu.values.sources import Sources
+from memest.from_torch.gpu.values.values import MAX_FLOATS, Call, Grade, Value, View, can_carry, holding
 from memest.notes import Note
 
 _MAX_EXPERTS = 1024  # a choice among more than this is of tokens or boxes
@@ -25,12 +26,13 @@ _CHOICES = {"topk": 1, "argmax": 0, "max": 1, "multinomial": 0, "sort": 1}  # th
 _OVERWRITES = {"copy_", "fill_", "zero_", "uniform_", "normal_", "random_"}
 _GATHERS = {"index", "index_select", "gather"}  # the indices give the result its size
 _SAVE_THEIR_INPUTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
+_COUNTS = {"sum", "count_nonzero"}
 _COPIES = {"_to_copy", "clone"}
 
 
 class Propagation:
     def __init__(self, recorder: Recorder, host: HostWeights) -> None:
-        self._recorder, self._host = recorder, host
+        self._recorder, self._host, self._sources = recorder, host, Sources()
         self.has_bounds = False  # some size has been taken at its upper bound
 
     def view_of(self, tensor: Tensor) -> View:
@@ -60,6 +62,8 @@ class Propagation:
             self._follow_bounds(facts, tensors_in(args), results)
         if facts.writes:
             self._after_writing(facts, args, kwargs, all_have_values, blocks)
+            return
+        if facts.name in _COUNTS and _is_huge_and_unknown(args[0], blocks[0]):
             return
         call = None
         if not all_have_values and results and self._recorder.phase not in ("backward", "optimizer"):
@@ -180,9 +184,14 @@ class Propagation:
         if isinstance(item, Tensor):
             if item.is_cpu and not self._host.is_weight(item):
                 self._host.unfilled.fill([item])
-                return snapshot(item)
+                return self._sources.keep(item)
             return self.view_of(item)
         return [self._kept(each) for each in item] if isinstance(item, list | tuple) else item
+
+
+def _is_huge_and_unknown(mask: Tensor, block: Block | None) -> bool:
+    """It reads as zeros, and so does its sum. To work that out, the CPU would first copy it to int64."""
+    return not (mask.is_floating_point() or can_carry(mask) or (block and block.value))
 
 
 def _filled(facts: Facts, args: Sequence[Any], kwargs: dict[str, Any], place: View) -> Value:

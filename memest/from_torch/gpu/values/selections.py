@@ -63,7 +63,8 @@ def follow_selection(value: Value, name: str, call: Call) -> None:
 def groups_of(view: View, of: str) -> tuple[Group, ...]:
     count, value = prod(view.shape), view.value
     if of == "mask" and value and value.grade == Grade.KNOWN:
-        return (Group(int(view.read().count_nonzero())),)
+        known = int(view.read().count_nonzero())  # the grade falls if the CPU can't compute them
+        return (Group(known if view.grade == Grade.KNOWN else count),)
     selection = value.selection if value and 0 not in view.strides else None
     if selection is None or selection.of != of:
         return (Group(count),)

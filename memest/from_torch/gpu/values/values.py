@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 STAND_IN = 0.5  # what an unknown float reads as: finite, positive, and a valid probability
 MAX_FLOATS, MAX_INTEGERS = 1 << 22, 1 << 26  # elements in a tensor that carries values
-_COPIED_BYTES = 1 << 20  # a larger source is only referred to, since a copy for each batch would cost time
 
 
 class Grade(IntEnum):
@@ -105,11 +104,6 @@ class Value:
 
 def can_carry(tensor: Tensor) -> bool:
     return tensor.numel() <= (MAX_FLOATS if tensor.dtype.is_floating_point else MAX_INTEGERS)
-
-
-def snapshot(source: Tensor) -> Tensor:
-    source = source.detach()
-    return source.clone() if source.nbytes <= _COPIED_BYTES else source
 
 
 def holding(compute: Callable[[], Tensor], place: View, grade: Grade, needs: Sequence[Value] = ()) -> Value:
