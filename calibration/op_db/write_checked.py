@@ -21,7 +21,6 @@ from memest.from_torch.gpu.operators.checked import LIST, family_of
 
 _LARGE_ELEMENTS = 100_000
 _NEGLIGIBLE_BYTES = 2 << 20  # the allocator's smallest segment
-_REWRITTEN = ("combinations",)  # later releases than the recorded one call other operators for it
 _OPTIONAL_WORKSPACE = ("convolution", "convolution_backward")  # cuDNN does without it, and it has its own calibration
 
 
@@ -48,8 +47,7 @@ def judged() -> dict[str, bool]:
     replayed = set(passes)
 
     def others(case: dict) -> set[str]:
-        calls = calls_in([case]) if case["name"] not in _REWRITTEN else []
-        return {family_of(call["name"]) for call in calls if is_large(call)} - replayed
+        return {family_of(call["name"]) for call in calls_in([case]) if is_large(call)} - replayed
 
     for each in compared([case for case in cases if others(case)], trace_case):
         for name in others(each.record) if not each.failure else ():
