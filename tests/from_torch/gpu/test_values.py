@@ -85,6 +85,13 @@ def test_a_size_that_depends_on_the_weights_takes_its_upper_bound(recorder):
     assert any("upper bound" in each and place in each for each in recorder.finish().assumptions)
 
 
+@pytest.mark.parametrize(("dtype", "patterns"), [(torch.bool, 2), (torch.uint8, 256), (torch.bfloat16, 1 << 16)])
+def test_unknown_slices_and_runs_may_all_differ_in_a_narrow_dtype(recorder, dtype, patterns):
+    y = scores(5000, 20).detach().to(dtype)
+    assert (y.unique(dim=0).shape, y.unique(dim=0).dtype) == (y.shape, dtype)
+    assert (len(y.unique_consecutive()), len(y.unique())) == (y.numel(), patterns)
+
+
 def test_a_list_that_a_call_returns_keeps_at_most_everything_as_a_mask(recorder):
     assert scores(3, 5)[[True, False, True].copy()].shape == (3, 5)
 

@@ -70,6 +70,7 @@ def test_no_rule_is_too_low_and_nine_calls_in_ten_are_right():
         "nn.functional.rms_norm",
         "quantile",
         "scatter_reduce.mean",
+        "unique",
     ],
 )
 def test_no_sample_is_too_low_where_a_trace_would_take_another_way(name):
