@@ -5,11 +5,14 @@ import subprocess
 import sys
 from collections import Counter
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
+import torch
 
 from calibration.op_db.compare import TOLERANCE, calls_in, compared, read_cases, trace_call, trace_case
+from calibration.op_db.programs import FUNCTIONS
 from calibration.op_db.write_checked import is_large, is_low
 from memest.from_torch.gpu.operators.checked import is_checked
 from memest.from_torch.gpu.operators.rules.registry import RULES
@@ -50,6 +53,14 @@ def test_no_rule_is_too_low_and_nine_calls_in_ten_are_right():
     assert all(is_checked(each.record["name"]) for each in found)
 
 
+def replayed(name, recorded, monkeypatch):
+    """The function is looked up in torch, since importing op_db would lock cuDNN's switches for the other tests."""
+    if name not in FUNCTIONS:
+        monkeypatch.setitem(FUNCTIONS, name, attrgetter(name.removesuffix(".mean"))(torch))
+    chosen = [case for case in recorded if case["name"] == name and case["variant"] != "in place"]
+    return list(compared(chosen, trace_case))
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -73,18 +84,16 @@ def test_no_rule_is_too_low_and_nine_calls_in_ten_are_right():
         "unique",
     ],
 )
-def test_no_sample_is_too_low_where_a_trace_would_take_another_way(name):
-    pytest.importorskip("expecttest")
-    found = list(compared([case for case in cases() if case["name"] == name], trace_case))
+def test_no_sample_is_too_low_where_a_trace_would_take_another_way(name, monkeypatch):
+    found = replayed(name, cases(), monkeypatch)
     assert len(found) > 5
     assert [(each.failure, each.has_doubts) for each in found] == [("", False)] * len(found)
     assert min(each.error for each in found) >= -TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["aminmax", "histc", "fft.ifft"])
-def test_the_rules_that_were_corrected_on_held_out_cases_are_not_low(name):
-    pytest.importorskip("expecttest")
-    found = list(compared([case for case in cases("held-out") if case["name"] == name], trace_case))
+def test_the_rules_that_were_corrected_on_held_out_cases_are_not_low(name, monkeypatch):
+    found = replayed(name, cases("held-out"), monkeypatch)
     assert found and not any(each.failure or each.error < -TOLERANCE for each in found)
 
 

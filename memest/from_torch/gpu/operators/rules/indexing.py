@@ -86,7 +86,7 @@ def join_chunks(kernel: Kernel, tensors: Sequence[Tensor], dim: int, chunks: int
     if all(x.is_contiguous() for x in tensors):
         return meta_results(kernel)
     with inner_calls(kernel):
-        return run_portable_kernel(torch.ops.aten._chunk_cat.default, tensors, dim, chunks)
+        return run_portable_kernel(kernel.op, tensors, dim, chunks)
 
 
 @rule("unfold_backward")
