@@ -27,6 +27,7 @@ class Evenness:
     def __init__(self) -> None:
         self.inert: set[int] = set()  # the numbers that have changed while memory didn't
         self.since_new_peak = 0
+        self._outdated: dict[frozenset[Hashable], int] = {}  # how many of each kind's steps
         self._steps = defaultdict[frozenset[Hashable], list[_Step]](list)  # by kind, with those of the loops inside
 
     def add(self, kinds: frozenset[Hashable], sizes: Mapping[int, float], allocated: int, rise: int) -> None:
@@ -44,6 +45,10 @@ class Evenness:
         for changed, is_even in changes:
             if not is_even and changed <= self.inert:  # one of them is a size after all
                 self.inert -= changed
+
+    def outdate(self) -> None:
+        """A tensor that the steps work on has got longer, which explains why later ones differ from those so far."""
+        self._outdated = {kinds: len(steps) for kinds, steps in self._steps.items()}
 
     @property
     def usual_rise(self) -> int:
@@ -70,7 +75,7 @@ class Evenness:
 
     def unexplained(self, peak_bytes: int, length: int | None) -> list[int]:
         """The sizes of steps of one kind, if they differ and no number accounts for that."""
-        for steps in self._steps.values():
+        for steps in filter(None, (each[self._outdated.get(kinds, 0) :] for kinds, each in self._steps.items())):
             rises, least = [each.rise for each in steps], least_that_matters(peak_bytes)
             more = [b.allocated - a.allocated for a, b in pairwise(steps) if a.allocated]
             adds_up = bool(more) and min(more) > 0 and (length is None or max(more) * length > least)

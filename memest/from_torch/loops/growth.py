@@ -71,6 +71,7 @@ class Growth:
         self.laws: dict[Maker, Law] = {}
         self.is_unexplained = False  # in the last iteration
         self.has_risen = False  # the last iteration left more than any before it, and not by a law
+        self.has_lengthened = False  # a tensor that only some iterations replace is longer than in the one before
         self.lost_a_tensor = False
         self._tally = tally
         self._before = self._highest = Levels({}, {})
@@ -83,6 +84,7 @@ class Growth:
         self._explained: set[Maker] = set()  # at any time
         self._at_first = tally.levels().sizes
         self._observed = 0
+        self._last_made: tuple[Mapping[Maker, int], ...] = ({}, {})  # at the start of the last two iterations
 
     @property
     def containers(self) -> set[Hashable]:
@@ -108,6 +110,7 @@ class Growth:
 
     def begin(self, lengths: Mapping[Hashable, int]) -> None:
         self._before, self._lengths = self._tally.levels(), lengths
+        self._last_made = self._last_made[1], dict(self._tally.last_made)
 
     def observe(self, counts: Counts, lengths: Mapping[Hashable, int], remaining: int | None, may_decode: bool) -> None:
         """Call it when a real iteration has ended."""
@@ -132,12 +135,18 @@ class Growth:
         if self._observed > 1:  # the first also makes what lasts, such as the optimizer's state
             self._samples.append(sample := _Sample(counts, items, change))
             self._kinds[frozenset(counter for counter, times in counts.items() if times), len(counts)] = sample
-        self.is_unexplained = self.has_risen = False
+        self.is_unexplained = self.has_risen = self.has_lengthened = False
         for maker in {*rising, *self.laws}:
             is_longer = maker in rising and now.buffers[maker] <= highest.buffers.get(maker, 0)
             self._note_shapes(maker, now.buffers[maker], is_longer)
+            lasted = is_longer and self._last_made[0].get(maker, -1) == self._last_made[1].get(
+                maker
+            )  # so it is no batch
+            self.has_lengthened |= lasted
             if self._explain(maker, lengths, now, maker in rising):
                 self._explained.add(maker)
+            elif lasted:
+                self.is_unexplained = self.has_risen = True
             elif maker in rising and (not is_longer or self._has_only_risen(maker)):
                 self.is_unexplained = True
                 self.has_risen |= not is_longer and change.sizes[maker] >= matters

@@ -13,7 +13,7 @@ from memest.from_torch.gpu.record.source_lines import shown_line
 from memest.from_torch.loops.activity import Memory
 from memest.from_torch.loops.dry.variables import Scope
 from memest.from_torch.loops.growth import ITERATIONS, SMALL_GROWTH, Growth
-from memest.from_torch.loops.outlines import outline_of, pattern_of
+from memest.from_torch.loops.outlines import outline_of, pattern_of, sizes_of
 from memest.from_torch.loops.progress import Batches, Progress
 from memest.from_torch.loops.records import Iteration, Kept, KeptOverTime, LoopRecord
 from memest.from_torch.loops.skipping import Skipper
@@ -71,6 +71,10 @@ class Loop:
     @property
     def remaining(self) -> int | None:
         return None if self.length is None else self.length - self.index
+
+    @property
+    def has_data_in_its_items(self) -> bool:
+        return any(sum(sizes_of(each)) for each in self._outlines)
 
     @property
     def is_being_cut(self) -> bool:

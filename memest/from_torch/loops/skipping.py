@@ -114,6 +114,8 @@ class Skipper:
         has_forked, self._forks = self._forks != self._progress.forcing.count, self._progress.forcing.count
         if learned or self._read_with[1] != self._measured.keys():
             dry = self._read()
+        if loop.growth.has_lengthened:
+            self._run.evenness.outdate()
         if dry is None:
             return True
         self._cpu_results.review(dry.cpu_arrays())
@@ -225,6 +227,8 @@ class Skipper:
         counts = {counter: times * scale for counter, times in counts_of(dry.program, result.kinds).items()}
         lengths = {key: round(n + (n - before.get(key, n)) * (scale - 1)) for key, n in self.lengths.items()}
         growth.extrapolate({**counts, ITERATIONS: count}, lengths)
+        if any(law.shape_steps and ITERATIONS not in law.rates for law in growth.laws.values()):
+            self._run.evenness.outdate()
         if not self._cpu_results.lengthen(dry.cpu_arrays(), count) or growth.lost_a_tensor:
             self._give_up("a tensor gets longer with each")
         is_ring = not growth.laws and items == sum(map(len, dry.containers().values()))  # it only fills its slots

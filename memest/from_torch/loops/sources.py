@@ -137,6 +137,10 @@ def endless() -> Source:
     return _Counted(0)
 
 
+def is_counter(source: Source) -> bool:
+    return isinstance(source, _Counted)
+
+
 def _parts_of(items: Any) -> Iterable[Any]:
     return [each for each in items.__reduce__()[1] if not isinstance(each, int)]
 

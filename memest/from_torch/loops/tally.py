@@ -53,6 +53,7 @@ class Tally:
         self.held_bytes = 0  # by the containers that loops fill; they are in none of the levels
         self.freed_item_sizes: set[int] = set()  # of the large tensors that those containers have let go of
         self.lost_in_skips = 0  # the most that skipped iterations may have lost between blocks
+        self.last_made: dict[Maker, int] = {}  # a position at or after each one's last allocation
         self.first_loop_position: int | None = None
         self._recorder, self._position = recorder, 0
         self._held: dict[Buffer, bool] = {}  # with whether memest made it
@@ -85,7 +86,7 @@ class Tally:
             if not allocates:
                 (self._added if added else self._real)[maker].pop(buffer, None)
             elif not added:
-                self._real[maker][buffer] = None
+                self._real[maker][buffer], self.last_made[maker] = None, len(events)
             if self.live_bytes > peak:
                 peak = self.live_bytes
         self._position, self.peak_bytes = len(events), max(self.peak_bytes, peak)

@@ -322,3 +322,25 @@ def test_the_need_covers_the_gaps_that_kept_tensors_leave_in_the_blocks_of_passi
     cut, whole = estimate(script), estimate(script, steps=500)
     assert cut.coverage.steps < 50
     assert 0 <= cut.verdict.needed - whole.verdict.needed < 500 * (passing - 2) * MIB
+
+
+GETS_LONGER = {
+    "steadily": ("points = block(1)", "torch.cat([points, block(1)])", 1 + 30),
+    "from nothing": ("points = None", "block(1) if points is None else torch.cat([points, block(1)])", 30),
+    "by a share": ("points = block(2)", "torch.cat([points, points[: len(points) // 10]])", 2 * 1.1**30),
+}
+
+
+@pytest.mark.parametrize("how", GETS_LONGER)
+def test_a_tensor_that_gets_longer_now_and_then_reaches_its_full_length(estimate, how):
+    first, longer, mebibytes = GETS_LONGER[how]
+    result = estimate(f"""
+        {BLOCK}        {first}
+        for at in range(1, 3050):
+            step()
+            if at % 100 == 0:
+                points = {longer}
+            if at >= 100:
+                points.repeat(100)
+    """)
+    assert result.peak.allocated / MIB == pytest.approx(101 * mebibytes, abs=100) and not result.doubts

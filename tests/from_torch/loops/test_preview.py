@@ -29,8 +29,11 @@ BY_INDEX = {
     "list by tensor": "rows = [rows[i] for i in range(600)]\nfor i in torch.randperm(600).split(1): train(rows[i])",
     "torch draws": "for _ in range(3000): train(rows[torch.randint(600, ()).item()])",
     "own generator": "rng = np.random.default_rng(0)\nfor _ in range(3000): train(rows[rng.integers(600, size=2)[0]])",
-    "joined": "for i in range(0, 600, 2): train(nn.utils.rnn.pad_sequence([rows[j] for j in (i, i + 1)])[:, 0] + 0)",
+    "joined": "for i in range(0, 600, 2): train(nn.utils.rnn.pad_sequence([rows[j] for j in (i, i + 1)])[:, 0])",
     "next": "items = (rows[i] for i in range(600))\nfor _ in range(600): train(next(items))",
+    "popped": "left = [rows[i] for i in range(600)]\nwhile left: train(left.pop())",
+    "grouped": "owners = np.arange(600).repeat([len(rows[i]) for i in range(600)])\n"
+    "for i in range(600): train(torch.zeros(len(owners), 256)[np.where(owners == i)[0]])",
     "comprehension": "losses = [train(rows[i]).item() for i in range(600)]",
     "epochs": "for epoch in range(20):\n    for i in range(600): train(rows[i])",
     "parts": "for part in range(60):\n    for i in range(10): train(rows[10 * part + i])",
@@ -174,3 +177,23 @@ for i in range(0, 4000, 4): step(); picker(masks[i : i + 4].cuda())
 def test_a_mask_that_picks_far_more_rows_than_the_first_ones_is_found(estimate, form):
     result = estimate(MASKS + BY_MASK[form])
     assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+def test_data_from_another_thread_is_a_doubt(estimate):
+    script = """
+import queue, threading
+batches = queue.Queue(2)
+threading.Thread(target=lambda: [batches.put(rows[i]) for i in range(600)], daemon=True).start()
+for _ in range(600): train(batches.get())
+"""
+    (doubt,) = estimate(DATA.format(usual=4) + script).doubts
+    assert "other threads" in doubt
+
+
+def test_epochs_over_shuffled_data_need_not_all_be_read(estimate):
+    script = """
+for epoch in range(1000):
+    for pair in torch.randperm(100).view(-1, 2).tolist():
+        train(torch.cat([rows[i] for i in pair]))
+"""
+    assert estimate(DATA.format(usual="4 + at") + script, read_samples=20_000).verdict.fits

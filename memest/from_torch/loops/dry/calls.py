@@ -120,7 +120,7 @@ class Calls(Methods):
         return self.skip(node, operands, Cause.TENSOR if makes_data else Cause.RESULT)
 
     def _note_loading(self, real: Any, operands: Sequence[Value]) -> None:
-        """A library that is given a name or a number may come back with data of any size."""
+        """Notes what a preview of the loop's data needs to know."""
         owner, given = getattr(real, "__self__", None), [x.value for x in operands if isinstance(x, Constant)]
         self.sources |= {id(each): each for each in (owner, *given) if functions.is_generator(each)}
         if self.is_in_library or is_users(getattr(getattr(real, "__code__", None), "co_filename", "<frozen")):
@@ -128,11 +128,6 @@ class Calls(Methods):
         self._note_file(
             getattr(real, "__name__", ""), [*operands, *[Unknown(Cause.RESULT)] * isinstance(owner, IOBase)]
         )
-        is_model = isinstance(real, torch.nn.Module) and not self.method_of(real, "__call__")
-        is_plain = functions.makes_no_data(real)
-        changes, results = unknown_from(operands), [x for x in operands if isinstance(x, Unknown) and not x.is_data]
-        takes_a_result = any(each.cause in (Cause.TENSOR, Cause.CONTENTS) for each in results)
-        self.takes_data |= bool(changes.inputs or changes.is_data) and not (is_model or is_plain or takes_a_result)
 
     def _note_file(self, function: str, operands: Sequence[Value]) -> None:
         modes = [x.value for x in operands if isinstance(x, Constant) and isinstance(x.value, str)]
@@ -168,8 +163,6 @@ class Calls(Methods):
             and (method := self.method_of(owner, f"__{real.__name__}__"))
         ):
             return self.call(node, method, [], {})
-        if real is next and not self.is_in_library:
-            self.takes_data = True
         if real is next and isinstance(first, Constant) and not self.is_in_library:
             self.sources[id(owner)] = owner
             return replace(unknown_from([self.skip(node, operands)]), draws=frozenset([self.site(node)]))

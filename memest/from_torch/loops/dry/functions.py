@@ -118,11 +118,6 @@ def is_generator(value: Any) -> bool:
     return isinstance(value, (*_GENERATORS, torch.Generator)) and not isinstance(value, random.SystemRandom)
 
 
-def makes_no_data(function: Any) -> bool:
-    """Unless it reads a file, the size of its result follows from its arguments."""
-    return package_of(function) in (*sys.stdlib_module_names, "torch", "memest", "numpy", *_HARMLESS_PACKAGES)
-
-
 def may_read_a_file(name: str) -> bool:
     return bool(_ABOUT_FILES.search(name))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import pickle
 from collections import Counter, deque
@@ -15,12 +16,13 @@ from memest.from_torch.loops.dry.functions import GLOBAL_GENERATORS, set_state
 from memest.from_torch.loops.dry.reading import Result
 from memest.from_torch.loops.evenness import least_that_matters
 from memest.from_torch.loops.preview.measuring import TOTAL, Extent, Findings, Measuring, largest_by_maker
+from memest.from_torch.loops.sources import Source, is_counter
+from memest.from_torch.loops.tally import Maker
 from memest.running.child import CAN_FORK
 from memest.timeline.events import Event
 
 if TYPE_CHECKING:
     from memest.from_torch.loops.loop import Loop
-    from memest.from_torch.loops.sources import Source
 
 _MAX_LARGEST = 5
 
@@ -31,6 +33,7 @@ class Preview:
         self._found, self._start = Findings(), -1  # the loop's index when the preview was made
         self._largest: dict[int, dict[int, Any]] = {}  # the states of the generators, by the loop's index
         self._sources: dict[int, Any] = {}
+        self._harmless_if_unread = 1.0  # data whose sizes rise no further than this counts as alike
 
     @property
     def explains_sizes(self) -> bool:
@@ -40,24 +43,31 @@ class Preview:
     def make_if_needed(self, read: Result, by_values: bool) -> None:
         """A DataLoader is read ahead without this, so beside one it is needed only for files that the loop opens."""
         loop = self._loop
-        loads = read.opens_files or (not loop.uses_a_loader and (read.takes_data or by_values))
-        if not loads or self._start >= 0 or loop.progress.tally.events is None:
+        if self._start >= 0 or loop.progress.tally.events is None:
+            return
+        is_fed_by_itself = not (loop.uses_a_loader or loop.has_data_in_its_items)
+        loads = read.opens_files or (read.takes_data and not loop.uses_a_loader)
+        if not (loads or (by_values and not loop.uses_a_loader) or (is_fed_by_itself and self._copied())):
             return
         self._start = loop.index
+        # Epochs go through the same data again, so a part of them shows all of it.
+        repeats_its_data = loop.record.is_outer and is_counter(self._source) and not read.opens_files
+        self._harmless_if_unread = math.inf if repeats_its_data else self._harmless_rise()
         if not CAN_FORK:
-            loop.doubt(doubts.unread_data(loop.place, "memest can do that only on Linux"))
+            if loads:
+                loop.doubt(doubts.unread_data(loop.place, "memest can do that only on Linux"))
             return
         sources = {**read.sources, **{id(each): each for each in GLOBAL_GENERATORS}}
         self._sources = {key: sources[key] for key in sources.keys() - read.generators.keys()}
         answer = loop.progress.forks.fork(_abandon)
         if answer is None:
             self._measure(by_values)
-        if answer:
-            self._found = pickle.loads(answer)
-        if answer and self._has_seen_the_inputs():
-            self._choose()
-        else:
-            loop.doubt(doubts.unread_data(loop.place, "it doesn't load without the model's results or other threads"))
+        self._found = pickle.loads(answer) if answer else self._found
+        self._choose()
+        if not answer:
+            loop.doubt(doubts.unread_data(loop.place, "it didn't load without the script's other threads"))
+        elif loads and not self._has_seen_the_inputs():
+            loop.doubt(doubts.unread_data(loop.place, "it doesn't load without the model's results"))
 
     def limited(self, count: int | None) -> int | None:
         """How many of these iterations may be skipped before one of the largest."""
@@ -81,7 +91,7 @@ class Preview:
         loop, found = self._loop, self._found
         if self._has_missed_the_largest():
             loop.doubt(doubts.largest_not_run(loop.place))
-        elif not found.reached_the_end and found.greatest_rise > self._harmless_rise():
+        elif not found.reached_the_end and found.greatest_rise > self._harmless_if_unread:
             loop.doubt(doubts.unread_items(loop.place, self._start + found.iterations))
         elif found.varies or not found.reached_the_end:
             how_many = "all" if found.reached_the_end else f"{self._start + found.iterations:,}"
@@ -93,7 +103,7 @@ class Preview:
         try:
             for loader in self._loop.fed_by:
                 loader.resume()
-            Measuring(self._loop, self._sources, by_values, self._harmless_rise()).run(self._source)
+            Measuring(self._loop, self._sources, by_values, self._harmless_if_unread).run(self._source)
         finally:
             _abandon(None)
 
@@ -122,11 +132,16 @@ class Preview:
 
     def _has_seen_the_inputs(self) -> bool:
         """Whether most of what the real iterations copied to the GPU comes from lines that the preview reached."""
-        copied = Counter[bool]()
+        copied = self._copied()
+        return 2 * sum(size for maker, size in copied.items() if maker in self._found.extents) >= copied.total()
+
+    def _copied(self) -> Counter[Maker]:
+        """The bytes that the real iterations have copied to the GPU, outside any model."""
+        copied = Counter[Maker]()
         for allocates, buffer, _, _ in self._events():
-            if allocates and buffer.kind == "inputs" and buffer.origin:
-                copied[buffer.origin[:2] in self._found.extents] += buffer.size
-        return copied[True] >= copied[False]
+            if allocates and buffer.kind == "inputs" and buffer.origin and buffer.origin.operator == "_to_copy":
+                copied[buffer.origin[:2]] += buffer.size
+        return copied
 
     def _has_missed_the_largest(self) -> bool:
         extents = self._found.extents
