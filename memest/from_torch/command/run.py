@@ -93,6 +93,7 @@ class Run:
         self._device.start(order)
         seed_generators()  # so that each run of a search sees the same data
         self._activity.install(self._patches)
+        self._activity.on_update.append(self._progress.tally.note_update)
         self._loaders.install(self._patches)
         note_generation(self._patches, self._activity)
         apply_changes(order.options, self._activity)

@@ -23,7 +23,7 @@ def size_may_change(place: str, iterations: int) -> Note:
 
 
 def unforeseen_size(place: str) -> Note:
-    text = "A size follows from the call at {}, which memest can't foresee, so a step that it skipped may be larger."
+    text = "A size follows from the value at {}, which memest can't foresee, so a step that it skipped may be larger."
     return Note(f"{text} Estimate the script with the largest size in its place.", place)
 
 

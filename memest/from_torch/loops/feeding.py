@@ -16,12 +16,14 @@ if TYPE_CHECKING:
 # Steps whose sizes differ for no known reason run until this many in a row bring no larger one, or for this effort.
 _STEPS_WITHOUT_NEW_PEAK, _STEPS_IF_EVEN, _UNEVEN_EFFORT = 40, 12, 50_000
 _EPOCHS = 4
+_MAX_LOADERS = 12  # past these, it is taken to make a new one for each epoch
 
 
 class Feeding:
     def __init__(self, loop: Loop, source: Source) -> None:
         self._loop, self._streams, self.preview = loop, source.streams, Preview(loop, source)
-        self._has_outlived_a_loader = self._was_at_an_end = False
+        self._has_outlived_a_loader = self._was_at_an_end = self._is_fed = False
+        self._loaders: set[object] = set()
 
     @property
     def has_waiting_batches(self) -> bool:
@@ -62,11 +64,22 @@ class Feeding:
         """The end of a loader may end the loop or start an epoch, so the first time it is reached for real."""
         fed_by, count = self._loop.fed_by.items(), self.preview.limited(count)
         ends = [max(0, x.remaining // taken - 1) for x, taken in fed_by if x.remaining is not None]
+        had_loaders, self._is_fed = self._is_fed, bool(fed_by)
+        if had_loaders and not fed_by and not self._has_outlived_a_loader:
+            return 0  # a loader counts from its second batch on, so this may be the start of a new one
+        self._note_loaders()
         self._has_outlived_a_loader |= self._was_at_an_end and min(ends, default=0) > 0
         if self._has_outlived_a_loader or not ends:
             return count
         self._was_at_an_end |= count is None or min(ends) <= count
         return min(ends) if count is None else min(count, *ends)
+
+    def _note_loaders(self) -> None:
+        """A generator may go through one loader after another, as the stages of a run. Each one's end is reached."""
+        new = {loader.identity for loader in self._loop.fed_by} - self._loaders
+        if new and len(self._loaders) < _MAX_LOADERS:
+            self._has_outlived_a_loader = self._was_at_an_end = False
+        self._loaders |= new
 
     def drop(self, iterations: int) -> None:
         for loader, taken in () if self._has_outlived_a_loader else self._loop.fed_by.items():

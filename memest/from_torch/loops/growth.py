@@ -72,6 +72,8 @@ class Growth:
         self.is_unexplained = False  # in the last iteration
         self.has_risen = False  # the last iteration left more than any before it, and not by a law
         self.has_lengthened = False  # a tensor that only some iterations replace is longer than in the one before
+        self.was_cut_back = False  # a tensor that got longer, in the last iteration
+        self.is_irregular = False  # something has been kept in several of the last iterations
         self.lost_a_tensor = False
         self._tally = tally
         self._before = self._highest = Levels({}, {})
@@ -82,6 +84,7 @@ class Growth:
         self._known_steps: dict[Maker, list[tuple[int, ...]]] = {}
         self._in_container: dict[Maker, int] = {}  # the last observation in which a container explained it
         self._explained: set[Maker] = set()  # at any time
+        self._has_grown: set[Maker] = set()  # in the number of their buffers, by so much that it may matter
         self._at_first = tally.levels().sizes
         self._observed = 0
         self._last_made: tuple[Mapping[Maker, int], ...] = ({}, {})  # at the start of the last two iterations
@@ -127,7 +130,7 @@ class Growth:
             for maker, size in now.sizes.items()
             if size > highest.sizes.get(maker, 0)
             and (
-                (may_decode and not change.buffers[maker])
+                ((may_decode or maker[1] == "cat") and not change.buffers[maker])
                 or block_size(change.sizes[maker]) * (remaining or _ASSUMED_LENGTH) >= matters
             )
         ]
@@ -136,7 +139,10 @@ class Growth:
             self._samples.append(sample := _Sample(counts, items, change))
             self._kinds[frozenset(counter for counter, times in counts.items() if times), len(counts)] = sample
         self.is_unexplained = self.has_risen = self.has_lengthened = False
-        for maker in {*rising, *self.laws}:
+        irregular = {*filter(self._grows_now_and_then, self._has_grown)}
+        self.is_irregular = bool(irregular)
+        self.was_cut_back = any(law.shape_steps and change.sizes[x] < 0 for x, law in self.laws.items())
+        for maker in {*rising, *self.laws, *irregular}:
             is_longer = maker in rising and now.buffers[maker] <= highest.buffers.get(maker, 0)
             self._note_shapes(maker, now.buffers[maker], is_longer)
             lasted = is_longer and self._last_made[0].get(maker, -1) == self._last_made[1].get(
@@ -150,6 +156,8 @@ class Growth:
             elif maker in rising and (not is_longer or self._has_only_risen(maker)):
                 self.is_unexplained = True
                 self.has_risen |= not is_longer and change.sizes[maker] >= matters
+        self.is_unexplained |= len(self._samples) < _RISES_FOR_AN_AVERAGE and bool(irregular - self.laws.keys())
+        self._has_grown.update(maker for maker in rising if change.buffers[maker] > 0)
         if any(now.buffers[maker] >= law.most for maker, law in self.laws.items()):
             self._collect_garbage()
 
@@ -186,6 +194,8 @@ class Growth:
             if not law.rates and slots and slots.container in lengths:
                 amount = slots.others + slots.per_item * lengths[slots.container] - level[maker]
             amount = min(amount, max(0, law.most - 1 - level[maker]))
+            if law.example.kind == "optimizer":
+                amount = tally.take_optimizer_room(amount * law.size) / law.size
             if law.shape_steps is None:
                 per_unit = max(law.rates.values(), default=slots.per_item if slots else 1)
                 tally.keep(maker, round(amount), law.size, max(1, round(per_unit)), law.garbage)
@@ -214,7 +224,7 @@ class Growth:
             self.laws[maker] = law
         elif earlier and is_garbage and history.buffers[-1] < 0:  # the script collects the garbage itself
             self.laws[maker] = replace(earlier, most=self._highest.buffers[maker] + 1)
-        elif not is_full and (rates := self._branches(maker, history)):
+        elif not is_full and (rates := self._branches(maker, history.buffers, history.counts)):
             self.laws[maker] = replace(law, rates=rates, most=earlier.most if earlier else math.inf)
             if earlier is None and law.size > SMALL_GROWTH:
                 self._test_for_garbage(maker)
@@ -237,24 +247,29 @@ class Growth:
 
     def _lengthening(self, maker: Maker, history: _History, example: Buffer) -> Law | None:
         """For tensors that are replaced by longer ones, as by torch.cat."""
-        rates = _proportional(history.sizes, history.counts, _RISES_FOR_A_BRANCH)
+        rates = self._branches(maker, history.sizes, history.counts)
         if not rates or not (steps := self._shape_steps(maker)):
             return None
         size = max(history.sizes[-_RISES_FOR_A_BRANCH:])
         return Law({counter: rate / size for counter, rate in rates.items()}, size, example, shape_steps=steps)
 
-    def _branches(self, maker: Maker, history: _History) -> dict[Hashable, float]:
-        rates = _proportional(history.buffers, history.counts, _RISES_FOR_A_BRANCH)
-        idle = [each.counts for each in self._kinds.values() if not each.change.buffers.get(maker)]
-        return {
-            counter: rate for counter, rate in rates.items() if not any(each.get(counter) for each in idle)
-        } or rates
+    def _branches(self, maker: Maker, amounts: Sequence[int], counts: Sequence[Counts]) -> dict[Hashable, float]:
+        rates = _proportional(amounts, counts, _RISES_FOR_A_BRANCH)
+        idle = [x.counts for x in self._kinds.values() if not any(part.get(maker) for part in x.change)]
+        exceptions = {counter: sum(bool(each.get(counter)) for each in idle) for counter in rates}
+        return {counter: rate for counter, rate in rates.items() if exceptions[counter] == min(exceptions.values())}
 
     def _has_only_risen(self, maker: Maker) -> bool:
         """For a tensor that is replaced by a larger one. The batch that an iteration leaves may be so by chance."""
         sizes = [each.change.sizes.get(maker, 0) for each in self._samples]
-        is_steady = len(set(sizes[-2:])) == 1 or not all(sizes)
-        return 0 < len(sizes) <= 2 * _RISES_FOR_A_BRANCH and min(sizes) >= 0 and is_steady
+        is_early = len(sizes) < _RISES_FOR_A_BRANCH or (len(sizes) <= 2 * _RISES_FOR_A_BRANCH and not all(sizes))
+        return bool(sizes) and min(sizes) >= 0 and (is_early or sizes[-1] == sizes[-2])
+
+    def _grows_now_and_then(self, maker: Maker) -> bool:
+        """As a cache does. More iterations will give its average, or show that it is full."""
+        buffers = [each.change.buffers.get(maker, 0) for each in self._samples]
+        has_risen = sum(each > 0 for each in buffers) >= _RISES_FOR_A_BRANCH and any(buffers[-_RISES_FOR_A_BRANCH:])
+        return has_risen and min(buffers) >= 0
 
     def _note_shapes(self, maker: Maker, count: int, is_longer: bool) -> None:
         if is_longer:

@@ -71,6 +71,10 @@ class KindsRun:
         self.ranges.clear()
         self._numbering.light_marks_run = prediction.marks
 
+    def run_again(self, prediction: Prediction) -> None:
+        for kind in prediction.kinds:
+            self.ranges.pop(kind, None)
+
     def add(self, prediction: Prediction, measured: Iteration | None, is_outer: bool) -> None:
         sizes: dict[int, float] = {}
         for kind, occurrence in prediction.kinds.items():

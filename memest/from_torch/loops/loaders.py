@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler, default_collate
 
 from memest.from_torch.gpu.private import LOADER_ITERATOR, without_dispatch_modes
 from memest.from_torch.gpu.record.source_lines import running_line, shown_line
@@ -27,6 +27,7 @@ from memest.from_torch.loops.survey import Found, Survey
 from memest.patching.patches import TracePatches
 
 _ELEMENTS_PER_EFFORT = 10_000
+_SAMPLES_COMPARED = 16
 
 
 class Loaders:
@@ -132,6 +133,7 @@ class _Batches:
     def __init__(self, loaders: Loaders, loader: DataLoader[Any]) -> None:
         self._loader, self._loaders, self._progress = loader, loaders, loaders.progress
         self._survey = loaders.surveys[loader]
+        self.identity = self._survey.identity
         is_indexed = loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
         self._order = _Order(loader.batch_sampler) if is_indexed else None
         with _own_random_numbers():
@@ -189,7 +191,7 @@ class _Batches:
             survey.by_values, survey.is_done, self._has_looked = True, False, False
         elif values_may_matter and not (survey.by_values or survey.may_go_by_values):
             survey.may_go_by_values, survey.is_done, self._has_looked = True, False, False
-        may_differ = self._differs or survey.may_go_by_values or not _stacks_samples(loader) or loader.batch_size == 1
+        may_differ = self._differs or survey.may_go_by_values or loader.batch_size == 1 or not self._has_one_shape()
         if may_differ and not self._has_looked:
             self._has_looked = True
             if not survey.is_done:
@@ -222,6 +224,17 @@ class _Batches:
             self._batches = self._loaders.open(self._loader, islice(self._order, self._served, None))
             self._is_ahead = self._has_lost_its_worker = False
 
+    def _has_one_shape(self) -> bool:
+        """Samples that are shuffled must all have one shape to be stacked. In order, only those of a batch must."""
+        survey, loader = self._survey, self._loader
+        if survey.has_one_shape is None:
+            survey.has_one_shape = _stacks_samples(loader)
+            if survey.has_one_shape and isinstance(loader.sampler, SequentialSampler):
+                with self._progress.busy(), _own_random_numbers(), suppress(Exception):  # it may load only in a worker
+                    samples = (read_samples(loader.dataset, [at]) for at in _spread_over(loader.dataset))
+                    survey.varies |= len({tuple(sizes_in(each)) for each in samples}) > 1
+        return survey.has_one_shape and not survey.varies
+
     def _made(self, found: Found) -> Any:
         if found.batch is not None:
             return found.batch
@@ -230,13 +243,14 @@ class _Batches:
 
     def _load(self) -> Any:
         meter, loader = self._progress.activity.meter, self._loader
-        position = meter.position()
+        position, selections = meter.position(), meter.read().selections
         with self._progress.busy(), _own_random_numbers():
             if self._has_lost_its_worker:
                 self._batches, self._has_lost_its_worker = self._loaders.open(loader), False
             if self._is_ahead and self.remaining == 1 and (rest := _rest_of(loader)):
                 self._batches = self._loaders.open(loader, [list(islice(loader.sampler, rest))])
             batch = next(self._batches)
+        self._progress.selections_in_loading += meter.read().selections - selections
         self._survey.is_on_gpu |= meter.position() != position
         return batch
 
@@ -274,6 +288,12 @@ def _is_batched_plainly(loader: DataLoader[Any]) -> bool:
 def _stacks_samples(loader: DataLoader[Any]) -> bool:
     """The default collation only stacks samples of one shape, so all full batches are alike."""
     return _is_batched_plainly(loader) and loader.collate_fn is default_collate
+
+
+def _spread_over(dataset: Any) -> set[int]:
+    """The indices of some samples from all over a data set, with the first of each part of a ConcatDataset."""
+    starts = getattr(dataset, "cumulative_sizes", [])[:-1][:_SAMPLES_COMPARED]
+    return {*starts, *np.linspace(0, len(dataset) - 1, _SAMPLES_COMPARED, dtype=int).tolist()}
 
 
 def _rest_of(loader: DataLoader[Any]) -> int:

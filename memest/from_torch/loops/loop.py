@@ -38,6 +38,7 @@ class _Start(NamedTuple):
     steps_run: int
     steps_covered: int
     fetches: int
+    selections: int
 
 
 class Loop:
@@ -163,7 +164,7 @@ class Loop:
             self._served = WeakKeyDictionary(progress.thread.fetched)
         now = activity.meter.position(), activity.thread.clock, activity.meter.read()
         counts = progress.effort, progress.tally.live_bytes, progress.steps_run, progress.steps_covered
-        self._start = _Start(*now, *counts, progress.thread.fetches)
+        self._start = _Start(*now, *counts, progress.thread.fetches, progress.selections)
         self.index += 1
 
     def _note_peak(self) -> None:
@@ -190,7 +191,7 @@ class Loop:
         self.fed_by = {x: n - self._served[x] for x, n in fetched if x in self._served and n > self._served[x]}
         record.is_over_loader |= bool(self.fed_by) or self._is_fed_through_items
         self.uses_a_loader |= record.is_over_loader or progress.thread.fetches != start.fetches
-        self.selects_by_values |= now.selections != start.memory.selections
+        self.selects_by_values |= progress.selections != start.selections
         record.end, record.has_gradients_on = position, activity.had_gradients_on
         if progress.steps_run > start.steps_run:
             record.is_outer, self._steps_each = True, progress.steps_covered - start.steps_covered

@@ -26,6 +26,8 @@ DATA_WORK = 150_000  # samples, where an image counts as several
 class Batches(Protocol):
     """One pass over a DataLoader."""
 
+    identity: object  # the same in each pass
+
     @property
     def remaining(self) -> int | None: ...
 
@@ -64,6 +66,7 @@ class Progress:
     first_thread: int = field(default_factory=threading.get_ident)
     other_effort: int = 0  # spent on iterations and on loading data, in units of one allocation
     last_varying_batch: int = 0  # the tick at which one came from data whose batches differ
+    selections_in_loading: int = 0  # they show in the shapes of the batches
     is_reading_ahead: bool = False
     steps_run: int = 0
     steps_covered: int = 0  # with those that were skipped
@@ -76,6 +79,10 @@ class Progress:
     def effort(self) -> int:
         """Stands for the time that the run has taken, and is the same on any machine."""
         return self.activity.meter.read().allocations + self.other_effort
+
+    @property
+    def selections(self) -> int:
+        return self.activity.meter.read().selections - self.selections_in_loading
 
     @property
     def is_models_thread(self) -> bool:

@@ -12,7 +12,7 @@ from memest.from_torch.loops.ahead import Ahead
 from memest.from_torch.loops.containers import Containers
 from memest.from_torch.loops.cpu_results import CpuResults
 from memest.from_torch.loops.dry.dry_loop import DryLoop, Length, State
-from memest.from_torch.loops.dry.program import Ending
+from memest.from_torch.loops.dry.program import Ending, Pass
 from memest.from_torch.loops.evenness import least_that_matters
 from memest.from_torch.loops.feeding import Feeding
 from memest.from_torch.loops.growth import ITERATIONS, SMALL_GROWTH
@@ -51,6 +51,9 @@ class Skipper:
         self._read_with: tuple[Hashable, object] = None, None
         self._prediction: Prediction | None = None
         self._fills_in_an_open_ended_loop = False
+        self._cut_back: tuple[int, int] | None = (
+            None  # when a growing tensor was first made shorter, and at which marks
+        )
         self._real = self._work = self._must_run = self._most_items = 0
         self._forks = loop.progress.forcing.count
 
@@ -124,8 +127,12 @@ class Skipper:
         # A longer inner loop may have reached a branch ahead of time, so the iteration was not of the predicted kind.
         is_off = has_forked or (had_other_lengths and prediction.sides_taken != observed.sides_taken)
         self._run.note_marks(prediction, None if is_off else last)
+        if loop.growth.was_cut_back and not self._cut_back:
+            self._cut_back = loop.index, prediction.marks
         if loop.growth.has_risen:
             self._run.forget(prediction)
+        elif loop.growth.is_unexplained:
+            self._run.run_again(prediction)
         is_unexplained = loop.growth.is_unexplained or any(isinstance(state[key].value, Length) for key in learned)
         if not (force_if_missed(loop, prediction.sides) or is_unexplained or self._may_stop_growing(last)):
             self._run.add(prediction, None if learned or is_off else last, loop.record.is_outer)
@@ -202,11 +209,12 @@ class Skipper:
         self._feeding.doubt_unread_items()
         ahead = Ahead(self._loop, dry, result, self._run, self.lengths)
         count = ahead.next_real(self._keeps_memory)
+        is_irregular = self._loop.growth.is_irregular  # a cache by shape would seem full if one batch came again
         if count is None:
             items = ahead.items_added_for_ever()
             kept = self._loop.growth.bytes_for(counts_of(dry.program, result.kinds), items)
             self.growth_for_ever = (kept + self._containers.bytes_for(items)) // max(1, result.iterations)
-        elif result.ending is Ending.MUST_RUN and count == result.iterations:
+        elif result.ending is Ending.MUST_RUN and count == result.iterations and (count or not is_irregular):
             self._feeding.serve_largest()
         until = self._loop.growth.iterations_until(dry.read.bounds, counts_of(dry.program, result.kinds))
         if until is None or (count is not None and count <= until):
@@ -216,12 +224,14 @@ class Skipper:
 
     def _skip(self, dry: DryLoop, count: int) -> None:
         growth, kept, items = self._loop.growth, self._loop.kept_bytes, sum(map(len, dry.containers().values()))
-        result, scale = dry.skip(self._source.ahead(), count, self._budget(dry), growth.follows_branches)
+        result, scale = dry.skip(
+            self._source.ahead(), count, self._budget(dry), growth.follows_branches or bool(self._cut_back)
+        )
         self._containers.fill(dry.containers(), scale)
         self._fills_in_an_open_ended_loop |= dry.read.fills_in_an_open_ended_loop
         self._source.skip(count)
         self._feeding.drop(count)
-        for site in () if self._loop.fed_by else dry.read.unforeseen_sizes:
+        for site in () if self._loop.fed_by or self._feeding.preview.explains_sizes else dry.read.unforeseen_sizes:
             self._progress.doubts[site] = doubts.unforeseen_size(shown_line(line_of(site)))
         before, self.lengths = self.lengths, _lengths(dry.state())
         counts = {counter: times * scale for counter, times in counts_of(dry.program, result.kinds).items()}
@@ -229,11 +239,23 @@ class Skipper:
         growth.extrapolate({**counts, ITERATIONS: count}, lengths)
         if any(law.shape_steps and ITERATIONS not in law.rates for law in growth.laws.values()):
             self._run.evenness.outdate()
-        if not self._cpu_results.lengthen(dry.cpu_arrays(), count) or growth.lost_a_tensor:
+        if (
+            not self._cpu_results.lengthen(dry.cpu_arrays(), count)
+            or growth.lost_a_tensor
+            or self._grows_further(result)
+        ):
             self._give_up("a tensor gets longer with each")
         is_ring = not growth.laws and items == sum(map(len, dry.containers().values()))  # it only fills its slots
         self.kept_in_skip = 0 if is_ring else self._loop.kept_bytes - kept
         order_forks(self._loop, dry)
+
+    def _grows_further(self, skipped: Pass) -> bool:
+        """Whether a tensor that is cut back now and then has more time to grow than it had the first time."""
+        if self._cut_back is None or any(law.shape_steps for law in self._loop.growth.laws.values()):
+            return False
+        first, marks = self._cut_back
+        times = sum(each.times for kind, each in skipped.kinds.items() if kind.marks & marks == marks)
+        return bool(skipped.kinds) and skipped.iterations / (times + 1) > first + 1
 
     def _predict(self, dry: DryLoop) -> None:
         result, state = dry.predict(self._source.ahead(), _WORK)

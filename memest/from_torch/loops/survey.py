@@ -31,10 +31,12 @@ class Survey:
 
     place: str
     length: int | None
+    identity: object = field(default_factory=object)
     first_sizes: list[int] | None = None
     varies: bool = False
     by_values: bool = False  # sizes depend on what the batches hold
     may_go_by_values: bool = False  # a mask picked some rows, though no step was seen to differ
+    has_one_shape: bool | None = None  # in all its full batches, since it stacks samples; None until that is asked
     is_on_gpu: bool = False  # making a batch uses the GPU
     is_done: bool = False
     batches_read: int = 0

@@ -54,6 +54,8 @@ class Tally:
         self.freed_item_sizes: set[int] = set()  # of the large tensors that those containers have let go of
         self.lost_in_skips = 0  # the most that skipped iterations may have lost between blocks
         self.last_made: dict[Maker, int] = {}  # a position at or after each one's last allocation
+        self._optimizer_room: dict[int, float] = {}  # by optimizer, the state of the parameters that have none yet
+        self._optimizer_room_taken = 0.0
         self.first_loop_position: int | None = None
         self._recorder, self._position = recorder, 0
         self._held: dict[Buffer, bool] = {}  # with whether memest made it
@@ -91,6 +93,23 @@ class Tally:
                 peak = self.live_bytes
         self._position, self.peak_bytes = len(events), max(self.peak_bytes, peak)
         return peak
+
+    def note_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """A parameter gets its state when it is first trained, so that growth ends once all have theirs."""
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        waiting = sum(each.numel() for each in parameters if not optimizer.state.get(each))
+        states = [each for state in optimizer.state.values() for each in state.values()] if waiting else []
+        state_bytes = sum(each.numel() * each.itemsize for each in states if isinstance(each, torch.Tensor))
+        trained = sum(each.numel() for each in parameters) - waiting
+        self._optimizer_room[id(optimizer)] = waiting * state_bytes / max(1, trained)
+
+    def take_optimizer_room(self, size: float) -> float:
+        """As much of this as the optimizers may still add. With none waiting, it is some other growth, as a history."""
+        if not any(self._optimizer_room.values()):
+            return size
+        size = max(0, min(size, sum(self._optimizer_room.values()) - self._optimizer_room_taken))
+        self._optimizer_room_taken += size
+        return size
 
     def levels(self) -> Levels:
         return Levels(dict(self._buffers), dict(self._sizes))
@@ -181,7 +200,9 @@ class Tally:
             block = self._recorder.block_of(tensor)
             if block and block.buffer in buffers and block.buffer.origin and tensor.shape == block.buffer.origin.shape:
                 if block.buffer not in found:  # a view of the whole tensor shares the new one too
-                    found[block.buffer] = padded(tensor.detach(), buffers[block.buffer])
+                    found[block.buffer] = padded(tensor.detach(), shape := buffers[block.buffer])
+                    if longer := self._recorder.block_of(found[block.buffer]):
+                        longer.buffer.origin = block.buffer.origin._replace(shape=shape)
                 tensor.data = found[block.buffer]
         return len(found) == len(buffers)
 

@@ -147,3 +147,37 @@ def test_skips_that_follow_one_another_leave_the_epoch_its_length(estimate):
             spike({4: 1, 8000: 1024}.get(i, 4))
     """)
     assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+def test_each_loader_that_a_generator_goes_through_is_reached(estimate):
+    result = estimate("""
+        def stages():
+            for size, samples in ((1, 500), (2, 500), (1024, 2048), (1, 500)):
+                yield from torch.utils.data.DataLoader(range(samples), size)
+        for batch in stages():
+            step()
+            spike(len(batch))
+    """)
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+def test_samples_in_order_may_change_their_shape_from_one_batch_to_the_next(estimate):
+    result = estimate("""
+        parts = [[torch.zeros(size)] * samples for size, samples in ((1, 3000), (1024, 8), (1, 400))]
+        for batch in torch.utils.data.DataLoader(torch.utils.data.ConcatDataset(parts), 4):
+            step()
+            spike(batch.shape[1])
+    """)
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+def test_a_size_that_chance_picks_from_a_list_inside_the_model_is_a_doubt(estimate):
+    (doubt,) = estimate("""
+        widths = [8, 16, 1 << 30]
+        for _ in range(5000):
+            scores = model(torch.zeros(256, device="cuda"))
+            width = widths[torch.multinomial(torch.tensor([99.0, 99.0, 0.001]), 1)]
+            torch.zeros(width, device=scores.device)
+            step()
+    """).doubts
+    assert "train.py:14" in doubt

@@ -181,3 +181,18 @@ def test_a_count_that_a_scheduler_never_reaches_forces_nothing(estimate):
             if scheduler.last_epoch > 9000: spike(1024)
     """)
     assert result.peak.allocated < GIB and result.verdict.fits
+
+
+@pytest.mark.parametrize("test", ["len(keep)", "keep.size", "keep.shape[0] > 0", "len(images[scores > 0.9])"])
+def test_a_selection_by_numpy_that_is_skipped_when_empty_is_a_doubt(estimate, test):
+    result = estimate(f"""
+        import numpy as np
+        images = np.zeros((4096, 256), np.float32)
+        for _ in range(1000):
+            step()
+            scores = model(torch.from_numpy(images).cuda()).detach()[:, 0].cpu().numpy()
+            keep = np.where(scores > 0.9)[0]
+            if {test}:
+                model(torch.from_numpy(images[keep]).cuda()).sum().backward()
+    """)
+    assert result.verdict.unsure and any("train.py:18" in each for each in result.doubts)

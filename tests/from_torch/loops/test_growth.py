@@ -1,6 +1,7 @@
 """Each loop keeps tensors of a known size, so the peak follows from how many it holds at once."""
 
 import gc
+import textwrap
 
 import pytest
 
@@ -344,3 +345,65 @@ def test_a_tensor_that_gets_longer_now_and_then_reaches_its_full_length(estimate
                 points.repeat(100)
     """)
     assert result.peak.allocated / MIB == pytest.approx(101 * mebibytes, abs=100) and not result.doubts
+
+
+SMALL_AT_FIRST = {
+    "in a dict": """
+        cache = {}
+        for _ in range(1000):
+            step()
+            for layer in range(2):
+                cache[layer] = torch.cat([cache[layer], block(1)]) if layer in cache else block(1)
+        del cache[0]""",
+    "between epochs": """
+        points = torch.zeros(0, device="cuda")
+        for _ in range(1000):
+            for _ in range(4): step(); spike(3 * len(points))
+            points = torch.cat([points, torch.zeros(1, device="cuda")])""",
+    "beside a loader": """
+        seen = block(0)
+        for at, _ in enumerate(torch.utils.data.DataLoader(range(4500))):
+            step()
+            if at % 3 == 0: seen = torch.cat([seen, block(1)])""",
+}
+
+
+@pytest.mark.parametrize("where", SMALL_AT_FIRST)
+def test_a_tensor_that_is_joined_to_itself_is_followed(estimate, where):
+    result = estimate(BLOCK + textwrap.dedent(SMALL_AT_FIRST[where]))
+    assert result.peak.allocated / MIB == pytest.approx(3000 + 64, abs=10) and not result.doubts
+
+
+@pytest.mark.parametrize(("emptied", "is_sure"), [("at % 50 == 49", True), ("at in (50, 100, 4000)", False)])
+def test_a_tensor_that_grows_for_longer_than_before_it_was_first_emptied_is_a_doubt(estimate, emptied, is_sure):
+    result = estimate(f"""
+        {BLOCK}        seen = None
+        for at in range(5000):
+            step()
+            seen = block(1) if seen is None else torch.cat([seen, block(1)])
+            if {emptied}: seen = None
+    """)
+    assert result.verdict.fits == is_sure and result.peak.allocated >= 2 * 50 * MIB
+
+
+def test_a_cache_by_shape_is_counted_for_the_shapes_that_were_skipped(estimate):
+    result = estimate(f"""
+        {BLOCK}        import random
+        cache = {{}}
+        for x in torch.utils.data.DataLoader([torch.zeros(n) for n in random.choices(range(1, 301), k=900)], None):
+            step()
+            if x.shape not in cache: cache[x.shape] = block(4)
+    """)
+    assert 270 * 4 <= result.peak.allocated / MIB <= 900 * 4 + 70  # 900 draws bring about 285 shapes
+
+
+def test_an_optimizers_state_stops_growing_once_every_layer_has_been_trained(estimate):
+    result = estimate("""
+        layers = [nn.Linear(1024, 1024, bias=False).cuda() for _ in range(24)]
+        adam = torch.optim.Adam([each.weight for each in layers])
+        for at in range(5000):
+            layers[at % 24](torch.zeros(1024, device="cuda")).sum().backward()
+            adam.step()
+            adam.zero_grad()
+    """)
+    assert result.peak.allocated / MIB == pytest.approx(24 * 4 * 3 + 64, abs=20)

@@ -202,7 +202,7 @@ def test_a_size_from_an_iterator_that_cannot_be_read_ahead_is_a_doubt(estimate):
         for i in range(9000): step(); spike(next(schedule))
     """)
     (doubt,) = result.doubts
-    assert "call at train.py:14" in doubt
+    assert "value at train.py:14" in doubt
 
 
 def test_a_size_that_follows_the_clock_is_a_doubt(estimate):
@@ -210,7 +210,7 @@ def test_a_size_that_follows_the_clock_is_a_doubt(estimate):
         "import time\nstart = time.time()\nfor _ in range(10**6): step(8 + int((time.time() - start) / 600))"
     )
     (doubt,) = result.doubts
-    assert "call at train.py:13" in doubt
+    assert "value at train.py:13" in doubt
 
 
 def test_a_loop_that_skips_a_batch_when_memory_runs_out_is_still_cut(estimate):

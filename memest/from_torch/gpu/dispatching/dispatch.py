@@ -138,6 +138,7 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
         if (device is None or device.type == "cpu") and all([each.is_cpu for each in inputs]):  # noqa: C419
+            recorder.selections += data_dependent.selects_on_the_cpu(facts, args)
             return self.host.run(facts, args, kwargs)
         on_meta = kwargs if device is None else {**kwargs, "device": META}
         makes_sparse = facts.is_sparse or kwargs.get("layout") not in _DENSE

@@ -44,7 +44,7 @@ class Access(Conditions):
             return self.apply(f"{{}}.{name}", [owner])
         if not isinstance(owner, Constant) or holds_tensors(owner):
             if name in ABOUT_SHAPES and not (isinstance(owner, Computed) and not owner.is_plain):
-                return Unknown(Cause.SHAPE)
+                return about_the_shape_of(owner)
             return unknown_from([owner], Cause.TENSOR if holds_tensors(owner) else Cause.SHAPE)
         if isinstance(owner.value, super):
             return self.value_of(getattr(owner.value, name, None))
@@ -86,7 +86,13 @@ class Access(Conditions):
             return unknown_from([replace(unknown_from([index]), number=Number.NO)], Cause.HIDDEN)
         self.work(self.identity(node), [owner, index], takes_sizes=bool(unknown_from([index]).number))
         known = unknown_from([owner], Cause.TENSOR)
-        return Unknown(known.cause, is_data=known.is_data and isinstance(index, Constant))
+        if not is_slice and _is_list_of_sizes(owner):
+            return Unknown(known.cause, draws=frozenset([self.site(node)]))
+        is_selection = not has_slices(node) and unknown_from([index]).cause == Cause.CONTENTS
+        is_selection |= isinstance(owner, Unknown) and owner.has_hidden_length
+        return Unknown(
+            known.cause, is_data=known.is_data and isinstance(index, Constant), has_hidden_length=is_selection
+        )
 
     def _element(self, owner: Value, index: Value) -> Value | None:
         """A number or a short row of a table with two dimensions."""
@@ -121,6 +127,10 @@ class Access(Conditions):
         return owner if is_builtin or isinstance(value, torch.nn.ModuleList | torch.nn.ModuleDict) else None
 
 
+def about_the_shape_of(value: Value) -> Unknown:
+    return Unknown(Cause.HIDDEN if isinstance(value, Unknown) and value.has_hidden_length else Cause.SHAPE)
+
+
 def is_row(value: Value) -> bool:
     """An array of one dimension on the CPU, which may hold counters or a schedule."""
     return isinstance(value, Constant) and is_array(value.value) and value.value.ndim == 1
@@ -144,6 +154,11 @@ def _is_vocabulary(value: Value) -> bool:
         return False
     items = value.value.values() if isinstance(value.value, dict) else value.value
     return all(isinstance(each, str) for each in islice(items, _MAX_COLUMNS))
+
+
+def _is_list_of_sizes(value: Value) -> bool:
+    real = value.value if isinstance(value, Constant) else None
+    return isinstance(real, list | tuple) and all(type(each) is int for each in real) and len(set(real)) > 1
 
 
 def has_slices(node: ast.expr) -> bool:

@@ -114,6 +114,8 @@ class Calls(Methods):
             self.unforeseen_sizes |= unknown_from(args).draws
         if isinstance(real, MethodType) and node is self.statement:
             self.count_call(real.__self__)
+        if is_among(real, functions.SELECTING) and unknown_from(operands).cause == Cause.CONTENTS:
+            return replace(unknown_from([self.skip(node, operands, Cause.CONTENTS)]), has_hidden_length=True)
         makes_data = isinstance(real, type | torch.nn.Module) or package.startswith(
             ("torch", "memest", "numpy", "copy")
         )

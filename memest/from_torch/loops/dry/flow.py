@@ -117,6 +117,8 @@ class Flow(Builder):
             paths, key=lambda each: (each.side.outcome in taken, each.knowledge is not None, self._when(each))
         )
         other, followed = ranked
+        if len(taken) == 2 and cause == Cause.SHAPE and other.keeps and not (_does_work(followed) or followed.exits):
+            other, followed = followed, other  # a cache by shape may gain an item in any iteration
         must_run = self._note_other(other, followed, cause, has_run=other.side.outcome in taken)
         working = [each.side for each in paths if _does_work(each)] if not taken else []
         for side in working if cause.may_change else ():  # the first real iteration that gets here may be the last

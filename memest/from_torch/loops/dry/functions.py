@@ -32,6 +32,7 @@ ABOUT_SHAPES = frozenset((
     "device", "dim", "dtype", "element_size", "is_contiguous", "is_cuda", "is_floating_point", "keys", "ndim",
     "nelement", "numel", "requires_grad", "shape", "size", "training",
 ))  # fmt: skip
+SELECTING = frozenset((np.argwhere, np.flatnonzero, np.nonzero, np.where))
 READS_CONTENTS = frozenset(("item", "tolist", "numpy"))
 READING_METHODS = frozenset((
     "bit_count", "bit_length", "copy", "count", "endswith", "format", "get", "index", "is_integer", "isdigit", "items",

@@ -17,6 +17,7 @@ from memest.from_torch.loops.dry.access import has_slices, is_key, is_row
 from memest.from_torch.loops.dry.builder import Target
 from memest.from_torch.loops.dry.calls import Calls
 from memest.from_torch.loops.dry.code import Line
+from memest.from_torch.loops.dry.expressions import holds_tensors
 from memest.from_torch.loops.dry.flow import Action
 from memest.from_torch.loops.dry.values import (
     CONTAINERS,
@@ -265,6 +266,7 @@ class Statements(Calls):
             self._store_at(target, Item(real, index.value), value)  # type: ignore[union-attr]
         else:
             self.note_change(owner, [index, value])
+            self.keeps += value == DATA and (isinstance(real, dict) or isinstance(owner, Computed))
             is_place = type(real) is np.ndarray and not has_slices(target)  # and no size
             self.work(self.identity(target), [owner, NONE if is_place else index, value])
 
@@ -272,11 +274,12 @@ class Statements(Calls):
         """Code out of sight may read what an object holds, and take it as a size or a switch."""
         self.home(variable)
         if variable.is_kept and not is_same(self.known(variable), value):
+            drops_a_tensor = holds_tensors(self.known(variable))
             is_shared = not isinstance(variable, Global | Cell)
             is_shared |= isinstance(variable, Global) and variable.name in index_of(self.scope.path).read_in_functions
             if is_shared and not isinstance(variable.read(), float) and not getattr(value, "filling", None):
                 self.work(self.identity(node), [value if isinstance(value, Computed | Group) else NONE])
-            elif (isinstance(variable, Attribute) and isinstance(value, Constant)) or value == DATA:
+            elif (isinstance(value, Constant) and (isinstance(variable, Attribute) or drops_a_tensor)) or value == DATA:
                 self.mark(self.identity(node))
         self.store(variable, value)
 

@@ -84,7 +84,7 @@ class Unknown:
     number: Number = Number.NO
     draws: frozenset[str] = frozenset()  # the calls of a clock or of `next` that it follows from
     is_data: bool = False  # it is a part of an item of the loop, which any later item may have otherwise
-    has_hidden_length: bool = False  # it is a container that changes in a way that can't be followed
+    has_hidden_length: bool = False  # as a selection by the model's results has, or a list out of sight
     of_list: Group | None = None  # the list that it is, whose members are no longer known
 
 
