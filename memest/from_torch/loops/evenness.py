@@ -80,15 +80,16 @@ class Evenness:
             more = [b.allocated - a.allocated for a, b in pairwise(steps) if a.allocated]
             adds_up = bool(more) and min(more) > 0 and (length is None or max(more) * length > least)
             matters = max(rises) - min(rises) > least or adds_up
-            if matters and not any(_follows(steps, number) for number in steps[0].sizes):
+            if matters and not any(_follows(steps, number, least * (not adds_up)) for number in steps[0].sizes):
                 return [each.rise + each.allocated for each in steps]
         return []
 
 
-def _follows(steps: list[_Step], number: int) -> bool:
+def _follows(steps: list[_Step], number: int, tolerance: float = 0) -> bool:
+    """A step's rise also depends a little on what the one before it left, which `tolerance` allows for."""
     if len({each.sizes.get(number) for each in steps}) < 2:
         return False
     ranked = sorted((each.sizes.get(number, 0), each.rise) for each in steps)
-    moves = [(b[0] - a[0], b[1] - a[1]) for a, b in pairwise(ranked)]
+    moves = [(b[0] - a[0], b[1] - a[1] if b[0] != a[0] or b[1] - a[1] > tolerance else 0) for a, b in pairwise(ranked)]
     is_function = all(size or not rise for size, rise in moves)
     return is_function and (all(rise >= 0 for _, rise in moves) or all(rise <= 0 for _, rise in moves))

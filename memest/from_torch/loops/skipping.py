@@ -117,7 +117,7 @@ class Skipper:
         has_forked, self._forks = self._forks != self._progress.forcing.count, self._progress.forcing.count
         if learned or self._read_with[1] != self._measured.keys():
             dry = self._read()
-        if loop.growth.has_lengthened:
+        if loop.growth.has_lengthened or self._cut_back:
             self._run.evenness.outdate()
         if dry is None:
             return True
@@ -126,9 +126,10 @@ class Skipper:
             return True
         # A longer inner loop may have reached a branch ahead of time, so the iteration was not of the predicted kind.
         is_off = has_forked or (had_other_lengths and prediction.sides_taken != observed.sides_taken)
+        first_passed = prediction.marks & ~self._run.marks
         self._run.note_marks(prediction, None if is_off else last)
-        if loop.growth.was_cut_back and not self._cut_back:
-            self._cut_back = loop.index, prediction.marks
+        if loop.growth.was_cut_back and first_passed and not self._cut_back:
+            self._cut_back = loop.index, first_passed
         if loop.growth.has_risen:
             self._run.forget(prediction)
         elif loop.growth.is_unexplained:

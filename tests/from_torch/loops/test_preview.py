@@ -20,6 +20,7 @@ net = Net(256, 256).cuda()
 def train(x):
     loss = net(x.cuda()).sum()
     loss.backward()
+    optimizer.step()
     return loss
 """
 BY_INDEX = {
@@ -50,6 +51,7 @@ for i in range(1, 600):
     loss = net(x).sum()
     x = rows[i].cuda()
     loss.backward()
+    optimizer.step()
 """,
     "method": """
 class Trainer:

@@ -33,12 +33,14 @@ class Preview:
         self._found, self._start = Findings(), -1  # the loop's index when the preview was made
         self._largest: dict[int, dict[int, Any]] = {}  # the states of the generators, by the loop's index
         self._sources: dict[int, Any] = {}
+        self._is_for_loads = False
         self._harmless_if_unread = 1.0  # data whose sizes rise no further than this counts as alike
 
     @property
     def explains_sizes(self) -> bool:
         """Whether the data differs in size, and its largest iterations have run or are yet to."""
-        return self._found.varies and (self._ahead() is not None or not self._has_missed_the_largest())
+        has_run = (self._found.reached_the_end or self._is_for_loads) and not self._has_missed_the_largest()
+        return self._found.varies and (has_run or self._ahead() is not None)
 
     def make_if_needed(self, read: Result, by_values: bool) -> None:
         """A DataLoader is read ahead without this, so beside one it is needed only for files that the loop opens."""
@@ -49,10 +51,11 @@ class Preview:
         loads = read.opens_files or (read.takes_data and not loop.uses_a_loader)
         if not (loads or (by_values and not loop.uses_a_loader) or (is_fed_by_itself and self._copied())):
             return
-        self._start = loop.index
+        self._start, self._is_for_loads = loop.index, loads
         # Epochs go through the same data again, so a part of them shows all of it.
         repeats_its_data = loop.record.is_outer and is_counter(self._source) and not read.opens_files
-        self._harmless_if_unread = math.inf if repeats_its_data else self._harmless_rise()
+        # Sizes that no load explains may well come from a schedule, which the dry loop follows to its end.
+        self._harmless_if_unread = self._harmless_rise() if loads and not repeats_its_data else math.inf
         if not CAN_FORK:
             if loads:
                 loop.doubt(doubts.unread_data(loop.place, "memest can do that only on Linux"))
