@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from memest.from_torch.loops import doubts
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 # Steps whose sizes differ for no known reason run until this many in a row bring no larger one, or for this effort.
 _STEPS_WITHOUT_NEW_PEAK, _STEPS_IF_EVEN, _UNEVEN_EFFORT = 40, 12, 50_000
 _EPOCHS = 4
+_RISES_TO_TELL = 3
 _MAX_LOADERS = 12  # past these, it is taken to make a new one for each epoch
 
 
@@ -34,7 +36,10 @@ class Feeding:
         self.preview.make_if_needed(read, takes_sizes_from_values or loop.selects_by_values)
         is_explained = progress.last_varying_batch >= loop.first_tick or any(each.varies for each in self._streams)
         is_explained |= self.preview.explains_sizes
-        uneven = [] if is_explained else evenness.unexplained(progress.tally.peak_bytes, loop.length)
+        uneven = evenness.unexplained(progress.tally.peak_bytes, loop.length)
+        # Each epoch runs the largest of the same batches, so epochs that get larger and larger have another cause.
+        is_explained &= not (loop.record.is_outer and _keeps_rising(uneven))
+        uneven = [] if is_explained else uneven
         for loader in loop.fed_by:
             loader.look_ahead(takes_sizes_from_values or bool(uneven), loop.selects_by_values)
         if self.has_waiting_batches or is_explained or not (uneven or (takes_sizes_from_values and not loop.fed_by)):
@@ -45,7 +50,9 @@ class Feeding:
         )
         if has_time and not has_settled and not progress.runs[loop.site]:
             return True
-        if uneven and uneven.count(max(uneven)) < 2:  # a peak that came twice is taken to be the greatest
+        # A peak that came twice is taken to be the greatest, unless the steps have only risen, and memory still does.
+        only_rose = uneven == sorted(uneven) and len(set(uneven)) >= _RISES_TO_TELL and bool(loop.growth.laws)
+        if uneven and (uneven.count(max(uneven)) < 2 or only_rose):
             loop.doubt(doubts.uneven_steps(loop.place))
         return False
 
@@ -84,3 +91,7 @@ class Feeding:
     def drop(self, iterations: int) -> None:
         for loader, taken in () if self._has_outlived_a_loader else self._loop.fed_by.items():
             loader.drop(iterations * taken)
+
+
+def _keeps_rising(sizes: list[int]) -> bool:
+    return len(sizes) > 1 and all(a < b for a, b in pairwise(sizes))

@@ -8,62 +8,33 @@ from __future__ import annotations
 import gc
 import math
 from collections import deque
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from statistics import median_low
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
+from statistics import mean
 
+from memest.from_torch.loops.laws import (
+    ITERATIONS,
+    RISES_FOR_A_BRANCH,
+    RISES_FOR_A_CONTAINER,
+    RISES_FOR_AN_AVERAGE,
+    Counts,
+    History,
+    Law,
+    Sample,
+    average,
+    proportional,
+)
 from memest.from_torch.loops.tally import Levels, Maker, Slots, Tally, block_size
 from memest.timeline.events import Buffer
 from memest.units import MIB
 
-Counts = Mapping[Hashable, float]  # how often each mark was passed, and ITERATIONS
-ITERATIONS = "iterations"
 SMALL_GROWTH = 4096  # a few scalars for each step, as in a list of losses
 
 _SHARE_THAT_MATTERS = 0.001  # of the peak
 _ASSUMED_LENGTH = 1_000_000  # of a loop with no known end
 _SAMPLES = 10
-_RISES_FOR_A_CONTAINER, _RISES_FOR_A_BRANCH, _RISES_FOR_AN_AVERAGE = 2, 3, 8
+_JOINS = "cat"  # the operator that makes a tensor longer
 _OBJECTS_IN_A_CYCLE = 2  # at the least, beside the tensors
-
-
-class _Sample(NamedTuple):
-    counts: Counts
-    items: Mapping[Hashable, int]  # added to each container
-    change: Levels
-
-
-class _History(NamedTuple):
-    """What one line left in each of the last real iterations, beside what was counted in them."""
-
-    buffers: list[int]
-    sizes: list[int]
-    counts: list[Counts]
-    items: list[Mapping[Hashable, int]]
-
-    @classmethod
-    def of(cls, maker: Maker, samples: Sequence[_Sample]) -> _History:
-        buffers, sizes = ([each.change[part].get(maker, 0) for each in samples] for part in (0, 1))
-        return cls(buffers, sizes, [each.counts for each in samples], [each.items for each in samples])
-
-    @property
-    def size_of_a_buffer(self) -> int:
-        kept = [size // count for count, size in zip(self.buffers, self.sizes) if count > 0 and size > 0]
-        return median_low(kept[-_RISES_FOR_A_BRANCH:] or [0])
-
-
-@dataclass
-class Law:
-    rates: dict[Hashable, float]  # by each count that fits the samples; none if a container holds the buffers
-    size: int  # of one buffer
-    example: Buffer
-    most: float = math.inf  # buffers that can wait for the garbage collector
-    shape_steps: list[tuple[int, ...]] | None = None  # for tensors that get longer, what a unit adds to each shape
-
-    @property
-    def garbage(self) -> Buffer | None:
-        return self.example if self.most < math.inf else None
 
 
 class Growth:
@@ -78,8 +49,8 @@ class Growth:
         self._tally = tally
         self._before = self._highest = Levels({}, {})
         self._lengths: Mapping[Hashable, int] = {}
-        self._samples = deque[_Sample](maxlen=_SAMPLES)
-        self._kinds: dict[Hashable, _Sample] = {}  # the last of each, since only those that grow may run again
+        self._samples = deque[Sample](maxlen=_SAMPLES)
+        self._kinds: dict[Hashable, Sample] = {}  # the last of each, since only those that grow may run again
         self._shapes: dict[Maker, list[list[tuple[int, ...]]]] = {}
         self._known_steps: dict[Maker, list[tuple[int, ...]]] = {}
         self._in_container: dict[Maker, int] = {}  # the last observation in which a container explained it
@@ -130,13 +101,13 @@ class Growth:
             for maker, size in now.sizes.items()
             if size > highest.sizes.get(maker, 0)
             and (
-                ((may_decode or maker[1] == "cat") and not change.buffers[maker])
+                ((may_decode or maker[1] == _JOINS) and not change.buffers[maker])
                 or block_size(change.sizes[maker]) * (remaining or _ASSUMED_LENGTH) >= matters
             )
         ]
         self._observed += 1
         if self._observed > 1:  # the first also makes what lasts, such as the optimizer's state
-            self._samples.append(sample := _Sample(counts, items, change))
+            self._samples.append(sample := Sample(counts, items, change))
             self._kinds[frozenset(counter for counter, times in counts.items() if times), len(counts)] = sample
         self.is_unexplained = self.has_risen = self.has_lengthened = False
         irregular = {*filter(self._grows_now_and_then, self._has_grown)}
@@ -156,7 +127,7 @@ class Growth:
             elif maker in rising and (not is_longer or self._has_only_risen(maker)):
                 self.is_unexplained = True
                 self.has_risen |= not is_longer and change.sizes[maker] >= matters
-        self.is_unexplained |= len(self._samples) < _RISES_FOR_AN_AVERAGE and bool(irregular - self.laws.keys())
+        self.is_unexplained |= len(self._samples) < _SAMPLES and bool(irregular - self.laws.keys())
         self._has_grown.update(maker for maker in rising if change.buffers[maker] > 0)
         if any(now.buffers[maker] >= law.most for maker, law in self.laws.items()):
             self._collect_garbage()
@@ -216,7 +187,7 @@ class Growth:
             samples = samples[self._in_container[maker] - self._observed :]
         if not (newest := self._tally.newest(maker, 2)):
             return False
-        history = _History.of(maker, samples)
+        history = History.of(maker, samples)
         law = Law({}, history.size_of_a_buffer or newest[-1].size, newest[-1])
         is_full = earlier and not earlier.rates and (self._in_container.get(maker) == self._observed or not is_rising)
         is_garbage = earlier and earlier.most < math.inf
@@ -230,31 +201,42 @@ class Growth:
                 self._test_for_garbage(maker)
         elif earlier and (is_full or is_garbage):
             self.laws[maker] = earlier
-        elif found := self._lengthening(maker, history, newest[0]) or _average(history, law):
+        elif found := self._lengthening(maker, history, newest[0]) or average(history, law):
             self.laws[maker] = found
         return maker in self.laws
 
     def _follows_a_container(
-        self, maker: Maker, history: _History, lengths: Mapping[Hashable, int], now: Levels
+        self, maker: Maker, history: History, lengths: Mapping[Hashable, int], now: Levels
     ) -> bool:
         slots = self._tally.slots
         if maker in slots and slots[maker].container in lengths:
             return True
-        for container, rate in _proportional(history.buffers, history.items, _RISES_FOR_A_CONTAINER).items():
+        for container, rate in proportional(history.buffers, history.items, RISES_FOR_A_CONTAINER).items():
             slots[maker] = Slots(container, rate, now.buffers[maker] - rate * lengths[container])
             return True
         return False
 
-    def _lengthening(self, maker: Maker, history: _History, example: Buffer) -> Law | None:
+    def _lengthening(self, maker: Maker, history: History, example: Buffer) -> Law | None:
         """For tensors that are replaced by longer ones, as by torch.cat."""
         rates = self._branches(maker, history.sizes, history.counts)
-        if not rates or not (steps := self._shape_steps(maker)):
+        if not rates:
+            return self._uneven_lengthening(maker, history, example)
+        if not (steps := self._shape_steps(maker)):
             return None
-        size = max(history.sizes[-_RISES_FOR_A_BRANCH:])
+        size = max(history.sizes[-RISES_FOR_A_BRANCH:])
         return Law({counter: rate / size for counter, rate in rates.items()}, size, example, shape_steps=steps)
 
+    def _uneven_lengthening(self, maker: Maker, history: History, example: Buffer) -> Law | None:
+        """As when batches of different sizes are joined to all those before them."""
+        sizes = history.sizes[1:]  # the first may have made the tensor
+        is_rising = maker[1] == _JOINS and len(sizes) >= RISES_FOR_AN_AVERAGE - 1 and min(sizes) > 0
+        if not (is_rising and (steps := self._shape_steps(maker))):
+            return None
+        size = round(sum(map(_bytes_of_step, self._tally.newest(maker, len(steps)), steps)))
+        return Law({ITERATIONS: mean(sizes) / size}, size, example, shape_steps=steps) if size > 0 else None
+
     def _branches(self, maker: Maker, amounts: Sequence[int], counts: Sequence[Counts]) -> dict[Hashable, float]:
-        rates = _proportional(amounts, counts, _RISES_FOR_A_BRANCH)
+        rates = proportional(amounts, counts, RISES_FOR_A_BRANCH)
         idle = [x.counts for x in self._kinds.values() if not any(part.get(maker) for part in x.change)]
         exceptions = {counter: sum(bool(each.get(counter)) for each in idle) for counter in rates}
         return {counter: rate for counter, rate in rates.items() if exceptions[counter] == min(exceptions.values())}
@@ -262,13 +244,17 @@ class Growth:
     def _has_only_risen(self, maker: Maker) -> bool:
         """For a tensor that is replaced by a larger one. The batch that an iteration leaves may be so by chance."""
         sizes = [each.change.sizes.get(maker, 0) for each in self._samples]
-        is_early = len(sizes) < _RISES_FOR_A_BRANCH or (len(sizes) <= 2 * _RISES_FOR_A_BRANCH and not all(sizes))
-        return bool(sizes) and min(sizes) >= 0 and (is_early or sizes[-1] == sizes[-2])
+        is_early = len(sizes) < RISES_FOR_A_BRANCH or (len(sizes) <= 2 * RISES_FOR_A_BRANCH and not all(sizes))
+        return (
+            bool(sizes)
+            and min(sizes) >= 0
+            and (is_early or sizes[-1] == sizes[-2] or (maker[1] == _JOINS and all(sizes)))
+        )
 
     def _grows_now_and_then(self, maker: Maker) -> bool:
         """As a cache does. More iterations will give its average, or show that it is full."""
         buffers = [each.change.buffers.get(maker, 0) for each in self._samples]
-        has_risen = sum(each > 0 for each in buffers) >= _RISES_FOR_A_BRANCH and any(buffers[-_RISES_FOR_A_BRANCH:])
+        has_risen = sum(each > 0 for each in buffers) >= RISES_FOR_A_CONTAINER and any(buffers[-RISES_FOR_A_BRANCH:])
         return has_risen and min(buffers) >= 0
 
     def _note_shapes(self, maker: Maker, count: int, is_longer: bool) -> None:
@@ -307,30 +293,6 @@ class Growth:
         return {maker: before[maker] - n for maker, n in self._tally.levels().buffers.items() if maker in before}
 
 
-def _average(history: _History, law: Law) -> Law | None:
-    """For what is kept in some iterations and not in others, for no reason that the dry loop has."""
-    buffers = history.buffers
-    if len(buffers) < _RISES_FOR_AN_AVERAGE or min(buffers) < 0 or 2 * sum(map(bool, buffers)) < _RISES_FOR_AN_AVERAGE:
-        return None
-    return replace(law, rates={ITERATIONS: sum(buffers) / len(buffers)})
-
-
-def _proportional(
-    amounts: Sequence[int], counts: Sequence[Mapping[Hashable, float]], rises: int
-) -> dict[Hashable, float]:
-    """The counts to which the amounts are proportional. The first rise may also have left a variable behind."""
-    first_rise = next((at for at, amount in enumerate(amounts) if amount > 0), 0)
-    for start in (0, first_rise + 1):
-        if rates := dict(_rates(amounts[start:], counts[start:], rises)):
-            return rates
-    return {}
-
-
-def _rates(
-    amounts: Sequence[int], counts: Sequence[Mapping[Hashable, float]], rises: int
-) -> Iterator[tuple[Hashable, float]]:
-    for counter in counts[-1] if counts else ():
-        pairs = [(amount, each[counter]) for amount, each in zip(amounts, counts) if counter in each]
-        ratios = [amount / count for amount, count in pairs if count > 0 and amount > 0]
-        if len(ratios) >= rises and all(abs(x - ratios[-1] * n) <= 1e-6 * (1 + abs(x)) for x, n in pairs):
-            yield counter, ratios[-1]
+def _bytes_of_step(buffer: Buffer, step: tuple[int, ...]) -> float:
+    shape = buffer.origin.shape if buffer.origin else ()
+    return sum(buffer.size * more / length for more, length in zip(step, shape) if length)

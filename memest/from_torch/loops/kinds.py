@@ -12,7 +12,7 @@ from typing import NamedTuple
 from memest.from_torch.loops.dry.dry_loop import DryLoop, State
 from memest.from_torch.loops.dry.program import Kind, Numbering, Occurrence, Program, Range
 from memest.from_torch.loops.evenness import Evenness
-from memest.from_torch.loops.growth import ITERATIONS, Counts
+from memest.from_torch.loops.laws import ITERATIONS, Counts
 from memest.from_torch.loops.observed import Observed, Side
 from memest.from_torch.loops.records import Iteration
 from memest.units import MIB

@@ -5,18 +5,25 @@ from __future__ import annotations
 import copy
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice, repeat, tee
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
-import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler, default_collate
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from memest.from_torch.gpu.private import LOADER_ITERATOR, without_dispatch_modes
 from memest.from_torch.gpu.record.source_lines import running_line, shown_line
+from memest.from_torch.loops.batching import (
+    is_batched_plainly,
+    length_of_a_pass,
+    pads,
+    rest_of,
+    spread_over,
+    stacks_samples,
+)
 from memest.from_torch.loops.doubts import unread_batches
 from memest.from_torch.loops.large_batches import FewSamples, collate_lazily, read_samples
 from memest.from_torch.loops.largest import KnownLargest, LargestSamples
@@ -27,7 +34,6 @@ from memest.from_torch.loops.survey import Found, Survey
 from memest.patching.patches import TracePatches
 
 _ELEMENTS_PER_EFFORT = 10_000
-_SAMPLES_COMPARED = 16
 
 
 class Loaders:
@@ -44,7 +50,7 @@ class Loaders:
             if self.progress.thread.is_busy:
                 return self.open(loader)
             if loader not in self.surveys:
-                self.surveys[loader] = Survey(running_line(), _length_of_a_pass(loader) or length_of(loader))
+                self.surveys[loader] = Survey(running_line(), length_of_a_pass(loader) or length_of(loader))
             return _Batches(self, loader)
 
         patches.answer(DataLoader, "__iter__", iterate)
@@ -60,7 +66,7 @@ class Loaders:
         vars(plain).update(num_workers=int(bool(needs_worker)), timeout=0, pin_memory=False, persistent_workers=False)
         if indices is not None:
             vars(plain).update(batch_sampler=indices)
-        if _stacks_samples(loader) and not (needs_worker or is_whole or self._needs_values):
+        if stacks_samples(loader) and not (needs_worker or is_whole or self._needs_values):
             vars(plain).update(dataset=FewSamples(loader.dataset), collate_fn=collate_lazily)
         return self._plain_iter(plain)  # type: ignore[no-any-return]
 
@@ -72,7 +78,7 @@ class Loaders:
         """Finds the largest batches, or makes them from the samples that an earlier run found."""
         key, place = (survey.place, length_of(loader.dataset)), shown_line(survey.place)
         known = self.known.get(key)
-        batches = known and _is_batched_plainly(loader) and known.batches_of(loader.batch_size or 1, survey.by_values)
+        batches = known and is_batched_plainly(loader) and known.batches_of(loader.batch_size or 1, survey.by_values)
         length = survey.length
         if known and batches:
             survey.length, survey.varies = None, known.varies
@@ -90,9 +96,9 @@ class Loaders:
             )
             if known and batches:
                 survey.length, survey.reached_the_end, survey.batches_read = length, known.are_all, known.batches_read
-            elif _is_batched_plainly(loader) and survey.largest:
+            elif is_batched_plainly(loader) and survey.largest:
                 self.known[key] = _largest_samples(loader, survey)
-            may_differ = survey.varies or survey.by_values or (not survey.reached_the_end and _pads(loader))
+            may_differ = survey.varies or survey.by_values or (not survey.reached_the_end and pads(loader))
         read = f"{survey.batches_read:,}" + ("" if length is None else f" of {length:,}")
         if may_differ and not survey.reached_the_end:
             self.progress.doubts[survey.place] = unread_batches(place, read)
@@ -142,7 +148,7 @@ class _Batches:
         self._waiting: deque[Any] = deque()
         self._served, self._has_lost_its_worker = 0, False
         self._is_ahead = self._has_looked = False  # of the iterator, which has given fewer batches than were served
-        self._length = _length_of_a_pass(loader)
+        self._length = length_of_a_pass(loader)
 
     def __iter__(self) -> _Batches:
         return self
@@ -228,10 +234,10 @@ class _Batches:
         """Samples that are shuffled must all have one shape to be stacked. In order, only those of a batch must."""
         survey, loader = self._survey, self._loader
         if survey.has_one_shape is None:
-            survey.has_one_shape = _stacks_samples(loader)
+            survey.has_one_shape = stacks_samples(loader)
             if survey.has_one_shape and isinstance(loader.sampler, SequentialSampler):
                 with self._progress.busy(), _own_random_numbers(), suppress(Exception):  # it may load only in a worker
-                    samples = (read_samples(loader.dataset, [at]) for at in _spread_over(loader.dataset))
+                    samples = (read_samples(loader.dataset, [at]) for at in spread_over(loader.dataset))
                     survey.varies |= len({tuple(sizes_in(each)) for each in samples}) > 1
         return survey.has_one_shape and not survey.varies
 
@@ -247,7 +253,7 @@ class _Batches:
         with self._progress.busy(), _own_random_numbers():
             if self._has_lost_its_worker:
                 self._batches, self._has_lost_its_worker = self._loaders.open(loader), False
-            if self._is_ahead and self.remaining == 1 and (rest := _rest_of(loader)):
+            if self._is_ahead and self.remaining == 1 and (rest := rest_of(loader)):
                 self._batches = self._loaders.open(loader, [list(islice(loader.sampler, rest))])
             batch = next(self._batches)
         self._progress.selections_in_loading += meter.read().selections - selections
@@ -272,58 +278,6 @@ def _own_random_numbers() -> Iterator[None]:
         yield
     finally:
         swap()
-
-
-def _length_of_a_pass(loader: DataLoader[Any]) -> int | None:
-    """A subclass may have a length of its own, and yet an iterator that goes on."""
-    with suppress(TypeError, NotImplementedError):
-        return DataLoader.__len__(loader)
-    return None
-
-
-def _is_batched_plainly(loader: DataLoader[Any]) -> bool:
-    return not isinstance(loader.dataset, IterableDataset) and type(loader.batch_sampler) is BatchSampler
-
-
-def _stacks_samples(loader: DataLoader[Any]) -> bool:
-    """The default collation only stacks samples of one shape, so all full batches are alike."""
-    return _is_batched_plainly(loader) and loader.collate_fn is default_collate
-
-
-def _spread_over(dataset: Any) -> set[int]:
-    """The indices of some samples from all over a data set, with the first of each part of a ConcatDataset."""
-    starts = getattr(dataset, "cumulative_sizes", [])[:-1][:_SAMPLES_COMPARED]
-    return {*starts, *np.linspace(0, len(dataset) - 1, _SAMPLES_COMPARED, dtype=int).tolist()}
-
-
-def _rest_of(loader: DataLoader[Any]) -> int:
-    """The number of samples in a last batch that is not full."""
-    if not (_is_batched_plainly(loader) and loader.batch_size) or loader.drop_last:
-        return 0
-    return (length_of(loader.sampler) or 0) % loader.batch_size
-
-
-def _pads(loader: DataLoader[Any]) -> bool:
-    """Whether the collation takes samples of different shapes. One that refuses them shows that the data has none."""
-    if isinstance(loader.dataset, IterableDataset) or not loader.batch_sampler or loader.collate_fn is default_collate:
-        return False
-    try:
-        first, second = read_samples(loader.dataset, list(next(iter(loader.batch_sampler)))[:1] * 2)
-        shorter = _shortened(second)
-        loader.collate_fn([first, shorter])
-    except Exception:
-        return False
-    return sizes_in(shorter) != sizes_in(first)
-
-
-def _shortened(sample: Any) -> Any:
-    if isinstance(sample, torch.Tensor | np.ndarray):
-        return sample[..., 1:] if sample.ndim and sample.shape[-1] > 2 else sample
-    if isinstance(sample, str) or (isinstance(sample, list) and sample and isinstance(sample[0], int | float)):
-        return sample[1:]
-    if isinstance(sample, Mapping):
-        return {key: _shortened(value) for key, value in sample.items()}
-    return tuple(map(_shortened, sample)) if isinstance(sample, tuple | list) else sample
 
 
 def _largest_samples(loader: DataLoader[Any], survey: Survey) -> LargestSamples:

@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary
 from memest.from_torch.gpu.record.source_lines import shown_line
 from memest.from_torch.loops.activity import Memory
 from memest.from_torch.loops.dry.variables import Scope
-from memest.from_torch.loops.growth import ITERATIONS, SMALL_GROWTH, Growth
+from memest.from_torch.loops.growth import SMALL_GROWTH, Growth
+from memest.from_torch.loops.laws import ITERATIONS
 from memest.from_torch.loops.outlines import outline_of, pattern_of, sizes_of
 from memest.from_torch.loops.progress import Batches, Progress
 from memest.from_torch.loops.records import Iteration, Kept, KeptOverTime, LoopRecord

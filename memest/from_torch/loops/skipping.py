@@ -15,9 +15,10 @@ from memest.from_torch.loops.dry.dry_loop import DryLoop, Length, State
 from memest.from_torch.loops.dry.program import Ending, Pass
 from memest.from_torch.loops.evenness import least_that_matters
 from memest.from_torch.loops.feeding import Feeding
-from memest.from_torch.loops.growth import ITERATIONS, SMALL_GROWTH
+from memest.from_torch.loops.growth import SMALL_GROWTH
 from memest.from_torch.loops.hidden_state import learn_rates, needs_checking, with_uneven_growth
 from memest.from_torch.loops.kinds import KindsRun, Prediction, counts_of
+from memest.from_torch.loops.laws import ITERATIONS
 from memest.from_torch.loops.records import Iteration
 from memest.from_torch.loops.sources import Source
 from memest.from_torch.loops.syntax import line_of

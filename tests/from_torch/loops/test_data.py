@@ -181,3 +181,17 @@ def test_a_size_that_chance_picks_from_a_list_inside_the_model_is_a_doubt(estima
             step()
     """).doubts
     assert "train.py:14" in doubt
+
+
+def test_batches_that_get_larger_with_each_epoch_are_a_doubt(estimate):
+    result = estimate("""
+        class Growing:
+            epochs = 0
+            def __iter__(self):
+                self.epochs += 1
+                return iter([range(4 * self.epochs)] * 6)
+        loader = torch.utils.data.DataLoader(range(4000), batch_sampler=Growing())
+        for epoch in range(1000):
+            for batch in loader: step(); spike(len(batch))
+    """)
+    assert result.verdict.unsure

@@ -360,6 +360,11 @@ SMALL_AT_FIRST = {
         for _ in range(1000):
             for _ in range(4): step(); spike(3 * len(points))
             points = torch.cat([points, torch.zeros(1, device="cuda")])""",
+    "by uneven parts": """
+        seen = block(0)
+        for part in torch.utils.data.DataLoader([torch.zeros(1 + at % 2) for at in range(1000)], None):
+            step()
+            seen = torch.cat([seen, block(len(part))])""",
     "beside a loader": """
         seen = block(0)
         for at, _ in enumerate(torch.utils.data.DataLoader(range(4500))):
@@ -371,7 +376,8 @@ SMALL_AT_FIRST = {
 @pytest.mark.parametrize("where", SMALL_AT_FIRST)
 def test_a_tensor_that_is_joined_to_itself_is_followed(estimate, where):
     result = estimate(BLOCK + textwrap.dedent(SMALL_AT_FIRST[where]))
-    assert result.peak.allocated / MIB == pytest.approx(3000 + 64, abs=10) and not result.doubts
+    most = 4000 if where == "by uneven parts" else 3000  # each skipped part may count as the largest
+    assert 3000 - 10 <= result.peak.allocated / MIB - 64 <= most + 10 and not result.doubts
 
 
 @pytest.mark.parametrize(("emptied", "is_sure"), [("at % 50 == 49", True), ("at in (50, 100, 4000)", False)])
@@ -407,3 +413,24 @@ def test_an_optimizers_state_stops_growing_once_every_layer_has_been_trained(est
             adam.zero_grad()
     """)
     assert result.peak.allocated / MIB == pytest.approx(24 * 4 * 3 + 64, abs=20)
+
+
+def test_a_dict_that_gains_a_key_now_and_then_is_counted_by_its_average(estimate):
+    result = estimate(f"""
+        {BLOCK}        means = {{}}
+        for label in torch.utils.data.DataLoader(torch.arange(900) // 3):
+            step()
+            means[int(label)] = block(4)
+    """)
+    assert 0.99 * 300 * 4 <= result.peak.allocated / MIB - 64 <= 1.05 * 300 * 4
+
+
+def test_steps_that_grow_with_the_model_are_a_doubt(estimate):
+    result = estimate("""
+        experts = nn.ModuleList()
+        for at in range(3000):
+            if at % 30 == 0: experts.append(nn.Linear(256, 1024).cuda())
+            step()
+            [each(torch.zeros(1024, 256, device="cuda")) for each in experts]
+    """)
+    assert result.verdict.unsure
