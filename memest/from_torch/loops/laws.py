@@ -62,6 +62,8 @@ def average(history: History, law: Law) -> Law | None:
         return None
     if rises[-RISES_FOR_A_CONTAINER] < len(buffers) - RISES_FOR_AN_AVERAGE:  # it has stopped
         return None
+    if proportional(buffers, history.counts, RISES_FOR_A_CONTAINER):  # one more rise may show that a branch causes it
+        return None
     # From one rise to another, since the iterations at either end are only a part of a period.
     return replace(law, rates={ITERATIONS: sum(buffers[rises[0] : rises[-1]]) / (rises[-1] - rises[0])})
 
