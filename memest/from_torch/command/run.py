@@ -56,7 +56,8 @@ class Run:
         tally, observed, options = Tally(device.recorder), Observed(), order.options
         forcing = Forcing(device.recorder, self._activity, tally, observed)
         limits = options.steps or 0, order.cut_only_long_loops, options.read_samples or DATA_WORK
-        self._progress = Progress(self._activity, tally, forcing, observed, *limits)
+        is_contained = not (options.allow_hosts or options.allow_unguarded)
+        self._progress = Progress(self._activity, tally, forcing, observed, *limits, is_contained)
         self._forks = forcing.forks
         self._loaders = Loaders(self._progress, order.is_real, order.largest)
         self._modules_to_watch: frozenset[str] = frozenset()

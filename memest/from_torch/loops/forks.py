@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -45,6 +46,14 @@ class Forks:
         self.is_waiting = False
         return answer
 
+    def leave_other_processes(self) -> None:
+        """In a fork, so that it neither takes from the script's pipes and connections nor sends anything to them."""
+        nothing = os.open(os.devnull, os.O_RDWR)
+        for descriptor in _descriptors() - {self._pipe}:
+            with suppress(OSError):
+                if descriptor <= 2 or stat.S_IFMT(os.fstat(descriptor).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK):
+                    os.dup2(nothing, descriptor)
+
     def answer(self, make: Callable[[], bytes]) -> NoReturn:
         """Ends the fork, even if its answer can't be made."""
         try:
@@ -54,12 +63,16 @@ class Forks:
             os._exit(0)
 
 
+def _descriptors() -> set[int]:
+    return set(map(int, os.listdir("/proc/self/fd")))
+
+
 def _file_offsets() -> dict[int, int]:
     """Of the files that are open for reading. A fork shares them, and may read on in the script's data."""
     import fcntl
 
     offsets = {}
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
+    for descriptor in _descriptors():
         with suppress(OSError):
             if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
                 offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from memest.from_torch.gpu.record.source_lines import shown_line
 from memest.from_torch.loops import doubts
@@ -39,6 +39,13 @@ _DECODING_EFFORT = 120_000
 _MAX_ACCUMULATION_STEPS = 130
 
 
+class _CutBack(NamedTuple):
+    """The first iteration that made a growing tensor shorter."""
+
+    iteration: int
+    marks: int  # those that it was the first to pass
+
+
 class Skipper:
     def __init__(self, loop: Loop, source: Source) -> None:
         self.lengths: dict[Hashable, int] = {}  # of the containers that the loop fills
@@ -52,9 +59,7 @@ class Skipper:
         self._read_with: tuple[Hashable, object] = None, None
         self._prediction: Prediction | None = None
         self._fills_in_an_open_ended_loop = False
-        self._cut_back: tuple[int, int] | None = (
-            None  # when a growing tensor was first made shorter, and at which marks
-        )
+        self._cut_back: _CutBack | None = None
         self._real = self._work = self._must_run = self._most_items = 0
         self._forks = loop.progress.forcing.count
 
@@ -130,7 +135,7 @@ class Skipper:
         first_passed = prediction.marks & ~self._run.marks
         self._run.note_marks(prediction, None if is_off else last)
         if loop.growth.was_cut_back and first_passed and not self._cut_back:
-            self._cut_back = loop.index, first_passed
+            self._cut_back = _CutBack(loop.index, first_passed)
         if loop.growth.has_risen:
             self._run.forget(prediction)
         elif loop.growth.is_unexplained:
@@ -226,9 +231,8 @@ class Skipper:
 
     def _skip(self, dry: DryLoop, count: int) -> None:
         growth, kept, items = self._loop.growth, self._loop.kept_bytes, sum(map(len, dry.containers().values()))
-        result, scale = dry.skip(
-            self._source.ahead(), count, self._budget(dry), growth.follows_branches or bool(self._cut_back)
-        )
+        counts_kinds = growth.follows_branches or self._cut_back is not None
+        result, scale = dry.skip(self._source.ahead(), count, self._budget(dry), counts_kinds)
         self._containers.fill(dry.containers(), scale)
         self._fills_in_an_open_ended_loop |= dry.read.fills_in_an_open_ended_loop
         self._source.skip(count)
@@ -241,11 +245,8 @@ class Skipper:
         growth.extrapolate({**counts, ITERATIONS: count}, lengths)
         if any(law.shape_steps and ITERATIONS not in law.rates for law in growth.laws.values()):
             self._run.evenness.outdate()
-        if (
-            not self._cpu_results.lengthen(dry.cpu_arrays(), count)
-            or growth.lost_a_tensor
-            or self._grows_further(result)
-        ):
+        is_followed = self._cpu_results.lengthen(dry.cpu_arrays(), count) and not growth.lost_a_tensor
+        if not is_followed or self._grows_further(result):
             self._give_up("a tensor gets longer with each")
         is_ring = not growth.laws and items == sum(map(len, dry.containers().values()))  # it only fills its slots
         self.kept_in_skip = 0 if is_ring else self._loop.kept_bytes - kept

@@ -189,7 +189,7 @@ threading.Thread(target=lambda: [batches.put(rows[i]) for i in range(600)], daem
 for _ in range(600): train(batches.get())
 """
     (doubt,) = estimate(DATA.format(usual=4) + script).doubts
-    assert "other threads" in doubt
+    assert "another thread" in doubt
 
 
 def test_epochs_over_shuffled_data_need_not_all_be_read(estimate):
@@ -199,3 +199,30 @@ for epoch in range(1000):
         train(torch.cat([rows[i] for i in pair]))
 """
     assert estimate(DATA.format(usual="4 + at") + script, read_samples=20_000).verdict.fits
+
+
+def test_a_preview_takes_nothing_from_another_process(estimate):
+    script = """
+import os
+reading, writing = os.pipe()
+os.write(writing, bytes(range(250)) * 3)
+os.close(writing)
+for i in range(600): os.read(reading, 1); train(rows[i])
+assert len(os.read(reading, 750)) > 700
+"""
+    result = estimate(DATA.format(usual=4) + script)
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+@pytest.mark.parametrize("allowed", [{"allow_hosts": "localhost:9"}, {"allow_unguarded": True}], ids=str)
+def test_there_is_no_preview_where_the_script_may_change_something_for_real(estimate, allowed):
+    (doubt,) = estimate(DATA.format(usual=4) + BY_INDEX["range"], **allowed).doubts
+    assert "doesn't protect" in doubt
+
+
+def test_a_preview_deletes_none_of_the_users_files(estimate, tmp_path):
+    for at in range(600):
+        (tmp_path / f"{at}.txt").write_text(str(at))
+    script = "import os\nfor i in range(600): train(rows[int(open(f'{i}.txt').read())]); os.remove(f'{i}.txt')"
+    result = estimate(DATA.format(usual=4) + script)
+    assert result.peak.allocated // GIB == 1 and len([*tmp_path.glob("*.txt")]) == 600

@@ -127,9 +127,8 @@ class Calls(Methods):
         self.sources |= {id(each): each for each in (owner, *given) if functions.is_generator(each)}
         if self.is_in_library or is_users(getattr(getattr(real, "__code__", None), "co_filename", "<frozen")):
             return
-        self._note_file(
-            getattr(real, "__name__", ""), [*operands, *[Unknown(Cause.RESULT)] * isinstance(owner, IOBase)]
-        )
+        position = [Unknown(Cause.RESULT)] if isinstance(owner, IOBase) else []  # an open file moves on by itself
+        self._note_file(getattr(real, "__name__", ""), [*operands, *position])
 
     def _note_file(self, function: str, operands: Sequence[Value]) -> None:
         modes = [x.value for x in operands if isinstance(x, Constant) and isinstance(x.value, str)]

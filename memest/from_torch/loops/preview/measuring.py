@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import math
-import os
 import pickle
 import sys
 import time
@@ -78,8 +77,6 @@ class Measuring:
 
     def run(self, items: Source) -> NoReturn:
         loop, patches = self._loop, self._patches
-        for stream in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         patches.wrap(*MODULE_CALL, self._call_module)
         patches.wrap(builtins, "next", self._next)
         updates = [(each, name) for each in torch.optim.Optimizer.__subclasses__() for name in ("step", "zero_grad")]
@@ -97,7 +94,7 @@ class Measuring:
             for counts in self._found.taken.values():
                 counts.append(0)
             try:
-                yield items.__next__()
+                yield next(items)
             except StopIteration:
                 return
             self._close_iteration()

@@ -33,7 +33,7 @@ class Preview:
         self._found, self._start = Findings(), -1  # the loop's index when the preview was made
         self._largest: dict[int, dict[int, Any]] = {}  # the states of the generators, by the loop's index
         self._sources: dict[int, Any] = {}
-        self._is_for_loads = False
+        self._is_for_loads = False  # the code shows that it loads data, and doesn't just copy some to the GPU
         self._harmless_if_unread = 1.0  # data whose sizes rise no further than this counts as alike
 
     @property
@@ -49,28 +49,31 @@ class Preview:
             return
         is_fed_by_itself = not (loop.uses_a_loader or loop.has_data_in_its_items)
         loads = read.opens_files or (read.takes_data and not loop.uses_a_loader)
-        if not (loads or (by_values and not loop.uses_a_loader) or (is_fed_by_itself and self._copied())):
-            return
-        self._start, self._is_for_loads = loop.index, loads
+        if loads or (by_values and not loop.uses_a_loader) or (is_fed_by_itself and self._copied(since=-1)):
+            self._start, self._is_for_loads = loop.index, loads
+            if (failure := self._make(read, by_values)) is not None:
+                loop.doubt(doubts.unread_data(loop.place, failure))
+
+    def _make(self, read: Result, by_values: bool) -> str | None:
+        """Returns why data that the loop loads was not seen, if that is so."""
+        loop, loads = self._loop, self._is_for_loads
+        if not CAN_FORK:
+            return "memest can do that only on Linux" if loads else None
+        if not loop.progress.is_contained:  # every iteration would reach the user's server or files, with no results
+            return "the script may change what memest doesn't protect" if loads else None
         # Epochs go through the same data again, so a part of them shows all of it.
         repeats_its_data = loop.record.is_outer and is_counter(self._source) and not read.opens_files
         # Sizes that no load explains may well come from a schedule, which the dry loop follows to its end.
         self._harmless_if_unread = self._harmless_rise() if loads and not repeats_its_data else math.inf
-        if not CAN_FORK:
-            if loads:
-                loop.doubt(doubts.unread_data(loop.place, "memest can do that only on Linux"))
-            return
         sources = {**read.sources, **{id(each): each for each in GLOBAL_GENERATORS}}
         self._sources = {key: sources[key] for key in sources.keys() - read.generators.keys()}
-        answer = loop.progress.forks.fork(_abandon)
-        if answer is None:
+        if (answer := loop.progress.forks.fork(_abandon)) is None:
             self._measure(by_values)
-        self._found = pickle.loads(answer) if answer else self._found
-        self._choose()
         if not answer:
-            loop.doubt(doubts.unread_data(loop.place, "it didn't load without the script's other threads"))
-        elif loads and not self._has_seen_the_inputs():
-            loop.doubt(doubts.unread_data(loop.place, "it doesn't load without the model's results"))
+            return "it failed, or waited for another thread"
+        self._found = pickle.loads(answer)
+        self._choose()
+        return "it needs the model's results or another process" if loads and not self._has_seen_the_inputs() else None
 
     def limited(self, count: int | None) -> int | None:
         """How many of these iterations may be skipped before one of the largest."""
@@ -104,6 +107,7 @@ class Preview:
 
     def _measure(self, by_values: bool) -> NoReturn:
         try:
+            self._loop.progress.forks.leave_other_processes()
             for loader in self._loop.fed_by:
                 loader.resume()
             Measuring(self._loop, self._sources, by_values, self._harmless_if_unread).run(self._source)
@@ -129,19 +133,19 @@ class Preview:
     def _ahead(self) -> int | None:
         return min((at - self._loop.index for at in self._largest if at >= self._loop.index), default=None)
 
-    def _events(self) -> list[Event]:
-        """Those of the loop's real iterations."""
-        return (self._loop.progress.tally.events or [])[self._loop.record.iterations[0].start :]
+    def _events(self, since: int = 0) -> list[Event]:
+        """Those of the loop's real iterations, from this one on."""
+        return (self._loop.progress.tally.events or [])[self._loop.record.iterations[since].start :]
 
     def _has_seen_the_inputs(self) -> bool:
         """Whether most of what the real iterations copied to the GPU comes from lines that the preview reached."""
         copied = self._copied()
         return 2 * sum(size for maker, size in copied.items() if maker in self._found.extents) >= copied.total()
 
-    def _copied(self) -> Counter[Maker]:
+    def _copied(self, since: int = 0) -> Counter[Maker]:
         """The bytes that the real iterations have copied to the GPU, outside any model."""
         copied = Counter[Maker]()
-        for allocates, buffer, _, _ in self._events():
+        for allocates, buffer, _, _ in self._events(since):
             if allocates and buffer.kind == "inputs" and buffer.origin and buffer.origin.operator == "_to_copy":
                 copied[buffer.origin[:2]] += buffer.size
         return copied
