@@ -43,7 +43,7 @@ class Growth:
         self.is_unexplained = False  # in the last iteration
         self.has_risen = False  # the last iteration left more than any before it, and not by a law
         self.has_lengthened = False  # a tensor that only some iterations replace is longer than in the one before
-        self.was_cut_back = False  # a tensor that got longer, in the last iteration
+        self.net_change = 0  # in the last iteration, without what containers hold
         self.is_irregular = False  # something has been kept in several of the last iterations
         self.lost_a_tensor = False
         self._tally = tally
@@ -112,7 +112,7 @@ class Growth:
         self.is_unexplained = self.has_risen = self.has_lengthened = False
         irregular = {*filter(self._grows_now_and_then, self._has_grown)}
         self.is_irregular = bool(irregular)
-        self.was_cut_back = any(law.shape_steps and change.sizes[x] < 0 for x, law in self.laws.items())
+        self.net_change = sum(change.sizes.values())
         for maker in {*rising, *self.laws, *irregular}:
             is_longer = maker in rising and now.buffers[maker] <= highest.buffers.get(maker, 0)
             self._note_shapes(maker, now.buffers[maker], is_longer)

@@ -53,18 +53,18 @@ class KindsRun:
         self.ranges: dict[Kind, dict[int, Range]] = {}
         self.evenness = Evenness()
         self.lesser_sizes_tried = 0
-        self._numbering, self.marks = numbering, 0
+        self._numbering, self._marks = numbering, 0
 
     def new_marks(self, prediction: Prediction) -> int:
         """Those that no earlier iteration passed. The first iterations have nothing to differ from."""
-        return prediction.marks & ~self.marks if self.ranges else 0
+        return prediction.marks & ~self._marks if self.ranges else 0
 
     def note_marks(self, prediction: Prediction, measured: Iteration | None) -> None:
         numbering = self._numbering
         if self.ranges and measured and measured.rise > self.evenness.usual_rise + MIB:
             numbering.found_heavy |= prediction.marks & ~numbering.light_marks_run
         numbering.light_marks_run |= prediction.marks
-        self.marks |= prediction.marks
+        self._marks |= prediction.marks
 
     def forget(self, prediction: Prediction) -> None:
         """Once more memory stays alive, each kind of iteration has a higher peak than when it ran."""

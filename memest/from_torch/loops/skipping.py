@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from memest.from_torch.gpu.record.source_lines import shown_line
 from memest.from_torch.loops import doubts
 from memest.from_torch.loops.ahead import Ahead
+from memest.from_torch.loops.buildups import Buildups
 from memest.from_torch.loops.containers import Containers
 from memest.from_torch.loops.cpu_results import CpuResults
 from memest.from_torch.loops.dry.dry_loop import DryLoop, Length, State
-from memest.from_torch.loops.dry.program import Ending, Pass
+from memest.from_torch.loops.dry.program import Ending
 from memest.from_torch.loops.evenness import least_that_matters
 from memest.from_torch.loops.feeding import Feeding
 from memest.from_torch.loops.growth import SMALL_GROWTH
@@ -39,13 +40,6 @@ _DECODING_EFFORT = 120_000
 _MAX_ACCUMULATION_STEPS = 130
 
 
-class _CutBack(NamedTuple):
-    """The first iteration that made a growing tensor shorter."""
-
-    iteration: int
-    marks: int  # those that it was the first to pass
-
-
 class Skipper:
     def __init__(self, loop: Loop, source: Source) -> None:
         self.lengths: dict[Hashable, int] = {}  # of the containers that the loop fills
@@ -59,7 +53,7 @@ class Skipper:
         self._read_with: tuple[Hashable, object] = None, None
         self._prediction: Prediction | None = None
         self._fills_in_an_open_ended_loop = False
-        self._cut_back: _CutBack | None = None
+        self._buildups = Buildups(loop.growth)
         self._real = self._work = self._must_run = self._most_items = 0
         self._forks = loop.progress.forcing.count
 
@@ -123,7 +117,8 @@ class Skipper:
         has_forked, self._forks = self._forks != self._progress.forcing.count, self._progress.forcing.count
         if learned or self._read_with[1] != self._measured.keys():
             dry = self._read()
-        if loop.growth.has_lengthened or self._cut_back:
+        self._buildups.note(loop.index, prediction.marks if prediction else 0)
+        if loop.growth.has_lengthened or self._buildups.explains_sizes:
             self._run.evenness.outdate()
         if dry is None:
             return True
@@ -132,10 +127,7 @@ class Skipper:
             return True
         # A longer inner loop may have reached a branch ahead of time, so the iteration was not of the predicted kind.
         is_off = has_forked or (had_other_lengths and prediction.sides_taken != observed.sides_taken)
-        first_passed = prediction.marks & ~self._run.marks
         self._run.note_marks(prediction, None if is_off else last)
-        if loop.growth.was_cut_back and first_passed and not self._cut_back:
-            self._cut_back = _CutBack(loop.index, first_passed)
         if loop.growth.has_risen:
             self._run.forget(prediction)
         elif loop.growth.is_unexplained:
@@ -210,6 +202,7 @@ class Skipper:
         return _WORK_IF_ENDLESS if is_endless or self._work > _WORK_IN_ALL else _WORK
 
     def _next_real(self, dry: DryLoop) -> int | None:
+        self._progress.numberings[self._loop.site].ending_marks = self._buildups.freeing_marks
         result = dry.look_ahead(self._source.ahead(), self._budget(dry), self._run.ranges)
         self._work += result.work
         self._progress.other_effort += result.work // _WORK_PER_EFFORT
@@ -223,6 +216,7 @@ class Skipper:
             self.growth_for_ever = (kept + self._containers.bytes_for(items)) // max(1, result.iterations)
         elif result.ending is Ending.MUST_RUN and count == result.iterations and (count or not is_irregular):
             self._feeding.serve_largest()
+        count = self._buildups.limited(self._loop.index, count, result.longest)
         until = self._loop.growth.iterations_until(dry.read.bounds, counts_of(dry.program, result.kinds))
         if until is None or (count is not None and count <= until):
             return count
@@ -231,8 +225,7 @@ class Skipper:
 
     def _skip(self, dry: DryLoop, count: int) -> None:
         growth, kept, items = self._loop.growth, self._loop.kept_bytes, sum(map(len, dry.containers().values()))
-        counts_kinds = growth.follows_branches or self._cut_back is not None
-        result, scale = dry.skip(self._source.ahead(), count, self._budget(dry), counts_kinds)
+        result, scale = dry.skip(self._source.ahead(), count, self._budget(dry), growth.follows_branches)
         self._containers.fill(dry.containers(), scale)
         self._fills_in_an_open_ended_loop |= dry.read.fills_in_an_open_ended_loop
         self._source.skip(count)
@@ -245,20 +238,11 @@ class Skipper:
         growth.extrapolate({**counts, ITERATIONS: count}, lengths)
         if any(law.shape_steps and ITERATIONS not in law.rates for law in growth.laws.values()):
             self._run.evenness.outdate()
-        is_followed = self._cpu_results.lengthen(dry.cpu_arrays(), count) and not growth.lost_a_tensor
-        if not is_followed or self._grows_further(result):
+        if not self._cpu_results.lengthen(dry.cpu_arrays(), count) or growth.lost_a_tensor:
             self._give_up("a tensor gets longer with each")
         is_ring = not growth.laws and items == sum(map(len, dry.containers().values()))  # it only fills its slots
         self.kept_in_skip = 0 if is_ring else self._loop.kept_bytes - kept
         order_forks(self._loop, dry)
-
-    def _grows_further(self, skipped: Pass) -> bool:
-        """Whether a tensor that is cut back now and then has more time to grow than it had the first time."""
-        if self._cut_back is None or any(law.shape_steps for law in self._loop.growth.laws.values()):
-            return False
-        first, marks = self._cut_back
-        times = sum(each.times for kind, each in skipped.kinds.items() if kind.marks & marks == marks)
-        return bool(skipped.kinds) and skipped.iterations / (times + 1) > first + 1
 
     def _predict(self, dry: DryLoop) -> None:
         result, state = dry.predict(self._source.ahead(), _WORK)

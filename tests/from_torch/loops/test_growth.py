@@ -380,16 +380,32 @@ def test_a_tensor_that_is_joined_to_itself_is_followed(estimate, where):
     assert 3000 - 10 <= result.peak.allocated / MIB - 64 <= most + 10 and not result.doubts
 
 
-@pytest.mark.parametrize(("emptied", "is_sure"), [("at % 50 == 49", True), ("at in (50, 100, 4000)", False)])
-def test_a_tensor_that_grows_for_longer_than_before_it_was_first_emptied_is_a_doubt(estimate, emptied, is_sure):
+BUILDS_UP = {
+    "a tensor": ("seen = block(1) if seen is None else torch.cat([seen, block(1)])", "seen = None", 2),
+    "a graph": (
+        "seen = (0 if seen is None else seen) + (model.bias[0] * block(1)).sum()",
+        "seen.backward(); seen = None",
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("what", BUILDS_UP)
+@pytest.mark.parametrize(
+    ("frees", "longest"),
+    [("at % 50 == 49", 50), ("at in (50, 100, 4000)", 3900), ("at % (2 if at < 3000 else 400) == 0", 400)],
+)
+def test_what_builds_up_is_counted_for_its_longest_stretch(estimate, what, frees, longest):
+    keeps, free, copies = BUILDS_UP[what]
     result = estimate(f"""
         {BLOCK}        seen = None
         for at in range(5000):
             step()
-            seen = block(1) if seen is None else torch.cat([seen, block(1)])
-            if {emptied}: seen = None
+            {keeps}
+            if {frees}: {free}
     """)
-    assert result.verdict.fits == is_sure and result.peak.allocated >= 2 * 50 * MIB
+    assert result.peak.allocated / MIB - 64 == pytest.approx(copies * longest, abs=12) and not result.doubts
+    assert result.coverage.steps < 1000
 
 
 def test_a_cache_by_shape_is_counted_for_the_shapes_that_were_skipped(estimate):

@@ -62,12 +62,20 @@ class Ending(Enum):
     TOO_LONG = auto()
 
 
+class Stretch(NamedTuple):
+    """Iterations of which only the last may pass certain marks."""
+
+    length: int
+    end: int  # the index after it
+
+
 class Pass(NamedTuple):
     ending: Ending
     iterations: int  # that it completed
     work: int
     kinds: dict[Kind, Occurrence]
     state: list[Any]
+    longest: Stretch
 
 
 @dataclass
@@ -81,6 +89,7 @@ class Numbering:
 
     light_marks_run: int = 0  # a bit for each
     found_heavy: int = 0  # the marks in a library under which a real iteration took more memory than usual
+    ending_marks: int = 0  # those that end a stretch
     counters: dict[Any, Any] = field(default_factory=dict)  # the variables that the last reading found to change
     objects: dict[Hashable, tuple[Any, _Description]] = field(default_factory=dict)  # those described in this pass
 
@@ -180,7 +189,8 @@ class Program:
                 raise MustRun
             return table.setdefault(key, [0, -1, *alike[0][2:]])
 
-        ending, iterations, work, state = self._function(items, state, table.get, add, budget)
+        ends = self._numbering.ending_marks
+        ending, iterations, work, state, longest = self._function(items, state, table.get, add, budget, ends)
         self._numbering.objects.clear()
         kinds = {
             Kind(*key): Occurrence(
@@ -191,7 +201,7 @@ class Program:
             for key, row in table.items()
             if row[0]
         }
-        return Pass(ending, iterations, work, kinds, state)
+        return Pass(ending, iterations, work, kinds, state, Stretch(*longest))
 
     def _row(self, loop: int) -> list[Any]:
         return [0, -1, *Range() * len(self.sizes[loop])]
@@ -220,7 +230,10 @@ class Program:
                     f" row[{most + 2}] = {value}; row[{most + 3}] = index",
                     f" if {value} > row[{most}]: row[{most}] = {value}; row[{most + 1}] = index",
                 )
-        self._write(depth + 1, *["index += 1"] * is_outermost, f"work += {_work(loop.body) + 6 * has_marks + 1}")
+        ends_a_stretch = f"if p{number} & ends: longest = max(longest, (index - start, index)); start = index"
+        self._write(
+            depth + 1, *["index += 1", ends_a_stretch] * is_outermost, f"work += {_work(loop.body) + 6 * has_marks + 1}"
+        )
         self._write(depth + 1, *["if not index & 63 and is_huge({state}): raise TooLong"] * is_outermost)
         self._write(depth + 1, "if work > budget: raise TooLong", *[f"if {loop.until}: break"] * bool(loop.until))
 
@@ -270,16 +283,16 @@ def _work(nodes: Sequence[Node]) -> int:
 
 
 _FUNCTION = """\
-def run(items, state, get, add, budget):
+def run(items, state, get, add, budget, ends):
   [{state}] = state
   {others}
-  index, work, ending = 0, 0, Ending.FINISHED
+  index, work, ending, start, longest = 0, 0, Ending.FINISHED, 0, (0, 0)
   try:
 {loop}
   except Ended: pass
   except TooLong: ending = Ending.TOO_LONG
   except Exception: ending = Ending.MUST_RUN
-  return ending, index, work, [{state}]
+  return ending, index, work, [{state}], max(longest, (index - start, index))
 """
 
 
