@@ -73,3 +73,18 @@ def test_a_config_with_adapters_and_checkpoints_is_measured(save_config):  # noq
     pytest.importorskip("peft")
     result = memest.verify(save_config(), "16x2048", lora=8, checkpoint="auto", precision="bf16", tolerance="10%")
     assert result.passed and any("lora_A" in check.name for check in result.layer_checks)
+
+
+@pytest.mark.parametrize("uses", ["rows[at].cuda()", "(bank := torch.cat([bank, rows[0].cuda()]))"])
+def test_a_script_runs_as_far_as_the_step_that_sets_its_peak(tmp_path, uses):
+    (script := tmp_path / "train.py").write_text(f"""
+import torch
+model, bank = torch.nn.Linear(16, 8192).cuda(), torch.zeros(0, 16, device="cuda")
+class Rows:
+    def __getitem__(self, at): return torch.zeros(8000 if at == 700 else 8, 16)
+rows = Rows()
+for at in range(1000):
+    model({uses}).sum().backward()
+""")
+    result = memest.verify(memest.Script(script))
+    assert result.passed and result.measured.allocated > 8000 * 8192 * 4

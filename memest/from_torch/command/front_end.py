@@ -58,6 +58,7 @@ class ScriptFrontEnd:
         self._cut_only_long_loops = False
         self._watched_modules: frozenset[str] = frozenset()
         self._largest: KnownLargest = {}
+        self._decisive_loops: frozenset[str] = frozenset()
 
     def settle(self, options: Options) -> Settled:
         refuse(options, ["runtime"], "a script, which runs on PyTorch. Export the model to ONNX for another runtime")
@@ -164,6 +165,7 @@ class ScriptFrontEnd:
             order,
             cut_only_long_loops=self._cut_only_long_loops,
             largest=self._largest,
+            loops_to_run_whole=self._decisive_loops if order.is_real else frozenset(),
             watched_modules=self._watched_modules,
         )
         options = order.options
@@ -182,7 +184,7 @@ class ScriptFrontEnd:
         outcome.warnings += map(as_string, process.attempts.warnings)
         outcome.doubts += process.attempts.doubts
         outcome.cure, outcome.last_output = process.attempts.cure, process.last_output
-        self._largest = outcome.largest
+        self._largest, self._decisive_loops = outcome.largest, self._decisive_loops | outcome.decisive_loops
         self._imports, self._secrets = outcome.imports, self._secrets | process.secrets
         was_refused = outcome.recording and outcome.recording.refusals
         if not (self._outcomes or self.subject.takes_batch or self.subject.takes_size or was_refused):

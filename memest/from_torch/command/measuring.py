@@ -1,4 +1,4 @@
-"""Runs a script's first steps on a real GPU, with the same cuts and the same protection of files as the estimate."""
+"""Runs a script on a real GPU, with the same cuts and the same protection of files as the estimate."""
 
 from __future__ import annotations
 

@@ -46,6 +46,7 @@ class Order:
     raises_out_of_memory: bool = True  # when the card is full, in code that would catch it
     watched_modules: frozenset[str] = frozenset()  # an earlier run found loops of steps in them
     largest: KnownLargest = field(default_factory=dict)
+    loops_to_run_whole: frozenset[str] = frozenset()
     is_real: bool = False  # run on the GPU itself
     cap: int | None = None  # on the allocator of a real run
     folder: str = field(default_factory=os.getcwd)
@@ -105,6 +106,7 @@ class Outcome:
     ran_every_step: bool = False
     growing: Growing | None = None
     largest: KnownLargest = field(default_factory=dict)
+    decisive_loops: frozenset[str] = frozenset()  # as in Progress
     modules_to_watch: frozenset[str] = frozenset()  # the run ended early, to start again with these watched
     reading: ScriptReading | None = None
     last_output: str = ""  # the last lines that the script printed, as the end of a message

@@ -57,7 +57,9 @@ class Run:
         forcing = Forcing(device.recorder, self._activity, tally, observed)
         limits = options.steps or 0, order.cut_only_long_loops, options.read_samples or DATA_WORK
         is_contained = not (options.allow_hosts or options.allow_unguarded)
-        self._progress = Progress(self._activity, tally, forcing, observed, *limits, is_contained)
+        self._progress = Progress(
+            self._activity, tally, forcing, observed, *limits, is_contained, order.loops_to_run_whole
+        )
         self._forks = forcing.forks
         self._loaders = Loaders(self._progress, order.is_real, order.largest)
         self._modules_to_watch: frozenset[str] = frozenset()
@@ -149,6 +151,7 @@ class Run:
             doubts=list(self._progress.doubts.values()),
             ran_every_step=not any(loop.was_cut for loop in loops),
             largest=self._loaders.known,
+            decisive_loops=frozenset(self._progress.decisive_loops),
             modules_to_watch=self._modules_to_watch,
             facts=replace(self._facts.finish(), trains=any(each.what == "backward" for each in actions)),
         )

@@ -43,6 +43,7 @@ class Growth:
         self.is_unexplained = False  # in the last iteration
         self.has_risen = False  # the last iteration left more than any before it, and not by a law
         self.has_lengthened = False  # a tensor that only some iterations replace is longer than in the one before
+        self.has_grown_again = False  # by no law, where it had grown before, in an iteration like one that kept nothing
         self.net_change = 0  # in the last iteration, without what containers hold
         self.is_irregular = False  # something has been kept in several of the last iterations
         self.lost_a_tensor = False
@@ -67,6 +68,10 @@ class Growth:
     @property
     def follows_branches(self) -> bool:
         return any(law.rates for law in self.laws.values())
+
+    @property
+    def lengthens_a_tensor(self) -> bool:
+        return any(law.shape_steps for law in self.laws.values())
 
     @property
     def kept_bytes(self) -> int:
@@ -110,8 +115,8 @@ class Growth:
             self._samples.append(sample := Sample(counts, items, change))
             self._kinds[frozenset(counter for counter, times in counts.items() if times), len(counts)] = sample
         self.is_unexplained = self.has_risen = self.has_lengthened = False
+        self._has_grown.update(maker for maker in rising if change.buffers[maker] > 0)
         irregular = {*filter(self._grows_now_and_then, self._has_grown)}
-        self.is_irregular = bool(irregular)
         self.net_change = sum(change.sizes.values())
         for maker in {*rising, *self.laws, *irregular}:
             is_longer = maker in rising and now.buffers[maker] <= highest.buffers.get(maker, 0)
@@ -127,8 +132,11 @@ class Growth:
             elif maker in rising and (not is_longer or self._has_only_risen(maker)):
                 self.is_unexplained = True
                 self.has_risen |= not is_longer and change.sizes[maker] >= matters
+        self.is_irregular = bool(irregular)
+        again = [x for x in irregular - self.laws.keys() if now.buffers[x] > change.buffers[x] > 0]
+        alike = [each.change.buffers for each in self._samples if each.counts == counts]
+        self.has_grown_again = any(not each.get(maker) for maker in again for each in alike)
         self.is_unexplained |= len(self._samples) < _SAMPLES and bool(irregular - self.laws.keys())
-        self._has_grown.update(maker for maker in rising if change.buffers[maker] > 0)
         if any(now.buffers[maker] >= law.most for maker, law in self.laws.items()):
             self._collect_garbage()
 
@@ -253,9 +261,10 @@ class Growth:
 
     def _grows_now_and_then(self, maker: Maker) -> bool:
         """As a cache does. More iterations will give its average, or show that it is full."""
-        buffers = [each.change.buffers.get(maker, 0) for each in self._samples]
-        has_risen = sum(each > 0 for each in buffers) >= RISES_FOR_A_CONTAINER and any(buffers[-RISES_FOR_A_BRANCH:])
-        return has_risen and min(buffers) >= 0
+        history = History.of(maker, self._samples)
+        rises = [counts for counts, buffers in zip(history.counts, history.buffers) if buffers > 0]
+        may_recur = len(rises) > 1 or any(history.counts.count(each) > 1 for each in rises)  # no branch explains it
+        return may_recur and any(history.buffers[-RISES_FOR_A_BRANCH:]) and min(history.buffers) >= 0
 
     def _note_shapes(self, maker: Maker, count: int, is_longer: bool) -> None:
         if is_longer:

@@ -25,6 +25,7 @@ from memest.notes import Text
 
 # Limits on effort, which is about the number of allocations. A loop that takes less is run whole.
 _WHOLE, _WHOLE_ON_RERUN, _WHOLE_WITHOUT_MODEL, _WHOLE_IF_ONLY_LONG_ARE_CUT = 8_000, 1_500, 50_000, 200_000
+_WHOLE_IF_DECISIVE = 1_000_000  # on a real GPU, which takes a few minutes for it
 _EFFORT_OF_AN_ITERATION = 30
 _SHORT = 3  # iterations; skipping needs as many real ones
 _MIN_ITERATIONS_WITHOUT_MODEL = 8
@@ -75,8 +76,8 @@ class Loop:
         return None if self.length is None else self.length - self.index
 
     @property
-    def has_data_in_its_items(self) -> bool:
-        return any(sum(sizes_of(each)) for each in self._outlines)
+    def elements_in_an_item(self) -> int:
+        return sum(sizes_of(self._outlines[-1])) if self._outlines else 0
 
     @property
     def is_being_cut(self) -> bool:
@@ -229,8 +230,7 @@ class Loop:
         self.effort += self.progress.effort - effort
         if skipper is None and self.may_be_cut:
             growth.observe({ITERATIONS: 1}, {}, self.remaining, self.may_decode)
-        gets_longer = any(law.shape_steps for law in growth.laws.values())
-        record.is_decoding |= gets_longer and self.may_decode and "backward" not in self._last.calls
+        record.is_decoding |= growth.lengthens_a_tensor and self.may_decode and "backward" not in self._last.calls
         in_skip = skipper.kept_in_skip if skipper and count else 0
         note = self._kept.note_no_rise if skipper and skipper.only_replaces_items else self._kept.note
         note(record.last_step - record.first_step, self.kept_bytes - in_skip, self._earlier_peak, 0)
@@ -264,6 +264,7 @@ class Loop:
         elif not record.is_step_loop and not record.is_outer:
             return False
         limit = _WHOLE_IF_ONLY_LONG_ARE_CUT if progress.cut_only_long_loops else limit
+        limit = _WHOLE_IF_DECISIVE if self.site in progress.loops_to_run_whole and remaining is not None else limit
         if remaining is None:
             return self.effort > limit // 2
         return self.effort + remaining * self.effort // self.index > limit

@@ -54,7 +54,7 @@ class Skipper:
         self._prediction: Prediction | None = None
         self._fills_in_an_open_ended_loop = False
         self._buildups = Buildups(loop.growth)
-        self._real = self._work = self._must_run = self._most_items = 0
+        self._real = self._work = self._must_run = self._most_items = self._last_skip = 0
         self._forks = loop.progress.forcing.count
 
     def advance(self, last: Iteration) -> int | None:
@@ -70,7 +70,8 @@ class Skipper:
             count = self._choose()
             if self._dry and count:
                 self._skip(self._dry, count)
-            self._feeding.preview.skip(count or 0)
+            self._last_skip = count or 0
+            self._feeding.preview.skip(self._last_skip)
             items = sum(self.lengths.get(key, 0) for key in self._containers.with_tensors)
             self.only_replaces_items = 0 < items <= self._most_items and not loop.growth.laws
             self._most_items = max(items, self._most_items)
@@ -147,6 +148,8 @@ class Skipper:
         loop.growth.observe(
             prediction.counts if prediction else {ITERATIONS: 1}, self.lengths, loop.remaining, loop.may_decode
         )
+        if loop.growth.has_grown_again and self._last_skip:
+            self._give_up("it keeps a tensor in some of them, for no reason that shows")
         if self._containers.were_filled_too_small and not loop.fed_by:
             self._give_up("the tensors that it keeps get larger as it goes")
 
@@ -242,6 +245,8 @@ class Skipper:
             self._give_up("a tensor gets longer with each")
         is_ring = not growth.laws and items == sum(map(len, dry.containers().values()))  # it only fills its slots
         self.kept_in_skip = 0 if is_ring else self._loop.kept_bytes - kept
+        if self.kept_in_skip > least_that_matters(self._progress.tally.peak_bytes) or growth.lengthens_a_tensor:
+            self._progress.decisive_loops.add(self._loop.site)
         order_forks(self._loop, dry)
 
     def _predict(self, dry: DryLoop) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import inf
 
-from memest.notes import Note, Setting, Text
+from memest.notes import N, Note, Setting, Text
 from memest.report.answer.phrases import NOT_SURE, Answer, Tone, peak_text
 from memest.report.sections.memory import place_text
 from memest.report.sections.verification import error_text
@@ -20,9 +20,14 @@ _WHAT_WAS_CHECKED: dict[str, Text] = {
     ),
     "module": "This checks a step of your own module, on made-up inputs.",
     "config": "This checks a step of the model that transformers builds, with random weights.",
-    "script": "This checks the first steps of your script, not its later ones.",
+    "script": "This checks the steps of your script that ran on the GPU.",
     "onnxruntime": "This checks the file in ONNX Runtime itself.",
 }
+_MAY_HAVE_MISSED_THE_PEAK = Note(
+    "The real run skips most of a long loop and forces no branch, so it may have missed the peak. Go by the estimate, "
+    "or run more steps with {}.",
+    Setting("steps", N),
+)
 
 
 def of_verification(view: View, check: Verification) -> Answer:
@@ -42,6 +47,8 @@ def of_verification(view: View, check: Verification) -> Answer:
         off = f"{abs(process):.1%} too {'low' if process < 0 else 'high'}"
         verdict += f" But the estimate of process is {off}: only allocated decides whether the check passes."
     details = [f"The measured peak is {format_size(check.measured.allocated)} allocated.", estimated]
+    if check.source == "script" and check.errors.get("allocated", 0) > check.tolerance:
+        details.append(view.worded(_MAY_HAVE_MISSED_THE_PEAK))
     if not check.measured.process:
         details.append("The memory of the whole process could not be read, so it was not checked.")
     tone: Tone = "bad" if not is_within else "doubtful" if far_off or check.source == "graph" else "good"

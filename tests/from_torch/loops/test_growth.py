@@ -450,3 +450,12 @@ def test_steps_that_grow_with_the_model_are_a_doubt(estimate):
             [each(torch.zeros(1024, 256, device="cuda")) for each in experts]
     """)
     assert result.verdict.unsure
+
+
+def test_a_cache_out_of_sight_that_grows_in_every_other_step_is_a_doubt(estimate):
+    result = estimate(f"""
+        {BLOCK}        import functools
+        cached = functools.cache(lambda key: block(4))
+        for at in range(2000): cached(at // 2); step()
+    """)
+    assert result.verdict.unsure and "keeps a tensor in some" in result.doubts[0]

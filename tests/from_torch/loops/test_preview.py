@@ -35,6 +35,8 @@ BY_INDEX = {
     "popped": "left = [rows[i] for i in range(600)]\nwhile left: train(left.pop())",
     "grouped": "owners = np.arange(600).repeat([len(rows[i]) for i in range(600)])\n"
     "for i in range(600): train(torch.zeros(len(owners), 256)[np.where(owners == i)[0]])",
+    "loader of indices": "rows = [rows[i] for i in range(600)]\n"
+    "for ids in torch.utils.data.DataLoader(range(600), 2): train(torch.cat([rows[i] for i in ids]))",
     "comprehension": "losses = [train(rows[i]).item() for i in range(600)]",
     "epochs": "for epoch in range(20):\n    for i in range(600): train(rows[i])",
     "parts": "for part in range(60):\n    for i in range(10): train(rows[10 * part + i])",
@@ -170,6 +172,10 @@ class Picker(nn.Linear):
     def forward(self, m): spike(len(m[m]))
 picker = Picker(1, 1)
 for i in range(0, 4000, 4): step(); picker(masks[i : i + 4].cuda())
+""",
+    "by indices": """
+ns, tokens = masks.sum(1), torch.zeros(4000, 1024)
+for ids in torch.randperm(4000).split(4): step(); spike(tokens[ids, : ns[ids].max()].cuda().shape[1])
 """,
     "by a length": "ns = masks.sum(1)\nfor i in range(0, 4000, 4): step(); spike(int(ns[i : i + 4].max()))",
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sized
 from dataclasses import replace
 from itertools import islice
 from types import FunctionType
@@ -33,6 +33,7 @@ from memest.from_torch.loops.dry.values import (
 from memest.from_torch.loops.dry.variables import Item, attribute_of
 
 _MAX_TABLE, _MAX_COLUMNS = 1 << 22, 4
+_MANY, _LONG_NAME = 64, 40  # items, and characters
 
 
 class Access(Conditions):
@@ -82,6 +83,7 @@ class Access(Conditions):
         if isinstance(owner, Unknown) and owner.cause != Cause.TENSOR and isinstance(index, Constant):
             return replace(owner, of_list=None)
         self.takes_data |= not self.is_in_library and _may_load(owner, index)
+        self.looks_up_samples |= not self.is_in_library and isinstance(index, Unknown) and _holds_samples(owner)
         if not is_slice and _is_vocabulary(owner):
             return unknown_from([replace(unknown_from([index]), number=Number.NO)], Cause.HIDDEN)
         self.work(self.identity(node), [owner, index], takes_sizes=bool(unknown_from([index]).number))
@@ -146,6 +148,15 @@ def _may_load(owner: Value, index: Value) -> bool:
         return isinstance(owner, Unknown) and owner.cause != Cause.TENSOR and bool(unknown_from([index]).inputs)
     is_array = isinstance(owner.value, torch.Tensor | np.ndarray) and owner.value.dtype != object
     return not (is_array or isinstance(index, Constant))
+
+
+def _holds_samples(value: Value) -> bool:
+    """A data set, or a long list or dict of tensors, records or texts. Numbers and the names of classes are none."""
+    real = value.value if isinstance(value, Constant) else None
+    if not isinstance(real, dict | list | tuple):
+        return isinstance(real, torch.utils.data.Dataset)
+    first = islice(real.values() if isinstance(real, dict) else real, _MAX_COLUMNS)
+    return len(real) > _MANY and any(len(x) > _LONG_NAME if isinstance(x, str) else isinstance(x, Sized) for x in first)
 
 
 def _is_vocabulary(value: Value) -> bool:

@@ -61,6 +61,7 @@ class Result:
     lengths_used: dict[str, int]
     takes_sizes_from_values: bool
     takes_data: bool
+    looks_up_samples: bool
     opens_files: bool
     sources: dict[int, Any]
     fills_in_an_open_ended_loop: bool
@@ -116,6 +117,7 @@ def read(
         reader.lengths_used,
         reader.takes_sizes_from_values,
         reader.takes_data,
+        reader.looks_up_samples,
         reader.opens_files,
         reader.sources,
         reader.fills_in_an_open_ended_loop,

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from memest.from_torch.loops.loop import Loop
 
 _MAX_LARGEST = 5
+_LARGEST_ELEMENT = 8  # bytes
 
 
 class Preview:
@@ -43,13 +44,12 @@ class Preview:
         return self._found.varies and (has_run or self._ahead() is not None)
 
     def make_if_needed(self, read: Result, by_values: bool) -> None:
-        """A DataLoader is read ahead without this, so beside one it is needed only for files that the loop opens."""
+        """A DataLoader is read ahead without this, so beside one it is needed only for what the loop looks up."""
         loop = self._loop
         if self._start >= 0 or loop.progress.tally.events is None:
             return
-        is_fed_by_itself = not (loop.uses_a_loader or loop.has_data_in_its_items)
-        loads = read.opens_files or (read.takes_data and not loop.uses_a_loader)
-        if loads or (by_values and not loop.uses_a_loader) or (is_fed_by_itself and self._copied(since=-1)):
+        loads = read.opens_files or read.looks_up_samples or (read.takes_data and not loop.uses_a_loader)
+        if loads or (not loop.uses_a_loader and (by_values or self._copies_more_than_its_items())):
             self._start, self._is_for_loads = loop.index, loads
             if (failure := self._make(read, by_values)) is not None:
                 loop.doubt(doubts.unread_data(loop.place, failure))
@@ -127,6 +127,8 @@ class Preview:
             self._largest[self._start + at] = states
             if found.loads_after_a_model:  # it may be the batch of the next iteration
                 self._largest.setdefault(self._start + at + 1, {})
+        if self._largest:
+            self._loop.progress.decisive_loops.add(self._loop.site)
         for stream in self._source.streams:
             stream.keep(index - self._start for index in self._largest)
 
@@ -136,6 +138,10 @@ class Preview:
     def _events(self, since: int = 0) -> list[Event]:
         """Those of the loop's real iterations, from this one on."""
         return (self._loop.progress.tally.events or [])[self._loop.record.iterations[since].start :]
+
+    def _copies_more_than_its_items(self) -> bool:
+        """Items that are the data are read ahead as they are. Indices and names are not the data."""
+        return self._copied(since=-1).total() > _LARGEST_ELEMENT * self._loop.elements_in_an_item
 
     def _has_seen_the_inputs(self) -> bool:
         """Whether most of what the real iterations copied to the GPU comes from lines that the preview reached."""
