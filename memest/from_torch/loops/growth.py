@@ -43,7 +43,7 @@ class Growth:
         self.is_unexplained = False  # in the last iteration
         self.has_risen = False  # the last iteration left more than any before it, and not by a law
         self.has_lengthened = False  # a tensor that only some iterations replace is longer than in the one before
-        self.has_grown_again = False  # by no law, where it had grown before, in an iteration like one that kept nothing
+        self.has_grown_again = False  # by no law, where it had grown before, in an iteration like others that kept nothing
         self.net_change = 0  # in the last iteration, without what containers hold
         self.is_irregular = False  # something has been kept in several of the last iterations
         self.lost_a_tensor = False
@@ -134,8 +134,8 @@ class Growth:
                 self.has_risen |= not is_longer and change.sizes[maker] >= matters
         self.is_irregular = bool(irregular)
         again = [x for x in irregular - self.laws.keys() if now.buffers[x] > change.buffers[x] > 0]
-        alike = [each.change.buffers for each in self._samples if each.counts == counts]
-        self.has_grown_again = any(not each.get(maker) for maker in again for each in alike)
+        alike = [each.change.buffers for each in self._samples if each.counts == counts][:-1]
+        self.has_grown_again = any(alike and not any(each.get(maker) for each in alike) for maker in again)
         self.is_unexplained |= len(self._samples) < _SAMPLES and bool(irregular - self.laws.keys())
         if any(now.buffers[maker] >= law.most for maker, law in self.laws.items()):
             self._collect_garbage()

@@ -148,6 +148,8 @@ class Skipper:
         loop.growth.observe(
             prediction.counts if prediction else {ITERATIONS: 1}, self.lengths, loop.remaining, loop.may_decode
         )
+        if loop.growth.has_lengthened or loop.growth.lengthens_a_tensor:
+            self._progress.decisive_loops.add(loop.site)
         if loop.growth.has_grown_again and self._last_skip:
             self._give_up("it keeps a tensor in some of them, for no reason that shows")
         if self._containers.were_filled_too_small and not loop.fed_by:
@@ -245,7 +247,7 @@ class Skipper:
             self._give_up("a tensor gets longer with each")
         is_ring = not growth.laws and items == sum(map(len, dry.containers().values()))  # it only fills its slots
         self.kept_in_skip = 0 if is_ring else self._loop.kept_bytes - kept
-        if self.kept_in_skip > least_that_matters(self._progress.tally.peak_bytes) or growth.lengthens_a_tensor:
+        if self.kept_in_skip > least_that_matters(self._progress.tally.peak_bytes):
             self._progress.decisive_loops.add(self._loop.site)
         order_forks(self._loop, dry)
 
