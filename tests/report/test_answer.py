@@ -90,6 +90,7 @@ def test_what_was_seen_can_be_too_much_and_no_cure_is_then_promised():
         (replace(COMPARISON, cards=COMPARISON.cards[:1]), "the Small 1GB is 512.0 MiB short"),
         (replace(COMPARISON, cards=(replace(COMPARISON.cards[0], largest_batch=2),)), "fits on the Small 1GB is 2."),
         (VERIFICATION, "shares the estimate's guesses"),
+        (replace(VERIFICATION, source="script", passed=False, errors={"allocated": 2.0}), "Go by the estimate"),
         (replace(VERIFICATION, source="module"), "This checks a step of your own module"),
         (
             replace(SCRIPT, leak=replace(LEAK, per_step=512, out_of_memory_step=None)),

@@ -38,7 +38,10 @@ class Feeding:
         is_explained |= self.preview.explains_sizes
         uneven = evenness.unexplained(progress.tally.peak_bytes, loop.length)
         # Each epoch runs the largest of the same batches, so epochs that get larger and larger have another cause.
-        is_explained &= not (loop.record.is_outer and _keeps_rising(uneven))
+        if is_explained and uneven and loop.record.is_outer and not loop.fed_by and _keeps_rising(uneven):
+            is_explained = len(uneven) < _RISES_TO_TELL
+            if is_explained and len(loop.record.iterations) <= _EPOCHS:
+                return True
         uneven = [] if is_explained else uneven
         for loader in loop.fed_by:
             loader.look_ahead(takes_sizes_from_values or bool(uneven), loop.selects_by_values)
@@ -94,4 +97,4 @@ class Feeding:
 
 
 def _keeps_rising(sizes: list[int]) -> bool:
-    return len(sizes) > 1 and all(a < b for a, b in pairwise(sizes))
+    return all(a < b for a, b in pairwise(sizes))

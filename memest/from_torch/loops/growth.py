@@ -43,7 +43,9 @@ class Growth:
         self.is_unexplained = False  # in the last iteration
         self.has_risen = False  # the last iteration left more than any before it, and not by a law
         self.has_lengthened = False  # a tensor that only some iterations replace is longer than in the one before
-        self.has_grown_again = False  # by no law, where it had grown before, in an iteration like others that kept nothing
+        self.has_grown_again = (
+            False  # by no law, where it had grown before, in an iteration like others that kept nothing
+        )
         self.net_change = 0  # in the last iteration, without what containers hold
         self.is_irregular = False  # something has been kept in several of the last iterations
         self.lost_a_tensor = False

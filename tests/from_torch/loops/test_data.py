@@ -195,3 +195,15 @@ def test_batches_that_get_larger_with_each_epoch_are_a_doubt(estimate):
             for batch in loader: step(); spike(len(batch))
     """)
     assert result.verdict.unsure
+
+
+def test_updates_over_several_batches_may_rise_as_the_larger_batches_are_served(estimate):
+    result = estimate("""
+        sizes = [1024 if at == 3000 else 1 + at // 10 for at in range(4000)]
+        batches = iter(torch.utils.data.DataLoader(sizes, 1, collate_fn=lambda rows: torch.zeros(rows[0])))
+        for _ in range(2000):
+            for batch in [next(batches) for _ in range(2)]:
+                step()
+                spike(len(batch))
+    """)
+    assert result.peak.allocated // GIB == 1 and not result.doubts
