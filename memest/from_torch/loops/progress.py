@@ -63,6 +63,7 @@ class Progress:
     is_contained: bool = True  # nothing that the script writes or sends reaches the user's files or servers
     loops_to_run_whole: frozenset[str] = frozenset()  # a real GPU has no other way to reach their peaks
     decisive_loops: set[str] = field(default_factory=set)  # by site; a preview or skipped iterations raised their peaks
+    even_loops: set[str] = field(default_factory=set)  # by site; a preview found all their iterations alike
     runs: Counter[str] = field(default_factory=Counter)  # how often each loop has run, by site
     numberings: dict[str, Numbering] = field(default_factory=lambda: defaultdict(Numbering))  # by site
     thread: _Thread = field(default_factory=_Thread)

@@ -127,13 +127,14 @@ class Calls(Methods):
         self.sources |= {id(each): each for each in (owner, *given) if functions.is_generator(each)}
         if self.is_in_library or is_users(getattr(getattr(real, "__code__", None), "co_filename", "<frozen")):
             return
-        position = [Unknown(Cause.RESULT)] if isinstance(owner, IOBase) else []  # an open file moves on by itself
+        position = [Unknown(Cause.HIDDEN)] if isinstance(owner, IOBase) else []  # an open file moves on by itself
         self._note_file(getattr(real, "__name__", ""), [*operands, *position])
 
     def _note_file(self, function: str, operands: Sequence[Value]) -> None:
         modes = [x.value for x in operands if isinstance(x, Constant) and isinstance(x.value, str)]
         writes = function == "open" and any(re.fullmatch("[awx][bt+]*", each) for each in modes)
-        changes = not all(isinstance(each, Constant) for each in operands)
+        # A bare result is mostly a path that is joined from constants.
+        changes = any(not isinstance(x, Constant) and x != Unknown(Cause.RESULT) for x in operands)
         self.opens_files |= changes and functions.may_read_a_file(function) and not (writes or self.is_in_library)
 
     def _built_in(self, node: ast.expr, real: Any, args: Sequence[Value], keywords: Keywords) -> Value | None:

@@ -20,7 +20,7 @@ from memest.from_torch.loops.dry.functions import state_of
 from memest.from_torch.loops.preview.body import rest_of
 from memest.from_torch.loops.preview.placeholder import PLACEHOLDER
 from memest.from_torch.loops.sizes import extremes_in, sizes_in
-from memest.from_torch.loops.survey import SHARE_IF_ALIKE, WORK_OF_AN_ALLOCATION, work_of
+from memest.from_torch.loops.survey import WORK_OF_AN_ALLOCATION, work_of
 from memest.from_torch.loops.syntax import index_of, path_of
 from memest.from_torch.loops.tally import Maker
 from memest.patching.patches import Patches
@@ -40,6 +40,13 @@ class Extent(NamedTuple):
     most: float
     at: int  # the last iteration that has the greatest, counted from the start of the preview
     random_states: dict[int, Any]  # at the start of that iteration, by the generator's id
+
+
+class Limit(NamedTuple):
+    """How much is read of data that is too long to read whole."""
+
+    harmless_rise: float = math.inf  # data whose sizes rise no further than this counts as alike
+    share_if_alike: float = 1  # of the limit on samples
 
 
 @dataclass
@@ -63,7 +70,7 @@ def largest_by_maker(events: Iterable[Event]) -> dict[Maker, int]:
 
 
 class Measuring:
-    def __init__(self, loop: Loop, sources: Mapping[int, Any], by_values: bool, harmless_rise: float) -> None:
+    def __init__(self, loop: Loop, sources: Mapping[int, Any], by_values: bool, limit: Limit) -> None:
         """`sources` are the iterators and the generators of random numbers that the loop takes from, by id."""
         self._loop, self._events, self._by_values = loop, loop.progress.tally.events or [], by_values
         self._generators = {key: each for key, each in sources.items() if not isinstance(each, Iterator)}
@@ -71,7 +78,7 @@ class Measuring:
         self._sizes: dict[Hashable, float] = {}
         self._first_sizes: dict[tuple[frozenset[int], Hashable], float] = {}
         self._lines: set[int] = set()  # of the loop's body, at which this iteration has called a model
-        self._patches, self._harmless_rise = Patches(), harmless_rise
+        self._patches, self._limit = Patches(), limit
         self._states: dict[int, Any] = {}
         self._position, self._work, self._in_next = len(self._events), 0.0, False
 
@@ -161,8 +168,8 @@ class Measuring:
     def _end_at_the_limit(self) -> None:
         found, limit, remaining = self._found, self._loop.progress.data_work, self._loop.remaining
         is_too_long = remaining is None or self._work / max(1, found.iterations) * remaining > limit
-        is_alike = found.greatest_rise <= self._harmless_rise
-        if self._work > limit * (SHARE_IF_ALIKE if is_too_long and is_alike else 1):
+        is_alike = found.greatest_rise <= self._limit.harmless_rise
+        if self._work > limit * (self._limit.share_if_alike if is_too_long and is_alike else 1):
             found.reached_the_end = False
             self._end()
 

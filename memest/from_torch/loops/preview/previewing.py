@@ -15,8 +15,9 @@ from memest.from_torch.loops import doubts
 from memest.from_torch.loops.dry.functions import GLOBAL_GENERATORS, set_state
 from memest.from_torch.loops.dry.reading import Result
 from memest.from_torch.loops.evenness import least_that_matters
-from memest.from_torch.loops.preview.measuring import TOTAL, Extent, Findings, Measuring, largest_by_maker
+from memest.from_torch.loops.preview.measuring import TOTAL, Extent, Findings, Limit, Measuring, largest_by_maker
 from memest.from_torch.loops.sources import Source, is_counter
+from memest.from_torch.loops.survey import SHARE_IF_ALIKE
 from memest.from_torch.loops.tally import Maker
 from memest.running.child import CAN_FORK
 from memest.timeline.events import Event
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from memest.from_torch.loops.loop import Loop
 
 _MAX_LARGEST = 5
+_SHARE_OF_EPOCHS = 0.01  # of the limit on samples; the loops inside them have previews of their own
 _LARGEST_ELEMENT = 8  # bytes
 
 
@@ -35,7 +37,7 @@ class Preview:
         self._largest: dict[int, dict[int, Any]] = {}  # the states of the generators, by the loop's index
         self._sources: dict[int, Any] = {}
         self._is_for_loads = False  # the code shows that it loads data, and doesn't just copy some to the GPU
-        self._harmless_if_unread = 1.0  # data whose sizes rise no further than this counts as alike
+        self._limit = Limit()
 
     @property
     def explains_sizes(self) -> bool:
@@ -49,7 +51,8 @@ class Preview:
         if self._start >= 0 or loop.progress.tally.events is None:
             return
         loads = read.opens_files or read.looks_up_samples or (read.takes_data and not loop.uses_a_loader)
-        if loads or (not loop.uses_a_loader and (by_values or self._copies_more_than_its_items())):
+        may_load = not (loop.uses_a_loader or loop.site in loop.progress.even_loops)
+        if loads or (may_load and (by_values or self._copies_more_than_its_items())):
             self._start, self._is_for_loads = loop.index, loads
             if (failure := self._make(read, by_values)) is not None:
                 loop.doubt(doubts.unread_data(loop.place, failure))
@@ -64,7 +67,8 @@ class Preview:
         # Epochs go through the same data again, so a part of them shows all of it.
         repeats_its_data = loop.record.is_outer and is_counter(self._source) and not read.opens_files
         # Sizes that no load explains may well come from a schedule, which the dry loop follows to its end.
-        self._harmless_if_unread = self._harmless_rise() if loads and not repeats_its_data else math.inf
+        harmless_rise = self._harmless_rise() if loads and not repeats_its_data else math.inf
+        self._limit = Limit(harmless_rise, _SHARE_OF_EPOCHS if repeats_its_data else SHARE_IF_ALIKE)
         sources = {**read.sources, **{id(each): each for each in GLOBAL_GENERATORS}}
         self._sources = {key: sources[key] for key in sources.keys() - read.generators.keys()}
         if (answer := loop.progress.forks.fork(_abandon)) is None:
@@ -73,6 +77,8 @@ class Preview:
             return "it failed, or waited for another thread"
         self._found = pickle.loads(answer)
         self._choose()
+        if not (self._found.varies or self._largest):
+            loop.progress.even_loops.add(loop.site)
         return "it needs the model's results or another process" if loads and not self._has_seen_the_inputs() else None
 
     def limited(self, count: int | None) -> int | None:
@@ -97,7 +103,7 @@ class Preview:
         loop, found = self._loop, self._found
         if self._has_missed_the_largest():
             loop.doubt(doubts.largest_not_run(loop.place))
-        elif not found.reached_the_end and found.greatest_rise > self._harmless_if_unread:
+        elif not found.reached_the_end and found.greatest_rise > self._limit.harmless_rise:
             loop.doubt(doubts.unread_items(loop.place, self._start + found.iterations))
         elif found.varies or not found.reached_the_end:
             how_many = "all" if found.reached_the_end else f"{self._start + found.iterations:,}"
@@ -110,7 +116,7 @@ class Preview:
             self._loop.progress.forks.leave_other_processes()
             for loader in self._loop.fed_by:
                 loader.resume()
-            Measuring(self._loop, self._sources, by_values, self._harmless_if_unread).run(self._source)
+            Measuring(self._loop, self._sources, by_values, self._limit).run(self._source)
         finally:
             _abandon(None)
 
