@@ -43,9 +43,7 @@ class Growth:
         self.is_unexplained = False  # in the last iteration
         self.has_risen = False  # the last iteration left more than any before it, and not by a law
         self.has_lengthened = False  # a tensor that only some iterations replace is longer than in the one before
-        self.has_grown_again = (
-            False  # by no law, where it had grown before, in an iteration like others that kept nothing
-        )
+        self.has_grown_again = False  # by no law, in an iteration like others that kept nothing
         self.net_change = 0  # in the last iteration, without what containers hold
         self.is_irregular = False  # something has been kept in several of the last iterations
         self.lost_a_tensor = False
@@ -123,9 +121,8 @@ class Growth:
         for maker in {*rising, *self.laws, *irregular}:
             is_longer = maker in rising and now.buffers[maker] <= highest.buffers.get(maker, 0)
             self._note_shapes(maker, now.buffers[maker], is_longer)
-            lasted = is_longer and self._last_made[0].get(maker, -1) == self._last_made[1].get(
-                maker
-            )  # so it is no batch
+            earlier, latest = (each.get(maker) for each in self._last_made)
+            lasted = is_longer and latest is not None and earlier == latest  # so it is no batch
             self.has_lengthened |= lasted
             if self._explain(maker, lengths, now, maker in rising):
                 self._explained.add(maker)
