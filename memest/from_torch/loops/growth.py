@@ -133,6 +133,8 @@ class Growth:
                 self.has_risen |= not is_longer and change.sizes[maker] >= matters
         self.is_irregular = bool(irregular)
         again = [x for x in irregular - self.laws.keys() if now.buffers[x] > change.buffers[x] > 0]
+        # A layer that is unfrozen gets these once.
+        again = [x for x in again if all(b.kind not in ("optimizer", "gradients") for b in self._tally.newest(x, 1))]
         alike = [each.change.buffers for each in self._samples if each.counts == counts][:-1]
         self.has_grown_again = any(alike and not any(each.get(maker) for each in alike) for maker in again)
         self.is_unexplained |= len(self._samples) < _SAMPLES and bool(irregular - self.laws.keys())

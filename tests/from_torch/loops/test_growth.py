@@ -459,3 +459,16 @@ def test_a_cache_out_of_sight_that_grows_in_every_other_step_is_a_doubt(estimate
         for at in range(2000): cached(at // 2); step()
     """)
     assert result.verdict.unsure and "keeps a tensor in some" in result.doubts[0]
+
+
+def test_the_state_of_a_layer_that_is_unfrozen_late_is_no_doubt(estimate):
+    result = estimate("""
+        layer = nn.Linear(256, 1 << 16, bias=False).cuda()
+        adam = torch.optim.Adam([*model.parameters(), layer.weight])
+        for at in range(900):
+            layer.weight.requires_grad = at >= 600
+            layer(model(torch.zeros(256, device="cuda"))).sum().backward()
+            adam.step()
+            adam.zero_grad()
+    """)
+    assert result.peak.allocated > 4 * 64 * MIB and not result.doubts

@@ -35,7 +35,7 @@ value_kernel = KERNELS.register
 def selects_on_the_cpu(facts: Facts, args: Sequence[Any]) -> bool:
     if facts.name == "index":
         return any(each.dtype == torch.bool for each in tensors_in(args[1]))
-    return facts.name in ("masked_select", "nonzero", "_unique2", "unique_dim", "unique_consecutive")
+    return facts.name in ("masked_select", "nonzero", "_unique2", "unique_dim")
 
 
 def read(dispatch: Dispatch, tensor: Tensor) -> Tensor:
