@@ -85,7 +85,7 @@ class Containers:
     def _gap_after(self, size: float) -> float:
         """A kept tensor may take the block of a larger item that has left its queue, and the rest of that is lost.
 
-        The copies are made all at once, so they lie closer than that.
+        The tensors for skipped iterations are made all at once, so their replay shows no such gaps.
         """
         holes = [each for each in self._tally.freed_item_sizes if each > size > SMALL_REQUEST]
         return max((each % size / (each // size) for each in holes), default=0)

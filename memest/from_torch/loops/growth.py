@@ -122,7 +122,7 @@ class Growth:
             is_longer = maker in rising and now.buffers[maker] <= highest.buffers.get(maker, 0)
             self._note_shapes(maker, now.buffers[maker], is_longer)
             earlier, latest = (each.get(maker) for each in self._last_made)
-            lasted = is_longer and latest is not None and earlier == latest  # so it is no batch
+            lasted = is_longer and latest is not None and earlier == latest  # a batch is replaced in every iteration
             self.has_lengthened |= lasted
             if self._explain(maker, lengths, now, maker in rising):
                 self._explained.add(maker)

@@ -146,12 +146,12 @@ def _may_load(owner: Value, index: Value) -> bool:
     """As `dataset[i]`. What an array gives has a size that follows from the index alone."""
     if not isinstance(owner, Constant):
         return isinstance(owner, Unknown) and owner.cause != Cause.TENSOR and bool(unknown_from([index]).inputs)
-    is_array = isinstance(owner.value, torch.Tensor | np.ndarray) and owner.value.dtype != object
-    return not (is_array or isinstance(index, Constant))
+    holds_numbers = isinstance(owner.value, torch.Tensor | np.ndarray) and owner.value.dtype != object
+    return not (holds_numbers or isinstance(index, Constant))
 
 
 def _holds_samples(value: Value) -> bool:
-    """A data set, or a long list or dict of tensors, records or texts. Numbers and the names of classes are none."""
+    """Whether it is a data set, or a long list or dict of tensors, records or long texts."""
     real = value.value if isinstance(value, Constant) else None
     if not isinstance(real, dict | list | tuple):
         return isinstance(real, torch.utils.data.Dataset)

@@ -106,7 +106,7 @@ class Flow(Builder):
         """A condition that it can't work out. It goes as it did in the real iterations."""
         if len(self.loops) == 1 and site.startswith(path_of(self.loops[0].site)):
             self._mark_flags(identity, test)
-        if not self.is_in_library:  # where the counters lead here, a real iteration shows how it goes by then
+        if not self.is_in_library:  # an iteration that reaches this condition has to run, since it may now differ
             self.mark(identity)
         if (outcome := self.steady_outcome(site, test)) is not None:
             (then if outcome else otherwise)()

@@ -111,8 +111,7 @@ def _logs_to_tensorboard(function: Any) -> bool:
 def generator_of(function: Any) -> Any:
     """The source of random numbers, if this draws from one."""
     owner = getattr(function, "__self__", None)
-    is_draw = isinstance(owner, _GENERATORS) and not isinstance(owner, random.SystemRandom)
-    return owner if is_draw and getattr(function, "__name__", "") in _DRAWS else None
+    return owner if is_generator(owner) and getattr(function, "__name__", "") in _DRAWS else None
 
 
 def is_generator(value: Any) -> bool:
