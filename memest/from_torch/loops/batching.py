@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, TensorDataset, default_collate
 
 from memest.from_torch.loops.large_batches import read_samples
 from memest.from_torch.loops.sizes import sizes_in
 from memest.from_torch.loops.sources import length_of
 
+_STACKING = (default_collate, torch.stack, np.stack)
 _SAMPLES_COMPARED = 16
 
 
@@ -31,6 +32,12 @@ def is_batched_plainly(loader: DataLoader[Any]) -> bool:
 def stacks_samples(loader: DataLoader[Any]) -> bool:
     """The default collation only stacks samples of one shape, so all full batches are alike."""
     return is_batched_plainly(loader) and loader.collate_fn is default_collate
+
+
+def cannot_differ(loader: DataLoader[Any]) -> bool:
+    """Whether its samples are stacked with others, or are the rows of arrays."""
+    has_rows = isinstance(loader.dataset, TensorDataset | torch.Tensor | np.ndarray | range)
+    return loader.collate_fn in _STACKING and (has_rows or (loader.batch_size or 0) > 1)
 
 
 def spread_over(dataset: Any) -> set[int]:

@@ -63,7 +63,7 @@ class Feeding:
         for stream in self._streams:
             if stream.varies:
                 self._loop.progress.last_varying_batch = self._loop.progress.observed.tick
-            if stream.is_unread and (stream.varies or stream.runs_a_model):
+            if stream.is_unread and (stream.may_get_larger or stream.runs_a_model):
                 self._loop.doubt(doubts.unread_items(self._loop.place, stream.items_read))
 
     def serve_largest(self) -> None:

@@ -17,7 +17,7 @@ from memest.from_torch.loops.growth import SMALL_GROWTH
 from memest.from_torch.loops.observed import Observed, Side, is_users
 from memest.from_torch.loops.records import LoopRecord
 from memest.from_torch.loops.syntax import line_of, path_of
-from memest.from_torch.loops.tally import Tally
+from memest.from_torch.loops.tally import Maker, Tally, largest_by_maker
 from memest.notes import Text
 from memest.running.child import CAN_FORK
 from memest.timeline.events import Buffer, Event
@@ -56,6 +56,7 @@ class _Report(NamedTuple):
     doubts: dict[str, Text]
     remarks: dict[str, str]
     forced: set[Side]
+    uses_a_buffer: bool
 
 
 class Shared(NamedTuple):
@@ -77,6 +78,9 @@ class Forcing:
         self._running: _Order | None = None  # in a fork
         self._report: Callable[[], bytes] | None = None
         self._peaks: list[int] = []
+        self._too_early: list[tuple[_Order, int]] = []  # forced at this tick, before their buffers were full
+        self._first_sizes: dict[Maker, int] = {}  # in a fork, of the tensors of the first iteration
+        self._position, self._uses_a_buffer = 0, False
 
     @property
     def is_fork(self) -> bool:
@@ -120,8 +124,21 @@ class Forcing:
                 self._observed.forced.discard(side)
                 del self._rises[side]
 
-    def withdraw(self, loop: object) -> None:
+    def awaits_a_branch(self, loop: Loop) -> bool:
+        """Whether the loop has to come to a branch by itself, since that works on all that was gathered before it."""
+        return any(tick >= loop.first_tick and not self._observed.last_taken(x.side) for x, tick in self._too_early)
+
+    def withdraw(self, loop: Loop) -> None:
         self._keep_orders(lambda order: order.loop is not loop)
+        for order in (order for order, tick in self._too_early if tick >= loop.first_tick):
+            doubt = (
+                f"The branch at {_shown(order.side)} works on all that was gathered since it last ran, and how much "
+                f"that is depends on {DEPENDS_ON[order.cause]}. Estimate the script with its buffer full."
+            )
+            if not self._observed.last_taken(order.side):
+                self.shared.doubts[order.side.site] = doubt
+            elif self.shared.doubts.get(order.side.site) == doubt:  # a loop around the last one has come to it
+                del self.shared.doubts[order.side.site]
 
     def decide(self, site: str, outcome: bool, innermost: object) -> bool:
         order = self.orders[site].get(not outcome)
@@ -136,12 +153,13 @@ class Forcing:
         kept = ({x: order for x, order in each.items() if is_kept(order)} for each in self.orders.values())
         self.orders = {site: orders for site, orders in zip(self.orders, kept) if orders}
 
-    def end_iteration(self, loop: object, peak_bytes: int, earlier_peak: int, remaining: int | None) -> None:
+    def end_iteration(self, loop: Loop, peak_bytes: int, earlier_peak: int, remaining: int | None) -> None:
         """In a fork, the branch is taken again in each iteration, to see whether it takes more every time."""
         order = self._running
         if order is None or not self.counts_iterations_of(loop):
             return
         self._peaks.append(peak_bytes)
+        self._compare_sizes(loop.progress.steps_covered)
         # Even a small rise adds up, if the branch may be taken in each of many iterations.
         least = min(MIB, max(SMALL_GROWTH, peak_bytes // 100 // (remaining or MIB)))
         rises = [b > a + least for a, b in zip([earlier_peak, *self._peaks], self._peaks)]
@@ -154,6 +172,17 @@ class Forcing:
             )
             self.end_fork()
         self.orders[order.side.site] = {order.side.outcome: order}
+
+    def _compare_sizes(self, steps: int) -> None:
+        """A branch whose tensors are smaller when it is taken again at once has used up what the steps gathered."""
+        assert self._recorder
+        events = self._recorder.events
+        sizes, self._position = largest_by_maker(events[self._position :]), len(events)
+        if len(self._peaks) == 1:
+            self._first_sizes = sizes
+        elif len(self._peaks) == 2:
+            falls = (size - sizes.get(maker, size) for maker, size in self._first_sizes.items())
+            self._uses_a_buffer = max(falls, default=0) > SMALL_GROWTH * max(1, steps - 2)
 
     def end_loop(self, loop: object, error: BaseException | None) -> None:
         if self._running and self._running.loop is loop:
@@ -185,12 +214,13 @@ class Forcing:
             tally.advance()
             news = self._activity.actions[counts[0] :], shared.loops[counts[1] :], shared.doubts, shared.remarks
             _Pickler(file := io.BytesIO(), known).dump(
-                _Report(tally.peak_bytes, recorder.since(start), *news, self._observed.forced)
+                _Report(tally.peak_bytes, recorder.since(start), *news, self._observed.forced, self._uses_a_buffer)
             )
             return file.getvalue()
 
         if (content := self.forks.fork(self.end_fork)) is None:
             self._running, self._report, self._peaks = order, report, []
+            self._position, self._uses_a_buffer = len(recorder.events), False
             self._keep_orders(lambda each: each.side.site in order.inside)
             self.orders |= {order.side.site: {order.side.outcome: order}} if order.stays else {}
             tally.peak_bytes = 0
@@ -210,6 +240,8 @@ class Forcing:
         assert recorder
         shared.doubts.update(report.doubts)
         self._observed.forced |= report.forced
+        if report.uses_a_buffer:
+            self._too_early.append((order, self._observed.tick))
         tally.advance()
         self._rises[order.side] = order.given_at, report.peak_bytes - order.level
         sets_the_peak = report.peak_bytes > tally.peak_bytes

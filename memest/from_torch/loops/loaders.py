@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 from memest.from_torch.gpu.private import LOADER_ITERATOR, without_dispatch_modes
 from memest.from_torch.gpu.record.source_lines import running_line, shown_line
 from memest.from_torch.loops.batching import (
+    cannot_differ,
     is_batched_plainly,
     length_of_a_pass,
     pads,
@@ -27,6 +28,7 @@ from memest.from_torch.loops.batching import (
 from memest.from_torch.loops.doubts import unread_batches
 from memest.from_torch.loops.large_batches import FewSamples, collate_lazily, read_samples
 from memest.from_torch.loops.largest import KnownLargest, LargestSamples
+from memest.from_torch.loops.one_shape import Shaping
 from memest.from_torch.loops.progress import Progress
 from memest.from_torch.loops.sizes import sizes_in
 from memest.from_torch.loops.sources import length_of
@@ -79,7 +81,11 @@ class Loaders:
         key, place = (survey.place, length_of(loader.dataset)), shown_line(survey.place)
         known = self.known.get(key)
         batches = known and is_batched_plainly(loader) and known.batches_of(loader.batch_size or 1, survey.by_values)
-        length = survey.length
+        length, shaping = survey.length, Shaping()
+
+        def keeps_its_shape() -> bool:
+            return shaping.is_seen or cannot_differ(loader)
+
         if known and batches:
             survey.length, survey.varies = None, known.varies
         # The pretend GPU has nothing to record here, and would slow each operator down.
@@ -88,17 +94,15 @@ class Loaders:
             _own_random_numbers(),
             nullcontext() if survey.is_on_gpu else without_dispatch_modes(),
         ):
-            survey.read(
-                self._found(loader, batches or order, survey),
-                loader.batch_size or 1,
-                self.progress.data_work,
-                0 if batches else served,
-            )
+            with shaping.watch():
+                found, size = self._found(loader, batches or order, survey), loader.batch_size or 1
+                survey.read(found, size, self.progress.data_work, 0 if batches else served, keeps_its_shape)
             if known and batches:
                 survey.length, survey.reached_the_end, survey.batches_read = length, known.are_all, known.batches_read
             elif is_batched_plainly(loader) and survey.largest:
                 self.known[key] = _largest_samples(loader, survey)
-            may_differ = survey.varies or survey.by_values or (not survey.reached_the_end and pads(loader))
+            may_differ = survey.varies or survey.by_values
+            may_differ = may_differ or (not survey.reached_the_end and (not keeps_its_shape() or pads(loader)))
         read = f"{survey.batches_read:,}" + ("" if length is None else f" of {length:,}")
         if may_differ and not survey.reached_the_end:
             self.progress.doubts[survey.place] = unread_batches(place, read)

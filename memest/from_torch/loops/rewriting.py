@@ -25,6 +25,26 @@ WATCHER = "__memest__"  # its name among the built-ins
 
 # Compilers such as Numba read the bytecode of what they decorate.
 _COMPILERS = ("jit", "vectorize", "numba", "cython")
+_COLLECTING = frozenset(
+    (
+        "all",
+        "any",
+        "deque",
+        "extend",
+        "fmean",
+        "fromiter",
+        "fsum",
+        "join",
+        "list",
+        "max",
+        "mean",
+        "min",
+        "set",
+        "sorted",
+        "sum",
+        "tuple",
+    )
+)
 _PREPARES_DATA = frozenset(("__getitem__", "__getitems__", "__len__"))
 _string_numbers = count(1)
 
@@ -121,6 +141,7 @@ class _Rewriter(ast.NodeTransformer):
         self._path = path
         self._watches_loops = True
         self._local_names: frozenset[str] = frozenset()
+        self._used_up_at_once: set[ast.expr] = set()
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         is_compiled = any(word in ast.unparse(each) for each in node.decorator_list for word in _COMPILERS)
@@ -207,9 +228,13 @@ class _Rewriter(ast.NodeTransformer):
         clause.iter = _call("each", clause.iter, site, variables, clause.iter)
         return _call("results", node, site, node)
 
-    visit_GeneratorExp = visit_ListComp
+    def visit_GeneratorExp(self, node: ast.GeneratorExp) -> ast.AST:
+        """One that feeds a loop is that loop's data, of which nothing may be left out."""
+        return self.visit_ListComp(node) if node in self._used_up_at_once else self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
+        if getattr(node.func, "id", getattr(node.func, "attr", "")) in _COLLECTING:
+            self._used_up_at_once.update(node.args)
         self.generic_visit(node)
         name = node.func.id if isinstance(node.func, ast.Name) and node.func.id not in self._local_names else ""
         if name == "exec" and node.args and not isinstance(node.args[0], ast.Starred):

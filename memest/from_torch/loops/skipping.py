@@ -36,7 +36,7 @@ _COSTLY_READING = 1_000  # nodes of syntax
 # Limits on real iterations. Effort is about the number of allocations.
 _MAX_REAL, _MAX_EFFORT = 40, 300_000  # it gives up once it is past both
 _GROWTH_EFFORT = 12_000  # a buffer out of sight may be full by then
-_DECODING_EFFORT = 120_000
+_DECODING_EFFORT = _BUFFER_EFFORT = 120_000
 _MAX_ACCUMULATION_STEPS = 130
 
 
@@ -177,6 +177,8 @@ class Skipper:
             return 0
         order_forks(loop, dry)
         if self._must_run or self._awaits_an_update(dry) or self._may_allocate_more_each_time():
+            return 0
+        if self._progress.forcing.awaits_a_branch(loop) and loop.effort < _BUFFER_EFFORT:
             return 0
         if self._feeding.has_sizes_to_show(self._run.evenness, dry.read):
             # A wrapper around the loader may hold one batch in advance.

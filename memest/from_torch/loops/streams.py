@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import count, cycle, islice
 from typing import Any
 
 from memest.from_torch.loops.dry.values import Pattern
+from memest.from_torch.loops.one_shape import Recurrence, Shaping
 from memest.from_torch.loops.outlines import (
     leaves,
     moved_on,
@@ -26,6 +28,7 @@ from memest.from_torch.loops.survey import SHARE_IF_ALIKE, WORK_OF_AN_ALLOCATION
 _DROPPED = object()
 _MAX_LARGEST = 3
 _WORK_OF_A_NUMBER = 0.25
+_READS_WATCHED = 3
 
 
 @dataclass(slots=True, eq=False)
@@ -48,13 +51,19 @@ class Stream:
         self._entries = deque[_Entry]()
         self._largest, self._holding = Largest[_Entry](), set[_Entry]()
         self._ending: BaseException | None = None
-        self._work = 0.0
+        self._work, self._shaping, self._recurrence = 0.0, Shaping(), Recurrence(items)
         self._wanted_reads: set[int] = set()
         self._behind = 0  # how many items have been skipped without taking them
 
     @property
     def streams(self) -> Sequence[Stream]:
         return [self]  # as an attribute it would be a cycle, and keep the tensors of an unfinished generator alive
+
+    @property
+    def may_get_larger(self) -> bool:
+        """Whether an item past those that were read may be larger than they are."""
+        keeps_its_shape = self._shaping.is_seen or self._recurrence.has_come_round
+        return self.varies or (bool(sizes_of(self._last[-1])) and not keeps_its_shape)
 
     @property
     def pattern(self) -> Pattern:
@@ -120,7 +129,7 @@ class Stream:
         return cycle([each.outline for each in self._entries] or self._last)
 
     def _read(self) -> bool:
-        progress, is_alike = self._progress, not self.varies and bool(sizes_of(self._last[-1]))
+        progress, is_alike = self._progress, not self.may_get_larger and bool(sizes_of(self._last[-1]))
         if self.is_over_loader or self._ending or self._behind:
             return False
         left = float("inf") if self._remaining is None else self._work / max(1, self.items_read) * self._remaining
@@ -129,7 +138,8 @@ class Stream:
             return False
         thread, before = progress.activity.thread, (progress.effort, progress.activity.thread.clock)
         try:
-            item = next(self._items)
+            with self._shaping.watch() if self.items_read < _READS_WATCHED else nullcontext():
+                item = next(self._items)
         except StopIteration:
             self._ending = StopIteration()  # the one that was raised holds the script's frames, with their tensors
             return False
@@ -139,6 +149,8 @@ class Stream:
         self.runs_a_model |= thread.clock != before[1]
         sizes = sizes_of(outline := outline_of(item, progress.number_in))
         self.varies |= sizes != sizes_of(self._last[-1])
+        if sizes and not (self.varies or self._shaping.is_seen):
+            self._recurrence.note_read()
         self._work += work_of(sizes, 1) if sizes else _WORK_OF_A_NUMBER
         self._work += (progress.effort - before[0]) * WORK_OF_AN_ALLOCATION
         is_wanted, self.items_read = self.items_read in self._wanted_reads, self.items_read + 1

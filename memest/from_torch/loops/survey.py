@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from memest.from_torch.loops.resized_images import padded_area
 from memest.from_torch.loops.sizes import Largest, extremes_in, sizes_in
 
-SHARE_IF_ALIKE = 0.1  # of the limit, for data that is too long to read whole and has one shape so far
+SHARE_IF_ALIKE = 0.1  # of the limit, for data that is too long to read whole and has one shape
 WORK_OF_AN_ALLOCATION = 2  # in samples
 _ELEMENTS_PER_SAMPLE = 4000  # loading this many takes about as long as loading a short text
 _MAX_BY_SHAPE, _MAX_BY_VALUE, _MAX_RISING = 3, 6, 8
@@ -51,7 +51,9 @@ class Survey:
         self.varies |= sizes != self.first_sizes
         return sizes
 
-    def read(self, batches: Iterable[Found], batch_size: int, limit: float, served: int) -> None:
+    def read(
+        self, batches: Iterable[Found], batch_size: int, limit: float, served: int, keeps_its_shape: Callable[[], bool]
+    ) -> None:
         self.is_done, self.batches_read, work, largest = True, 0, 0.0, Largest[Found]()
         most, widest, has_values = 0, Largest[Found](), self.by_values or self.may_go_by_values
         for found in batches:
@@ -69,7 +71,8 @@ class Survey:
             is_too_long = self.length is None or work / self.batches_read * self.length > limit
             if is_last:
                 self.reached_the_end = True
-            if is_last or work > limit * (SHARE_IF_ALIKE if is_too_long and not (self.varies or self.by_values) else 1):
+            is_alike = not (self.varies or self.by_values) and keeps_its_shape()
+            if is_last or work > limit * (SHARE_IF_ALIKE if is_too_long and is_alike else 1):
                 break
         else:
             self.reached_the_end = True

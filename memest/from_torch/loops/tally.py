@@ -226,3 +226,11 @@ def padded(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
             )
             tensor = torch.cat([tensor, more], axis)
     return tensor
+
+
+def largest_by_maker(events: Iterable[Event]) -> dict[Maker, int]:
+    largest: dict[Maker, int] = {}
+    for allocates, buffer, _, _ in events:
+        if allocates and buffer.origin and buffer.size > largest.get(buffer.origin[:2], 0):
+            largest[buffer.origin[:2]] = buffer.size
+    return largest

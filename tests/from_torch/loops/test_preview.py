@@ -120,6 +120,58 @@ def test_data_that_differs_and_is_not_read_to_its_end_is_a_doubt(estimate):
     assert "read_samples" in doubt
 
 
+LONG = """
+import itertools
+class Long:
+    def __len__(self): return 100_000
+    def __getitem__(self, at): return torch.zeros(1024 if at == 90_000 else 4, 256)
+long = Long()
+def saved(at):
+    np.save(f"{at}.npy", long[at].numpy())
+    return f"{at}.npy"
+def drawn():
+    while True: yield long[random.randrange(len(long))]
+def made():
+    while True: yield torch.randn(4, 256)
+"""
+UNREAD = {
+    "index": "for i in range(100_000): train(long[i])",
+    "files": "for i in range(100_000): train(torch.from_numpy(np.load(saved(i))))",
+    "loader": "for x in torch.utils.data.DataLoader(long): train(x[0])",
+    "loader without collation": "for x in torch.utils.data.DataLoader(long, 2, collate_fn=list): train(x[0])",
+    "generator": "for x in (long[i] for i in range(100_000)): train(x)",
+    "next": "items = (long[i] for i in range(100_000))\nfor _ in range(100_000): train(next(items))",
+    "draws": "for _, x in zip(range(100_000), drawn()): train(x)",
+}
+ONE_SHAPE = {
+    "stacked": "for i in range(50_000): train(torch.stack([long[i], long[i + 1]]))",
+    "stacked by a generator": "for x in (torch.stack([long[i], long[i + 1]]) for i in range(50_000)): train(x)",
+    "rows": "for (x,) in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.zeros(9000, 256))): train(x)",
+    "resized": """
+from PIL import Image
+class Pictures(Long):
+    def __getitem__(self, at): return np.float32(Image.new("L", (1 + at % 9, 5)).resize((256, 4)))
+for x in torch.utils.data.DataLoader(Pictures()): train(x[0])
+""",
+    "tokens": "ids = torch.zeros(10**6)\nfor x in (ids[i : i + 512].view(2, 256) for i in range(10**5)): train(x)",
+    "made up": "items = made()\nfor _ in range(100_000): train(next(items))",
+    "made up and counted": "for x in (torch.randn(4, 256) for _ in range(100_000)): train(x)",
+    "in a cycle": "for _, x in zip(range(100_000), itertools.cycle([long[i] for i in range(40)])): train(x)",
+    "a few files": "names = [*map(saved, range(9))]\nfor i in range(10**5): train(torch.tensor(np.load(names[i % 9])))",
+}
+
+
+@pytest.mark.parametrize("form", UNREAD)
+def test_data_that_is_alike_as_far_as_it_is_read_is_a_doubt(estimate, form):
+    result = estimate(DATA.format(usual=4) + LONG + UNREAD[form], read_samples=2000)
+    assert "read_samples" in result.doubts[0] and not result.verdict.fits
+
+
+@pytest.mark.parametrize("form", ONE_SHAPE)
+def test_data_that_cannot_get_larger_need_not_be_read_to_its_end(estimate, form):
+    assert estimate(DATA.format(usual=4) + LONG + ONE_SHAPE[form], read_samples=2000).doubts == ()
+
+
 def test_data_of_one_shape_and_an_evaluation_need_no_reading_to_the_end(estimate):
     script = """
 for i in range(10**6):
@@ -196,6 +248,42 @@ for _ in range(600): train(batches.get())
 """
     (doubt,) = estimate(DATA.format(usual=4) + script).doubts
     assert "another thread" in doubt
+
+
+@pytest.mark.parametrize(("ends", "put", "get"), [("[mp.Queue(2)] * 2", "put", "get"), ("mp.Pipe()", "send", "recv")])
+def test_data_from_another_process_is_a_doubt(estimate, ends, put, get):
+    script = f"""
+import multiprocessing as mp
+here, there = {ends}
+mp.get_context("fork").Process(target=lambda: [there.{put}(rows[i].numpy()) for i in range(600)], daemon=True).start()
+for _ in range(600): train(torch.from_numpy(here.{get}()))
+"""
+    (doubt,) = estimate(DATA.format(usual=4) + script).doubts
+    assert "another process" in doubt
+
+
+GATHERING = """
+import time
+gathered, steps, start = [], 0, time.time()
+for episode in range(3000):
+    for _ in range(int(torch.randint(5, 40, ()))):
+        steps += 1
+        with torch.no_grad(): model(torch.zeros(256, device="cuda"))
+        gathered.append(torch.zeros(8, 256))
+        if {condition}:
+            spike(len(torch.cat(gathered).cuda()) // 4)
+            gathered = []
+"""
+
+
+def test_a_branch_that_uses_up_a_buffer_runs_when_the_buffer_is_full(estimate):
+    result = estimate(GATHERING.format(condition="steps % 512 == 0"))
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+def test_a_buffer_that_the_clock_empties_is_a_doubt(estimate):
+    result = estimate(GATHERING.format(condition="time.time() - start > 3600"))
+    assert "its buffer full" in result.doubts[0]
 
 
 def test_epochs_over_shuffled_data_need_not_all_be_read(estimate):

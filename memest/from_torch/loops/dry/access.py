@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import math
 from collections.abc import Hashable, Mapping, Sized
 from dataclasses import replace
 from itertools import islice
@@ -82,7 +83,8 @@ class Access(Conditions):
             return self.apply(template, [table, index], 10 if is_slice else 1, **facts)
         if isinstance(owner, Unknown) and owner.cause != Cause.TENSOR and isinstance(index, Constant):
             return replace(owner, of_list=None)
-        self.takes_data |= not self.is_in_library and _may_load(owner, index)
+        if not self.is_in_library and _may_load(owner, index):
+            self.takes_data, self.samples = True, max(self.samples, _samples_in(owner))
         self.looks_up_samples |= not self.is_in_library and isinstance(index, Unknown) and _holds_samples(owner)
         if not is_slice and _is_vocabulary(owner):
             return unknown_from([replace(unknown_from([index]), number=Number.NO)], Cause.HIDDEN)
@@ -148,6 +150,11 @@ def _may_load(owner: Value, index: Value) -> bool:
         return isinstance(owner, Unknown) and owner.cause != Cause.TENSOR and bool(unknown_from([index]).inputs)
     holds_numbers = isinstance(owner.value, torch.Tensor | np.ndarray) and owner.value.dtype != object
     return not (holds_numbers or isinstance(index, Constant))
+
+
+def _samples_in(value: Value) -> float:
+    real = value.value if isinstance(value, Constant) else None
+    return len(real) if isinstance(real, Sized) else math.inf
 
 
 def _holds_samples(value: Value) -> bool:

@@ -112,6 +112,7 @@ class Builder:
         self.lengths_used: dict[str, int] = {}  # of the inner loops that are taken to be as long as they last were
         self.takes_sizes_from_values = self.lacks_a_stand_in = False
         self.takes_data = self.looks_up_samples = self.opens_files = False  # whose sizes the dry loop doesn't know
+        self.samples: float = 0  # the most that one of its lookups can reach
         self.sources: dict[int, Any] = {}  # by id, the iterators and generators of random numbers that real work uses
         self.fills_in_an_open_ended_loop = False  # as an episode fills a replay buffer
         self.searches_by_failing = False  # it acts on an OutOfMemoryError, as a batch finder does

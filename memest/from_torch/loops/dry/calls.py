@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -127,8 +128,11 @@ class Calls(Methods):
         self.sources |= {id(each): each for each in (owner, *given) if functions.is_generator(each)}
         if self.is_in_library or is_users(getattr(getattr(real, "__code__", None), "co_filename", "<frozen")):
             return
-        position = [Unknown(Cause.HIDDEN)] if isinstance(owner, IOBase) else []  # an open file moves on by itself
-        self._note_file(getattr(real, "__name__", ""), [*operands, *position])
+        name = getattr(real, "__name__", "")
+        # An open file and the channel from another process move on by themselves.
+        if functions.receives(owner, name) or (isinstance(owner, IOBase) and functions.may_read_a_file(name)):
+            self.opens_files, self.samples = True, math.inf
+        self._note_file(name, operands)
 
     def _note_file(self, function: str, operands: Sequence[Value]) -> None:
         modes = [x.value for x in operands if isinstance(x, Constant) and isinstance(x.value, str)]

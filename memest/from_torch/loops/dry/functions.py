@@ -122,6 +122,12 @@ def may_read_a_file(name: str) -> bool:
     return bool(_ABOUT_FILES.search(name))
 
 
+def receives(owner: Any, method: str) -> bool:
+    """Whether the call takes something from another process."""
+    is_channel = type(owner).__module__.removeprefix("torch.").startswith(("multiprocessing.", "socket"))
+    return is_channel and method.startswith(("get", "recv", "next"))
+
+
 def state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state

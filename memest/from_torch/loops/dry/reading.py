@@ -63,6 +63,7 @@ class Result:
     takes_data: bool
     looks_up_samples: bool
     opens_files: bool
+    samples: float
     sources: dict[int, Any]
     fills_in_an_open_ended_loop: bool
     searches_by_failing: bool
@@ -119,6 +120,7 @@ def read(
         reader.takes_data,
         reader.looks_up_samples,
         reader.opens_files,
+        reader.samples,
         reader.sources,
         reader.fills_in_an_open_ended_loop,
         reader.searches_by_failing,

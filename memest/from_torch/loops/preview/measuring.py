@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import builtins
 import math
+import os
 import pickle
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from traceback import walk_stack
@@ -17,14 +18,14 @@ import torch
 
 from memest.from_torch.gpu.private import MODULE_CALL, tree_leaves
 from memest.from_torch.loops.dry.functions import state_of
+from memest.from_torch.loops.one_shape import READS_PER_SAMPLE, Recurrence, Shaping
 from memest.from_torch.loops.preview.body import rest_of
 from memest.from_torch.loops.preview.placeholder import PLACEHOLDER
 from memest.from_torch.loops.sizes import extremes_in, sizes_in
 from memest.from_torch.loops.survey import WORK_OF_AN_ALLOCATION, work_of
 from memest.from_torch.loops.syntax import index_of, path_of
-from memest.from_torch.loops.tally import Maker
+from memest.from_torch.loops.tally import largest_by_maker
 from memest.patching.patches import Patches
-from memest.timeline.events import Event
 
 if TYPE_CHECKING:
     from memest.from_torch.loops.loop import Loop
@@ -47,6 +48,9 @@ class Limit(NamedTuple):
 
     harmless_rise: float = math.inf  # data whose sizes rise no further than this counts as alike
     share_if_alike: float = 1  # of the limit on samples
+    samples: float = 0  # how many the loop can look up
+    opens_files: bool = False
+    follows_iterators: bool = False
 
 
 @dataclass
@@ -55,18 +59,11 @@ class Findings:
     taken: dict[int, list[int]] = field(default_factory=dict)  # by id, the items of an iterator in each iteration
     iterations: int = 0
     reached_the_end: bool = True
+    keeps_its_shape: bool = True  # in the iterations that were not read
     loads_after_a_model: bool = False
     # These compare iterations that call models at the same lines, so an evaluation now and then is no difference.
     varies: bool = False
     greatest_rise: float = 1  # the ratio of a size to the first of its kind
-
-
-def largest_by_maker(events: Iterable[Event]) -> dict[Maker, int]:
-    largest: dict[Maker, int] = {}
-    for allocates, buffer, _, _ in events:
-        if allocates and buffer.origin and buffer.size > largest.get(buffer.origin[:2], 0):
-            largest[buffer.origin[:2]] = buffer.size
-    return largest
 
 
 class Measuring:
@@ -81,10 +78,16 @@ class Measuring:
         self._patches, self._limit = Patches(), limit
         self._states: dict[int, Any] = {}
         self._position, self._work, self._in_next = len(self._events), 0.0, False
+        self._shaping = Shaping()
+        self._recurrences = {key: Recurrence(sources[key]) for key in self._found.taken if limit.follows_iterators}
+        self._first_opened: dict[object, int] = {}  # the iteration, for each file
 
     def run(self, items: Source) -> NoReturn:
         loop, patches = self._loop, self._patches
         patches.wrap(*MODULE_CALL, self._call_module)
+        patches.enter_context(self._shaping.watch())
+        if self._limit.opens_files:
+            sys.addaudithook(self._audit)
         patches.wrap(builtins, "next", self._next)
         updates = [(each, name) for each in torch.optim.Optimizer.__subclasses__() for name in ("step", "zero_grad")]
         for slow in ((time, "sleep"), (torch, "save"), *updates):
@@ -133,6 +136,20 @@ class Measuring:
             return take(items, *default)
         finally:
             self._in_next = False
+            if id(items) in self._recurrences and not self._shaping.is_seen:
+                self._recurrences[id(items)].note_read()
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_CREAT):
+            self._first_opened.setdefault(arguments[0], self._found.iterations)
+
+    def _has_come_round(self) -> bool:
+        """Whether the loop goes on with samples that have been read. Files that compiled code opens are unknown."""
+        found, limit = self._found, self._limit
+        newest_file = next(reversed(self._first_opened.values()), math.inf) if limit.opens_files else 0
+        if found.iterations < READS_PER_SAMPLE * max(limit.samples, newest_file):
+            return False
+        return all(each.has_come_round or not any(found.taken[key]) for key, each in self._recurrences.items())
 
     def _note(self, key: Hashable, size: float) -> None:
         self._sizes[key] = max(size, self._sizes.get(key, size))
@@ -170,8 +187,10 @@ class Measuring:
         is_too_long = remaining is None or self._work / max(1, found.iterations) * remaining > limit
         is_alike = found.greatest_rise <= self._limit.harmless_rise
         if self._work > limit * (self._limit.share_if_alike if is_too_long and is_alike else 1):
-            found.reached_the_end = False
-            self._end()
+            found.keeps_its_shape = self._shaping.is_seen or self._has_come_round()
+            if found.keeps_its_shape or self._work > limit:
+                found.reached_the_end = False
+                self._end()
 
     def _end(self) -> NoReturn:
         if self._sizes or self._position < len(self._events):

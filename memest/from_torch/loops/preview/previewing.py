@@ -15,10 +15,10 @@ from memest.from_torch.loops import doubts
 from memest.from_torch.loops.dry.functions import GLOBAL_GENERATORS, set_state
 from memest.from_torch.loops.dry.reading import Result
 from memest.from_torch.loops.evenness import least_that_matters
-from memest.from_torch.loops.preview.measuring import TOTAL, Extent, Findings, Limit, Measuring, largest_by_maker
+from memest.from_torch.loops.preview.measuring import TOTAL, Extent, Findings, Limit, Measuring
 from memest.from_torch.loops.sources import Source, is_counter
 from memest.from_torch.loops.survey import SHARE_IF_ALIKE
-from memest.from_torch.loops.tally import Maker
+from memest.from_torch.loops.tally import Maker, largest_by_maker
 from memest.running.child import CAN_FORK
 from memest.timeline.events import Event
 
@@ -68,7 +68,10 @@ class Preview:
         repeats_its_data = loop.record.is_outer and is_counter(self._source) and not read.opens_files
         # Sizes that no load explains may well come from a schedule, which the dry loop follows to its end.
         harmless_rise = self._harmless_rise() if loads and not repeats_its_data else math.inf
-        self._limit = Limit(harmless_rise, _SHARE_OF_EPOCHS if repeats_its_data else SHARE_IF_ALIKE)
+        reach = read.samples if loads else 0, read.opens_files, not loop.uses_a_loader
+        self._limit = Limit(harmless_rise, SHARE_IF_ALIKE, *reach)
+        if repeats_its_data:
+            self._limit = Limit(harmless_rise, _SHARE_OF_EPOCHS)
         sources = {**read.sources, **{id(each): each for each in GLOBAL_GENERATORS}}
         self._sources = {key: sources[key] for key in sources.keys() - read.generators.keys()}
         if (answer := loop.progress.forks.fork(_abandon)) is None:
@@ -103,7 +106,9 @@ class Preview:
         loop, found = self._loop, self._found
         if self._has_missed_the_largest():
             loop.doubt(doubts.largest_not_run(loop.place))
-        elif not found.reached_the_end and found.greatest_rise > self._limit.harmless_rise:
+        elif not found.reached_the_end and (
+            found.greatest_rise > self._limit.harmless_rise or not found.keeps_its_shape
+        ):
             loop.doubt(doubts.unread_items(loop.place, self._start + found.iterations))
         elif found.varies or not found.reached_the_end:
             how_many = "all" if found.reached_the_end else f"{self._start + found.iterations:,}"
