@@ -27,6 +27,7 @@ from torch import nn
 
 from benchmarks.accuracy import architectures, zoo
 from benchmarks.accuracy.forks import run_in_forks
+from benchmarks.accuracy.other_fields import import_libraries_for
 from benchmarks.accuracy.record import Case, run_steps
 from benchmarks.accuracy.record_sweep import start_afresh
 
@@ -109,10 +110,11 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no model after this time")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    gc.freeze()  # collections then skip the imported modules
     deadline = time.monotonic() + arguments.seconds
     by_model = groupby(map(json.loads, arguments.cases.read_text().splitlines()), lambda case: case["model"])
     jobs = {name: partial(record, list(cases), arguments.out, deadline) for name, cases in by_model}
+    import_libraries_for(jobs)
+    gc.freeze()  # collections then skip the imported modules
     return bool(run_in_forks(jobs, arguments.workers, seconds_each=120))
 
 

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.accuracy.forks import run_in_forks
+from benchmarks.accuracy.other_fields import import_libraries_for
 from benchmarks.accuracy.zoo import Entry
 from models.weightless import save_weightless
 
@@ -80,7 +81,7 @@ def as_if_trained(entry: Entry) -> nn.Module:
     return model
 
 
-def export(model: nn.Module, entry: Entry, flavour: str, path: Path, stack_traces: bool = False) -> None:
+def export(model: nn.Module, entry: Entry, flavour: str, path: Path) -> None:
     model.train(flavour == "train")
     names = list(entry.inputs)
     patch = mock.patch("torch.diff", diff_by_slicing) if flavour in TORCHSCRIPT_FLAVOURS else contextlib.nullcontext()
@@ -91,7 +92,7 @@ def export(model: nn.Module, entry: Entry, flavour: str, path: Path, stack_trace
         torch.onnx.export(model, inputs, full, input_names=names, output_names=["output"], verbose=False, **options)
         exported = onnx.load(full)
     make_cumsum_valid(exported.graph)
-    save_weightless(exported, path, stack_traces)
+    save_weightless(exported, path)
 
 
 def export_each_flavour(name: str, entry: Entry, arguments: argparse.Namespace) -> None:
@@ -100,7 +101,7 @@ def export_each_flavour(name: str, entry: Entry, arguments: argparse.Namespace) 
     for flavour in arguments.flavours:
         path = arguments.folder / f"{name}.{flavour}.onnx"
         try:
-            export(copy.deepcopy(model), entry, flavour, path, arguments.stack_traces)
+            export(copy.deepcopy(model), entry, flavour, path)
         except Exception as error:  # no exporter handles every model, and the other flavours are still wanted
             print(f"{path.name} was not exported: {str(error.__cause__ or error)[:200]!r}", file=sys.stderr)
 
@@ -116,7 +117,6 @@ def main() -> int:
     parser.add_argument("--zoo", default="benchmarks.accuracy.zoo", help="the module whose ZOO has the models")
     parser.add_argument("--only", nargs="+", metavar="MODEL")
     parser.add_argument("--flavours", nargs="+", choices=FLAVOURS, default=FLAVOURS)
-    parser.add_argument("--stack-traces", action="store_true", help="keep the exporter's stack traces in the files")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=600, help="the time limit for each model")
     arguments = parser.parse_args()
@@ -125,6 +125,7 @@ def main() -> int:
     zoo = import_module(arguments.zoo).ZOO
     load_the_exporter()
     jobs = {name: partial(export_each_flavour, name, zoo[name], arguments) for name in arguments.only or zoo}
+    import_libraries_for(jobs)
     return bool(run_in_forks(jobs, arguments.workers, arguments.seconds))
 
 

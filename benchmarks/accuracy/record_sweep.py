@@ -20,6 +20,7 @@ from torch.profiler import record_function
 from benchmarks.accuracy.allocation_trace import allocations_written_to
 from benchmarks.accuracy.architectures import ZOO
 from benchmarks.accuracy.forks import run_in_forks
+from benchmarks.accuracy.other_fields import import_libraries_for
 from benchmarks.accuracy.record import Case, peaks, prepare
 
 # Starting CUDA takes longer than a case, so a process runs two. Training loads the kernels of inference anyway.
@@ -72,6 +73,7 @@ def main() -> int:
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
+    import_libraries_for(arguments.only)
     gc.freeze()  # collections then skip the imported modules
     jobs = {
         f"{name}.{pair}": partial(record_pair, name, pair, arguments.folder)
