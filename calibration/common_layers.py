@@ -18,9 +18,10 @@ from pathlib import Path
 
 from calibration.cudnn_plans import OPERATIONS, CudnnError, default_plan
 from calibration.records import read_records, shape_of
-from calibration.shapes import Shape, real_models
+from calibration.shapes import Shape, add_kind, real_models
 from memest.kernels import convolution_table
 from memest.kernels.convolution import as_problem
+from memest.kernels.convolution_plans import data_file
 from memest.kernels.convolution_table import BLOCK, LARGEST, TABLE, entry
 from memest.kernels.convolution_trees import measured_model, predict
 from memest.units import MIB, round_up
@@ -106,8 +107,9 @@ def measure_share(asked: list[tuple[Shape, tuple[str, ...]]], deadline: float) -
     return lines
 
 
-def measure(folder: Path, seconds: float) -> None:
-    deadline, asked = time.time() + seconds, list(questions())
+def measure(folder: Path, seconds: float, only_1d_3d: bool) -> None:
+    asked = [question for question in questions() if question[0].is_1d_or_3d == only_1d_3d]
+    deadline = time.time() + seconds
     import torch  # noqa: F401 (imported once, before the forks)
 
     with multiprocessing.get_context("fork").Pool(PROCESSES) as pool:
@@ -117,13 +119,13 @@ def measure(folder: Path, seconds: float) -> None:
     print(sum(map(len, shares)), "of", len(asked), "shapes were measured.")
 
 
-def keep(folder: Path) -> None:
+def keep(folder: Path, only_1d_3d: bool) -> None:
     """Run it again after each new fit of the trees."""
     entries, count = set(), 0
     for record in read_records([folder], "common"):
         problem = as_problem(shape_of(record).convolution())
         for direction in OPERATIONS.keys() & record.keys():
-            size, predicted = record[direction][0], predict(measured_model(), problem, direction)
+            size, predicted = record[direction][0], predict(measured_model(only_1d_3d), problem, direction)
             count += 1
             # One block more or less matters too where the workspace comes from the pool of large blocks.
             differs = round_up(size, BLOCK) != round_up(predicted, BLOCK) and (
@@ -131,7 +133,7 @@ def keep(folder: Path) -> None:
             )
             if differs and size <= LARGEST and problem.batch in convolution_table.BATCHES:
                 entries.add(entry(problem, direction, size))
-    TABLE.write_bytes(b"".join(each.to_bytes(8, "little") for each in sorted(entries)))
+    data_file(TABLE, only_1d_3d).write_bytes(b"".join(each.to_bytes(8, "little") for each in sorted(entries)))
     print(f"The trees miss {len(entries)} of {count} workspaces.")
 
 
@@ -140,11 +142,12 @@ def main() -> None:
     parser.add_argument("action", choices=("measure", "keep"))
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seconds", type=float, default=120)
+    add_kind(parser)
     arguments = parser.parse_args()
     if arguments.action == "measure":
-        measure(arguments.folder, arguments.seconds)
+        measure(arguments.folder, arguments.seconds, arguments.only_1d_3d)
     else:
-        keep(arguments.folder)
+        keep(arguments.folder, arguments.only_1d_3d)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Grow the convolution trees from a sweep, and score them on models left out. Needs scikit-learn.
 
-python -m calibration.fit_convolution SWEEP_FOLDER... [--out TREES.json]
+python -m calibration.fit_convolution SWEEP_FOLDER... [--1d-3d] [--out TREES.json]
 """
 
 from __future__ import annotations
@@ -17,8 +17,9 @@ import numpy as np
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from calibration.records import read_records, shape_of
+from calibration.shapes import add_kind
 from memest.kernels.convolution import as_problem
-from memest.kernels.convolution_plans import PLANS, Problem
+from memest.kernels.convolution_plans import PLANS, Problem, data_file
 from memest.kernels.convolution_trees import TREES, Tree, features, leaf_of, remainder_units
 
 DIRECTIONS = ("forward", "data", "weight")
@@ -157,7 +158,8 @@ def report(sweep: Sweep, direction: int, trees: dict[str, Tree], rows: np.ndarra
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", type=Path, nargs="+")
-    parser.add_argument("--out", type=Path, default=TREES)
+    parser.add_argument("--out", type=Path)
+    add_kind(parser)
     arguments = parser.parse_args()
     sweep = Sweep(arguments.folders)
     left_out = np.array([name != "random" and zlib.crc32(name.encode()) % 5 == 0 for name in sweep.models])
@@ -166,7 +168,9 @@ def main() -> None:
     for number, direction in enumerate(DIRECTIONS):
         report(sweep, number, fit(sweep, number, np.flatnonzero(~left_out)), np.flatnonzero(left_out))
         model[direction] = {name: packed(tree) for name, tree in fit(sweep, number, np.arange(len(left_out))).items()}
-    arguments.out.write_text(json.dumps(model, separators=(",", ":")) + "\n")
+    (arguments.out or data_file(TREES, arguments.only_1d_3d)).write_text(
+        json.dumps(model, separators=(",", ":")) + "\n"
+    )
 
 
 if __name__ == "__main__":

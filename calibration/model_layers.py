@@ -15,6 +15,9 @@ import torch
 import torchvision
 from torch import nn
 
+from benchmarks.accuracy import other_fields
+from benchmarks.accuracy.split import is_held_out
+
 TORCHVISION = """resnet18 resnet50 vgg16 alexnet densenet121 mobilenet_v2 efficientnet_b0 convnext_tiny vit_b_16 swin_t
 googlenet inception_v3 squeezenet1_1 shufflenet_v2_x1_0 mnasnet1_0 mobilenet_v3_large mobilenet_v3_small regnet_y_400mf
 regnet_x_3_2gf regnet_y_8gf resnext50_32x4d wide_resnet50_2 efficientnet_v2_s efficientnet_b3 densenet161 vit_b_32"""
@@ -93,6 +96,9 @@ def cases() -> Iterator[Case]:
         yield name, partial(build, name, **options), (3, *[299 if name == "inception_v3" else 224] * 2)
     for name in TIMM.split():
         yield name, partial(timm.create_model, name), timm.get_pretrained_cfg(name).input_size
+    for name, entry in other_fields.ZOO.items():
+        if not is_held_out(name):
+            yield name, entry.build, entry.inputs["input"]
 
 
 def layers_of(factory: Callable[[], nn.Module], shape: tuple[int, ...]) -> list[tuple]:
@@ -105,16 +111,12 @@ def layers_of(factory: Callable[[], nn.Module], shape: tuple[int, ...]) -> list[
         geometry = tuple(x.shape[2:]), conv.kernel_size, conv.stride, padding, conv.dilation
         found[x.shape[1], y.shape[1], *geometry, conv.groups] = None
 
-    try:
-        with torch.device("meta"):
-            model = factory()
-    except (RuntimeError, NotImplementedError):  # some constructors compute widths with tensors
-        model = factory().to("meta")
+    model = factory()
     for module in model.modules():
         if isinstance(module, nn.modules.conv._ConvNd):
             module.register_forward_hook(note)
     with torch.no_grad():
-        model.eval()(torch.empty(1, *shape, device="meta"))
+        model.eval()(torch.zeros(1, *shape))
     return list(found)
 
 

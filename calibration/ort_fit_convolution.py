@@ -16,8 +16,9 @@ import numpy as np
 from sklearn.tree import DecisionTreeRegressor
 
 from calibration.fit_convolution import DIRECTIONS, Sweep, fit, packed, report, round_threshold
+from calibration.shapes import add_kind
 from memest.from_onnx.onnxruntime.convolution import TREES
-from memest.kernels.convolution_plans import PLANS
+from memest.kernels.convolution_plans import PLANS, data_file
 from memest.kernels.convolution_trees import Tree
 
 CAUTIOUS_QUANTILE = 0.9
@@ -56,6 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("plans", type=Path, nargs="+")
     parser.add_argument("--machine", required=True)
+    add_kind(parser)
     arguments = parser.parse_args()
     records = [json.loads(line) for path in arguments.plans for line in path.read_text().splitlines()]
     model = {"measured_on": arguments.machine, "draws": len(records), "plans": list(PLANS)}
@@ -65,7 +67,7 @@ def main() -> None:
         report(sweep, number, fit(sweep, number, np.flatnonzero(~left_out)), np.flatnonzero(left_out))
         model[direction] = {name: packed(tree) for name, tree in fit(sweep, number, np.arange(len(left_out))).items()}
         model[direction]["cautious"] = packed(cautious_tree(sweep, number))
-    TREES.write_text(json.dumps(model, separators=(",", ":")) + "\n")
+    data_file(TREES, arguments.only_1d_3d).write_text(json.dumps(model, separators=(",", ":")) + "\n")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from pathlib import Path
 from random import Random
 
 from calibration.cudnn_plans import HEURISTIC_MODE, CudnnError, Descriptors
-from calibration.shapes import Shape, random_shape
+from calibration.shapes import Shape, add_kind, random_shape
 
 INSTANT, MODE_B = (200, HEURISTIC_MODE, 0), (200, HEURISTIC_MODE, 1)
 
@@ -24,9 +24,9 @@ class ModeB(Descriptors):
         return super().make(kind, *(MODE_B if attribute == INSTANT else attribute for attribute in attributes))
 
 
-def random_convolution(rng: Random, most_elements: int) -> tuple[str, Shape, str]:
+def random_convolution(rng: Random, most_elements: int, only_1d_3d: bool = False) -> tuple[str, Shape, str]:
     """The model that it came from, the shape, and the direction: ConvTranspose runs as a data gradient."""
-    model, shape = random_shape(rng, most_elements)
+    model, shape = random_shape(rng, most_elements, only_1d_3d)
     if shape.input[:1] == shape.kernel[:1] == (1,) and len(shape.input) == 2:  # ONNX Runtime runs 1-D as width 1
         geometry = ("input", "kernel", "stride", "padding", "dilation")
         shape = shape._replace(**{name: getattr(shape, name)[::-1] for name in geometry})
@@ -49,11 +49,12 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--seed", default="0")
+    add_kind(parser)
     arguments = parser.parse_args()
     rng, deadline = Random(arguments.seed), time.monotonic() + arguments.seconds
     with arguments.out.open("a", buffering=1) as out:
         while time.monotonic() < deadline:
-            model, shape, direction = random_convolution(rng, 2**31)
+            model, shape, direction = random_convolution(rng, 2**31, arguments.only_1d_3d)
             try:
                 record = {"model": model, "shape": shape, "direction": direction, "plan": chosen_plan(shape, direction)}
             except CudnnError:

@@ -3,6 +3,8 @@
     python -m calibration.ort_record CASES.jsonl OUT.jsonl --graphs FOLDER --workers 8
 
 A case has `graph`, `shapes` and `arena`, and may have `values`, `gpu_mem_limit`, and `trace` for every request.
+With a limit and `search`, the batch is varied from that of `shapes` until the largest that runs is known to 3%. `ran`
+and `failed` then list the batches.
 """
 
 from __future__ import annotations
@@ -10,6 +12,7 @@ from __future__ import annotations
 import argparse
 import json
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -22,11 +25,25 @@ from memest.measure.onnxruntime_pass import STRATEGIES, measure
 ARENAS = {strategy: arena for arena, strategy in STRATEGIES.items()}
 
 
+def largest_batch(run: Callable[[dict], dict], shapes: dict) -> dict:
+    batch, ran, failed = next(iter(shapes.values()))[0], [], []
+    while batch:
+        refusal = run({name: [batch, *shape[1:]] for name, shape in shapes.items()})["out_of_memory"]
+        (failed if refusal else ran).append(batch)
+        low, high = max(ran, default=0), min(failed, default=0)
+        if low and high:
+            batch = (low + high) // 2 if high - low > max(low // 32, 1) else 0
+        else:
+            batch = low + low // 4 + 1 if low else high * 4 // 5
+    return {"ran": ran, "failed": failed}
+
+
 def record(case: dict, graphs: Path, answer: Connection) -> None:
     model, values, start = graphs / case["graph"], case.get("values", {}), time.monotonic()
     try:
         limit = case.get("gpu_mem_limit")
-        case |= measure(model, case["shapes"], values, arena=ARENAS[case["arena"]], gpu_mem_limit=limit)
+        run = partial(measure, model, values=values, arena=ARENAS[case["arena"]], gpu_mem_limit=limit)
+        case |= largest_batch(run, case["shapes"]) if case.get("search") else run(case["shapes"])
         if case.get("trace"):
             case["trace"] = trace(model, case["shapes"], values)
     except Exception as error:

@@ -63,11 +63,16 @@ def empty(dims: tuple[int, ...], dtype: str, channels_last: bool = False) -> tor
 
 
 @probe
-def plan(rng: Random) -> dict:
+def plan(rng: Random, only_1d_3d: bool = False) -> dict:
     while True:
-        model, shape = random_shape(rng, 3 * 2**30)
+        model, shape = random_shape(rng, 3 * 2**30, only_1d_3d)
         if shape.channels_last or shape.dtype == "float16" or not shape.groups == shape.in_channels > 1:
             return {"model": model, "shape": shape} | {d: default_plan(shape, d) for d in OPERATIONS}
+
+
+@probe
+def plan_1d_3d(rng: Random) -> dict:
+    return {"probe": "plan", **plan(rng, only_1d_3d=True)}
 
 
 @probe

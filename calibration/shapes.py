@@ -5,12 +5,13 @@ from __future__ import annotations
 import gzip
 import json
 import math
+from argparse import ArgumentParser
 from functools import cache
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
-from memest.kernels.convolution import Convolution
+from memest.kernels.convolution import Convolution, as_problem
 
 DATA = Path(__file__).parent / "data"
 DTYPES = ["float32"] * 5 + ["bfloat16"] * 3 + ["float16"] * 2
@@ -63,6 +64,10 @@ class Shape(NamedTuple):
             (self.batch, self.out_channels, *self.output),
         )
 
+    @property
+    def is_1d_or_3d(self) -> bool:
+        return as_problem(self.convolution()).is_1d_or_3d
+
     def convolution(self, transposed: bool = False) -> Convolution:
         """As memest describes it, or the transposed convolution whose forward pass is this one's data gradient."""
         order = -1 if transposed else 1
@@ -105,7 +110,15 @@ def varied_layer(rng: Random, layer: list) -> list:
         else:
             scaled = max(2, round(groups * scale))
             c, k, groups = c // groups * scaled, k // groups * scaled, scaled
+    kernel, stride, _, dilation = geometry
+    if len(size) == 1 and dilation[0] > 1 and rng.random() < 0.5:  # dilations double along a stack
+        wider = 2 ** rng.randint(1, 8)
+        geometry = kernel, stride, [wider * (kernel[0] - 1) // 2], [wider]
     return [c, k, size, *geometry, groups]
+
+
+def add_kind(parser: ArgumentParser) -> None:
+    parser.add_argument("--1d-3d", dest="only_1d_3d", action="store_true", help="these have data files of their own")
 
 
 def random_layer(rng: Random) -> list:
@@ -146,7 +159,7 @@ def outer_layer(rng: Random) -> list:
     return [c, k, *([n] * rank for n in (size, kernel, stride, padding, dilation)), 1]
 
 
-def random_shape(rng: Random, most_elements: int) -> tuple[str, Shape]:
+def random_shape(rng: Random, most_elements: int, only_1d_3d: bool = False) -> tuple[str, Shape]:
     """A shape, with the name of the model that it came from."""
     while True:
         draw = outer_layer if rng.random() < OUTER_SHARE else random_layer
@@ -156,5 +169,7 @@ def random_shape(rng: Random, most_elements: int) -> tuple[str, Shape]:
         if len(geometry[0]) == 1:
             geometry = [[fill, *values] for fill, values in zip((1, 1, 1, 0, 1), geometry)]
         shape = Shape(random_batch(rng), c, k, *map(tuple, geometry), groups, rng.choice(DTYPES), channels_last)
+        if only_1d_3d and not shape.is_1d_or_3d:
+            continue
         if min(shape.output) > 0 and sum(map(math.prod, shape.tensors)) <= most_elements:
             return model["model"] if model else "random", shape

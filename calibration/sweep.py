@@ -17,6 +17,7 @@ from random import Random
 import torch
 
 from calibration.probes import PROBES
+from calibration.shapes import add_kind
 
 # One process each. Forcing an attention back end changes later choices, so no two probes share one.
 WORKERS = [
@@ -49,23 +50,25 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--seed", default="0")
+    add_kind(parser)
     arguments = parser.parse_args()
+    workers = ["plan_1d_3d"] * len(WORKERS) if arguments.only_1d_3d else WORKERS
     arguments.out.mkdir(parents=True, exist_ok=True)
     deadline = time.time() + arguments.seconds
     with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, str(number)) for number in range(len(WORKERS))]
+        paths = [Path(folder, str(number)) for number in range(len(workers))]
         processes = [
             multiprocessing.get_context("fork").Process(
                 target=work, args=(name, f"{arguments.seed}.{path.name}", deadline, path)
             )
-            for name, path in zip(WORKERS, paths)
+            for name, path in zip(workers, paths)
         ]
         for process in processes:
             process.start()
         for process in processes:
             process.join(max(0, deadline + 1 - time.time()))
             process.kill()
-        for name, path in zip(WORKERS, paths):
+        for name, path in zip(workers, paths):
             lines = path.read_text().split("\n")[:-1] if path.exists() else []  # the last may be cut short
             failures = [line for line in lines if '"failure"' in line]
             print(name, f"{len(lines)} records, {len(failures)} failures", *failures[:1])

@@ -296,6 +296,7 @@ class CardFit:
     needed: int  # the least memory in which the job fits, with the CUDA context and the margin
     largest_batch: int | None  # None when the batch can't be changed
     unsure: bool = False  # as in Verdict
+    at_index_limit: bool = False  # a batch past the largest would fit, but ONNX Runtime can't index its tensors
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

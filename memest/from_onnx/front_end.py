@@ -45,6 +45,12 @@ class OnnxFrontEnd:
 
     def settle(self, options: Options) -> Settled:
         refuse(options, SETTINGS.keys() - self.capabilities.honours, _NEEDS_CODE)
+        if options.runtime == "torch" and _leaves_the_runtime_open(options) and self.model.needs_onnxruntime:
+            why = Note(
+                "The estimate is for ONNX Runtime, because PyTorch can't run the file's {}.",
+                self.model.needs_onnxruntime,
+            )
+            return Settled(replace(options, runtime="onnxruntime", mode="infer"), assumptions=(why,))
         graph = self.graph(options)
         mode = "infer" if options.runtime == "onnxruntime" else options.mode or "train"
         if mode == "train" and (graph.untrainable or not has_parameters(inline_bodies(graph))):
@@ -105,6 +111,13 @@ class OnnxFrontEnd:
 
     def close(self) -> None:
         """No process runs for a file."""
+
+
+def _leaves_the_runtime_open(options: Options) -> bool:
+    """Whether the user named neither a runtime nor anything that ONNX Runtime would refuse or ignore."""
+    named = (SETTINGS[name] for name in options.given)
+    is_for_torch = any("onnxruntime" in each.ignored_in or each.runtimes for each in named)
+    return not is_for_torch and options.given.isdisjoint(("runtime", "precision")) and options.mode != "train"
 
 
 def _runtime(options: Options) -> Runtime:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -57,6 +57,11 @@ def load(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
 class Model:
     def __init__(self, name: str, program: Program) -> None:
         self.name, self._program = name, program
+        if "com.microsoft.nchwc" in program.opsets and graph_kind.is_for_one_cpu(program):
+            raise ModelError(
+                f"{name} was optimized by ONNX Runtime for a CPU (its com.microsoft.nchwc operators), so no GPU can "
+                "run it. Give the original file, or one saved with ORT_ENABLE_EXTENDED in place of ORT_ENABLE_ALL."
+            )
         self.inputs: tuple[Declared, ...] = program.inputs
         self.outputs: tuple[Declared, ...] = program.outputs
         self.batch_axes: BatchAxes = find_batch_axes(program)
@@ -64,6 +69,7 @@ class Model:
             self.inputs = inputs.with_empty_caches(self.inputs, self.batch_axes, self._kv_cache)
         self.baked_batch = declared_batch(self.inputs, self.batch_axes)
         self._has_free_states = False
+        self._grid: int | None = None
         self._symbols = {dim for each in self.inputs for dim in each.dims or () if isinstance(dim, str)}
         self._last: tuple[object, tuple[Walk, Trace]] | None = None
 
@@ -142,11 +148,37 @@ class Model:
         return max(self.input_shapes(options)[lead.name][axis] for axis in axes)
 
     def with_size(self, options: Options, size: int) -> Options:
-        """The same options at another image side or sequence length. An oblong image keeps its proportions."""
+        """The same options at another image side or sequence length. An oblong image keeps its proportions.
+
+        Its shorter sides are rounded to the network's grid.
+        """
+        sides = self.sides(options)
+        longest = max(*sides, 1)
+        step = self.grid(options) if len(set(sides)) > 1 else 1
+        scaled = [size if side == longest else max(round(side * size / longest / step), 1) * step for side in sides]
+        return self.with_sides(options, [min(side, size) for side in scaled])
+
+    def sides(self, options: Options) -> list[int]:
+        lead, axes = self.size_axes(options)
+        shape = inputs.resolve(self.inputs, self.batch_axes, options, _ANY_SIZE).shapes[lead.name]
+        return [shape[axis] for axis in axes]
+
+    def grid(self, options: Options) -> int:
+        """The number whose multiples the network takes as an image's sides, or 1."""
+        if self._grid is None:
+            sides = self.sides(options)
+            self._grid = size_axes.grid(min(sides), lambda n: self._takes(self.with_sides(options, [n] * len(sides))))
+        return self._grid
+
+    def with_sides(self, options: Options, sides: Sequence[int]) -> Options:
         shapes = inputs.resolve(self.inputs, self.batch_axes, options, _ANY_SIZE).shapes
-        resized = size_axes.with_size(self.inputs, shapes, *self.size_axes(options), size, self.batch_axes)
+        resized = size_axes.with_sides(self.inputs, shapes, *self.size_axes(options), sides, self.batch_axes)
         dims = {name: value for name, value in options.dims.items() if name not in self._symbols}
         return replace(options, inputs=dict(resized.items()), dims=dims)
+
+    @cached_property
+    def needs_onnxruntime(self) -> str:
+        return graph_kind.needs_onnxruntime(self._program)
 
     @cached_property
     def _constants(self) -> Constants:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Protocol
@@ -16,6 +16,7 @@ from memest.from_onnx.shapes.notes import upper_bounds
 from memest.from_onnx.shapes.walk import Walk
 from memest.notes import Note, Setting, Text
 from memest.options import Options
+from memest.units import round_up
 
 _SEARCH_NODES = 12_000  # how many nodes the search for a working size may walk, to answer within a second
 
@@ -48,6 +49,12 @@ class Resizable(Protocol):
     def size(self, options: Options) -> int: ...
 
     def with_size(self, options: Options, size: int) -> Options: ...
+
+    def sides(self, options: Options) -> list[int]: ...
+
+    def grid(self, options: Options) -> int: ...
+
+    def with_sides(self, options: Options, sides: Sequence[int]) -> Options: ...
 
 
 def cure(model: Resizable, options: Options, failed: Walk) -> Text:
@@ -93,20 +100,24 @@ def _other_sizes(model: Resizable, options: Options, works: Callable[[Options], 
                 return Note(
                     "The channels seem to be on the wrong axis. Give {}.", input_setting(lead.name, text(moved))
                 )
-    tries = max(8, _SEARCH_NODES // (nodes + 1))
-    found = size_axes.nearest(model.size(options), lambda size: works(model.with_size(options, size)), tries)
-    candidates = [model.with_size(options, size).inputs[lead.name] for size in found]
+    candidates = _on_the_grid(model, options, works, lead.name) if len(axes) > 1 else []
+    if not candidates:
+        tries = max(8, _SEARCH_NODES // (nodes + 1))
+        found = size_axes.nearest(model.size(options), lambda size: works(model.with_size(options, size)), tries)
+        candidates = [model.with_size(options, size).inputs[lead.name] for size in found]
     if not candidates and own != shape and works(model.with_size(options, max(own[axis] for axis in axes))):
         candidates = [own]
-    if not candidates:  # an oblong image may fit at no scale, where a rounder one does
-        rounded = [
-            tuple(-(-size // step) * step if axis in axes else size for axis, size in enumerate(shape))
-            for step in (8, 16, 32, 64, 128)
-        ]
-        candidates = [each for each in rounded if works(replace(options, inputs={lead.name: each}))][:1]
     if not candidates:
         return None
     listed = ", ".join(text([each[axis] for axis in axes]) for each in candidates)
     export = ", or export the model at the size you want" if candidates == [own] else ""
     nearest = input_setting(lead.name, text(candidates[-1]))
     return Note("The nearest sizes that work: {}. Try {}{}.", listed, nearest, export)
+
+
+def _on_the_grid(model: Resizable, options: Options, works: Callable[[Options], bool], name: str) -> list[Shape]:
+    """The image with each side rounded down, and with each rounded up."""
+    sides, step = model.sides(options), model.grid(options)
+    rounded = ([side // step * step for side in sides], [round_up(side, step) for side in sides])
+    others = (model.with_sides(options, each) for each in rounded if min(each) and each != sides)
+    return [other.inputs[name] for other in others if works(other)]

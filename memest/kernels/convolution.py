@@ -180,4 +180,4 @@ def convolution_workspace(conv: Convolution, direction: Direction) -> int:
         return 0
     problem, direction = as_problem(conv), _TRANSPOSED[direction] if conv.transposed else direction
     measured = measured_workspace(problem, direction)
-    return predict(measured_model(), problem, direction) if measured is None else measured
+    return predict(measured_model(problem.is_1d_or_3d), problem, direction) if measured is None else measured

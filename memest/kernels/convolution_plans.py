@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from memest.units import round_up
@@ -42,8 +43,18 @@ class Problem(NamedTuple):
         return self.batch * self.groups * per_group * self.element_size
 
     @property
+    def is_1d_or_3d(self) -> bool:
+        is_line = any(size == kernel == 1 for size, kernel in zip(self.input, self.kernel)) and max(self.input) > 1
+        return is_line or len(self.input) == 3
+
+    @property
     def weights(self) -> int:
         return self.groups * self.in_channels * self.out_channels * math.prod(self.kernel)
+
+
+def data_file(of_images: Path, is_1d_or_3d: bool) -> Path:
+    """Sound and volumes have measurements of their own, since among images they are too few to be learned."""
+    return of_images.with_stem(f"{of_images.stem}_1d_3d") if is_1d_or_3d else of_images
 
 
 Plan = Callable[[Problem, Direction], int]

@@ -13,7 +13,7 @@ from functools import cache
 from hashlib import blake2b
 from pathlib import Path
 
-from memest.kernels.convolution_plans import Direction, Problem
+from memest.kernels.convolution_plans import Direction, Problem, data_file
 
 TABLE = Path(__file__).with_name("convolution_h100.bin")
 BATCHES = (1, 2, 3, 4, 8, 16, 24, 32, 48, 64, 128, 256, 512, 1024)  # a second derivative has channels as its batch
@@ -28,7 +28,7 @@ def entry(problem: Problem, direction: Direction, size: int) -> int:
 
 def measured_workspace(problem: Problem, direction: Direction) -> int | None:
     """None leaves it to the trees. Between two batches that they both miss, it is a straight line, as in one plan."""
-    table, first = _table(), _first_entry(problem, direction)
+    table, first = _table(problem.is_1d_or_3d), _first_entry(problem, direction)
     entries = table[bisect_left(table, first) : bisect_left(table, first + (1 << _SIZE_BITS + _BATCH_BITS))]
     sizes: dict[int, int] = {BATCHES[(each - first) >> _SIZE_BITS]: BLOCK * (each % 2**_SIZE_BITS) for each in entries}
     if not sizes or problem.batch in BATCHES or not 0 < (above := bisect_left(BATCHES, problem.batch)) < len(BATCHES):
@@ -45,8 +45,8 @@ def _first_entry(problem: Problem, direction: Direction) -> int:
 
 
 @cache
-def _table() -> array[int]:
-    table = array("Q", TABLE.read_bytes())
+def _table(is_1d_or_3d: bool) -> array[int]:
+    table = array("Q", data_file(TABLE, is_1d_or_3d).read_bytes())
     if sys.byteorder == "big":
         table.byteswap()
     return table

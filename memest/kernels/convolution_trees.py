@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from memest.kernels.convolution_plans import PLANS, Direction, Problem
+from memest.kernels.convolution_plans import PLANS, Direction, Problem, data_file
 
 TREES = Path(__file__).with_name("convolution_h100.json")
 _ALIGNMENT_BYTES = 16
@@ -68,6 +68,6 @@ def predict(model: dict[str, Any], p: Problem, direction: Direction) -> int:
 
 
 @cache
-def measured_model(trees: Path = TREES) -> dict[str, Any]:
-    model: dict[str, Any] = json.loads(trees.read_bytes())
+def measured_model(is_1d_or_3d: bool, trees: Path = TREES) -> dict[str, Any]:
+    model: dict[str, Any] = json.loads(data_file(trees, is_1d_or_3d).read_bytes())
     return model

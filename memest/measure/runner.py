@@ -14,7 +14,6 @@ from memest.from_onnx.layers import Layer, Network
 from memest.from_onnx.layers.bodies import EARLIER_TRIPS, IF_RESULTS, LOOP_RESULTS
 from memest.from_onnx.layers.selection import frozen_parameters
 from memest.from_onnx.precision import model_dtypes
-from memest.from_onnx.pytorch.lifetimes import last_references
 from memest.measure.ops import OPERATORS, Call
 from memest.measure.ops.normalization import EPSILON
 from memest.measure.ops.recurrent import recurrent_module, weight_names, without_weights
@@ -47,7 +46,7 @@ class Runner(nn.Module):
         self._frozen = frozen_parameters(network, options.freeze)
         self._resident: Variables = {}
         self._numbers: dict[tuple[object, ...], Tensor] = {}
-        self._released = last_references(network.layers)
+        self._released = network.released
         self._regions = [layer.match(options.checkpoint) for layer in network.layers]
         self._calls = [self._load(layer) for layer in network.layers]
 

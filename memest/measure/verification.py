@@ -12,6 +12,7 @@ from memest.measure.request import Place, Progress, Reading
 from memest.notes import Note, Setting, Text, as_string
 from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
+from memest.planning.loss_row import is_loss_row
 from memest.result import Estimate, Fit, FrozenDict, LayerCheck, OutOfMemory, Peak, Verification
 from memest.timeline.step import STEPS
 from memest.units import MIB, format_size
@@ -71,8 +72,9 @@ def layer_checks(estimate: Estimate, reading: Reading, by_module: bool) -> tuple
     """Wherever both allocate. A module counts for what it runs itself, and for the fullest of its calls."""
     estimated: dict[Place, int] = {}
     for moment in estimate.moments:
-        own = estimate.layers[moment.layer].module if by_module and moment.layer >= 0 else moment.layer
-        place = Place(None if moment.layer < 0 else own, moment.phase)
+        row = estimate.layers[moment.layer] if moment.layer >= 0 else None
+        own = None if row is None or is_loss_row(row) else row.module if by_module else moment.layer
+        place = Place(own, moment.phase)
         estimated[place] = max(estimated.get(place, 0), moment.allocated)
     checks = [
         LayerCheck(_name(place, estimate) or _outside(place), place.phase, size, reading.by_place[place])

@@ -57,7 +57,9 @@ def _row(job: Job) -> CardFit:
     usage = job.usage_as_reported(judged=True)
     largest = largest_fitting(job) if job.has_batch and not job.failed else None
     verdict, figures = verdict_of(job), (usage.allocated, usage.reserved + job.context, needed(job).total)
-    return CardFit(job.gpu.name, job.memory, verdict.fits, *figures, largest, verdict.unsure)
+    larger = job.at_batch(largest + 1) if largest and job.options.runtime == "onnxruntime" else None
+    at_index_limit = bool(larger and larger.runs and larger.simulation.cannot_run)
+    return CardFit(job.gpu.name, job.memory, verdict.fits, *figures, largest, verdict.unsure, at_index_limit)
 
 
 class _RunOnceForEachGeneration:

@@ -10,6 +10,7 @@ from memest.options import settings_of
 from memest.planning.causes import bound_explained
 from memest.planning.guess_range import guess_range
 from memest.planning.job import Job
+from memest.planning.loss_row import with_loss_row
 from memest.planning.per_sample import per_sample
 from memest.planning.verdict import margin_explained, verdict_of
 from memest.result import KINDS, Estimate, FrozenDict, LayerMemory, LiveTensor, Peak, Step, StepPeak, Totals
@@ -26,7 +27,7 @@ def estimate_of(job: Job, judged: bool, with_range: bool = True) -> Estimate:
     """
     simulation, workload, options = job.simulation, job.workload, job.options
     usage = job.usage_as_reported(judged)
-    rows = simulation.layers_of(usage.peak_step)
+    rows, usage = with_loss_row(job, simulation.layers_of(usage.peak_step), usage)
     verdict = verdict_of(job) if judged else None
     warnings = [*job.warnings, *simulation.doubts, *simulation.warnings]
     if (sample := per_sample(job)) is None:

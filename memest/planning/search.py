@@ -15,10 +15,8 @@ from memest.planning.job import Job
 from memest.planning.need import at_power_of_two, replayed_at, with_margin
 from memest.planning.verdict import has_room, needed
 from memest.progress import report_progress
-from memest.timeline.front_end import FrontEnd
+from memest.timeline.front_end import GRID_PROBES, GRIDS, FrontEnd
 
-# Networks accept sizes on a grid, set by their strides and patches.
-_GRIDS = (1, 2, 4, 7, 8, 14, 16, 28, 32, 56, 64, 112, 128, 224, 256)
 _TRACED_GRIDS = (32, 16, 14, 8, 7, 4, 2, 1)
 _TRACED_RESOLUTION = 32  # each size of traced code costs a run, so the search stops within a 32nd of the limit
 _USUAL_SIZES = (256, 224, 64, 16, 512)
@@ -161,9 +159,11 @@ def _grid(job: Job, current: int) -> int | None:
             return False
 
     def is_grid(step: int) -> bool:
-        return any(all(accepts(current + side * step * k) for k in (1, 2, 3)) for side in (1, -1))
+        above = (current + step * count for count in GRID_PROBES)
+        below = (current - step * count for count in GRID_PROBES if count <= 3 or step * count <= current // 2)
+        return all(map(accepts, above)) or all(map(accepts, below))
 
-    return next(filter(is_grid, _GRIDS), None)
+    return next(filter(is_grid, GRIDS), None)
 
 
 def _at_size(job: Job, size: int) -> Job:

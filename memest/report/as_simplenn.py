@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from memest.report.as_table import write_around
 from memest.report.text import elide, elide_path, printable
 from memest.report.view import View
-from memest.result import LayerMemory
+from memest.result import Estimate, LayerMemory
 from memest.units import format_size
 
 _GROUPS = (
@@ -18,8 +18,10 @@ _GROUPS = (
     ("data mem", "param mem", "saved mem", "grad mem", "workspace"),
 )
 _LONGEST_NAME = 22
+_MAX_COLOURS = 4
 _NONE = "n/a"
 
+Shape = tuple[int, ...]
 Column = dict[str, str]  # row label -> cell
 
 
@@ -30,7 +32,8 @@ def write(view: View) -> str:
     )
     whole = all(len(name.full) <= _LONGEST_NAME for name in view.row_names)
     names = [first.name, *(name.full if whole else name.short for name in view.row_names)]
-    columns = [_column(number, *named) for number, named in enumerate(zip(names, [first, *view.rows]))]
+    rows, shapes = [first, *view.rows], _as_channels_first(result)
+    columns = [_column(number, name, row, shapes) for number, (name, row) in enumerate(zip(names, rows))]
     blocks = [_block(page) for page in _pages(columns, view.width)]
     batch = f" (for batch size {result.batch})" if result.batch else ""
     sums = {
@@ -41,7 +44,16 @@ def write(view: View) -> str:
     return write_around(view, "\n\n".join(blocks) + "\n")
 
 
-def _column(number: int, name: str, layer: LayerMemory) -> Column:
+def _as_channels_first(result: Estimate) -> dict[Shape, Shape]:
+    """For each shape that has its channels last: an image that is given so, or a convolution's map that is turned."""
+    convolved = {row.outputs[0].shape for row in result.layers if row.outputs and "Conv" in row.type}
+    turned = {(*shape[:1], *shape[2:], shape[1]) for shape in convolved if len(shape) > 3}
+    images = {each.shape for each in result.inputs if len(each.shape) > 3}
+    turned |= {shape for shape in images if shape[-1] <= _MAX_COLOURS < shape[1]}
+    return {shape: (shape[0], shape[-1], *shape[1:-1]) for shape in turned - convolved}
+
+
+def _column(number: int, name: str, layer: LayerMemory, channels_first: dict[Shape, Shape]) -> Column:
     column = {
         "layer": str(number),
         "type": elide(printable(layer.type), _LONGEST_NAME),
@@ -50,7 +62,8 @@ def _column(number: int, name: str, layer: LayerMemory) -> Column:
     sizes = (layer.activation, layer.weights, layer.saved, layer.gradient, layer.workspace)
     column |= zip(_GROUPS[-1], map(_size, sizes))
     if layer.outputs:
-        count, depth, *extent = (*layer.outputs[0].shape, 1, 1)[: max(len(layer.outputs[0].shape), 2)]
+        shape = channels_first.get(layer.outputs[0].shape, layer.outputs[0].shape)
+        count, depth, *extent = (*shape, 1, 1)[: max(len(shape), 2)]
         column |= {"data size": _axes(extent or [1]), "data depth": str(depth), "data num": str(count)}
     if window := layer.window:
         column |= {

@@ -18,6 +18,11 @@ from memest.timeline.events import Timeline
 if TYPE_CHECKING:
     from memest.hardware.gpu import Gpu
 
+# Networks accept sizes on a grid, set by their strides and patches.
+GRIDS = (1, 2, 4, 7, 8, 14, 16, 28, 32, 56, 64, 112, 128, 224, 256)
+# The multiples of a step that must work for it to be the grid. Pooling rounds down, so neighbours often work by chance.
+GRID_PROBES = (23, 11, 5, 47, 3, 2, 1)
+
 
 class Cost(IntEnum):
     """How long one simulation takes. The dearer it is, the fewer of them a search makes."""

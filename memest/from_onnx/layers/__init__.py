@@ -10,6 +10,7 @@ from memest.from_onnx.layers.exact.attention import fuse_attention
 from memest.from_onnx.layers.exact.compound_calls import fuse_compound_calls
 from memest.from_onnx.layers.exact.dtypes import mark_dtypes
 from memest.from_onnx.layers.exact.idioms import fuse_idioms, remove_no_ops
+from memest.from_onnx.layers.exact.in_place import mark_written_in_place
 from memest.from_onnx.layers.exact.linear import fuse_linear
 from memest.from_onnx.layers.exact.normalization import fuse_normalization
 from memest.from_onnx.layers.exact.recurrent import fuse_recurrent
@@ -23,6 +24,8 @@ from memest.from_onnx.layers.guesses.shared_weights import split_merged_vectors,
 from memest.from_onnx.layers.network import Layer, Network
 from memest.from_onnx.layers.roles import find_roles
 from memest.from_onnx.layers.scopes import Scopes, fill_missing_scopes
+from memest.from_onnx.layers.source.frames import trace_of
+from memest.from_onnx.layers.source.lifetimes import last_references
 from memest.options import Options
 
 __all__ = ["Layer", "Network", "lift"]
@@ -51,10 +54,12 @@ def lift(graph: Graph, options: Options) -> Network:
     draft.commit_replacements()
     restore_removed_calls(draft)
     mark_dtypes(draft)
+    mark_written_in_place(draft)
     mark_in_place(draft, options.inplace)
     mark_variables(draft, options.hold_variables, training)
     network = draft.network
     network.roles = {name: role for name, role in network.roles.items() if draft.readers(name) or name in graph.outputs}
+    network.released = last_references(network, options.hold_variables)
     return network
 
 
@@ -67,6 +72,7 @@ def _as_exported(graph: Graph) -> Network:
         inplace = {"0": False, "1": True}.get(node.metadata.get("memest.inplace", ""))
         layer = Layer(node.name, op, node.inputs, node.outputs, node.attributes, *scopes.of(node), inplace)
         layer.recorded_call = node.metadata.get("pkg.torch.onnx.fx_node", "")
+        layer.stack_trace = trace_of(node)
         layers.append(layer)
     fill_missing_scopes(layers, [bool(node.metadata.get("namespace")) for node in nodes])
     return Network(graph, layers, dict(graph.tensors), roles)

@@ -66,9 +66,11 @@ class Layer:
     scope: tuple[str, ...] = ()  # the paths of the modules that are running, outermost first
     origin: str = ""  # the ATen operator that the exporter names, such as "linear"
     inplace: bool | None = None  # it overwrites its first input; None where nothing tells
+    # These two are guesses, for code that the file doesn't show.
     variables: tuple[str, ...] = ()  # tensors that stay until the function that runs both it and their maker returns
     holds: tuple[str, ...] = ()  # other tensors that stay as long as its inputs do
     recorded_call: str = ""  # torch.export's text of the ATen call, with its arguments
+    stack_trace: str = ""  # the line of source in each running `forward`, where the exporter kept that
 
     @property
     def module(self) -> str:
@@ -105,3 +107,4 @@ class Network:
     assumptions: list[Text] = field(default_factory=list)
     # What the export hides and memest had to guess: "dropout", "inplace", "tied embeddings" and so on.
     guesses: set[str] = field(default_factory=set)
+    released: list[list[str]] = field(default_factory=list)  # for each layer, the tensors that go once it has run

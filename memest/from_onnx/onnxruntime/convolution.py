@@ -22,7 +22,8 @@ def as_run(conv: Convolution) -> Problem:
 
 @lru_cache(maxsize=4096)
 def workspace(conv: Convolution) -> UncertainSize:
-    problem, model = as_run(conv), measured_model(TREES)
+    problem = as_run(conv)
+    model = measured_model(problem.is_1d_or_3d, TREES)
     direction: Direction = "data" if conv.transposed else "forward"
     likely = predict(model, problem, direction)
     percent = leaf_of(model[direction]["cautious"], features(problem))

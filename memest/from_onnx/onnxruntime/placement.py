@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from functools import cache
+from itertools import cycle
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ HOST_OPERANDS = {
 }
 HOST_RESULTS = {"Shape", "Size", "MemcpyToHost"}
 SMALL_CONSTANT = 100  # elements
+_CUDNN_ACTIVATIONS = {"RNN": ("tanh",), "GRU": ("sigmoid", "tanh"), "LSTM": ("sigmoid", "tanh", "tanh")}
 
 
 @cache
@@ -74,12 +76,15 @@ def place(session: SessionGraph) -> list[Operation]:
 
 
 def _is_refused(operation: Operation) -> bool:
-    """Attributes that cuDNN has no way to honour."""
+    """Attributes that the CUDA provider doesn't take. It even leaves an RNN with ReLU to the CPU."""
     attributes = operation.attributes
     if operation.op in ("GRU", "LSTM", "RNN"):
         peepholes = any(operation.inputs[7:])
         resets_first = operation.op == "GRU" and not attributes.get("linear_before_reset")
-        return peepholes or resets_first or bool(attributes.get("input_forget")) or "clip" in attributes
+        usual = cycle(_CUDNN_ACTIVATIONS[operation.op])
+        is_unusual = any(name.lower() != next(usual) for name in attributes.get("activations", ()))
+        is_unusual |= not attributes.keys().isdisjoint(("clip", "activation_alpha", "activation_beta"))
+        return peepholes or resets_first or is_unusual or bool(attributes.get("input_forget"))
     if operation.op == "ConvTranspose":
         pads = attributes.get("pads", ())
         return bool(pads[: len(pads) // 2] != pads[len(pads) // 2 :])

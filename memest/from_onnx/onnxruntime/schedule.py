@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from math import prod
 from typing import Any
 
@@ -19,6 +20,7 @@ from memest.result import LayerMemory, TensorInfo
 from memest.timeline.events import Buffer, Event
 
 PHASE = "forward"
+_LARGE_SCRATCH = 0.1  # of the memory pattern's block
 
 
 @dataclass(slots=True)
@@ -76,11 +78,22 @@ def make_schedule(session: SessionGraph, order: Sequence[Operation], gpu: Gpu, l
     outputs = [buffers[name] for name in dict.fromkeys(session.outputs) if name in buffers]
     planned = set(buffers.values()).difference(outputs)
     block = Buffer(PatternSize(pattern_size(e for e in events if e[1] in planned)), "activations", optional=True)
-    unplanned = [event for event in events if event[1] not in planned]
+    unplanned = _unplanned(events, planned, block, schedule.layers)
     start, end = _outside(True, inputs), _outside(False, outputs + inputs)
     schedule.first_run = start + events + end
     schedule.later_run = start + _outside(True, [block]) + unplanned + _outside(False, [block]) + end
     return schedule
+
+
+def _unplanned(events: list[Event], planned: set[Buffer], block: Buffer, rows: list[LayerMemory]) -> list[Event]:
+    """What is allocated beside the block. Unless that is much, it counts for the row in which the block is fullest."""
+    in_block = list(accumulate(x.size * (x in planned) * (1 if allocates else -1) for allocates, x, _, _ in events))
+    fullest = events[in_block.index(max(in_block))][2] if events else -1
+    return [
+        (allocates, buffer, row if rows[row].workspace > _LARGE_SCRATCH * block.size else fullest, phase)
+        for allocates, buffer, row, phase in events
+        if buffer not in planned
+    ]
 
 
 def _released_after(session: SessionGraph, order: Sequence[Operation], owner: dict[str, str]) -> dict[int, list[str]]:

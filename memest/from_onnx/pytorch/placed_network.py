@@ -11,7 +11,6 @@ from memest.from_onnx.layers.bodies import idle_sizes
 from memest.from_onnx.layers.selection import frozen_parameters
 from memest.from_onnx.pytorch.autograd import require_grad
 from memest.from_onnx.pytorch.device import Device, Node, Tensor
-from memest.from_onnx.pytorch.lifetimes import last_references
 from memest.from_onnx.pytorch.ops import RULES, Call
 from memest.from_onnx.pytorch.ops.fallback import FALLBACK
 from memest.kernels.layout import dense, formatted, size_of
@@ -26,7 +25,6 @@ class PlacedNetwork:
         self.resident: Variables = {}
         self.parameters: list[Node] = []  # those that are trained
         self._dtypes = dtypes
-        self._released = last_references(network.layers)
         self._load()
         if device.options.memory_format == "channels-last":
             self._to_channels_last()
@@ -109,7 +107,7 @@ class PlacedNetwork:
         if device.phase == "forward":
             self._count(index, outputs, device.tape[recorded:])
         del inputs, outputs
-        for name in self._released[index]:
+        for name in self.network.released[index]:
             if name not in self.network.graph.outputs:
                 variables.pop(name, None)
 

@@ -19,6 +19,7 @@ from memest.from_onnx.graph import Node, Tensor, is_float
 from memest.from_onnx.reading.declarations import declared
 from memest.from_onnx.reading.facts import DTYPE_NAMES, Fact, Operator, is_small
 from memest.from_onnx.reading.limits import MAX_RANK
+from memest.from_onnx.reading.loop_invariants import without_invariants
 from memest.from_onnx.reading.running_order import Functions, check_size, in_running_order
 from memest.from_onnx.reading.stored_values import Store
 from memest.from_onnx.reading.subgraph import ProgramNode, Subgraph
@@ -123,7 +124,13 @@ class Program:
         if op == "ConstantOfShape" and self._add_filled_weight(subgraph, inputs[0], outputs[0], operator):
             return None
         node = Node(name, op, inputs, outputs, operator.attributes, domain, metadata)
-        return subgraph.steps.append(ProgramNode(node, operator, bodies))
+        step = ProgramNode(node, operator, bodies)
+        is_loop = "body" in bodies and not domain and (op == "Loop" or (op == "Scan" and operator.version >= 9))
+        return subgraph.steps.extend(without_invariants(step, self._identity) if is_loop else (step,))
+
+    def _identity(self, source: str, name: str) -> ProgramNode:
+        node = Node(_unique(f"{name}/Identity", self._node_names), "Identity", (source,), (name,))
+        return ProgramNode(node, self._operator("Identity", "", self.opsets[""], [], (True,)), {})
 
     def _inline(
         self, subgraph: Subgraph, function: onnx.FunctionProto, scope: _Scope, outputs: tuple[str, ...]
@@ -131,10 +138,7 @@ class Program:
         self._add_nodes(subgraph, function.node, scope, dict(zip(function.output, outputs)))
         for result, output in zip(_look_up(function.output, scope, function.name), outputs):
             if output and result != output:  # an input handed straight back
-                node = Node(_unique(f"{scope.prefix}Identity", self._node_names), "Identity", (result,), (output,))
-                subgraph.steps.append(
-                    ProgramNode(node, self._operator("Identity", "", self.opsets[""], [], (True,)), {})
-                )
+                subgraph.steps.append(self._identity(result, output))
 
     def _operator(
         self, op: str, domain: str, version: int, attributes: Sequence[AttributeProto], outputs: tuple[bool, ...]

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from memest.from_onnx.graph import RECURRENT, Declared, is_float
 from memest.from_onnx.reading.program import Program
-from memest.from_onnx.shapes.time_axis import is_time_major
+from memest.from_onnx.shapes.time_axis import first_axes
 
 Dim = int | str | None
 BatchAxes = Mapping[str, int | None]  # by input; None for one without a batch
@@ -32,8 +32,11 @@ def find_batch_axes(program: Program) -> dict[str, int | None]:
         lead = next((each for each in shaped if len(each.dims or "..") > 1 and each.name not in states), shaped[0])
         if _is_lone_image(lead):
             return axes
-        time_first = _starts_with_time(lead) or is_time_major(program, lead)
+        order = "time, batch" if _starts_with_time(lead) else first_axes(program, lead)
+        time_first = order == "time, batch"
         axes[lead.name] = int(time_first)
+        if order == "time":  # the frames stand in for the batch, and the states stay those of one sequence
+            shaped = [each for each in shaped if each.name not in states]
     batch = lead.dims[axes[lead.name] or 0] if lead.dims else None
     for each in shaped:
         if axes[each.name] is None and each.name in states and len(each.dims or ()) == 3:

@@ -18,6 +18,10 @@ _STANDARD = {
     "DynamicQuantizeMatMul": ("MatMul", 13, 2),
     "MatMulIntegerToFloat": ("MatMul", 13, 2),
 }
+# ONNX Runtime runs these in the default domain before the opset that brought them.
+_STANDARD_SINCE = {"LayerNormalization": 17, "MeanVarianceNormalization": 9, "ThresholdedRelu": 10}
+# It also runs these elementwise operators, which never became standard.
+_KEEP_THE_SHAPE = ("Affine", "ImageScaler", "ParametricSoftplus", "Scale", "ScaledTanh")
 
 
 def standardized(operator: Operator, inputs: Facts) -> tuple[Operator, Facts]:
@@ -28,6 +32,11 @@ def standardized(operator: Operator, inputs: Facts) -> tuple[Operator, Facts]:
             inputs = tuple(Fact(fact.shape, inputs[2].dtype) for fact in inputs)
         protos = tuple(proto for proto in operator.protos if not proto.name.startswith("activation"))
         return replace(operator, op=name, domain="", version=version, protos=protos), inputs[:count]
+    if not operator.domain and operator.version < _STANDARD_SINCE.get(op, 0):
+        protos = operator.protos if op == "LayerNormalization" else ()
+        return replace(operator, version=_STANDARD_SINCE[op], protos=protos), inputs
+    if not operator.domain and op in _KEEP_THE_SHAPE:
+        return replace(operator, op="Identity", protos=()), inputs
     if op == "Range":  # [n] for a scalar
         return operator, tuple(fact._replace(shape=()) if fact.size == 1 else fact for fact in inputs)
     if op == "Pad" and len(inputs) == 4 and inputs[3].value is not None:  # axes in int32

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from memest.from_onnx.graph import Declared, Shape, is_float
+from memest.timeline.front_end import GRID_PROBES, GRIDS
 
 _MAX_CHANNELS = 4  # of an image whose axes have no names: grey, RGB or RGBA
 _REACH = 64  # how far from a refused size to look for one that works, one by one
@@ -27,15 +28,14 @@ def size_axes(each: Declared, shape: Shape, batch_axis: int | None, is_convolved
     return sides[1:] if len(sides) == 3 and shape[sides[0]] != shape[sides[1]] else sides
 
 
-def with_size(
-    inputs: Sequence[Declared], shapes: Mapping[str, Shape], lead: Declared, axes: Sequence[int], size: int,
+def with_sides(
+    inputs: Sequence[Declared], shapes: Mapping[str, Shape], lead: Declared, axes: Sequence[int], new: Sequence[int],
     batch_axes: Mapping[str, int | None],
 ) -> dict[str, Shape]:  # fmt: skip
-    """The longest side becomes `size` and the others keep their ratio to it, on every input that shares them."""
+    """The sides change on every input that shares them."""
     old = shapes[lead.name]
-    longest = max(old[axis] for axis in axes)
-    sides = {old[axis]: max(1, round(old[axis] * size / max(longest, 1))) for axis in axes}
-    sides[longest] = size
+    longest, size = max(old[axis] for axis in axes), max(new)
+    sides = {old[axis]: side for axis, side in zip(axes, new)}
     symbols = {lead.dims[axis] for axis in axes if lead.dims}
 
     def changed(each: Declared, axis: int, current: int) -> int:
@@ -57,6 +57,12 @@ def with_size(
         each.name: tuple(changed(each, axis, current) for axis, current in enumerate(shapes[each.name]))
         for each in inputs
     }
+
+
+def grid(side: int, works: Callable[[int], bool]) -> int:
+    """The finest step whose multiples work, from this side on. It is 1 if there is none."""
+    steps = (step for step in GRIDS if all(works((side // step + 1 + count) * step) for count in GRID_PROBES))
+    return next(steps, 1)
 
 
 def nearest(size: int, works: Callable[[int], bool], tries: int) -> list[int]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import Literal
 
 from memest.errors import MemestError
 from memest.from_onnx.graph import RECURRENT, Declared, Node, is_float
@@ -21,17 +22,22 @@ from memest.from_onnx.shapes.walk import Walk
 _LEADING, _OTHER = 2, 64  # stand in for the sizes that the file leaves open
 
 
-def is_time_major(program: Program, lead: Declared) -> bool:
+def first_axes(program: Program, lead: Declared) -> Literal["batch", "time, batch", "time"]:
+    """The last is for one sequence of frames, whose second axis holds each frame's samples or features."""
     dims = lead.dims or ()
     if len(dims) < 2:
-        return False
+        return "batch"
     # Most files have a batch of 1 first, and are spared the walks.
     ops = (*RECURRENT, "Scan", *(("Softmax",) if dims[0] != 1 and len(dims) < 4 else ()))
     nodes = [node for node in program.main.all_nodes() if node.op in ops]
     nodes += _steps_through_inputs(program)
     if len(dims) == 2 and is_float(lead.dtype):  # only a recurrent layer tells a batch from the features here
         nodes = [node for node in nodes if node.op in RECURRENT]
-    return bool(nodes) and _meets(program, nodes, lead, 0) is True and _meets(program, nodes, lead, 1) is False
+    if not nodes or _meets(program, nodes, lead, 0) is not True:
+        return "batch"
+    if _meets(program, nodes, lead, 1) is False:
+        return "time, batch"
+    return "time" if any(node.op in RECURRENT for node in nodes) else "batch"
 
 
 def _steps_through_inputs(program: Program) -> Iterator[Node]:
@@ -59,7 +65,8 @@ def _meets(program: Program, nodes: list[Node], lead: Declared, axis: int) -> bo
         for fact, time in _sequences(node, facts):
             if fact.probe and fact.probe.shape != fact.shape:
                 marked = [size != other for size, other in zip(fact.shape, fact.probe.shape)]
-                are_features = node.op in RECURRENT and marked[-1]
+                is_batch = size in (own for own, is_marked in zip(fact.shape, marked) if is_marked)
+                are_features = node.op in RECURRENT and (marked[-1] or not (marked[time] or is_batch))
                 return None if are_features else marked[time]
     return None
 

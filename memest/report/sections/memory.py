@@ -49,7 +49,7 @@ def phase_text(phase: str) -> str:
 def place_text(view: View, peak: Peak | OutOfMemory) -> str:
     """Such as "in the backward pass of layer1.0.conv1 (Conv), at train.py:42"."""
     result, place = view.result, f"in {phase_text(peak.phase)}"
-    if peak.layer not in ("", peak.phase):
+    if peak.layer not in ("", "loss", peak.phase):
         index = result.peak.layer_index if peak is result.peak else view.index_of(peak.layer)
         place += f"{' of' if peak.phase in ('forward', 'backward') else ', at'} {_layer_text(view, index, peak.layer)}"
     elif peak.phase == "backward" and not result.runs_own_loop:

@@ -81,7 +81,13 @@ def cards(comparison: Comparison) -> Section:
 
 
 def cards_note(comparison: Comparison) -> str:
-    return (
+    limited = {batch_text(card.largest_batch) for card in comparison.cards if card.at_index_limit}
+    index_limit = "".join(
+        f"Memory doesn't set the largest batch of {batch}: past it, a tensor has 2³¹ elements or more, which ONNX "
+        "Runtime's kernels can't index. "
+        for batch in limited
+    )
+    return index_limit + (
         "What the job needs is the least free memory in which it fits, with the CUDA context and the safety margin. "
         f"The rest of this report is for the {comparison.step.gpu}."
     )

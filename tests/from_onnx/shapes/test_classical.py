@@ -58,7 +58,7 @@ def test_shapes_and_placement(op, attributes):
     result = memest.estimate(model, batch=5, runtime="onnxruntime")
     assert (result.peak.allocated, result.incomplete) == (0, False)
     assert "runs on the CPU" in result.warnings[0]
-    assert "PyTorch doesn't run" in memest.estimate(model, batch=5).warnings[0]
+    assert "PyTorch doesn't run" in memest.estimate(model, batch=5, runtime="torch").warnings[0]
 
 
 def test_a_dictionary_is_one_sample():

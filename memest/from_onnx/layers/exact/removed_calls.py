@@ -6,7 +6,6 @@ The call that follows a removed one still names it as its argument, in the node'
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 from functools import lru_cache
 
 from memest.from_onnx.layers.draft import Draft
@@ -42,17 +41,23 @@ def is_strided_view(draft: Draft, name: str) -> bool:
 
 def restore_removed_calls(draft: Draft) -> None:
     restored: dict[str, str] = {}  # maps each removed call's name to its result
+    layers: list[Layer] = []
     for layer in draft.network.layers:
         if layer.recorded_call and (removed := removed_calls(draft, layer)):
-            _restore_before(draft, layer, removed, restored)
-    draft.commit_replacements()
+            for added in _restored_before(draft, layer, removed, restored):
+                layers.insert(_place_of(added, layer, layers), added)
+        layers.append(layer)
+    if restored:
+        draft.network.layers = layers
+        draft.commit()
     # Keys or values that are joined to an empty tensor enter a cache, which stays until forward returns.
     joined = [name for call, name in restored.items() if call.startswith("cat") and len(draft.shape(name)) == 4]
     if joined and any(draft.each("Attention", "Softmax")):
         draft.network.layers[-1].variables += tuple(joined)
 
 
-def _restore_before(draft: Draft, reader: Layer, removed: dict[str, str], restored: dict[str, str]) -> None:
+def _restored_before(draft: Draft, reader: Layer, removed: dict[str, str], restored: dict[str, str]) -> list[Layer]:
+    """The layers to add. The reader is made to read their results."""
     added, results = [], {}
     for name, call in removed.items():
         operator = call.partition("_")[0]
@@ -64,12 +69,24 @@ def _restore_before(draft: Draft, reader: Layer, removed: dict[str, str], restor
                 scope = _caller(draft, reader, name) if op == "Contiguous" else reader.calling_scope
                 added.append(Layer(f"node_{call}", op, (name,), (restored[call],), {}, scope))
             results[name] = restored[call]
-    if results:
-        draft.replace(reader, *added, replace(reader, inputs=tuple(results.get(x, x) for x in reader.inputs)))
+    reader.inputs = tuple(results.get(x, x) for x in reader.inputs)
+    return added
+
+
+def _place_of(added: Layer, reader: Layer, earlier: list[Layer]) -> int:
+    """Python works out a left operand before it calls the modules to its right."""
+    place, trace = len(earlier), reader.stack_trace
+    while trace and place and added.outputs[0] == reader.inputs[0]:
+        other = earlier[place - 1]
+        is_called_here = len(other.scope) > len(reader.scope) and (other.stack_trace or trace).startswith(trace)
+        if not is_called_here or added.inputs[0] in other.outputs:
+            break
+        place -= 1
+    return place
 
 
 def _stand_in(draft: Draft, reader: Layer, name: str, operator: str) -> str | None:
-    if operator in (*_NEUTRAL_ARITHMETIC, "cat") and draft.is_activation(name):
+    if operator in (*_NEUTRAL_ARITHMETIC, "cat", "pad") and draft.is_activation(name):
         return "Contiguous" if operator == "cat" and is_strided_view(draft, name) else "Copy"
     # Before _unsafe_view, the clone is the copy that the rule of Reshape makes.
     is_contiguous_call = operator == "clone" and reader.origin != "_unsafe_view" and is_strided_view(draft, name)

@@ -8,7 +8,7 @@ from memest.from_onnx.layers.network import Layer
 _RECTIFIERS = ("Relu", "Max")
 
 
-def mark_block_variables(draft: Draft, longest: bool) -> None:
+def mark_block_variables(draft: Draft) -> None:
     first_ops = {
         path: layer.op
         for layer in reversed(draft.network.layers)
@@ -22,8 +22,6 @@ def mark_block_variables(draft: Draft, longest: bool) -> None:
             _mark_pre_activation(draft, norm)
     for add in draft.each("Add"):
         _mark_scaled_branch(draft, add)
-    if longest:
-        _mark_branch_results(draft)
 
 
 def _mark_branch_point(draft: Draft, layer: Layer) -> None:
@@ -48,20 +46,3 @@ def _mark_scaled_branch(draft: Draft, add: Layer) -> None:
         branch = draft.maker(scaled[0]) if scaled else None
         if branch and (len(branch.scope) > len(add.scope) or len(draft.shape(term)) > 3):
             add.holds += branch.outputs[:1]
-
-
-def _mark_branch_results(draft: Draft) -> None:
-    """The longer-lived way to write a residual block names each branch's input and result."""
-    for norm in draft.each("LayerNorm", "RMSNorm"):
-        if norm.block:
-            draft.give_variable(norm.outputs[0])
-    attending = {layer.block for layer in draft.each("Attention", "Softmax")} - {""}
-    for layer in draft.each("Reshape", "Contiguous", "Roll", "Pad"):  # such as the windows of local attention
-        if layer.module in attending:
-            maker = draft.maker(layer.inputs[0])
-            layer.variables += layer.inputs[:1] if maker and layer.module in maker.scope else ()
-            draft.give_variable(layer.outputs[0])
-    for add in draft.each("Add"):
-        if add.block and all(map(draft.is_activation, add.inputs)):
-            makers = (draft.maker(name) for name in add.inputs)
-            add.variables += tuple(maker.outputs[0] for maker in makers if maker and maker.block == add.block)

@@ -83,8 +83,12 @@ def _scope_of_weight(draft: Draft, layer: Layer) -> tuple[str, ...]:
     module, before = layer.inputs[1].rpartition(".")[0], draft.maker(layer.inputs[0])
     if not module:
         return layer.scope[:-1]
-    around = dict.fromkeys((*layer.scope[:-1], *(before.scope if before else ())))
-    return (*(path for path in around if path in layer.scope[:-1] or module.startswith(f"{path}.")), module)
+    if module.split(".")[-2:-1] == layer.module.split(".")[-2:-1]:  # siblings, whatever the paths above them are called
+        return (*layer.scope[:-1], module)
+    earlier = before.scope if before else ()
+    shared = {path for path in layer.scope[:-1] if path in earlier}
+    around = dict.fromkeys((*layer.scope[:-1], *earlier))
+    return (*(path for path in around if path in shared or module.startswith(f"{path}.")), module)
 
 
 def _unfold(draft: Draft, layer: Layer) -> None:
@@ -105,4 +109,6 @@ def _unfold(draft: Draft, layer: Layer) -> None:
     weights[1] = layer.inputs[2] if any(layer.inputs[2:]) else weights[1]
     norm = Layer(f"{layer.name}_bn", "BatchNorm", (between, *weights), layer.outputs, {"folded": True})
     norm.scope = norm_scope if layer.scope else ()
+    if "batch_norm" in layer.origin:
+        first.stack_trace, norm.stack_trace = "", layer.stack_trace
     draft.replace(layer, first, norm)

@@ -25,7 +25,7 @@ def mark_variables(draft: Draft, hold_variables: bool | None, training: bool) ->
         _mark_unpacked(draft)
         if hold_variables is not False:
             mark_attention_variables(draft, bool(hold_variables))
-            mark_block_variables(draft, bool(hold_variables))
+            mark_block_variables(draft)
     if hold_variables is None and (guesses or not training):
         draft.network.guesses.add("variables")
     if hold_variables is None and not training:
@@ -87,7 +87,8 @@ def _mark_concatenations(draft: Draft, hold_variables: bool | None) -> Iterator[
         consumer = _next_convolution(draft, concat)
         if len(concat.inputs) >= _FEWEST_IN_A_LIST:
             concat.variables += concat.inputs
-            starts_outside = any(concat.module not in maker.scope for maker in _makers(draft, concat.inputs))
+            makers = (maker for maker in _makers(draft, concat.inputs) if maker.op != "Split")
+            starts_outside = any(concat.module not in maker.scope for maker in makers)
             if consumer and starts_outside and consumer.block == concat.block != "":
                 consumer.holds += concat.inputs  # the block passed the list in, and still has it
         elif consumer and (skips := _skips(draft, concat)):

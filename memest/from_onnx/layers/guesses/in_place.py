@@ -15,7 +15,7 @@ def mark_in_place(draft: Draft, inplace: bool | None) -> None:
     if inplace is False:
         return
     marked = 0
-    for layer in draft.each("Add", *_USUALLY_IN_PLACE, *(("Elu", "Selu", "HardSigmoid") if inplace else ())):
+    for layer in draft.each("Add", *_USUALLY_IN_PLACE, "Elu", *(("Selu", "HardSigmoid") if inplace else ())):
         source = draft.maker(layer.inputs[0], "Conv", "ConvTranspose", "Linear", "Add", *NORMS)
         if layer.inplace is not None or not source or draft.next(source, layer.op) is not layer:
             continue
@@ -23,7 +23,8 @@ def mark_in_place(draft: Draft, inplace: bool | None) -> None:
         if shape != draft.shape(source.outputs[0]) or (layer.op == "Add" and not draft.next(layer, "Relu")):
             continue
         in_transformer = source.op in ("Linear", "LayerNorm", "RMSNorm") and len(shape) > 2
-        layer.inplace = bool(inplace) or not in_transformer
+        is_plain_elu = layer.op == "Elu" and source.op not in ("Add", *NORMS)  # after those it stands in for a ReLU
+        layer.inplace = bool(inplace) or not (in_transformer or is_plain_elu)
         marked += layer.inplace
     if marked and inplace is None:
         draft.assume(

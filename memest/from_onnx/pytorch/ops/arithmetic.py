@@ -40,6 +40,8 @@ def subtract(call: Call, a: Tensor, b: Tensor) -> Tensor:
     def backward(wanted: Wanted, grad: Tensor) -> Gradients:
         return [grad, wanted[1] and pointwise(grad)]
 
+    if call.layer.inplace:
+        return in_place(a, (b,), backward)
     return record(_result(call.shape, call.dtype, a, b), (a, b), backward)
 
 
@@ -48,7 +50,14 @@ def mul(call: Call, a: Tensor, b: Tensor, *, random_mask: int | None = None) -> 
     if random_mask is not None:
         x, mask = (a, b) if random_mask else (b, a)
         a, b = x, cast(mask, x.dtype)
-    return multiply(a, b, call.shape, call.dtype)
+    return _scaled_in_place(call, a, b) or multiply(a, b, call.shape, call.dtype)
+
+
+def _scaled_in_place(call: Call, x: Tensor, factor: Tensor) -> Tensor | None:
+    """If the factor needs a gradient, autograd clones x first, which costs as much as a new result."""
+    if not call.layer.inplace or factor.edge:
+        return None
+    return in_place(x, (factor,), lambda _, grad: [pointwise(grad), None], saved=factor)
 
 
 @rule("AddProduct")
@@ -86,6 +95,8 @@ def divide(call: Call, a: Tensor, b: Tensor) -> Tensor:
         of_divisor = formula(3)(wanted, grad)[0] if wanted[1] else None  # -grad * ((a / b) / b)
         return [wanted[0] and pointwise(grad), of_divisor]
 
+    if scaled := _scaled_in_place(call, a, b):
+        return scaled
     return record(_result(call.shape, call.dtype, a, b), (a, b), backward, saved=(b.edge and a, b))
 
 
