@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import onnx
 from onnx import TensorProto, helper
@@ -36,6 +37,30 @@ def perceptron(path: Path, layers: int, width: int, embedded: bool = False) -> P
     return path
 
 
+def residual_blocks(path: Path, blocks: int, width: int) -> None:
+    """Five nodes a block, named as the TorchScript exporter does. The weights' file is absent."""
+    nodes, weights = [], []
+    for index in range(blocks):
+        x, scope = f"x{index}", f"/blocks/blocks.{index}"
+        for name in ("conv1", "conv2"):
+            weight = TensorProto(name=f"blocks.{index}.{name}.weight", data_type=TensorProto.FLOAT)
+            weight.dims.extend((width, width, 3, 3))
+            weight.data_location = TensorProto.EXTERNAL
+            weight.external_data.add(key="location", value="absent.data")
+            weights.append(weight)
+        steps = (("conv1/Conv", [weights[-2].name]), ("relu/Relu", []), ("conv2/Conv", [weights[-1].name]))
+        last = x
+        for name, others in (*steps, ("Add", [x]), ("relu_1/Relu", [])):
+            op, output = name.rpartition("/")[2], f"x{index + 1}" if name == "relu_1/Relu" else f"{scope}/{name}_output"
+            padding: dict[str, Any] = {"pads": [1] * 4} if op == "Conv" else {}
+            nodes.append(helper.make_node(op, [last, *others], [output], f"{scope}/{name}", **padding))
+            last = output
+    shape = ("batch", width, 32, 32)
+    ends = ([helper.make_tensor_value_info(f"x{index}", TensorProto.FLOAT, shape)] for index in (0, blocks))
+    graph = helper.make_graph(nodes, "blocks", *ends, initializer=weights)
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], producer_name="pytorch"), path)
+
+
 def with_zero_weights(weightless: Path, path: Path) -> None:
     """onnx-tool needs the weights."""
     model = onnx.load(weightless, load_external_data=False)
@@ -50,6 +75,8 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     perceptron(folder / "small.onnx", 1000, 64)
     perceptron(folder / "large.onnx", 10000, 64)
+    perceptron(folder / "huge.onnx", 25000, 64)
+    residual_blocks(folder / "deep.onnx", 10000, 32)
     perceptron(folder / "embedded.onnx", 5, 4096, embedded=True)
     perceptron(folder / "external.onnx", 40, 8192)
     with_zero_weights(Path(__file__).parents[1] / "models" / "resnet50.onnx", folder / "resnet50.onnx")

@@ -23,7 +23,9 @@ from calibration.records import RECORDED, RECORDED_ON_H200
 from memest.planning.margin import Margin
 
 Case = dict[str, Any]
-Kind = tuple[bool, str]  # whether the job was traced, and its mode
+Kind = tuple[str, str]  # a key of CALIBRATED
+
+GIVEN = {"traced": "code", "nameless": "file without modules"}  # any other source is an export
 
 # Each folder has limits.jsonl and limit_predictions.jsonl. The H100's limits are under 4.6 GiB, the H200's 8 to 35.
 FOLDERS = (RECORDED, RECORDED_ON_H200)
@@ -49,7 +51,7 @@ def enough_for(limit: Case, kind: Kind) -> int:
     largest batch. There it counts as enough to be half a percent above the cap that failed.
     """
     runs_in: int = limit["runs_in"]
-    return min(runs_in, int(1.005 * limit["fails_in"])) if kind == (False, "train") else runs_in
+    return min(runs_in, int(1.005 * limit["fails_in"])) if kind == ("file", "train") else runs_in
 
 
 def calibrated_models() -> set[str]:
@@ -61,7 +63,7 @@ def samples(*folders: Path) -> dict[Kind, list[Sample]]:
     for folder in folders or FOLDERS:
         limits = {(case["model"], case["mode"]): case for case in read_cases(folder / "limits.jsonl")}
         for line in read_cases(folder / "limit_predictions.jsonl"):
-            kind = (line["source"] == "traced", line["mode"])
+            kind = GIVEN.get(line["source"], "file"), line["mode"]
             enough = enough_for(limits[line["model"], line["mode"]], kind)
             found[kind].append(Sample(line["cap"], line["tensors"], line["largest"], enough))
     return dict(sorted(found.items()))
@@ -83,10 +85,10 @@ def fitted(of_kind: list[Sample]) -> Margin:
 
 def main() -> None:
     rows = []
-    for (traced, mode), of_kind in samples(*map(Path, sys.argv[1:])).items():
+    for kind, of_kind in samples(*map(Path, sys.argv[1:])).items():
         shares = used_shares(margin := fitted(of_kind), of_kind)
         figures = (f"{share:.1%}" for share in (np.median(shares), shares.max()))
-        rows.append(("traced" if traced else "ONNX", mode, len(of_kind), *margin[:3], *figures))
+        rows.append((*kind, len(of_kind), *margin[:3], *figures))
     print(tabulate(rows, ("job", "mode", "cases", *Margin._fields[:3], "median used", "most used")))
 
 

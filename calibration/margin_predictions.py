@@ -15,13 +15,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from calibration.margin import Case, read_cases
 from memest.errors import MemestError
 from memest.front_ends import open_model
 from memest.planning.job import Job
 from memest.planning.need import replayed_at
 
-EXPORTS = {"train": ("train", "dynamo", "script", "static"), "infer": ("dynamo", "script", "static")}
+EXPORTS = {"train": ("train", "dynamo", "script"), "infer": ("dynamo", "script")}
 
 
 def job_for(model: Any, case: Case, batch: int, **more: Any) -> Job:
@@ -29,7 +31,7 @@ def job_for(model: Any, case: Case, batch: int, **more: Any) -> Job:
     names = ("mode", "precision", *(("optimizer", "loss") if case["mode"] == "train" else ()))
     settings: Any = {"gpu": "h100", "torch_version": "2.11", **{name: case[name] for name in names}, **more}
     inputs: Any = {name: (batch, *shape) for name, shape in case["inputs"].items()}
-    if not isinstance(model, Path):
+    if not isinstance(model, Path | onnx.ModelProto):
         import torch
 
         inputs = [
@@ -54,6 +56,16 @@ def sources(cases: list[Case], graphs: Path | None, traced: bool) -> Iterator[tu
             for export in EXPORTS[case["mode"]]:
                 if graphs and (path := graphs / f"{name}.{export}.onnx").exists():
                     yield case, export, path
+                    if (export, case["mode"]) == ("script", "infer"):
+                        yield case, "nameless", without_names(path)
+
+
+def without_names(path: Path) -> onnx.ModelProto:
+    """As older exporters and other frameworks write their files."""
+    model = onnx.load(path, load_external_data=False)
+    for node in model.graph.node:
+        node.ClearField("name")
+    return model
 
 
 def predictions(cases: list[Case], graphs: Path | None, traced: bool) -> Iterator[str]:

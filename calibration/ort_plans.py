@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import time
 from pathlib import Path
 from random import Random
@@ -15,6 +16,7 @@ from calibration.cudnn_plans import HEURISTIC_MODE, CudnnError, Descriptors
 from calibration.shapes import Shape, add_kind, random_shape
 
 INSTANT, MODE_B = (200, HEURISTIC_MODE, 0), (200, HEURISTIC_MODE, 1)
+SMALL, SHARE_OF_SMALL = 2**23, 0.3  # this heuristic is slow, and only large workspaces decide whether a job fits
 
 
 class ModeB(Descriptors):
@@ -55,6 +57,8 @@ def main() -> None:
     with arguments.out.open("a", buffering=1) as out:
         while time.monotonic() < deadline:
             model, shape, direction = random_convolution(rng, 2**31, arguments.only_1d_3d)
+            if sum(map(math.prod, shape.tensors)) < SMALL and rng.random() > SHARE_OF_SMALL:
+                continue
             try:
                 record = {"model": model, "shape": shape, "direction": direction, "plan": chosen_plan(shape, direction)}
             except CudnnError:

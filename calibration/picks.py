@@ -18,7 +18,7 @@ from statistics import median
 
 from tabulate import tabulate
 
-from calibration.margin import Case, calibrated_models, read_cases
+from calibration.margin import GIVEN, Case, calibrated_models, read_cases
 from calibration.margin_predictions import job_for, sources
 from calibration.records import RECORDED
 from memest.errors import MemestError
@@ -60,7 +60,7 @@ def picks_for(name: str, graphs: Path | None, caps: tuple[int, int]) -> Iterator
 
 def with_todays_margin(case: Case, source: str) -> int:
     """The pick, worked out again from what the replays found at the two powers of two around it."""
-    margin = CALIBRATED[source == "traced", case["mode"]]
+    margin = CALIBRATED[GIVEN.get(source, "file"), case["mode"]]
     (low, below), (high, above) = (
         (int(n), margin.added_to(*found[:3])) for n, found in case["replayed"][source].items()
     )

@@ -1,6 +1,6 @@
 """Scores memest on the sweep's recorded peaks: from ONNX files, or by tracing the modules.
 
-python -m benchmarks.accuracy.score_sweep GRAPHS [--held-out] [--workers N]
+python -m benchmarks.accuracy.score_sweep GRAPHS [--onnxruntime] [--held-out] [--workers N]
 python -m benchmarks.accuracy.score_sweep --traced [--held-out] [--workers N]
 """
 
@@ -24,7 +24,9 @@ from benchmarks.accuracy.split import is_held_out
 
 Case = dict[str, Any]
 RECORDINGS = Path(__file__).with_name("sweep_peaks.jsonl")
-EXPORTS = {"train": "training export", "dynamo": "default export", "script": "default export"}
+OF_ONNXRUNTIME = Path(__file__).with_name("onnxruntime_peaks.jsonl")
+EXPORTS = {"train": "training export", "dynamo": "default export, with source", "script": "TorchScript export"}
+ARENAS = {"kNextPowerOfTwo": "next-power-of-two", "kSameAsRequested": "same-as-requested"}
 
 
 class Error(NamedTuple):
@@ -36,15 +38,18 @@ class Error(NamedTuple):
     process: float
 
 
-def recorded_cases(held_out: bool) -> dict[str, list[Case]]:
+def recorded_cases(held_out: bool, recordings: Path = RECORDINGS) -> dict[str, list[Case]]:
     cases = defaultdict(list)
-    for case in map(json.loads, RECORDINGS.read_text().splitlines()):
+    for case in map(json.loads, recordings.read_text().splitlines()):
+        case["model"] = case.get("model") or case["graph"].partition(".")[0]
         if is_held_out(case["model"]) == held_out:
             cases[case["model"]].append(case)
     return cases
 
 
 def settings_of(case: Case) -> dict[str, Any]:
+    if "arena" in case:
+        return {"gpu": "h100", "runtime": "onnxruntime", "arena": ARENAS[case["arena"]]}
     names = ("mode", "precision", "optimizer", "loss") if case["mode"] == "train" else ("mode", "precision")
     return {"gpu": "h100", "torch_version": "2.11", **{name: case[name] for name in names}}
 
@@ -54,7 +59,7 @@ def shapes_of(case: Case) -> dict[str, tuple[int, ...]]:
 
 
 def error_of(model: Any, inputs: Any, case: Case, source: str, row: str) -> Error:
-    row, label = f"{case['mode']}, {row}", f"{case['model']}.{source} {case['precision']}"
+    row, label = f"{case.get('mode', 'onnxruntime')}, {row}", f"{case['model']}.{source} {case.get('precision', '')}"
     try:
         peak = memest.estimate(model, inputs, **settings_of(case)).peak
     except memest.MemestError as error:
@@ -69,6 +74,13 @@ def onnx_errors(graphs: Path, cases: list[Case]) -> list[Error]:
         for case in cases
         if (path := graphs / f"{case['model']}.{flavour}.onnx").exists()
         and (flavour, case["mode"]) != ("train", "infer")
+    ]
+
+
+def onnxruntime_errors(graphs: Path, cases: list[Case]) -> list[Error]:
+    return [
+        error_of(graphs / case["graph"], case["shapes"], case, case["graph"].split(".")[1], ARENAS[case["arena"]])
+        for case in cases
     ]
 
 
@@ -104,13 +116,15 @@ def main() -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("graphs", nargs="?", type=Path, help="the folder that benchmarks.accuracy.export wrote")
     source.add_argument("--traced", action="store_true")
+    parser.add_argument("--onnxruntime", action="store_true", help="score that runtime, not PyTorch")
     parser.add_argument("--held-out", action="store_true", help="score the fifth that no rule is developed on")
     parser.add_argument("--only", nargs="+", metavar="MODEL")
     parser.add_argument("--worst", type=int, default=10)
     parser.add_argument("--workers", type=int, default=1)
     arguments = parser.parse_args()
-    cases = recorded_cases(arguments.held_out)
-    score = traced_errors if arguments.traced else partial(onnx_errors, arguments.graphs)
+    cases = recorded_cases(arguments.held_out, OF_ONNXRUNTIME if arguments.onnxruntime else RECORDINGS)
+    from_files = partial(onnxruntime_errors if arguments.onnxruntime else onnx_errors, arguments.graphs)
+    score = traced_errors if arguments.traced else from_files
     with multiprocessing.get_context("fork").Pool(arguments.workers) as pool:
         errors = pool.map(score, [cases[name] for name in arguments.only or cases], chunksize=1)
     print(*report([error for own in errors for error in own], arguments.worst), sep="\n")

@@ -29,14 +29,16 @@ class Margin(NamedTuple):
         return ceil((least - kept) / (1 - self.share) + kept / (1 - self.share_of_kept))
 
 
-# By whether the job was traced, and by its mode.
+# By what memest was given, and by the mode. Without module names, nothing bounds what variables keep alive.
 CALIBRATED = {
-    (True, "train"): Margin(0.02, 0.1, 0),
-    (True, "infer"): Margin(0.02, 0, 1),
-    (False, "train"): Margin(0.035, 0.1, 0),
-    (False, "infer"): Margin(0.115, 0.4, 0.75),
+    ("code", "train"): Margin(0.02, 0.1, 0),
+    ("code", "infer"): Margin(0.02, 0, 1),
+    ("file", "train"): Margin(0.035, 0.1, 0),
+    ("file", "infer"): Margin(0.115, 0.4, 0.75),
+    ("file without modules", "infer"): Margin(0.115, 0.4, 0.75),
+    ("onnxruntime", "infer"): Margin(0.04),
 }
-OTHER_RUNTIMES = Margin(0.04)  # chosen: no limits were recorded for ONNX Runtime
+KEEP_ALL = Margin(0.04)  # chosen: it is a sum of sizes, which nothing can be measured against
 UNMEASURED_CARD = 0.01  # chosen: the workspaces were measured on one kind of card
 
 # For each thing that an export hides, the setting that takes more memory.
@@ -49,13 +51,20 @@ _WORST_CASE_SETTINGS: dict[str, dict[str, bool]] = {
 }
 
 
+def kind_of(job: Job) -> tuple[str, str]:
+    mode = "train" if job.trains else "infer"
+    if job.options.runtime == "onnxruntime":
+        return "onnxruntime", mode
+    if job.capabilities.is_traced:
+        return "code", mode
+    return "file without modules" if "modules" in job.guesses else "file", mode
+
+
 def margin_for(job: Job) -> Margin:
     if job.options.margin is not None:
         return Margin(job.options.margin, share_of_kept=job.options.margin)
-    margin = OTHER_RUNTIMES
-    if job.options.runtime == "torch":
-        margin = CALIBRATED[job.capabilities.is_traced, "train" if job.trains else "infer"]
-    if job.capabilities.is_traced:  # for a file, the same term also covers what its variables may keep alive
+    margin = KEEP_ALL if job.options.runtime == "keep-all" else CALIBRATED[kind_of(job)]
+    if job.capabilities.is_traced:  # for a file, the same term also covers tensors that it doesn't show
         settings = job.allocator_settings
         margin = margin._replace(most_lost=settings.large_segment if settings.maps_pages else settings.max_split)
     if job.gpu.is_measured:

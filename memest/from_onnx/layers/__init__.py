@@ -20,6 +20,7 @@ from memest.from_onnx.layers.guesses.dropout import restore_dropout
 from memest.from_onnx.layers.guesses.folded_batch_norm import unfold_batch_norm
 from memest.from_onnx.layers.guesses.held_variables import mark_variables
 from memest.from_onnx.layers.guesses.in_place import mark_in_place
+from memest.from_onnx.layers.guesses.merged_copies import restore_possible_copies
 from memest.from_onnx.layers.guesses.shared_weights import split_merged_vectors, tie_embeddings
 from memest.from_onnx.layers.network import Layer, Network
 from memest.from_onnx.layers.roles import find_roles
@@ -53,6 +54,8 @@ def lift(graph: Graph, options: Options) -> Network:
     restore_dropout(draft, options.dropout if training else False)
     draft.commit_replacements()
     restore_removed_calls(draft)
+    if options.hold_variables and not training and options.runtime == "torch":
+        restore_possible_copies(draft)
     mark_dtypes(draft)
     mark_written_in_place(draft)
     mark_in_place(draft, options.inplace)

@@ -108,3 +108,8 @@ class Network:
     # What the export hides and memest had to guess: "dropout", "inplace", "tied embeddings" and so on.
     guesses: set[str] = field(default_factory=set)
     released: list[list[str]] = field(default_factory=list)  # for each layer, the tensors that go once it has run
+
+    @property
+    def shows_modules(self) -> bool:
+        """Whether the scopes are those of PyTorch's exporters. Other tools' names follow no Python function."""
+        return any(layer.recorded_call or (layer.scope and layer.name.startswith("/")) for layer in self.layers)

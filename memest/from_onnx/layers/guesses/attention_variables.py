@@ -21,7 +21,7 @@ def mark_attention_variables(draft: Draft, longest: bool) -> None:
         keys = draft.maker(scores.inputs[1], "Mul", "Div") or scores
         scores.variables += (scores.inputs[0], keys.inputs[keys is scores])
         weighted.variables += weighted.inputs
-        softmax.variables += (*_packed_projection(draft, weighted), *(softmax.inputs if longest else ()))
+        softmax.variables += _packed_projection(draft, weighted)
         _mark_score_terms(draft, softmax, scores)
         if returns_weights and softmax.block:
             # The attention module returns its weights, and a decoder's block passes them on to the loop that calls it.

@@ -7,9 +7,11 @@ from dataclasses import replace
 
 from memest.from_onnx.layers.draft import Draft
 from memest.from_onnx.layers.network import NORMS, Layer
+from memest.from_onnx.layers.source.frames import recorded_stack
 from memest.notes import Setting
 
 _BATCH_NORM_NAME = re.compile(r"batch_?norm|(^|[^a-z])bn([^a-z]|$)", re.IGNORECASE)
+_FUSED_NAME = re.compile(r"fuse|reparam", re.IGNORECASE)
 _TOO_DEEP_WITHOUT_NORM = 16
 _CONVOLUTIONS_PER_NORM = 8  # with more, the norms belong to another part of the network
 
@@ -24,7 +26,7 @@ def unfold_batch_norm(draft: Draft, folded: bool | None) -> None:
             "{} BatchNorm layers were folded into their neighbours by the export, and are counted again.", len(marked)
         )
     elif unmarked := _unnormalised(draft, candidates):
-        needs_norm, likely = _signs_of_a_norm(draft)
+        needs_norm, likely = (False, False) if _source_has_no_norm(unmarked) else _signs_of_a_norm(draft)
         if folded or likely:
             marked = unmarked
             draft.assume(
@@ -54,6 +56,14 @@ def _unnormalised(draft: Draft, candidates: list[Layer]) -> list[Layer]:
         and max(draft.shape(layer.outputs[0])[2:]) > 1
     ]
     return hidden if len(hidden) > _CONVOLUTIONS_PER_NORM * len(list(draft.each(*NORMS, "Standardize"))) else []
+
+
+def _source_has_no_norm(convolutions: list[Layer]) -> bool:
+    """Fusing leaves a call of the emptied norm, a telling name, or a `forward` that is named otherwise."""
+    callers = [recorded_stack(layer.stack_trace, layer.scope)[-2:] for layer in convolutions]
+    statements = [frame.statement for frames in callers for frame in frames]
+    is_recorded = all(statements) and not any(_FUSED_NAME.search(layer.inputs[1]) for layer in convolutions)
+    return is_recorded and not any(_BATCH_NORM_NAME.search(name) for each in statements if each for name in each.calls)
 
 
 def _signs_of_a_norm(draft: Draft) -> tuple[bool, bool]:

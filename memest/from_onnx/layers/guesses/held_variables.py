@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from math import prod
 
 from memest.from_onnx.layers.draft import Draft
@@ -16,52 +15,41 @@ _FEWEST_IN_A_LIST = 3
 
 
 def mark_variables(draft: Draft, hold_variables: bool | None, training: bool) -> None:
+    """The marks count only where the file doesn't show the source."""
     for attention in draft.each("Attention"):
         attention.variables += attention.inputs[:3]
     for norm in draft.each("LayerNorm"):
         _mark_post_norm(draft, norm)
-    guesses = [*_mark_embeddings(draft, hold_variables), *_mark_concatenations(draft, hold_variables)]
+    _mark_embeddings(draft, hold_variables)
+    _mark_concatenations(draft, hold_variables)
     if not training:  # there, backward keeps most of these anyway
         _mark_unpacked(draft)
         if hold_variables is not False:
             mark_attention_variables(draft, bool(hold_variables))
             mark_block_variables(draft)
-    if hold_variables is None and (guesses or not training):
+    if hold_variables is None:
         draft.network.guesses.add("variables")
-    if hold_variables is None and not training:
+    if not training and not draft.network.shows_modules:
+        draft.network.guesses.add("modules")
+    if hold_variables is None and not training and not any(layer.stack_trace for layer in draft.network.layers):
         draft.assume(
-            "The file doesn't show how long Python variables keep tensors alive, so common ways of writing each "
-            "layer are assumed. {} keeps tensors longer, and {} frees them sooner.",
+            "The file has no source lines, so it doesn't show how long Python variables keep tensors alive, and "
+            "common ways of writing each layer are assumed. {} keeps tensors as long as variables can, and {} frees "
+            "them sooner. PyTorch's default exporter records those lines.",
             Setting("hold_variables", True),
             Setting("hold_variables", False),
         )
 
 
-def _mark_embeddings(draft: Draft, hold_variables: bool | None) -> Iterator[Layer]:
-    """Transformers of text keep their token embeddings in a variable. Others may keep what positions are added to.
-
-    Yields the layers at which that is a guess.
-    """
-    if not any(draft.each("Attention", "Softmax")):
+def _mark_embeddings(draft: Draft, hold_variables: bool | None) -> None:
+    """Transformers of text keep their token embeddings in a variable."""
+    if hold_variables is False or not any(draft.each("Attention", "Softmax")):
         return
     for lookup in token_lookups(draft):
         scaling = draft.next(lookup, "Mul")
-        if hold_variables is not False:
-            draft.give_variable((scaling if scaling and scaling.scope == lookup.scope else lookup).outputs[0])
-        yield lookup
-    for add in draft.each("Add"):
-        first, second = (draft.tensors[name].depends_on_input for name in add.inputs)
-        if first and not second and _is_position_table(draft, add) and not draft.maker(add.inputs[0], "Gather"):
-            if hold_variables:
-                draft.give_variable(add.inputs[0])
-            yield add
-    if hold_variables is not False and (head := vocabulary_head(draft)) and is_from_transformers(draft):
+        draft.give_variable((scaling if scaling and scaling.scope == lookup.scope else lookup).outputs[0])
+    if (head := vocabulary_head(draft)) and is_from_transformers(draft):
         head.variables += head.inputs[:1]  # the base model's output object has it
-
-
-def _is_position_table(draft: Draft, add: Layer) -> bool:
-    shape = draft.shape(add.outputs[0])
-    return len(shape) == 3 and draft.shape(add.inputs[1])[-2:] == shape[-2:]
 
 
 def _mark_post_norm(draft: Draft, norm: Layer) -> None:
@@ -80,7 +68,7 @@ def _mark_unpacked(draft: Draft) -> None:
             draft.give_variable(name)
 
 
-def _mark_concatenations(draft: Draft, hold_variables: bool | None) -> Iterator[Layer]:
+def _mark_concatenations(draft: Draft, hold_variables: bool | None) -> None:
     for concat in draft.each("Concat"):
         if not draft.tensors[concat.outputs[0]].depends_on_input or len(draft.shape(concat.outputs[0])) < 3:
             continue
@@ -96,7 +84,6 @@ def _mark_concatenations(draft: Draft, hold_variables: bool | None) -> Iterator[
             loops = any(path[-1].isdigit() for path in consumer.scope[len(concat.scope) :][:1])
             held = not loops if hold_variables is None else hold_variables
             concat.variables += skips if held else ()
-            yield concat
             # In `x = stage(cat([skip, enlarge(x)]))` the old x stays until the stage returns.
             consumer.holds += tuple(
                 maker.inputs[0] for maker in _makers(draft, concat.inputs) if maker.outputs[0] not in skips

@@ -35,7 +35,7 @@ class _Lifetimes:
         self._values: dict[str, Value] = {}
         self._results: dict[Step, list[Value]] = defaultdict(list)  # what a statement makes and a later one reads
         self._inner: dict[Step, list[Value]] = defaultdict(list)  # what it makes and uses up
-        self._has_functions = len(self._tree.calls) > 1 or any(layer.stack_trace for layer in network.layers)
+        self._has_functions = len(self._tree.calls) > 1 or network.shows_modules
 
     def found(self) -> Iterator[Value]:
         self._find_values()
@@ -43,7 +43,7 @@ class _Lifetimes:
             if len(call.steps) > 1:
                 Names(call, self._results, self._longest).follow(len(self._network.layers) - 1)
         self._apply_guesses()
-        if self._has_functions and not self._shortest:
+        if self._network.shows_modules and not self._shortest:
             for step, values in self._inner.items():
                 if step.hides_code and len(step.parts) > 2:
                     (_name_each if self._longest else self._name_stages)(step, values)
@@ -88,7 +88,7 @@ class _Lifetimes:
             made, read = (bisect_right(starts, index) - 1 for index in (value.maker, value.readers[-1]))
             maker, reader = step.parts[made], step.parts[read]
             is_joined = reader.module is None and self._network.layers[reader.start].op == "Concat"
-            skips = read > made + 1 and reader.end > reader.start
+            skips = read > made + (1 if reader.end > reader.start else 3)
             if maker.end > maker.start and not _loop_of(reader) and (is_joined or skips):
                 value.keep_until(step.end)
 
