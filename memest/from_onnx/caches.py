@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, cast
@@ -9,6 +10,8 @@ from typing import Any, TypeVar, cast
 from memest.options import Options
 
 Result = TypeVar("Result")
+
+LARGE_GRAPH = 20_000  # nodes; past this, a simulation takes seconds and over 50 MiB
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,13 +27,18 @@ SHAPES = Stage(LAYERS.ignores | _GUESSES | {"mode", "precision", "memory_format"
 
 
 class Recent:
-    def __init__(self) -> None:
+    def __init__(self, is_sparing: bool = False) -> None:
+        """A sparing one keeps only the last result, and drops that before it makes the next."""
+        self._is_sparing = is_sparing
         self._results: dict[Stage, dict[str, Any]] = {}
 
     def get(self, stage: Stage, options: Options, compute: Callable[[], Result], also: object = None) -> Result:
         """`also` is whatever else the result depends on."""
         key = repr([also, *(getattr(options, each.name) for each in fields(options) if each.name not in stage.ignores)])
         results = self._results.setdefault(stage, {})
+        if self._is_sparing and results and key not in results:
+            results.clear()
+            gc.collect()  # a device and its tensors refer to each other
         results[key] = results.pop(key) if key in results else compute()
         if len(results) > stage.kept:
             del results[next(iter(results))]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Protocol, cast
 
-from memest.from_onnx.caches import SHAPES, Recent
+from memest.from_onnx.caches import LARGE_GRAPH, SHAPES, Recent
 from memest.from_onnx.checkpoints import settle_checkpoints
 from memest.from_onnx.graph import Graph, byte_size
 from memest.from_onnx.layers.bodies import inline_bodies
@@ -19,7 +19,7 @@ from memest.notes import Note, Setting
 from memest.options import SETTINGS, Options, honoured_by, refuse
 from memest.result import TensorInfo
 from memest.timeline.allocator import Allocator
-from memest.timeline.front_end import Capabilities, Settled, Simulation, Workload
+from memest.timeline.front_end import Capabilities, Cost, Settled, Simulation, Workload
 from memest.timeline.step import assumed_loss
 
 _RUNTIME_MODULES = {"torch": "pytorch", "onnxruntime": "onnxruntime", "keep-all": "keep_all"}
@@ -34,11 +34,12 @@ class Runtime(Protocol):
 
 class OnnxFrontEnd:
     kind = "onnx"
-    capabilities = Capabilities(honours=honoured_by("onnx"))
 
     def __init__(self, model: Model) -> None:
         self.model, self.name = model, model.name
-        self._recent = Recent()
+        cost = Cost.HIGH if model.node_count > LARGE_GRAPH else Cost.LOW
+        self.capabilities = Capabilities(honours=honoured_by("onnx"), cost=cost)
+        self._recent = Recent(is_sparing=cost == Cost.HIGH)
 
     def graph(self, options: Options) -> Graph:
         return self._recent.get(SHAPES, options, lambda: self.model.graph(options))

@@ -176,6 +176,10 @@ class Model:
         dims = {name: value for name, value in options.dims.items() if name not in self._symbols}
         return replace(options, inputs=dict(resized.items()), dims=dims)
 
+    @property
+    def node_count(self) -> int:
+        return sum(len(subgraph.steps) for subgraph in self._program.main.with_nested())
+
     @cached_property
     def needs_onnxruntime(self) -> str:
         return graph_kind.needs_onnxruntime(self._program)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TypeVar
 
+from memest.notes import Note, Setting, as_string
 from memest.planning.job import Job
 from memest.planning.verdict import has_doubts_at
 from memest.result import Estimate, Fit
@@ -16,6 +17,9 @@ def with_extras(result: Result, job: Job, advise: bool, target_batch: int | None
     """A job that doesn't fit gets the batch that does and a recommendation, even without `advise`."""
     verdict = result.verdict
     too_large = verdict is not None and not (verdict.fits or verdict.unsure or job.failed)
+    if too_large and job.is_large_graph and not (advise or target_batch or curve):
+        more = Note("The graph is large, so the largest batch and advice are given only with {}.", Setting("advise"))
+        return replace(result, warnings=(*result.warnings, as_string(more)))
     if too_large and job.has_batch and not isinstance(result, Fit):
         from memest.planning.search import largest_fitting
 

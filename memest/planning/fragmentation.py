@@ -50,6 +50,8 @@ VARIED = (
     Condition(0.3, leaner=0.75),
     Condition(0.6, leaner=0.75),
 )
+# Among very many tensors chance evens out, and only how their sizes fill a segment still matters.
+OTHER_SIZES = (VARIED[0], VARIED[3], VARIED[4])
 
 
 class Requests:

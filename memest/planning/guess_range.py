@@ -15,7 +15,7 @@ def guess_range(job: Job, allocated: int) -> list[str]:
     """An assumption that gives both sides of the estimate, unless they are close."""
     # Working in place hardly moves a peak, and in training backward keeps what variables would.
     guesses = job.guesses - ({"inplace", "variables"} if job.trains else {"inplace"})
-    if job.options.runtime != "torch" or not guesses:
+    if job.options.runtime != "torch" or not guesses or job.is_large_graph:
         return []
     sides = [job.with_options(with_worst_case_guesses(job.options, guesses))]
     layers = {row.type for row in job.simulation.layers}

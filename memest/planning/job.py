@@ -17,7 +17,7 @@ from memest.options import Options
 from memest.timeline.allocator import Allocator
 from memest.timeline.allocator_settings import DEFAULT_SETTINGS, AllocatorSettings, settings_in
 from memest.timeline.events import Demand, demand
-from memest.timeline.front_end import Capabilities, FrontEnd, Simulation, Workload
+from memest.timeline.front_end import Capabilities, Cost, FrontEnd, Simulation, Workload
 from memest.timeline.replay import Usage, replay
 from memest.timeline.torch_allocator import torch_allocator, with_option
 from memest.timeline.varying_steps import Variation, variations
@@ -129,6 +129,11 @@ class Job:
     def is_capped(self) -> bool:
         """Whether PyTorch's memory fraction leaves the job less than is free."""
         return self.memory < free_memory(self.gpu, self.options)
+
+    @property
+    def is_large_graph(self) -> bool:
+        """Whether it is a file with so many nodes that only the work that was asked for is done."""
+        return self.capabilities.cost == Cost.HIGH and not self.capabilities.is_traced
 
     @property
     def has_batch(self) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from memest.errors import ShapeError
-from memest.planning.fragmentation import AS_PREDICTED, VARIED, Requests, lowest_working_cap
+from memest.planning.fragmentation import AS_PREDICTED, OTHER_SIZES, VARIED, Requests, lowest_working_cap
 from memest.planning.job import Job
 from memest.planning.long_run import least_cap_of_long_run
 from memest.planning.margin import margin_for, with_worst_case_guesses
@@ -61,6 +61,12 @@ def counted_on(job: Job) -> Need:
     # The line between two powers of two lies under a job that stops growing, as when the batch exceeds the data set.
     least = job.demand.without_workspaces
     return need._replace(total=max(need.total, margin_for(job).added_to(least, least, 0, replayed.kept) + job.context))
+
+
+def rough_need(job: Job) -> Need:
+    """From the run with memory to spare, which the report shows anyway. It spares a large graph all further replays."""
+    tensors = job.demand.without_workspaces
+    return with_margin(job, Replayed(job.usage().reserved, tensors, 0, job.simulation.context))
 
 
 def replayed_at(job: Job, batch: int) -> Replayed:
@@ -125,7 +131,8 @@ def _replay(job: Job, *other_sides: Job) -> _CachedReplay:
         requests = Requests(side.simulation.timeline, job.allocator_settings, job.has_batch)
         largest = requests.largest_at_risk(inputs_are_renewed=not job.capabilities.runs_own_loop)
         tensors = max(tensors, requests.peak())
-        cap = requests.least_cap(AS_PREDICTED if options.margin == 0 else VARIED, largest, cap, refines=is_one_job)
+        conditions = AS_PREDICTED if options.margin == 0 else OTHER_SIZES if job.is_large_graph else VARIED
+        cap = requests.least_cap(conditions, largest, cap, refines=is_one_job)
     of_traced_steps = cap
     for variation in job.variations if options.margin != 0 else ():
         longer = least_cap_of_long_run(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from memest.notes import Note, Setting, as_string
 from memest.planning.job import Job
-from memest.planning.need import Need, counted_on, own_replays, replayed_at, with_margin
+from memest.planning.need import Need, counted_on, own_replays, replayed_at, rough_need, with_margin
 from memest.result import Verdict
 
 
@@ -33,11 +33,14 @@ def has_doubts_at(job: Job, batch: int) -> bool:
 def verdict_of(job: Job) -> Verdict:
     # Each run of traced code takes seconds, and with twice the memory the neighbouring batches can't change the answer.
     own = with_margin(job, own_replays(job)) if job.capabilities.is_traced else None
-    need = own if own and 2 * own.total <= job.memory else needed(job)
+    is_hopeless = job.is_large_graph and job.demand.without_workspaces > job.budget
+    need = rough_need(job) if is_hopeless else own if own and 2 * own.total <= job.memory else needed(job)
     reason = _failure_reason(job)
     is_within = need.total <= job.memory and not reason
     unsure = is_within and (job.simulation.incomplete or job.failed)
-    share = _margin_with_guesses(job, need) if job.options.margin is None else job.options.margin
+    share = job.options.margin
+    if share is None:
+        share = round(need.margin, 3) if is_hopeless else _margin_with_guesses(job, need)
     tight = not is_within and not reason and job.working_cap is not None
     fraction = job.allocator_settings.fraction if job.is_capped else None
     figures = job.memory, job.context, share, job.memory - need.total

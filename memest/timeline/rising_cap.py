@@ -50,6 +50,7 @@ def final_cap_of_large_pool(
     by_stream: dict[int, list[int]] = {}  # the free blocks, each as its size followed by its address
     pools = [by_stream.setdefault(buffer.stream, []) for buffer in buffers]
     segments: dict[int, list[int]] = {}  # each one as the free block that it would be, with its pool
+    emptied: set[int] = set()  # those that have been wholly free since the last release
     end_of: dict[int, int] = {}  # of the free blocks, by their start
     start_of: dict[int, int] = {}
     starts, ends = [0] * len(sizes), [0] * len(sizes)
@@ -57,10 +58,11 @@ def final_cap_of_large_pool(
 
     def release() -> int:
         """Gives back the segments that are wholly free, and returns their bytes."""
-        whole = [key for pool in by_stream.values() for key in pool if key in segments]
+        whole = [key for key in emptied if end_of.get(start := key & _ADDRESS) == start + (key >> _ADDRESS_BITS)]
+        emptied.clear()
         for key in whole:
-            segments.pop(key).remove(key)
-            del start_of[end_of.pop(key & _ADDRESS)]
+            pool = segments.pop(key)
+            del pool[bisect_left(pool, key)], start_of[end_of.pop(key & _ADDRESS)]
         return sum(key >> _ADDRESS_BITS for key in whole)
 
     for number in order:
@@ -106,7 +108,9 @@ def final_cap_of_large_pool(
             reserved -= 0 if number else release()
             continue
         end_of[start], start_of[end] = end, start
-        insort(pool, end - start << _ADDRESS_BITS | start)
+        insort(pool, key := end - start << _ADDRESS_BITS | start)
+        if key in segments:
+            emptied.add(key)
     return cap
 
 
