@@ -31,6 +31,10 @@ GIVEN = {"traced": "code", "nameless": "file without modules"}  # any other sour
 FOLDERS = (RECORDED, RECORDED_ON_H200)
 # No margin is taken to be smaller, since the next model can be a little worse than all of the recorded ones.
 LEAST_SHARE = 0.02
+# In these cases the file lacks work that the model does, by more than a margin could allow for.
+NOT_IN_THE_FILE = {
+    ("span", "train"): "each convolution trains as four, which the model merges before it is exported",
+}
 
 
 class Sample(NamedTuple):
@@ -64,6 +68,8 @@ def samples(*folders: Path) -> dict[Kind, list[Sample]]:
         limits = {(case["model"], case["mode"]): case for case in read_cases(folder / "limits.jsonl")}
         for line in read_cases(folder / "limit_predictions.jsonl"):
             kind = GIVEN.get(line["source"], "file"), line["mode"]
+            if (line["model"], line["mode"]) in NOT_IN_THE_FILE and line["source"] not in ("traced", "train"):
+                continue
             enough = enough_for(limits[line["model"], line["mode"]], kind)
             found[kind].append(Sample(line["cap"], line["tensors"], line["largest"], enough))
     return dict(sorted(found.items()))
@@ -76,7 +82,7 @@ def used_shares(margin: Margin, of_kind: list[Sample]) -> np.ndarray:
 
 def fitted(of_kind: list[Sample]) -> Margin:
     candidates = []
-    for of_largest, least_lost in product(range(11), range(11)):
+    for of_largest, least_lost in product(range(11), range(17)):
         without_share = Margin(0, of_largest / 10, least_lost / 4)
         share = np.ceil(200 * (1 - 1 / used_shares(without_share, of_kind).max())) / 200
         candidates.append(without_share._replace(share=max(float(share), LEAST_SHARE)))

@@ -1,6 +1,6 @@
 """Checks `fit` on a GPU, with architectures that the margin was not calibrated on.
 
-python -m calibration.picks choose [--graphs FOLDER] [--caps MIB MIB] [--only MODEL ...] > CASES.jsonl      needs no GPU
+python -m calibration.picks choose [--graphs FOLDER] [--traced] [--caps MIB MIB] [--only MODEL ...] > CASES.jsonl
 python -m calibration.limits CASES.jsonl RAN.jsonl --workers 14
 python -m calibration.picks score [RAN.jsonl]
 """
@@ -37,7 +37,7 @@ def new_models() -> list[str]:
     return [name for name, entry in ZOO.items() if name not in calibrated_on and entry.family != "diffusion"]
 
 
-def picks_for(name: str, graphs: Path | None, caps: tuple[int, int]) -> Iterator[Case]:
+def picks_for(name: str, graphs: Path | None, traced: bool, caps: tuple[int, int]) -> Iterator[Case]:
     """A case for each mode, with a random cap in this range of MiB, and the batch that each form of the model picks."""
     from calibration.limits import MODELS
 
@@ -46,7 +46,7 @@ def picks_for(name: str, graphs: Path | None, caps: tuple[int, int]) -> Iterator
         case = {"model": name, "inputs": entry.inputs, "mode": mode, "precision": random.choice(precisions)}
         case |= {"optimizer": "adamw" if mode == "train" else "none", "loss": entry.loss}
         case |= {"cap": random.randint(*caps) << 20, "picks": {}, "replayed": {}}
-        for _, source, model in sources([case], graphs, traced=True):
+        for _, source, model in sources([case], graphs, traced):
             try:
                 job = job_for(model, case, 2 * entry.batch, memory=case["cap"], context=0)
                 if pick := largest_batch(job).pick:
@@ -76,7 +76,7 @@ def score(cases: list[Case]) -> str:
             today = with_todays_margin(case, source)
             counts = (as_run in case["failed"], today >= failing, largest < today < failing)
             shares = (as_run / max(largest, 1), today / max(largest, 1))
-            by_kind["traced" if source == "traced" else "ONNX", case["mode"]].append((*counts, *shares))
+            by_kind[source, case["mode"]].append((*counts, *shares))
             if any(counts):
                 doubts.append(
                     f"{case['model']}, {case['mode']}, {source}: picked {as_run}, today {today}, ran {largest}"
@@ -86,7 +86,7 @@ def score(cases: list[Case]) -> str:
         failed, too_large, unconfirmed, as_run, today = zip(*picks)
         figures = sum(failed), f"{median(as_run):.0%}", sum(too_large), sum(unconfirmed), f"{median(today):.0%}"
         rows.append((*kind, len(picks), *figures))
-    headers = ("job", "mode", "picks", "failed as run", "share", "too large today", "unconfirmed", "share today")
+    headers = ("source", "mode", "picks", "failed as run", "share", "too large today", "unconfirmed", "share today")
     return "\n".join((tabulate(rows, headers), *doubts))
 
 
@@ -95,6 +95,7 @@ def main() -> None:
     parser.add_argument("what", choices=("choose", "score"))
     parser.add_argument("ran", nargs="?", type=Path, default=PICKS)
     parser.add_argument("--graphs", type=Path)
+    parser.add_argument("--traced", action="store_true")
     parser.add_argument("--caps", type=int, nargs=2, default=(2048, 4608))
     parser.add_argument("--only", nargs="*")
     arguments = parser.parse_args()
@@ -102,7 +103,7 @@ def main() -> None:
         print(score(read_cases(arguments.ran)))
         return
     for name in arguments.only or new_models():
-        for case in picks_for(name, arguments.graphs, arguments.caps):
+        for case in picks_for(name, arguments.graphs, arguments.traced, arguments.caps):
             print(json.dumps(case), flush=True)
 
 

@@ -20,8 +20,8 @@ from memest.from_onnx.layers.guesses.dropout import restore_dropout
 from memest.from_onnx.layers.guesses.folded_batch_norm import unfold_batch_norm
 from memest.from_onnx.layers.guesses.held_variables import mark_variables
 from memest.from_onnx.layers.guesses.in_place import mark_in_place
-from memest.from_onnx.layers.guesses.merged_copies import restore_possible_copies
 from memest.from_onnx.layers.guesses.shared_weights import split_merged_vectors, tie_embeddings
+from memest.from_onnx.layers.guesses.unseen_tensors import add_unseen_tensors
 from memest.from_onnx.layers.network import Layer, Network
 from memest.from_onnx.layers.roles import find_roles
 from memest.from_onnx.layers.scopes import Scopes, fill_missing_scopes
@@ -55,7 +55,7 @@ def lift(graph: Graph, options: Options) -> Network:
     draft.commit_replacements()
     restore_removed_calls(draft)
     if options.hold_variables and not training and options.runtime == "torch":
-        restore_possible_copies(draft)
+        add_unseen_tensors(draft, is_half=options.precision in ("fp16", "bf16"))
     mark_dtypes(draft)
     mark_written_in_place(draft)
     mark_in_place(draft, options.inplace)

@@ -78,8 +78,8 @@ def where(call: Call, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 @operator("Cast", "CastLike")
-def cast(call: Call, x: Tensor) -> Tensor:
-    return x.to(call.dtype)
+def cast(call: Call, x: Tensor, *, to_float32: bool = False) -> Tensor:
+    return x.float() if to_float32 else x.to(call.dtype)
 
 
 @operator("CumSum")

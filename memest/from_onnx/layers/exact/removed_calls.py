@@ -44,10 +44,12 @@ def restore_removed_calls(draft: Draft) -> None:
     layers: list[Layer] = []
     for layer in draft.network.layers:
         if layer.recorded_call and (removed := removed_calls(draft, layer)):
-            for added in _restored_before(draft, layer, removed, restored):
-                layers.insert(_place_of(added, layer, layers), added)
+            for before in _restored_before(draft, layer, removed, restored):
+                layers.insert(_place_of(before, layer, layers), before)
         layers.append(layer)
-    if restored:
+    added = [copy for name in draft.network.graph.outputs if (copy := _restored_output(draft, name))]
+    if restored or added:
+        layers += added
         draft.network.layers = layers
         draft.commit()
     # Keys or values that are joined to an empty tensor enter a cache, which stays until forward returns.
@@ -71,6 +73,17 @@ def _restored_before(draft: Draft, reader: Layer, removed: dict[str, str], resto
             results[name] = restored[call]
     reader.inputs = tuple(results.get(x, x) for x in reader.inputs)
     return added
+
+
+def _restored_output(draft: Draft, name: str) -> Layer | None:
+    """No call follows the last one, as in `logits / 1.0`, but the graph's output keeps its name."""
+    call, maker = draft.tensors[name].metadata.get("pkg.torch.onnx.original_node_name", ""), draft.maker(name)
+    if call.partition("_")[0] not in _NEUTRAL_ARITHMETIC or not maker or not maker.recorded_call:
+        return None
+    if maker.recorded_call.startswith(f"%{call} ") or maker.outputs != (name,) or draft.readers(name):
+        return None
+    maker.outputs = (draft.add_tensor(name, call),)
+    return Layer(f"node_{call}", "Copy", maker.outputs, (name,), {}, maker.calling_scope)
 
 
 def _place_of(added: Layer, reader: Layer, earlier: list[Layer]) -> int:

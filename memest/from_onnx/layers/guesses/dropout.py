@@ -15,7 +15,7 @@ from memest.from_onnx.layers.kinds import (
     token_lookups,
     vocabulary_head,
 )
-from memest.from_onnx.layers.network import Layer
+from memest.from_onnx.layers.network import VIEWS, Layer
 from memest.notes import Note, Setting
 
 _ON = Setting("dropout", True)
@@ -29,7 +29,10 @@ Sites = dict[Layer, bool]
 def restore_dropout(draft: Draft, dropout: bool | None) -> None:
     kept = any(draft.each("Dropout", "RandomUniformLike", "Bernoulli"))
     kept |= any(layer.attributes.get("dropout") for layer in draft.each("Attention", *RECURRENT))
-    if dropout is False or kept or not (sites := _recorded_sites(draft) or dict(_possible_sites(draft))):
+    if dropout is False or kept:
+        return
+    recorded = _recorded_sites(draft)
+    if not (sites := recorded if recorded and not dropout else dict(_possible_sites(draft)) | recorded):
         return
     if dropout is None and _exported_for_training(draft):
         draft.assume("The file was exported in training mode and has no Dropout, so none is counted. {} adds it.", _ON)
@@ -83,15 +86,19 @@ def _gets_positions(draft: Draft, lookup: Layer) -> bool:
 
 
 def _recorded_sites(draft: Draft) -> Sites:
-    """torch.export 2.11 leaves a clone in place of each Dropout. Its ratio is lost, and may have been 0."""
+    """torch.export 2.11 leaves a clone in place of each Dropout. Its ratio is lost, and may have been 0.
+
+    Later releases leave nothing, so there every clone is a call of `.contiguous()`.
+    """
     sites: Sites = {}
     for reader in draft.network.layers:
         if "%clone" not in reader.recorded_call or reader.origin == "_unsafe_view":
             continue
         for name, call in removed_calls(draft, reader).items():
-            maker, into_residual = draft.maker(name), reader.op == "Add" and not takes_images(draft)
+            maker, source = draft.maker(name), draft.maker_before(name, *VIEWS)
+            into_residual = reader.op == "Add" and not takes_images(draft) and source and source.op == "Linear"
             is_dropout = call.startswith("clone") and (into_residual or not is_strided_view(draft, name))
-            if is_dropout and maker and len(maker.outputs) == 1:
+            if is_dropout and maker and maker.op != "Contiguous" and len(maker.outputs) == 1:
                 sites[maker] = True
     # Text models in transformers have a separate ratio for the feed-forward activation, which is 0 by default.
     if sites and token_lookups(draft) and any(draft.each("LayerNorm")) and is_from_transformers(draft):

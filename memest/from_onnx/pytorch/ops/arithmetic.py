@@ -146,8 +146,8 @@ def compare(call: Call, *operands: Tensor) -> Tensor:
 
 
 @rule("Cast")
-def convert(call: Call, x: Tensor) -> Tensor:
-    return cast(x, call.dtype)
+def convert(call: Call, x: Tensor, *, to_float32: bool = False) -> Tensor:
+    return cast(x, "float32" if to_float32 else call.dtype)
 
 
 @rule("ConstantOfShape", "Range", "EyeLike", "OneHot", "Bernoulli", "Multinomial", "Shape", "Size")
