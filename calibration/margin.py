@@ -80,9 +80,10 @@ def used_shares(margin: Margin, of_kind: list[Sample]) -> np.ndarray:
     return np.array([each.enough / margin.added_to(*each[:3]) for each in of_kind])
 
 
-def fitted(of_kind: list[Sample]) -> Margin:
+def fitted(kind: Kind, of_kind: list[Sample]) -> Margin:
+    """In training, the many saved tensors fill the gaps, so no room is taken to be lost unless the replays lose it."""
     candidates = []
-    for of_largest, least_lost in product(range(11), range(17)):
+    for of_largest, least_lost in product(range(11), range(11 if kind[1] == "infer" else 1)):
         without_share = Margin(0, of_largest / 10, least_lost / 4)
         share = np.ceil(200 * (1 - 1 / used_shares(without_share, of_kind).max())) / 200
         candidates.append(without_share._replace(share=max(float(share), LEAST_SHARE)))
@@ -92,7 +93,7 @@ def fitted(of_kind: list[Sample]) -> Margin:
 def main() -> None:
     rows = []
     for kind, of_kind in samples(*map(Path, sys.argv[1:])).items():
-        shares = used_shares(margin := fitted(of_kind), of_kind)
+        shares = used_shares(margin := fitted(kind, of_kind), of_kind)
         figures = (f"{share:.1%}" for share in (np.median(shares), shares.max()))
         rows.append((*kind, len(of_kind), *margin[:3], *figures))
     print(tabulate(rows, ("job", "mode", "cases", *Margin._fields[:3], "median used", "most used")))

@@ -33,9 +33,9 @@ class Margin(NamedTuple):
 CALIBRATED = {
     ("code", "train"): Margin(0.02, 0.1, 0),
     ("code", "infer"): Margin(0.02, 0, 1),
-    ("file", "train"): Margin(0.035, 0.1, 0),
-    ("file", "infer"): Margin(0.115, 0.4, 0.75),
-    ("file without modules", "infer"): Margin(0.115, 0.4, 0.75),
+    ("file", "train"): Margin(0.04, 0, 0),
+    ("file", "infer"): Margin(0.06, 0, 0.75),
+    ("file without modules", "infer"): Margin(0.525, 0.1, 0),
     ("onnxruntime", "infer"): Margin(0.04),
 }
 KEEP_ALL = Margin(0.04)  # chosen: it is a sum of sizes, which nothing can be measured against

@@ -46,6 +46,7 @@ from memest.notes import Text
 Role = Literal["parameter", "buffer", "host"]
 
 NORMS = ("BatchNorm", "LayerNorm", "GroupNorm", "RMSNorm", "InstanceNormalization", "LRN")
+ACTIVATIONS = ("Relu", "Clip", "Silu", "HardSwish", "HardSigmoid", "LeakyRelu", "Elu", "Selu", "Mish")
 VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Expand")
 
 

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from memest.from_onnx.layers.draft import Draft
-from memest.from_onnx.layers.network import Layer
+from memest.from_onnx.layers.network import ACTIVATIONS, Layer
 from memest.from_onnx.layers.source.frames import recorded_stack
 from memest.from_onnx.layers.source.statements import Statement
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
-_ACTIVATIONS = ("Relu", "Clip", "Silu", "HardSwish", "HardSigmoid", "LeakyRelu", "Elu", "Selu", "Mish")
 _METHODS = ("Sigmoid", "Tanh", "Exp")
 
 
 def mark_written_in_place(draft: Draft) -> None:
     position = {layer: index for index, layer in enumerate(draft.network.layers)}
-    for layer in draft.each(*_ARITHMETIC, *_ACTIVATIONS, *_METHODS):
+    for layer in draft.each(*_ARITHMETIC, *ACTIVATIONS, *_METHODS):
         statement = layer.stack_trace and recorded_stack(layer.stack_trace, layer.scope)[-1].statement
         if statement and layer.inplace is None:
             x = layer.inputs[0]

@@ -87,8 +87,10 @@ def _restored_output(draft: Draft, name: str) -> Layer | None:
 
 
 def _place_of(added: Layer, reader: Layer, earlier: list[Layer]) -> int:
-    """Python works out a left operand before it calls the modules to its right."""
-    place, trace = len(earlier), reader.stack_trace
+    """It runs before the module that takes its result starts, and as a left operand before those to its right."""
+    place, trace, taker = len(earlier), reader.stack_trace, reader.scope[: len(added.scope) + 1]
+    while place and taker != added.scope and earlier[place - 1].scope[: len(taker)] == taker:
+        place -= 1
     while trace and place and added.outputs[0] == reader.inputs[0]:
         other = earlier[place - 1]
         is_called_here = len(other.scope) > len(reader.scope) and (other.stack_trace or trace).startswith(trace)

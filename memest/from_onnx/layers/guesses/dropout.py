@@ -32,7 +32,8 @@ def restore_dropout(draft: Draft, dropout: bool | None) -> None:
     if dropout is False or kept:
         return
     recorded = _recorded_sites(draft)
-    if not (sites := recorded if recorded and not dropout else dict(_possible_sites(draft)) | recorded):
+    are_all_recorded = any(layer.op in ("Softmax", "Linear", *_ACTIVATIONS) for layer in recorded)
+    if not (sites := recorded if are_all_recorded else dict(_possible_sites(draft)) | recorded):
         return
     if dropout is None and _exported_for_training(draft):
         draft.assume("The file was exported in training mode and has no Dropout, so none is counted. {} adds it.", _ON)

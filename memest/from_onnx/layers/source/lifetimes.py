@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from math import inf, prod
 
-from memest.from_onnx.layers.network import Network
+from memest.from_onnx.layers.network import ACTIVATIONS, NORMS, Network
 from memest.from_onnx.layers.source.calls import Call, CallTree, Part, Step
 from memest.from_onnx.layers.source.names import Names, Value
 
@@ -45,8 +45,10 @@ class _Lifetimes:
         self._apply_guesses()
         if self._network.shows_modules and not self._shortest:
             for step, values in self._inner.items():
-                if step.hides_code and len(step.parts) > 2:
-                    (_name_each if self._longest else self._name_stages)(step, values)
+                if step.hides_code and self._longest:
+                    _name_each(step, [value for value in values if not self._is_only_activated(value)])
+                elif step.hides_code and len(step.parts) > 2:
+                    self._name_stages(step, values)
             for call in self._tree.calls:
                 if call.end - call.start >= _LEVELS_OF_A_PYRAMID:
                     self._keep_collected(call)
@@ -80,6 +82,12 @@ class _Lifetimes:
                         end = step.call.end if is_returned else step.end
                         is_local = name in layer.variables and self._has_functions
                         value.keep_until(end if is_local else tree.end_as_argument(value.maker, index))
+
+    def _is_only_activated(self, value: Value) -> bool:
+        """A norm and the activation after it are taken to share one name."""
+        layers = self._network.layers
+        is_normalised = layers[value.maker].op in NORMS and value.readers == [value.maker + 1]
+        return is_normalised and layers[value.maker + 1].op in ACTIVATIONS
 
     def _name_stages(self, step: Step, values: list[Value]) -> None:
         """In hidden code, a stage's result usually has its own name if it is concatenated, or skips the next stage."""
@@ -132,7 +140,7 @@ class _Lifetimes:
 
 def _loop_of(part: Part) -> str | None:
     """What the modules of one list have in common."""
-    return _NUMBER.sub("", part.module) if part.module and _NUMBER.search(part.module.rpartition(".")[2]) else None
+    return _NUMBER.sub("N", part.module) if part.module and _NUMBER.search(part.module.rpartition(".")[2]) else None
 
 
 def _results_of_loops(call: Call, local: list[Value], returned: list[Value]) -> list[Value]:
