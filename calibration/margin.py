@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tabulate import tabulate
 
+from benchmarks.accuracy.split import is_held_out
 from calibration.records import RECORDED, RECORDED_ON_H200
 from memest.planning.margin import Margin
 
@@ -31,6 +32,7 @@ GIVEN = {"traced": "code", "nameless": "file without modules"}  # any other sour
 FOLDERS = (RECORDED, RECORDED_ON_H200)
 # No margin is taken to be smaller, since the next model can be a little worse than all of the recorded ones.
 LEAST_SHARE = 0.02
+ORT_PREDICTIONS = "onnxruntime_predictions.jsonl"  # calibration.ort_picks writes it
 # In these cases the file lacks work that the model does, by more than a margin could allow for.
 NOT_IN_THE_FILE = {
     ("span", "train"): "each convolution trains as four, which the model merges before it is exported",
@@ -72,6 +74,11 @@ def samples(*folders: Path) -> dict[Kind, list[Sample]]:
                 continue
             enough = enough_for(limits[line["model"], line["mode"]], kind)
             found[kind].append(Sample(line["cap"], line["tensors"], line["largest"], enough))
+        for line in read_cases(path) if (path := folder / ORT_PREDICTIONS).exists() else ():
+            # The batch that failed must need more than the limit. Its need is in proportion to the largest that memest takes.
+            cap = line["gpu_mem_limit"] * line["failed"] // max(line["accepted"] + 1, line["failed"])
+            if not is_held_out(line["model"]):
+                found["onnxruntime", "infer"].append(Sample(cap, 0, 0, line["gpu_mem_limit"]))
     return dict(sorted(found.items()))
 
 

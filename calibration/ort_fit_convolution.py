@@ -1,6 +1,6 @@
 """Grow ONNX Runtime's convolution trees from calibration.ort_plans, and score them on models left out.
 
-python -m calibration.ort_fit_convolution PLANS.jsonl... --machine "GPU, cuDNN and onnxruntime versions"
+python -m calibration.ort_fit_convolution PLANS.jsonl... [--1d-3d] --machine "GPU, cuDNN and onnxruntime versions"
 """
 
 from __future__ import annotations
@@ -16,13 +16,14 @@ import numpy as np
 from sklearn.tree import DecisionTreeRegressor
 
 from calibration.fit_convolution import DIRECTIONS, Sweep, fit, packed, report, round_threshold
+from calibration.records import shape_of
 from calibration.shapes import add_kind
 from memest.from_onnx.onnxruntime.convolution import TREES
 from memest.kernels.convolution_plans import PLANS, data_file
 from memest.kernels.convolution_trees import Tree
 
 CAUTIOUS_QUANTILE = 0.9
-MOST_CAUTIOUS = 1.25  # rarer engines take many times the copies, and allowing for them would waste most of a card
+MOST_CAUTIOUS = 2.5  # rarer engines take many times the copies, and allowing for them would waste most of a card
 
 
 def sweep_of(records: list[dict], direction: str) -> Sweep:
@@ -60,6 +61,7 @@ def main() -> None:
     add_kind(parser)
     arguments = parser.parse_args()
     records = [json.loads(line) for path in arguments.plans for line in path.read_text().splitlines()]
+    records = [record for record in records if shape_of(record).is_1d_or_3d == arguments.only_1d_3d]
     model = {"measured_on": arguments.machine, "draws": len(records), "plans": list(PLANS)}
     for number, direction in enumerate(DIRECTIONS[:2]):
         sweep = sweep_of(records, direction)

@@ -60,6 +60,8 @@ def picks_for(name: str, graphs: Path | None, traced: bool, caps: tuple[int, int
 
 def with_todays_margin(case: Case, source: str) -> int:
     """The pick, worked out again from what the replays found at the two powers of two around it."""
+    if None in case["replayed"][source].values():  # the model takes no larger batch
+        return int(case["picks"][source])
     margin = CALIBRATED[GIVEN.get(source, "file"), case["mode"]]
     (low, below), (high, above) = (
         (int(n), margin.added_to(*found[:3])) for n, found in case["replayed"][source].items()

@@ -208,3 +208,20 @@ def winograd(p: Problem, direction: Direction) -> int:
     """A 6x6 fp32 transform of each filter and of each 4x4 tile of x and y."""
     tiles = p.batch * math.prod(-(-size // 4) for size in (p.input if direction == "data" else p.output))
     return 4 * 36 * p.groups * (tiles * (p.in_channels + p.out_channels) + p.in_channels * p.out_channels)
+
+
+def _in_tiles(p: Problem, channels: int) -> int:
+    """Some engines sum in fp32 tiles of this many channels, however few there are, and convert the result after."""
+    x, y, w = _sizes(p, *_padded(p))
+    sums = _sizes(p._replace(dtype="float32"), p.in_channels, round_up(p.out_channels, channels))[1]
+    return x + sums + w + y * (p.dtype != "float32" or _padded(p)[1] != p.out_channels)
+
+
+@plan(lambda p, direction: direction == "forward" and p.groups == 1)
+def narrow_tiles(p: Problem, direction: Direction) -> int:
+    return _in_tiles(p, 32)
+
+
+@plan(lambda p, direction: direction == "forward" and p.groups == 1)
+def wide_tiles(p: Problem, direction: Direction) -> int:
+    return _in_tiles(p, 128)

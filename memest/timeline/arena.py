@@ -11,6 +11,7 @@ ALIGNMENT = 256
 FIRST_REGION = 1 << 20
 MOST_DOUBLING = 1 << 30  # regions stop doubling here; only a larger request gets a larger one
 MOST_WASTE = 128 << 20
+NO_STREAM = -1  # such a request can't have a chunk that the run's stream has used, since that may still be at work
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +37,8 @@ class Arena:
     def allocate(self, size: int, stream: int = 0) -> Chunk | None:
         size = round_up(size, ALIGNMENT)
         place = bisect_left(self._free, (size,))
+        while stream == NO_STREAM and place < len(self._free) and self._free[place][2].tagged:
+            place += 1
         chunk = self._free.pop(place)[2] if place < len(self._free) else self._extend(size)
         if chunk is None:
             return None
@@ -45,7 +48,7 @@ class Arena:
                 chunk.after.before = rest
             chunk.size, chunk.after = size, rest
             self._list(rest)
-        chunk.in_use = chunk.tagged = True
+        chunk.in_use, chunk.tagged = True, stream != NO_STREAM
         self.allocated += chunk.size
         return chunk
 

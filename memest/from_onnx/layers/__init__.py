@@ -39,7 +39,7 @@ def lift(graph: Graph, options: Options) -> Network:
     draft.commit()
     fuse_recurrent(draft)
     fuse_linear(draft)
-    fuse_activations(draft)
+    fuse_activations(draft, keeps_most=bool(options.hold_variables))
     fuse_idioms(draft)
     fuse_compound_calls(draft)
     draft.commit_replacements()

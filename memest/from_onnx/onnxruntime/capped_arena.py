@@ -18,7 +18,7 @@ from memest.timeline.arena import Arena, Chunk
 LOAD_ORDERS = 24
 
 T = TypeVar("T")
-Request = tuple[int, int | None]  # a serial number, and the size; None frees it
+Request = tuple[int, int | None, int]  # a serial number, the size or None to free it, and the stream
 
 
 class PatternSize(int):
@@ -50,19 +50,19 @@ class CappedArena(Arena):
 
     def allocate(self, size: int, stream: int = 0) -> Chunk | None:
         serial = len(self._logs[-1])
-        self._logs[-1].append((serial, size))
-        chunk = None if self._may_fail else super().allocate(size)
+        self._logs[-1].append((serial, size, stream))
+        chunk = None if self._may_fail else super().allocate(size, stream)
         if chunk:
             self._serials[chunk] = serial
         return chunk
 
     def free(self, block: Chunk) -> None:
-        self._logs[-1].append((self._serials.pop(block), None))
+        self._logs[-1].append((self._serials.pop(block), None, 0))
         super().free(block)
 
     def end_step(self) -> None:
         super().end_step()
-        if len(self._logs) == 3 and any(isinstance(size, PatternSize) for _, size in self._logs[2]):
+        if len(self._logs) == 3 and any(isinstance(size, PatternSize) for _, size, _ in self._logs[2]):
             weights, *runs = self._logs
             orders = load_orders(weights, LOAD_ORDERS if self._doubling else 1)  # with exact regions, order is nothing
             variants = cycle((runs, [_cautious(run) for run in runs]))
@@ -85,12 +85,12 @@ class CappedArena(Arena):
 
 
 def _cautious(requests: list[Request]) -> list[Request]:
-    return [(serial, size.cautious if isinstance(size, UncertainSize) else size) for serial, size in requests]
+    return [(serial, getattr(size, "cautious", size), stream) for serial, size, stream in requests]
 
 
 def _run_with_pattern(arena: Arena, first: list[Request], later: list[Request]) -> bool:
     """Both logs open with the copies of the inputs; then comes the block."""
-    block = next(serial for serial, size in later if isinstance(size, PatternSize))
+    block = next(serial for serial, size, _ in later if isinstance(size, PatternSize))
     live: dict[int, Chunk] = {}
     if not _serve(arena, later[:block], live):
         return False
@@ -103,10 +103,10 @@ def _run_with_pattern(arena: Arena, first: list[Request], later: list[Request]) 
 
 
 def _serve(arena: Arena, requests: list[Request], live: dict[int, Chunk]) -> bool:
-    for serial, size in requests:
+    for serial, size, stream in requests:
         if size is None:
             arena.free(live.pop(serial))
-        elif chunk := arena.allocate(size):
+        elif chunk := arena.allocate(size, stream):
             live[serial] = chunk
         else:
             return False

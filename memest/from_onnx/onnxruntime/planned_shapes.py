@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from memest.from_onnx.graph import Declared, Graph, Node
+from memest.from_onnx.graph import RECURRENT, Declared, Graph, Node
 
 # The axes whose sizes are names, with those names; None where some size is neither a number nor a name.
 Foresight = tuple[tuple[int, str], ...] | None
@@ -52,7 +52,7 @@ def _stated(declared: Declared) -> Foresight:
 def _inferred(node: Node, graph: Graph, known: dict[str, Foresight], varying: set[str]) -> Foresight:
     if node.op in ("Shape", "Size"):
         return FIXED
-    operands = [known[name] for name in node.inputs if name]
+    operands = [known[name] for name in node.inputs[: 1 if node.op in RECURRENT else None] if name]
     steered = not varying.isdisjoint(node.inputs[SHAPE_OPERANDS.get(node.op, slice(0))])
     if None in operands or steered or node.op in DATA_DEPENDENT:
         return None

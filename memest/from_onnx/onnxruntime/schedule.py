@@ -13,10 +13,11 @@ from memest.from_onnx.layers.scopes import Scopes
 from memest.from_onnx.onnxruntime.capped_arena import PatternSize
 from memest.from_onnx.onnxruntime.placement import device_inputs, device_outputs
 from memest.from_onnx.onnxruntime.planner import pattern_size, share_buffers
-from memest.from_onnx.onnxruntime.scratch import kept_buffers, scratch
+from memest.from_onnx.onnxruntime.scratch import SCRATCH_WITHOUT_STREAM, kept_buffers, scratch
 from memest.from_onnx.onnxruntime.session_graph import Operation, SessionGraph
 from memest.hardware.gpu import Gpu
 from memest.result import LayerMemory, TensorInfo
+from memest.timeline.arena import NO_STREAM
 from memest.timeline.events import Buffer, Event
 
 PHASE = "forward"
@@ -66,7 +67,9 @@ def make_schedule(session: SessionGraph, order: Sequence[Operation], gpu: Gpu, l
         inner_scratch = max((pattern_size(each.first_run) for each in passes), default=0)
         if operation.op == "If":  # a branch writes its results straight into the node's outputs
             inner_scratch = max(inner_scratch - _total(new), 0)
-        temporary = [Buffer(size, "workspace") for size in (*scratch(session, operation, gpu), inner_scratch) if size]
+        stream = NO_STREAM if operation.op in SCRATCH_WITHOUT_STREAM else 0
+        scratch_sizes = (*scratch(session, operation, gpu), inner_scratch)
+        temporary = [Buffer(size, "workspace", stream=stream) for size in scratch_sizes if size]
         events += [(True, buffer, row, PHASE) for buffer in new + temporary]
         events += [
             (False, buffer, row, PHASE) for buffer in temporary[::-1] + [buffers[name] for name in released[row]]

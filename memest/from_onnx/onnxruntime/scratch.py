@@ -8,6 +8,7 @@ from typing import Any
 
 from memest.from_onnx.graph import Shape, Tensor
 from memest.from_onnx.onnxruntime import attention_scratch, convolution  # noqa: F401 (it registers its rules)
+from memest.from_onnx.onnxruntime.capped_arena import UncertainSize
 from memest.from_onnx.onnxruntime.scratch_rules import RULES, rule, width
 from memest.from_onnx.onnxruntime.session_graph import MICROSOFT, Operation, SessionGraph
 from memest.hardware.gpu import Gpu
@@ -22,6 +23,8 @@ MICROSOFT_WITHOUT_SCRATCH = {
     *("GatherBlockQuantized", "Gelu", "GridSample", "QuantizeLinear", "QuickGelu", "RotaryEmbedding"),
     *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "Trilu"),
 }
+# These make their temporary tensors with the plain allocator.
+SCRATCH_WITHOUT_STREAM = ("Softmax", "LogSoftmax", "Einsum")
 MOST_PASSED_BY_VALUE = 32  # tensors of a Concat or a Split
 
 
@@ -166,9 +169,24 @@ def _loop(y: Tensor, *inputs: Any, outputs: list[Tensor], **_: Any) -> list[int]
 
 
 @rule("Einsum")
-def _einsum(y: Tensor, *operands: Tensor, **_: Any) -> list[int]:
-    """It copies each operand, may transpose each, and copies the product out."""
-    return [*(operand.bytes for operand in operands), max(operand.bytes for operand in operands), y.bytes]
+def _einsum(y: Tensor, *operands: Tensor, equation: str, **_: Any) -> list[int]:
+    """It copies each operand with its axes in the order of their first mention, and multiplies in batches.
+
+    The second operand is transposed for that, and so is whatever else is in another order than the product's.
+    """
+    copies = [*(operand.bytes for operand in operands), y.bytes]
+    terms, arrow, result = equation.replace(" ", "").replace("...", "*").partition("->")
+    if len(operands) != 2 or not arrow:
+        return [*copies, max(operand.bytes for operand in operands), y.bytes]
+    left, right = terms.split(",")
+    order = list(dict.fromkeys(left + right))
+    batch, summed = ([x for x in order if x in left and x in right and (x in result) == kept] for kept in (True, False))
+    rows, columns = [x for x in order if x not in right], [x for x in order if x not in left]
+    as_multiplied = batch + rows + summed
+    turns_left = as_multiplied != [x for x in order if x in as_multiplied]
+    turns_result = batch + rows + columns != list(result)
+    another_result = UncertainSize.of(0, y.bytes)  # some recorded calls took one more
+    return [*copies, operands[0].bytes * turns_left, operands[1].bytes, y.bytes * turns_result, another_result]
 
 
 @rule("MatMul", "com.microsoft.FusedMatMul")

@@ -102,6 +102,8 @@ def _fold_padding(session: SessionGraph, operation: Operation) -> None:
         return
     reader = session.only_reader(operation.outputs[0], "Conv", "MaxPool", "AveragePool")
     data, *operands = operation.inputs
+    if "" in operands:  # a value that is left out by name counts as no constant
+        return
     pads = session.integers(operands[0]) if operands else operation.attributes.get("pads")
     filler = session.scalar(operands[1]) if any(operands[1:2]) else operation.attributes.get("value", 0)
     rank = len(session.shape(data))

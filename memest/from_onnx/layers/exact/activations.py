@@ -6,6 +6,7 @@ from math import isclose, pi, sqrt
 
 from memest.from_onnx.layers.draft import Draft, other_input
 from memest.from_onnx.layers.network import Layer
+from memest.from_onnx.layers.source.frames import recorded_stack
 
 _CUSTOM_GELU = (
     "A GELU is written out in the form that custom autograd functions use, so it is assumed to save only its input. "
@@ -13,11 +14,11 @@ _CUSTOM_GELU = (
 )
 
 
-def fuse_activations(draft: Draft) -> None:
+def fuse_activations(draft: Draft, keeps_most: bool) -> None:
     for gate in draft.each("Sigmoid", "HardSigmoid", "Tanh"):
         _fuse_gated(draft, gate)
     for curve in draft.each("Erf", "Tanh"):
-        _fuse_gelu(draft, curve)
+        _fuse_gelu(draft, curve, keeps_most)
     for root in draft.each("Sqrt"):
         inverse = draft.next(root, "Reciprocal", "Div")
         if inverse and (inverse.op == "Reciprocal" or draft.scalar(inverse.inputs[0]) == 1):
@@ -39,9 +40,12 @@ def _fuse_gated(draft: Draft, gate: Layer) -> None:
         draft.fuse(product, {"Sigmoid": "Silu", "HardSigmoid": "HardSwish", "Tanh": "Mish"}[gate.op], source.inputs)
 
 
-def _fuse_gelu(draft: Draft, curve: Layer) -> None:
+def _fuse_gelu(draft: Draft, curve: Layer, keeps_most: bool) -> None:
     """0.5 x (1 + erf(x / √2)), or with tanh(√(2/π) (x + 0.044715 x³)), in any order of the factors."""
     custom = _factored_gelu_input(draft, curve)
+    is_applied = _runs_in_a_custom_function(curve) if custom else None
+    if custom and (keeps_most if is_applied is None else not is_applied):
+        return
     x = custom or _gelu_input(draft, curve)
     shifted = draft.next(curve, "Add")
     first = draft.next(shifted, "Mul")
@@ -60,13 +64,22 @@ def _fuse_gelu(draft: Draft, curve: Layer) -> None:
         return  # the TorchScript exporter halves last, so `x * 0.5 * (1 + erf(...))` is the author's own formula
     if last and custom:
         draft.fuse(last, "CustomGelu", (x,))
-        draft.network.assumptions[:] = dict.fromkeys([*draft.network.assumptions, _CUSTOM_GELU])
+        if is_applied is None and _CUSTOM_GELU not in draft.network.assumptions:
+            draft.network.assumptions.append(_CUSTOM_GELU)
     elif last:
         draft.fuse(last, "Gelu", (x,), approximate="tanh" if curve.op == "Tanh" else "none")
 
 
+def _runs_in_a_custom_function(curve: Layer) -> bool | None:
+    """None where the file has no source for the formula."""
+    calls = [frame.statement.calls for frame in recorded_stack(curve.stack_trace, curve.scope) if frame.statement]
+    if any("apply" in each for each in calls):
+        return True
+    return False if calls and "tanh" in calls[-1] else None
+
+
 def _factored_gelu_input(draft: Draft, curve: Layer) -> str | None:
-    """tanh(√(2/π) x (1 + 0.044715 x x)): the form written for fusing, which comes with a backward of its own."""
+    """tanh(√(2/π) x (1 + 0.044715 x x)): the form written for fusing, which often has a backward of its own."""
     product = draft.maker(curve.inputs[0], "Mul") if curve.op == "Tanh" else None
     if not product or not draft.maker(product.inputs[1], "Add"):
         return None
