@@ -21,6 +21,7 @@ from calibration.margin import ORT_PREDICTIONS, Case, read_cases
 from calibration.records import RECORDED_ON_H200
 from memest.front_ends import open_model
 from memest.planning.job import Job
+from memest.planning.margin import kind_of
 from memest.planning.search import largest_batch
 
 LIMITS = RECORDED_ON_H200 / "onnxruntime_limits.jsonl"
@@ -35,7 +36,13 @@ def predict(case: Case, graphs: Path) -> Case:
     while job.at_batch(accepted + 1).runs_within(limit):
         accepted += 1 + accepted // 100
     found = largest_batch(job)
-    figures = {"ran": max(case["ran"]), "failed": failed, "accepted": accepted, "pick": found.pick}
+    figures = {
+        "kind": kind_of(job)[0],
+        "ran": max(case["ran"]),
+        "failed": failed,
+        "accepted": accepted,
+        "pick": found.pick,
+    }
     return {
         "model": case["graph"].partition(".")[0],
         "gpu_mem_limit": limit,
@@ -45,12 +52,12 @@ def predict(case: Case, graphs: Path) -> Case:
 
 
 def score(lines: list[Case]) -> str:
-    """A pick may rest on a lower limit than the recorded one. If it is past the batch that failed, it is unconfirmed."""
+    """A larger batch, or a lower limit, can run where one failed. A pick that rests on that is unconfirmed."""
     rows, doubts = [], []
     for held_out in (False, True):
         own = [line for line in lines if is_held_out(line["model"]) == held_out]
         past = [line for line in own if line["pick"] >= line["failed"]]
-        too_large = sum(line["set_to"] == line["gpu_mem_limit"] for line in past)
+        too_large = sum(line["set_to"] == line["gpu_mem_limit"] and line["pick"] <= line["accepted"] for line in past)
         share = median(line["pick"] / line["ran"] for line in own)
         rows.append(
             ("held out" if held_out else "calibrated on", len(own), too_large, len(past) - too_large, f"{share:.0%}")

@@ -36,7 +36,8 @@ CALIBRATED = {
     ("file", "train"): Margin(0.04, 0, 0),
     ("file", "infer"): Margin(0.06, 0, 0.75),
     ("file without modules", "infer"): Margin(0.525, 0.1, 0),
-    ("onnxruntime", "infer"): Margin(0.04),
+    ("onnxruntime", "infer"): Margin(0.065, 0, 0),
+    ("onnxruntime with Einsum", "infer"): Margin(0.165, 0, 0),  # the order of its temporary tensors is only guessed
 }
 KEEP_ALL = Margin(0.04)  # chosen: it is a sum of sizes, which nothing can be measured against
 UNMEASURED_CARD = 0.01  # chosen: the workspaces were measured on one kind of card
@@ -54,7 +55,7 @@ _WORST_CASE_SETTINGS: dict[str, dict[str, bool]] = {
 def kind_of(job: Job) -> tuple[str, str]:
     mode = "train" if job.trains else "infer"
     if job.options.runtime == "onnxruntime":
-        return "onnxruntime", mode
+        return "onnxruntime with Einsum" if "Einsum" in job.guesses else "onnxruntime", mode
     if job.capabilities.is_traced:
         return "code", mode
     return "file without modules" if "modules" in job.guesses else "file", mode

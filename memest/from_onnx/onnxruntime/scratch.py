@@ -8,7 +8,6 @@ from typing import Any
 
 from memest.from_onnx.graph import Shape, Tensor
 from memest.from_onnx.onnxruntime import attention_scratch, convolution  # noqa: F401 (it registers its rules)
-from memest.from_onnx.onnxruntime.capped_arena import UncertainSize
 from memest.from_onnx.onnxruntime.scratch_rules import RULES, rule, width
 from memest.from_onnx.onnxruntime.session_graph import MICROSOFT, Operation, SessionGraph
 from memest.hardware.gpu import Gpu
@@ -185,8 +184,7 @@ def _einsum(y: Tensor, *operands: Tensor, equation: str, **_: Any) -> list[int]:
     as_multiplied = batch + rows + summed
     turns_left = as_multiplied != [x for x in order if x in as_multiplied]
     turns_result = batch + rows + columns != list(result)
-    another_result = UncertainSize.of(0, y.bytes)  # some recorded calls took one more
-    return [*copies, operands[0].bytes * turns_left, operands[1].bytes, y.bytes * turns_result, another_result]
+    return [*copies, operands[0].bytes * turns_left, operands[1].bytes, y.bytes * turns_result]
 
 
 @rule("MatMul", "com.microsoft.FusedMatMul")

@@ -55,7 +55,9 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
     if 2 * schedule.most_elements > notes.MOST_ELEMENTS:  # said early, so that it explains where `fit` stops
         warnings.append(notes.index_limit(schedule.most_elements))
     cannot_run = warnings[-1] if schedule.most_elements > notes.MOST_ELEMENTS else ""
-    return Simulation(timeline, schedule.layers, context, assumptions, warnings, doubts, cannot_run=cannot_run)
+    guesses = frozenset(each.op for each in operations if each.op == "Einsum" and each.on_gpu)
+    notes_and_doubts = assumptions, warnings, doubts
+    return Simulation(timeline, schedule.layers, context, *notes_and_doubts, guesses=guesses, cannot_run=cannot_run)
 
 
 def _check_precision(graph: Graph, precision: str | None) -> None:
