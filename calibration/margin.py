@@ -75,10 +75,8 @@ def samples(*folders: Path) -> dict[Kind, list[Sample]]:
             enough = enough_for(limits[line["model"], line["mode"]], kind)
             found[kind].append(Sample(line["cap"], line["tensors"], line["largest"], enough))
         for line in read_cases(path) if (path := folder / ORT_PREDICTIONS).exists() else ():
-            # If memest's replays serve the batch that failed, its need falls short of the limit in proportion.
-            cap = line["gpu_mem_limit"] * line["failed"] // max(line["accepted"] + 1, line["failed"])
             if not is_held_out(line["model"]):
-                found[line["kind"], "infer"].append(Sample(cap, 0, 0, line["gpu_mem_limit"]))
+                found[line["kind"], "infer"].append(Sample(line["cap"], 0, 0, line["gpu_mem_limit"]))
     return dict(sorted(found.items()))
 
 

@@ -22,25 +22,28 @@ from calibration.records import RECORDED_ON_H200
 from memest.front_ends import open_model
 from memest.planning.job import Job
 from memest.planning.margin import kind_of
+from memest.planning.need import replayed_at
 from memest.planning.search import largest_batch
 
 LIMITS = RECORDED_ON_H200 / "onnxruntime_limits.jsonl"
 
 
 def predict(case: Case, graphs: Path) -> Case:
-    """`accepted` is the end of the run of batches, from the one that failed on, that memest's replays serve."""
+    """If memest's replays serve the batch that failed, `accepted` is the last that they serve, and `cap` is too low."""
     limit, failed = case["gpu_mem_limit"], min(case["failed"])
     settings = settings_of(case) | {"memory": limit, "context": 0, "batch": failed}
     job = Job.of(*open_model(graphs / case["graph"], case["shapes"], settings))
     accepted = failed - 1
     while job.at_batch(accepted + 1).runs_within(limit):
         accepted += 1 + accepted // 100
+    cap = min(replayed_at(job, failed).cap, limit * failed // (accepted + 1)) if accepted >= failed else limit
     found = largest_batch(job)
     figures = {
         "kind": kind_of(job)[0],
         "ran": max(case["ran"]),
         "failed": failed,
         "accepted": accepted,
+        "cap": cap,
         "pick": found.pick,
     }
     return {

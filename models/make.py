@@ -41,6 +41,10 @@ def unet() -> nn.Module:
     return UNet()
 
 
+def unet_eval() -> nn.Module:
+    return UNet().eval()
+
+
 def transformer() -> nn.Module:
     return Transformer()
 
@@ -55,6 +59,7 @@ class Example:
     build: Callable[[], nn.Module]
     shape: tuple[int, ...]  # without the batch; the file accepts any batch
     tokens: bool = False
+    for_inference: bool = False
 
 
 EXAMPLES = {
@@ -62,9 +67,21 @@ EXAMPLES = {
     "vgg16_trunk": Example(vgg16_trunk, (3, 512, 512)),
     "resnet50": Example(resnet50, (3, 224, 224)),
     "unet": Example(unet, (3, 256, 256)),
+    "unet_eval": Example(unet_eval, (3, 256, 256), for_inference=True),
     "transformer": Example(transformer, (512,), tokens=True),
     "style_step": Example(style_step, (3, 512, 512)),
 }
+
+
+def export_for_inference(example: Example, path: Path) -> None:
+    """The default exporter records the lines of source, which show how long each variable keeps its tensor."""
+    torch.manual_seed(0)
+    inputs, free_axes = (torch.zeros(2, *example.shape),), ({0: "batch"},)
+    program = torch.onnx.export(
+        example.build(), inputs, input_names=["input"], output_names=["output"], dynamic_shapes=free_axes, verbose=False
+    )
+    assert program is not None
+    save_weightless(program.model_proto, path)
 
 
 def export(example: Example, path: Path) -> None:
@@ -96,7 +113,8 @@ def main() -> None:
     if unknown := [name for name in names if name not in EXAMPLES]:
         parser.error(f"no example named {unknown[0]}; choose from {', '.join(EXAMPLES)}")
     for name in names:
-        export(EXAMPLES[name], Path(__file__).with_name(f"{name}.onnx"))
+        write = export_for_inference if EXAMPLES[name].for_inference else export
+        write(EXAMPLES[name], Path(__file__).with_name(f"{name}.onnx"))
 
 
 if __name__ == "__main__":

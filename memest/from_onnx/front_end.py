@@ -116,7 +116,7 @@ class OnnxFrontEnd:
 
 def _leaves_the_runtime_open(options: Options) -> bool:
     """Whether the user named neither a runtime nor anything that ONNX Runtime would refuse or ignore."""
-    named = (SETTINGS[name] for name in options.given)
+    named = (option for name, option in SETTINGS.items() if name in options.given)
     is_for_torch = any("onnxruntime" in each.ignored_in or each.runtimes for each in named)
     return not is_for_torch and options.given.isdisjoint(("runtime", "precision")) and options.mode != "train"
 

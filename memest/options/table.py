@@ -84,7 +84,8 @@ class Options:
     mode: str | None = entry(
         None, Group.STEP, "(default: train, where the graph and the runtime can)", _MODE, "MODE",
         runtimes_by_value={"train": _TRAINERS})
-    runtime: str = entry("torch", Group.RUNTIME, "(default: torch)", _RUNTIME, "NAME")
+    runtime: str = entry(
+        "torch", Group.RUNTIME, "(default: torch, unless only onnxruntime runs the file)", _RUNTIME, "NAME")
     precision: str | None = entry(
         None, Group.STEP, "(default: the model's own)", _PRECISION, "NAME",
         runtimes_by_value={"amp-fp16": _TRAINERS, "amp-bf16": _TRAINERS})
@@ -143,7 +144,7 @@ class Options:
     tied_embeddings: bool | None = _guess("the output head shares the embedding's weight")
     dropout: bool | None = _guess("the model has Dropout that the export left out", ignored_in=_INFERENCE)
     inplace: bool | None = _guess("activations run in place")
-    hold_variables: bool | None = _guess("variables keep their tensors until forward returns")
+    hold_variables: bool | None = _guess("variables that the file doesn't show keep their tensors")
     folded_batch_norm: bool | None = _guess("the exporter folded BatchNorm into Conv")
     attention: str = entry(
         "auto", Group.EXPORT, "(default: auto)", OneOf(("auto", "fused", "eager"), {"sdpa": "fused"}), "KIND",

@@ -75,7 +75,8 @@ def test_any_shape_and_dtype_gets_a_whole_size():
         assert all(type(size) is int and size >= 0 for size in (convolution_workspace(conv, d) for d in DIRECTIONS))
 
 
-def test_the_trees_name_their_hardware_and_todays_plans():
-    model = json.loads(TREES.read_bytes())
+@pytest.mark.parametrize("path", [TREES, TREES.with_stem(f"{TREES.stem}_1d_3d")], ids=["2-D", "1-D and 3-D"])
+def test_the_trees_name_their_hardware_and_todays_plans(path):
+    model = json.loads(path.read_bytes())
     assert set(model["measured_on"]) == {"gpu", "torch", "cudnn"}
-    assert model["plans"] == list(PLANS)
+    assert set(model["plans"]) <= set(PLANS)

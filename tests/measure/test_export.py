@@ -47,7 +47,7 @@ def test_what_a_cnn_knows_is_kept_and_the_module_is_untouched():
     assert [layer.op for layer in network.layers if layer.inplace] == ["Add", "Relu"]
     assert [layer.module for layer in network.layers if layer.op == "BatchNorm"] == ["stem.1", "block.norm"]
     assert [layer.attributes["ratio"] for layer in network.layers if layer.op == "Dropout"] == [pytest.approx(0.3)]
-    assert job.options.freeze == ("stem", "head.1.bias") and not network.guesses
+    assert job.options.freeze == ("stem", "head.1.bias") and network.guesses == {"variables"}
     trained = {name for name, role in network.roles.items() if role == "parameter"}
     assert trained == dict(module.named_parameters()).keys()
 

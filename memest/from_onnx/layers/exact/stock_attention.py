@@ -16,8 +16,9 @@ def mark_stock_attention(draft: Draft, fast_path: bool) -> None:
         projection = _packed_projection(draft, squeeze)
         if projection is None:
             continue
-        batch_first = draft.maker(projection.inputs[0], "Transpose")
-        if fast_path and batch_first:
+        # With batch_first the module transposes its input itself. A caller's transpose gets no fast path.
+        transpose = draft.maker(projection.inputs[0], "Transpose")
+        if fast_path and transpose and transpose.scope == projection.scope:
             _mark_fused(draft, projection)
         else:
             packed = draft.add_tensor(squeeze.outputs[0], "strided")

@@ -20,7 +20,7 @@ def add_unseen_tensors(draft: Draft, is_half: bool) -> None:
 
 
 def _mask_in_float32(draft: Draft, softmax: Layer) -> None:
-    """A mask that `forward` builds with `torch.zeros` is fp32 in a half-precision model, and so are the masked scores."""
+    """A mask that is built from `torch.zeros` is fp32 in a half-precision model, and so are the masked scores."""
     add = draft.maker_before(softmax.inputs[0], *VIEWS)
     masks = [x for x in add.inputs if not draft.tensors[x].depends_on_input] if add and add.op == "Add" else []
     if not add or len(masks) != 1 or not _is_built(draft, masks[0]):

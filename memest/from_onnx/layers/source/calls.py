@@ -120,7 +120,7 @@ def _calls_modules_in_a_helper(statement: Statement, parts: list[Part]) -> bool:
 
 
 def _iterations(statement: Statement, parts: list[Part]) -> Iterator[list[Part]]:
-    """The body of a loop may be one line, such as `x = block(x)`. It has come round when it calls one module too many."""
+    """A loop's body may be one line, such as `x = block(x)`. It has come round when it calls one module too many."""
     if statement.has_comprehension or _calls_modules_in_a_helper(statement, parts):
         yield parts
         return

@@ -50,7 +50,7 @@ class _Lifetimes:
                 elif step.hides_code and len(step.parts) > 2:
                     self._name_stages(step, values)
             for call in self._tree.calls:
-                if call.end - call.start >= _LEVELS_OF_A_PYRAMID:
+                if call.end - call.start + 1 >= _LEVELS_OF_A_PYRAMID:
                     self._keep_collected(call)
         return iter(self._values.values())
 

@@ -76,7 +76,7 @@ class Names:
                     self._names[value].discard(name)
             return
         if statement.is_complete:
-            unexplained = [value for value in read if self._names[value].isdisjoint(statement.reads)]
+            unexplained = [value for value in read if self._mentions(value, step) < _uses(value, step)]
         else:
             unexplained = [value for value in read if not self._names[value] and not self._is_operand(value, step)]
         if not unexplained:
@@ -94,10 +94,20 @@ class Names:
         for value in unexplained:
             self._bind(value, names)
 
+    def _mentions(self, value: Value, step: Step) -> int:
+        return sum(step.statement.mentions[name] for name in self._names[value])
+
     def _is_operand(self, value: Value, step: Step) -> bool:
         """The inner lines of a long statement run before its first line."""
         maker = self._made_by[value]
         return not maker.statement.binds and (step.line <= maker.line or not step.statement.binds)
+
+
+def _uses(value: Value, step: Step) -> int:
+    """In `shortcut + block(x)` it is 2. One mention may serve many calls in a helper or a comprehension."""
+    if step.hides_code or step.statement.has_comprehension or len(step.parts) > step.statement.operations:
+        return 1
+    return sum(any(part.start <= index <= part.end for index in value.readers) for part in step.parts)
 
 
 def _targets(step: Step, readers: list[Step]) -> Iterable[str]:

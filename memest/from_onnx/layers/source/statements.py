@@ -26,7 +26,7 @@ class Statement:
     adds_to: tuple[str, ...] = ()  # lists and dictionaries
     sets_an_attribute: bool = False
     augmented: str = ""  # "Add" for +=, and so on
-    reads: frozenset[str] = frozenset()
+    mentions: Counter[str] = field(default_factory=Counter)  # of the names that it reads
     containers: frozenset[str] = frozenset()  # names that it indexes or pops from
     takes_an_item: bool = False  # as in `features[-1]`
     operators: frozenset[str] = frozenset()  # such as "Add"
@@ -36,6 +36,10 @@ class Statement:
     has_comprehension: bool = False
     operations: int = 0
     in_place_argument: bool | None = False  # None where it is a variable
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset(self.mentions)
 
 
 UNREADABLE = Statement()
@@ -83,7 +87,7 @@ def _note_targets(statement: Statement, tree: ast.stmt) -> None:
         case ast.AugAssign(target=target):
             statement.augmented = type(tree.op).__name__.replace("Mult", "Mul")
             if isinstance(target, ast.Name):
-                statement.reads |= {target.id}
+                statement.mentions[target.id] += 1
             if isinstance(target, ast.Name) and isinstance(tree.value, ast.Tuple | ast.List):
                 statement.augmented, statement.adds_to = "", (target.id,)
             else:
@@ -114,7 +118,7 @@ def _note_operations(statement: Statement, tree: ast.stmt) -> None:
         statement.has_comprehension |= isinstance(node, _COMPREHENSIONS)
         match node:
             case ast.Name(name, ast.Load()) if node not in functions and name not in _NOT_VARIABLES:
-                statement.reads |= {name}
+                statement.mentions[name] += 1
             case ast.Subscript(owner, index):
                 statement.operations += 1
                 if isinstance(owner, ast.Name):
