@@ -36,7 +36,7 @@ CALIBRATED = {
     ("file", "train"): Margin(0.04, 0, 0),
     ("file", "infer"): Margin(0.06, 0, 0.75),
     ("file without modules", "infer"): Margin(0.525, 0.1, 0),
-    ("onnxruntime", "infer"): Margin(0.065, 0, 0),
+    ("onnxruntime", "infer"): Margin(0.095, 0, 0),
     ("onnxruntime with Einsum", "infer"): Margin(0.165, 0, 0),  # the order of its temporary tensors is only guessed
 }
 KEEP_ALL = Margin(0.04)  # chosen: it is a sum of sizes, which nothing can be measured against
