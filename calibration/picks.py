@@ -3,6 +3,7 @@
 python -m calibration.picks choose [--graphs FOLDER] [--traced] [--caps MIB MIB] [--only MODEL ...] > CASES.jsonl
 python -m calibration.limits CASES.jsonl RAN.jsonl --workers 14
 python -m calibration.picks score [RAN.jsonl]
+python -m calibration.picks replay RAN.jsonl [--graphs FOLDER] [--traced] > TODAY.jsonl
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from random import Random
 from statistics import median
+from typing import Any
 
 from tabulate import tabulate
 
@@ -46,16 +48,28 @@ def picks_for(name: str, graphs: Path | None, traced: bool, caps: tuple[int, int
         case = {"model": name, "inputs": entry.inputs, "mode": mode, "precision": random.choice(precisions)}
         case |= {"optimizer": "adamw" if mode == "train" else "none", "loss": entry.loss}
         case |= {"cap": random.randint(*caps) << 20, "picks": {}, "replayed": {}}
-        for _, source, model in sources([case], graphs, traced):
-            try:
-                job = job_for(model, case, 2 * entry.batch, memory=case["cap"], context=0)
-                if pick := largest_batch(job).pick:
-                    case["picks"][source], low = pick, 1 << pick.bit_length() - 1
-                    case["replayed"][source] = {n: at_power_of_two(job, n) for n in (low, 2 * low)}
-            except MemestError as error:
-                print(f"{name}, {mode}, {source}: {error}", file=sys.stderr)
+        for source, pick, replayed in pick_from(case, graphs, traced, 2 * entry.batch):
+            case["picks"][source], case["replayed"][source] = pick, replayed
         if case["picks"]:
             yield case
+
+
+def pick_from(case: Case, graphs: Path | None, traced: bool, start: int) -> Iterator[tuple[str, int, dict[int, Any]]]:
+    """Each form of the model, its pick, and what the replays find at the two powers of two around that."""
+    for _, source, model in sources([case], graphs, traced):
+        try:
+            job = job_for(model, case, start, memory=case["cap"], context=0)
+            if pick := largest_batch(job).pick:
+                low = 1 << pick.bit_length() - 1
+                yield source, pick, {n: at_power_of_two(job, n) for n in (low, 2 * low)}
+        except MemestError as error:
+            print(f"{case['model']}, {case['mode']}, {source}: {error}", file=sys.stderr)
+
+
+def replayed_again(case: Case, graphs: Path | None, traced: bool) -> Case:
+    """The same recording with today's replays, for after a change to the rules."""
+    today = {source: found for source, _, found in pick_from(case, graphs, traced, max(case["picks"].values()))}
+    return case | {"replayed": {source: today.get(source, found) for source, found in case["replayed"].items()}}
 
 
 def with_todays_margin(case: Case, source: str) -> int:
@@ -94,7 +108,7 @@ def score(cases: list[Case]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("choose", "score"))
+    parser.add_argument("what", choices=("choose", "replay", "score"))
     parser.add_argument("ran", nargs="?", type=Path, default=PICKS)
     parser.add_argument("--graphs", type=Path)
     parser.add_argument("--traced", action="store_true")
@@ -103,6 +117,10 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.what == "score":
         print(score(read_cases(arguments.ran)))
+        return
+    if arguments.what == "replay":
+        for case in read_cases(arguments.ran):
+            print(json.dumps(replayed_again(case, arguments.graphs, arguments.traced), separators=(",", ":")))
         return
     for name in arguments.only or new_models():
         for case in picks_for(name, arguments.graphs, arguments.traced, arguments.caps):
