@@ -47,11 +47,11 @@ class OnnxFrontEnd:
     def settle(self, options: Options) -> Settled:
         refuse(options, SETTINGS.keys() - self.capabilities.honours, _NEEDS_CODE)
         if options.runtime == "torch" and _leaves_the_runtime_open(options) and self.model.needs_onnxruntime:
-            why = Note(
+            reason = Note(
                 "The estimate is for ONNX Runtime, because PyTorch can't run the file's {}.",
                 self.model.needs_onnxruntime,
             )
-            return Settled(replace(options, runtime="onnxruntime", mode="infer"), assumptions=(why,))
+            return Settled(replace(options, runtime="onnxruntime", mode="infer"), assumptions=(reason,))
         graph = self.graph(options)
         mode = "infer" if options.runtime == "onnxruntime" else options.mode or "train"
         if mode == "train" and (graph.untrainable or not has_parameters(inline_bodies(graph))):
