@@ -53,7 +53,7 @@ class Problem(NamedTuple):
 
 
 def data_file(of_images: Path, is_1d_or_3d: bool) -> Path:
-    """Sound and volumes have measurements of their own, since among images they are too few to be learned."""
+    """1-D and 3-D convolutions have their own files, because they are too rare among 2-D ones to be fitted well."""
     return of_images.with_stem(f"{of_images.stem}_1d_3d") if is_1d_or_3d else of_images
 
 

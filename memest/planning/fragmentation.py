@@ -50,7 +50,7 @@ VARIED = (
     Condition(0.3, leaner=0.75),
     Condition(0.6, leaner=0.75),
 )
-# Among very many tensors chance evens out, and only how their sizes fill a segment still matters.
+# A large graph gets only these. With so many tensors, what matters most is how their sizes fill a segment.
 OTHER_SIZES = (VARIED[0], VARIED[3], VARIED[4])
 
 

@@ -34,7 +34,12 @@ def verdict_of(job: Job) -> Verdict:
     # Each run of traced code takes seconds, and with twice the memory the neighbouring batches can't change the answer.
     own = with_margin(job, own_replays(job)) if job.capabilities.is_traced else None
     is_hopeless = job.is_large_graph and job.demand.without_workspaces > job.budget
-    need = rough_need(job) if is_hopeless else own if own and 2 * own.total <= job.memory else needed(job)
+    if is_hopeless:
+        need = rough_need(job)
+    elif own and 2 * own.total <= job.memory:
+        need = own
+    else:
+        need = needed(job)
     reason = _failure_reason(job)
     is_within = need.total <= job.memory and not reason
     unsure = is_within and (job.simulation.incomplete or job.failed)

@@ -11,7 +11,8 @@ ALIGNMENT = 256
 FIRST_REGION = 1 << 20
 MOST_DOUBLING = 1 << 30  # regions stop doubling here; only a larger request gets a larger one
 MOST_WASTE = 128 << 20
-NO_STREAM = -1  # such a request can't have a chunk that the run's stream has used, since that may still be at work
+# A request without a stream can't have a chunk that the run's stream has used, since its kernels may still be running.
+NO_STREAM = -1
 
 
 @dataclass(slots=True, eq=False)

@@ -59,7 +59,7 @@ def _unnormalised(draft: Draft, candidates: list[Layer]) -> list[Layer]:
 
 
 def _source_has_no_norm(convolutions: list[Layer]) -> bool:
-    """Fusing leaves a call of the emptied norm, a telling name, or a `forward` that is named otherwise."""
+    """A fused model still calls its emptied norm, has "fuse" in a weight's name, or has unrecorded source lines."""
     callers = [recorded_stack(layer.stack_trace, layer.scope)[-2:] for layer in convolutions]
     statements = [frame.statement for frames in callers for frame in frames]
     is_recorded = all(statements) and not any(_FUSED_NAME.search(layer.inputs[1]) for layer in convolutions)
