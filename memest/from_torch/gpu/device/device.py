@@ -122,7 +122,7 @@ def pretend_tensors(patches: TracePatches, dispatch: Dispatch) -> None:
     patches.wrap(torch.UntypedStorage, "clone", _clone_storage)
     patches.wrap(torch.UntypedStorage, "data_ptr", _storage_pointer)
     patches.wrap(torch.UntypedStorage, "from_buffer", _storage_from_buffer)
-    patches.wrap(SequentialSampler, "__iter__", dispatch.empty_selections.sample)
+    patches.wrap(SequentialSampler, "__iter__", dispatch.outside_selections.sample)
 
 
 class _WithTheirWrappers(list[Any]):

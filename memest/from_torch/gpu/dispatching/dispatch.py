@@ -38,8 +38,8 @@ from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.spare_key import reentering, run_portable_kernel
 from memest.from_torch.gpu.tensors import CPU, META, PLAIN_TENSORS, dtype_name, is_parameter, tensors_in
 from memest.from_torch.gpu.values import data_dependent
-from memest.from_torch.gpu.values.empty_selections import EmptySelections
 from memest.from_torch.gpu.values.host import HostWeights
+from memest.from_torch.gpu.values.outside_selections import OutsideSelections
 from memest.from_torch.gpu.values.propagation import Propagation
 from memest.from_torch.gpu.values.values import Grade
 from memest.timeline.events import Buffer, Origin
@@ -75,7 +75,7 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
         super().__init__()
         self.recorder, self.host = recorder, HostWeights()
         self.values = Propagation(recorder, self.host)
-        self.empty_selections = EmptySelections(recorder, self.host.selections.from_much)
+        self.outside_selections = OutsideSelections(recorder, self.host.selections.from_much)
         self._facts: dict[int, Facts] = {}
         self._twins: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         self._plans = plans_for(recorder)
@@ -102,8 +102,8 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
         was_in_kernel, this_thread.in_kernel = this_thread.in_kernel, True
         try:
             with without_torch_function():
-                if self.empty_selections.candidates:
-                    return self.empty_selections.run(facts, args, partial(self._route, facts, args, kwargs or {}))
+                if self.outside_selections.candidates:
+                    return self.outside_selections.run(facts, args, partial(self._route, facts, args, kwargs or {}))
                 return self._route(facts, args, kwargs or {})
         finally:
             this_thread.in_kernel = was_in_kernel
@@ -163,7 +163,7 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
             return self._on_gpu(facts, args, on_meta, inputs, blocks)
         if reads_gpu and facts.name == "_to_copy":
             if device == CPU and args[0].dim() and self.values.view_of(args[0]).grade != Grade.KNOWN:
-                self.empty_selections.candidates += len(args[0])
+                self.outside_selections.note_reading(len(args[0]))
             return data_dependent.to_host(self, args[0], kwargs)
         if reads_gpu and device == CPU and not facts.reads_only_shapes:  # as torch.linspace(0, a_gpu_scalar, 5)
             args = tree_map_only(Tensor, lambda each: data_dependent.read(self, each), args)

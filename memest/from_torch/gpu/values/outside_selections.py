@@ -1,14 +1,17 @@
 """Notices selections that NumPy or Python made by stand-ins, as in `images[scores > 0.9]`.
 
 memest can't follow values outside torch. But the stand-ins lie close together, so a threshold keeps all of them or
-none. All is the upper bound. None comes back to torch as an empty array, or as a mask with no true place.
+none. All is the upper bound. None comes back to torch as an empty array, or as a mask with no true place. A test that
+keeps a part is found in the source.
 """
 
 from __future__ import annotations
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sized
 from math import prod
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -17,30 +20,40 @@ from torch import Tensor
 
 from memest.from_torch.gpu.operator_facts import Facts
 from memest.from_torch.gpu.record.recorder import Recorder
+from memest.from_torch.gpu.record.source_lines import is_user_file, running_line
 from memest.from_torch.gpu.tensors import tensors_in
 from memest.from_torch.gpu.values.host_selections import KEEPING, SELECTING
+from memest.from_torch.gpu.values.selecting_lines import lines_with_selections
 from memest.from_torch.gpu.values.storages import Storages
 from memest.notes import Note
 from memest.units import MIB
 
-_EMPTY = (
-    "A selection at {} is empty, after results were read on the CPU. If they decide it, a real run may keep more. "
+_MAY_KEEP_MORE = (
+    "A selection at {} was made after results were read on the CPU. If they decide it, a real run may keep more. "
     "Apply the mask on the GPU, where memest counts the most that it can keep."
 )
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "embedding", "_cdist_forward", "_euclidean_dist"}
 _LEAST_CANDIDATES = 1024  # a loop that was cut has copied only a few of its results
 
 
-class EmptySelections:
+class OutsideSelections:
     def __init__(self, recorder: Recorder, selected_by_torch: Storages) -> None:
         self._recorder, self._selected_by_torch = recorder, selected_by_torch  # those have a doubt of their own
         self.candidates = 0  # how many rows of stand-ins have been copied to the CPU, to select as many samples
         self._choices = Storages()  # indices and masks on the GPU that kept nothing on the CPU
         self._short = Storages()  # data that may lack a mebibyte or more
+        self._reading_lines = defaultdict[str, frozenset[int]](frozenset)  # by file
+
+    def note_reading(self, rows: int) -> None:
+        self.candidates += rows
+        for frame, line in walk_stack(sys._getframe()):
+            if is_user_file(path := frame.f_code.co_filename):
+                self._reading_lines[path] |= {line}
 
     def run(self, facts: Facts, args: tuple[Any, ...], call: Callable[[], Any]) -> Any:
         """Makes a call on either device, and follows its tensors."""
-        if facts.name == "lift_fresh" and self._lacks_much(args[0]) and not _is_loading():
+        is_new = facts.name == "lift_fresh" and self._could_be_large(args[0])
+        if is_new and (not args[0].numel() or self._is_at_a_selection()) and not _is_loading():
             self._short.add(args[0])
         if facts.is_view or not (self._short or facts.name in SELECTING or facts.name == "_to_copy"):
             return call()
@@ -52,6 +65,8 @@ class EmptySelections:
             self._follow_data(facts, short, results)
         elif is_chosen and results:
             self._follow_choice(facts, inputs[0], results[0])
+        elif facts.name in SELECTING - {"nonzero"} and results and self._keeps_a_part(inputs[0], results[0]):
+            self._short.add(results[0])
         return result
 
     def sample(self, original: Callable[[Any], Iterator[int]], sampler: Any) -> Iterator[int]:
@@ -60,11 +75,18 @@ class EmptySelections:
             self._doubt()
         return original(sampler)
 
-    def _lacks_much(self, tensor: Tensor) -> bool:
-        """Whether it is empty, and would be large with a row for each candidate."""
-        if tensor.numel() or tensor.dim() < 2:
-            return False
-        return prod(filter(None, tensor.shape)) * tensor.itemsize * max(self.candidates, _LEAST_CANDIDATES) >= MIB
+    def _could_be_large(self, tensor: Tensor) -> bool:
+        """Whether it would be, with a row for each candidate."""
+        row = prod(tensor.shape[1:] if tensor.numel() else filter(None, tensor.shape))
+        return tensor.dim() > 1 and row * tensor.itemsize * max(self.candidates, _LEAST_CANDIDATES) >= MIB
+
+    def _is_at_a_selection(self) -> bool:
+        path, _, line = running_line().rpartition(":")
+        return path in self._reading_lines and int(line) in lines_with_selections(path, self._reading_lines[path])
+
+    def _keeps_a_part(self, source: Tensor, result: Tensor) -> bool:
+        is_part = result.numel() < source.numel() and self._could_be_large(source)
+        return is_part and result not in self._selected_by_torch and self._is_at_a_selection() and not _is_loading()
 
     def _keeps_nothing(self, index: Tensor) -> bool:
         if index.is_cpu:
@@ -74,7 +96,7 @@ class EmptySelections:
 
     def _follow_choice(self, facts: Facts, source: Tensor, result: Tensor) -> None:
         selects = facts.name in SELECTING and not result.numel()
-        if selects and facts.name != "nonzero" and (source.nbytes >= MIB or self._lacks_much(result)):
+        if selects and facts.name != "nonzero" and (source.nbytes >= MIB or self._could_be_large(result)):
             if result not in self._selected_by_torch and not _is_loading():
                 self._short.add(result)
         elif result.is_meta and (selects or facts.name == "_to_copy"):
@@ -92,7 +114,7 @@ class EmptySelections:
                 self._short.add(each)
 
     def _doubt(self) -> None:
-        self._recorder.doubt(Note(_EMPTY, self._recorder.lines.place()))
+        self._recorder.doubt(Note(_MAY_KEEP_MORE, self._recorder.lines.place()))
 
 
 def _is_loading() -> bool:

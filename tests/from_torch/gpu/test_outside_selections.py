@@ -1,5 +1,7 @@
 """Selections that NumPy or Python makes by results: they keep everything, or are a doubt where they could matter."""
 
+import runpy
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 COUNT = 64
 DATA = np.ones((COUNT, 3, 64, 64), np.float32)
-LABELS = np.arange(COUNT) % 3
+LABELS = np.arange(COUNT) // 2 % 3
 
 
 def scores():
@@ -52,7 +54,7 @@ USES = {
 def test_a_selection_that_reaches_the_gpu_is_whole_or_a_doubt(recorder, use, keeps_all):
     use(scores() < 0.9 if keeps_all else scores() > 0.9)
     doubts = recorder.finish().doubts
-    assert ["A selection at test_empty_selections.py:" in each for each in doubts] == [True] * (not keeps_all)
+    assert ["A selection at test_outside_selections.py:" in each for each in doubts] == [True] * (not keeps_all)
 
 
 @pytest.mark.parametrize("threshold", [0, 0.3, 0.45, 0.5, 0.55, 0.6, 0.7, 0.95])
@@ -66,6 +68,35 @@ def test_scores_that_return_to_torch_on_the_cpu_select_as_they_do_in_numpy(recor
     keep = (torch.tensor(scores().tolist()) > 0.9).nonzero()[:, 0]
     network(images(device)[keep.to(device)].cuda())
     assert len(recorder.finish().doubts) == 1
+
+
+PARTS = {
+    "rows of an array": "torch.from_numpy(DATA[scores() > scores().mean()]).cuda()",
+    "by name": "found = scores()\nkeep = found > found.mean()\nkept = DATA[keep] / 255\ntorch.tensor(kept).cuda()",
+    "right answers": "guesses = np.array(classes().tolist())\nnetwork(images('cuda')[guesses == LABELS])",
+    "a CPU tensor": "right = classes() == torch.from_numpy(LABELS)\nimages()[right].cuda()",
+    "a list": "guesses = []\nguesses.extend(classes().tolist())\n"
+    "images()[[at for at in range(COUNT) if guesses[at] == LABELS[at]]].cuda()",
+    "in a function": "def right(x, y):\n    return x[np.where(y == LABELS)[0]]\n"
+    "guesses = classes().numpy()\nkept = right(DATA, guesses)\ntorch.from_numpy(kept).cuda()",
+}
+NO_PARTS = {
+    "by data": "classes()\ntorch.from_numpy(DATA[LABELS == 1]).cuda()",
+    "accuracy": "right = (classes().numpy() == LABELS).sum()\ntorch.from_numpy(DATA[: 8 + 0 * right]).cuda()",
+    "mistakes to plot": "wrong = DATA[classes().numpy() != LABELS]\ntorch.from_numpy(DATA[:8]).cuda()",
+    "a namesake": "def f():\n    x = DATA[classes().numpy() != LABELS]\nf()\nx = DATA[:8]\ntorch.tensor(x).cuda()",
+}
+
+
+def classes():
+    return nn.Linear(4, 3).cuda()(torch.ones(COUNT, 4, device="cuda")).argmax(1).cpu()
+
+
+@pytest.mark.parametrize("form", [*PARTS, *NO_PARTS])
+def test_a_test_on_results_that_keeps_a_part_is_a_doubt(recorder, tmp_path, form):
+    (path := tmp_path / "select.py").write_text((PARTS | NO_PARTS)[form])
+    runpy.run_path(str(path), globals())
+    assert ["A selection at" in each for each in recorder.finish().doubts] == [True] * (form in PARTS)
 
 
 class WithoutObjects(Dataset):
