@@ -7,6 +7,7 @@ import random
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
 from itertools import islice, repeat, tee
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -17,10 +18,9 @@ from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 from memest.from_torch.gpu.private import LOADER_ITERATOR, without_dispatch_modes
 from memest.from_torch.gpu.record.source_lines import running_line, shown_line
 from memest.from_torch.loops.batching import (
-    cannot_differ,
     is_batched_plainly,
     length_of_a_pass,
-    pads,
+    refuses_other_shapes,
     rest_of,
     spread_over,
     stacks_samples,
@@ -81,10 +81,16 @@ class Loaders:
         key, place = (survey.place, length_of(loader.dataset)), shown_line(survey.place)
         known = self.known.get(key)
         batches = known and is_batched_plainly(loader) and known.batches_of(loader.batch_size or 1, survey.by_values)
-        length, shaping = survey.length, Shaping()
+        length, shaping = survey.length, Shaping(self.progress.forks, are_samples=loader.batch_size == 1)
 
+        def keeps_its_sizes() -> bool:
+            return sizes_in(next(self.open(loader, is_whole=True))) == survey.first_sizes
+
+        @cache
         def keeps_its_shape() -> bool:
-            return shaping.is_seen or cannot_differ(loader)
+            if (is_refused := refuses_other_shapes(loader)) is not None:
+                return is_refused
+            return shaping.holds(max(survey.first_sizes or [0]), keeps_its_sizes)
 
         if known and batches:
             survey.length, survey.varies = None, known.varies
@@ -101,8 +107,7 @@ class Loaders:
                 survey.length, survey.reached_the_end, survey.batches_read = length, known.are_all, known.batches_read
             elif is_batched_plainly(loader) and survey.largest:
                 self.known[key] = _largest_samples(loader, survey)
-            may_differ = survey.varies or survey.by_values
-            may_differ = may_differ or (not survey.reached_the_end and (not keeps_its_shape() or pads(loader)))
+            may_differ = survey.varies or survey.by_values or not (survey.reached_the_end or keeps_its_shape())
         read = f"{survey.batches_read:,}" + ("" if length is None else f" of {length:,}")
         if may_differ and not survey.reached_the_end:
             self.progress.doubts[survey.place] = unread_batches(place, read)

@@ -1,128 +1,103 @@
-"""Tells when data that is too long to read whole, and has had one shape so far, holds nothing larger further on.
-
-That is so if the code gives the samples their shape, or if the reading has come round to the same samples again.
-"""
+"""Tells whether the code gives its data one shape. Data that is too long to read whole then holds nothing larger."""
 
 from __future__ import annotations
 
-import dis
-import gc
+import math
 import mmap
-import operator
-import sys
-from collections.abc import Callable, Collection, Hashable, Iterator, Sized
-from copy import copy
-from functools import cache
-from io import IOBase
-from itertools import islice, pairwise
-from types import CellType, CodeType, GeneratorType
+from collections.abc import Callable
+from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
 
+from memest.from_torch.loops.forks import Forks
+from memest.from_torch.loops.stretching import Samples, sides_of, try_stretched
 from memest.patching.patches import Patches
 
-READS_PER_SAMPLE = 5  # random draws have then come to over 99% of the samples
-_RESIZING = {"PIL.Image": ("Image.resize", "Image.crop"), "cv2": ("resize",), "torch.nn.functional": ("interpolate",)}
-_WITHOUT_SAMPLES = (torch.Tensor, np.ndarray, range, torch.nn.Module)  # that could differ in shape
-_RANGE_ITERATOR = type(iter(range(0)))
-_MAX_DEPTH = 4
+_IMAGES_OF_A_SAMPLE = 4  # as a stereo pair with its masks
+
+
+class _Seen(IntEnum):
+    SHAPED = 0  # the elements of the largest stack of samples, or block of tokens
+    EMPTY_PADDING = 1
+    TRUE_PADDING = 2
+    ASPECT_RATIOS = 3  # how many the decoded samples have had
 
 
 class Shaping:
-    """Notices code that stacks samples, resizes or crops them, or cuts them from a flat run of tokens."""
+    """Watches how the items are made. `are_samples` is for items that are known to be one sample each."""
 
-    def __init__(self) -> None:
-        self._flag = mmap.mmap(-1, 1)  # a DataLoader's worker is a fork, which shares this
+    def __init__(self, forks: Forks, are_samples: bool = False) -> None:
+        self._forks, self._are_samples = forks, are_samples
+        self._seen = memoryview(mmap.mmap(-1, 8 * len(_Seen))).cast("q")  # shared with a DataLoader's worker
+        self._aspect_ratios: set[float] = set()
+        self._holds: bool | None = None
 
-    @property
-    def is_seen(self) -> bool:
-        return bool(self._flag[0])
+    def holds(self, largest_part: int, keeps_its_sizes: Callable[[], bool | None]) -> bool:
+        """`keeps_its_sizes` loads more items, in a fork, and says whether their sizes are those of the others."""
+        if self._holds is None and self._seen[_Seen.ASPECT_RATIOS]:
+            most_samples = _IMAGES_OF_A_SAMPLE if self._are_samples else math.inf
+            self._holds = try_stretched(self._forks, keeps_its_sizes, most_samples)
+        if self._holds is None:
+            # Padding that has never added anything may be to the longest sample of a batch.
+            may_pad = self._seen[_Seen.EMPTY_PADDING] and not self._seen[_Seen.TRUE_PADDING]
+            is_stacked = self._seen[_Seen.SHAPED] >= max(1, largest_part) and not may_pad
+            self._holds = is_stacked or self._seen[_Seen.ASPECT_RATIOS] > _IMAGES_OF_A_SAMPLE
+        return self._holds
 
     def watch(self) -> Patches:
         patches = Patches()
-        for library in (torch, np):
-            self._watch(patches, library, "stack", lambda parts=(), *_: isinstance(parts, Sized) and len(parts) > 1)
+        Samples(self._note_sample).install(patches)
+        for library in () if self._are_samples else (torch, np):
+            patches.wrap(library, "stack", partial(self._shape, _stacks_several))
         for name in ("view", "reshape"):
-            self._watch(patches, torch.Tensor, name, _names_whole_shape)
-        for module in _RESIZING.keys() & sys.modules.keys():
-            for owner, _, name in (each.rpartition(".") for each in _RESIZING[module]):
-                self._watch(patches, getattr(sys.modules[module], owner, sys.modules[module]), name, lambda *_: True)
+            patches.wrap(torch.Tensor, name, partial(self._shape, _cuts_tokens_into_rows))
+        for library, name in ((torch, "cat"), (np, "concatenate")):
+            patches.wrap(library, name, self._join)
+        for library in (torch.nn.functional, np):
+            patches.wrap(library, "pad", self._pad)
         return patches
 
-    def _watch(self, patches: Patches, owner: object, name: str, sets_the_shape: Callable[..., bool]) -> None:
-        def noted(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            self._flag[0] |= sets_the_shape(*args)
-            return call(*args, **kwargs)
+    def _note_sample(self, sample: Any) -> Any:
+        sides = sides_of(sample)
+        if len(self._aspect_ratios) <= _IMAGES_OF_A_SAMPLE:
+            self._aspect_ratios.add(round(sides[0] / sides[-1], 1))
+            self._seen[_Seen.ASPECT_RATIOS] = len(self._aspect_ratios)
+        return sample
 
-        patches.wrap(owner, name, noted)
+    def _shape(self, sets_it: Callable[..., bool], call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        if sets_it(*args):
+            self._seen[_Seen.SHAPED] = max(self._seen[_Seen.SHAPED], _elements_in(result))
+        return result
+
+    def _pad(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        if args and (size := _elements_in(result)):
+            self._seen[_Seen.EMPTY_PADDING if size == _elements_in(args[0]) else _Seen.TRUE_PADDING] = True
+        return result
+
+    def _join(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        if args and isinstance(args[0], list | tuple) and len(args[0]) > 1 and (size := _elements_in(result)):
+            self._seen[_Seen.EMPTY_PADDING] |= size in map(_elements_in, args[0])
+        return result
 
 
-def _names_whole_shape(tensor: torch.Tensor, *shape: Any) -> bool:
+def _elements_in(array: Any) -> int:
+    """A model's result in a preview has none."""
+    if isinstance(array, torch.Tensor):
+        return array.numel()
+    return array.size if isinstance(array, np.ndarray) else 0
+
+
+def _stacks_several(parts: Any = (), *_: Any) -> bool:
+    """The same part several times is one sample, as when a gray image gets three channels."""
+    return isinstance(parts, list | tuple) and len(set(map(id, parts))) > 1
+
+
+def _cuts_tokens_into_rows(tensor: torch.Tensor, *shape: Any) -> bool:
     sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
-    return tensor.dim() == 1 and len(sizes) > 1 and -1 not in sizes
-
-
-class Recurrence:
-    """Notices that an iterator is back where it has been, with the same numbers, as an endless generator soon is."""
-
-    def __init__(self, items: Iterator[Any]) -> None:
-        self._items, self._reads, self._has_recurred = items, 0, False
-        self._earlier: Hashable = None
-        self._samples = 0  # in the longest collection that it refers to
-        self.note_read()
-
-    @property
-    def has_come_round(self) -> bool:
-        return self._has_recurred and self._reads >= READS_PER_SAMPLE * self._samples
-
-    def note_read(self) -> None:
-        """Brent's method: each state is compared with the one at the last power of two."""
-        self._reads += 1
-        if not self._has_recurred:
-            state = self._state_of(self._items, _MAX_DEPTH)
-            self._has_recurred = self._reads > 1 and state == self._earlier
-            if self._reads.bit_count() == 1:
-                self._earlier = state
-
-    def _state_of(self, value: Any, depth: int) -> Hashable:
-        if isinstance(value, int | str):
-            return value
-        if isinstance(value, CellType):
-            return tuple(self._state_of(each, depth) for each in gc.get_referents(value))
-        if isinstance(value, IOBase) or hasattr(type(value), "get_nowait"):  # a file or a queue moves on out of sight
-            return object()
-        is_indexed = isinstance(value, Sized) and hasattr(type(value), "__getitem__")
-        if (is_indexed or isinstance(value, Collection | Dataset)) and not isinstance(value, _WITHOUT_SAMPLES):
-            self._samples = max(self._samples, len(value) if isinstance(value, Sized) else sys.maxsize)
-            return None
-        is_ours = type(value).__module__.startswith("memest.")  # the watcher of its branches
-        if not depth or is_ours or callable(value) or isinstance(value, (*_WITHOUT_SAMPLES, type(sys))):
-            return None
-        if not isinstance(value, Iterator):
-            return tuple(self._state_of(each, depth - 1) for each in getattr(value, "__dict__", {}).values())
-        parts, place = [*gc.get_referents(value), *getattr(value, "__dict__", {}).values()], operator.length_hint(value)
-        if isinstance(value, GeneratorType) and (frame := value.gi_frame):
-            parts = parts if _reads_a_loop_variable(frame.f_code) else _without_counters(parts)
-            parts, place = parts + [frame.f_globals.get(name) for name in frame.f_code.co_names], frame.f_lasti
-        return place, *(self._state_of(each, depth - 1) for each in parts)
-
-
-@cache
-def _reads_a_loop_variable(code: CodeType) -> bool:
-    instructions = list(dis.get_instructions(code))
-    stores = [store for step, store in pairwise(instructions) if step.opname == "FOR_ITER"]
-    loads = (each.argval for each in instructions if "LOAD_FAST" in each.opname)
-    loaded = {name for names in loads for name in (names if isinstance(names, tuple) else (names,))}
-    return any(store.opname != "STORE_FAST" or store.argval in loaded for store in stores)
-
-
-def _without_counters(parts: list[Any]) -> list[Any]:
-    """`for _ in range(n)` only counts the items, so neither the range nor `_` can change one."""
-    for counter in [each for each in parts if isinstance(each, _RANGE_ITERATOR)]:
-        coming = list(islice(copy(counter), 2)) or [0]
-        present = [at for at, each in enumerate(parts) if type(each) is int and each == 2 * coming[0] - coming[-1]]
-        parts = [each for at, each in enumerate(parts) if each is not counter and at not in present[:1]]
-    return parts
+    return tensor.dim() == 1 and tensor.dtype in (torch.int32, torch.int64) and len(sizes) == 2 and -1 not in sizes

@@ -10,7 +10,7 @@ from itertools import count, cycle, islice
 from typing import Any
 
 from memest.from_torch.loops.dry.values import Pattern
-from memest.from_torch.loops.one_shape import Recurrence, Shaping
+from memest.from_torch.loops.one_shape import Shaping
 from memest.from_torch.loops.outlines import (
     leaves,
     moved_on,
@@ -22,7 +22,9 @@ from memest.from_torch.loops.outlines import (
     without_sizes,
 )
 from memest.from_torch.loops.progress import Progress
-from memest.from_torch.loops.sizes import Largest
+from memest.from_torch.loops.recurrence import Recurrence
+from memest.from_torch.loops.sizes import Largest, sizes_in
+from memest.from_torch.loops.stretching import ITEMS_TRIED
 from memest.from_torch.loops.survey import SHARE_IF_ALIKE, WORK_OF_AN_ALLOCATION, work_of
 
 _DROPPED = object()
@@ -51,7 +53,8 @@ class Stream:
         self._entries = deque[_Entry]()
         self._largest, self._holding = Largest[_Entry](), set[_Entry]()
         self._ending: BaseException | None = None
-        self._work, self._shaping, self._recurrence = 0.0, Shaping(), Recurrence(items)
+        self._work, self._shaping, self._recurrence = 0.0, Shaping(progress.forks), Recurrence(items)
+        self._largest_part = 0  # of an item, in elements
         self._wanted_reads: set[int] = set()
         self._behind = 0  # how many items have been skipped without taking them
 
@@ -62,8 +65,9 @@ class Stream:
     @property
     def may_get_larger(self) -> bool:
         """Whether an item past those that were read may be larger than they are."""
-        keeps_its_shape = self._shaping.is_seen or self._recurrence.has_come_round
-        return self.varies or (bool(sizes_of(self._last[-1])) and not keeps_its_shape)
+        if self.varies or not sizes_of(self._last[-1]):
+            return self.varies
+        return not (self._recurrence.has_come_round or self._shaping.holds(self._largest_part, self._keeps_its_sizes))
 
     @property
     def pattern(self) -> Pattern:
@@ -128,12 +132,18 @@ class Stream:
             return map(self._counted, count(1)) if has_numbers else cycle([self._last[-1]])
         return cycle([each.outline for each in self._entries] or self._last)
 
+    def _keeps_its_sizes(self) -> bool:
+        outlines = (outline_of(each, self._progress.number_in) for each in islice(self._items, ITEMS_TRIED))
+        return all(sizes_of(each) == sizes_of(self._last[-1]) for each in outlines)
+
     def _read(self) -> bool:
-        progress, is_alike = self._progress, not self.may_get_larger and bool(sizes_of(self._last[-1]))
+        progress = self._progress
         if self.is_over_loader or self._ending or self._behind:
             return False
         left = float("inf") if self._remaining is None else self._work / max(1, self.items_read) * self._remaining
-        if self._work > progress.data_work * (SHARE_IF_ALIKE if is_alike and left > progress.data_work else 1):
+        has_read_enough = left > progress.data_work and self._work > progress.data_work * SHARE_IF_ALIKE
+        is_settled = has_read_enough and sizes_of(self._last[-1]) and not self.may_get_larger
+        if is_settled or self._work > progress.data_work:
             self.is_unread = True
             return False
         thread, before = progress.activity.thread, (progress.effort, progress.activity.thread.clock)
@@ -149,7 +159,9 @@ class Stream:
         self.runs_a_model |= thread.clock != before[1]
         sizes = sizes_of(outline := outline_of(item, progress.number_in))
         self.varies |= sizes != sizes_of(self._last[-1])
-        if sizes and not (self.varies or self._shaping.is_seen):
+        if self.items_read < _READS_WATCHED:
+            self._largest_part = max(sizes_in(item), default=0)
+        if sizes and not self.varies:
             self._recurrence.note_read()
         self._work += work_of(sizes, 1) if sizes else _WORK_OF_A_NUMBER
         self._work += (progress.effort - before[0]) * WORK_OF_AN_ALLOCATION

@@ -71,8 +71,8 @@ class Survey:
             is_too_long = self.length is None or work / self.batches_read * self.length > limit
             if is_last:
                 self.reached_the_end = True
-            is_alike = not (self.varies or self.by_values) and keeps_its_shape()
-            if is_last or work > limit * (SHARE_IF_ALIKE if is_too_long and is_alike else 1):
+            has_read_enough = is_too_long and work > limit * SHARE_IF_ALIKE and not (self.varies or self.by_values)
+            if is_last or work > limit or (has_read_enough and keeps_its_shape()):
                 break
         else:
             self.reached_the_end = True

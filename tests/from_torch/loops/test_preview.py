@@ -131,6 +131,14 @@ def saved(at):
     return f"{at}.npy"
 def drawn():
     while True: yield long[random.randrange(len(long))]
+from PIL import Image
+class Pictures(Long):
+    def __init__(self, change): self.change = change
+    def __getitem__(self, at):
+        return torch.tensor(np.float32(self.change(Image.new("L", (256, 1024 if at == 90_000 else 8)))))
+def halved(picture): return picture.resize((256, 128 * picture.height // picture.width))
+def resized(picture): return picture.resize((256, 4))
+def padded(parts): return torch.stack([nn.functional.pad(x, (0, 0, 0, max(map(len, parts)) - len(x))) for x in parts])
 def made():
     while True: yield torch.randn(4, 256)
 """
@@ -142,18 +150,35 @@ UNREAD = {
     "generator": "for x in (long[i] for i in range(100_000)): train(x)",
     "next": "items = (long[i] for i in range(100_000))\nfor _ in range(100_000): train(next(items))",
     "draws": "for _, x in zip(range(100_000), drawn()): train(x)",
+    "scaled by a loader": "for x in torch.utils.data.DataLoader(Pictures(halved)): train(x[0])",
+    "scaled by index": "pictures = Pictures(halved)\nfor i in range(100_000): train(pictures[i])",
+    "scaled by a generator": "for x in (Pictures(halved)[i] for i in range(100_000)): train(x)",
+    "cropped in width": "for x in torch.utils.data.DataLoader(Pictures(lambda x: np.array(x)[:, :256])): train(x[0])",
+    "padded by a loader": "for x in torch.utils.data.DataLoader(long, 2, collate_fn=padded): train(x[0])",
+    "padded by index": "for i in range(50_000): train(padded([long[i], long[i + 1]])[0])",
+    "padded by a generator": "for x in (padded([long[i], long[i + 1]]) for i in range(50_000)): train(x[0])",
+    "only labels stacked": "for i in range(100_000): torch.stack([torch.ones(1), torch.ones(1)]); train(long[i])",
+    "channels stacked": "for i in range(100_000): train(torch.stack([long[i]] * 3)[0])",
+    "own shape": "for x in (long[i].flatten().view(len(long[i]), 256) for i in range(100_000)): train(x)",
+    "frames": """
+class Clips(Pictures):
+    def __getitem__(self, at): return torch.cat([Pictures(resized)[0] for _ in range(256 if at == 90_000 else 8)])
+for x in torch.utils.data.DataLoader(Clips(None)): train(x[0])
+""",
 }
 ONE_SHAPE = {
     "stacked": "for i in range(50_000): train(torch.stack([long[i], long[i + 1]]))",
     "stacked by a generator": "for x in (torch.stack([long[i], long[i + 1]]) for i in range(50_000)): train(x)",
     "rows": "for (x,) in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.zeros(9000, 256))): train(x)",
-    "resized": """
-from PIL import Image
-class Pictures(Long):
-    def __getitem__(self, at): return np.float32(Image.new("L", (1 + at % 9, 5)).resize((256, 4)))
-for x in torch.utils.data.DataLoader(Pictures()): train(x[0])
+    "resized by a loader": "for x in torch.utils.data.DataLoader(Pictures(resized)): train(x[0])",
+    "resized by index": "pictures = Pictures(resized)\nfor i in range(100_000): train(pictures[i])",
+    "resized by a generator": "for x in (Pictures(resized)[i] for i in range(100_000)): train(x)",
+    "cropped by slices": "for x in torch.utils.data.DataLoader(Pictures(lambda x: np.array(x)[:4, :256])): train(x[0])",
+    "joined by a collation that refuses other shapes": """
+for x in torch.utils.data.DataLoader(long, 2, collate_fn=lambda parts: torch.tensor([x.tolist() for x in parts])):
+    train(x)
 """,
-    "tokens": "ids = torch.zeros(10**6)\nfor x in (ids[i : i + 512].view(2, 256) for i in range(10**5)): train(x)",
+    "tokens": "t = torch.arange(10**6)\nfor x in (t[i : i + 512].view(2, 256) for i in range(10**5)): train(x / 2)",
     "made up": "items = made()\nfor _ in range(100_000): train(next(items))",
     "made up and counted": "for x in (torch.randn(4, 256) for _ in range(100_000)): train(x)",
     "in a cycle": "for _, x in zip(range(100_000), itertools.cycle([long[i] for i in range(40)])): train(x)",
@@ -257,6 +282,18 @@ import multiprocessing as mp
 here, there = {ends}
 mp.get_context("fork").Process(target=lambda: [there.{put}(rows[i].numpy()) for i in range(600)], daemon=True).start()
 for _ in range(600): train(torch.from_numpy(here.{get}()))
+"""
+    (doubt,) = estimate(DATA.format(usual=4) + script).doubts
+    assert "another process" in doubt
+
+
+def test_data_that_a_library_takes_from_another_process_is_a_doubt(estimate):
+    script = """
+import multiprocessing as mp, operator
+batches = mp.Queue(2)
+mp.get_context("fork").Process(target=lambda: [batches.put(rows[i].numpy()) for i in range(600)], daemon=True).start()
+fetch = operator.methodcaller("get")
+for _ in range(600): train(torch.from_numpy(fetch(batches)))
 """
     (doubt,) = estimate(DATA.format(usual=4) + script).doubts
     assert "another process" in doubt

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from memest.from_torch.loops.dry.variables import Scope
 from memest.from_torch.loops.preview.placeholder import PLACEHOLDER
 
-_ITEMS, _TURN, _PLACEHOLDER = "__items__", "__turn__", "__placeholder__"
+_ITEMS, _TURN, _PLACEHOLDER, _FAILED = "__items__", "__turn__", "__placeholder__", "__failed__"
 
 
-def rest_of(loop: ast.For | ast.While, scope: Scope, items: Iterator[Any]) -> FunctionType:
-    """It works on the script's own variables. A `while` loop takes one of `items` for each iteration."""
-    cells = {**scope.cells, _ITEMS: CellType(items), _PLACEHOLDER: CellType(PLACEHOLDER)}
+def rest_of(loop: ast.For | ast.While, scope: Scope, items: Iterator[Any], failed: Callable[[], None]) -> FunctionType:
+    """It works on the script's own variables. A `while` loop takes one of `items` for each iteration.
+
+    `failed` is called while the error of a statement is being handled.
+    """
+    cells = {**scope.cells, _ITEMS: CellType(items), _PLACEHOLDER: CellType(PLACEHOLDER), _FAILED: CellType(failed)}
     loop = _WithoutDeclarations().visit(copy.deepcopy(loop))
     names = {each.id for each in ast.walk(loop) if isinstance(each, ast.Name)} - cells.keys()
     target, body = ast.Name(_TURN, ast.Store()) if isinstance(loop, ast.While) else loop.target, loop.body
@@ -43,7 +46,7 @@ def _guarded(statements: list[ast.stmt]) -> list[ast.stmt]:
         parts = [part for each in getattr(statement, "targets", ()) for part in ast.walk(each)]
         names: list[ast.expr] = [x for x in parts if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
         instead = ast.Assign(names, _name(_PLACEHOLDER)) if names else ast.Pass()
-        handler = ast.ExceptHandler(_name("Exception"), None, [instead])
+        handler = ast.ExceptHandler(_name("Exception"), None, [ast.Expr(ast.Call(_name(_FAILED), [], [])), instead])
         guarded.append(ast.copy_location(ast.Try([statement], [handler], [], []), statement))
     return guarded
 

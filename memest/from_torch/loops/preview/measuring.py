@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import errno
 import math
 import os
 import pickle
@@ -18,10 +19,12 @@ import torch
 
 from memest.from_torch.gpu.private import MODULE_CALL, tree_leaves
 from memest.from_torch.loops.dry.functions import state_of
-from memest.from_torch.loops.one_shape import READS_PER_SAMPLE, Recurrence, Shaping
+from memest.from_torch.loops.one_shape import Shaping
 from memest.from_torch.loops.preview.body import rest_of
 from memest.from_torch.loops.preview.placeholder import PLACEHOLDER
+from memest.from_torch.loops.recurrence import READS_PER_SAMPLE, Recurrence
 from memest.from_torch.loops.sizes import extremes_in, sizes_in
+from memest.from_torch.loops.stretching import ITEMS_TRIED
 from memest.from_torch.loops.survey import WORK_OF_AN_ALLOCATION, work_of
 from memest.from_torch.loops.syntax import index_of, path_of
 from memest.from_torch.loops.tally import largest_by_maker
@@ -61,6 +64,7 @@ class Findings:
     reached_the_end: bool = True
     keeps_its_shape: bool = True  # in the iterations that were not read
     loads_after_a_model: bool = False
+    lacks_a_channel: bool = False  # it read from a pipe or a connection, which the preview is cut off from
     # These compare iterations that call models at the same lines, so an evaluation now and then is no difference.
     varies: bool = False
     greatest_rise: float = 1  # the ratio of a size to the first of its kind
@@ -78,12 +82,14 @@ class Measuring:
         self._patches, self._limit = Patches(), limit
         self._states: dict[int, Any] = {}
         self._position, self._work, self._in_next = len(self._events), 0.0, False
-        self._shaping = Shaping()
+        self._shaping, self._largest_input = Shaping(loop.progress.forks), 0
+        self._in_every_iteration: set[Hashable] | None = None  # the sizes
+        self._turns_left: int | None = None  # while stretched samples are tried
         self._recurrences = {key: Recurrence(sources[key]) for key in self._found.taken if limit.follows_iterators}
         self._first_opened: dict[object, int] = {}  # the iteration, for each file
 
     def run(self, items: Source) -> NoReturn:
-        loop, patches = self._loop, self._patches
+        patches, self._items = self._patches, items
         patches.wrap(*MODULE_CALL, self._call_module)
         patches.enter_context(self._shaping.watch())
         if self._limit.opens_files:
@@ -92,11 +98,31 @@ class Measuring:
         updates = [(each, name) for each in torch.optim.Optimizer.__subclasses__() for name in ("step", "zero_grad")]
         for slow in ((time, "sleep"), (torch, "save"), *updates):
             patches.answer(*slow, lambda *_, **__: None)
-        node = index_of(path_of(loop.site)).loops[loop.site]
-        self._rest = rest_of(node, loop.scope, self._measured(items))
+        self._run_the_rest()
+        self._end()
+
+    def _run_the_rest(self) -> None:
+        node = index_of(path_of(self._loop.site)).loops[self._loop.site]
+        self._rest = rest_of(node, self._loop.scope, self._measured(self._items), self._note_failure)
         with suppress(SystemExit):
             self._rest()
-        self._end()
+
+    def _note_failure(self) -> None:
+        error = sys.exc_info()[1]
+        while error and not (isinstance(error, EOFError) or getattr(error, "errno", 0) == errno.ENOTSOCK):
+            error = error.__context__
+        self._found.lacks_a_channel |= error is not None
+
+    def _keeps_its_sizes(self) -> bool | None:
+        """None if a size is missing from an iteration, since a statement failed."""
+        known, expected = dict(self._found.extents), set(self._in_every_iteration or ())
+        self._sizes, self._lines, self._turns_left = {}, set(), ITEMS_TRIED
+        self._run_the_rest()
+        self._note_events()
+        sizes = [*self._sizes.items(), *((key, x) for key, each in self._found.extents.items() for x in each[:2])]
+        if any(key in known and not known[key].least <= x <= known[key].most for key, x in sizes if key != TOTAL):
+            return False
+        return True if expected == self._in_every_iteration else None
 
     def _measured(self, items: Source) -> Iterator[Any]:
         while True:
@@ -136,7 +162,7 @@ class Measuring:
             return take(items, *default)
         finally:
             self._in_next = False
-            if id(items) in self._recurrences and not self._shaping.is_seen:
+            if id(items) in self._recurrences:
                 self._recurrences[id(items)].note_read()
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -163,6 +189,8 @@ class Measuring:
         self._found.loads_after_a_model |= bool(inputs and self._lines)
         self._work += work_of([*{math.prod(origin.shape) for origin in inputs}], 0)
         for origin in inputs:
+            if origin.operator == "_to_copy":
+                self._largest_input = max(self._largest_input, math.prod(origin.shape))
             for axis, length in enumerate(origin.shape):
                 self._note((*origin[:2], axis), length)
         self._sizes[TOTAL] = self._sizes.get(TOTAL, 0) + sum(buffer.size for buffer in made)
@@ -179,15 +207,23 @@ class Measuring:
                 found.extents[key] = known._replace(least=size)
             if key != TOTAL and size != (first := self._first_sizes.setdefault((lines, key), size)):
                 found.varies, found.greatest_rise = True, max(found.greatest_rise, size / max(1, first))
+        self._in_every_iteration = self._sizes.keys() & (self._in_every_iteration or self._sizes)
         self._sizes, self._lines = {}, set()
         found.iterations, self._work = found.iterations + 1, self._work + 1
 
     def _end_at_the_limit(self) -> None:
+        if self._turns_left is not None:
+            self._turns_left -= 1
+            if self._turns_left <= 0:
+                raise SystemExit
+            return
         found, limit, remaining = self._found, self._loop.progress.data_work, self._loop.remaining
         is_too_long = remaining is None or self._work / max(1, found.iterations) * remaining > limit
         is_alike = found.greatest_rise <= self._limit.harmless_rise
         if self._work > limit * (self._limit.share_if_alike if is_too_long and is_alike else 1):
-            found.keeps_its_shape = self._shaping.is_seen or self._has_come_round()
+            found.keeps_its_shape = self._has_come_round() or self._shaping.holds(
+                self._largest_input, self._keeps_its_sizes
+            )
             if found.keeps_its_shape or self._work > limit:
                 found.reached_the_end = False
                 self._end()

@@ -82,7 +82,11 @@ class Preview:
         self._choose()
         if not (self._found.varies or self._largest):
             loop.progress.even_loops.add(loop.site)
-        return "it needs the model's results or another process" if loads and not self._has_seen_the_inputs() else None
+        if self._has_seen_the_inputs():
+            return None
+        if self._found.lacks_a_channel:
+            return "it comes from another process"
+        return "it needs the model's results or another process" if loads else None
 
     def limited(self, count: int | None) -> int | None:
         """How many of these iterations may be skipped before one of the largest."""
