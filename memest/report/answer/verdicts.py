@@ -31,7 +31,8 @@ def of_estimate(view: View) -> Answer:
     if verdict.unsure:
         return Answer("doubtful", _unsure_text(result, verdict), details)
     details[1:1] = _smaller_batch(result)
-    if len(result.advice) < 2 and not leaks(result) and not script_error(result):
+    is_offered = any("advise" in warning for warning in result.warnings)  # as it is for a large graph
+    if len(result.advice) < 2 and not (is_offered or leaks(result) or script_error(result)):
         details.append(view.worded(Note("To compare other changes, add {}.", Setting("advise", True))))
     return Answer("bad", _short_text(result, verdict), details)
 
