@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import Any
+
 from memest.planning.job import Job
 from memest.planning.margin import with_worst_case_guesses
 from memest.units import format_size
@@ -17,15 +20,15 @@ def guess_range(job: Job, allocated: int) -> list[str]:
     guesses = job.guesses - ({"inplace", "variables"} if job.trains else {"inplace"})
     if job.options.runtime != "torch" or not guesses or job.is_large_graph:
         return []
-    sides = [job.with_options(with_worst_case_guesses(job.options, guesses))]
+    sides = [with_worst_case_guesses(job.options, guesses)]
     layers = {row.type for row in job.simulation.layers}
-    leaner = {
+    leaner: dict[str, Any] = {
         setting: False
         for guess, (setting, signs) in _LOW_MEMORY_SETTINGS.items()
         if guess in guesses and layers & signs
     }
-    sides += [job.changed(**leaner)] if leaner else []
-    peaks = [allocated, *(side.usage_as_reported(False).allocated for side in sides)]
+    sides += [replace(job.options, **leaner)] if leaner else []
+    peaks = [allocated, *(job.with_options(side).most_allocated() for side in sides)]
     if max(peaks) - min(peaks) <= _MIN_REPORTED_SPREAD * allocated:
         return []
     return [

@@ -187,6 +187,10 @@ class Job:
             self._usages[cap] = replay(self.simulation.timeline, self._allocator(cap))
         return self._usages[cap]
 
+    def most_allocated(self) -> int:
+        """With memory to spare. It keeps none of the readings that a report needs."""
+        return replay(self.simulation.timeline, self._allocator(None), watched=False).allocated
+
     def usage_as_reported(self, judged: bool) -> Usage:
         """A job that is judged, and runs in its memory, is shown within that memory. Any other has memory to spare.
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -84,6 +84,11 @@ class CachingAllocator:
 
     def end_step(self) -> None:
         """The cache outlives a step."""
+
+    def cache_state(self) -> object:
+        """With the live blocks, this decides where all later requests land."""
+        age = self._large_requests if self.settings.collects_above else 0  # only the collector asks how old a block is
+        return self._next_address, age, {number: [entry[:2] for entry in pool] for number, pool in self._pools.items()}
 
     def _worth_splitting(self, size: int, leftover: int) -> bool:
         if size <= SMALL_REQUEST:
@@ -174,7 +179,9 @@ class CachingAllocator:
 
     def _cache(self, block: MemoryBlock) -> None:
         block.free, block.cached_at = True, self._large_requests
-        insort(self._pools[block.pool], (block.size, block.address, block))
+        pool, entry = self._pools[block.pool], (block.size, block.address, block)
+        index = bisect_left(pool, entry)
+        pool[index:index] = (entry,)  # in a long list, several times quicker than `insort`
 
     def _uncache(self, block: MemoryBlock) -> None:
         pool = self._pools[block.pool]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
+from itertools import chain, pairwise
 
 from memest.timeline.allocator_settings import LARGE_SEGMENT, OWN_SEGMENT_FROM, SMALLEST_BLOCK
 from memest.timeline.caching_allocator import SMALL_REQUEST, SMALL_SEGMENT, CachingAllocator, MemoryBlock
@@ -65,7 +66,7 @@ def final_cap_of_large_pool(
             del pool[bisect_left(pool, key)], start_of[end_of.pop(key & _ADDRESS)]
         return sum(key >> _ADDRESS_BITS for key in whole)
 
-    for number in order:
+    for number, following in pairwise(chain(order, (0,))):
         if number < 0:
             if not (start := starts[-number]):
                 continue
@@ -90,6 +91,9 @@ def final_cap_of_large_pool(
                     continue
                 place = bisect_left(pool, size << _ADDRESS_BITS)
             if place < len(pool):
+                if following == -number:  # a workspace that a free block serves leaves the pool as it was
+                    starts[number] = 0
+                    continue
                 start = pool.pop(place) & _ADDRESS
                 del start_of[end := end_of.pop(start)]
             else:
