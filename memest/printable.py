@@ -8,7 +8,8 @@ from memest import result
 from memest.report import notebook_html, render
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+# These add no field, so they inherit the generated methods, which take 2 ms a class to make again.
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Estimate(result.Estimate):
     """The memory that a job needs, layer by layer and at its peak. Every size is in bytes."""
 
@@ -19,16 +20,16 @@ class Estimate(result.Estimate):
         return notebook_html(self)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Fit(result.Fit, Estimate):
     __doc__ = result.Fit.__doc__
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Comparison(result.Comparison, Estimate):
     __doc__ = result.Comparison.__doc__
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Verification(result.Verification, Estimate):
     """The estimate beside what a real run on the GPU measured."""

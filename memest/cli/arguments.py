@@ -16,7 +16,6 @@ from memest.errors import OptionError
 from memest.front_ends import kind_of
 from memest.options import TABLE
 from memest.options.parsing import nearest
-from memest.running.secrets import MASK, mask_arguments
 from memest.script import Script
 from memest.units import UNIT, quote
 
@@ -95,6 +94,8 @@ def parse(own: Sequence[str], after_dashes: Sequence[str]) -> tuple[str, argpars
     parser = _parser(command)
     arguments, unknown = parser.parse_known_args(words)
     if unknown:
+        from memest.running.secrets import MASK, mask_arguments
+
         masked = dict(zip(words, mask_arguments(words)))  # the word before a value shows whether it is a secret
         _refuse_unknown([masked.get(word, MASK) for word in unknown], getattr(arguments, "model", None) or "", parser)
     if command != "gpus":
@@ -110,9 +111,11 @@ def _model(name: str | None, after_dashes: Sequence[str], parser: _Parser) -> st
             parser.error("the following arguments are required: MODEL")
         name, *after_dashes = after_dashes
     # No model is found under such a name, and the message for a missing file would repeat the secret.
-    is_stray = re.search("=|://", name) and kind_of(name) == "onnx" and not os.path.exists(os.path.expanduser(name))
-    if is_stray and (masked := mask_arguments([name])[0]) != name:
-        raise OptionError(f"{quote(masked)} is not a model. A script's own arguments go after the script and `--`.")
+    if re.search("=|://", name) and kind_of(name) == "onnx" and not os.path.exists(os.path.expanduser(name)):
+        from memest.running.secrets import mask_arguments
+
+        if (masked := mask_arguments([name])[0]) != name:
+            raise OptionError(f"{quote(masked)} is not a model. A script's own arguments go after the script and `--`.")
     if after_dashes and not name.lower().endswith(".py"):
         raise OptionError("the words after `--` are a script's own arguments, and the model is not a .py file.")
     return Script(name, after_dashes) if after_dashes else name

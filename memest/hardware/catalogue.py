@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from memest.errors import OptionError
@@ -176,8 +177,8 @@ def matching_cards(name: str) -> Iterator[Card]:
     for card in sorted(CARDS, key=lambda card: -len(card.model)):
         model, variant, *_ = *_VARIANT.split(_key(card.model)), ""
         rest = key.replace(variant, "", 1).removeprefix(model)
-        is_sized = re.fullmatch(rf"{_FORM}({card.gigabytes}(gi?b?)?)?{_FORM}", rest)
-        if key.startswith(model) and variant in key and is_sized:
+        is_named = key.startswith(model) and variant in key  # first, because each size compiles a pattern
+        if is_named and re.fullmatch(rf"{_FORM}({card.gigabytes}(gi?b?)?)?{_FORM}", rest):
             yield card
 
 
@@ -200,6 +201,7 @@ def find_card(name: str) -> Card:
     raise OptionError(Note(unknown, Setting("gpu"), quote(name), nearest, Setting("memory")))
 
 
+@lru_cache(maxsize=256)
 def _key(name: str) -> str:
     letters = re.sub("mobile|notebook", "laptop", re.sub(r"[^a-z0-9]", "", name.lower())).replace("dgxspark", "gb10")
     return re.sub(r"^(nvidia|geforce|tesla|quadro|gtx|rtx|gt)+", "", letters)

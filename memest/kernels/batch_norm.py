@@ -6,7 +6,7 @@ cuDNN's reserve was empty in every recorded case, so only the input and two stat
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from memest.kernels.layout import Layout, dense, formatted, is_contiguous, like, size_of, viewed
 from memest.kernels.memory import Memory, Result, briefly, holding
@@ -17,8 +17,7 @@ _MOST_CUDNN_BATCH = {True: 880_801, False: 65_535}  # in training, and in eval m
 _WELFORD_BYTES = 16  # a running mean, sum of squares and two counts
 
 
-@dataclass(frozen=True, slots=True)
-class BatchNorm:
+class BatchNorm(NamedTuple):
     shape: tuple[int, ...]  # batch, channels, ...
     dtype: str
     weight_dtype: str | None = "float32"  # None without weight and bias

@@ -5,9 +5,9 @@ The sizes of cuDNN's workspaces are those of an H100 with cuDNN 9.19.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
+from typing import NamedTuple
 
 from memest.kernels.convolution_plans import Direction, Problem
 from memest.kernels.convolution_table import measured_workspace
@@ -21,8 +21,7 @@ _MOST_INDEXED = 2**31 - 1
 _TRANSPOSED: dict[Direction, Direction] = {"forward": "data", "data": "forward", "weight": "weight"}
 
 
-@dataclass(frozen=True, slots=True)
-class Convolution:
+class Convolution(NamedTuple):
     """The tuples have one entry per spatial axis; padding is that of one side."""
 
     batch: int
@@ -58,7 +57,7 @@ def convolution_forward(memory: Memory[Result], conv: Convolution, x: Layout, we
     if _unfolds(conv, memory.gpu.capability):
         return unfolded_forward(memory, conv, x, weight)
     if not _has_cudnn(conv, memory.gpu.capability):
-        conv = replace(conv, channels_last=False)
+        conv = conv._replace(channels_last=False)
     y = formatted((conv.batch, conv.out_channels, *conv.output), x.dtype, conv.channels_last)
     with holding(memory, copy_size(x, conv.channels_last)):
         return _run(memory, conv, "forward", y, copy_size(weight, conv.channels_last))
@@ -87,7 +86,7 @@ def _input_and_weight_gradients(
     if _unfolds(conv, memory.gpu.capability):
         return unfolded_backward(memory, conv, dy, x, weight, wanted)
     if not _has_cudnn(conv, memory.gpu.capability):
-        conv = replace(conv, channels_last=False)
+        conv = conv._replace(channels_last=False)
     last, of_x, of_weight = conv.channels_last, None, None
     dx, dw = formatted(x.shape, x.dtype, last), formatted(weight.shape, weight.dtype, last)
     x_copy, dy_copy, weight_copy = (copy_size(layout, last) for layout in (x, dy, weight))

@@ -5,7 +5,6 @@ Sequences are time-major here. With batch_first the caller passes transposed lay
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple
 
 from memest.hardware.gpu import Gpu
@@ -28,8 +27,7 @@ _BACKWARD_STATES = {"RNN": (5, 14), "GRU": (5, 14), "LSTM": (11, 26)}
 _PERSISTENT_BACKWARD = {"RNN": 9, "GRU": 14, "LSTM": 12}
 
 
-@dataclass(frozen=True, slots=True)
-class Recurrent:
+class Recurrent(NamedTuple):
     """A whole nn.LSTM, nn.GRU or nn.RNN: all its layers run in one call."""
 
     cell: Cell

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from memest.errors import OptionError
@@ -39,6 +38,8 @@ def nothing_to_train(cause: Text) -> OptionError:
 
 def unmatched_pattern(option: str, pattern: str, paths: Sequence[str]) -> OptionError:
     """A pattern of `freeze` or `checkpoint` that takes nothing would pass for a saving that isn't there."""
+    from difflib import get_close_matches
+
     endings = [path for path in paths if fnmatchcase(path, f"*.{pattern}")]
     nearest = endings or get_close_matches(pattern, paths) or sorted(paths, key=lambda path: path.count("."))
     examples = ", ".join(nearest[:_SHOWN_PATHS])

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import permutations
 from operator import ge
 from typing import NamedTuple
@@ -37,8 +36,7 @@ class _Step(NamedTuple):
         return sum(size * count for size, count in self.sizes.items())
 
 
-@dataclass(frozen=True)
-class Variation:
+class Variation(NamedTuple):
     """A kind of step whose sizes vary."""
 
     template: int  # the position of the step that is repeated

@@ -1,7 +1,6 @@
 """The expected sizes are those of real calls on an H100, drawn apart from the queries that the trees were fitted to."""
 
 import json
-from dataclasses import replace
 from random import Random
 
 import pytest
@@ -47,11 +46,11 @@ def test_most_large_layers_are_close(direction, tolerance, transposed):
 def test_a_channels_first_layer_needs_copies_of_its_three_tensors():
     copies = 2 * (2 * 128 * 64 * 56 * 56 + 64 * 64 * 9)
     assert convolution_workspace(RESNET_LAYER, "forward") == pytest.approx(copies, abs=1024)
-    assert convolution_workspace(replace(RESNET_LAYER, channels_last=True), "forward") < 1024
+    assert convolution_workspace(RESNET_LAYER._replace(channels_last=True), "forward") < 1024
 
 
 def test_copies_stop_growing_at_32_bit_indexing():
-    problem = as_problem(replace(RESNET_LAYER, batch=10**9))
+    problem = as_problem(RESNET_LAYER._replace(batch=10**9))
     assert PLANS["channels_last"](problem, "forward") == pytest.approx(2 * 2 * 2**31, rel=1e-3)
 
 
@@ -64,14 +63,14 @@ def test_one_dimension_is_two_of_height_one():
 
 @pytest.mark.parametrize("change", [{"batch": 0}, {"out_channels": 0}, {"input": (0, 56), "output": (0, 56)}])
 def test_empty_tensors_need_nothing(change):
-    assert convolution_workspace(replace(RESNET_LAYER, **change), "forward") == 0
+    assert convolution_workspace(RESNET_LAYER._replace(**change), "forward") == 0
 
 
 def test_any_shape_and_dtype_gets_a_whole_size():
     rng = Random(0)
     for _ in range(300):
         conv = random_shape(rng, 2**40)[1].convolution(rng.random() < 0.2)
-        conv = replace(conv, batch=conv.batch ** rng.randint(1, 4), dtype=rng.choice([conv.dtype] * 9 + ["float64"]))
+        conv = conv._replace(batch=conv.batch ** rng.randint(1, 4), dtype=rng.choice([conv.dtype] * 9 + ["float64"]))
         assert all(type(size) is int and size >= 0 for size in (convolution_workspace(conv, d) for d in DIRECTIONS))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from functools import lru_cache
 
@@ -105,6 +104,7 @@ def _from_libraries(operator: Operator, inputs: Facts) -> Facts:
     raise Undetermined(dtypes if schema or any(dtypes) else None)
 
 
+@lru_cache(MEMO_SIZE)
 def _schema(operator: Operator) -> onnx.defs.OpSchema | None:
     if not onnx.defs.has(operator.op, operator.version, operator.domain):
         return None
@@ -118,6 +118,8 @@ def _schema(operator: Operator) -> onnx.defs.OpSchema | None:
 def _from_second_library(
     node: onnx.NodeProto, version: int, types: dict[str, onnx.TypeProto], data: dict[str, onnx.TensorProto]
 ) -> dict[str, onnx.TypeProto]:
+    import logging
+
     import onnx_ir
     import onnx_shape_inference
 

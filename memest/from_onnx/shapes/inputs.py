@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,8 +25,7 @@ _PAST = re.compile(r"(?i)past|cache")
 _INPUTS, _VALUES = Setting("inputs"), Setting("values")
 
 
-@dataclass(frozen=True)
-class Feed:
+class Feed(NamedTuple):
     shapes: dict[str, Shape]
     batch: int
     stated_batch: int | None  # of the --input shapes, before --batch

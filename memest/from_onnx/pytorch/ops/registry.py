@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from inspect import CO_VARARGS
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from memest.from_onnx.graph import Shape
 from memest.from_onnx.layers import Layer, Network
@@ -46,8 +46,7 @@ class Call:
         return None if value is None else tuple(value.ravel().tolist())
 
 
-@dataclass(frozen=True, slots=True)
-class Rule:
+class Rule(NamedTuple):
     function: Callable[..., Outputs]
     arity: int | None
     keywords: tuple[str, ...]
