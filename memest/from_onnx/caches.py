@@ -12,6 +12,7 @@ from memest.options import Options
 Result = TypeVar("Result")
 
 LARGE_GRAPH = 20_000  # nodes; past this, a simulation takes seconds and over 50 MiB
+CACHED_GRAPH = 10_000  # nodes; past this, only the last batch's results are kept
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Protocol, cast
 
-from memest.from_onnx.caches import LARGE_GRAPH, SHAPES, Recent
+from memest.from_onnx.caches import CACHED_GRAPH, LARGE_GRAPH, SHAPES, Recent
 from memest.from_onnx.checkpoints import settle_checkpoints
 from memest.from_onnx.graph import Graph, byte_size
 from memest.from_onnx.layers.bodies import inline_bodies
@@ -39,7 +39,7 @@ class OnnxFrontEnd:
         self.model, self.name = model, model.name
         cost = Cost.HIGH if model.node_count > LARGE_GRAPH else Cost.LOW
         self.capabilities = Capabilities(honours=honoured_by("onnx"), cost=cost)
-        self._recent = Recent(is_sparing=cost == Cost.HIGH)
+        self._recent = Recent(is_sparing=model.node_count > CACHED_GRAPH)
 
     def graph(self, options: Options) -> Graph:
         return self._recent.get(SHAPES, options, lambda: self.model.graph(options))

@@ -14,7 +14,6 @@ import onnx
 from memest.errors import MemestError, ModelError, ShapeError
 from memest.from_onnx.graph import Declared, Graph, Shape
 from memest.from_onnx.reading import graph_kind
-from memest.from_onnx.reading.declarations import declared
 from memest.from_onnx.reading.facts import NodeError
 from memest.from_onnx.reading.model_file import read_model
 from memest.from_onnx.reading.program import Program
@@ -190,7 +189,7 @@ class Model:
 
     @cached_property
     def _declared(self) -> tuple[Declared, ...]:
-        return tuple(map(declared, self._program.value_info.values()))
+        return tuple(map(self._program.declaration, self._program.value_info))
 
     @cached_property
     def _kv_cache(self) -> tuple[str, ...]:

@@ -41,9 +41,9 @@ def record_many(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor | None], backward: Backward, saved: Gradients
 ) -> None:
     device = outputs[0].storage.device
-    if not device.training or not any(edges := [x.edge if x else None for x in inputs]):
+    if not device.training or not any(edges := tuple([x.edge if x else None for x in inputs])):
         return
-    wanted = [x.layout if x and x.edge else None for x in inputs]
+    wanted = tuple([x.layout if x and x.edge else None for x in inputs])
     kept = [x.storage for x in saved if x and x.storage is not device.host]
     node = Node(backward, edges, wanted, [] if device.discards_saved else kept, [None] * len(outputs), device.layer)
     node.saves = bool(kept)
@@ -74,6 +74,7 @@ def run_backward(loss: Tensor) -> None:
         for edge in node.edges:
             if edge and edge[0].backward is None:
                 _arrive_at_parameter(edge[0])
+        node.edges = ()  # or the loss would keep the whole tape in the host's memory
 
 
 def _evaluate(node: Node) -> list[Tensor | None]:

@@ -21,7 +21,6 @@ Variables = dict[str, Tensor]
 class PlacedNetwork:
     def __init__(self, network: Network, device: Device, dtypes: dict[str, str]) -> None:
         self.network, self.device = network, device
-        self.calls = [Call(layer, network, device, dtypes) for layer in network.layers]
         self.resident: Variables = {}
         self.parameters: list[Node] = []  # those that are trained
         self._dtypes = dtypes
@@ -34,7 +33,8 @@ class PlacedNetwork:
     def forward(self) -> list[Tensor]:
         variables: Variables = {}
         patterns = self.device.options.checkpoint if self.device.training else ()
-        regions = groupby(range(len(self.calls)), lambda index: patterns and self.calls[index].layer.match(patterns))
+        layers = self.network.layers
+        regions = groupby(range(len(layers)), lambda index: patterns and layers[index].match(patterns))
         for checkpointed, indices in regions:
             if checkpointed:
                 self._run_checkpointed(list(indices), variables)
@@ -99,11 +99,12 @@ class PlacedNetwork:
             self.device.keep(f"average {index}", size, "weights")
 
     def _run(self, index: int, variables: Variables) -> None:
-        device, call = self.device, self.calls[index]
+        device, layer = self.device, self.network.layers[index]
         device.layer, recorded = index, len(device.tape)
-        inputs = [variables.get(name) or self.resident.get(name) for name in call.layer.inputs]
-        outputs = (RULES.get(call.layer.op) or RULES[FALLBACK]).apply(call, inputs)
-        variables.update((name, y) for name, y in zip(call.layer.outputs, outputs) if name and y)
+        inputs = [variables.get(name) or self.resident.get(name) for name in layer.inputs]
+        rule = RULES.get(layer.op) or RULES[FALLBACK]
+        outputs = rule.apply(Call(layer, self.network, device, self._dtypes), inputs)
+        variables.update([(name, y) for name, y in zip(layer.outputs, outputs) if name and y])
         if device.phase == "forward":
             self._count(index, outputs, device.tape[recorded:])
         del inputs, outputs
@@ -114,16 +115,18 @@ class PlacedNetwork:
     def _count(self, index: int, outputs: Sequence[Tensor | None], nodes: list[Node]) -> None:
         fresh = {y.storage: y for y in outputs if y and y.storage.layer == index and y.storage.buffer.kind != "weights"}
         tally = self.device.tallies[index]
-        tally.dtypes = tuple(y.dtype if y else None for y in outputs)
-        tally.activation = sum(storage.buffer.size for storage in fresh)
-        tally.gradient += sum(size_of(y.layout) for y in fresh.values() if y.edge and is_float(y.dtype))
+        tally.dtypes, tally.activation = tuple([y.layout.dtype if y else None for y in outputs]), 0
+        for storage, y in fresh.items():
+            tally.activation += storage.buffer.size
+            if y.edge and is_float(y.layout.dtype):
+                tally.gradient += size_of(y.layout)
         for node in nodes:
             self.device.count_as_saved(node.saved)
 
     def _run_checkpointed(self, indices: list[int], variables: Variables) -> None:
         """torch.utils.checkpoint: keep the arguments, save nothing, and run again when backward gets here."""
         device = self.device
-        names = (name for index in indices for name in self.calls[index].layer.inputs)
+        names = (name for index in indices for name in self.network.layers[index].inputs)
         arguments = {name: variables[name] for name in names if name in variables}
         start = len(device.tape)
         device.layer = indices[0]

@@ -7,15 +7,15 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from sys import intern
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import onnx
 from onnx import AttributeProto
 
 from memest.errors import ModelError
-from memest.from_onnx.graph import Node, Tensor, is_float
+from memest.from_onnx.graph import Declared, Node, Tensor, is_float
 from memest.from_onnx.reading.declarations import declared
 from memest.from_onnx.reading.facts import DTYPE_NAMES, Fact, Operator, is_small
 from memest.from_onnx.reading.limits import MAX_RANK
@@ -26,18 +26,18 @@ from memest.from_onnx.reading.subgraph import ProgramNode, Subgraph
 from memest.from_onnx.reading.weights_as_inputs import weights_among_inputs
 
 _CONSTANT_DTYPES = {"value_int": "int64", "value_float": "float32", "value_string": "object"}
+_NO_BODIES: Mapping[str, Subgraph] = {}
 
 
-@dataclass(frozen=True, slots=True)
-class _Scope:
+class _Scope(NamedTuple):
     names: MutableMapping[str, str]  # the file's tensor names to unique ones
     opsets: Mapping[str, int]
     prefix: str = ""  # inside a function: the calling node
-    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
-    metadata: Mapping[str, str] = field(default_factory=dict)
+    arguments: Mapping[str, AttributeProto] = {}
+    metadata: Mapping[str, str] = {}
 
     def nested(self) -> _Scope:
-        return replace(self, names=ChainMap({}, self.names))
+        return self._replace(names=ChainMap({}, self.names))
 
 
 class Program:
@@ -47,7 +47,7 @@ class Program:
         self.metadata = _properties([*model.metadata_props, *graph.metadata_props])
         self.opsets = {"": 1} | _opsets(model.opset_import)
         self.tensor_metadata: dict[str, Mapping[str, str]] = {}
-        self.value_info: dict[str, onnx.ValueInfoProto] = {}
+        self.value_info: dict[str, bytes] = {}  # serialized, because one message keeps its whole model in memory
         self._functions: Functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._operators: dict[tuple[Any, ...], Operator] = {}
         self._facts: dict[bytes, Fact] = {}
@@ -57,8 +57,14 @@ class Program:
 
         check_size(graph, self._functions)
         self.main = self._subgraph(graph, _Scope({"": ""}, self.opsets))
-        self.inputs = tuple(declared(self.value_info[name]) for name in self.main.inputs)
+        self.inputs = tuple(map(self.declaration, self.main.inputs))
         self.outputs = tuple(map(declared, graph.output))
+        self._tensor_names.clear()
+        self._node_names.clear()
+
+    def declaration(self, tensor: str) -> Declared:
+        """Of a tensor in `value_info`."""
+        return declared(onnx.ValueInfoProto.FromString(self.value_info[tensor]))
 
     def _subgraph(self, graph: onnx.GraphProto, scope: _Scope) -> Subgraph:
         subgraph = Subgraph()
@@ -74,7 +80,7 @@ class Program:
 
         for value in [*graph.value_info, *graph.output, *graph.input]:
             if name := scope.names.get(value.name, ""):
-                self.value_info[name] = value
+                self.value_info[name] = value.SerializeToString()
                 if value.metadata_props:
                     self.tensor_metadata[name] = _properties(value.metadata_props)
         for name in subgraph.stored.keys() & self.tensor_metadata.keys():
@@ -105,7 +111,7 @@ class Program:
             self._add_node(subgraph, proto, tuple([scope.names[name] for name in names]), scope)
 
     def _add_node(self, subgraph: Subgraph, proto: onnx.NodeProto, outputs: tuple[str, ...], scope: _Scope) -> None:
-        op, domain = str(proto.op_type), _domain(proto.domain)
+        op, domain = intern(str(proto.op_type)), _domain(proto.domain)
         name = _unique(scope.prefix + str(proto.name or f"{op}_{len(self._node_names)}"), self._node_names)
         attributes = _bind(proto.attribute, scope.arguments) if scope.prefix else proto.attribute[:]
         if op == "Constant" and not domain:
@@ -124,7 +130,7 @@ class Program:
         if op == "ConstantOfShape" and self._add_filled_weight(subgraph, inputs[0], outputs[0], operator):
             return None
         node = Node(name, op, inputs, outputs, operator.attributes, domain, metadata)
-        step = ProgramNode(node, operator, bodies)
+        step = ProgramNode(node, operator, bodies or _NO_BODIES)
         is_loop = "body" in bodies and not domain and (op == "Loop" or (op == "Scan" and operator.version >= 9))
         return subgraph.steps.extend(without_invariants(step, self._identity) if is_loop else (step,))
 
@@ -191,7 +197,8 @@ class Program:
     ) -> Tensor:
         shape, dtype = _checked(proto.dims[:]), DTYPE_NAMES[proto.data_type]
         fact = self._small_fact(proto, shape, dtype) if is_small(shape, dtype) else Fact(shape, dtype)
-        self.store.protos[name], subgraph.facts[name] = proto, fact
+        self.store.add(name, proto)
+        subgraph.facts[name] = fact
         subgraph.stored[name] = Tensor(name, shape, dtype, origin, value=fact.value)
         return subgraph.stored[name]
 

@@ -11,7 +11,7 @@ import onnx
 
 from memest.from_onnx.graph import DTYPE_BITS, byte_size
 from memest.from_onnx.reading import without_weights
-from memest.from_onnx.reading.facts import DTYPE_NAMES, Array
+from memest.from_onnx.reading.facts import DTYPE_NAMES, Array, is_small
 
 # These fields are laid out as an array; the rest are varints.
 _PLAIN_FIELDS = (without_weights.RAW_DATA, without_weights.FLOAT_DATA, without_weights.DOUBLE_DATA)
@@ -21,20 +21,29 @@ _Place = tuple[Path, int, int, int]  # file, field, offset, length
 class Store:
     def __init__(self, path: Path | None) -> None:
         self.path = path and path.absolute()
-        self.protos: dict[str, onnx.TensorProto] = {}
+        self._protos: dict[str, onnx.TensorProto | bytes] = {}
+        self._distinct: dict[bytes, bytes] = {}  # a function's constants come again with each call
         self.fills: dict[str, tuple[Array, tuple[int, ...]]] = {}  # one value repeated over a shape
         self._files: dict[str, Path | None] = {}
+
+    def add(self, name: str, proto: onnx.TensorProto) -> None:
+        """One message keeps its whole model in memory, so it is serialized, unless that would copy a weight."""
+        if proto.external_data or is_small(tuple(proto.dims), DTYPE_NAMES[proto.data_type]):
+            data = proto.SerializeToString()
+            self._protos[name] = self._distinct.setdefault(data, data)
+        else:
+            self._protos[name] = proto
 
     def read(self, name: str) -> Array | None:
         if name in self.fills:
             value, shape = self.fills[name]
             return np.full(shape, value)
-        return self.decode(self.protos[name]) if name in self.protos else None
+        return None if (proto := self._proto(name)) is None else self.decode(proto)
 
     def sample(self, name: str, flat_indices: Sequence[int]) -> Array | None:
         if name in self.fills:
             return np.full(len(flat_indices), self.fills[name][0])
-        if (proto := self.protos.get(name)) is None:
+        if (proto := self._proto(name)) is None:
             return None
         dtype, place = DTYPE_NAMES[proto.data_type], self._place(proto)
         width, packed = divmod(DTYPE_BITS[dtype], 8)
@@ -56,6 +65,10 @@ class Store:
             return onnx.numpy_helper.to_array(proto)
         except ValueError:  # the values were stripped, and the shape left
             return None
+
+    def _proto(self, name: str) -> onnx.TensorProto | None:
+        kept = self._protos.get(name)
+        return onnx.TensorProto.FromString(kept) if isinstance(kept, bytes) else kept
 
     def _place(self, proto: onnx.TensorProto) -> _Place | None:
         if self.path is None:

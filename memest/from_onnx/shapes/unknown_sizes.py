@@ -6,7 +6,6 @@ import re
 
 from memest.errors import ShapeError
 from memest.from_onnx.graph import Declared, Node, Shape, is_float
-from memest.from_onnx.reading.declarations import declared
 from memest.from_onnx.reading.facts import NOTHING, Fact, Facts, known
 from memest.from_onnx.shapes import baked_batch
 from memest.from_onnx.shapes.rules import resized
@@ -30,7 +29,7 @@ def is_unknown_number(fact: Fact) -> bool:
 
 
 def _stated(walk: WalkState, tensor: str) -> Declared | None:
-    return declared(walk.program.value_info[tensor]) if tensor in walk.program.value_info else None
+    return walk.program.declaration(tensor) if tensor in walk.program.value_info else None
 
 
 def apply_dims(walk: WalkState, node: Node, outputs: Facts) -> Facts:

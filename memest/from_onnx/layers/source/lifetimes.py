@@ -52,6 +52,8 @@ class _Lifetimes:
             for call in self._tree.calls:
                 if call.end - call.start + 1 >= _LEVELS_OF_A_PYRAMID:
                     self._keep_collected(call)
+        for call in self._tree.calls:
+            call.steps.clear()  # without these cycles, the tree's memory is free at once
         return iter(self._values.values())
 
     def _find_values(self) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 from memest.from_onnx.pytorch.autograd import Backward, Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
 from memest.from_onnx.pytorch.methods import (
@@ -20,6 +22,7 @@ _FULL_PRECISION = {"Exp", "Log", "Rsqrt", "Reciprocal", "Softplus", "Tan", "Acos
 _BACKWARD_TEMPORARIES = {"Sqrt": 1, "Rsqrt": 2, "Reciprocal": 2, "Erf": 4, "Sin": 1, "Cos": 2, "Abs": 1}
 
 
+@cache
 def formula(temporaries: int) -> Backward:
     def backward(_: Wanted, grad: Tensor) -> Gradients:
         return [pointwise(grad) for _ in range(temporaries + 1)][-1:]
