@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from functools import lru_cache
 
 from memest.kernels.memory import Memory
 from memest.units import MIB
@@ -13,8 +14,12 @@ _LARGE_WORKSPACE, _SMALL_WORKSPACE, _LT_WORKSPACE = 32 * MIB, 8_519_680, MIB
 
 def configured_workspaces() -> tuple[int | None, int]:
     """The sizes for cuBLAS and cuBLASLt that the environment asks for. The first is None if it asks for none."""
-    pairs = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
-    lt = re.match(r"\d+", os.environ.get("CUBLASLT_WORKSPACE_SIZE", ""))
+    return _parsed(os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""), os.environ.get("CUBLASLT_WORKSPACE_SIZE", ""))
+
+
+@lru_cache
+def _parsed(config: str, lt_size: str) -> tuple[int | None, int]:
+    pairs, lt = re.findall(r":(\d+):(\d+)", config), re.match(r"\d+", lt_size)
     size = sum(int(kibibytes) * int(count) << 10 for kibibytes, count in pairs) if pairs else None
     return size, int(lt[0]) << 10 if lt else _LT_WORKSPACE
 

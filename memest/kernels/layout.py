@@ -32,6 +32,7 @@ def size_of(layout: Layout) -> int:
     return byte_size(layout.shape, layout.dtype)
 
 
+@_cached
 def formatted(shape: Shape, dtype: str, channels_last: bool = False) -> Layout:
     rank = len(shape)
     return dense(shape, dtype, (1, *range(rank - 1, 1, -1), 0) if channels_last and rank > 3 else None)
@@ -102,6 +103,7 @@ def elementwise(shape: Shape, dtype: str, *operands: Layout) -> Layout:
     return dense(shape, dtype, tuple(order))
 
 
+@_cached
 def like(layout: Layout, dtype: str | None = None) -> Layout:
     return elementwise(layout.shape, dtype or layout.dtype, layout)
 

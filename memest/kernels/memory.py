@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Protocol, TypeVar
 
 from memest.hardware.gpu import Gpu
@@ -61,6 +62,7 @@ def briefly(memory: Memory[object], *sizes: int) -> None:
     holding(memory, *sizes).__exit__()
 
 
+@lru_cache(maxsize=8192)
 def copy_size(layout: Layout | None, channels_last: bool = False) -> int:
     """The bytes that `contiguous()` allocates: none for a tensor that is in that format already."""
     return 0 if layout is None or is_contiguous(layout, channels_last) else size_of(layout)

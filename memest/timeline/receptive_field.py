@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 from memest.result import Window
 
@@ -16,6 +17,7 @@ def of_input(rank: int) -> Field:
     return ((1, 1, 1),) * (rank - 2)
 
 
+@cache
 def pointwise(rank: int) -> Window:
     ones = (1,) * rank
     return Window(ones, ones, ones, (0,) * 2 * rank)
@@ -57,5 +59,5 @@ def through(field: Field, window: Window, transposed: bool = False) -> Field:
 
 
 def with_field(window: Window, field: Field) -> Window:
-    sizes, offsets, strides = zip(*field)
-    return replace(window, field_size=sizes, field_offset=offsets, field_stride=strides)
+    geometry = window.support, window.stride, window.dilation, window.padding, window.filter_depth, window.filters
+    return Window(*geometry, *zip(*field))

@@ -22,6 +22,7 @@ class Draft:
         self._replaced: dict[Layer, tuple[Layer, ...]] = {}
         self._makers: dict[str, Layer] = {}
         self._readers: dict[str, list[Layer]] = {}
+        self._ops: set[str] = set()
         self.commit()
 
     def commit(self) -> None:
@@ -41,6 +42,7 @@ class Draft:
         self.network.layers = kept[::-1]
         self._replaced, self._readers = {}, dict(readers)
         self._makers = {name: layer for layer in kept for name in layer.outputs}
+        self._ops = {layer.op for layer in kept}
 
     def commit_replacements(self) -> None:
         """A commit, which is skipped if no layer was replaced."""
@@ -48,7 +50,8 @@ class Draft:
             self.commit()
 
     def each(self, *ops: str) -> Iterator[Layer]:
-        return (layer for layer in self.network.layers if layer.op in ops and layer not in self._replaced)
+        layers = () if self._ops.isdisjoint(ops) else self.network.layers  # most rewrites find nothing to do
+        return (layer for layer in layers if layer.op in ops and layer not in self._replaced)
 
     def maker(self, name: str, *ops: str) -> Layer | None:
         """The layer that makes this tensor, if it is one of `ops` (or any, with none given)."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from memest.from_onnx.graph import Shape
 from memest.from_onnx.layers.network import Layer, Network
 from memest.result import Window
@@ -68,10 +66,8 @@ def _through(layer: Layer, network: Network, field: Field) -> tuple[Window, Fiel
         kernel = weight[2:] if weight else layer.attributes["kernel_shape"]
         strides, dilations = (tuple(layer.attributes.get(name) or ones) for name in ("strides", "dilations"))
         support = tuple((width - 1) * dilation + 1 for width, dilation in zip(kernel, dilations))
-        window = Window(support, strides, dilations, padding_of(layer, network))
-        if weight:
-            filters = network.tensors[layer.outputs[0]].shape[1]
-            window = replace(window, filter_depth=weight[layer.op == "Conv"], filters=filters)
+        filters = (weight[layer.op == "Conv"], network.tensors[layer.outputs[0]].shape[1]) if weight else (None, None)
+        window = Window(support, strides, dilations, padding_of(layer, network), *filters)
     else:
         return window, field
     return window, receptive_field.through(field, window, transposed=layer.op == "ConvTranspose")
