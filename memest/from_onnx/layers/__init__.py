@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from memest.from_onnx.graph import Graph
+from memest.from_onnx.layers.absent_modules import note_absent_modules
 from memest.from_onnx.layers.bodies import inline_bodies
 from memest.from_onnx.layers.draft import Draft
 from memest.from_onnx.layers.exact.activations import fuse_activations
@@ -34,6 +35,7 @@ __all__ = ["Layer", "Network", "lift"]
 
 def lift(graph: Graph, options: Options) -> Network:
     draft, training = Draft(_as_exported(inline_bodies(graph))), options.mode != "infer"
+    note_absent_modules(draft.network)
     # A rewrite sees the results of earlier ones only after a commit.
     remove_no_ops(draft)
     draft.commit()

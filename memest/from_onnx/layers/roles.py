@@ -26,7 +26,7 @@ _WEIGHT_POSITIONS = {
 # What modules customarily register as buffers, where nothing but the name tells.
 _BUFFER_NAME = re.compile(r"(^|[._])(running_(mean|var)|inv_freq|mask|mean|std|pe|cos|sin)(_cached?)?$")
 _ATTRIBUTE_PATH = re.compile(r"(\w+\.)+[A-Za-z_]\w*")
-_SIGNATURE = re.compile(r"^\w+: (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'", re.MULTILINE)
+_SIGNATURE = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'", re.MULTILINE)
 
 
 def find_roles(graph: Graph) -> tuple[dict[str, Role], list[Node]]:
@@ -35,8 +35,7 @@ def find_roles(graph: Graph) -> tuple[dict[str, Role], list[Node]]:
     for node in graph.nodes:
         for position, name in enumerate(node.inputs):
             uses[name].append((node.op, position))
-    signature = graph.metadata.get("pkg.torch.export.ExportedProgram.graph_signature", "")
-    declared = {name: kind for kind, name in _SIGNATURE.findall(signature)}
+    declared = {path: kind for _, kind, path in signature_of(graph)}
 
     def role(tensor: Tensor) -> Role:
         return _stored_role(tensor, uses[tensor.name], declared, graph.producer == "pytorch")
@@ -61,6 +60,11 @@ def find_roles(graph: Graph) -> tuple[dict[str, Role], list[Node]]:
         else:
             working.append(node)
     return roles, working
+
+
+def signature_of(graph: Graph) -> list[tuple[str, str, str]]:
+    """The name in recorded calls, the kind and the path of each stored tensor that the default exporter lists."""
+    return _SIGNATURE.findall(graph.metadata.get("pkg.torch.export.ExportedProgram.graph_signature", ""))
 
 
 def has_parameters(graph: Graph) -> bool:

@@ -79,7 +79,15 @@ def channels_last_and_back(x, weight):
     return (x.permute(0, 2, 3, 1).contiguous() * weight).permute(0, 3, 1, 2).sigmoid()
 
 
+def pooled_and_joined(x, weight):
+    """The pooled pixel must stay channels-last, or the join and the convolution after it are not."""
+    x = F.layer_norm(x.permute(0, 2, 3, 1), (WIDTH,)).permute(0, 3, 1, 2)
+    context = F.interpolate(F.adaptive_avg_pool2d(x, 1), x.shape[2:], mode="bilinear")
+    return F.conv2d(torch.cat([x, context, context, context], 1), weight, padding=1)
+
+
 CASES = {
+    "pooled and joined": (pooled_and_joined, IMAGE, (WIDTH, 4 * WIDTH, 3, 3), "dynamo"),
     "custom gelu": (lambda x, weight: FusedGelu.apply(x + weight), TOKENS, (WIDTH,), "train"),
     "written-out gelu": (lambda x, w: (x * 0.5 * (1 + torch.erf(x / math.sqrt(2)))) + w, TOKENS, (WIDTH,), "train"),
     "scalar parameter": (lambda x, weight: weight * x.relu().square(), TOKENS, (1,), "train"),

@@ -148,6 +148,20 @@ class Unpacked(Layers):
         return left * right
 
 
+class TimesOne(Layers):
+    """The exporter removes the product, which still gives `x` a new tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = OneName()
+
+    def forward(self, x):
+        x = self.a(x) * 1.0
+        shortcut = self.inner(x)
+        x = self.b(x)
+        return torch.cat([x, x, shortcut], 1).tanh()
+
+
 class Encoder(nn.Module):
     def __init__(self):
         super().__init__()
@@ -188,7 +202,7 @@ class Helper(Layers):
 
 
 SHOWN = [OneName, OwnNames, Nested, AddedInPlace, AddedAnew, Rectified, Loop, ResidualLoop, Alias, Appended, Popped]
-SHOWN += [LongStatement, FoldedNorm, Unpacked, Segmenter]
+SHOWN += [LongStatement, FoldedNorm, Unpacked, TimesOne, Segmenter]
 SETTINGS = {"batch": 8192, "mode": "infer", "gpu": "h100"}
 
 
@@ -206,6 +220,40 @@ def traced_peak(kind):
 def test_the_peak_is_that_of_the_module(kind):
     peak = memest.estimate(exported(kind, "dynamo"), **SETTINGS).peak.allocated
     assert peak == pytest.approx(traced_peak(kind), rel=0.01)
+
+
+class InSequence(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(OwnNames(), nn.Sequential(conv(), OwnNames()), Helper())
+
+    def forward(self, x):
+        y = self.blocks(x)
+        return torch.cat([y, y, y, y], 1)
+
+
+@pytest.mark.parametrize("kind", [Helper, InSequence])
+def test_a_strict_export_shows_helper_functions_and_so_has_an_exact_bound(kind):
+    example, free = (torch.rand(2, *SHAPE),), ({0: torch.export.Dim("batch")},)
+    program = torch.export.export(trained(kind()).eval(), example, dynamic_shapes=free, strict=True)
+    model = torch.onnx.export(program, verbose=False).model_proto
+    for hold_variables in (None, True):
+        peak = memest.estimate(model, hold_variables=hold_variables, **SETTINGS).peak.allocated
+        assert peak == pytest.approx(traced_peak(kind), rel=0.01)
+
+
+class TwoHeads(Layers):
+    def forward(self, x):
+        x = self.norm(self.a(x))
+        for block in self.blocks:
+            x = block(x)
+        return (self.b(x), self.d(self.c(x)))[0]
+
+
+def test_modules_that_left_no_node_are_named():
+    assumptions = memest.estimate(exported(TwoHeads, "dynamo"), **SETTINGS).assumptions
+    assert sum("no node in the file: c, d. " in each for each in assumptions) == 1
+    assert "no node" not in " ".join(memest.estimate(exported(Segmenter, "dynamo"), **SETTINGS).assumptions)
 
 
 @pytest.mark.parametrize("flavour", ["dynamo", "script"])

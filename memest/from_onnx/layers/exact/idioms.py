@@ -31,7 +31,7 @@ def fuse_idioms(draft: Draft) -> None:
         flat = draft.maker(gather.inputs[0], "Reshape")
         # as_strided that only restates the strides is exported as a lookup of every element.
         if gather.origin == "as_strided" and flat and draft.shape(flat.inputs[0]) == draft.shape(gather.outputs[0]):
-            draft.fuse(gather, "Reshape", flat.inputs[:1])
+            draft.fuse(gather, "Identity", flat.inputs[:1])
     for concat in draft.each("Concat"):
         _fuse_roll(draft, concat)
 

@@ -10,6 +10,7 @@ from functools import lru_cache
 
 from memest.from_onnx.layers.draft import Draft
 from memest.from_onnx.layers.network import Layer
+from memest.from_onnx.layers.source.frames import recorded_stack
 
 _ARGUMENT = re.compile(r"%(?![pbc]_|sym_|scalar_tensor)(\w+)")  # not a weight, a size or a number
 _NEUTRAL_ARITHMETIC = ("mul", "div", "add", "sub")
@@ -68,11 +69,20 @@ def _restored_before(draft: Draft, reader: Layer, removed: dict[str, str], resto
         elif op := _stand_in(draft, reader, name, operator):
             if call not in restored:
                 restored[call] = draft.add_tensor(name, call)
-                scope = _caller(draft, reader, name) if op == "Contiguous" else reader.calling_scope
+                is_apart = op == "Contiguous" or _follows_its_maker(draft, reader, name, operator)
+                scope = _caller(draft, reader, name) if is_apart else reader.calling_scope
                 added.append(Layer(f"node_{call}", op, (name,), (restored[call],), {}, scope))
             results[name] = restored[call]
     reader.inputs = tuple(results.get(x, x) for x in reader.inputs)
     return added
+
+
+def _follows_its_maker(draft: Draft, reader: Layer, name: str, operator: str) -> bool:
+    """Whether the line that makes a tensor has this arithmetic too, as in `out = self.act(x) * 1.0`."""
+    maker, module = draft.maker(name), ("", *_caller(draft, reader, name))[-1]
+    frames = recorded_stack(maker.stack_trace, maker.scope) if maker and maker.stack_trace else ()
+    operators = (each for x in frames if x.module == module and x.statement for each in x.statement.operators)
+    return any(each.lower().startswith(operator) for each in operators)
 
 
 def _restored_output(draft: Draft, name: str) -> Layer | None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from memest.from_onnx.graph import Node
@@ -12,6 +14,11 @@ from memest.from_onnx.layers.source.statements import UNREADABLE, Statement, par
 
 _FRAME = re.compile(r'File "([^"\n]*)", line (\d{1,9}), in (\S+)(?:\n(?! *File ")(.*))?')
 _NO_LINE = 0
+_IN_TORCH_NN = re.compile(r"\bmodules[/\\](container|conv|linear|activation|batchnorm|normalization|pooling)\.py$")
+_EXPORT_ROOT = "self._export_root("
+
+Recorded = tuple[str, str, str, str]  # a frame's file, line, function and source
+_SEQUENTIAL = ("container.py", "1", "forward", "input = module(input)")
 
 
 class Frame(NamedTuple):
@@ -47,6 +54,8 @@ def recorded_stack(trace: str, scope: tuple[str, ...]) -> Stack:
     recorded, modules = _FRAME.findall(trace), ("", *scope)
     frames: list[Frame] = []
     spare, depth = len(recorded) - len(modules), -1
+    if _is_strict(recorded, modules):
+        recorded, spare = list(_with_sequentials(recorded, modules)), len(recorded)
     for file, line, function, source in recorded:
         calls = (frames[-1].statement or UNREADABLE).calls if frames else {}
         if frames and spare > 0 and (function != "forward" or "forward" in calls or "apply" in calls):
@@ -55,6 +64,35 @@ def recorded_stack(trace: str, scope: tuple[str, ...]) -> Stack:
             depth = min(depth + 1, len(scope))
         frames.append(Frame(modules[depth], f"{file}:{function}", int(line), parse(source) if source.strip() else None))
     return (*frames, *map(Frame, modules[depth + 1 :]))
+
+
+def _is_strict(recorded: list[Recorded], modules: tuple[str, ...]) -> bool:
+    """Where the exporter falls back on strict mode, it records no frame of PyTorch's own modules."""
+    if not recorded or any(_IN_TORCH_NN.search(file) for file, *_ in recorded):
+        return False
+    forwards = sum(function == "forward" for _, _, function, _ in recorded)
+    return _EXPORT_ROOT in recorded[0][3] or (forwards < len(modules) and any(map(_is_sequential, pairwise(modules))))
+
+
+def _with_sequentials(recorded: list[Recorded], modules: tuple[str, ...]) -> Iterator[Recorded]:
+    """The frames of a strict export, with those of nn.Sequential put back, and without the exporter's own."""
+    sequentials = [*map(_is_sequential, pairwise(modules)), False]
+    depth, calls_forward = 0, False
+    for frame in (each for each in recorded if _EXPORT_ROOT not in each[3]):
+        if frame[2] == "forward" and not calls_forward:
+            while depth < len(modules) and sequentials[depth]:
+                yield _SEQUENTIAL
+                depth += 1
+            depth += 1
+        calls_forward = not parse(frame[3]).calls.keys().isdisjoint(("forward", "apply"))
+        yield frame
+    yield from (_SEQUENTIAL for _ in takewhile(bool, sequentials[depth:]))
+
+
+def _is_sequential(pair: tuple[str, str]) -> bool:
+    """It calls its numbered children itself. A ModuleList is never called, so it is in no scope."""
+    module, called = pair
+    return called.removeprefix(f"{module}.").isdigit()
 
 
 def _between(layer: Layer, before: Stack, after: Stack, reads_the_last: bool) -> Stack:
@@ -76,6 +114,8 @@ def _ends(frame: Frame, layer: Layer) -> bool:
     statement = frame.statement or UNREADABLE
     if layer.op == "Contiguous":
         return "contiguous" in statement.calls or bool(statement.calls_of_variables)
+    if layer.op == "Copy":
+        return bool(statement.operators)
     return layer.op == "Dropout" or (layer.module != frame.module and attribute_of(layer.module) in statement.calls)
 
 

@@ -6,7 +6,7 @@ from memest.from_onnx.graph import Shape
 from memest.from_onnx.pytorch.autograd import Backward, Gradients, Wanted, fresh_gradients, record
 from memest.from_onnx.pytorch.device import Tensor
 from memest.from_onnx.pytorch.methods import packed, pointwise, to_full_precision, to_widest
-from memest.from_onnx.pytorch.ops.reductions import summed
+from memest.from_onnx.pytorch.ops.reductions import pooled
 from memest.from_onnx.pytorch.ops.registry import Call, rule
 from memest.kernels.layout import dense, formatted, is_channels_last
 
@@ -37,7 +37,7 @@ def max_pool(call: Call, x: Tensor) -> tuple[Tensor, Tensor | None]:
 @rule("AveragePool", "LpPool")
 def average_pool(call: Call, x: Tensor, *, adaptive: bool = False) -> Tensor:
     if (adaptive or "adaptive" in call.layer.origin) and max(call.shape[2:]) == 1:
-        return summed(x, tuple(range(2, len(x.shape))), call.shape, mean=True)
+        return pooled(x, call.shape)
     (y,), backward = _windowed(x, call.shape, x.dtype)
     return record(y, (x,), backward, saved=(x,))
 

@@ -9,7 +9,7 @@ from memest.from_onnx.pytorch.methods import pointwise, reshape
 from memest.from_onnx.pytorch.ops.registry import Call, rule
 from memest.from_onnx.pytorch.ops.views import into_zeros
 from memest.from_onnx.pytorch.reduction import reduce
-from memest.kernels.layout import dense, expanded, like
+from memest.kernels.layout import dense, expanded, formatted, is_channels_last, like
 
 
 def _axes(call: Call, x: Tensor) -> Shape:
@@ -31,8 +31,19 @@ def summed(x: Tensor, axes: Shape, shape: Shape, mean: bool, dtype: str | None =
     return record(reduce(x, axes, shape, dtype), (x,), backward)
 
 
+def pooled(x: Tensor, shape: Shape) -> Tensor:
+    """adaptive_avg_pool2d to one pixel is a mean whose result keeps the strides of channels-last."""
+    y = summed(x, tuple(range(2, len(x.shape))), shape, mean=True)
+    if len(shape) == len(x.shape) > 3 and is_channels_last(x.layout):
+        y.layout = formatted(shape, y.dtype, True)
+    return y
+
+
 @rule("ReduceMean", "GlobalAveragePool")
 def mean(call: Call, x: Tensor) -> Tensor:
+    # The default exporter writes the pooling as a mean over the last axes, backwards.
+    if call.layer.op == "GlobalAveragePool" or _axes(call, x) == tuple(range(len(x.shape) - 1, 1, -1)):
+        return pooled(x, call.shape)
     return summed(x, _axes(call, x), call.shape, mean=True)
 
 
