@@ -17,7 +17,7 @@ import torchvision
 import transformers
 from torch import Tensor, nn
 
-from benchmarks.accuracy import other_fields
+from benchmarks.accuracy import other_fields, unseen
 from benchmarks.accuracy.zoo import IMAGE, Entry, FirstOutput, MaskedFirstOutput, floats, padded_tokens, tokens
 
 BLOCKS_KEPT = 2
@@ -197,4 +197,5 @@ ZOO = {
     "vq_model": diffusers_entry("VQModel", lambda _: {}, 3, 64, 64, **CODER),
     "dit": diffusers_entry("DiTTransformer2DModel", label, 4, 32, 32, **DIT),
     **other_fields.ZOO,
+    **unseen.ZOO,
 }

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from benchmarks.accuracy.split import UNSEEN
 from benchmarks.accuracy.zoo import Entry, floats
 
 Build = Callable[[], nn.Module]
@@ -310,5 +311,5 @@ ZOO = {
 
 def import_libraries_for(models: Iterable[str]) -> None:
     """The imports are slow, so they happen once, before the forks."""
-    for library in () if ZOO.keys().isdisjoint(models) else LIBRARIES.split():
+    for library in LIBRARIES.split() if any(name in ZOO or name.startswith(UNSEEN) for name in models) else ():
         import_module(library)

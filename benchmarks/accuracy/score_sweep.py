@@ -13,6 +13,7 @@ import multiprocessing
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -118,15 +119,16 @@ def main() -> None:
     source.add_argument("--traced", action="store_true")
     parser.add_argument("--onnxruntime", action="store_true", help="score that runtime, not PyTorch")
     parser.add_argument("--held-out", action="store_true", help="score the fifth that no rule is developed on")
-    parser.add_argument("--only", nargs="+", metavar="MODEL")
+    parser.add_argument("--only", nargs="+", metavar="MODEL", default=["*"], help="names, or patterns with *")
     parser.add_argument("--worst", type=int, default=10)
     parser.add_argument("--workers", type=int, default=1)
     arguments = parser.parse_args()
     cases = recorded_cases(arguments.held_out, OF_ONNXRUNTIME if arguments.onnxruntime else RECORDINGS)
     from_files = partial(onnxruntime_errors if arguments.onnxruntime else onnx_errors, arguments.graphs)
     score = traced_errors if arguments.traced else from_files
+    chosen = [name for name in cases if any(fnmatchcase(name, pattern) for pattern in arguments.only)]
     with multiprocessing.get_context("fork").Pool(arguments.workers) as pool:
-        errors = pool.map(score, [cases[name] for name in arguments.only or cases], chunksize=1)
+        errors = pool.map(score, [cases[name] for name in chosen], chunksize=1)
     print(*report([error for own in errors for error in own], arguments.worst), sep="\n")
 
 
