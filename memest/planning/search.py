@@ -19,6 +19,7 @@ from memest.timeline.front_end import GRID_PROBES, GRIDS, FrontEnd
 
 _TRACED_GRIDS = (32, 16, 14, 8, 7, 4, 2, 1)
 _TRACED_RESOLUTION = 32  # each size of traced code costs a run, so the search stops within a 32nd of the limit
+_GAP_RESOLUTION = 32  # the smaller batches that are tried lie a 32nd of the pick apart
 _USUAL_SIZES = (256, 224, 64, 16, 512)
 _LARGEST = (1 << 31) - 1  # most kernels index an axis with 32 bits
 _USUAL_FRAGMENTATION = 1.15  # only for the first guess
@@ -44,7 +45,25 @@ def largest_batch(job: Job, most: int | None = None) -> Found:
         if limited_by == "model" and pick < job.batch <= (most or _LARGEST) and _fits(job):
             pick = job.batch
         at_pick = job.at_batch(pick or 1)
+    while pick and job.options.runtime == "onnxruntime" and (gap := _gap_below(at_pick)):
+        pick, limited_by = _descend(lambda batch: _fits(job.at_batch(batch)), gap, small_steps=True), "memory"
+        at_pick = job.at_batch(pick or 1)
     return Found(pick, at_pick, limited_by) if pick else Found(0, at_smallest_batch(job), "memory")
+
+
+def _gap_below(job: Job) -> int:
+    """The first smaller batch that fails under this job's gpu_mem_limit, or 0.
+
+    The arena grows by whole regions, so a smaller batch can leave it with no room for the last one.
+    """
+    limit, low = job.working_cap or job.budget, job.batch // 2
+
+    def runs(batch: int) -> bool:
+        return not (smaller := job.at_batch(batch)).runs or smaller.runs_within(limit)
+
+    step = max(1, job.batch // _GAP_RESOLUTION)
+    failed = next((batch for batch in range(max(1, low), job.batch, step) if not runs(batch)), 0)
+    return failed and _bisect(runs, max(0, failed - step), failed) + 1
 
 
 def largest_fitting(job: Job, most: int | None = None, confirmed: bool = False) -> int:

@@ -1,6 +1,7 @@
 """The batch and size pickers, and the verdict that they must agree with."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -161,6 +162,20 @@ def test_onnxruntime_picks_no_batch_that_failed_on_a_gpu():
     """With this limit on an H100, VGG-16 ran at batches 35, 38 and 41, and failed at 43, 47 and 53."""
     pick = memest.fit(example("vgg16"), runtime="onnxruntime", gpu="h100", memory="6GiB", context=0)
     assert 35 <= pick.batch < 43
+
+
+@pytest.mark.parametrize("memory", ["1000MiB", "2000MiB"])
+def test_every_smaller_batch_runs_under_the_gpu_mem_limit_of_the_pick(memory):
+    """With layers that get wider, some batches leave the arena no room for its last region, and larger ones do."""
+    shapes = enumerate(pairwise((100, 300, 900, 2700)))
+    weights = [numpy_helper.from_array(np.ones(shape, "float32"), f"w{at}") for at, shape in shapes]
+    nodes = [helper.make_node("MatMul", [f"x{at}", f"w{at}"], [f"x{at + 1}"]) for at in range(3)]
+    x, y = (helper.make_tensor_value_info(name, 1, ["batch", 1024, n]) for name, n in (("x0", 100), ("x3", 2700)))
+    chain = helper.make_graph(nodes, "wider", [x], [y], weights)
+    model = helper.make_model(chain, opset_imports=[helper.make_opsetid("", 17)])
+    settings = {"runtime": "onnxruntime", "gpu": "h100", "memory": memory, "context": 0}
+    pick, job = memest.fit(model, **settings), opened(model, None, settings)
+    assert pick.batch > 20 and all(job.at_batch(n).runs_within(pick.gpu_mem_limit) for n in range(1, pick.batch + 1))
 
 
 def test_a_model_that_refuses_batch_1_is_never_told_that_it_fits():
