@@ -43,6 +43,15 @@ def write_sections(sections: Iterable[Section], width: int) -> str:
 
 
 def columns(rows: Sequence[Sequence[str]], align: str, gap: int = 2) -> list[str]:
+    """tabulate is slow for each cell, and layers repeat all but their names, so the rest of a row is set only once."""
+    rests = list(dict.fromkeys(tuple(row[1:]) for row in rows))
+    # tabulate strips each line, so a mark stands in for the other part.
+    firsts = _tabulated([(row[0], "|") for row in rows], f"{align[0]}l", 0)
+    set_rests = dict(zip(rests, _tabulated([("|", *rest) for rest in rests], f"l{align[1:]}", gap)))
+    return [(first[:-1] + set_rests[tuple(row[1:])][1:]).rstrip() for first, row in zip(firsts, rows)]
+
+
+def _tabulated(rows: Sequence[Sequence[str]], align: str, gap: int) -> list[str]:
     """Headers go in as a plain row, because tabulate pads real ones. Its slow parsing of numbers is off."""
     row = DataRow("", " " * gap, "")
     layout = TableFormat(None, None, None, None, row, row, 0, None)
