@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
@@ -38,9 +38,12 @@ def trace_of(node: Node) -> str:
 
 
 def stacks_of(layers: list[Layer]) -> list[Stack]:
+    if not any(layer.stack_trace for layer in layers):
+        frame_of = cache(Frame)
+        return [tuple(map(frame_of, ("", *layer.scope))) for layer in layers]
     stacks = [recorded_stack(layer.stack_trace, layer.scope) for layer in layers]
     traced = [index for index, layer in enumerate(layers) if layer.stack_trace]
-    for before, after in zip([-1, *traced], [*traced, len(layers)]) if traced else ():
+    for before, after in zip([-1, *traced], [*traced, len(layers)]):
         neighbours = stacks[before] if before >= 0 else (), stacks[after] if after < len(layers) else ()
         for index in range(before + 1, after):
             reads_the_last = before >= 0 and not set(layers[index].inputs).isdisjoint(layers[index - 1].outputs)
