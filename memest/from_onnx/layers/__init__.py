@@ -78,6 +78,9 @@ def _as_exported(graph: Graph) -> Network:
         layer = Layer(node.name, op, node.inputs, node.outputs, node.attributes, *scopes.of(node), inplace)
         layer.recorded_call = node.metadata.get("pkg.torch.onnx.fx_node", "")
         layer.stack_trace = trace_of(node)
+        # The optimiser lists its rules. After a folded BatchNorm, no recorded call names the padding any more.
+        if op == "Conv" and "FuseConvPad" in node.metadata.get("pkg.onnxscript.rewriter.rule_name", ""):
+            layer.attributes = {**layer.attributes, "padded_first": True}
         layers.append(layer)
     fill_missing_scopes(layers, [bool(node.metadata.get("namespace")) for node in nodes])
     return Network(graph, layers, dict(graph.tensors), roles)

@@ -26,11 +26,23 @@ def _rewrite(session: SessionGraph, declared: Sequence[Declared]) -> list[Operat
         fusions.apply(session, fusions.BASIC)
         move_transposes(session)
     inside = [each for node in session.of_type(CONTROL_FLOW) for each in _rewrite_bodies(session, node, declared)]
+    _expand_mish(session)
     unsupported = place(session)
     for _ in session.until_settled():
         fusions.apply(session, fusions.EXTENDED)
     insert_copies(session)
     return unsupported + inside
+
+
+def _expand_mish(session: SessionGraph) -> None:
+    """It has no kernel, so ONNX Runtime runs the body of its function: x * tanh(softplus(x))."""
+    for mish in [each for each in session if each.kernel == "Mish"]:
+        (x,), (y,) = mish.inputs, mish.outputs
+        smooth, gate = session.new_tensor(y), session.new_tensor(y)
+        session.remove(mish)
+        session.add("Softplus", [x], [smooth], mish.source)
+        session.add("Tanh", [smooth], [gate], mish.source)
+        session.add("Mul", [x, gate], [y], mish.source)
 
 
 def _rewrite_bodies(outer: SessionGraph, operation: Operation, declared: Sequence[Declared]) -> list[Operation]:

@@ -110,6 +110,15 @@ def module_and_export(name):
     return module, export(module, (torch.rand(2, *shape),), flavour)
 
 
+def test_padding_that_is_folded_into_a_convolution_with_its_batch_norm():
+    blocks = [(nn.ZeroPad2d(1), nn.Conv2d(8, 8, 3, bias=False), nn.BatchNorm2d(8), nn.SiLU()) for _ in range(3)]
+    module, x = trained(nn.Sequential(*(layer for block in blocks for layer in block))), torch.rand(2, 8, 8, 8)
+    settings = {"batch": 1 << 16, "mode": "train", "loss": "mean", "gpu": "h100"}
+    traced = memest.estimate(module, x, **settings).peak.allocated
+    exported = memest.estimate(export(module, (x,), "dynamo"), inplace=False, **settings).peak.allocated
+    assert exported == pytest.approx(traced, rel=0.02)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "amp-bf16"])
 @pytest.mark.parametrize("name", CASES)
 def test_the_training_peak_is_that_of_the_module(name, precision):

@@ -65,6 +65,7 @@ CASES = {
         "v = Exp(x) h = Mul(v, half) p = Pow(v, three) k = Mul(p, cubic) s = Add(v, k) u = Mul(s, tanh_scale) "
         "t = Tanh(u) g = Add(t, one) z = Mul(h, g) y = Sin(z)",
     ),
+    "mish": (TOKENS, "e = Exp(x) m = Mish(e) y = Sin(m)", 18),
     "silu": (TOKENS, "s = Sigmoid(x) y = Mul(x, s)"),
     "layer norm": (
         TOKENS,
