@@ -26,6 +26,7 @@ from memest.from_torch.loops.batching import (
     stacks_samples,
 )
 from memest.from_torch.loops.doubts import unread_batches
+from memest.from_torch.loops.headers import Headers
 from memest.from_torch.loops.large_batches import FewSamples, collate_lazily, read_samples
 from memest.from_torch.loops.largest import KnownLargest, LargestSamples
 from memest.from_torch.loops.one_shape import Shaping
@@ -129,7 +130,9 @@ class Loaders:
                 handed_out.append(each)
                 yield each
 
-        return (Found(batch, handed_out.popleft()) for batch in self.open(loader, noted(), is_whole))
+        batches = self.open(loader, noted(), is_whole)
+        batches = Headers().skim(batches) if loader.batch_size == 1 and not is_whole else batches
+        return (Found(batch, handed_out.popleft()) for batch in batches)
 
 
 class _Order:

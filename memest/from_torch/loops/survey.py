@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from memest.from_torch.loops.headers import SKIMMED
 from memest.from_torch.loops.resized_images import padded_area
 from memest.from_torch.loops.sizes import Largest, extremes_in, sizes_in
 
@@ -59,14 +60,16 @@ class Survey:
         for found in batches:
             self.batches_read += 1
             is_last = self.batches_read == self.length  # it is often a part of a batch
-            sizes = sizes_in(found.batch) if is_last else self.note(found.batch)
-            self.varies |= sum(sizes) > sum(self.first_sizes or sizes)
-            largest.note(sizes, found, extremes_in(found.batch) if has_values else ())
-            if sum(sizes) > most and self.varies and served < self.batches_read:
-                self.rising.append(found)
-            most = max(most, sum(sizes))
-            if self.varies and (area := padded_area(found.batch)):
-                widest.note([area], found)
+            sizes: list[int] = []
+            if found.batch is not SKIMMED:
+                sizes = sizes_in(found.batch) if is_last else self.note(found.batch)
+                self.varies |= sum(sizes) > sum(self.first_sizes or sizes)
+                largest.note(sizes, found, extremes_in(found.batch) if has_values else ())
+                if sum(sizes) > most and self.varies and served < self.batches_read:
+                    self.rising.append(found)
+                most = max(most, sum(sizes))
+                if self.varies and (area := padded_area(found.batch)):
+                    widest.note([area], found)
             work += work_of(sizes, batch_size)
             is_too_long = self.length is None or work / self.batches_read * self.length > limit
             if is_last:

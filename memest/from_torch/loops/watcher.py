@@ -18,6 +18,7 @@ from memest.from_torch.loops.sources import length_of
 
 _IDLE_RUNS = 20  # after this many with no GPU work, a short loop runs at its full speed
 _SHORT = 64
+_RUNS_ON_THE_CPU = 1000  # of a loop and of the one around it, as in preparing data; it is then not watched at all
 
 
 class Watcher(Unwatched):
@@ -33,7 +34,11 @@ class Watcher(Unwatched):
         return Unwatched, ()
 
     def loop(self, site: str, variables: Callable[[], Any]) -> Any:
-        return _UNWATCHED if self._thread.is_busy else _Running(self, site, variables)
+        if self._thread.is_busy:
+            return _UNWATCHED
+        outer = self._thread.running[-1] if self._thread.running else None
+        is_idle = outer and not outer.has_used_gpu and min(outer.index, self.idle_runs.get(site, 0)) > _RUNS_ON_THE_CPU
+        return _Idle(self, site) if is_idle and not self.progress.forcing.orders else _Running(self, site, variables)
 
     def items(self, items: Any) -> Any:
         if self._thread.is_busy:
@@ -97,6 +102,22 @@ class Watcher(Unwatched):
 
 
 _UNWATCHED = nullcontext()
+
+
+class _Idle:
+    """Runs a loop as it was written. If it uses the GPU after all, its next run is watched again."""
+
+    def __init__(self, watcher: Watcher, site: str) -> None:
+        self._watcher, self._site, self._position = watcher, site, watcher.progress.activity.meter.position()
+
+    def __enter__(self) -> None:
+        self._watcher.progress.thread.is_busy = True
+
+    def __exit__(self, *_: object) -> None:
+        progress = self._watcher.progress
+        progress.thread.is_busy = False
+        if progress.activity.meter.position() != self._position:
+            self._watcher.idle_runs[self._site] = 0
 
 
 class _Running:

@@ -39,6 +39,45 @@ def test_data_that_is_not_read_to_its_end_is_a_doubt_until_it_is(estimate, usual
     assert result.peak.allocated // GIB == 1 and not result.doubts
 
 
+PICTURES = """
+from PIL import Image
+import numpy as np
+for name, height in (("usual", 64), ("other", 48), ("tall", 1024)):
+    Image.new("L", (256, height)).save(f"{{name}}.png")
+class Pictures(torch.utils.data.Dataset):
+    def __len__(self): return 2000
+    def __getitem__(self, at):
+        picture = Image.open("tall.png" if at == 1900 else "other.png" if at % 2 else "usual.png")
+        return torch.tensor(np.float32(picture)){more}
+for x, *_ in torch.utils.data.DataLoader(Pictures()):
+    step(); spike(x.cuda().shape[-2])
+"""
+
+
+def test_an_image_of_a_size_that_has_come_before_is_not_decoded(estimate):
+    """Decoding all 2,000 would count as 9,000 samples."""
+    result = estimate(PICTURES.format(more=""), read_samples=3000)
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+def test_images_are_decoded_if_their_size_does_not_decide_the_sample(estimate):
+    (doubt,) = estimate(PICTURES.format(more=", torch.zeros(1 + at % 7)"), read_samples=3000).doubts
+    assert "read_samples" in doubt
+
+
+def test_a_loop_that_prepares_data_on_the_cpu_may_still_come_to_use_the_gpu(estimate):
+    script = """
+    total = 0
+    for row in range(5000):
+        for column in range(2):
+            total += 1
+            if row == 4000: step(); spike(1024)
+    assert total == 10_000
+    """
+    result = estimate(script)
+    assert result.peak.allocated // GIB == 1 and result.verdict.fits
+
+
 def test_a_collation_that_only_stacks_needs_no_reading_to_the_end(estimate):
     result = estimate(ROWS.format(length=10**7, size=8, collate="torch.stack"), read_samples=2000)
     assert result.verdict.fits and "all had one shape" in result.coverage.summary
