@@ -8,6 +8,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from itertools import groupby
+from subprocess import PIPE
 from typing import Any
 
 from memest.running.files.overlay import Overlay
@@ -42,6 +43,7 @@ _NO_GPU = frozenset((
 ))  # fmt: skip
 _QUESTIONS = (["--version"], ["-V"], ["-version"])
 _DO_NOTHING = [sys.executable, "-I", "-S", "-c", ""]
+_DISCARD_INPUT = [*_DO_NOTHING[:-1], "import os\nwhile os.read(0, 1 << 20): pass"]  # such as the frames of a video
 
 
 def skip_programs(overlay: Overlay) -> None:
@@ -61,7 +63,8 @@ def skip_programs(overlay: Overlay) -> None:
             words = [answered, *words[1:]] if kwargs.get("shell") else shlex.split(answered)
             args = words
         if is_skipped(_commands_in(words[0]) if kwargs.get("shell") else [words]):
-            args, kwargs = _DO_NOTHING, {**kwargs, "shell": False, "executable": None, "cwd": None}
+            args = _DISCARD_INPUT if kwargs.get("stdin") == PIPE else _DO_NOTHING
+            kwargs = {**kwargs, "shell": False, "executable": None, "cwd": None}
         original(process, args, *rest, **kwargs)
 
     def system(original: Any, command: Any) -> int:
@@ -78,10 +81,16 @@ def skip_programs(overlay: Overlay) -> None:
 
 def _may_use_the_gpu(words: Sequence[str]) -> bool:
     """What a library starts serves the library, unless that is one of the user's scripts."""
-    program = os.path.basename(words[0]).removesuffix(".exe")
+    program = _program_of(words)
     if program in _NO_GPU | _READERS or (words[1:2] == ["-m"] and words[2:3] and words[2] in _NO_GPU):
         return False
     return is_called_by_user() or any(each.endswith(".py") and "-packages" not in each for each in words)
+
+
+def _program_of(words: Sequence[str]) -> str:
+    """Builds of ffmpeg carry their platform and version in their names."""
+    name = os.path.basename(words[0]).removesuffix(".exe")
+    return "ffmpeg" if name.startswith("ffmpeg-") else name
 
 
 def _name_of(words: Sequence[str]) -> str:
@@ -108,7 +117,7 @@ def _commands_in(line: str) -> list[list[str]]:
 
 
 def _only_reads(words: Sequence[str]) -> bool:
-    program, arguments = os.path.basename(words[0]).removesuffix(".exe"), list(words[1:])
+    program, arguments = _program_of(words), list(words[1:])
     if any(re.search(r"^[>&(]|`|^--output", word) for word in arguments):
         return False
     if program == "git":
@@ -116,7 +125,7 @@ def _only_reads(words: Sequence[str]) -> bool:
     if program in _READERS_UNLESS:
         return not any(re.match(_READERS_UNLESS[program], word) for word in arguments)
     if program == "ffmpeg":
-        return arguments[-1:] in (["-"], ["pipe:"], ["pipe:1"])
+        return arguments[-1:] in (["-"], ["pipe:"], ["pipe:1"], ["-encoders"], ["-version"])
     if program == "nvidia-smi":
         return all(word.startswith(("--query", "--format", "--id", "-L", "-q")) for word in arguments)
     return program in _READERS or arguments in _QUESTIONS or (program, arguments) == ("ldconfig", ["-p"])

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
-from memest.from_torch.gpu.private import MODULE_CALL
+from memest.from_torch.gpu.private import MODULE_CALL, jit_tracer, set_jit_tracer
 from memest.patching.patches import Patches
 
 
@@ -30,8 +30,23 @@ def observe_module_calls(patches: Patches, observer: Callable[[ModuleCall], Abst
     """
 
     def observed(run: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        with observer(call := ModuleCall(module, args, kwargs)):
-            call.output = run(module, *args, **kwargs)
+        call = ModuleCall(module, args, kwargs)
+        if tracer := jit_tracer():  # inside torch.jit.trace, every size that an observer reads would be a tensor
+            with _traced_by(None), observer(call), _traced_by(tracer):
+                call.output = run(module, *args, **kwargs)
+        else:
+            with observer(call):
+                call.output = run(module, *args, **kwargs)
         return call.output
 
     patches.wrap(*MODULE_CALL, observed)
+
+
+@contextmanager
+def _traced_by(tracer: Any) -> Iterator[None]:
+    before = jit_tracer()
+    set_jit_tracer(tracer)
+    try:
+        yield
+    finally:
+        set_jit_tracer(before)

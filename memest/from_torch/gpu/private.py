@@ -49,6 +49,8 @@ device_constructors: Callable[[], set[Any]] = _device_constructors
 parse_to: Callable[..., tuple[Any, Any, bool, Any]] = _C._nn._parse_to
 swap_contents: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
 make_wrapper_subclass: Callable[..., Tensor] = TensorBase._make_wrapper_subclass
+jit_tracer: Callable[[], Any] = _C._get_tracing_state
+set_jit_tracer: Callable[[Any], None] = _C._set_tracing_state
 BatchNorm: Any = nn.modules.batchnorm._BatchNorm
 IncompatibleKeys: Any = nn.modules.module._IncompatibleKeys
 

@@ -11,7 +11,7 @@ TORCH = Library(
         "torch._C",
         """
         DisableTorchFunction TensorBase _SetExcludeDispatchKeyGuard _TorchDispatchModeKey.FAKE
-        _accelerator_setAllocatorSettings
+        _accelerator_setAllocatorSettings _get_tracing_state _set_tracing_state
         _are_functorch_transforms_active _can_use_cudnn_attention _can_use_flash_attention
         _can_use_mem_efficient_attention _current_autograd_node _current_graph_task_id _disabled_torch_dispatch_impl
         _dispatch_has_backend_fallback _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key

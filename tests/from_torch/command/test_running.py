@@ -189,3 +189,37 @@ def test_the_command_prints_only_its_report_and_its_own_process_loads_no_torch(t
     report = json.loads(done.stdout)
     assert (done.returncode, report["incomplete"], report["peak"]["allocated"]) == (2, True, GIB)
     assert "ZeroDivisionError" in done.stderr
+
+
+def test_a_script_that_traces_its_model_as_tensorboard_does(estimate):
+    script = """
+    net = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.AdaptiveAvgPool2d(1)).cuda()
+    x = torch.ones(2, 3, 8, 8, device="cuda")
+    assert torch.jit.trace(net, x)(torch.cat([x, x])).shape == (4, 8, 1, 1)
+    step(); spike(1024)
+    """
+    result = estimate(script)
+    assert result.peak.allocated // GIB == 1 and result.verdict.fits
+
+
+def test_the_default_tensor_type_puts_a_tensor_of_data_on_the_gpu(estimate):
+    script = """
+    torch.set_default_tensor_type("torch.cuda.FloatTensor")
+    on_gpu = torch.cat([torch.ones(1), torch.Tensor([2])])
+    torch.set_default_tensor_type("torch.FloatTensor")
+    assert on_gpu.is_cuda and torch.Tensor([2]).is_cpu
+    step()
+    """
+    assert estimate(script).verdict.fits
+
+
+def test_a_video_is_piped_into_an_ffmpeg_that_is_skipped(estimate):
+    script = """
+    import subprocess
+    writer = subprocess.Popen(["/opt/ffmpeg-linux-x86_64-v7.0.2", "-i", "-", "out.mp4"], stdin=subprocess.PIPE)
+    writer.stdin.write(bytes(1 << 22))
+    writer.stdin.close()
+    assert writer.wait() == 0
+    step()
+    """
+    assert estimate(script).verdict.fits

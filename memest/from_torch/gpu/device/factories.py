@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -49,7 +51,7 @@ def pretend_factories(patches: TracePatches, dispatch: Dispatch) -> None:
     patches.set(torch, "Generator", Generator)
     for name in _TYPED:
         patches.set(torch.cuda, f"{name}Tensor", _typed_constructor(f"{name}Tensor"))
-    patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
+    patches.wrap(torch, "set_default_tensor_type", partial(_set_default_tensor_type, patches))
     # Its rejection sampling reads the values of every weight, again and again.
     patches.answer(*TRUNCATED_NORMAL, _normal_in_place)
 
@@ -104,7 +106,15 @@ def _typed_constructor(name: str) -> type:
     return Typed(name, (), {"__module__": "torch.cuda", "dtype": on_cpu.dtype, "is_cuda": True})
 
 
-def _set_default_tensor_type(original: Callable[[Any], None], kind: Any) -> None:
+def _set_default_tensor_type(patches: TracePatches, original: Callable[[Any], None], kind: Any) -> None:
+    """Unlike a default device, it also puts what `torch.Tensor(data)` makes on the GPU."""
     name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
     original(name.replace("torch.cuda.", "torch."))
     torch.set_default_device(CUDA if name.startswith("torch.cuda.") else None)
+    make = Tensor.__new__
+
+    def new(cls: type[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        made: Tensor = inspect.unwrap(make)(cls, *args, **kwargs)
+        return made.to(CUDA) if name.startswith("torch.cuda.") and cls is Tensor and not kwargs else made
+
+    patches.add(Tensor, "__new__", staticmethod(update_wrapper(new, make)))

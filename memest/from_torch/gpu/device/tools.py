@@ -41,6 +41,7 @@ def pretend_tools(patches: TracePatches, recorder: Recorder) -> None:
     for name in ("save", "save_to_buffer"):
         patches.wrap(torch.jit.RecursiveScriptModule, name, _save_script)  # type: ignore[attr-defined]
     patches.wrap(torch.jit, "load", _load_script)
+    patches.wrap(torch.jit, "trace", _trace)
     patches.wrap(torch.autograd.profiler.profile, "__init__", _profile_without_shapes)
     for name in ("start", "stop"):
         patches.answer(torch.cuda.profiler, name, lambda: None)
@@ -50,6 +51,15 @@ def _export(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """It traces on fake tensors, and one that claims to be on CUDA would start the driver."""
     with TracePatches.suspended():
         return original(*args, **kwargs)
+
+
+def _trace(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Its check takes memory, so it runs. But it compares stand-ins, so its failure says nothing of the model."""
+    try:
+        return original(*args, **kwargs)
+    except torch.jit.TracingCheckError:  # type: ignore[attr-defined]
+        pass
+    return original(*args, **{**kwargs, "check_trace": False})
 
 
 def _save_script(original: Callable[..., Any], script: nn.Module, *args: Any, **kwargs: Any) -> Any:

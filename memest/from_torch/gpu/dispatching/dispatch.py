@@ -127,6 +127,8 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
         """Sends a call to the pretend GPU, the real meta device or the CPU."""
         recorder = self.recorder
         if facts.is_view:
+            if isinstance(args[0], int | float):  # a constant of a TorchScript graph reaches Python as a number
+                return facts.func(torch.tensor(args[0], device=CPU), *args[1:], **kwargs)
             if facts.copies_sparse and args[0].is_sparse and args[0].is_meta:
                 return run_sparse(self, facts, args, kwargs)
             if is_parameter(args[0]) and (block := recorder.block_of(args[0])):

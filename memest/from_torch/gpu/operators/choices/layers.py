@@ -10,6 +10,7 @@ from torch import Tensor
 
 from memest.from_torch.gpu.operators.choices.registry import CHOICES, Original, Target, choice
 from memest.from_torch.gpu.operators.layouts import suggested_format
+from memest.from_torch.gpu.private import jit_tracer
 from memest.from_torch.gpu.spare_key import is_plain_autograd
 from memest.from_torch.gpu.tensors import dtype_name
 from memest.kernels.batch_norm import BatchNorm, uses_cudnn_batch_norm
@@ -23,6 +24,14 @@ def linear(target: Target, original: Original, x: Tensor, weight: Tensor, bias: 
     if bias is None or x.dim() == 2 or x.is_contiguous() or type(x) is not Tensor:
         return original(x, weight, bias)
     return original(x, weight).add_(bias)
+
+
+@choice("convolution")
+def convolution(target: Target, original: Original, *args: Any) -> Any:
+    """torch.jit.trace records only the inner call, which a dispatch mode never gets to."""
+    if not jit_tracer():
+        return original(*args)
+    return aten._convolution(*args, False, False, torch.backends.cudnn.enabled, True)
 
 
 @choice("dropout")
