@@ -341,6 +341,19 @@ def test_layers_between_two_projections(name, mode):
     assert 0.99 * traced <= memest.estimate(model, dropout=False, **settings).peak.allocated <= 1.05 * traced
 
 
+class WideSoftmax(nn.Linear):
+    def forward(self, x):
+        scores = super().forward(x) @ x.transpose(1, 2)
+        return F.softmax(scores.float(), dim=-1).type_as(x) @ x
+
+
+def test_a_softmax_whose_line_casts_to_fp32_takes_that_memory_in_half_precision():
+    module, x = trained(WideSoftmax(8, 8)), torch.rand(2, 256, 8)
+    settings = {"batch": 2048, "mode": "infer", "precision": "fp16", "gpu": "h100"}
+    traced = memest.estimate(module, x, **settings).peak.allocated
+    assert memest.estimate(export(module, (x,), "dynamo"), **settings).peak.allocated == pytest.approx(traced, rel=0.02)
+
+
 def test_dropout_that_left_no_node_counts_for_the_pick():
     module = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 256, batch_first=True), 3)
     settings = {"batch": 512, "mode": "train", "loss": "mean", "gpu": "h100"}

@@ -87,11 +87,12 @@ def dropout(call: Call, x: Tensor) -> Tensor:
 
 
 @rule("Softmax", "LogSoftmax")
-def softmax(call: Call, x: Tensor, *, through_float32: bool = False) -> Tensor:
+def softmax(call: Call, x: Tensor, *, through_float32: bool = False, cast_first: bool = False) -> Tensor:
     """Under autocast the result is fp32, which the kernel can make from fp16 but not from bf16."""
     autocast = call.device.autocast
     dtype = "float32" if (autocast or through_float32) and x.dtype != "float64" else x.dtype
-    y = normalised_exponentials(x if x.dtype == "float16" else cast(x, dtype), dtype, call.layer.op == "LogSoftmax")
+    is_direct = x.dtype == "float16" and not cast_first
+    y = normalised_exponentials(x if is_direct else cast(x, dtype), dtype, call.layer.op == "LogSoftmax")
     return cast(y, autocast or x.dtype) if through_float32 else y
 
 
