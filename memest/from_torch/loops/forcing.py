@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.record.source_lines import shown_line, shown_name
 from memest.from_torch.loops.activity import Activity
+from memest.from_torch.loops.awaited import Awaited
 from memest.from_torch.loops.dry.values import Cause
 from memest.from_torch.loops.forks import Forks
 from memest.from_torch.loops.growth import SMALL_GROWTH
@@ -40,10 +41,11 @@ _RISES_FOR_A_DOUBT = 2
 class _Order(NamedTuple):
     side: Side
     cause: Cause
-    loop: object  # whose iterations the fork counts
+    loop: Loop  # whose iterations the fork counts
     stays: bool  # the script would leave the loop, and the fork goes on to its end
     inside: frozenset[str]  # the conditions in the branch, which the fork forces in turn
     is_counted: bool  # the dry loop draws the same random numbers, so it counts what the branch keeps
+    needs_its_keys: bool | None  # whether a failed look-up in the branch hides memory; if None, the cause decides
     given_at: str  # the site of the loop that gave the order
     level: int  # the bytes that were alive then
 
@@ -57,6 +59,7 @@ class _Report(NamedTuple):
     remarks: dict[str, str]
     forced: set[Side]
     uses_a_buffer: bool
+    lacks_a_key: bool
 
 
 class Shared(NamedTuple):
@@ -72,15 +75,14 @@ class Forcing:
         self.orders: dict[str, dict[bool, _Order]] = {}  # by site and outcome
         self.count = 0
         self.shared = Shared([], {}, {})
-        self.forks = Forks()
+        self.forks, self.awaited = Forks(), Awaited(observed)
         self._rises: dict[Side, tuple[str, int]] = {}  # the loop that ordered each fork, and how far memory rose in it
         self._recorder, self._activity, self._tally, self._observed = recorder, activity, tally, observed
         self._running: _Order | None = None  # in a fork
         self._report: Callable[[], bytes] | None = None
         self._peaks: list[int] = []
-        self._too_early: list[tuple[_Order, int]] = []  # forced at this tick, before their buffers were full
         self._first_sizes: dict[Maker, int] = {}  # in a fork, of the tensors of the first iteration
-        self._position, self._uses_a_buffer = 0, False
+        self._position, self._uses_a_buffer, self._lacks_a_key = 0, False, False
 
     @property
     def is_fork(self) -> bool:
@@ -97,6 +99,7 @@ class Forcing:
         stays: bool = False,
         inside: frozenset[str] = frozenset(),
         is_counted: bool = False,
+        needs_its_keys: bool | None = None,
     ) -> None:
         """The next time that the condition comes out otherwise, a fork takes this side."""
         if side in self._observed.forced and not stays:
@@ -107,7 +110,9 @@ class Forcing:
                 f"branch only on Linux. {_CURE}"
             )
         if self._recorder and CAN_FORK:
-            order = _Order(side, cause, loop, stays, inside, is_counted, loop.site, self._tally.live_bytes)
+            order = _Order(
+                side, cause, loop, stays, inside, is_counted, needs_its_keys, loop.site, self._tally.live_bytes
+            )
             self.orders.setdefault(side.site, {}).setdefault(side.outcome, order)
         else:
             self._observed.forced.add(side)
@@ -124,23 +129,11 @@ class Forcing:
                 self._observed.forced.discard(side)
                 del self._rises[side]
 
-    def awaits_a_branch(self, loop: Loop) -> bool:
-        """Whether the loop has to come to a branch by itself, since that works on all that was gathered before it."""
-        return any(tick >= loop.first_tick and not self._observed.last_taken(x.side) for x, tick in self._too_early)
-
     def withdraw(self, loop: Loop) -> None:
         self._keep_orders(lambda order: order.loop is not loop)
-        for order in (order for order, tick in self._too_early if tick >= loop.first_tick):
-            doubt = (
-                f"The branch at {_shown(order.side)} works on all that was gathered since it last ran, and how much "
-                f"that is depends on {DEPENDS_ON[order.cause]}. Estimate the script with its buffer full."
-            )
-            if not self._observed.last_taken(order.side):
-                self.shared.doubts[order.side.site] = doubt
-            elif self.shared.doubts.get(order.side.site) == doubt:  # a loop around the last one has come to it
-                del self.shared.doubts[order.side.site]
+        self.awaited.update_doubts(loop.first_tick, self.shared.doubts)
 
-    def decide(self, site: str, outcome: bool, innermost: object) -> bool:
+    def decide(self, site: str, outcome: bool, innermost: Loop | None) -> bool:
         order = self.orders[site].get(not outcome)
         is_own = order is not None and self._running is not None and self._running.side == order.side
         self._keep_orders(lambda each: each.side.site != site or (each.stays and (is_own or each is not order)))
@@ -155,6 +148,7 @@ class Forcing:
 
     def end_iteration(self, loop: Loop, peak_bytes: int, earlier_peak: int, remaining: int | None) -> None:
         """In a fork, the branch is taken again in each iteration, to see whether it takes more every time."""
+        self.awaited.end_iteration(loop.site, self._tally.live_bytes)
         order = self._running
         if order is None or not self.counts_iterations_of(loop):
             return
@@ -192,8 +186,11 @@ class Forcing:
         """A branch that fails may be one that can't be taken in this state, or one that has more to show."""
         assert self._running and self._report
         side, cause = self._running[:2]
-        may_be_taken = cause > Cause.HIDDEN and is_users(path_of(side.site)) and len(self._peaks) < 2
+        lacks_a_key, needs_its_keys = _is_about_an_absence(error), self._running.needs_its_keys
+        matters = needs_its_keys if lacks_a_key and needs_its_keys is not None else cause > Cause.HIDDEN
+        may_be_taken = matters and is_users(path_of(side.site)) and len(self._peaks) < 2
         if isinstance(error, Exception) and may_be_taken and not _is_deliberate(error):
+            self._lacks_a_key = lacks_a_key
             self.shared.doubts[side.site] = (
                 f"The branch at {_shown(side)} depends on {DEPENDS_ON[cause]}, and failed when memest ran it early "
                 f"({type(error).__name__}: {str(error)[:100]}). {_CURE}"
@@ -213,8 +210,9 @@ class Forcing:
         def report() -> bytes:
             tally.advance()
             news = self._activity.actions[counts[0] :], shared.loops[counts[1] :], shared.doubts, shared.remarks
+            outcome = self._observed.forced, self._uses_a_buffer, self._lacks_a_key
             _Pickler(file := io.BytesIO(), known).dump(
-                _Report(tally.peak_bytes, recorder.since(start), *news, self._observed.forced, self._uses_a_buffer)
+                _Report(tally.peak_bytes, recorder.since(start), *news, *outcome)
             )
             return file.getvalue()
 
@@ -241,7 +239,13 @@ class Forcing:
         shared.doubts.update(report.doubts)
         self._observed.forced |= report.forced
         if report.uses_a_buffer:
-            self._too_early.append((order, self._observed.tick))
+            doubt = (
+                f"The branch at {_shown(order.side)} works on all that was gathered since it last ran, and how much "
+                f"that is depends on {DEPENDS_ON[order.cause]}. Estimate the script with its buffer full."
+            )
+            self.awaited.add_unfilled(order.side, doubt)
+        elif report.lacks_a_key:
+            self.awaited.add_failed(order.side, report.doubts[order.side.site], order.loop.site, order.level)
         tally.advance()
         self._rises[order.side] = order.given_at, report.peak_bytes - order.level
         sets_the_peak = report.peak_bytes > tally.peak_bytes
@@ -263,6 +267,11 @@ def _undoing(events: list[Event]) -> list[Event]:
             balance[buffer] = allocates
     phase = events[-1][3] if events else ""
     return sorted(((not allocates, buffer, -1, phase) for buffer, allocates in balance.items()), key=lambda x: x[0])
+
+
+def _is_about_an_absence(error: BaseException | None) -> bool:
+    is_about_none = isinstance(error, TypeError | AttributeError) and "NoneType" in str(error)
+    return is_about_none or isinstance(error, LookupError)
 
 
 def _is_deliberate(error: BaseException) -> bool:

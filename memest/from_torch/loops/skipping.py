@@ -128,6 +128,7 @@ class Skipper:
             return True
         # A longer inner loop may have reached a branch ahead of time, so the iteration was not of the predicted kind.
         is_off = has_forked or (had_other_lengths and prediction.sides_taken != observed.sides_taken)
+        is_off |= self._progress.forcing.awaited.taken_in == loop.site
         self._run.note_marks(prediction, None if is_off else last)
         if loop.growth.has_risen:
             self._run.forget(prediction)
@@ -178,7 +179,7 @@ class Skipper:
         order_forks(loop, dry)
         if self._must_run or self._awaits_an_update(dry) or self._may_allocate_more_each_time():
             return 0
-        if self._progress.forcing.awaits_a_branch(loop) and loop.effort < _BUFFER_EFFORT:
+        if self._progress.forcing.awaited.is_any_open(loop.first_tick) and loop.effort < _BUFFER_EFFORT:
             return 0
         if self._feeding.has_sizes_to_show(self._run.evenness, dry.read):
             # A wrapper around the loader may hold one batch in advance.

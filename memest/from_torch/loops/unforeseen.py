@@ -75,8 +75,9 @@ def order_forks(loop: Loop, dry: DryLoop) -> None:
     progress, forcing = loop.progress, loop.progress.forcing
     forcing.forget_outgrown(loop)
     for side, cause in dry.read.to_force.items():
+        inside, needs_its_keys = dry.read.inside.get(side, frozenset()), dry.read.needs_its_keys.get(side)
         forcing.order(
-            side, cause, loop, inside=dry.read.inside.get(side, frozenset()), is_counted=side in dry.read.sides
+            side, cause, loop, inside=inside, is_counted=side in dry.read.sides, needs_its_keys=needs_its_keys
         )
     for side, cause in dry.read.to_stay.items():
         if cause > Cause.HIDDEN and loop.remaining and not forcing.is_fork:

@@ -83,7 +83,8 @@ class Access(Conditions):
             return self.apply(template, [table, index], 10 if is_slice else 1, **facts)
         if isinstance(owner, Unknown) and owner.cause != Cause.TENSOR and isinstance(index, Constant):
             return replace(owner, of_list=None)
-        if not self.is_in_library and _may_load(owner, index):
+        is_element = isinstance(owner, Unknown) and owner.is_array and not has_slices(node) and _may_load(owner, index)
+        if not (self.is_in_library or is_element) and _may_load(owner, index):
             self.takes_data, self.samples = True, max(self.samples, _samples_in(owner))
         self.looks_up_samples |= not self.is_in_library and isinstance(index, Unknown) and _holds_samples(owner)
         if not is_slice and _is_vocabulary(owner):
@@ -94,9 +95,8 @@ class Access(Conditions):
             return Unknown(known.cause, draws=frozenset([self.site(node)]))
         is_selection = not has_slices(node) and unknown_from([index]).cause == Cause.CONTENTS
         is_selection |= isinstance(owner, Unknown) and owner.has_hidden_length
-        return Unknown(
-            known.cause, is_data=known.is_data and isinstance(index, Constant), has_hidden_length=is_selection
-        )
+        is_data = known.is_data and isinstance(index, Constant)
+        return Unknown(known.cause, is_data=is_data, has_hidden_length=is_selection, is_element=is_element)
 
     def _element(self, owner: Value, index: Value) -> Value | None:
         """A number or a short row of a table with two dimensions."""

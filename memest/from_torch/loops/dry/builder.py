@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -103,6 +104,10 @@ class Builder:
         self.to_force: dict[Side, Cause] = {}
         self.inside: dict[Side, frozenset[str]] = {}  # the conditions in each of those
         self.to_stay: dict[Side, Cause] = {}  # the sides that go on with the loop where an unknown value may end it
+        self.asks_for_a_key: set[str] = set()  # the conditions on what a result holds, in modules that have no tensors
+        # Whether it is a doubt if a look-up fails in one of the sides to force. For the others, their cause decides.
+        self.needs_its_keys: dict[Side, bool] = {}
+        self.calls: list[bool] = []  # for each that does work, whether it is known to run a model or make a tensor
         self.unforceable: dict[str, Cause] = {}  # the sites of `match` statements that can't be foreseen
         self.unforeseen_sizes: set[str] = set()  # the sites of the calls that they follow from
         self.bounds: set[int] = set()  # the lengths that tensors are cut to or compared with
@@ -172,6 +177,8 @@ class Builder:
         inputs = unknown_from(operands)
         least = Number.ANY if takes_sizes else Number.WHOLE
         self.takes_sizes_from_values |= inputs.number >= least and not self.is_in_library
+        if inputs.is_element and not self.is_in_library:  # it may be a size, or say which sample to load
+            self.takes_data, self.samples = True, math.inf
         if inputs.inputs and (not self.is_in_library or takes_sizes or any(map(_is_tensor, operands))):
             self.out.append(Size(identity, tuple(sorted(inputs.inputs, key=lambda code: (len(code), code)))))
         self.findings.is_stale |= not inputs.sides <= self.findings.reach_work

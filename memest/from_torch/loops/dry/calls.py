@@ -89,6 +89,7 @@ class Calls(Methods):
         real = function.value
         if isinstance(real, torch.nn.Module):
             self.mark(self.identity(node), is_heavy=True)
+            self.calls.append(True)
         if isinstance(real, functools.partial):
             given = {name: self.value_of(each) for name, each in real.keywords.items()}
             return self.call(node, Constant(real.func), [*map(self.value_of, real.args), *args], {**given, **keywords})
@@ -113,6 +114,7 @@ class Calls(Methods):
         if functions.makes_a_tensor(real):
             self.work(self.identity(node), args, takes_sizes=True)
             self.unforeseen_sizes |= unknown_from(args).draws
+            self.calls.append(True)
         if isinstance(real, MethodType) and node is self.statement:
             self.count_call(real.__self__)
         if is_among(real, functions.SELECTING) and unknown_from(operands).cause == Cause.CONTENTS:

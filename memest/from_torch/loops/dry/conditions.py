@@ -6,7 +6,7 @@ import ast
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from memest.from_torch.loops.dry.builder import UNDEFINED
 from memest.from_torch.loops.dry.expressions import SYMBOLS, Expressions, holds_tensors
@@ -25,6 +25,7 @@ from memest.from_torch.loops.dry.values import (
     unknown_from,
 )
 from memest.from_torch.loops.dry.variables import Variable
+from memest.from_torch.loops.syntax import text_of
 
 _NOWHERE = ast.Constant(None, lineno=0, col_offset=0, end_lineno=0, end_col_offset=0)
 
@@ -49,14 +50,18 @@ class Conditions(Expressions):
             if any(isinstance(each, Group | Function | Items) for each in operands):
                 return Constant(isinstance(node.ops[0], ast.IsNot))
             changes = unknown_from(operands)
-            return changes if changes.sides else Unknown(Cause.SHAPE)
+            if changes.sides:
+                return changes
+            return self._presence_in(changes) if changes.cause <= Cause.HIDDEN else Unknown(Cause.SHAPE)
         if isinstance(node.ops[0], ast.In | ast.NotIn):
+            if isinstance(operands[1], Unknown | Group) and not _mentions_torch(self.scope.path):
+                self.asks_for_a_key.add(self.site(node))
             if isinstance(operands[1], Group) and operands[1].kind is dict:
                 operands[1] = Constant(frozenset(operands[1].members))
             if is_computable(operands[0]) and _has_plain_keys(operands[1]):
                 return self.apply(template, operands, work=3)
             if isinstance(operands[0], Constant):
-                return Unknown(Cause.SHAPE)
+                return self._presence_in(operands[1])
         result = self.mixed(operands)
         self.note_bounds(operands if result.cause == Cause.SHAPE else ())
         if isinstance(node.ops[0], ast.Eq | ast.NotEq):
@@ -67,6 +72,11 @@ class Conditions(Expressions):
         fixed = [each.value for each in operands if isinstance(each, Constant)]
         is_setting = isinstance(node.left, ast.Attribute) and any(not isinstance(x, float) or not x for x in fixed)
         return replace(result, cause=Cause.SHAPE if is_setting or str in map(type, fixed) else Cause.CONTENTS)
+
+    def _presence_in(self, value: Value) -> Unknown:
+        """A call's result may hold something only now and then, as when an episode ends. Batches all have one form."""
+        is_result = isinstance(value, Unknown) and value.cause.may_change and not (value.draws or value.is_data)
+        return Unknown(Cause.RESULT if is_result and not self.is_in_library else Cause.SHAPE)
 
     def identical(self, first: Value, second: Value, is_negated: bool = False) -> Value:
         return self.apply(f"{'not ' * is_negated}{self.name_of(operator.is_)}({{}}, {{}})", [first, second])
@@ -151,6 +161,11 @@ class Conditions(Expressions):
         sides: list[Action] = [lambda: self.store(result, self.read_BoolOp(node, start + 1)), lambda: None]
         self.choose(self.site(node.values[start]), truth, *(sides if is_and else sides[::-1]))
         return self.read(result)
+
+
+@cache
+def _mentions_torch(path: str) -> bool:
+    return "torch" in str(text_of(path))
 
 
 def _has_plain_keys(value: Value) -> bool:

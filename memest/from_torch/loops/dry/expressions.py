@@ -124,6 +124,8 @@ class Expressions(Flow):
         value = self.load(variable)
         if isinstance(value, Group) and value.changed:
             return replace(unknown_from([value], Cause.TENSOR), of_list=value if value.length else None)
+        if isinstance(value, Unknown) and value.cause.may_change and _is_array_of_numbers(variable.read()):
+            return replace(value, is_array=True)
         return Unknown(Cause.TENSOR) if is_same(value, UNDEFINED) else value
 
     def read_NamedExpr(self, node: ast.NamedExpr) -> Value:
@@ -277,6 +279,10 @@ def holds_tensors(value: Value) -> bool:
             isinstance(value.value, np.ndarray) and not is_plain(value.value)
         )
     return isinstance(value, Unknown) and value.cause == Cause.TENSOR
+
+
+def _is_array_of_numbers(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "biuf"
 
 
 def _is_text(value: Value) -> bool:

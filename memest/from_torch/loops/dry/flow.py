@@ -36,6 +36,7 @@ class _Path(NamedTuple):
     exits: list[Exit]
     written: list[Hashable]
     keeps: bool  # it puts tensors in a container
+    calls: list[bool]
 
 
 class Flow(Builder):
@@ -117,6 +118,9 @@ class Flow(Builder):
             paths, key=lambda each: (each.side.outcome in taken, each.knowledge is not None, self._when(each))
         )
         other, followed = ranked
+        for path in () if self.is_in_library else paths:
+            if any(path.calls) or (site in self.asks_for_a_key and not path.calls):
+                self.needs_its_keys[path.side] = any(path.calls) or self.needs_its_keys.get(path.side, False)
         if len(taken) == 2 and cause == Cause.SHAPE and other.keeps and not (_does_work(followed) or followed.exits):
             other, followed = followed, other  # a cache by shape may gain an item in any iteration
         must_run = self._note_other(other, followed, cause, has_run=other.side.outcome in taken)
@@ -243,10 +247,11 @@ class Flow(Builder):
 
     def _read(self, side: Side, action: Action) -> _Path:
         knowledge, exits, first_written = self.knowledge, self.exits, len(self.written)
-        self.knowledge, self.exits, keeps = dict(knowledge or {}), [], self.keeps
+        self.knowledge, self.exits, keeps, first_call = dict(knowledge or {}), [], self.keeps, len(self.calls)
         with self.writing(code := [], side):  # type: ignore[var-annotated]
             action()
-        path = _Path(side, code, self.knowledge, self.exits, self.written[first_written:], self.keeps > keeps)
+        effects = self.written[first_written:], self.keeps > keeps, self.calls[first_call:]
+        path = _Path(side, code, self.knowledge, self.exits, *effects)
         self.knowledge, self.exits = knowledge, exits
         return path
 

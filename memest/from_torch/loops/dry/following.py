@@ -6,7 +6,7 @@ import ast
 import gc
 import inspect
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -19,7 +19,9 @@ from memest.from_torch.loops.dry.code import If, Line, Mark, Size, walk
 from memest.from_torch.loops.dry.flow import Jumps
 from memest.from_torch.loops.dry.values import (
     NONE,
+    NUMBERS,
     Cause,
+    Computed,
     Constant,
     Function,
     Group,
@@ -59,7 +61,8 @@ class Following(Access):
     def skip(self, node: ast.expr, operands: Sequence[Value], cause: Cause = Cause.RESULT) -> Value:
         """Real work. The watched functions that it was seen to call are read all the same."""
         self.work(self.identity(node), operands)
-        self.mark(self.identity(node), is_heavy=isinstance(node, ast.Call) and _names_a_model(node))
+        self.calls.append(isinstance(node, ast.Call) and _names_a_model(node))
+        self.mark(self.identity(node), is_heavy=self.calls[-1])
         given = [each for each in operands if isinstance(each, Function)]
         callees = self.observed.callees.get((self.scope.path, node.end_lineno, node.end_col_offset), {})
         for callee in list(callees.values()):
@@ -82,13 +85,30 @@ class Following(Access):
         bound = [self.value_of(real.__self__)] if isinstance(real, MethodType) else []
         real = real.__func__ if isinstance(real, MethodType) else real
         while isinstance(real, FunctionType) and not functions.is_worth_reading(real):
-            real = vars(real).get("__wrapped__")  # as by torch.no_grad()
+            if (generic := functions.generic_behind(real)) is None:
+                real = vars(real).get("__wrapped__")  # as by torch.no_grad()
+            else:
+                real = self._implementation(generic, [*bound, *operands, NONE][0]) if generic is real else None
+                self._watch_all(() if real else generic.registry.values())
         if not isinstance(real, FunctionType) or (node := definition_of(real.__code__)) is None:
             return None
         self.is_provisional |= watch_function(real) and not yields(node)
         names = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
         defaults = {**dict(zip(reversed(names), reversed(real.__defaults__ or ()))), **(real.__kwdefaults__ or {})}
         return Function(node, Scope.of(real), {name: self.value_of(x) for name, x in defaults.items()}), bound
+
+    def _implementation(self, generic: Any, subject: Value) -> Any:
+        """The function that a generic one picks for this argument, if its type is known."""
+        is_exact = isinstance(subject, Constant) and not isinstance(subject.value, NUMBERS)  # or it stands for a tensor
+        if isinstance(subject, Computed):  # an iteration in which it has another type has to run
+            self.out.append(Size((id(generic), "type"), (self.compute(f"type({subject.code})").code,)))
+        return generic.dispatch(type(subject.value)) if is_exact else None  # type: ignore[union-attr]
+
+    def _watch_all(self, candidates: Iterable[Any]) -> None:
+        """The real iterations will show which of these a call runs."""
+        for each in candidates:
+            if isinstance(each, FunctionType) and functions.is_worth_reading(each):
+                self.is_provisional |= watch_function(each)
 
     def follow(
         self, node: ast.expr, function: Function, args: Sequence[Value], keywords: Keywords, number: int = 0

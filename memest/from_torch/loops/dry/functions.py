@@ -143,6 +143,13 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
+def generic_behind(function: FunctionType) -> Any:
+    """The `singledispatch` function that this one is or calls. What it wraps is only its last resort."""
+    owner = getattr(vars(function).get("register"), "__self__", None)
+    generic = owner.dispatcher if isinstance(owner, functools.singledispatchmethod) else function
+    return generic if {"dispatch", "registry"} <= vars(generic).keys() else None
+
+
 def is_worth_reading(function: FunctionType) -> bool:
     """The user's code is read, and that of libraries that are built on PyTorch. PyTorch's own is not."""
     code = function.__code__

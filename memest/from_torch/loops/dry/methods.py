@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from memest.from_torch.loops.dry import functions
@@ -131,7 +132,8 @@ class Methods(Following):
         cause = unknown_from([owner], Cause.TENSOR).cause
         if name in functions.READS_CONTENTS:
             return Unknown(Cause.CONTENTS, number=Number.NO if name == "numpy" else Number.ANY)
-        return self.skip(node, [owner, *operands], cause)
+        result = self.skip(node, [owner, *operands], cause)
+        return replace(unknown_from([result]), draws=unknown_from([owner]).draws) if name == "get" else result
 
 
 def _may_be_tensor(value: Value) -> bool:

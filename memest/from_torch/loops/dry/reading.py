@@ -53,6 +53,7 @@ class Result:
     to_force: dict[Side, Cause]
     inside: dict[Side, frozenset[str]]
     to_stay: dict[Side, Cause]
+    needs_its_keys: dict[Side, bool]
     unforceable: dict[str, Cause]
     unforeseen_sizes: set[str]
     bounds: set[int]
@@ -110,6 +111,7 @@ def read(
         reader.to_force,
         reader.inside,
         reader.to_stay,
+        reader.needs_its_keys,
         reader.unforceable,
         reader.unforeseen_sizes,
         reader.bounds,

@@ -86,6 +86,8 @@ class Unknown:
     is_data: bool = False  # it is a part of an item of the loop, which any later item may have otherwise
     has_hidden_length: bool = False  # as a selection by the model's results has, or a list out of sight
     of_list: Group | None = None  # the list that it is, whose members are no longer known
+    is_array: bool = False  # its variable holds a NumPy array of numbers
+    is_element: bool = False  # it follows from one of those numbers, picked by a counter
 
 
 @dataclass(eq=False)
@@ -164,7 +166,7 @@ def unknown_from(values: Iterable[Value], least: Cause = Cause.SHAPE) -> Unknown
     """The result of working on these values."""
     cause, inputs, sides, number, draws = least, set[str](), set[Side](), Number.NO, frozenset[str]()
     pending = list(values)
-    seen, is_data = set[int](), False
+    seen, is_data, is_element = set[int](), False, False
     while pending:
         value = pending.pop()
         if isinstance(value, Unknown):
@@ -173,6 +175,7 @@ def unknown_from(values: Iterable[Value], least: Cause = Cause.SHAPE) -> Unknown
             sides |= value.sides
             draws |= value.draws
             is_data |= value.is_data
+            is_element |= value.is_element
         elif isinstance(value, Computed):
             inputs |= value.made_of or {value.code}
         elif isinstance(value, Items):
@@ -180,8 +183,8 @@ def unknown_from(values: Iterable[Value], least: Cause = Cause.SHAPE) -> Unknown
         elif isinstance(value, Group) and id(value) not in seen:
             seen.add(id(value))
             pending += [*value.members.values(), *filter(None, [value.changed])]
-    in_order = sorted(inputs, key=lambda code: (len(code), code))
-    return Unknown(cause, frozenset(in_order[-_MAX_INPUTS:]), frozenset(sides), number, draws, is_data)
+    latest = frozenset(sorted(inputs, key=lambda code: (len(code), code))[-_MAX_INPUTS:])
+    return Unknown(cause, latest, frozenset(sides), number, draws, is_data, is_element=is_element)
 
 
 def is_same(first: Value, second: Value) -> bool:
