@@ -9,6 +9,7 @@ from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.libraries.bitsandbytes.kernels import run_bitsandbytes_without_a_gpu
 from memest.from_torch.libraries.diffusers import load_pipelines_without_weights
 from memest.from_torch.libraries.distributed.rank_zero import under_torchrun
+from memest.from_torch.libraries.matplotlib import animate_without_drawing
 from memest.from_torch.libraries.nvidia_smi import answer_nvidia_smi
 from memest.from_torch.libraries.peft import load_adapters_without_weights
 from memest.from_torch.libraries.transformers.collected_results import note_collected_results
@@ -40,6 +41,7 @@ def libraries_for_scripts(recorder: Recorder) -> Iterator[None]:
         load_models_without_weights(patches, recorder)
         load_adapters_without_weights(patches, recorder)
         answer_nvidia_smi(patches)
+        animate_without_drawing(patches)
         note_collected_results(patches, recorder)
         load_pipelines_without_weights(patches, recorder)
         yield
