@@ -18,12 +18,13 @@ _MAX_PLAIN_LENGTH = 16  # a longer list of numbers is data, such as the tokens o
 def outline_of(item: Any, number_in: Callable[[Any], float | None]) -> Any:
     if type(item) in (int, float):
         return item
-    if isinstance(item, tuple | list) and 0 < len(item) <= _MAX_PARTS and not is_plain(item):
+    plain = is_plain(item)
+    if isinstance(item, tuple | list) and 0 < len(item) <= _MAX_PARTS and not plain:
         return tuple(outline_of(each, number_in) for each in item)
     if isinstance(item, torch.Tensor | np.ndarray):
         number = None if item.ndim else number_in(item)
         return Measured(sum(sizes_in(item))) if number is None else number
-    if is_plain(item) and (isinstance(item, str) or not hasattr(item, "__len__") or len(item) <= _MAX_PLAIN_LENGTH):
+    if plain and (isinstance(item, str) or not hasattr(item, "__len__") or len(item) <= _MAX_PLAIN_LENGTH):
         return item
     sizes = sizes_in(item)
     return item if callable(item) else Measured(sum(sizes) or _settings_in(item))
@@ -50,6 +51,9 @@ def sizes_of(outline: Any) -> list[int]:
 
 
 def without_sizes(outline: Any) -> Any:
+    """The names of a batch's samples go too, or each batch would seem to be of a new kind."""
+    if type(outline) is tuple and {*map(type, outline)} == {str} and len({*outline}) > 1:
+        return only_counts(outline)
     if type(outline) is tuple:
         return tuple(map(without_sizes, outline))
     return Measured(0) if isinstance(outline, Measured) else outline

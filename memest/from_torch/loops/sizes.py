@@ -23,6 +23,9 @@ class Measured(NamedTuple):
 
 def sizes_in(batch: Any, depth: int = 0) -> list[int]:
     """The number of elements of each tensor in a batch. A list of tensors, numbers or texts counts as one."""
+    # A call for each word would take most of the time that a corpus is read in.
+    if type(batch) is list and batch and type(batch[0]) is str and depth <= _MAX_DEPTH and {*map(type, batch)} == {str}:
+        return [sum(map(len, batch))] if len(batch) > _MANY_PARTS else [*map(len, batch)]
     if isinstance(batch, torch.Tensor) and batch.is_nested:
         return [batch.numel()]
     if isinstance(batch, torch.Tensor | np.ndarray):
