@@ -9,7 +9,8 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from traceback import walk_stack
@@ -17,17 +18,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 
-from memest.from_torch.gpu.private import MODULE_CALL, tree_leaves
+from memest.from_torch.gpu.private import MODULE_CALL
 from memest.from_torch.loops.dry.functions import state_of
 from memest.from_torch.loops.one_shape import Shaping
+from memest.from_torch.loops.preview.arguments import sizes_of_arguments
 from memest.from_torch.loops.preview.body import rest_of
 from memest.from_torch.loops.preview.placeholder import PLACEHOLDER
 from memest.from_torch.loops.recurrence import READS_PER_SAMPLE, Recurrence
-from memest.from_torch.loops.sizes import extremes_in, sizes_in
 from memest.from_torch.loops.stretching import ITEMS_TRIED
 from memest.from_torch.loops.survey import WORK_OF_AN_ALLOCATION, work_of
 from memest.from_torch.loops.syntax import index_of, path_of
-from memest.from_torch.loops.tally import largest_by_maker
+from memest.from_torch.loops.tally import Maker, largest_by_maker
 from memest.patching.patches import Patches
 
 if TYPE_CHECKING:
@@ -35,6 +36,9 @@ if TYPE_CHECKING:
     from memest.from_torch.loops.sources import Source
 
 TOTAL = "total"
+
+_SHARE_IF_CUT_OFF = 0.005  # of the limit on samples
+_MAX_BLIND_ITERATIONS = 50
 
 
 class Extent(NamedTuple):
@@ -54,6 +58,8 @@ class Limit(NamedTuple):
     samples: float = 0  # how many the loop can look up
     opens_files: bool = False
     follows_iterators: bool = False
+    # What each real iteration copied to the GPU, for a loop with no known end whose code shows no load.
+    usual_copies: Counter[Maker] | None = None
 
 
 @dataclass
@@ -65,14 +71,27 @@ class Findings:
     keeps_its_shape: bool = True  # in the iterations that were not read
     loads_after_a_model: bool = False
     lacks_a_channel: bool = False  # it read from a pipe or a connection, which the preview is cut off from
+    is_blind: bool = False  # the loop feeds on its model's results, as decoding does, so it shows nothing more
     # These compare iterations that call models at the same lines, so an evaluation now and then is no difference.
     varies: bool = False
     greatest_rise: float = 1  # the ratio of a size to the first of its kind
 
+    def has_seen(self, copied: Counter[Maker]) -> bool:
+        """Whether most of these bytes, which went to the GPU, come from lines that the preview reached."""
+        return _has_most_of(copied, self.extents)
+
 
 class Measuring:
-    def __init__(self, loop: Loop, sources: Mapping[int, Any], by_values: bool, limit: Limit) -> None:
-        """`sources` are the iterators and the generators of random numbers that the loop takes from, by id."""
+    def __init__(
+        self, loop: Loop, sources: Mapping[int, Any], by_values: bool, limit: Limit, copied: Counter[Maker]
+    ) -> None:
+        """`sources` are the iterators and the generators of random numbers that the loop takes from, by id.
+
+        `copied` is what the real iterations put on the GPU.
+        """
+        self._copied = copied
+        self._last_failure, self._blind_iterations = -1, 0
+        self._cut_off: set[int] = set()  # the iterations that read from a pipe or a connection
         self._loop, self._events, self._by_values = loop, loop.progress.tally.events or [], by_values
         self._generators = {key: each for key, each in sources.items() if not isinstance(each, Iterator)}
         self._found = Findings(taken={key: [] for key in sources.keys() - self._generators.keys()})
@@ -108,10 +127,12 @@ class Measuring:
             self._rest()
 
     def _note_failure(self) -> None:
-        error = sys.exc_info()[1]
+        error, self._last_failure = sys.exc_info()[1], self._found.iterations
         while error and not (isinstance(error, EOFError) or getattr(error, "errno", 0) == errno.ENOTSOCK):
             error = error.__context__
-        self._found.lacks_a_channel |= error is not None
+        if error is not None:
+            self._found.lacks_a_channel = True
+            self._cut_off.add(self._found.iterations)
 
     def _keeps_its_sizes(self) -> bool | None:
         """None if a size is missing from an iteration, since a statement failed."""
@@ -140,12 +161,7 @@ class Measuring:
     def _call_module(self, call: Callable[..., Any], module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if next(module.parameters(), None) is None:  # a transform of the data, or a loss
             return call(module, *args, **kwargs)
-        inputs = [each for each in tree_leaves((args, kwargs)) if each is not PLACEHOLDER]
-        sizes: list[float] = [size for each in inputs for size in sizes_in(each)]
-        for each in inputs if self._by_values else ():
-            if isinstance(each, torch.Tensor) and (each.dim() < 2 or not each.is_floating_point()):
-                sizes += extremes_in(each.cpu())
-        for at, size in enumerate(sizes):
+        for at, size in enumerate(sizes_of_arguments((args, kwargs), self._by_values)):
             self._note((id(module), at), size)
         self._note_events()
         self._lines.update(line for frame, line in walk_stack(sys._getframe()) if frame.f_code is self._rest.__code__)
@@ -207,6 +223,8 @@ class Measuring:
                 found.extents[key] = known._replace(least=size)
             if key != TOTAL and size != (first := self._first_sizes.setdefault((lines, key), size)):
                 found.varies, found.greatest_rise = True, max(found.greatest_rise, size / max(1, first))
+        copies = self._limit.usual_copies if self._last_failure == found.iterations else None
+        self._blind_iterations = self._blind_iterations + 1 if copies and not _has_most_of(copies, self._sizes) else 0
         self._in_every_iteration = self._sizes.keys() & (self._in_every_iteration or self._sizes)
         self._sizes, self._lines = {}, set()
         found.iterations, self._work = found.iterations + 1, self._work + 1
@@ -218,6 +236,12 @@ class Measuring:
                 raise SystemExit
             return
         found, limit, remaining = self._found, self._loop.progress.data_work, self._loop.remaining
+        # Data that another process sends for each iteration is a doubt, however many more of them run.
+        is_cut_off = len(self._cut_off) >= found.iterations > 0 and self._work > limit * _SHARE_IF_CUT_OFF
+        found.is_blind = self._blind_iterations >= _MAX_BLIND_ITERATIONS
+        if found.is_blind or (is_cut_off and not found.has_seen(self._copied)):
+            found.reached_the_end = False
+            self._end()
         is_too_long = remaining is None or self._work / max(1, found.iterations) * remaining > limit
         is_alike = found.greatest_rise <= self._limit.harmless_rise
         if self._work > limit * (self._limit.share_if_alike if is_too_long and is_alike else 1):
@@ -233,3 +257,7 @@ class Measuring:
             self._close_iteration()
         self._patches.close()  # a tensor is pickled with torch.save
         self._loop.progress.forks.answer(lambda: pickle.dumps(self._found))
+
+
+def _has_most_of(copied: Counter[Maker], reached: Container[Hashable]) -> bool:
+    return 2 * sum(size for maker, size in copied.items() if maker in reached) >= copied.total()

@@ -37,6 +37,7 @@ class Preview:
         self._largest: dict[int, dict[int, Any]] = {}  # the states of the generators, by the loop's index
         self._sources: dict[int, Any] = {}
         self._is_for_loads = False  # the code shows that it loads data, and doesn't just copy some to the GPU
+        self._has_failed = False
         self._limit = Limit()
 
     @property
@@ -55,6 +56,7 @@ class Preview:
         if loads or (may_load and (by_values or self._copies_more_than_its_items())):
             self._start, self._is_for_loads = loop.index, loads
             if (failure := self._make(read, by_values)) is not None:
+                self._has_failed = True
                 loop.doubt(doubts.unread_data(loop.place, failure))
 
     def _make(self, read: Result, by_values: bool) -> str | None:
@@ -72,6 +74,8 @@ class Preview:
         self._limit = Limit(harmless_rise, SHARE_IF_ALIKE, *reach)
         if repeats_its_data:
             self._limit = Limit(harmless_rise, _SHARE_OF_EPOCHS)
+        if loop.remaining is None and not loads:
+            self._limit = self._limit._replace(usual_copies=self._copied_by_the_last_two())
         sources = {**read.sources, **{id(each): each for each in GLOBAL_GENERATORS}}
         self._sources = {key: sources[key] for key in sources.keys() - read.generators.keys()}
         if (answer := loop.progress.forks.fork(_abandon)) is None:
@@ -82,7 +86,7 @@ class Preview:
         self._choose()
         if not (self._found.varies or self._largest):
             loop.progress.even_loops.add(loop.site)
-        if self._has_seen_the_inputs():
+        if self._found.has_seen(self._copied()):
             return None
         if self._found.lacks_a_channel:
             return "it comes from another process"
@@ -108,13 +112,15 @@ class Preview:
 
     def finish(self) -> None:
         loop, found = self._loop, self._found
+        if self._has_failed:  # its doubt says why
+            return
         if self._has_missed_the_largest():
             loop.doubt(doubts.largest_not_run(loop.place))
         elif not found.reached_the_end and (
             found.greatest_rise > self._limit.harmless_rise or not found.keeps_its_shape
         ):
             loop.doubt(doubts.unread_items(loop.place, self._start + found.iterations))
-        elif found.varies or not found.reached_the_end:
+        elif not found.is_blind and (found.varies or not found.reached_the_end):
             how_many = "all" if found.reached_the_end else f"{self._start + found.iterations:,}"
             outcome = "ran the largest" if found.varies else "all had one shape"
             remark = f"memest loaded the data of {how_many} iterations at {loop.place}, and {outcome}."
@@ -125,7 +131,7 @@ class Preview:
             self._loop.progress.forks.leave_other_processes()
             for loader in self._loop.fed_by:
                 loader.resume()
-            Measuring(self._loop, self._sources, by_values, self._limit).run(self._source)
+            Measuring(self._loop, self._sources, by_values, self._limit, self._copied()).run(self._source)
         finally:
             _abandon(None)
 
@@ -158,11 +164,6 @@ class Preview:
         """Items that are the data are read ahead as they are. Indices and names are not the data."""
         return self._copied(since=-1).total() > _LARGEST_ELEMENT * self._loop.elements_in_an_item
 
-    def _has_seen_the_inputs(self) -> bool:
-        """Whether most of what the real iterations copied to the GPU comes from lines that the preview reached."""
-        copied = self._copied()
-        return 2 * sum(size for maker, size in copied.items() if maker in self._found.extents) >= copied.total()
-
     def _copied(self, since: int = 0) -> Counter[Maker]:
         """The bytes that the real iterations have copied to the GPU, outside any model."""
         copied = Counter[Maker]()
@@ -170,6 +171,10 @@ class Preview:
             if allocates and buffer.kind == "inputs" and buffer.origin and buffer.origin.operator == "_to_copy":
                 copied[buffer.origin[:2]] += buffer.size
         return copied
+
+    def _copied_by_the_last_two(self) -> Counter[Maker]:
+        last = self._copied(since=-1)
+        return last & (self._copied(since=-min(2, len(self._loop.record.iterations))) - last)
 
     def _has_missed_the_largest(self) -> bool:
         extents = self._found.extents
