@@ -23,7 +23,14 @@ from memest.from_torch.loops.laws import ITERATIONS
 from memest.from_torch.loops.records import Iteration
 from memest.from_torch.loops.sources import Source
 from memest.from_torch.loops.syntax import line_of
-from memest.from_torch.loops.unforeseen import force_if_missed, freeing_own_garbage, order_forks, read_loop
+from memest.from_torch.loops.unforeseen import (
+    doubt_if_never_entered,
+    force_if_missed,
+    freeing_own_garbage,
+    never_entered,
+    order_forks,
+    read_loop,
+)
 
 if TYPE_CHECKING:
     from memest.from_torch.loops.loop import Loop
@@ -68,6 +75,8 @@ class Skipper:
             if self._review(last):
                 self._must_run = max(1, self._must_run)
             count = self._choose()
+            if self._dry and count != 0:
+                doubt_if_never_entered(loop, self._dry)
             if self._dry and count:
                 self._skip(self._dry, count)
             self._last_skip = count or 0
@@ -179,7 +188,8 @@ class Skipper:
         order_forks(loop, dry)
         if self._must_run or self._awaits_an_update(dry) or self._may_allocate_more_each_time():
             return 0
-        if self._progress.forcing.awaited.is_any_open(loop.first_tick) and loop.effort < _BUFFER_EFFORT:
+        is_waiting = never_entered(loop, dry) or self._progress.forcing.awaited.is_any_open(loop.first_tick)
+        if is_waiting and loop.effort < _BUFFER_EFFORT:
             return 0
         if self._feeding.has_sizes_to_show(self._run.evenness, dry.read):
             # A wrapper around the loader may hold one batch in advance.

@@ -69,6 +69,25 @@ def force_if_missed(loop: Loop, sides: Iterable[Side]) -> bool:
     return bool(missed)
 
 
+def never_entered(loop: Loop, dry: DryLoop) -> list[str]:
+    """The inner loops over a result that has been empty so far. No fork can make up an item for them."""
+    observed, runs = loop.progress.observed, loop.progress.runs
+    return [
+        site
+        for site, conditions in dry.read.over_results.items()
+        if site in observed.lengths
+        and not (runs[site] or any(each in taken for each in conditions for taken in observed.outcomes))
+    ]
+
+
+def doubt_if_never_entered(loop: Loop, dry: DryLoop) -> None:
+    for site in never_entered(loop, dry):
+        loop.doubt(
+            f"The loop at {shown_line(line_of(site))} runs over the result of a call, which was empty each time. To "
+            "count its memory, make the script give it an item for one run."
+        )
+
+
 def order_forks(loop: Loop, dry: DryLoop) -> None:
     if dry.read.is_provisional:
         return

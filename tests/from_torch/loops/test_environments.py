@@ -75,6 +75,9 @@ def advance(length):
 ON_AN_END = {
     "a key": "if 'score' in notes: print(notes['score']); spike(1024)",
     "a value or None": "if notes.get('score') is not None: print(notes.get('score') + 1); spike(1024)",
+    "a size": "size = 1\nif 'score' in notes: size = notes['score'] * 1024\nspike(size)",
+    "a tensor's method": "if ended: model.weight.new_empty(notes['score'] << 28)",
+    "an early continue": "if 'score' not in notes: continue\nprint(notes['score'])\nspike(1024)",
     "a flag": "if ended: print(notes['score']); spike(1024)",
 }
 
@@ -161,3 +164,12 @@ for i in range(9000):
     if "extra" in batch: model(batch["extra"].cuda())
     if batch.get("more") is not None: model(batch.get("more").cuda())""")
     assert result.verdict.fits
+
+
+def test_a_loop_over_results_that_stay_empty_is_a_doubt(play):
+    result = play(8000, "for name in notes: spike(1024)")
+    assert "was empty each time" in str(result.doubts) and not result.verdict.fits
+
+
+def test_a_loop_over_results_is_awaited_until_it_has_an_item(play):
+    assert play(60, "for name in notes: spike(1024)").peak.allocated // GIB == 1

@@ -107,7 +107,11 @@ class Builder:
         self.asks_for_a_key: set[str] = set()  # the conditions on what a result holds, in modules that have no tensors
         # Whether it is a doubt if a look-up fails in one of the sides to force. For the others, their cause decides.
         self.needs_its_keys: dict[Side, bool] = {}
-        self.calls: list[bool] = []  # for each that does work, whether it is known to run a model or make a tensor
+        self.calls = 0  # that do real work
+        self.tensor_work = 0  # how often it was seen to run a model, or to make or use a tensor
+        self.guessed: list[str] = []  # the conditions that it can't work out
+        # The inner loops that do such work for each item of a call's result, with those conditions in them.
+        self.over_results: dict[str, list[str]] = {}
         self.unforceable: dict[str, Cause] = {}  # the sites of `match` statements that can't be foreseen
         self.unforeseen_sizes: set[str] = set()  # the sites of the calls that they follow from
         self.bounds: set[int] = set()  # the lengths that tensors are cut to or compared with
@@ -175,6 +179,7 @@ class Builder:
         """Notes real work on these values. `takes_sizes` is for work that is known to take a number as a size."""
         self.mark(identity)
         inputs = unknown_from(operands)
+        self.tensor_work += any(isinstance(x, Constant) and isinstance(x.value, torch.Tensor) for x in operands)
         least = Number.ANY if takes_sizes else Number.WHOLE
         self.takes_sizes_from_values |= inputs.number >= least and not self.is_in_library
         if inputs.is_element and not self.is_in_library:  # it may be a size, or say which sample to load

@@ -89,7 +89,7 @@ class Calls(Methods):
         real = function.value
         if isinstance(real, torch.nn.Module):
             self.mark(self.identity(node), is_heavy=True)
-            self.calls.append(True)
+            self.tensor_work += 1
         if isinstance(real, functools.partial):
             given = {name: self.value_of(each) for name, each in real.keywords.items()}
             return self.call(node, Constant(real.func), [*map(self.value_of, real.args), *args], {**given, **keywords})
@@ -111,10 +111,10 @@ class Calls(Methods):
         package = functions.package_of(real)
         if functions.asks_about_the_job(real):
             return Unknown(Cause.SHAPE)
+        self.tensor_work += package in ("torch", "memest")
         if functions.makes_a_tensor(real):
             self.work(self.identity(node), args, takes_sizes=True)
             self.unforeseen_sizes |= unknown_from(args).draws
-            self.calls.append(True)
         if isinstance(real, MethodType) and node is self.statement:
             self.count_call(real.__self__)
         if is_among(real, functions.SELECTING) and unknown_from(operands).cause == Cause.CONTENTS:

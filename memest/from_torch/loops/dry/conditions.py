@@ -74,9 +74,12 @@ class Conditions(Expressions):
         return replace(result, cause=Cause.SHAPE if is_setting or str in map(type, fixed) else Cause.CONTENTS)
 
     def _presence_in(self, value: Value) -> Unknown:
+        return Unknown(Cause.RESULT if self.may_gain_items(value) else Cause.SHAPE)
+
+    def may_gain_items(self, value: Value) -> bool:
         """A call's result may hold something only now and then, as when an episode ends. Batches all have one form."""
         is_result = isinstance(value, Unknown) and value.cause.may_change and not (value.draws or value.is_data)
-        return Unknown(Cause.RESULT if is_result and not self.is_in_library else Cause.SHAPE)
+        return is_result and not self.is_in_library
 
     def identical(self, first: Value, second: Value, is_negated: bool = False) -> Value:
         return self.apply(f"{'not ' * is_negated}{self.name_of(operator.is_)}({{}}, {{}})", [first, second])

@@ -36,7 +36,8 @@ class _Path(NamedTuple):
     exits: list[Exit]
     written: list[Hashable]
     keeps: bool  # it puts tensors in a container
-    calls: list[bool]
+    calls: bool
+    works_on_tensors: bool
 
 
 class Flow(Builder):
@@ -105,6 +106,7 @@ class Flow(Builder):
 
     def guess(self, site: str, identity: Hashable, test: Unknown, then: Action, otherwise: Action) -> None:
         """A condition that it can't work out. It goes as it did in the real iterations."""
+        self.guessed.append(site)
         if len(self.loops) == 1 and site.startswith(path_of(self.loops[0].site)):
             self._mark_flags(identity, test)
         if not self.is_in_library:  # an iteration that reaches this condition has to run, since it may now differ
@@ -118,9 +120,8 @@ class Flow(Builder):
             paths, key=lambda each: (each.side.outcome in taken, each.knowledge is not None, self._when(each))
         )
         other, followed = ranked
-        for path in () if self.is_in_library else paths:
-            if any(path.calls) or (site in self.asks_for_a_key and not path.calls):
-                self.needs_its_keys[path.side] = any(path.calls) or self.needs_its_keys.get(path.side, False)
+        for path, opposite in () if self.is_in_library else (paths, paths[::-1]):
+            self._note_need_of_keys(path, opposite)
         if len(taken) == 2 and cause == Cause.SHAPE and other.keeps and not (_does_work(followed) or followed.exits):
             other, followed = followed, other  # a cache by shape may gain an item in any iteration
         must_run = self._note_other(other, followed, cause, has_run=other.side.outcome in taken)
@@ -141,6 +142,14 @@ class Flow(Builder):
             self._blur(knowledge, written, changed)
         for each in (*other.exits, *(followed.exits if other.knowledge is not None else ())):
             each.target.unknown_result = unknown_from([changed, each.target.unknown_result or changed])
+
+    def _note_need_of_keys(self, path: _Path, opposite: _Path) -> None:
+        """Decides whether memory may hide behind a look-up that fails when this side is forced."""
+        goes_further = opposite.knowledge is None and path.knowledge is not None
+        if path.side.site in self.asks_for_a_key and not (path.calls or path.works_on_tensors or goes_further):
+            self.needs_its_keys.setdefault(path.side, False)
+        elif path.works_on_tensors or goes_further or path.side in self.findings.reach_work:
+            self.needs_its_keys[path.side] = True
 
     def _mark_flags(self, identity: Hashable, test: Unknown) -> None:
         """As in `done = loss < goal or step == last`. Where the known part changes, a real iteration decides."""
@@ -247,11 +256,12 @@ class Flow(Builder):
 
     def _read(self, side: Side, action: Action) -> _Path:
         knowledge, exits, first_written = self.knowledge, self.exits, len(self.written)
-        self.knowledge, self.exits, keeps, first_call = dict(knowledge or {}), [], self.keeps, len(self.calls)
+        self.knowledge, self.exits, keeps = dict(knowledge or {}), [], self.keeps
+        calls, tensor_work = self.calls, self.tensor_work
         with self.writing(code := [], side):  # type: ignore[var-annotated]
             action()
-        effects = self.written[first_written:], self.keeps > keeps, self.calls[first_call:]
-        path = _Path(side, code, self.knowledge, self.exits, *effects)
+        effects = self.keeps > keeps, self.calls > calls, self.tensor_work > tensor_work
+        path = _Path(side, code, self.knowledge, self.exits, self.written[first_written:], *effects)
         self.knowledge, self.exits = knowledge, exits
         return path
 

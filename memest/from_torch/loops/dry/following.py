@@ -61,8 +61,8 @@ class Following(Access):
     def skip(self, node: ast.expr, operands: Sequence[Value], cause: Cause = Cause.RESULT) -> Value:
         """Real work. The watched functions that it was seen to call are read all the same."""
         self.work(self.identity(node), operands)
-        self.calls.append(isinstance(node, ast.Call) and _names_a_model(node))
-        self.mark(self.identity(node), is_heavy=self.calls[-1])
+        self.mark(self.identity(node), is_heavy=(is_model := isinstance(node, ast.Call) and _names_a_model(node)))
+        self.calls, self.tensor_work = self.calls + 1, self.tensor_work + is_model
         given = [each for each in operands if isinstance(each, Function)]
         callees = self.observed.callees.get((self.scope.path, node.end_lineno, node.end_col_offset), {})
         for callee in list(callees.values()):

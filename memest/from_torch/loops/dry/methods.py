@@ -132,6 +132,7 @@ class Methods(Following):
         cause = unknown_from([owner], Cause.TENSOR).cause
         if name in functions.READS_CONTENTS:
             return Unknown(Cause.CONTENTS, number=Number.NO if name == "numpy" else Number.ANY)
+        self.tensor_work += name in ("cuda", "to")
         result = self.skip(node, [owner, *operands], cause)
         return replace(unknown_from([result]), draws=unknown_from([owner]).draws) if name == "get" else result
 

@@ -105,7 +105,10 @@ class Reader(Statements):
             return True
         members = self.members(items, most)
         if members is None or (node.body and len(members) > _MAX_UNROLLED_NUMBERS and all(map(_is_number, members))):
+            tensor_work, first_guess = self.tensor_work, len(self.guessed)
             self._repeat(node, *self._items(node, items), body)
+            if self.tensor_work > tensor_work and self.may_gain_items(items):
+                self.over_results[self.site(node)] = self.guessed[first_guess:]
             return all(map(is_computable, items.parts if isinstance(items, Items) else [items]))
         outer, scope, end = self.jumps, self.scope, self.target()
 

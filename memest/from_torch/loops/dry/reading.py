@@ -54,6 +54,7 @@ class Result:
     inside: dict[Side, frozenset[str]]
     to_stay: dict[Side, Cause]
     needs_its_keys: dict[Side, bool]
+    over_results: dict[str, list[str]]
     unforceable: dict[str, Cause]
     unforeseen_sizes: set[str]
     bounds: set[int]
@@ -112,6 +113,7 @@ def read(
         reader.inside,
         reader.to_stay,
         reader.needs_its_keys,
+        reader.over_results,
         reader.unforceable,
         reader.unforeseen_sizes,
         reader.bounds,
