@@ -197,6 +197,15 @@ class _Rewriter(ast.NodeTransformer):
 
     visit_IfExp = visit_If
 
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        """A handler is a branch, whose other side is that the body ends without an error."""
+        self.generic_visit(node)
+        node.orelse[:0] = [
+            ast.copy_location(ast.Expr(_call("decide", node.body[-1], site_of(self._path, each), False)), node.body[-1])
+            for each in node.handlers
+        ]
+        return node
+
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
         first, site = node.body[0], site_of(self._path, node)
         self.generic_visit(node)

@@ -28,6 +28,7 @@ from memest.from_torch.loops.unforeseen import (
     force_if_missed,
     freeing_own_garbage,
     never_entered,
+    never_found,
     order_forks,
     read_loop,
 )
@@ -188,7 +189,8 @@ class Skipper:
         order_forks(loop, dry)
         if self._must_run or self._awaits_an_update(dry) or self._may_allocate_more_each_time():
             return 0
-        is_waiting = never_entered(loop, dry) or self._progress.forcing.awaited.is_any_open(loop.first_tick)
+        is_waiting = bool(never_entered(loop, dry) or never_found(loop, dry))
+        is_waiting |= self._progress.forcing.awaited.is_any_open(loop.first_tick)
         if is_waiting and loop.effort < _BUFFER_EFFORT:
             return 0
         if self._feeding.has_sizes_to_show(self._run.evenness, dry.read):

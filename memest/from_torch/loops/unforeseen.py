@@ -80,7 +80,18 @@ def never_entered(loop: Loop, dry: DryLoop) -> list[str]:
     ]
 
 
+def never_found(loop: Loop, dry: DryLoop) -> list[str]:
+    """The handlers of the look-ups that have failed each time. No fork can make up what they look for."""
+    taken = loop.progress.observed.last_taken
+    return [site for site in dry.read.lookups if taken(Side(site, True)) and not taken(Side(site, False))]
+
+
 def doubt_if_never_entered(loop: Loop, dry: DryLoop) -> None:
+    for site in never_found(loop, dry):
+        loop.doubt(
+            f"The look-up before the handler at {shown_line(line_of(site))} failed each time. To count the work that "
+            "follows it, make the script find its item for one run."
+        )
     for site in never_entered(loop, dry):
         loop.doubt(
             f"The loop at {shown_line(line_of(site))} runs over the result of a call, which was empty each time. To "

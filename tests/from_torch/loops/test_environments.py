@@ -173,3 +173,32 @@ def test_a_loop_over_results_that_stay_empty_is_a_doubt(play):
 
 def test_a_loop_over_results_is_awaited_until_it_has_an_item(play):
     assert play(60, "for name in notes: spike(1024)").peak.allocated // GIB == 1
+
+
+LATE_KEY = """
+import functools, itertools, json
+texts = itertools.chain(itertools.repeat("{{}}", {first}), itertools.repeat('{{"score": 1}}'))
+poll = functools.partial(next, map(json.loads, texts))
+for _ in range(10**6):
+    step()
+    notes = poll()
+    try:
+        score = notes["score"]
+    except KeyError:
+        continue
+    {then}
+"""
+
+
+def test_work_after_a_look_up_that_fails_at_first_is_waited_for(estimate):
+    result = estimate(LATE_KEY.format(first=300, then="spike(1024)"))
+    assert result.peak.allocated // GIB == 1
+
+
+def test_work_after_a_look_up_that_fails_for_long_is_a_doubt(estimate):
+    (doubt,) = estimate(LATE_KEY.format(first=900_000, then="spike(1024)")).doubts
+    assert "failed each time" in doubt
+
+
+def test_a_look_up_for_a_log_is_no_doubt(estimate):
+    assert estimate(LATE_KEY.format(first=900_000, then="print(score)")).verdict.fits

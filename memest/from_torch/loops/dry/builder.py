@@ -112,6 +112,8 @@ class Builder:
         self.guessed: list[str] = []  # the conditions that it can't work out
         # The inner loops that do such work for each item of a call's result, with those conditions in them.
         self.over_results: dict[str, list[str]] = {}
+        # The handlers of look-ups that such work may lie behind, with how much of it had been seen before each.
+        self.lookups: dict[str, int] = {}
         self.unforceable: dict[str, Cause] = {}  # the sites of `match` statements that can't be foreseen
         self.unforeseen_sizes: set[str] = set()  # the sites of the calls that they follow from
         self.bounds: set[int] = set()  # the lengths that tensors are cut to or compared with

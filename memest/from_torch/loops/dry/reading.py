@@ -55,6 +55,7 @@ class Result:
     to_stay: dict[Side, Cause]
     needs_its_keys: dict[Side, bool]
     over_results: dict[str, list[str]]
+    lookups: list[str]  # the sites of the handlers that keep the loop from work on tensors
     unforceable: dict[str, Cause]
     unforeseen_sizes: set[str]
     bounds: set[int]
@@ -114,6 +115,7 @@ def read(
         reader.to_stay,
         reader.needs_its_keys,
         reader.over_results,
+        [site for site, work_before in reader.lookups.items() if reader.tensor_work > work_before],
         reader.unforceable,
         reader.unforeseen_sizes,
         reader.bounds,

@@ -38,6 +38,7 @@ from memest.from_torch.loops.observed import Side
 from memest.from_torch.loops.syntax import index_of, site_of, yields
 
 _ABOUT_MEMORY = re.compile(r"(?i)memory|oom|^except RuntimeError")
+_JUMPS = (ast.Continue, ast.Break, ast.Return)
 _OF_LOOKUPS = re.compile(r"\(?((Key|Index|Lookup|Value|ZeroDivision)Error(, )?)+\)?")
 DATA = Unknown(Cause.TENSOR)
 
@@ -148,7 +149,7 @@ class Statements(Calls):
             )
             self.searches_by_failing |= jumps and bool(_ABOUT_MEMORY.search(ast.unparse(handler)))
         first_exit, body = len(self.exits), partial(self.block, [*node.body, *node.orelse])
-        outer = self.handlers
+        outer, tensor_work = self.handlers, self.tensor_work
         targets = {each: self.target() for each in node.handlers if each.type}
         self.handlers = [*outer, *((re.findall(r"\w+", ast.unparse(x.type)), y) for x, y in targets.items() if x.type)]
         if not (expected and expected.type):
@@ -156,6 +157,10 @@ class Statements(Calls):
         elif not self.attempt(
             self.identity(expected.type), body, ast.unparse(expected.type), partial(self.block, expected.body)
         ):
+            goes_elsewhere = isinstance(expected.body[-1], _JUMPS)
+            stays = not any(isinstance(each, _JUMPS) for statement in node.body for each in ast.walk(statement))
+            if stays and not self.is_in_library and (goes_elsewhere or self.tensor_work > tensor_work):
+                self.lookups[site_of(self.scope.path, expected)] = tensor_work
             self.perhaps(partial(self.block, expected.body))
         self.handlers = outer
         for handler, target in targets.items():
