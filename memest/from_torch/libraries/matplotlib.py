@@ -41,4 +41,5 @@ def _remove_the_plots(clear: Callable[[Any], None], axes: Any) -> None:
         return clear(axes)
     for artist in (*axes.images, *axes.lines, *axes.collections, *axes.patches, *axes.texts):
         artist.remove()
+    axes.set_autoscale_on(False)  # each plot would set the limits of all the axes that share them
     return None
