@@ -162,7 +162,7 @@ class Measuring:
         if next(module.parameters(), None) is None:  # a transform of the data, or a loss
             return call(module, *args, **kwargs)
         for at, size in enumerate(sizes_of_arguments((args, kwargs), self._by_values)):
-            self._note((id(module), at), size)
+            self._note((id(module), torch.is_grad_enabled(), at), size)  # a validation must not hide a training batch
         self._note_events()
         self._lines.update(line for frame, line in walk_stack(sys._getframe()) if frame.f_code is self._rest.__code__)
         self._work += 1
