@@ -75,8 +75,13 @@ class Ahead:
                         continue
                     if at >= 0 and is_searched:
                         yield 0  # what the script does next depends on the first size that fails
-                    elif at >= 0 and (not is_rising or (may_be_size and not self._is_endless)):
+                    elif at >= 0 and (not is_rising or (may_be_size and not self._rises_out_of_sight(number))):
                         yield at
+
+    def _rises_out_of_sight(self, number: int) -> bool:
+        """That is a doubt anyway, so a real iteration wherever the dry loop runs out of work would settle nothing."""
+        is_doubted = self._result.ending is Ending.TOO_LONG and self._rises(number) and not self._dry.draws_at_random
+        return self._is_endless or is_doubted
 
     def _has_run_in_any_kind(self, number: int, found: Range) -> bool:
         run = [ranges[number] for ranges in self._run.ranges.values() if number in ranges]
