@@ -33,12 +33,14 @@ SMALL_GROWTH = 4096  # a few scalars for each step, as in a list of losses
 _SHARE_THAT_MATTERS = 0.001  # of the peak
 _ASSUMED_LENGTH = 1_000_000  # of a loop with no known end
 _SAMPLES = 10
+_BEFORE_A_BOUND = 2  # iterations that run, since the loop may end as soon as a tensor has that length
 _JOINS = "cat"  # the operator that makes a tensor longer
 _OBJECTS_IN_A_CYCLE = 2  # at the least, beside the tensors
 
 
 class Growth:
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, tally: Tally, in_use: set[Maker]) -> None:
+        """`in_use` are the makers whose tensors were no garbage in any run of this loop. It is added to."""
         self.laws: dict[Maker, Law] = {}
         self.is_unexplained = False  # in the last iteration
         self.has_risen = False  # the last iteration left more than any before it, and not by a law
@@ -47,7 +49,7 @@ class Growth:
         self.net_change = 0  # in the last iteration, without what containers hold
         self.is_irregular = False  # something has been kept in several of the last iterations
         self.lost_a_tensor = False
-        self._tally = tally
+        self._tally, self._in_use = tally, in_use
         self._before = self._highest = Levels({}, {})
         self._lengths: Mapping[Hashable, int] = {}
         self._samples = deque[Sample](maxlen=_SAMPLES)
@@ -161,7 +163,7 @@ class Growth:
             for buffer, steps in zip(self._tally.newest(maker, len(law.shape_steps or ())), law.shape_steps or ()):
                 for length, step in zip(buffer.origin.shape if buffer.origin else (), steps):
                     ahead = [bound - length for bound in bounds if step * units > 0 and length <= bound + 2 * step]
-                    found += [max(0, math.floor(each / (step * units))) for each in ahead]
+                    found += [max(0, math.floor(each / (step * units)) - _BEFORE_A_BOUND) for each in ahead]
         return min(found, default=None)
 
     def extrapolate(self, counts: Counts, lengths: Mapping[Hashable, int]) -> None:
@@ -206,7 +208,7 @@ class Growth:
             self.laws[maker] = replace(earlier, most=self._highest.buffers[maker] + 1)
         elif not is_full and (rates := self._branches(maker, history.buffers, history.counts)):
             self.laws[maker] = replace(law, rates=rates, most=earlier.most if earlier else math.inf)
-            if earlier is None and law.size > SMALL_GROWTH:
+            if earlier is None and law.size > SMALL_GROWTH and maker not in self._in_use:
                 self._test_for_garbage(maker)
         elif earlier and (is_full or is_garbage):
             self.laws[maker] = earlier
@@ -293,6 +295,8 @@ class Growth:
             per_iteration = max(law.rates.values())
             law.most = per_iteration * (young / (per_iteration + _OBJECTS_IN_A_CYCLE) + middle)
             self._tally.keep(maker, freed, law.size, 0, law.garbage)
+        else:  # a collection visits every object, which is too slow for a loop that runs in each step
+            self._in_use.add(maker)
 
     def _collect_garbage(self) -> dict[Maker, int]:
         before = self._tally.levels().buffers

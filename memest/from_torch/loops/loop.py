@@ -208,7 +208,7 @@ class Loop:
     def _begin_record(self, start: _Start) -> LoopRecord:
         progress = self.progress
         self.record = LoopRecord(line_of(self.site), self.length, start.steps_covered)
-        self.growth, self.has_used_gpu = Growth(progress.tally), True
+        self.growth, self.has_used_gpu = Growth(progress.tally, progress.makers_in_use[self.site]), True
         if not any(each.has_used_gpu for each in progress.thread.running if each is not self):
             progress.tally.first_loop_position = start.position
         progress.loops.append(self.record)

@@ -18,7 +18,7 @@ from memest.from_torch.loops.dry.program import Numbering
 from memest.from_torch.loops.forcing import Forcing
 from memest.from_torch.loops.observed import Observed
 from memest.from_torch.loops.outlines import sizes_of
-from memest.from_torch.loops.tally import Tally
+from memest.from_torch.loops.tally import Maker, Tally
 
 DATA_WORK = 150_000  # samples, where an image counts as several
 
@@ -66,6 +66,7 @@ class Progress:
     even_loops: set[str] = field(default_factory=set)  # by site; a preview found all their iterations alike
     runs: Counter[str] = field(default_factory=Counter)  # how often each loop has run, by site
     numberings: dict[str, Numbering] = field(default_factory=lambda: defaultdict(Numbering))  # by site
+    makers_in_use: dict[str, set[Maker]] = field(default_factory=lambda: defaultdict(set))  # by site; not garbage
     thread: _Thread = field(default_factory=_Thread)
     first_thread: int = field(default_factory=threading.get_ident)
     other_effort: int = 0  # spent on iterations and on loading data, in units of one allocation

@@ -1,0 +1,130 @@
+"""Loops inside loops, whose cost is paid again in each real iteration of the loop around them."""
+
+import pytest
+
+from memest.from_torch.loops.preview.arguments import sizes_of_arguments
+from memest.units import GIB
+
+
+def test_a_loop_in_each_step_is_searched_for_garbage_once(estimate):
+    script = """
+import gc
+collections = []
+gc.callbacks.append(lambda phase, info: phase == "start" and info["generation"] == 2 and collections.append(1))
+for _ in range(6):
+    loss = 0
+    for part in model(torch.zeros(8, 8192, 256, device="cuda")).unbind():
+        loss += (part * 2).square().mean()
+    loss.backward()
+    optimizer.step()
+assert len(collections) < 5, len(collections)
+"""
+    result = estimate(script)
+    assert result.verdict.fits and not result.doubts
+
+
+def test_the_names_of_samples_make_no_new_kinds_of_step(estimate):
+    script = """
+samples = [(torch.zeros(256), f"{at:05}.wav") for at in range(4000)]
+for epoch in range(50):
+    for i, batch in enumerate(torch.utils.data.DataLoader(samples, 4)):
+        x, names = batch
+        model(x.cuda()).sum().backward()
+        optimizer.step()
+"""
+    result = estimate(script)
+    assert result.coverage.steps < 20 and not result.doubts
+
+
+def test_words_are_measured_by_the_batch():
+    batch = [["a", "few", "words"], ["one"]] * 32
+    assert len([*sizes_of_arguments(((batch,), {}), False)]) == 9
+    assert 3 * 64 in sizes_of_arguments(((batch,), {}), False)
+
+
+@pytest.mark.parametrize("word", ["'a'", "7"])
+def test_the_batch_with_the_longest_text_runs_though_others_hold_more(estimate, word):
+    script = f"""
+texts = [[[{word}] * (1024 if at == 457 and not row else 1 if at == 457 else 80 + at % 9) for row in range(16)]
+         for at in range(600)]
+class Net(nn.Linear):
+    def forward(self, batch):
+        spike(max(map(len, batch)))
+        return super().forward(torch.zeros(8, 256).cuda())
+net = Net(256, 256).cuda()
+for at in torch.arange(600):
+    net(texts[at.item()]).sum().backward()
+    optimizer.step()
+"""
+    result = estimate(script)
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+    assert result.coverage.steps < 100
+
+
+DECODING = """
+def decode(limit):
+    text = torch.zeros(1, 256, device="cuda")
+    while True:
+        if len(text) == limit:
+            return
+        spike(len(text) * 4)
+        for _ in range(10):
+            torch.ones(len(text)).cuda()
+        best = model(text)[-1].argmax().item()
+        text = torch.cat([text, torch.full((1, 256), best).float().cuda()])
+with torch.no_grad():
+    for limit in {limits}:
+        decode(limit)
+"""
+
+
+def test_a_preview_of_decoding_ends_once_it_shows_nothing(estimate):
+    result = estimate(DECODING.format(limits=(300,)))
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+    assert "loaded the data" not in result.coverage.summary
+
+
+def test_a_preview_ends_once_it_is_known_to_lack_the_data(estimate):
+    script = """
+import mmap, multiprocessing
+turns = memoryview(mmap.mmap(-1, 8)).cast("q")
+reading, writing = multiprocessing.Pipe()
+for _ in range(50_000):
+    turns[0] += 1
+    writing.send(8)
+    model(torch.zeros(reading.recv(), 256).cuda()).sum().backward()
+    optimizer.step()
+assert turns[0] < 5000
+"""
+    (doubt,) = estimate(script).doubts
+    assert "comes from another process" in doubt
+
+
+def test_an_animation_runs_each_frame_and_draws_few(estimate):
+    pytest.importorskip("matplotlib")
+    script = """
+from matplotlib import animation, pyplot
+figure, axes = pyplot.subplots()
+drawn = []
+figure.canvas.mpl_connect("draw_event", drawn.append)
+def show(frame):
+    spike(1024 if frame == 17 else 1)
+    axes.clear()
+    return [axes.imshow(torch.zeros(4, 4))]
+step()
+animation.FuncAnimation(figure, show, 30).save("frames.gif", writer=animation.PillowWriter())
+assert len(drawn) < 5 and len(axes.images) == 1
+"""
+    result = estimate(script)
+    assert result.peak.allocated // GIB == 1 and result.verdict.fits
+
+
+def test_a_size_that_rises_past_the_dry_loops_reach_is_not_run_at_each_stop(estimate):
+    script = """
+for i in range(10**9):
+    step()
+    torch.empty(1000 + i, dtype=torch.uint8, device="cuda")
+"""
+    result = estimate(script)
+    assert result.coverage.steps < 15 and "may still change" in result.doubts[0]
+    assert result.peak.allocated > GIB // 2
