@@ -54,6 +54,12 @@ class Evenness:
     def usual_rise(self) -> int:
         return min((max(each.rise for each in steps) for steps in self._steps.values()), default=0)
 
+    @property
+    def are_alike(self) -> bool:
+        """Whether several steps of a kind have run, and all those of each kind allocated the same."""
+        kinds = self._steps.values()
+        return all(map(_allocate_alike, kinds)) and any(len(steps) >= _STEPS_TO_TELL for steps in kinds)
+
     def rise_of(self, kind: Hashable) -> int:
         """How far a step of this kind raises memory. Epochs mix kinds, so the lowest epoch that has it counts."""
         return min((max(x.rise for x in steps) for kinds, steps in self._steps.items() if kind in kinds), default=0)
@@ -75,14 +81,21 @@ class Evenness:
 
     def unexplained(self, peak_bytes: int, length: int | None) -> list[int]:
         """The sizes of steps of one kind, if they differ and no number accounts for that."""
+        of_single_steps = {each.rise for steps in self._steps.values() for each in steps if each.allocated}
         for steps in filter(None, (each[self._outdated.get(kinds, 0) :] for kinds, each in self._steps.items())):
             rises, least = [each.rise for each in steps], least_that_matters(peak_bytes)
             more = [b.allocated - a.allocated for a, b in pairwise(steps) if a.allocated]
             adds_up = bool(more) and min(more) > 0 and (length is None or max(more) * length > least)
-            matters = max(rises) - min(rises) > least or adds_up
+            are_alike = _allocate_alike(steps) or all(not x.allocated and x.rise in of_single_steps for x in steps)
+            matters = (max(rises) - min(rises) > least and not are_alike) or adds_up
             if matters and not any(_follows(steps, number, least * (not adds_up)) for number in steps[0].sizes):
                 return [each.rise + each.allocated for each in steps]
         return []
+
+
+def _allocate_alike(steps: list[_Step]) -> bool:
+    """Their rises may still differ, by what the step before each has left. What an epoch allocates is not known."""
+    return len({each.allocated for each in steps}) == 1 and steps[0].allocated > 0
 
 
 def _follows(steps: list[_Step], number: int, tolerance: float = 0) -> bool:

@@ -75,7 +75,7 @@ class KindsRun:
         for kind in prediction.kinds:
             self.ranges.pop(kind, None)
 
-    def add(self, prediction: Prediction, measured: Iteration | None, is_outer: bool) -> None:
+    def add(self, prediction: Prediction, measured: Iteration | None) -> None:
         sizes: dict[int, float] = {}
         for kind, occurrence in prediction.kinds.items():
             known = self.ranges.setdefault(kind, {})
@@ -83,7 +83,7 @@ class KindsRun:
                 old = known.get(number, Range())
                 known[number] = Range(min(old.least, new.least), -1, max(old.most, new.most), -1)
                 sizes |= {number: new.most} if math.isfinite(new.most) else {}
-        if measured and measured.allocations:
+        if measured and measured.allocations and (measured.has_steps or not measured.has_short_batch):
             # How much an epoch allocates depends on how many of its steps ran.
-            allocated = 0 if is_outer else measured.allocated_bytes
+            allocated = 0 if measured.has_steps else measured.allocated_bytes
             self.evenness.add(frozenset(prediction.kinds), sizes, allocated, measured.rise)

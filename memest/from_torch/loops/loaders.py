@@ -13,7 +13,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from memest.from_torch.gpu.private import LOADER_ITERATOR, without_dispatch_modes
 from memest.from_torch.gpu.record.source_lines import running_line, shown_line
@@ -111,7 +111,7 @@ class Loaders:
             may_differ = survey.varies or survey.by_values or not (survey.reached_the_end or keeps_its_shape())
         read = f"{survey.batches_read:,}" + ("" if length is None else f" of {length:,}")
         if may_differ and not survey.reached_the_end:
-            self.progress.doubts[survey.place] = unread_batches(place, read)
+            self.progress.doubts[survey.place] = survey.doubt = unread_batches(place, read)
         elif may_differ:
             what = "hold values that decide sizes" if survey.by_values else "differ in shape"
             self.progress.remarks[survey.place] = (
@@ -184,6 +184,8 @@ class _Batches:
         progress.thread.fetched[self] = self._served
         if self._served != survey.length:  # the last batch is often a part of one
             progress.other_effort += sum(survey.note(batch)) // _ELEMENTS_PER_EFFORT
+        elif rest_of(self._loader):
+            progress.short_batches += 1
         if self._differs:
             progress.last_varying_batch = progress.observed.tick
         return batch
@@ -222,6 +224,15 @@ class _Batches:
             survey.rising.clear()
             if survey.is_on_gpu:  # they would take memory for the rest of the run
                 survey.largest = [each._replace(batch=None) for each in survey.largest if each.indices is not None]
+
+    def note_steps(self, are_alike: bool) -> None:
+        """Stacked batches differ only in their texts. If even the longest change no step, they are labels."""
+        survey, loader = self._survey, self._loader
+        is_stacked = stacks_samples(loader) and loader.batch_size != 1 and isinstance(loader.sampler, RandomSampler)
+        if survey.doubt and is_stacked and not (survey.by_values or self._waiting):
+            self._progress.doubts[survey.place] = survey.doubt
+            if are_alike:
+                del self._progress.doubts[survey.place]
 
     def serve_largest(self) -> None:
         if not self._waiting:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import gc
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 from types import FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from memest.from_torch.gpu.record.source_lines import shown_line
+from memest.from_torch.loops import doubts
 from memest.from_torch.loops.activity import Memory
 from memest.from_torch.loops.dry.variables import Scope
 from memest.from_torch.loops.growth import SMALL_GROWTH, Growth
@@ -28,7 +30,7 @@ _WHOLE, _WHOLE_ON_RERUN, _WHOLE_WITHOUT_MODEL, _WHOLE_IF_ONLY_LONG_ARE_CUT = 8_0
 _WHOLE_IF_DECISIVE = 1_000_000  # on a real GPU, which takes a few minutes for it
 _EFFORT_OF_AN_ITERATION = 30
 _SHORT = 3  # iterations; skipping needs as many real ones
-_MIN_ITERATIONS_WITHOUT_MODEL = 8
+_MIN_ITERATIONS_WITHOUT_MODEL = _STEPS_OF_DECODING = 8
 
 
 class _Start(NamedTuple):
@@ -41,6 +43,7 @@ class _Start(NamedTuple):
     steps_covered: int
     fetches: int
     selections: int
+    short_batches: int
 
 
 class Loop:
@@ -70,6 +73,7 @@ class Loop:
         self._earlier_peak = self._steps_each = 0
         self._stopped_the_collector = self._was_read = False
         self._kept = KeptOverTime()
+        self._before_a_blind_skip: int | None = None  # the last real iteration before one that may have passed the end
 
     @property
     def remaining(self) -> int | None:
@@ -95,6 +99,15 @@ class Loop:
     def may_decode(self) -> bool:
         """Whether a small tensor that gets longer may be the input of the next step, and not the last batch."""
         return not (self.record.is_outer or self.record.is_over_loader)
+
+    @property
+    def decodes_to_an_unknown_end(self) -> bool:
+        """Whether a tensor gets longer, and accounts for all that the last iterations differ in."""
+        if self.remaining is not None or not self.growth.lengthens_a_tensor:
+            return False
+        last = self.record.iterations[-_STEPS_OF_DECODING:]
+        only_rises = all(a.allocated_bytes <= b.allocated_bytes for a, b in pairwise(last))
+        return only_rises and len(last) == _STEPS_OF_DECODING
 
     def doubt(self, text: Text) -> None:
         self.progress.doubts[self.site] = text
@@ -144,6 +157,7 @@ class Loop:
             if self.has_used_gpu:
                 progress.runs[self.site] += 1
                 self._note_kept(self.record)
+                self._doubt_a_missed_end()
             if self._skipper:
                 self._skipper.finish()
             progress.forcing.end_loop(self, error)
@@ -166,7 +180,7 @@ class Loop:
             self._served = WeakKeyDictionary(progress.thread.fetched)
         now = activity.meter.position(), activity.thread.clock, activity.meter.read()
         counts = progress.effort, progress.tally.live_bytes, progress.steps_run, progress.steps_covered
-        self._start = _Start(*now, *counts, progress.thread.fetches, progress.selections)
+        self._start = _Start(*now, *counts, progress.thread.fetches, progress.selections, progress.short_batches)
         self.index += 1
 
     def _note_peak(self) -> None:
@@ -186,7 +200,8 @@ class Loop:
         progress.other_effort += _EFFORT_OF_AN_ITERATION
         self.effort += progress.effort - start.effort
         work = now.allocations - start.memory.allocations, now.allocated_bytes - start.memory.allocated_bytes
-        iteration = Iteration(start.position, calls, *work, self.peak_bytes - start.live_bytes)
+        has_steps, is_short = progress.steps_run > start.steps_run, progress.short_batches > start.short_batches
+        iteration = Iteration(start.position, calls, *work, self.peak_bytes - start.live_bytes, has_steps, is_short)
         if start.position != position:
             record.iterations.append(iteration)
         fetched = progress.thread.fetched.items()
@@ -195,7 +210,7 @@ class Loop:
         self.uses_a_loader |= record.is_over_loader or progress.thread.fetches != start.fetches
         self.selects_by_values |= progress.selections != start.selections
         record.end, record.has_gradients_on = position, activity.had_gradients_on
-        if progress.steps_run > start.steps_run:
+        if has_steps:
             record.is_outer, self._steps_each = True, progress.steps_covered - start.steps_covered
         elif start.position != position and record.is_step_loop:
             progress.steps_run += 1
@@ -225,7 +240,7 @@ class Loop:
             with freeing_own_garbage():
                 self._was_read = look_for_branches(self, pattern_of(self._outlines))
         skipper = None if self.progress.forcing.counts_iterations_of(self) else self._skipper
-        effort = self.progress.effort
+        effort, may_pass_the_end = self.progress.effort, self.decodes_to_an_unknown_end
         count = skipper.advance(self._last) if skipper else 0
         self.effort += self.progress.effort - effort
         if skipper is None and self.may_be_cut:
@@ -235,6 +250,7 @@ class Loop:
         note = self._kept.note_no_rise if skipper and skipper.only_replaces_items else self._kept.note
         note(record.last_step - record.first_step, self.kept_bytes - in_skip, self._earlier_peak, 0)
         if count:
+            self._before_a_blind_skip = len(record.iterations) - 1 if may_pass_the_end else None
             self.skips.append((self.index, count))
             self.index += count
             record.skipped += count
@@ -243,6 +259,14 @@ class Loop:
             note(record.last_step - record.first_step, self.kept_bytes, self._earlier_peak, steps)
         record.was_ended = count is None
         return count is not None
+
+    def _doubt_a_missed_end(self) -> None:
+        """A loop that ends right after such a skip would have ended within it, at a length that didn't run."""
+        if self._before_a_blind_skip is not None:
+            before, *after = self.record.iterations[self._before_a_blind_skip :]
+            if all(each.allocated_bytes < before.allocated_bytes for each in after):
+                why = "a tensor gets longer with each, and memest can't tell which length ends it"
+                self.doubt(doubts.not_followed(self.place, self.skips[-1][0], why))
 
     def _is_worth_reading(self, record: LoopRecord) -> bool:
         is_new = not (self._was_read or self.progress.runs[self.site]) and self.remaining != 0

@@ -36,6 +36,8 @@ class Batches(Protocol):
 
     def look_ahead(self, values_matter: bool, values_may_matter: bool) -> None: ...
 
+    def note_steps(self, are_alike: bool) -> None: ...
+
     def serve_largest(self) -> None: ...
 
     def drop(self, count: int) -> None: ...
@@ -71,6 +73,7 @@ class Progress:
     first_thread: int = field(default_factory=threading.get_ident)
     other_effort: int = 0  # spent on iterations and on loading data, in units of one allocation
     last_varying_batch: int = 0  # the tick at which one came from data whose batches differ
+    short_batches: int = 0  # how many were served that are only the rest of their data
     selections_in_loading: int = 0  # they show in the shapes of the batches
     is_reading_ahead: bool = False
     steps_run: int = 0

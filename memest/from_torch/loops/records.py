@@ -17,6 +17,8 @@ class Iteration(NamedTuple):
     allocations: int
     allocated_bytes: int
     rise: int  # from its start to its peak
+    has_steps: bool  # a loop inside it ran some
+    has_short_batch: bool
 
 
 class Kept(NamedTuple):

@@ -12,6 +12,7 @@ from memest.from_torch.loops.ahead import Ahead
 from memest.from_torch.loops.buildups import Buildups
 from memest.from_torch.loops.containers import Containers
 from memest.from_torch.loops.cpu_results import CpuResults
+from memest.from_torch.loops.decoding import decodes_for_real
 from memest.from_torch.loops.dry.dry_loop import DryLoop, Length, State
 from memest.from_torch.loops.dry.program import Ending
 from memest.from_torch.loops.evenness import least_that_matters
@@ -44,7 +45,7 @@ _COSTLY_READING = 1_000  # nodes of syntax
 # Limits on real iterations. Effort is about the number of allocations.
 _MAX_REAL, _MAX_EFFORT = 40, 300_000  # it gives up once it is past both
 _GROWTH_EFFORT = 12_000  # a buffer out of sight may be full by then
-_DECODING_EFFORT = _BUFFER_EFFORT = 120_000
+_BUFFER_EFFORT = 120_000
 _MAX_ACCUMULATION_STEPS = 130
 
 
@@ -129,7 +130,7 @@ class Skipper:
         if learned or self._read_with[1] != self._measured.keys():
             dry = self._read()
         self._buildups.note(loop.index, prediction.marks if prediction else 0)
-        if loop.growth.has_lengthened or self._buildups.explains_sizes:
+        if loop.growth.has_lengthened or loop.decodes_to_an_unknown_end or self._buildups.explains_sizes:
             self._run.evenness.outdate()
         if dry is None:
             return True
@@ -146,7 +147,7 @@ class Skipper:
             self._run.run_again(prediction)
         is_unexplained = loop.growth.is_unexplained or any(isinstance(state[key].value, Length) for key in learned)
         if not (force_if_missed(loop, prediction.sides) or is_unexplained or self._may_stop_growing(last)):
-            self._run.add(prediction, None if learned or is_off else last, loop.record.is_outer)
+            self._run.add(prediction, None if learned or is_off else last)
         is_unchecked = prediction.state is None or dry.read.is_provisional or self._cpu_results.is_undecided
         is_unchecked |= any(key in dry.changes and needs_checking(expected[key], state[key]) for key in learned)
         return is_unchecked or bool(new_marks & ~dry.program.light)  # a branch may change the next iteration
@@ -171,7 +172,7 @@ class Skipper:
         loop, activity = self._loop, self._progress.activity
         laws = [law for law in loop.growth.laws.values() if law.rates and law.most == math.inf]
         if any(law.shape_steps for law in laws):
-            return loop.remaining is None or loop.effort + loop.remaining * last.allocations < _DECODING_EFFORT
+            return decodes_for_real(loop, self._dry.read.bounds if self._dry else (), last)
         if all(law.size <= SMALL_GROWTH for law in laws) or any(law.example.is_saved for law in laws):
             return False
         is_filling_state = "update" in last.calls and activity.updates < activity.updates_to_fill_state + 3

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from memest.from_torch.loops.headers import SKIMMED
 from memest.from_torch.loops.resized_images import padded_area
 from memest.from_torch.loops.sizes import Largest, extremes_in, sizes_in
+from memest.notes import Text
 
 SHARE_IF_ALIKE = 0.1  # of the limit, for data that is too long to read whole and has one shape
 WORK_OF_AN_ALLOCATION = 2  # in samples
@@ -40,6 +41,7 @@ class Survey:
     has_one_shape: bool | None = None  # in all its full batches, since it stacks samples; None until that is asked
     is_on_gpu: bool = False  # making a batch uses the GPU
     is_done: bool = False
+    doubt: Text | None = None  # for data that was not read to its end
     batches_read: int = 0
     reached_the_end: bool = False
     largest: list[Found] = field(default_factory=list)

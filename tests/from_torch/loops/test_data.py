@@ -78,6 +78,30 @@ def test_a_loop_that_prepares_data_on_the_cpu_may_still_come_to_use_the_gpu(esti
     assert result.peak.allocated // GIB == 1 and result.verdict.fits
 
 
+CAPTIONS = """
+class Captioned(torch.utils.data.Dataset):
+    def __len__(self): return 100_000
+    def __getitem__(self, at): return torch.zeros(256), "word " * (1 + at % 37)
+for x, texts in torch.utils.data.DataLoader(Captioned(), 4, shuffle=True):
+    step(); {use}
+"""
+
+
+@pytest.mark.parametrize(("use", "doubts"), [("print(texts)", 0), ("torch.ones(max(map(len, texts)), 9).cuda()", 1)])
+def test_texts_beside_stacked_tensors_are_a_doubt_only_if_they_reach_the_gpu(estimate, use, doubts):
+    assert len(estimate(CAPTIONS.format(use=use), read_samples=1000).doubts) == doubts
+
+
+def test_steps_that_allocate_the_same_are_alike_whatever_the_step_before_has_left(estimate):
+    script = """
+    for i, x in enumerate(torch.utils.data.DataLoader(torch.zeros(100_000, 4), 4, shuffle=True)):
+        kept = None
+        step(); spike(64)
+        if i % 5 == 4: kept = torch.ones(1 << 23, device="cuda")
+    """
+    assert estimate(script, read_samples=1000).doubts == ()
+
+
 def test_a_collation_that_only_stacks_needs_no_reading_to_the_end(estimate):
     result = estimate(ROWS.format(length=10**7, size=8, collate="torch.stack"), read_samples=2000)
     assert result.verdict.fits and "all had one shape" in result.coverage.summary

@@ -264,14 +264,14 @@ def test_a_sampler_inside_a_model_is_cut(estimate):
 
 
 @pytest.mark.parametrize("loop", ["for _ in range(30_000):", "while text.shape[1] < 31_000:"])
-def test_a_text_that_grows_by_a_token_is_seen_at_its_full_length_or_doubted(estimate, loop):
+def test_a_text_that_grows_by_a_token_is_seen_at_its_full_length(estimate, loop):
     result = estimate(f"""
         embed, text = nn.Embedding(9, 8660).cuda(), torch.zeros(1, 1000, dtype=torch.long, device="cuda")
         with torch.no_grad():
             {loop}
                 text = torch.cat([text, embed(text)[:, -1, :9].argmax(-1, keepdim=True)], 1)
     """)
-    assert result.peak.allocated // GIB == 1 if loop.startswith("for") else "train.py:13" in result.doubts[0]
+    assert result.peak.allocated // GIB == 1 and not result.doubts
 
 
 def test_a_loop_through_layers_is_never_cut(estimate):

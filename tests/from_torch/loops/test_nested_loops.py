@@ -84,6 +84,30 @@ def test_a_preview_of_decoding_ends_once_it_shows_nothing(estimate):
     assert "loaded the data" not in result.coverage.summary
 
 
+def test_decoding_that_has_reached_its_bound_is_skipped_up_to_it(estimate):
+    result = estimate(DECODING.format(limits=(300, 300)))
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+    assert result.coverage.steps < 450
+    assert "loaded the data" not in result.coverage.summary
+
+
+def test_later_decoding_reaches_a_greater_bound(estimate):
+    result = estimate(DECODING.format(limits=(300, 520)))
+    assert result.peak.allocated // GIB == 2 and not result.doubts
+
+
+def test_decoding_is_not_skipped_past_an_end_that_is_no_bound(estimate):
+    script = DECODING.replace("len(text) == limit", "len(text[-2000:]) / 2 >= limit").format(limits=(150, 150))
+    result = estimate(script)
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+def test_decoding_that_ends_within_a_skip_is_a_doubt(estimate):
+    script = DECODING.replace("len(text) == limit", "len(text) == 200 or len(text) / 2 >= limit")
+    (doubt,) = estimate(script.format(limits=(1000.0, 75.0))).doubts
+    assert "which length ends it" in doubt
+
+
 def test_a_preview_ends_once_it_is_known_to_lack_the_data(estimate):
     script = """
 import mmap, multiprocessing

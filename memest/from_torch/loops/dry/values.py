@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 NUMBERS = (int, float, np.number, np.bool_)
 CONTAINERS = (list, deque, dict, set)
 _SCALARS = (*NUMBERS, str, bytes, range, slice, Enum, type(None))
+_PLAIN_TYPES = frozenset((int, float, bool, str, type(None)))
 _MAX_INPUTS = 8
 _ITEMS_INSPECTED = 64
 
@@ -143,6 +144,8 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     if depth > 2 or not isinstance(value, (*CONTAINERS, tuple, frozenset)):
         return False
     members = value.values() if isinstance(value, dict) else value
+    if _PLAIN_TYPES.issuperset(map(type, islice(members, _ITEMS_INSPECTED))):
+        return True
     return all(is_plain(each, depth + 1) for each in islice(members, _ITEMS_INSPECTED))
 
 
