@@ -75,7 +75,7 @@ def never_entered(loop: Loop, dry: DryLoop) -> list[str]:
     return [
         site
         for site, conditions in dry.read.over_results.items()
-        if site in observed.lengths
+        if observed.lengths.get(site) == 0
         and not (runs[site] or any(each in taken for each in conditions for taken in observed.outcomes))
     ]
 

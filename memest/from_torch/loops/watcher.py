@@ -46,7 +46,7 @@ class Watcher(Unwatched):
         loop, length = self._thread.running[-1], length_of(items)
         if loop.may_be_cut and (self.idle_runs.get(loop.site, 0) <= _IDLE_RUNS or length is None or length > _SHORT):
             return loop.over(iter(items), length)
-        loop.index = length or 1
+        loop.index = 1 if length is None else length
         return items
 
     def goes_on(self) -> bool:

@@ -202,3 +202,13 @@ def test_work_after_a_look_up_that_fails_for_long_is_a_doubt(estimate):
 
 def test_a_look_up_for_a_log_is_no_doubt(estimate):
     assert estimate(LATE_KEY.format(first=900_000, then="print(score)")).verdict.fits
+
+
+def test_a_loop_over_a_result_that_had_items_is_no_doubt_though_it_allocated_nothing(estimate):
+    script = """
+    for epoch in range(200):
+        for _ in range(50): step()
+        for name, weight in model.named_parameters():
+            print(name, torch.is_floating_point(weight))
+    """
+    assert estimate(script).verdict.fits
