@@ -242,6 +242,29 @@ def test_a_strict_export_shows_helper_functions_and_so_has_an_exact_bound(kind):
         assert peak == pytest.approx(traced_peak(kind), rel=0.01)
 
 
+class LoopedUNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down = nn.ModuleList(nn.Sequential(conv(), conv()) for _ in range(2))
+        self.up = nn.ModuleList(
+            nn.Sequential(conv(channels=2 * WIDTH), nn.Conv2d(2 * WIDTH, WIDTH, 1)) for _ in range(2)
+        )
+
+    def forward(self, x):
+        skips = []
+        for down in self.down:
+            skips.append(down(x))
+            x = F.avg_pool2d(skips[-1], 2)
+        for up in self.up:
+            x = up(torch.cat([skips.pop(), F.interpolate(x, scale_factor=2)], 1))
+        return x
+
+
+def test_without_source_a_decoder_that_loops_over_its_stages_pops_its_skip_connections():
+    peak = memest.estimate(exported(LoopedUNet, "script"), **SETTINGS).peak.allocated
+    assert peak == pytest.approx(traced_peak(LoopedUNet), rel=0.01)
+
+
 class TwoHeads(Layers):
     def forward(self, x):
         x = self.norm(self.a(x))

@@ -99,7 +99,9 @@ class _Lifetimes:
             maker, reader = step.parts[made], step.parts[read]
             is_joined = reader.module is None and self._network.layers[reader.start].op == "Concat"
             skips = read > made + (1 if reader.end > reader.start else 3)
-            if maker.end > maker.start and not _loop_of(reader) and (is_joined or skips):
+            # A loop over a decoder's stages may pop each skip connection from a list.
+            taker = step.parts[min(read + is_joined, len(step.parts) - 1)]
+            if maker.end > maker.start and not _loop_of(taker) and (is_joined or skips):
                 value.keep_until(step.end)
 
     def _keep_collected(self, call: Call) -> None:
