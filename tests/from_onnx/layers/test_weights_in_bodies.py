@@ -137,5 +137,5 @@ def test_a_list_that_a_loop_appends_to_holds_each_result_once(mode):
 
 
 def test_unknown_scratch_inside_a_body_makes_the_estimate_incomplete():
-    result = memest.estimate(model(branches("OUT = Mish(x)", "OUT = Relu(x)")), runtime="onnxruntime")
-    assert result.incomplete and "Mish" in result.warnings[0]
+    result = memest.estimate(model(branches("OUT = Bernoulli(x)", "OUT = Relu(x)")), runtime="onnxruntime")
+    assert result.incomplete and "Bernoulli" in result.warnings[0]

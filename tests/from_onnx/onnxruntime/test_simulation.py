@@ -70,8 +70,8 @@ def test_a_quantized_weight_stays_small_and_is_widened_in_every_run():
 
 
 def test_an_operator_that_is_expanded_at_load_makes_the_estimate_incomplete():
-    simulation = simulated(model(ROWS, "y = Mish(x)", opset=18), batch=256)
-    assert simulation.incomplete and "Mish" in simulation.doubts[0]
+    simulation = simulated(model(ROWS, "y = Bernoulli(x)", opset=18), batch=256)
+    assert simulation.incomplete and "Bernoulli" in simulation.doubts[0]
 
 
 def test_the_body_of_a_loop_counts_with_its_weights():
