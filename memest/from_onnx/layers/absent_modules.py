@@ -12,7 +12,7 @@ _MODULES_NAMED = 3
 
 
 def note_absent_modules(network: Network) -> None:
-    """The file has no shapes for them, and can't tell them from second names for modules that it has."""
+    """The file has no shapes for them, and can't tell them from aliases of modules that it has."""
     graph = network.graph
     weights = {name: path for name, kind, path in signature_of(graph) if kind == "PARAMETER"}
     if not weights:
@@ -28,8 +28,8 @@ def note_absent_modules(network: Network) -> None:
     if modules := list(dict.fromkeys(path.rpartition(".")[0] for path in absent.values() if path.endswith(".weight"))):
         network.assumptions.append(
             Note(
-                "The model has modules that left no node in the file: {}{}. Unless those are second names for others, "
-                "their weights and their work are not counted. Export every output, or give memest the code.",
+                "The model has modules that left no node in the file: {}{}. Their memory is not counted, unless they "
+                "are aliases of modules that the file has. Export every output, or give memest the code.",
                 ", ".join(modules[:_MODULES_NAMED]),
                 f" and {len(modules) - _MODULES_NAMED} more" * (len(modules) > _MODULES_NAMED),
             )

@@ -94,7 +94,7 @@ class Evenness:
 
 
 def _allocate_alike(steps: list[_Step]) -> bool:
-    """Their rises may still differ, by what the step before each has left. What an epoch allocates is not known."""
+    """Their peaks may still differ, since each frees what the step before it left. An epoch's bytes are unknown."""
     return len({each.allocated for each in steps}) == 1 and steps[0].allocated > 0
 
 

@@ -63,6 +63,11 @@ class Forks:
             os._exit(0)
 
 
+def abandon(_: BaseException | None) -> NoReturn:
+    """Ends a fork with an empty answer."""
+    os._exit(0)
+
+
 def _descriptors() -> set[int]:
     return set(map(int, os.listdir("/proc/self/fd")))
 

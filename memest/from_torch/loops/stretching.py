@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import mmap
-import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from memest.from_torch.loops.forks import Forks
+from memest.from_torch.loops.forks import Forks, abandon
 from memest.patching.patches import Patches
 from memest.running.child import CAN_FORK
 
@@ -66,7 +65,7 @@ def try_stretched(forks: Forks, keeps_its_sizes: Callable[[], bool | None], most
 
     An item of over `most_samples` is a sequence, as of a video's frames, and its length may follow the data.
     """
-    answer = forks.fork(lambda _: os._exit(0)) if CAN_FORK else b""
+    answer = forks.fork(abandon) if CAN_FORK else b""
     if answer is None:
         forks.answer(partial(_outcome, forks, keeps_its_sizes, most_samples))
     return bool(answer[0]) if answer else None

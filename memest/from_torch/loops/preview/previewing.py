@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import pickle
 from collections import Counter, deque
 from collections.abc import Hashable
@@ -15,6 +14,7 @@ from memest.from_torch.loops import doubts
 from memest.from_torch.loops.dry.functions import GLOBAL_GENERATORS, set_state
 from memest.from_torch.loops.dry.reading import Result
 from memest.from_torch.loops.evenness import least_that_matters
+from memest.from_torch.loops.forks import abandon
 from memest.from_torch.loops.preview.measuring import TOTAL, Extent, Findings, Limit, Measuring
 from memest.from_torch.loops.sources import Source, is_counter
 from memest.from_torch.loops.survey import SHARE_IF_ALIKE
@@ -78,7 +78,7 @@ class Preview:
             self._limit = self._limit._replace(usual_copies=self._copied_by_the_last_two())
         sources = {**read.sources, **{id(each): each for each in GLOBAL_GENERATORS}}
         self._sources = {key: sources[key] for key in sources.keys() - read.generators.keys()}
-        if (answer := loop.progress.forks.fork(_abandon)) is None:
+        if (answer := loop.progress.forks.fork(abandon)) is None:
             self._measure(by_values)
         if not answer:
             return "it failed, or waited for another thread"
@@ -133,7 +133,7 @@ class Preview:
                 loader.resume()
             Measuring(self._loop, self._sources, by_values, self._limit, self._copied()).run(self._source)
         finally:
-            _abandon(None)
+            abandon(None)
 
     def _choose(self) -> None:
         found, ran = self._found, largest_by_maker(self._events())
@@ -185,7 +185,3 @@ class Preview:
         """How many times as large as the last iterations one may be, and not show in the peak."""
         rise = max(each.rise for each in self._loop.record.iterations[-_MAX_LARGEST:])
         return 1 + least_that_matters(self._loop.progress.tally.peak_bytes) / max(1, rise)
-
-
-def _abandon(_: BaseException | None) -> NoReturn:
-    os._exit(0)
