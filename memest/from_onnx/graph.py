@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from memest.from_onnx.caches import Recent
 from memest.kernels.dtypes import DTYPE_BITS as DTYPE_BITS
@@ -82,6 +82,15 @@ class Node:
         return [value for value in self.attributes.values() if isinstance(value, Graph)]
 
 
+class Omissions(NamedTuple):
+    """The parts of a PyTorch model that left no node in its export. A module is given by its path."""
+
+    modules: tuple[str, ...] = ()  # they may run, or hold weights of any size
+    idle_layers: tuple[str, ...] = ()  # single layers that take no memory but for their weights
+    aliases: tuple[str, ...] = ()  # other names of modules that the file has
+    convolutions: int = 0  # calls that ran and were dropped
+
+
 @dataclass(slots=True)
 class Graph:
     """Nodes are in running order. Constant nodes are tensors; local functions and decided branches are inlined.
@@ -109,6 +118,7 @@ class Graph:
     # Of the branches that don't run: the stored tensors that they need, and what ONNX Runtime folds those into.
     idle_weights: Mapping[str, Tensor] = field(default_factory=dict)
     idle_constants: Mapping[str, Tensor] = field(default_factory=dict)
+    omissions: Omissions = field(default_factory=Omissions)  # filled for PyTorch, which runs the model and not the file
     stored: StoredValues | None = None
     derived: Recent = field(default_factory=Recent, init=False, repr=False, compare=False)  # what runtimes made of it
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import onnx
 
 from memest.errors import MemestError, ModelError, ShapeError
-from memest.from_onnx.graph import Declared, Graph, Shape
+from memest.from_onnx.graph import Declared, Graph, Omissions, Shape
+from memest.from_onnx.omissions import find_omissions
 from memest.from_onnx.reading import graph_kind
 from memest.from_onnx.reading.facts import NodeError
 from memest.from_onnx.reading.model_file import read_model
@@ -123,6 +124,8 @@ class Model:
         graph.fixed_batch = self.baked_batch or state_batch
         graph.assumptions = [*feed.assumptions, *notes.assumptions_of(walk, state_batch)]
         graph.doubts = notes.unknown_operators(walk)
+        if options.runtime == "torch":
+            graph.omissions = self._omissions
         if options.runtime == "onnxruntime":
             graph.warnings = notes.refused_by_onnxruntime(self._program.inputs, feed.shapes, self.batch_axes)
         return graph
@@ -186,6 +189,10 @@ class Model:
     @cached_property
     def _constants(self) -> Constants:
         return Constants(self._program)
+
+    @cached_property
+    def _omissions(self) -> Omissions:
+        return find_omissions(self._program)
 
     @cached_property
     def _declared(self) -> tuple[Declared, ...]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from memest.from_onnx.graph import Graph
-from memest.from_onnx.layers.absent_modules import note_absent_modules
 from memest.from_onnx.layers.bodies import inline_bodies
 from memest.from_onnx.layers.draft import Draft
 from memest.from_onnx.layers.exact.activations import fuse_activations
@@ -24,6 +23,7 @@ from memest.from_onnx.layers.guesses.in_place import mark_in_place
 from memest.from_onnx.layers.guesses.shared_weights import split_merged_vectors, tie_embeddings
 from memest.from_onnx.layers.guesses.unseen_tensors import add_unseen_tensors
 from memest.from_onnx.layers.network import Layer, Network
+from memest.from_onnx.layers.omitted_parts import account_for_omissions, doubt_merged_convolutions
 from memest.from_onnx.layers.roles import find_roles
 from memest.from_onnx.layers.scopes import Scopes, fill_missing_scopes
 from memest.from_onnx.layers.source.frames import trace_of
@@ -35,7 +35,6 @@ __all__ = ["Layer", "Network", "lift"]
 
 def lift(graph: Graph, options: Options) -> Network:
     draft, training = Draft(_as_exported(inline_bodies(graph))), options.mode != "infer"
-    note_absent_modules(draft.network)
     # A rewrite sees the results of earlier ones only after a commit.
     remove_no_ops(draft)
     draft.commit()
@@ -53,6 +52,9 @@ def lift(graph: Graph, options: Options) -> Network:
     mark_stock_attention(draft, fast_path=not training and not str(options.precision).startswith("amp"))
     unfold_batch_norm(draft, options.folded_batch_norm)
     draft.commit()
+    account_for_omissions(draft, upper_bound=bool(options.hold_variables))
+    if training:
+        doubt_merged_convolutions(draft)
     restore_dropout(draft, options.dropout if training else False)
     draft.commit_replacements()
     restore_removed_calls(draft)

@@ -108,6 +108,8 @@ class Network:
     # The role of each tensor that is neither an input nor a layer's output. The graph may compute its value.
     roles: dict[str, Role]
     assumptions: list[Text] = field(default_factory=list)
+    doubts: list[Text] = field(default_factory=list)
+    unseen_weights: list[Tensor] = field(default_factory=list)  # they stand for those of layers that left no node
     # What the export hides and memest had to guess: "dropout", "inplace", "tied embeddings" and so on.
     guesses: set[str] = field(default_factory=set)
     released: list[list[str]] = field(default_factory=list)  # for each layer, the tensors that go once it has run

@@ -8,6 +8,7 @@ from math import prod
 
 from memest.from_onnx.graph import Graph, Node, Tensor, is_float
 from memest.from_onnx.layers.network import Role
+from memest.from_onnx.reading.signature import folded_from, signature_of
 
 # The position from which an operator's inputs are sizes, axes or settings.
 _SETTINGS_FROM = {
@@ -26,7 +27,6 @@ _WEIGHT_POSITIONS = {
 # What modules customarily register as buffers, where nothing but the name tells.
 _BUFFER_NAME = re.compile(r"(^|[._])(running_(mean|var)|inv_freq|mask|mean|std|pe|cos|sin)(_cached?)?$")
 _ATTRIBUTE_PATH = re.compile(r"(\w+\.)+[A-Za-z_]\w*")
-_SIGNATURE = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'", re.MULTILINE)
 
 
 def find_roles(graph: Graph) -> tuple[dict[str, Role], list[Node]]:
@@ -35,7 +35,7 @@ def find_roles(graph: Graph) -> tuple[dict[str, Role], list[Node]]:
     for node in graph.nodes:
         for position, name in enumerate(node.inputs):
             uses[name].append((node.op, position))
-    declared = {path: kind for _, kind, path in signature_of(graph)}
+    declared = {path: kind for _, kind, path in signature_of(graph.metadata)}
 
     def role(tensor: Tensor) -> Role:
         return _stored_role(tensor, uses[tensor.name], declared, graph.producer == "pytorch")
@@ -60,11 +60,6 @@ def find_roles(graph: Graph) -> tuple[dict[str, Role], list[Node]]:
         else:
             working.append(node)
     return roles, working
-
-
-def signature_of(graph: Graph) -> list[tuple[str, str, str]]:
-    """The name in recorded calls, the kind and the path of each stored tensor that the default exporter lists."""
-    return _SIGNATURE.findall(graph.metadata.get("pkg.torch.export.ExportedProgram.graph_signature", ""))
 
 
 def has_parameters(graph: Graph) -> bool:
@@ -102,8 +97,7 @@ def _stored_role(tensor: Tensor, uses: list[tuple[str, int]], declared: dict[str
         return "buffer"
     if tensor.name in declared:
         return "parameter" if declared[tensor.name] == "PARAMETER" else untrained
-    sources = re.findall(r"'([^']*)'", tensor.metadata.get("pkg.onnxscript.optimizer.folded_from", ""))
-    if any(declared.get(source) == "PARAMETER" for source in sources):
+    if any(declared.get(source) == "PARAMETER" for source in folded_from(tensor.metadata)):
         return "parameter"
     if pytorch and not declared and tensor.constant_node:
         return untrained

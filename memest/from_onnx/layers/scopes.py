@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from functools import lru_cache
 from itertools import pairwise
 
 from memest.from_onnx.graph import Node
 from memest.from_onnx.layers.network import Layer
+from memest.from_onnx.reading.signature import recorded_scope
 
 _REPEAT = re.compile(r"_\d+$")
 
@@ -25,7 +25,7 @@ class Scopes:
         if namespace := node.metadata.get("namespace"):
             modules, _, call = namespace.rpartition("/")
             operator = call.partition(": ")[2].split(".")
-            return _recorded_scope(modules), operator[1] if len(operator) > 1 else ""
+            return recorded_scope(modules), operator[1] if len(operator) > 1 else ""
         folder = node.name.rpartition("/")[0]
         if folder not in self._known:
             self._known[folder] = self._named_scope(folder)
@@ -55,9 +55,3 @@ def fill_missing_scopes(layers: list[Layer], recorded: list[bool]) -> None:
     for before, after in pairwise(known):
         for layer in layers[before + 1 : after]:
             layer.scope = tuple(path for path in layers[before].scope if path in layers[after].scope)
-
-
-@lru_cache(maxsize=4096)
-def _recorded_scope(modules: str) -> tuple[str, ...]:
-    """`: Net/layer1: Sequential/layer1.0: Block` runs in layer1 and layer1.0."""
-    return tuple(path for part in modules.split("/") if (path := part.partition(": ")[0]))

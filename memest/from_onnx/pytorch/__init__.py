@@ -36,6 +36,7 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
         context_bytes(gpu, (library for library, _ in device.handles)),
         assumptions=[*network.assumptions, *assumptions_of(device)],
         warnings=warnings_of(network, device),
+        doubts=list(network.doubts),
         loss=passes.loss,
         optimizer_state=state,
         guesses=frozenset(network.guesses),

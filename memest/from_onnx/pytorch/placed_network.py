@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from memest.from_onnx.graph import RECURRENT, is_float
+from memest.from_onnx.graph import RECURRENT, byte_size, is_float
 from memest.from_onnx.layers import Network
 from memest.from_onnx.layers.bodies import idle_sizes
 from memest.from_onnx.layers.selection import frozen_parameters
@@ -73,6 +73,10 @@ class PlacedNetwork:
             device.keep(f"idle weight {index}", size, "weights")
             device.tallies[0].weights += size
             device.notes.add("The weights of branches that aren't taken are counted in the first row, as untrained.")
+        for index, weight in enumerate(network.unseen_weights):
+            size = byte_size(weight.shape, self._dtypes.get(weight.dtype, weight.dtype))
+            device.keep(f"unseen weight {index}", size, "weights")
+            device.tallies[0].weights += size
         device.layer = -1
         for name in (*network.graph.inputs, *(network.roles.keys() - self.resident.keys())):
             self._place(name, "inputs")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from memest.from_onnx.graph import RECURRENT
 from memest.from_onnx.layers.draft import Draft, other_input
 from memest.from_onnx.layers.exact.removed_calls import is_strided_view, removed_calls
+from memest.from_onnx.layers.guesses.channel_dropout import feature_map_sites, skips_a_number
 from memest.from_onnx.layers.kinds import (
     attention_products,
     is_from_transformers,
@@ -33,7 +34,8 @@ def restore_dropout(draft: Draft, dropout: bool | None) -> None:
         return
     recorded = _recorded_sites(draft)
     are_all_recorded = any(layer.op in ("Softmax", "Linear", *_ACTIVATIONS) for layer in recorded)
-    if not (sites := recorded if are_all_recorded else dict(_possible_sites(draft)) | recorded):
+    possible = {} if are_all_recorded else dict(_possible_sites(draft))
+    if not (sites := dict.fromkeys(feature_map_sites(draft), False) | possible | recorded):
         return
     if dropout is None and _exported_for_training(draft):
         draft.assume("The file was exported in training mode and has no Dropout, so none is counted. {} adds it.", _ON)
@@ -108,11 +110,7 @@ def _recorded_sites(draft: Draft) -> Sites:
 
 
 def _possible_sites(draft: Draft) -> Iterator[tuple[Layer, bool]]:
-    """Hand-written attention weights, projections into a residual sum, activations before a Linear or a head."""
-    for head in list(draft.each("Conv", "Linear"))[-1:]:
-        hidden = draft.maker(head.inputs[0], *_ACTIVATIONS)
-        if hidden and draft.next(hidden, "Conv") and draft.shape(head.inputs[1])[2:] == (1, 1):
-            yield hidden, False
+    """Hand-written attention weights, projections into a residual sum, activations before a Linear."""
     for softmax in draft.each("Softmax"):
         if draft.next(softmax, "MatMul") or attention_products(draft, softmax):
             yield softmax, True
@@ -127,10 +125,4 @@ def _possible_sites(draft: Draft) -> Iterator[tuple[Layer, bool]]:
         elif activation and (following := draft.next(activation, "Linear")):
             # As in nn.TransformerEncoderLayer, which calls ReLU as a function, and in T5, which has RMSNorm.
             is_classic = activation.scope == linear.scope[:-1] or has_rms_norm
-            yield activation, (activation.op == "Relu" and is_classic) or _skips_a_number(activation, following)
-
-
-def _skips_a_number(layer: Layer, following: Layer) -> bool:
-    """Whether a module of a Sequential left no node between the two."""
-    first, second = (each.module.rpartition(".")[2] for each in (layer, following))
-    return first.isdigit() and second.isdigit() and int(second) == int(first) + 2
+            yield activation, (activation.op == "Relu" and is_classic) or skips_a_number(activation, following)
