@@ -10,9 +10,10 @@ from collections.abc import Mapping
 
 from memest.from_onnx.graph import RECURRENT, Declared, Graph, Node
 
-# The axes whose sizes are names, with those names; None where some size is neither a number nor a name.
+# The axes whose sizes are no numbers, with their names; None where it isn't even known which those axes are.
 Foresight = tuple[tuple[int, str], ...] | None
 FIXED: Foresight = ()
+NAMELESS = ""
 
 # The inputs whose values, and not just their shapes, settle the shape of the output.
 SHAPE_OPERANDS = {
@@ -43,6 +44,11 @@ def foresee(graph: Graph, captured: Mapping[str, Foresight]) -> dict[str, Foresi
     return known
 
 
+def is_foreseen(foresight: Foresight) -> bool:
+    """Whether every size is a number or a name."""
+    return foresight is not None and all(name != NAMELESS for _, name in foresight)
+
+
 def _stated(declared: Declared) -> Foresight:
     if declared.dims is None or None in declared.dims:
         return None
@@ -56,9 +62,24 @@ def _inferred(node: Node, graph: Graph, known: dict[str, Foresight], varying: se
     steered = not varying.isdisjoint(node.inputs[SHAPE_OPERANDS.get(node.op, slice(0))])
     if None in operands or steered or node.op in DATA_DEPENDENT:
         return None
-    if not (names := next(filter(None, operands), FIXED)):
+    # A Concat takes a name from any of its pieces. Broadcasting can't, since a nameless size may be the larger one.
+    free = sorted(filter(None, operands), key=is_foreseen, reverse=node.op == "Concat")
+    if not free:
         return FIXED
+    names = free[0]
     # ONNX does no arithmetic on a name.
+    if _computes_with(node, graph, [axis for axis, _ in names]):
+        return tuple((axis, NAMELESS) for axis, _ in names)
     target = graph.tensors[node.inputs[-1]].value if node.op == "Reshape" else None
     divides = target is not None and -1 in target and 0 not in target
     return None if divides or (node.op in WINDOWED and names[-1][0] > 1) else names
+
+
+def _computes_with(node: Node, graph: Graph, axes: list[int]) -> bool:
+    """Tile and Resize lose a name even where they multiply that size by 1."""
+    shape = graph.tensors[node.inputs[0]].shape
+    if node.op == "Flatten":
+        return shape[0] != graph.tensors[node.outputs[0]].shape[0] or len(axes) > 1
+    if node.op == "Concat":
+        return node.attributes["axis"] % len(shape) == 0 and 0 in axes
+    return node.op in ("Tile", "Upsample") or (node.op == "Resize" and not any(node.inputs[3:]))

@@ -13,7 +13,7 @@ from itertools import count
 from typing import Any
 
 from memest.from_onnx.graph import DTYPE_BITS, Graph, Node, Shape
-from memest.from_onnx.onnxruntime.planned_shapes import Foresight
+from memest.from_onnx.onnxruntime.planned_shapes import Foresight, is_foreseen
 
 MICROSOFT = "com.microsoft"
 MOST_ROUNDS = 10  # SessionOptions.max_num_graph_transformation_steps
@@ -98,7 +98,7 @@ class SessionGraph:
     def form(self, name: str) -> Hashable:
         """Equal for tensors that ONNX Runtime can tell are of one shape and width; None where it can't tell."""
         tensor, foresight = self.tensors[name], self.foresight[name]
-        return None if foresight is None else (tensor.shape, DTYPE_BITS[tensor.dtype], foresight)
+        return (tensor.shape, DTYPE_BITS[tensor.dtype], foresight) if is_foreseen(foresight) else None
 
     def scalar(self, name: str) -> float | None:
         value = self.tensors[name].value if name in self.constants else None
