@@ -265,18 +265,29 @@ def test_without_source_a_decoder_that_loops_over_its_stages_pops_its_skip_conne
     assert peak == pytest.approx(traced_peak(LoopedUNet), rel=0.01)
 
 
-class TwoHeads(Layers):
+class TwoResults(Layers):
     def forward(self, x):
-        x = self.norm(self.a(x))
-        for block in self.blocks:
-            x = block(x)
-        return (self.b(x), self.d(self.c(x)))[0]
+        return self.a(x), self.b(x)
 
 
-def test_modules_that_left_no_node_are_named():
-    assumptions = memest.estimate(exported(TwoHeads, "dynamo"), **SETTINGS).assumptions
-    assert sum("no node in the file: c, d. " in each for each in assumptions) == 1
-    assert "no node" not in " ".join(memest.estimate(exported(Segmenter, "dynamo"), **SETTINGS).assumptions)
+class SummedSkips(Layers):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(TwoResults() for _ in range(3))
+
+    def forward(self, x):
+        x, total = self.a(x), self.b(x)
+        for index, block in enumerate(self.blocks):
+            residual, skip = block(x)
+            total = total + skip
+            x = x + residual if index < 2 else x
+        total = total + residual
+        return total.repeat(1, 8, 1, 1)
+
+
+def test_without_source_a_loop_that_sums_two_results_of_each_block_keeps_the_last_ones():
+    peak = memest.estimate(exported(SummedSkips, "script"), **SETTINGS).peak.allocated
+    assert peak == pytest.approx(traced_peak(SummedSkips), rel=0.01)
 
 
 @pytest.mark.parametrize("flavour", ["dynamo", "script"])

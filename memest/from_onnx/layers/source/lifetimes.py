@@ -49,6 +49,7 @@ class _Lifetimes:
                     _name_each(step, [value for value in values if not self._is_only_activated(value)])
                 elif step.hides_code and len(step.parts) > 2:
                     self._name_stages(step, values)
+                    self._name_unpacked_results(step, values)
             for call in self._tree.calls:
                 if call.end - call.start + 1 >= _LEVELS_OF_A_PYRAMID:
                     self._keep_collected(call)
@@ -103,6 +104,29 @@ class _Lifetimes:
             taker = step.parts[min(read + is_joined, len(step.parts) - 1)]
             if maker.end > maker.start and not _loop_of(taker) and (is_joined or skips):
                 value.keep_until(step.end)
+
+    def _name_unpacked_results(self, step: Step, values: list[Value]) -> None:
+        """After `residual, skip = block(x)`, a loop adds each result to a sum. So each result and `x` has a name."""
+        layers, starts = self._network.layers, [part.start for part in step.parts]
+
+        def part_at(index: int) -> Part:
+            return step.parts[bisect_right(starts, index) - 1]
+
+        def is_a_sum(index: int) -> bool:
+            return layers[index].op == "Add" and part_at(index).module is None
+
+        terms: dict[Part, list[Value]] = defaultdict(list)
+        for value in values:
+            if value.readers and _loop_of(part_at(value.maker)) and all(map(is_a_sum, value.readers)):
+                terms[part_at(value.maker)].append(value)
+        for loop in {_loop_of(part) for part, results in terms.items() if len(results) > 1}:
+            rounds = [part for part in step.parts if _loop_of(part) == loop]
+            for part, end in zip(rounds, [*(each.end for each in rounds[1:]), step.end]):
+                for value in terms.get(part, ()):
+                    value.keep_until(end)
+            for value in values:
+                if value.readers and is_a_sum(value.maker) and part_at(value.readers[-1]) == rounds[-1]:
+                    value.keep_until(step.end)
 
     def _keep_collected(self, call: Call) -> None:
         """A backbone returns a list with the last feature map of each size, of which the rest may read only some."""
