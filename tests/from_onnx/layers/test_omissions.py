@@ -1,6 +1,7 @@
 """What a default export leaves out must be counted or doubted. The oracle is the module that PyTorch itself runs."""
 
 import copy
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -187,9 +188,15 @@ def dropout_after_each_block_of_a_unet():
     return model_of(forward, **blocks, head=nn.Conv2d(16, 8, 1))
 
 
-@pytest.mark.parametrize(
-    "build", [dropout_before_a_head, dropout_inside_sequentials, dropout_in_lines, dropout_after_each_block_of_a_unet]
-)
+def dropout_between_a_norm_and_its_activation():
+    wrappers = (OrderedDict(norm=nn.InstanceNorm2d(8), drop=nn.Dropout(), act=nn.PReLU()) for _ in range(4))
+    return nn.Sequential(*(each for wrapper in wrappers for each in (conv(), nn.Sequential(wrapper))), conv())
+
+
+DROPPING = [dropout_before_a_head, dropout_inside_sequentials, dropout_in_lines, dropout_after_each_block_of_a_unet]
+
+
+@pytest.mark.parametrize("build", [*DROPPING, dropout_between_a_norm_and_its_activation])
 def test_the_upper_bound_covers_dropout_of_whole_channels(build):
     module, settings = build(), {"batch": 1 << 15, "mode": "train", "loss": "mean"}
     traced = memest.estimate(module, IMAGE, gpu="h100", **settings).peak.allocated

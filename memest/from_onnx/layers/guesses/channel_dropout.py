@@ -18,7 +18,9 @@ def feature_map_sites(draft: Draft) -> Iterator[Layer]:
     """The layers whose results may be dropped."""
     if not any(draft.each(*_CONVOLUTIONS)):
         return
-    customary = {*_before_heads(draft), *_ends_of_blocks(draft)}
+    norms = set(_wrapped_norms(draft))  # a block that has a place for Dropout there has none at its end
+    ends = (last for last in _ends_of_blocks(draft) if draft.maker(last.inputs[0]) not in norms)
+    customary = {*_before_heads(draft), *norms, *ends}
     for layer in draft.each(*_ACTIVATIONS, *_CONVOLUTIONS, *NORMS, "MaxPool", "Concat", "Add"):
         result, readers = layer.outputs[0], draft.readers(layer.outputs[0])
         is_map = len(draft.shape(result)) > 3 or any(reader.op in _CONVOLUTIONS for reader in readers)
@@ -65,3 +67,13 @@ def _ends_of_blocks(draft: Draft) -> Iterator[Layer]:
     for module, last in {module: layer for layer in layers for module in layer.scope}.items():
         if convolutions[module] == 2 and last.op in _ACTIVATIONS and not draft.maker(last.inputs[0], "Add"):
             yield last
+
+
+def _wrapped_norms(draft: Draft) -> Iterator[Layer]:
+    """A module of only a norm and an activation may have Dropout between them, as in MONAI. Names leave no gap."""
+    with_more = {module for layer in draft.each(*_CONVOLUTIONS) for module in layer.scope}
+    for norm in draft.each(*NORMS):
+        activation, wrapper = draft.next(norm, *_ACTIVATIONS), norm.scope[:-1]
+        is_named = not norm.module.rpartition(".")[2].isdecimal()
+        if activation and is_named and wrapper and wrapper[-1] not in with_more and activation.scope[:-1] == wrapper:
+            yield norm
