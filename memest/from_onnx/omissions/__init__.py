@@ -30,12 +30,14 @@ def find_omissions(program: Program) -> Omissions:
 
     def is_idle(module: str) -> bool:
         """A call that the exporter dropped leaves a gap in its numbering, unless no later call is left to show it."""
-        is_passed_over = parent_of(module) in holders or run.goes_on_after_the_caller_of(module)
-        return module in poolers or (listed.layer_count(module) == 1 and is_passed_over and not drops_calls)
+        if drops_calls or listed.layer_count(module) > 1:
+            return False
+        return parent_of(module) in holders or run.goes_on_after_the_owner_of(module)
 
+    idle = dict.fromkeys(module for module in absent if module in poolers or is_idle(module))
     return Omissions(
-        modules=(*(module for module in absent if not is_idle(module)), *heads),
-        idle_layers=tuple(filter(is_idle, absent)),
+        modules=(*(module for module in absent if module not in idle), *heads),
+        idle_layers=tuple(idle),
         aliases=tuple(aliases),
         # Equal calls are merged into one, which leaves a gap too. A model hardly ever repeats a convolution so.
         convolutions=sum(operator.startswith("conv") for operator in skipped),

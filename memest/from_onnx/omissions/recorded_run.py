@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from memest.from_onnx.graph import Node
-from memest.from_onnx.omissions.listed_modules import ancestors, name_of, parent_of
+from memest.from_onnx.omissions.listed_modules import is_inside, name_of, parent_of
 from memest.from_onnx.reading.program import Program
 from memest.from_onnx.reading.signature import folded_from, recorded_scope
 
@@ -48,9 +48,13 @@ class RecordedRun:
                 if node.op == "Gather":
                     self.borrowed_tables[parent_of(path)] = None
 
-    def goes_on_after_the_caller_of(self, module: str) -> bool:
-        caller = next((each for each in ancestors(module) if each in self.last_node), None)
-        return caller is not None and self.last_node[caller] < self._last_with_weights
+    def goes_on_after_the_owner_of(self, module: str) -> bool:
+        """The items of a ModuleList may run anywhere in the code of the module that has the list."""
+        owner = parent_of(module)
+        while name_of(module).isdecimal() and owner and owner not in self.last_node:
+            module, owner = owner, parent_of(owner)
+        ends = [index for each, index in self.last_node.items() if each == owner or is_inside(each, owner)]
+        return bool(owner) and max(ends, default=self._last_with_weights) < self._last_with_weights
 
     def skipped_calls(self) -> list[str]:
         """The operator of each call that is missing from the numbering."""

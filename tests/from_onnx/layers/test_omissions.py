@@ -110,6 +110,11 @@ def embedding_of_two_halves():
     return model_of(lambda self, x: self.a(x) + self.b(x + 1), shared=table, a=halves[0], b=halves[1]), TOKENS
 
 
+def backbone_without_its_classifier():
+    base = model_of(None, features=block(), classifier=nn.Linear(8, 2))
+    return model_of(lambda self, x: self.head(self.base.features(x)), base=base, head=conv()), IMAGE
+
+
 def dropped_pooler():
     def forward(self, x):
         x = self.mix(self.table(x))
@@ -118,7 +123,9 @@ def dropped_pooler():
     return model_of(forward, table=nn.Embedding(64, 8), mix=nn.Linear(8, 8), pooler=nn.Linear(8, 8)), TOKENS
 
 
-@pytest.mark.parametrize("build", [regrouped_backbone, embedding_of_two_halves, dropped_pooler])
+@pytest.mark.parametrize(
+    "build", [regrouped_backbone, backbone_without_its_classifier, embedding_of_two_halves, dropped_pooler]
+)
 def test_aliases_and_idle_layers_are_no_doubt(build):
     result = judged(*build())
     assert result.verdict.fits
