@@ -52,6 +52,9 @@ class PretendDevice:
             return None
         return View.of(tensor, block.value, block.buffer.size).read().item()
 
+    def branch_at(self, path: str, line: int, column: int) -> range | None:
+        return self.recorder.readings.branch_at(path, line, column)
+
 
 class RealDevice:
     recorder = None
@@ -76,6 +79,9 @@ class RealDevice:
 
     def number_in(self, tensor: torch.Tensor) -> float | None:
         return tensor.item()
+
+    def branch_at(self, path: str, line: int, column: int) -> range | None:
+        return None
 
     def reading(self, error: BaseException | None) -> ScriptReading:
         self._note_peaks()

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from memest.from_torch.gpu.record.source_lines import is_user_file, shown_name
+from memest.from_torch.gpu.record.source_lines import is_plumbing
 
 _ABOUT_MEMORY = re.compile(r"memory|oom", re.IGNORECASE)
 _EXITS = {"exit", "_exit", "quit", "abort"}
@@ -37,12 +37,6 @@ class _Statement(NamedTuple):
 
 
 _known: dict[tuple[CodeType, int, bool], tuple[Handler | None, bool]] = {}
-
-
-@cache
-def is_plumbing(path: str) -> bool:
-    """PyTorch, memest and Python itself only pass errors on."""
-    return not is_user_file(path) and not shown_name(path)
 
 
 def handler_on_stack(frame: FrameType | None) -> Handler | None:

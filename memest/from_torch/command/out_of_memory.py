@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
-from memest.from_torch.command.handlers import Handler, handler_on_stack, is_plumbing
+from memest.from_torch.command.handlers import Handler, handler_on_stack
 from memest.from_torch.gpu.device.card_memory import CardMemory
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.record.recording import Refusals
-from memest.from_torch.gpu.record.source_lines import shown_name
+from memest.from_torch.gpu.record.source_lines import is_plumbing, shown_name
 from memest.timeline.events import Buffer, Origin
 from memest.units import format_size
 

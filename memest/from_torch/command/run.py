@@ -29,7 +29,7 @@ from memest.from_torch.loops.forcing import Forcing
 from memest.from_torch.loops.leaks import find_leak
 from memest.from_torch.loops.loaders import Loaders
 from memest.from_torch.loops.observed import Observed
-from memest.from_torch.loops.progress import DATA_WORK, Progress
+from memest.from_torch.loops.progress import Progress, ReadingLimits
 from memest.from_torch.loops.steps import find_steps
 from memest.from_torch.loops.tally import Tally
 from memest.from_torch.loops.unwatched import UnwatchedLoops
@@ -55,7 +55,8 @@ class Run:
         self._activity = Activity(device)
         tally, observed, options = Tally(device.recorder), Observed(), order.options
         forcing = Forcing(device.recorder, self._activity, tally, observed)
-        limits = options.steps or 0, order.cut_only_long_loops, options.read_samples or DATA_WORK
+        reading = ReadingLimits(options.read_samples, options.read_samples) if options.read_samples else ReadingLimits()
+        limits = options.steps or 0, order.cut_only_long_loops, reading
         is_contained = not (options.allow_hosts or options.allow_unguarded)
         self._progress = Progress(
             self._activity, tally, forcing, observed, *limits, is_contained, order.loops_to_run_whole

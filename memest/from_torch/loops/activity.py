@@ -33,6 +33,9 @@ class Meter(Protocol):
     def number_in(self, tensor: torch.Tensor) -> float | None:
         """The value of a tensor with one element, if it is the true one."""
 
+    def branch_at(self, path: str, line: int, column: int) -> range | None:
+        """The lines of the `if`, if stand-ins decide the test that starts here."""
+
 
 class Action(NamedTuple):
     position: int

@@ -9,11 +9,10 @@ import math
 from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from memest.from_torch.loops import doubts
 from memest.from_torch.loops.dry.dry_loop import DryLoop
 from memest.from_torch.loops.dry.program import Ending, Pass, Range
 from memest.from_torch.loops.dry.reading import ALL_CONTAINERS
-from memest.from_torch.loops.kinds import KindsRun
+from memest.from_torch.loops.kinds import KindsRun, Unfinished
 from memest.from_torch.loops.unforeseen import force_if_missed
 from memest.units import MIB
 
@@ -43,7 +42,7 @@ class Ahead:
                 return 0  # such a count may start again, as that of a scheduler with restarts does
             wanted.append(max(0, result.iterations - 1))
         else:
-            self._doubt_later_sizes()
+            self._note_later_sizes()
             if force_if_missed(self._loop, self._dry.read.sides):  # there was no time to reach these branches
                 return 0
             wanted += [] if remaining is None else [remaining - 1]
@@ -99,14 +98,16 @@ class Ahead:
                 is_wanted = found.most_ahead == found.most or self._run.lesser_sizes_tried < _MAX_LESSER_SIZES
                 yield from [found.most_ahead_at] * (is_wanted and found.least < found.most and found.most_ahead_at >= 0)
 
-    def _doubt_later_sizes(self) -> None:
+    def _note_later_sizes(self) -> None:
         ranges = [pair for each in self._result.kinds.values() for pair in each.ranges.items()]
-        numbers = {number for number, found in ranges if found.most > -math.inf} - self._of_lengths
+        numbers = {number for number, found in ranges if found.most > -math.inf} & self._dry.moving_sizes
+        numbers -= self._of_lengths
         numbers -= self._evenness.inert | {each for each in self._dry.program.only_growing if not self._rises(each)}
         if self._is_endless:
             numbers = {number for number in numbers if self._rises(number)}
         if numbers and not self._dry.draws_at_random:  # so many draws have shown what chance gives
-            self._loop.doubt(doubts.size_may_change(self._loop.place, self._loop.index + self._result.iterations))
+            followed = self._loop.index + self._result.iterations
+            self._run.unfinished |= {number: Unfinished(followed, self._rises(number)) for number in numbers}
 
     def _rises(self, number: int) -> bool:
         ranges = [each.ranges[number] for each in self._result.kinds.values() if number in each.ranges]

@@ -17,6 +17,11 @@ def uneven_steps(place: str) -> Note:
     return Note(f"{text} {{}} runs more of them.", place, _STEPS)
 
 
+def episodes_differ(place: str) -> Note:
+    text = "The memory at {} follows the length of an episode, which differs and may grow as the model learns."
+    return Note(f"{text} Estimate the script with episodes of the greatest length.", place)
+
+
 def size_may_change(place: str, iterations: int) -> Note:
     text = "memest followed {:,} iterations of the loop at {}, and a size may still change after them."
     return Note(f"{text} Estimate a shorter run that reaches its largest size.", iterations, place)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
+from memest.from_torch.gpu.record.source_lines import shown_line
 from memest.from_torch.loops import doubts
 from memest.from_torch.loops.dry.reading import Result
 from memest.from_torch.loops.evenness import Evenness
 from memest.from_torch.loops.preview.previewing import Preview
 from memest.from_torch.loops.sources import Source
+from memest.from_torch.loops.syntax import line_of
 
 if TYPE_CHECKING:
     from memest.from_torch.loops.loop import Loop
@@ -45,7 +47,7 @@ class Feeding:
         uneven = [] if is_explained else uneven
         for loader in loop.fed_by:
             loader.look_ahead(takes_sizes_from_values or bool(uneven), loop.selects_by_values)
-            loader.note_steps(evenness.are_alike)
+            loader.note_steps(evenness.are_alike, evenness.differ_little(progress.tally.peak_bytes))
         if self.has_waiting_batches or is_explained or not (uneven or (takes_sizes_from_values and not loop.fed_by)):
             return self.has_waiting_batches
         has_settled = evenness.since_new_peak >= (_STEPS_WITHOUT_NEW_PEAK if uneven else _STEPS_IF_EVEN)
@@ -56,7 +58,9 @@ class Feeding:
             return True
         # A peak that came twice is taken to be the greatest, unless the steps have only risen, and memory still does.
         only_rose = uneven == sorted(uneven) and len(set(uneven)) >= _RISES_TO_TELL and bool(loop.growth.laws)
-        if uneven and (uneven.count(max(uneven)) < 2 or only_rose):
+        if uneven and (episodes := read.open_ended & progress.observed.of_several_lengths):
+            loop.doubt(doubts.episodes_differ(shown_line(line_of(min(episodes)))))
+        elif uneven and (uneven.count(max(uneven)) < 2 or only_rose):
             loop.doubt(doubts.uneven_steps(loop.place))
         return False
 
@@ -71,10 +75,20 @@ class Feeding:
         for loader in self._loop.fed_by:
             loader.serve_largest()
 
+    @property
+    def horizon(self) -> int | None:
+        """How many iterations a loop with no known end has for sure, since it may end with its loader."""
+        if self._loop.remaining is not None or self._has_outlived_a_loader:
+            return None
+        return min(self._iterations_left(), default=None)
+
+    def _iterations_left(self) -> list[int]:
+        return [x.remaining // taken for x, taken in self._loop.fed_by.items() if x.remaining is not None]
+
     def limited(self, count: int | None) -> int | None:
         """The end of a loader may end the loop or start an epoch, so the first time it is reached for real."""
-        fed_by, count = self._loop.fed_by.items(), self.preview.limited(count)
-        ends = [max(0, x.remaining // taken - 1) for x, taken in fed_by if x.remaining is not None]
+        fed_by, count = self._loop.fed_by, self.preview.limited(count)
+        ends = [max(0, each - 1) for each in self._iterations_left()]
         had_loaders, self._is_fed = self._is_fed, bool(fed_by)
         if had_loaders and not fed_by and not self._has_outlived_a_loader:
             return 0  # a loader counts from its second batch on, so this may be the start of a new one

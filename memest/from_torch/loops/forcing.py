@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from memest.from_torch.gpu.record.recorder import Recorder
@@ -41,7 +41,7 @@ _RISES_FOR_A_DOUBT = 2
 class _Order(NamedTuple):
     side: Side
     cause: Cause
-    loop: Loop  # whose iterations the fork counts
+    loop: Loop | None  # whose iterations the fork counts; without one, it goes on to the script's end
     stays: bool  # the script would leave the loop, and the fork goes on to its end
     inside: frozenset[str]  # the conditions in the branch, which the fork forces in turn
     is_counted: bool  # the dry loop draws the same random numbers, so it counts what the branch keeps
@@ -83,6 +83,8 @@ class Forcing:
         self._peaks: list[int] = []
         self._first_sizes: dict[Maker, int] = {}  # in a fork, of the tensors of the first iteration
         self._position, self._uses_a_buffer, self._lacks_a_key = 0, False, False
+        self._inner_loops: Sequence[Loop] = ()  # in a fork, those between its loop and the branch, which aren't cut yet
+        self._lines = range(0)  # in a fork, those of the branch outside any loop that it has taken
 
     @property
     def is_fork(self) -> bool:
@@ -105,10 +107,7 @@ class Forcing:
         if side in self._observed.forced and not stays:
             return
         if self._recorder and not CAN_FORK and not stays:
-            self.shared.doubts[side.site] = (
-                f"The branch at {_shown(side)} depends on {DEPENDS_ON[cause]}, and never ran. memest can run such a "
-                f"branch only on Linux. {_CURE}"
-            )
+            self.shared.doubts[side.site] = _not_on_linux(side, cause)
         if self._recorder and CAN_FORK:
             order = _Order(
                 side, cause, loop, stays, inside, is_counted, needs_its_keys, loop.site, self._tally.live_bytes
@@ -133,14 +132,36 @@ class Forcing:
         self._keep_orders(lambda order: order.loop is not loop)
         self.awaited.update_doubts(loop.first_tick, self.shared.doubts)
 
-    def decide(self, site: str, outcome: bool, innermost: Loop | None) -> bool:
+    def decide(self, site: str, outcome: bool, running: Sequence[Loop]) -> bool:
         order = self.orders[site].get(not outcome)
         is_own = order is not None and self._running is not None and self._running.side == order.side
         self._keep_orders(lambda each: each.side.site != site or (each.stays and (is_own or each is not order)))
         if order is None or is_own:
             return outcome != is_own
         self._observed.forced.add(order.side)
-        return outcome != self._fork(order if order.stays else order._replace(loop=innermost or order.loop))
+        if order.stays:
+            return outcome != self._fork(order)
+        cut = max((at for at, each in enumerate(running) if each.is_being_cut), default=None)
+        if cut is None:
+            return outcome != self._fork(order)
+        return outcome != self._fork(order._replace(loop=running[cut]), running[cut + 1 :])
+
+    def decide_outside_loops(self, taken: Side, lines: range) -> bool:
+        """A fork takes the other side. Of the later conditions, it forces only those inside that branch."""
+        side, line = taken._replace(outcome=not taken.outcome), int(line_of(taken.site).rpartition(":")[2])
+        if (
+            side in self._observed.forced
+            or self._observed.last_taken(side)
+            or (self.is_fork and line not in self._lines)
+        ):
+            return taken.outcome
+        self._observed.forced.add(side)
+        if not CAN_FORK:
+            self.shared.doubts[side.site] = _not_on_linux(side, Cause.CONTENTS)
+        elif self._fork(_Order(side, Cause.CONTENTS, None, False, frozenset(), False, None, "", 0)):
+            self._lines = lines
+            return side.outcome
+        return taken.outcome
 
     def _keep_orders(self, is_kept: Callable[[_Order], bool]) -> None:
         kept = ({x: order for x, order in each.items() if is_kept(order)} for each in self.orders.values())
@@ -148,7 +169,9 @@ class Forcing:
 
     def end_iteration(self, loop: Loop, peak_bytes: int, earlier_peak: int, remaining: int | None) -> None:
         """In a fork, the branch is taken again in each iteration, to see whether it takes more every time."""
-        self.awaited.end_iteration(loop.site, self._tally.live_bytes)
+        self.awaited.end_iteration(loop.site, self._tally.live_bytes, peak_bytes)
+        if self._running and loop in self._inner_loops and loop.record.iterations[-1].calls and loop.is_long:
+            self._running, self._inner_loops = self._running._replace(loop=loop), ()  # its steps cost less than epochs
         order = self._running
         if order is None or not self.counts_iterations_of(loop):
             return
@@ -197,7 +220,7 @@ class Forcing:
             )
         self.forks.answer(self._report)
 
-    def _fork(self, order: _Order) -> bool:
+    def _fork(self, order: _Order, inner_loops: Sequence[Loop] = ()) -> bool:
         """Returns True in the fork, and False in the script's process once the fork has ended."""
         recorder, tally, shared = self._recorder, self._tally, self.shared
         assert recorder
@@ -218,6 +241,7 @@ class Forcing:
 
         if (content := self.forks.fork(self.end_fork)) is None:
             self._running, self._report, self._peaks = order, report, []
+            self._inner_loops = inner_loops
             self._position, self._uses_a_buffer = len(recorder.events), False
             self._keep_orders(lambda each: each.side.site in order.inside)
             self.orders |= {order.side.site: {order.side.outcome: order}} if order.stays else {}
@@ -238,13 +262,13 @@ class Forcing:
         assert recorder
         shared.doubts.update(report.doubts)
         self._observed.forced |= report.forced
-        if report.uses_a_buffer:
+        if report.uses_a_buffer and order.loop:
             doubt = (
                 f"The branch at {_shown(order.side)} works on all that was gathered since it last ran, and how much "
                 f"that is depends on {DEPENDS_ON[order.cause]}. Estimate the script with its buffer full."
             )
-            self.awaited.add_unfilled(order.side, doubt)
-        elif report.lacks_a_key:
+            self.awaited.add_unfilled(order.side, doubt, order.loop.site)
+        elif report.lacks_a_key and order.loop:
             self.awaited.add_failed(order.side, report.doubts[order.side.site], order.loop.site, order.level)
         tally.advance()
         self._rises[order.side] = order.given_at, report.peak_bytes - order.level
@@ -257,6 +281,13 @@ class Forcing:
             shared.remarks[order.side.site] = (
                 f"The branch at {_shown(order.side)} depends on {DEPENDS_ON[order.cause]}, so memest ran it once."
             )
+
+
+def _not_on_linux(side: Side, cause: Cause) -> str:
+    return (
+        f"The branch at {_shown(side)} depends on {DEPENDS_ON[cause]}, and never ran. memest can run such a branch "
+        f"only on Linux. {_CURE}"
+    )
 
 
 def _undoing(events: list[Event]) -> list[Event]:

@@ -48,10 +48,18 @@ def counts_of(program: Program, kinds: Mapping[Kind, Occurrence]) -> Counts:
     return counts
 
 
+class Unfinished(NamedTuple):
+    """A number that may still change after the iterations that the dry loop had time for."""
+
+    followed: int  # how many those were
+    rises: bool
+
+
 class KindsRun:
     def __init__(self, numbering: Numbering) -> None:
         self.ranges: dict[Kind, dict[int, Range]] = {}
         self.evenness = Evenness()
+        self.unfinished: dict[int, Unfinished] = {}  # by the size's number
         self.lesser_sizes_tried = 0
         self._numbering, self._marks = numbering, 0
 
@@ -65,6 +73,12 @@ class KindsRun:
             numbering.found_heavy |= prediction.marks & ~numbering.light_marks_run
         numbering.light_marks_run |= prediction.marks
         self._marks |= prediction.marks
+
+    @property
+    def followed_in_part(self) -> int | None:
+        """After how many iterations a size may still change. A count that rose while memory didn't is no size."""
+        sizes = {x: each for x, each in self.unfinished.items() if not (each.rises and self.evenness.rose_alone(x))}
+        return min((each.followed for x, each in sizes.items() if x not in self.evenness.inert), default=None)
 
     def forget(self, prediction: Prediction) -> None:
         """Once more memory stays alive, each kind of iteration has a higher peak than when it ran."""

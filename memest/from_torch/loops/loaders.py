@@ -13,7 +13,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from memest.from_torch.gpu.private import LOADER_ITERATOR, without_dispatch_modes
 from memest.from_torch.gpu.record.source_lines import running_line, shown_line
@@ -34,6 +34,7 @@ from memest.from_torch.loops.progress import Progress
 from memest.from_torch.loops.sizes import sizes_in
 from memest.from_torch.loops.sources import length_of
 from memest.from_torch.loops.survey import Found, Survey
+from memest.from_torch.loops.text_files import counting_text
 from memest.patching.patches import TracePatches
 
 _ELEMENTS_PER_EFFORT = 10_000
@@ -82,7 +83,7 @@ class Loaders:
         key, place = (survey.place, length_of(loader.dataset)), shown_line(survey.place)
         known = self.known.get(key)
         batches = known and is_batched_plainly(loader) and known.batches_of(loader.batch_size or 1, survey.by_values)
-        length, shaping = survey.length, Shaping(self.progress.forks, are_samples=loader.batch_size == 1)
+        length, shaping = survey.length, Shaping(self.progress.forks, loader.batch_size)
 
         def keeps_its_sizes() -> bool:
             return sizes_in(next(self.open(loader, is_whole=True))) == survey.first_sizes
@@ -101,17 +102,20 @@ class Loaders:
             _own_random_numbers(),
             nullcontext() if survey.is_on_gpu else without_dispatch_modes(),
         ):
-            with shaping.watch():
+            with shaping.watch(), counting_text() as bytes_parsed:
                 found, size = self._found(loader, batches or order, survey), loader.batch_size or 1
-                survey.read(found, size, self.progress.data_work, 0 if batches else served, keeps_its_shape)
+                survey.read(
+                    found, size, self.progress.reading_limits, 0 if batches else served, keeps_its_shape, bytes_parsed
+                )
             if known and batches:
                 survey.length, survey.reached_the_end, survey.batches_read = length, known.are_all, known.batches_read
             elif is_batched_plainly(loader) and survey.largest:
                 self.known[key] = _largest_samples(loader, survey)
-            may_differ = survey.varies or survey.by_values or not (survey.reached_the_end or keeps_its_shape())
+            may_differ = survey.differs or not (survey.reached_the_end or keeps_its_shape())
         read = f"{survey.batches_read:,}" + ("" if length is None else f" of {length:,}")
         if may_differ and not survey.reached_the_end:
             self.progress.doubts[survey.place] = survey.doubt = unread_batches(place, read)
+            self.progress.unread_loaders.add(survey.place)
         elif may_differ:
             what = "hold values that decide sizes" if survey.by_values else "differ in shape"
             self.progress.remarks[survey.place] = (
@@ -186,7 +190,7 @@ class _Batches:
             progress.other_effort += sum(survey.note(batch)) // _ELEMENTS_PER_EFFORT
         elif rest_of(self._loader):
             progress.short_batches += 1
-        if self._differs:
+        if survey.differs:
             progress.last_varying_batch = progress.observed.tick
         return batch
 
@@ -195,10 +199,6 @@ class _Batches:
         if self._length is None and self._survey.reached_the_end and self._survey.length is None:
             self._length = self._survey.batches_read
         return None if self._length is None else max(0, self._length - self._served)
-
-    @property
-    def _differs(self) -> bool:
-        return self._survey.varies or self._survey.by_values
 
     @property
     def has_waiting_batches(self) -> bool:
@@ -211,7 +211,7 @@ class _Batches:
             survey.by_values, survey.is_done, self._has_looked = True, False, False
         elif values_may_matter and not (survey.by_values or survey.may_go_by_values):
             survey.may_go_by_values, survey.is_done, self._has_looked = True, False, False
-        may_differ = self._differs or survey.may_go_by_values or loader.batch_size == 1 or not self._has_one_shape()
+        may_differ = survey.differs or survey.may_go_by_values or loader.batch_size == 1 or not self._has_one_shape()
         if may_differ and not self._has_looked:
             self._has_looked = True
             if not survey.is_done:
@@ -225,13 +225,16 @@ class _Batches:
             if survey.is_on_gpu:  # they would take memory for the rest of the run
                 survey.largest = [each._replace(batch=None) for each in survey.largest if each.indices is not None]
 
-    def note_steps(self, are_alike: bool) -> None:
-        """Stacked batches differ only in their texts. If even the longest change no step, they are labels."""
+    def note_steps(self, are_alike: bool, differ_little: bool) -> None:
+        """What was read of shuffled data is a fair sample. If its batches differ only in labels, it settles the rest.
+
+        Those are texts beside stacked tensors that change no step, or small parts such as boxes that change no peak.
+        """
         survey, loader = self._survey, self._loader
-        is_stacked = stacks_samples(loader) and loader.batch_size != 1 and isinstance(loader.sampler, RandomSampler)
-        if survey.doubt and is_stacked and not (survey.by_values or self._waiting):
+        is_shuffled = loader.batch_size != 1 and isinstance(_sampler_of(loader), RandomSampler)
+        if survey.doubt and is_shuffled and not (survey.by_values or self._waiting):
             self._progress.doubts[survey.place] = survey.doubt
-            if are_alike:
+            if (are_alike and stacks_samples(loader)) or (differ_little and survey.differs_in_small_parts):
                 del self._progress.doubts[survey.place]
 
     def serve_largest(self) -> None:
@@ -301,6 +304,10 @@ def _own_random_numbers() -> Iterator[None]:
         yield
     finally:
         swap()
+
+
+def _sampler_of(loader: DataLoader[Any]) -> Any:
+    return loader.batch_sampler.sampler if type(loader.batch_sampler) is BatchSampler else None
 
 
 def _largest_samples(loader: DataLoader[Any], survey: Survey) -> LargestSamples:

@@ -29,6 +29,7 @@ from memest.notes import Text
 _WHOLE, _WHOLE_ON_RERUN, _WHOLE_WITHOUT_MODEL, _WHOLE_IF_ONLY_LONG_ARE_CUT = 8_000, 1_500, 50_000, 200_000
 _WHOLE_IF_DECISIVE = 1_000_000  # on a real GPU, which takes a few minutes for it
 _EFFORT_OF_AN_ITERATION = 30
+_STEPS_OF_A_LONG_LOOP = 64
 _SHORT = 3  # iterations; skipping needs as many real ones
 _MIN_ITERATIONS_WITHOUT_MODEL = _STEPS_OF_DECODING = 8
 
@@ -78,6 +79,10 @@ class Loop:
     @property
     def remaining(self) -> int | None:
         return None if self.length is None else self.length - self.index
+
+    @property
+    def is_long(self) -> bool:
+        return self.may_be_cut and (self.remaining or 0) > _STEPS_OF_A_LONG_LOOP
 
     @property
     def elements_in_an_item(self) -> int:
@@ -151,7 +156,7 @@ class Loop:
 
     def finish(self, error: BaseException | None = None) -> None:
         progress = self.progress
-        progress.observed.lengths[self.site] = self.index
+        progress.observed.note_length(self.site, self.index)
         with progress.busy():
             self._close_iteration()
             if self.has_used_gpu:
@@ -227,6 +232,7 @@ class Loop:
         if not any(each.has_used_gpu for each in progress.thread.running if each is not self):
             progress.tally.first_loop_position = start.position
         progress.loops.append(self.record)
+        progress.observed.on_the_gpu.add(self.site)
         # memest makes so many objects that Python would free tensors in cycles far sooner than it does in a real run.
         self._stopped_the_collector = gc.isenabled()
         gc.disable()

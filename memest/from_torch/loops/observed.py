@@ -46,7 +46,11 @@ class Observed:
     outcomes: tuple[dict[str, int], dict[str, int]] = field(default_factory=lambda: ({}, {}))
     tests_a_tensor: set[str] = field(default_factory=set)
     forced: set[Side] = field(default_factory=set)  # those that have been run in a fork
+    on_the_gpu: set[str] = field(default_factory=set)  # the loops that have used it
+    too_costly: set[str] = field(default_factory=set)  # the loops whose dry loop has no time for its loops on the CPU
+    too_large: set[str] = field(default_factory=set)  # the loops that call more code than can be read
     lengths: dict[str, int] = field(default_factory=dict)  # of each loop's last run
+    of_several_lengths: set[str] = field(default_factory=set)  # the loops whose runs have differed in length
     callees: dict[CallSite, dict[tuple[CodeType, int], Callee]] = field(default_factory=dict)
     made: dict[int, int] = field(default_factory=dict)  # by id, the tick at which an object was made
     # The calls of library code that did the same in every iteration: the attributes that they read, and their result.
@@ -59,11 +63,20 @@ class Observed:
     @property
     def version(self) -> Hashable:
         """Changes whenever a reading of a loop might come out otherwise."""
-        return *map(len, (*self.outcomes, self.tests_a_tensor, self.forced)), self.changes
+        return *map(len, (*self.outcomes, self.tests_a_tensor, self.forced, self.too_costly)), self.changes
 
     @property
     def sides_taken(self) -> int:
         return sum(map(len, self.outcomes))
+
+    @property
+    def sides(self) -> set[Side]:
+        return {Side(site, outcome) for outcome in (False, True) for site in self.outcomes[outcome]}
+
+    def note_length(self, site: str, length: int) -> None:
+        if self.lengths.setdefault(site, length) != length:
+            self.of_several_lengths.add(site)
+            self.lengths[site] = length
 
     def last_taken(self, side: Side) -> int:
         return self.outcomes[side.outcome].get(side.site, 0)

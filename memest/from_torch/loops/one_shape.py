@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from memest.from_torch.loops.forks import Forks
+from memest.from_torch.loops.settings import is_a_setting
 from memest.from_torch.loops.stretching import Samples, sides_of, try_stretched
 from memest.patching.patches import Patches
 
@@ -27,12 +28,13 @@ class _Seen(IntEnum):
 
 
 class Shaping:
-    """Watches how the items are made. `are_samples` is for items that are known to be one sample each."""
+    """Watches how the items are made. `batch_size` is known for those of a DataLoader."""
 
-    def __init__(self, forks: Forks, are_samples: bool = False) -> None:
-        self._forks, self._are_samples = forks, are_samples
+    def __init__(self, forks: Forks, batch_size: int | None = None) -> None:
+        self._forks, self._batch_size, self._are_samples = forks, batch_size, batch_size == 1
         self._seen = memoryview(mmap.mmap(-1, 8 * len(_Seen))).cast("q")  # shared with a DataLoader's worker
         self._aspect_ratios: set[float] = set()
+        self._are_settings: dict[int, bool] = {}  # for each number of parts that was stacked
         self._holds: bool | None = None
 
     def holds(self, largest_part: int, keeps_its_sizes: Callable[[], bool | None]) -> bool:
@@ -51,7 +53,7 @@ class Shaping:
         patches = Patches()
         Samples(self._note_sample).install(patches)
         for library in () if self._are_samples else (torch, np):
-            patches.wrap(library, "stack", partial(self._shape, _stacks_several))
+            patches.wrap(library, "stack", partial(self._shape, self._stacks_a_batch))
         for name in ("view", "reshape"):
             patches.wrap(torch.Tensor, name, partial(self._shape, _cuts_tokens_into_rows))
         for library, name in ((torch, "cat"), (np, "concatenate")):
@@ -59,6 +61,17 @@ class Shaping:
         for library in (torch.nn.functional, np):
             patches.wrap(library, "pad", self._pad)
         return patches
+
+    def _stacks_a_batch(self, parts: Any = (), *_: Any) -> bool:
+        """The same part several times is one sample, as when a gray image gets three channels.
+
+        So are the frames of a clip, whose number the data sets. The number of a batch's samples is a setting.
+        """
+        if not isinstance(parts, list | tuple) or len(set(map(id, parts))) < 2:
+            return False
+        if len(parts) not in self._are_settings:
+            self._are_settings[len(parts)] = len(parts) == self._batch_size or is_a_setting(len(parts))
+        return self._are_settings[len(parts)]
 
     def _note_sample(self, sample: Any) -> Any:
         sides = sides_of(sample)
@@ -91,11 +104,6 @@ def _elements_in(array: Any) -> int:
     if isinstance(array, torch.Tensor):
         return array.numel()
     return array.size if isinstance(array, np.ndarray) else 0
-
-
-def _stacks_several(parts: Any = (), *_: Any) -> bool:
-    """The same part several times is one sample, as when a gray image gets three channels."""
-    return isinstance(parts, list | tuple) and len(set(map(id, parts))) > 1
 
 
 def _cuts_tokens_into_rows(tensor: torch.Tensor, *shape: Any) -> bool:

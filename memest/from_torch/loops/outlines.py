@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from memest.from_torch.loops.dry.values import Cause, Computed, Pattern, Unknown, is_plain
-from memest.from_torch.loops.sizes import Measured, sizes_in
+from memest.from_torch.loops.sizes import Measured, form_of, sizes_in
 
 _MAX_PARTS = 8
 _MAX_PLAIN_LENGTH = 16  # a longer list of numbers is data, such as the tokens of a text
@@ -27,7 +27,7 @@ def outline_of(item: Any, number_in: Callable[[Any], float | None]) -> Any:
     if plain and (isinstance(item, str) or not hasattr(item, "__len__") or len(item) <= _MAX_PLAIN_LENGTH):
         return item
     sizes = sizes_in(item)
-    return item if callable(item) else Measured(sum(sizes) or _settings_in(item))
+    return item if callable(item) else Measured(sum(sizes) or _settings_in(item), form_of(item))
 
 
 def pattern_of(outlines: Sequence[Any]) -> Pattern:

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,7 +20,12 @@ from memest.from_torch.loops.observed import Observed
 from memest.from_torch.loops.outlines import sizes_of
 from memest.from_torch.loops.tally import Maker, Tally
 
-DATA_WORK = 150_000  # samples, where an image counts as several
+
+class ReadingLimits(NamedTuple):
+    """For each source of batches, in samples, where an image counts as several."""
+
+    usual: int = 150_000
+    to_the_end: int = 600_000  # for a DataLoader that it takes to its end, which settles a doubt
 
 
 class Batches(Protocol):
@@ -36,7 +41,7 @@ class Batches(Protocol):
 
     def look_ahead(self, values_matter: bool, values_may_matter: bool) -> None: ...
 
-    def note_steps(self, are_alike: bool) -> None: ...
+    def note_steps(self, are_alike: bool, differ_little: bool) -> None: ...
 
     def serve_largest(self) -> None: ...
 
@@ -61,11 +66,12 @@ class Progress:
     observed: Observed
     min_steps: int = 0
     cut_only_long_loops: bool = False  # run every loop to its end unless that takes long
-    data_work: int = DATA_WORK  # for each source of batches
+    reading_limits: ReadingLimits = field(default_factory=ReadingLimits)
     is_contained: bool = True  # nothing that the script writes or sends reaches the user's files or servers
     loops_to_run_whole: frozenset[str] = frozenset()  # a real GPU has no other way to reach their peaks
     decisive_loops: set[str] = field(default_factory=set)  # by site; a preview or skipped iterations raised their peaks
     even_loops: set[str] = field(default_factory=set)  # by site; a preview found all their iterations alike
+    unread_loaders: set[str] = field(default_factory=set)  # their places, under which their doubts stand
     runs: Counter[str] = field(default_factory=Counter)  # how often each loop has run, by site
     numberings: dict[str, Numbering] = field(default_factory=lambda: defaultdict(Numbering))  # by site
     makers_in_use: dict[str, set[Maker]] = field(default_factory=lambda: defaultdict(set))  # by site; not garbage
@@ -82,6 +88,10 @@ class Progress:
     def __post_init__(self) -> None:
         self.loops, self.doubts, self.remarks = self.forcing.shared
         self.forks = self.forcing.forks
+
+    @property
+    def data_work(self) -> int:
+        return self.reading_limits.usual
 
     @property
     def effort(self) -> int:

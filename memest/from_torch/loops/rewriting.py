@@ -58,6 +58,10 @@ def compile_watched(source: str | bytes, path: str) -> CodeType:
         return compile(source, path, "exec", dont_inherit=True)
 
 
+def watched_test(test: ast.expr, path: str) -> ast.expr:
+    return _Rewriter(path).decided(test)
+
+
 def is_watched(code: CodeType) -> bool:
     return WATCHER in code.co_names
 
@@ -192,7 +196,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If | ast.While | ast.IfExp) -> ast.AST:
         self.generic_visit(node)
-        node.test = self._decided(node.test)
+        node.test = self.decided(node.test)
         return node
 
     visit_IfExp = visit_If
@@ -215,7 +219,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.value, ast.BoolOp):  # as in `is_due and evaluate()`
-            node.value.values[:-1] = map(self._decided, node.value.values[:-1])
+            node.value.values[:-1] = map(self.decided, node.value.values[:-1])
         return node
 
     def visit_Return(self, node: ast.Return | ast.Assign) -> ast.AST:
@@ -252,12 +256,12 @@ class _Rewriter(ast.NodeTransformer):
             node.func = ast.copy_location(_member("compile"), node.func)
         return node
 
-    def _decided(self, test: ast.expr) -> ast.expr:
+    def decided(self, test: ast.expr) -> ast.expr:
         """Each operand of `and`, `or` and `not` is a condition of its own."""
         if isinstance(test, ast.BoolOp):
-            test.values = [self._decided(each) for each in test.values]
+            test.values = [self.decided(each) for each in test.values]
         elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            test.operand = self._decided(test.operand)
+            test.operand = self.decided(test.operand)
         elif not isinstance(test, ast.Constant):
             return _call("decide", test, site_of(self._path, test), test)
         return test

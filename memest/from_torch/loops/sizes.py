@@ -13,12 +13,25 @@ T = TypeVar("T")
 
 _MAX_DEPTH = 3
 _MANY_PARTS = 8
+_MAX_KEYS = 32  # more make a table, and no sample
+MAX_FORMS = 8
 
 
 class Measured(NamedTuple):
     """Stands for data in a dry loop."""
 
     size: int
+    form: str = ""
+
+
+def form_of(batch: Any, depth: int = 0) -> str:
+    """Which parts it has. Code may do other work on a batch that has a further key, or no None in some place."""
+    if isinstance(batch, Mapping) and len(batch) <= _MAX_KEYS and depth <= _MAX_DEPTH:
+        keys = [f"{key}{form_of(each, depth + 1)}" for key, each in batch.items() if type(key) is str]
+        return f"({' '.join(sorted(keys))})"
+    if isinstance(batch, tuple | list) and len(batch) <= _MANY_PARTS and depth == 0:
+        return "".join(f"{at}{form}" for at, each in enumerate(batch) if (form := form_of(each, 1)))
+    return "?" if batch is None else ""
 
 
 def sizes_in(batch: Any, depth: int = 0) -> list[int]:

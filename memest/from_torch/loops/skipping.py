@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from memest.from_torch.gpu.record.source_lines import shown_line
@@ -14,7 +15,7 @@ from memest.from_torch.loops.containers import Containers
 from memest.from_torch.loops.cpu_results import CpuResults
 from memest.from_torch.loops.decoding import decodes_for_real
 from memest.from_torch.loops.dry.dry_loop import DryLoop, Length, State
-from memest.from_torch.loops.dry.program import Ending
+from memest.from_torch.loops.dry.program import Ending, Pass
 from memest.from_torch.loops.evenness import least_that_matters
 from memest.from_torch.loops.feeding import Feeding
 from memest.from_torch.loops.growth import SMALL_GROWTH
@@ -59,6 +60,7 @@ class Skipper:
         self._run, self._feeding = KindsRun(loop.progress.numberings[loop.site]), Feeding(loop, source)
         self._containers, self._cpu_results = Containers(loop.progress.tally), CpuResults()
         self._dry: DryLoop | None = None
+        self._first_lengths: dict[Hashable, int] = {}
         self._read_with: tuple[Hashable, object] = None, None
         self._prediction: Prediction | None = None
         self._fills_in_an_open_ended_loop = False
@@ -94,6 +96,8 @@ class Skipper:
         return count
 
     def finish(self) -> None:
+        if (followed := self._run.followed_in_part) is not None:
+            self._loop.doubt(doubts.size_may_change(self._loop.place, followed))
         self._feeding.preview.finish()
         is_open = self._fills_in_an_open_ended_loop and not self.only_replaces_items
         if is_open and self._progress.tally.held_bytes > least_that_matters(self._progress.tally.peak_bytes):
@@ -107,6 +111,12 @@ class Skipper:
     @property
     def _keeps_memory(self) -> bool:
         return bool(self._loop.growth.laws or self._containers.with_tensors)
+
+    def _keeps_more(self, dry: DryLoop, ahead: Pass) -> bool:
+        """A container that was full from the start, as a cache of filters is, lifts no later step."""
+        first, later = self._first_lengths, (self.lengths, dry.lengths_after(ahead))
+        changes = any(each.get(key) != first.get(key) for each in later for key in self._containers.with_tensors)
+        return changes or bool(self._loop.growth.laws)
 
     def _read(self) -> DryLoop | None:
         observed = self._progress.observed
@@ -154,6 +164,7 @@ class Skipper:
 
     def _review_memory(self, dry: DryLoop | None, state: State, prediction: Prediction | None) -> None:
         loop, measured, self.lengths = self._loop, self._measured.keys(), _lengths(state)
+        self._first_lengths = self.lengths | self._first_lengths
         self._containers.review(dry.containers() if dry else {})
         if self._measured.keys() - measured:
             loop.growth.start_again()
@@ -224,12 +235,13 @@ class Skipper:
 
     def _next_real(self, dry: DryLoop) -> int | None:
         self._progress.numberings[self._loop.site].ending_marks = self._buildups.freeing_marks
-        result = dry.look_ahead(self._source.ahead(), self._budget(dry), self._run.ranges)
+        items_ahead = islice(self._source.ahead(), self._feeding.horizon)
+        result = dry.look_ahead(items_ahead, self._budget(dry), self._run.ranges)
         self._work += result.work
         self._progress.other_effort += result.work // _WORK_PER_EFFORT
         self._feeding.doubt_unread_items()
         ahead = Ahead(self._loop, dry, result, self._run, self.lengths)
-        count = ahead.next_real(self._keeps_memory)
+        count = ahead.next_real(self._keeps_more(dry, result))
         is_irregular = self._loop.growth.is_irregular  # a cache by shape would seem full if one batch came again
         if count is None:
             items = ahead.items_added_for_ever()
@@ -271,6 +283,15 @@ class Skipper:
         result, state = dry.predict(self._source.ahead(), _WORK)
         if result.iterations:
             self._prediction = Prediction.of(dry, result.kinds, state, self._progress.observed)
+        elif result.ending is Ending.TOO_LONG and self._pass_over_cpu_loops() and (shorter := self._read()):
+            self._predict(shorter)
+
+    def _pass_over_cpu_loops(self) -> bool:
+        """Returns False if the dry loop does so already."""
+        observed = self._progress.observed
+        is_new = self._loop.site not in observed.too_costly
+        observed.too_costly.add(self._loop.site)
+        return is_new
 
 
 def _lengths(state: State) -> dict[Hashable, int]:

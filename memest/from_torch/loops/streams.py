@@ -23,7 +23,7 @@ from memest.from_torch.loops.outlines import (
 )
 from memest.from_torch.loops.progress import Progress
 from memest.from_torch.loops.recurrence import Recurrence
-from memest.from_torch.loops.sizes import Largest, sizes_in
+from memest.from_torch.loops.sizes import MAX_FORMS, Largest, form_of, sizes_in
 from memest.from_torch.loops.stretching import ITEMS_TRIED
 from memest.from_torch.loops.survey import SHARE_IF_ALIKE, WORK_OF_AN_ALLOCATION, work_of
 
@@ -55,7 +55,7 @@ class Stream:
         self._ending: BaseException | None = None
         self._work, self._shaping, self._recurrence = 0.0, Shaping(progress.forks), Recurrence(items)
         self._largest_part = 0  # of an item, in elements
-        self._wanted_reads: set[int] = set()
+        self._wanted_reads, self._forms = set[int](), set[str]()
         self._behind = 0  # how many items have been skipped without taking them
 
     @property
@@ -168,6 +168,9 @@ class Stream:
         is_wanted, self.items_read = self.items_read in self._wanted_reads, self.items_read + 1
         self._last.append(outline)
         self._entries.append(entry := _Entry(outline, item))
+        if len(self._forms) < MAX_FORMS and (form := form_of(item)) not in self._forms:
+            self._forms.add(form)
+            is_wanted |= len(self._forms) > 1
         if sizes and not is_wanted:
             self._largest.note(sizes, entry)
             wanted = {*self._largest.batches(_MAX_LARGEST if self.varies else 0), self._entries[0], entry}

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from memest.from_torch.loops.headers import SKIMMED
+from memest.from_torch.loops.progress import ReadingLimits
 from memest.from_torch.loops.resized_images import padded_area
-from memest.from_torch.loops.sizes import Largest, extremes_in, sizes_in
+from memest.from_torch.loops.sizes import MAX_FORMS, Largest, extremes_in, form_of, sizes_in
 from memest.notes import Text
 
 SHARE_IF_ALIKE = 0.1  # of the limit, for data that is too long to read whole and has one shape
 WORK_OF_AN_ALLOCATION = 2  # in samples
 _ELEMENTS_PER_SAMPLE = 4000  # loading this many takes about as long as loading a short text
+_SMALL_SHARE = 0.01  # of a batch
 _MAX_BY_SHAPE, _MAX_BY_VALUE, _MAX_RISING = 3, 6, 8
 
 
@@ -47,18 +50,36 @@ class Survey:
     largest: list[Found] = field(default_factory=list)
     # Each is larger than all before it. PyTorch's cache grows with every such batch, so they run in their order.
     rising: deque[Found] = field(default_factory=lambda: deque(maxlen=_MAX_RISING))
+    _least: float = math.inf  # elements in a batch
+    _most: float = 0
 
     def note(self, batch: Any) -> list[int]:
         sizes = sizes_in(batch)
         self.first_sizes = sizes if self.first_sizes is None else self.first_sizes
         self.varies |= sizes != self.first_sizes
+        self._least, self._most = min(self._least, sum(sizes)), max(self._most, sum(sizes))
         return sizes
 
+    @property
+    def differs(self) -> bool:
+        return self.varies or self.by_values
+
+    @property
+    def differs_in_small_parts(self) -> bool:
+        return self.varies and self._most - self._least <= _SMALL_SHARE * self._least
+
     def read(
-        self, batches: Iterable[Found], batch_size: int, limit: float, served: int, keeps_its_shape: Callable[[], bool]
+        self,
+        batches: Iterable[Found],
+        batch_size: int,
+        limits: ReadingLimits,
+        served: int,
+        keeps_its_shape: Callable[[], bool],
+        bytes_parsed: Callable[[], int],
     ) -> None:
         self.is_done, self.batches_read, work, largest = True, 0, 0.0, Largest[Found]()
         most, widest, has_values = 0, Largest[Found](), self.by_values or self.may_go_by_values
+        forms: dict[str, Found] = {}
         for found in batches:
             self.batches_read += 1
             is_last = self.batches_read == self.length  # it is often a part of a batch
@@ -70,16 +91,22 @@ class Survey:
                 if sum(sizes) > most and self.varies and served < self.batches_read:
                     self.rising.append(found)
                 most = max(most, sum(sizes))
+                if len(forms) < MAX_FORMS:
+                    forms.setdefault(form_of(found.batch), found)
                 if self.varies and (area := padded_area(found.batch)):
                     widest.note([area], found)
             work += work_of(sizes, batch_size)
-            is_too_long = self.length is None or work / self.batches_read * self.length > limit
+            whole = math.inf if self.length is None else work / self.batches_read * self.length
+            limit = limits.to_the_end if whole <= limits.to_the_end else limits.usual
+            slowness = 1 + work_of([bytes_parsed()], 0) / work  # it shortens only a reading that settles no doubt
+            is_too_long = whole * slowness > limits.usual
             if is_last:
                 self.reached_the_end = True
-            has_read_enough = is_too_long and work > limit * SHARE_IF_ALIKE and not (self.varies or self.by_values)
+            has_read_enough = is_too_long and work * slowness > limits.usual * SHARE_IF_ALIKE and not self.differs
             if is_last or work > limit or (has_read_enough and keeps_its_shape()):
                 break
         else:
             self.reached_the_end = True
         self.largest = largest.batches(_MAX_BY_VALUE if has_values else _MAX_BY_SHAPE if self.varies else 0)
-        self.largest += [each for each in widest.batches(1) if all(each is not other for other in self.largest)]
+        for each in (*widest.batches(1), *(forms.values() if len(forms) > 1 else ())):
+            self.largest += [each] * all(each is not other for other in self.largest)

@@ -47,6 +47,11 @@ def text_of(path: str) -> str | bytes:
 
 
 @cache
+def mentions_torch(path: str) -> bool:
+    return "torch" in str(text_of(path))
+
+
+@cache
 def index_of(path: str) -> Index:
     try:
         tree = ast.parse(text_of(path), path)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from memest.from_torch.gpu.record.source_lines import shown_line
 from memest.from_torch.loops.dry.dry_loop import DryLoop
+from memest.from_torch.loops.dry.expressions import TooLargeError
 from memest.from_torch.loops.dry.reading import Subject, read
 from memest.from_torch.loops.dry.values import Cause, Pattern
 from memest.from_torch.loops.forcing import DEPENDS_ON
@@ -49,6 +50,10 @@ def read_loop(loop: Loop, pattern: Pattern, measured: Mapping[Hashable, int]) ->
         dry = DryLoop(
             read(subject, progress.observed, progress.number_in, numbering, measured), progress.number_in, numbering
         )
+    except TooLargeError:
+        was_known = loop.site in progress.observed.too_large
+        progress.observed.too_large.add(loop.site)
+        return None if was_known else read_loop(loop, pattern, measured)
     except Exception:
         return None
     progress.other_effort += dry.read.nodes_read + _EFFORT_OF_A_READING

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from memest.from_torch.gpu.record.source_lines import is_user_file
 from memest.from_torch.loops.loop import Loop
-from memest.from_torch.loops.observed import is_users
+from memest.from_torch.loops.observed import Side, is_users
 from memest.from_torch.loops.progress import Progress
 from memest.from_torch.loops.rewriting import Unwatched
 from memest.from_torch.loops.sources import length_of
@@ -64,10 +65,15 @@ class Watcher(Unwatched):
                 self._observed.tests_a_tensor.add(site)
             value = bool(value)
         if site in self.progress.forcing.orders and not self._thread.is_busy:
-            cut = [each for each in self._thread.running if each.is_being_cut]
-            value = self.progress.forcing.decide(site, value, cut[-1] if cut else None)
+            value = self.progress.forcing.decide(site, value, self._thread.running)
+        elif not (self._thread.running or self._thread.is_busy) and (lines := self._branch_on_results(site)):
+            value = self.progress.forcing.decide_outside_loops(Side(site, value), lines)
         self._observed.outcomes[value][site] = self._observed.tick
         return value
+
+    def _branch_on_results(self, site: str) -> range | None:
+        path, line, column, _, _ = site.rsplit(":", 4)
+        return self.progress.activity.meter.branch_at(path, int(line), int(column)) if is_user_file(path) else None
 
     def note(self, site: str, value: Any) -> Any:
         """An operand of `and` or `or` whose value is kept."""

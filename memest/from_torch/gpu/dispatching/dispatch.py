@@ -75,7 +75,7 @@ class Dispatch(DriverlessMode):  # type: ignore[no-untyped-call]
         super().__init__()
         self.recorder, self.host = recorder, HostWeights()
         self.values = Propagation(recorder, self.host)
-        self.outside_selections = OutsideSelections(recorder, self.host.selections.from_much)
+        self.outside_selections = OutsideSelections(recorder, self.host)
         self._facts: dict[int, Facts] = {}
         self._twins: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         self._plans = plans_for(recorder)

@@ -17,6 +17,7 @@ from memest.from_torch.gpu.record.ledger import Block, Ledger
 from memest.from_torch.gpu.record.recording import Recording, repeated
 from memest.from_torch.gpu.record.rows import Row
 from memest.from_torch.gpu.record.source_lines import Place, SourceLines
+from memest.from_torch.gpu.values.readings import Readings
 from memest.hardware.gpu import Gpu
 from memest.notes import Note, Text, as_string
 from memest.options import Options
@@ -44,7 +45,7 @@ class Recorder(Ledger):
         self.steps: list[tuple[int, str]] = []  # the mark at which each starts, and its kind
         self.substitutes: dict[str, Callable[..., Any]] = {}  # Python kernels by operator name; their calls are traced
         self.handles: set[tuple[str, str]] = set()  # (library, thread)
-        self.lines = SourceLines()
+        self.lines, self.readings = SourceLines(), Readings()
         self.layers = Layers(self)
         self.forced_kind: str | None = None
         self.optimizer_state: dict[int, int] = {}  # bytes by optimizer

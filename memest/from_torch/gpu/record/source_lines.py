@@ -11,7 +11,7 @@ import sys
 import sysconfig
 from collections.abc import Collection, Mapping
 from functools import cache
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import FrameType
 from typing import NamedTuple
 
@@ -31,16 +31,36 @@ def _classify(path: str) -> tuple[int, str]:
     """Whose file it is. For a library's, also its path among the installed packages."""
     if path.startswith((_PACKAGE, "<frozen", "<string>")):
         return _PLUMBING, ""
+    if inside := _among_installed(path):
+        return (_PLUMBING, "") if inside.partition(os.sep)[0] in PLUMBING_PACKAGES else (_LIBRARY, inside)
+    return _PLUMBING if path.startswith(_STANDARD_LIBRARY) else _USER, ""
+
+
+def _among_installed(path: str) -> str:
+    """`pip install --target` puts packages in a folder of any name, where only its records tell them from a user's."""
     for folder in _INSTALLED:
         if folder in path:
-            inside = path.rpartition(folder)[2]
-            return (_PLUMBING, "") if inside.partition(os.sep)[0] in PLUMBING_PACKAGES else (_LIBRARY, inside)
-    return _PLUMBING if path.startswith(_STANDARD_LIBRARY) else _USER, ""
+            return path.rpartition(folder)[2]
+    folders = (os.path.join(each, "") for each in sys.path if isinstance(each, str) and os.path.isabs(each))
+    inside = ((folder, path.removeprefix(folder)) for folder in folders if path.startswith(folder))
+    return next((rest for folder, rest in inside if rest.partition(os.sep)[0] in _installed_in(folder)), "")
+
+
+@cache
+def _installed_in(folder: str) -> frozenset[str]:
+    """The files and folders at the top of each installed distribution."""
+    records = (each.read_text(errors="replace") for each in Path(folder).glob("*.dist-info/RECORD"))
+    return frozenset(line.partition(",")[0].partition("/")[0] for record in records for line in record.splitlines())
 
 
 def is_user_file(path: str) -> bool:
     """Whether the file is outside the standard library, the installed packages and memest."""
     return _classify(path)[0] == _USER
+
+
+def is_plumbing(path: str) -> bool:
+    """Whether the file is one of Python's, PyTorch's or memest's own."""
+    return _classify(path)[0] == _PLUMBING
 
 
 def shown_name(path: str, others: Collection[str] = ()) -> str:
@@ -54,7 +74,7 @@ def shown_name(path: str, others: Collection[str] = ()) -> str:
     name, real = os.path.basename(path), os.path.realpath(path)
     namesakes = [
         PurePath(os.path.abspath(each)).parts
-        for each in (*others, *_imported_files())
+        for each in (*others, *imported_files())
         if each.endswith(name) and is_user_file(each) and os.path.realpath(each) != real
     ]
     parts = PurePath(os.path.abspath(path)).parts
@@ -76,7 +96,7 @@ def running_line(thread: int | None = None) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
-def _imported_files() -> list[str]:
+def imported_files() -> list[str]:
     files = [names.get("__file__") for names in loaded_modules().values()]
     return [each for each in files if isinstance(each, str)]
 

@@ -46,6 +46,7 @@ def read(dispatch: Dispatch, tensor: Tensor) -> Tensor:
     values = view.read()
     if view.grade != Grade.KNOWN and tensor.numel():
         dispatch.recorder.guess(EQUAL_SHARES if view.grade == Grade.SHARED and tensor.dim() else STAND_INS)
+        dispatch.recorder.readings.note(is_array=False)
     return values
 
 

@@ -8,10 +8,8 @@ keeps a part is found in the source.
 from __future__ import annotations
 
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sized
 from math import prod
-from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -20,10 +18,9 @@ from torch import Tensor
 
 from memest.from_torch.gpu.operator_facts import Facts
 from memest.from_torch.gpu.record.recorder import Recorder
-from memest.from_torch.gpu.record.source_lines import is_user_file, running_line
 from memest.from_torch.gpu.tensors import tensors_in
+from memest.from_torch.gpu.values.host import HostWeights
 from memest.from_torch.gpu.values.host_selections import KEEPING, SELECTING
-from memest.from_torch.gpu.values.selecting_lines import lines_with_selections
 from memest.from_torch.gpu.values.storages import Storages
 from memest.notes import Note
 from memest.units import MIB
@@ -37,24 +34,24 @@ _LEAST_CANDIDATES = 1024  # a loop that was cut has copied only a few of its res
 
 
 class OutsideSelections:
-    def __init__(self, recorder: Recorder, selected_by_torch: Storages) -> None:
-        self._recorder, self._selected_by_torch = recorder, selected_by_torch  # those have a doubt of their own
+    def __init__(self, recorder: Recorder, host: HostWeights) -> None:
+        self._recorder, self._readings, self._results = recorder, recorder.readings, host.results
+        self._selected_by_torch = host.selections.from_much  # those have a doubt of their own
         self.candidates = 0  # how many rows of stand-ins have been copied to the CPU, to select as many samples
         self._choices = Storages()  # indices and masks on the GPU that kept nothing on the CPU
         self._short = Storages()  # data that may lack a mebibyte or more
-        self._reading_lines = defaultdict[str, frozenset[int]](frozenset)  # by file
 
     def note_reading(self, rows: int) -> None:
         self.candidates += rows
-        for frame, line in walk_stack(sys._getframe()):
-            if is_user_file(path := frame.f_code.co_filename):
-                self._reading_lines[path] |= {line}
+        self._readings.note(is_array=True)
 
     def run(self, facts: Facts, args: tuple[Any, ...], call: Callable[[], Any]) -> Any:
         """Makes a call on either device, and follows its tensors."""
         is_new = facts.name == "lift_fresh" and self._could_be_large(args[0])
-        if is_new and (not args[0].numel() or self._is_at_a_selection()) and not _is_loading():
+        if is_new and (not args[0].numel() or self._readings.is_at_a_selection()) and not _is_loading():
             self._short.add(args[0])
+        if facts.name == "lift_fresh" and self._are_scores(args[0]):
+            self._results.add_guessed(args[0])
         if facts.is_view or not (self._short or facts.name in SELECTING or facts.name == "_to_copy"):
             return call()
         inputs = [each for each in tensors_in(args) if each.layout == torch.strided and not each.is_nested]
@@ -80,13 +77,16 @@ class OutsideSelections:
         row = prod(tensor.shape[1:] if tensor.numel() else filter(None, tensor.shape))
         return tensor.dim() > 1 and row * tensor.itemsize * max(self.candidates, _LEAST_CANDIDATES) >= MIB
 
-    def _is_at_a_selection(self) -> bool:
-        path, _, line = running_line().rpartition(":")
-        return path in self._reading_lines and int(line) in lines_with_selections(path, self._reading_lines[path])
+    def _are_scores(self, tensor: Tensor) -> bool:
+        """Whether it holds results that come back from NumPy. Whole numbers are flags or labels, and are kept."""
+        if not (tensor.is_cpu and tensor.is_floating_point() and tensor.numel() > 1) or _is_loading():
+            return False
+        return self._readings.is_at_a_return_to_torch() and bool(tensor.frac().any())
 
     def _keeps_a_part(self, source: Tensor, result: Tensor) -> bool:
         is_part = result.numel() < source.numel() and self._could_be_large(source)
-        return is_part and result not in self._selected_by_torch and self._is_at_a_selection() and not _is_loading()
+        is_part = is_part and result not in self._selected_by_torch
+        return is_part and self._readings.is_at_a_selection() and not _is_loading()
 
     def _keeps_nothing(self, index: Tensor) -> bool:
         if index.is_cpu:

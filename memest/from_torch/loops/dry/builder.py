@@ -110,10 +110,12 @@ class Builder:
         self.calls = 0  # that do real work
         self.tensor_work = 0  # how often it was seen to run a model, or to make or use a tensor
         self.guessed: list[str] = []  # the conditions that it can't work out
+        self.left_to_the_data: set[Side] = set()  # the sides of those that it takes never to come
         # The inner loops that do such work for each item of a call's result, with those conditions in them.
         self.over_results: dict[str, list[str]] = {}
         # The handlers of look-ups that such work may lie behind, with how much of it had been seen before each.
         self.lookups: dict[str, int] = {}
+        self.open_ended: set[str] = set()  # the user's inner loops whose end depends on an unknown value
         self.unforceable: dict[str, Cause] = {}  # the sites of `match` statements that can't be foreseen
         self.unforeseen_sizes: set[str] = set()  # the sites of the calls that they follow from
         self.bounds: set[int] = set()  # the lengths that tensors are cut to or compared with
@@ -135,6 +137,7 @@ class Builder:
         self.unread: set[Hashable] = set()  # the variables of the calls that an earlier reading found steady
         self.probed: dict[Hashable, Attribute] = {}  # the integers in objects whose methods were called, and not read
         self.loaded: list[Hashable] = []
+        self.loaded_computed: list[Hashable] = []
         self._marks: dict[int, tuple[list[Node], Mark]] = {}  # by the id of the block
         self._numbers = count()
         self._constant_names: dict[int, str] = {}
@@ -228,6 +231,7 @@ class Builder:
     def load(self, variable: Variable) -> Value:
         home, value = self.home(variable), self.known(variable)
         self.loaded += [variable.key] * variable.is_kept
+        self.loaded_computed += [variable.key] * isinstance(value, Computed)
         for loop in self.loops:
             loop.read.add(variable.key)
         if self._is_counted_only_outside(variable) or (isinstance(value, Constant) and self._may_be_set(variable)):

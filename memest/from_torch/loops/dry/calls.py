@@ -108,6 +108,8 @@ class Calls(Methods):
             return replace(result, draws=frozenset([self.site(node)])) if cause == Cause.CLOCK else result
         if functions.generator_of(real) is not None:
             return unknown_from([self.skip(node, operands)], Cause.CHANCE)
+        if functions.is_tensorboards(real):  # its numbers are those of steps, and no sizes
+            return self.skip(node, [each for each in operands if not isinstance(each, Computed)])
         package = functions.package_of(real)
         if functions.asks_about_the_job(real):
             return Unknown(Cause.SHAPE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -71,6 +72,33 @@ def walk(nodes: Sequence[Node]) -> Iterator[Node]:
             yield from walk(node.body)
         if isinstance(node, If):
             yield from walk(node.orelse)
+
+
+def sizes_that_move(loop: Repeat) -> set[Hashable]:
+    """The identities of the sizes that follow from the loop's item, or from what an earlier iteration has left."""
+    moving = {loop.target, *pruned(loop.body, frozenset(), keeps_marks=True)[1]}
+    assignments = Counter(each.target for each in walk(loop.body) if isinstance(each, Line))
+
+    def spread(nodes: Sequence[Node], is_conditional: bool) -> None:
+        for node in nodes:
+            if isinstance(node, Line):
+                is_chosen = is_conditional and (node.target is None or assignments[node.target] > 1)
+                if is_chosen or variables_in(node.code) & moving:
+                    moving.update([node.target] if node.target else variables_in(node.code))
+            elif isinstance(node, If):
+                spread(
+                    [*node.body, *node.orelse], is_conditional or bool(node.catches or variables_in(node.test) & moving)
+                )
+            elif isinstance(node, Repeat):
+                moves = bool(variables_in(f"{node.items} {node.until}") & moving)
+                moving.update([node.target] * moves)
+                spread(node.body, is_conditional or moves)
+
+    before = 0
+    while len(moving) > before:
+        before = len(moving)
+        spread(loop.body, False)
+    return {each.identity for each in walk(loop.body) if isinstance(each, Size) and moving.intersection(each.codes)}
 
 
 def pruned(nodes: Sequence[Node], live: frozenset[str], keeps_marks: bool) -> tuple[list[Node], frozenset[str]]:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from memest.from_torch.loops.dry.builder import NumberIn
-from memest.from_torch.loops.dry.code import If, Line, Size, repeated, walk
+from memest.from_torch.loops.dry.code import If, Line, Size, repeated, sizes_that_move, walk
 from memest.from_torch.loops.dry.counting import Rewindable
 from memest.from_torch.loops.dry.functions import set_state, state_of
 from memest.from_torch.loops.dry.program import Ending, Kind, Numbering, Pass, Program, Range
@@ -63,6 +63,11 @@ class DryLoop:
     @property
     def draws_at_random(self) -> bool:
         return not all(isinstance(each, Rewindable) for each in self.read.generators.values())
+
+    @cached_property
+    def moving_sizes(self) -> set[int]:
+        identities = sizes_that_move(self.read.loop)
+        return {number for (identity, _), number in self._numbering.sizes.items() if identity in identities}
 
     def size_of_length(self, key: Hashable) -> int:
         return self._numbering.sizes[key, 0]

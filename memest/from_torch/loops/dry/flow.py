@@ -112,6 +112,7 @@ class Flow(Builder):
         if not self.is_in_library:  # an iteration that reaches this condition has to run, since it may now differ
             self.mark(identity)
         if (outcome := self.steady_outcome(site, test)) is not None:
+            self.left_to_the_data.update([Side(site, not outcome)] * (not self.is_in_library))
             (then if outcome else otherwise)()
             return
         cause, taken = self._cause(site, test), self._taken(site)
@@ -197,12 +198,26 @@ class Flow(Builder):
             self._blur(self.knowledge, path.written, Unknown(Cause.HIDDEN))
         self._note_exits(path)
 
+    def unless_on_the_cpu(self, identity: Hashable, action: Action) -> None:
+        """Leaves code out of the dry loop if it uses no tensor and no counter. What it writes becomes unknown."""
+        to_force, first_loaded = dict(self.to_force), len(self.loaded_computed)
+        path = self._read(self.side or Side("", True), action)
+        follows_a_counter = not set(self.loaded_computed[first_loaded:]) <= set(path.written)
+        if path.works_on_tensors or follows_a_counter or path.exits or path.knowledge is None:
+            self.out += path.code
+            self.knowledge, self.exits = path.knowledge, self.exits + path.exits
+            return
+        self.to_force = to_force
+        self.mark(identity)
+        self._blur(self.knowledge, path.written, Unknown(Cause.HIDDEN))
+
     def repeat(
         self, site: str, identity: Hashable, items: str, body: Callable[[str, Jumps], None], outer: Jumps
     ) -> None:
         """`body` takes the code of the item."""
         assert self.knowledge is not None
         end, first_exit = self.target(), len(self.exits)
+        self.open_ended.update([site] * (identity in self.findings.open_ended and not self.is_in_library))
         self.outermost = self.outermost if self.loops else identity
         self.loops.append(OpenLoop(site, identity, (end, outer.result), set(), set()))
         for (owner, key), value in self.findings.carried.items():

@@ -34,7 +34,7 @@ from memest.from_torch.loops.dry.values import (
 from memest.from_torch.loops.dry.variables import Scope
 from memest.from_torch.loops.observed import NOT_KEPT, VARIES, Callee, is_users
 from memest.from_torch.loops.rewriting import is_watched, watch_function
-from memest.from_torch.loops.syntax import Definition, definition_of, locals_of, yields
+from memest.from_torch.loops.syntax import Definition, definition_of, locals_of, mentions_torch, yields
 
 Keywords = Mapping[str, Value]
 _MAX_DEPTH = 24
@@ -52,6 +52,8 @@ class Following(Access):
     constant_calls: dict[Definition, int]  # how often each function was read, and did the same in every iteration
 
     callees_read: set[Hashable]
+
+    is_behind_unread_code = False  # which may have set what this function expects
 
     first_tick: int  # of the loop; an object that was made later belongs to one iteration
 
@@ -116,6 +118,8 @@ class Following(Access):
         """Reads the function's body in place of its call."""
         definition, is_layer = function.node, getattr(function.node, "name", "") == "forward"
         if len(self.stack) >= _MAX_DEPTH or self.stack.count(definition) > 1 or self.knowledge is None:
+            return None
+        if self.loops[0].site in self.observed.too_large and not mentions_torch(function.scope.path):
             return None
         is_alike = is_layer and not unknown_from([*args, *keywords.values()]).inputs
         if is_alike and self.constant_calls.get(definition, 0) >= _MAX_ALIKE:
@@ -218,7 +222,9 @@ class Following(Access):
             each.arg for each in (*definition.args.posonlyargs, *definition.args.args, *definition.args.kwonlyargs)
         ]
         keywords = dict(zip(names, arguments))
+        outer, self.is_behind_unread_code = self.is_behind_unread_code, True
         self.follow(node, function, [], {**keywords, "": Unknown(Cause.TENSOR), "*": NONE, "**": NONE}, number)
+        self.is_behind_unread_code = outer
 
     def _argument(self, kept: Any) -> Value:
         if kept is VARIES:

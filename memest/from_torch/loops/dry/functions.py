@@ -104,8 +104,11 @@ def harmless_result(function: Any) -> Cause | None:
 
 
 def _logs_to_tensorboard(function: Any) -> bool:
-    is_writers = isinstance(function, MethodType) and function.__module__ == "torch.utils.tensorboard.writer"
-    return is_writers and function.__name__ in ("add_scalar", "add_scalars", "add_text", "flush")
+    return is_tensorboards(function) and function.__name__ in ("add_scalar", "add_scalars", "add_text", "flush")
+
+
+def is_tensorboards(function: Any) -> bool:
+    return isinstance(function, MethodType) and function.__module__ == "torch.utils.tensorboard.writer"
 
 
 def generator_of(function: Any) -> Any:

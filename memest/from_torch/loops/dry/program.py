@@ -19,7 +19,7 @@ import torch
 from memest.from_torch.loops.dry.code import If, Line, Mark, Node, Repeat, Size, variables_in, walk
 from memest.from_torch.loops.dry.values import StandIn
 from memest.from_torch.loops.observed import Side
-from memest.from_torch.loops.sizes import Measured, sizes_in
+from memest.from_torch.loops.sizes import Measured, form_of, sizes_in
 
 _ITEMS_MEASURED = 1024  # a longer list is no batch
 _MAX_NAMES = 8  # a value that takes more strings than this is data, such as a text, and only its length matters
@@ -84,7 +84,7 @@ class Numbering:
 
     loops: dict[Hashable, int] = field(default_factory=lambda: defaultdict(count().__next__))
     marks: dict[Hashable, int] = field(default_factory=lambda: defaultdict(count().__next__))
-    sizes: dict[Hashable, int] = field(default_factory=lambda: defaultdict(count().__next__))
+    sizes: dict[tuple[Hashable, Hashable], int] = field(default_factory=lambda: defaultdict(count().__next__))
     names: dict[int, set[Hashable]] = field(default_factory=lambda: defaultdict(set))
 
     light_marks_run: int = 0  # a bit for each
@@ -96,7 +96,7 @@ class Numbering:
     def describe(self, number: int, value: Any) -> _Description:
         """The size and the name of a value that is no int or float."""
         if isinstance(value, Measured):
-            return value.size, ()
+            return value.size, self._named(number, value.form)
         if isinstance(value, np.number):
             return float(value), ()
         if isinstance(value, slice):
@@ -122,10 +122,13 @@ class Numbering:
         elif isinstance(value, Sized) and not isinstance(value, torch.Tensor | np.ndarray | list | tuple | Mapping):
             size, name = _length(value, 0), str(id(value))
         else:
-            size = _size_of_data(value)
+            size, name = _size_of_data(value), name or (form_of(value) if isinstance(value, Mapping) else "")
+        return size, self._named(number, name)
+
+    def _named(self, number: int, name: str) -> tuple[Hashable, ...]:
         if name and len(known := self.names[number]) < _MAX_NAMES:
             known.add(name)
-        return size, ((number, name),) if name and name in self.names[number] else ()
+        return ((number, name),) if name and name in self.names[number] else ()
 
 
 class MustRun(Exception):

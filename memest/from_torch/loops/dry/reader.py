@@ -147,7 +147,12 @@ class Reader(Statements):
                 self.assign(node.target, self._item(node, item, pattern))
                 block() if block else self.block(node.body)
 
-        self.repeat(self.site(node), self.identity(node), items, body, outer)
+        site, observed = self.site(node), self.observed
+        read = partial(self.repeat, site, self.identity(node), items, body, outer)
+        if self.loops and self.loops[0].site in observed.too_costly and site not in observed.on_the_gpu:
+            self.unless_on_the_cpu(self.identity(node), read)
+        else:
+            read()
         self.jumps = outer
 
     def _end_loop(self, jumps: Jumps) -> None:

@@ -54,8 +54,10 @@ class Result:
     inside: dict[Side, frozenset[str]]
     to_stay: dict[Side, Cause]
     needs_its_keys: dict[Side, bool]
+    left_to_the_data: set[Side]
     over_results: dict[str, list[str]]
     lookups: list[str]  # the sites of the handlers that keep the loop from work on tensors
+    open_ended: set[str]
     unforceable: dict[str, Cause]
     unforeseen_sizes: set[str]
     bounds: set[int]
@@ -114,8 +116,10 @@ def read(
         reader.inside,
         reader.to_stay,
         reader.needs_its_keys,
+        reader.left_to_the_data,
         reader.over_results,
         [site for site, work_before in reader.lookups.items() if reader.tensor_work > work_before],
+        reader.open_ended,
         reader.unforceable,
         reader.unforeseen_sizes,
         reader.bounds,

@@ -131,7 +131,11 @@ class Statements(Calls):
 
     def run_Raise(self, node: ast.Raise) -> None:
         name = ast.unparse(getattr(node.exc, "func", node.exc)).rpartition(".")[2] if node.exc else ""
-        self.jump(next((target for names, target in reversed(self.handlers) if name in names), None))
+        target = next((target for names, target in reversed(self.handlers) if name in names), None)
+        if target is None and self.is_in_library and self.is_behind_unread_code:  # a check that the real calls passed
+            self.store(self.scope.variable("<result>"), DATA)
+            target = self.jumps.result
+        self.jump(target)
 
     def run_If(self, node: ast.If) -> None:
         self.branch(node.test, partial(self.block, node.body), partial(self.block, node.orelse))
@@ -272,8 +276,8 @@ class Statements(Calls):
         else:
             self.note_change(owner, [index, value])
             self.keeps += value == DATA and (isinstance(real, dict) or isinstance(owner, Computed))
-            is_place = type(real) is np.ndarray and not has_slices(target)  # and no size
-            self.work(self.identity(target), [owner, NONE if is_place else index, value])
+            is_place = type(real) is np.ndarray and not has_slices(target)  # neither it nor its number is a size
+            self.work(self.identity(target), [owner] if is_place else [owner, index, value])
 
     def _store_at(self, node: ast.expr, variable: Variable, value: Value) -> None:
         """Code out of sight may read what an object holds, and take it as a size or a switch."""

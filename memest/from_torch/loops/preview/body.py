@@ -10,6 +10,7 @@ from typing import Any
 
 from memest.from_torch.loops.dry.variables import Scope
 from memest.from_torch.loops.preview.placeholder import PLACEHOLDER
+from memest.from_torch.loops.rewriting import watched_test
 
 _ITEMS, _TURN, _PLACEHOLDER, _FAILED = "__items__", "__turn__", "__placeholder__", "__failed__"
 
@@ -27,12 +28,14 @@ def rest_of(loop: ast.For | ast.While, scope: Scope, items: Iterator[Any], faile
         body = [ast.copy_location(ast.If(loop.test, [ast.Pass()], [ast.Break()]), loop), *body]
     tree: Any = ast.parse(f"def outer({', '.join(cells)}):\n def rest():\n  nonlocal {', '.join(cells)}")
     tree.body[0].body[0].body += [ast.Global(sorted(names))] * bool(names)
-    tree.body[0].body[0].body += [ast.copy_location(ast.For(target, _name(_ITEMS), _guarded(body), []), loop)]
+    tree.body[0].body[0].body += [
+        ast.copy_location(ast.For(target, _name(_ITEMS), _guarded(body, scope.path), []), loop)
+    ]
     code = _function_in(_function_in(compile(ast.fix_missing_locations(tree), scope.path, "exec", dont_inherit=True)))
     return FunctionType(code, scope.names, closure=tuple(cells[name] for name in code.co_freevars))
 
 
-def _guarded(statements: list[ast.stmt]) -> list[ast.stmt]:
+def _guarded(statements: list[ast.stmt], path: str) -> list[ast.stmt]:
     """What a failed assignment would have set becomes a placeholder, so no work is done on its older value.
 
     The body of the script's own `try` is left as it is, since its handlers may expect an error.
@@ -40,9 +43,9 @@ def _guarded(statements: list[ast.stmt]) -> list[ast.stmt]:
     guarded: list[ast.stmt] = []
     for statement in statements:
         if isinstance(statement, ast.If | ast.For | ast.While | ast.With):
-            statement.body = _guarded(statement.body)
+            statement.body = _guarded(statement.body, path)
         if isinstance(statement, ast.If):
-            statement.orelse = _guarded(statement.orelse)
+            statement.test, statement.orelse = watched_test(statement.test, path), _guarded(statement.orelse, path)
         parts = [part for each in getattr(statement, "targets", ()) for part in ast.walk(each)]
         names: list[ast.expr] = [x for x in parts if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
         instead = ast.Assign(names, _name(_PLACEHOLDER)) if names else ast.Pass()

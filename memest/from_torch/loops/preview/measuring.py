@@ -20,6 +20,7 @@ import torch
 
 from memest.from_torch.gpu.private import MODULE_CALL
 from memest.from_torch.loops.dry.functions import state_of
+from memest.from_torch.loops.observed import Side
 from memest.from_torch.loops.one_shape import Shaping
 from memest.from_torch.loops.preview.arguments import sizes_of_arguments
 from memest.from_torch.loops.preview.body import rest_of
@@ -66,6 +67,8 @@ class Limit(NamedTuple):
 class Findings:
     extents: dict[Hashable, Extent] = field(default_factory=dict)  # a maker's is that of its largest tensor, in bytes
     taken: dict[int, list[int]] = field(default_factory=dict)  # by id, the items of an iterator in each iteration
+    # For each side of a condition that no real iteration has taken, the first iteration that does, as an extent of 1.
+    new_sides: dict[Side, Extent] = field(default_factory=dict)
     iterations: int = 0
     reached_the_end: bool = True
     keeps_its_shape: bool = True  # in the iterations that were not read
@@ -96,6 +99,7 @@ class Measuring:
         self._generators = {key: each for key, each in sources.items() if not isinstance(each, Iterator)}
         self._found = Findings(taken={key: [] for key in sources.keys() - self._generators.keys()})
         self._sizes: dict[Hashable, float] = {}
+        self._sides = loop.progress.observed.sides
         self._first_sizes: dict[tuple[frozenset[int], Hashable], float] = {}
         self._lines: set[int] = set()  # of the loop's body, at which this iteration has called a model
         self._patches, self._limit = Patches(), limit
@@ -223,11 +227,19 @@ class Measuring:
                 found.extents[key] = known._replace(least=size)
             if key != TOTAL and size != (first := self._first_sizes.setdefault((lines, key), size)):
                 found.varies, found.greatest_rise = True, max(found.greatest_rise, size / max(1, first))
+        self._note_new_sides()
         copies = self._limit.usual_copies if self._last_failure == found.iterations else None
         self._blind_iterations = self._blind_iterations + 1 if copies and not _has_most_of(copies, self._sizes) else 0
         self._in_every_iteration = self._sizes.keys() & (self._in_every_iteration or self._sizes)
         self._sizes, self._lines = {}, set()
         found.iterations, self._work = found.iterations + 1, self._work + 1
+
+    def _note_new_sides(self) -> None:
+        observed, found = self._loop.progress.observed, self._found
+        if observed.sides_taken > len(self._sides):
+            sides = observed.sides
+            found.new_sides |= dict.fromkeys(sides - self._sides, Extent(1, 1, found.iterations, self._states))
+            self._sides = sides
 
     def _end_at_the_limit(self) -> None:
         if self._turns_left is not None:

@@ -51,6 +51,8 @@ class Preview:
         loop = self._loop
         if self._start >= 0 or loop.progress.tally.events is None:
             return
+        if loop.record.is_outer and not loop.progress.unread_loaders.isdisjoint(loop.progress.doubts):
+            return  # the answer is "Not sure" anyway, and chance alone would make some epochs the largest
         loads = read.opens_files or read.looks_up_samples or (read.takes_data and not loop.uses_a_loader)
         may_load = not (loop.uses_a_loader or loop.site in loop.progress.even_loops)
         if loads or (may_load and (by_values or self._copies_more_than_its_items())):
@@ -83,7 +85,7 @@ class Preview:
         if not answer:
             return "it failed, or waited for another thread"
         self._found = pickle.loads(answer)
-        self._choose()
+        self._choose(read)
         if not (self._found.varies or self._largest):
             loop.progress.even_loops.add(loop.site)
         if self._found.has_seen(self._copied()):
@@ -135,7 +137,7 @@ class Preview:
         finally:
             abandon(None)
 
-    def _choose(self) -> None:
+    def _choose(self, read: Result) -> None:
         found, ran = self._found, largest_by_maker(self._events())
 
         def excess(pair: tuple[Hashable, Extent]) -> float:
@@ -144,10 +146,13 @@ class Preview:
 
         larger = sorted((each for each in found.extents.items() if excess(each) > 1), key=excess, reverse=True)
         in_order = [x for key, x in larger if key == TOTAL and found.varies] + [x for key, x in larger if key != TOTAL]
-        for at, states in islice({each.at: each.random_states for each in in_order}.items(), _MAX_LARGEST):
+        branching = [each for side, each in sorted(found.new_sides.items()) if side in read.left_to_the_data]
+        chosen = ({each.at: each.random_states for each in group}.items() for group in (in_order, branching))
+        for at, states in (each for group in chosen for each in islice(group, _MAX_LARGEST)):
             self._largest[self._start + at] = states
             if found.loads_after_a_model:  # it may be the batch of the next iteration
                 self._largest.setdefault(self._start + at + 1, {})
+        found.varies |= bool(branching)
         if self._largest:
             self._loop.progress.decisive_loops.add(self._loop.site)
         for stream in self._source.streams:

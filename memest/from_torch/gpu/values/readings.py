@@ -1,0 +1,52 @@
+"""Notes the user's lines at which results were read on the CPU, and says what follows from those in the source."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Set
+from functools import lru_cache
+from traceback import walk_stack
+
+from memest.from_torch.gpu.record.source_lines import imported_files, is_user_file, running_line
+from memest.from_torch.gpu.values.result_flow import Line, ResultFlow, functions_called_in, functions_defined_in
+
+
+class Readings:
+    def __init__(self) -> None:
+        self._of_arrays = self._of_anything = frozenset[Line]()
+
+    def note(self, is_array: bool) -> None:
+        places = ((frame.f_code.co_filename, line) for frame, line in walk_stack(sys._getframe()))
+        lines = {place for place in places if is_user_file(place[0])}
+        if not lines <= self._of_anything:
+            self._of_anything |= lines
+        if is_array and not lines <= self._of_arrays:
+            self._of_arrays |= lines
+
+    def is_at_a_selection(self) -> bool:
+        line = _running()
+        return line in _flow(self._of_arrays, line[0], False).selections
+
+    def is_at_a_return_to_torch(self) -> bool:
+        line = _running()
+        return line in _flow(self._of_arrays, line[0], False).returns_to_torch
+
+    def branch_at(self, path: str, line: int, column: int) -> range | None:
+        """The lines of the `if`, if results decide the test that starts here."""
+        return _flow(self._of_anything, path, True).branches.get((path, line, column)) if self._of_anything else None
+
+
+def _running() -> Line:
+    path, _, line = running_line().rpartition(":")
+    return path, int(line or 0)
+
+
+@lru_cache(maxsize=64)
+def _flow(readings: Set[Line], running: str, takes_every_test: bool) -> ResultFlow:
+    """It follows the files that read results, the one that is running, and those whose functions the first call."""
+    paths = {path for path, _ in readings}
+    called = {name for path in paths for name in functions_called_in(path)}
+    sources = [path for path in imported_files() if path.endswith(".py") and is_user_file(path)]
+    paths |= {path for path in sources if called & functions_defined_in(path)}
+    lines = {path: {line for each, line in readings if each == path} for path in sorted({*paths, running})}
+    return ResultFlow(lines, takes_every_test)

@@ -1,0 +1,40 @@
+"""Tells a number that the script sets, such as its batch size, from one that its data happens to have."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from traceback import walk_stack
+from types import FrameType, ModuleType
+from typing import Any
+
+from memest.from_torch.gpu.record.source_lines import is_plumbing, is_user_file
+
+_MAX_DEPTH = 3  # as in `self.config.batch_size`
+_MAX_MEMBERS = 256
+
+
+def is_a_setting(number: int) -> bool:
+    """Whether the running functions have it as a constant, an argument or a global, or in an object that is one."""
+    frames = (frame for frame, _ in walk_stack(sys._getframe()) if not is_plumbing(frame.f_code.co_filename))
+    return any(_holds(each, number, _MAX_DEPTH) for frame in frames for each in _given_to(frame))
+
+
+def _given_to(frame: FrameType) -> Iterator[Any]:
+    """Its other local variables may follow from the data."""
+    code = frame.f_code
+    yield from code.co_consts
+    yield from (frame.f_globals.get(name) for name in code.co_names)
+    variables = frame.f_locals
+    yield from (variables.get(name) for name in (*inspect.getargs(code).args, *code.co_freevars))
+
+
+def _holds(value: Any, number: int, depth: int) -> bool:
+    if type(value) is int or not depth:
+        return type(value) is int and value == number
+    if isinstance(value, ModuleType) and not is_user_file(vars(value).get("__file__") or "<frozen"):
+        return False
+    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return any(_holds(each, number, depth - 1) for each in islice(members.values(), _MAX_MEMBERS))
