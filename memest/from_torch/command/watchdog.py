@@ -20,7 +20,7 @@ from memest.notes import N, Note, Placeholder, Setting, as_string
 _SECONDS_ASLEEP = 30  # with no work on the CPU either
 _SECONDS_ASLEEP_IN_FORK = 5  # it may wait for a thread that it doesn't have
 _SECONDS_WITHOUT_GPU = 60  # of CPU time, so that a busy machine doesn't shorten it
-_SECONDS_WHILE_PRINTING = 300  # a download or a progress bar shows that it is getting on
+_SECONDS_WHILE_GETTING_ON = 300  # as a download, a progress bar or a loop over its samples shows that it is
 _EFFORT_IN_ALL = 5_000_000  # about the number of allocations; it takes some five minutes
 _TIMEOUT = Setting("timeout", Placeholder("SECONDS"))
 _STEPS = Setting("steps", N)
@@ -66,27 +66,27 @@ class Watchdog:
             self._end(Ending("stopped", as_string(Note(why, self._at(), _STEPS))))
 
     def _watch(self) -> None:
-        position, printed = -1, 0
+        position, signs = -1, (0, 0)
         started = worked = time.process_time()
         worked_at = woke_at = time.monotonic()
-        cpu, printed_at_cpu = started, started
+        cpu, got_on_at_cpu = started, started
         while True:
             threading.Event().wait(0.5)  # a preview makes time.sleep return at once
             now, cpu_before, cpu = time.monotonic(), cpu, time.process_time()
             position_before, position = position, self._progress.activity.meter.position()
-            printed_before, printed = printed, os.fstat(2).st_size
+            signs_before, signs = signs, (os.fstat(2).st_size, self._progress.items_taken)
             if position != position_before or self._progress.forks.is_waiting or self._progress.is_reading_ahead:
                 worked, worked_at = cpu, now
-            if printed != printed_before:
-                printed_at_cpu = cpu
-            if cpu - cpu_before > 0.01 or printed != printed_before or multiprocessing.active_children():
+            if signs != signs_before:
+                got_on_at_cpu = cpu
+            if cpu - cpu_before > 0.01 or signs != signs_before or multiprocessing.active_children():
                 woke_at = now
             if self._timeout is not None:
                 is_stuck = now - worked_at > self._timeout
             else:
                 is_asleep = now - max(woke_at, worked_at) > self._seconds_asleep
-                is_busy = cpu - max(worked, printed_at_cpu) > _SECONDS_WITHOUT_GPU
-                is_stuck = is_asleep or is_busy or now - worked_at > _SECONDS_WHILE_PRINTING
+                is_busy = cpu - max(worked, got_on_at_cpu) > _SECONDS_WITHOUT_GPU
+                is_stuck = is_asleep or is_busy or now - worked_at > _SECONDS_WHILE_GETTING_ON
             if is_stuck:
                 what = f"It seems to hang{self._at()}: it has done nothing on the GPU for {now - worked_at:.0f} s."
                 note = Note("{} If it is only slow there, {} waits longer.", what, _TIMEOUT)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 _MAX_LESSER_SIZES = 6  # a later step may be smaller than the greatest, and peak higher on top of what is kept
 
+_MAX_PASSES_TO_TELL = 3
+
 
 class Ahead:
     def __init__(self, loop: Loop, dry: DryLoop, result: Pass, run: KindsRun, lengths: Mapping[Hashable, int]) -> None:
@@ -78,9 +80,10 @@ class Ahead:
                         yield at
 
     def _rises_out_of_sight(self, number: int) -> bool:
-        """That is a doubt anyway, so a real iteration wherever the dry loop runs out of work would settle nothing."""
-        is_doubted = self._result.ending is Ending.TOO_LONG and self._rises(number) and not self._dry.draws_at_random
-        return self._is_endless or is_doubted
+        """Two real iterations show whether it is a size. More of them, at each stop of the dry loop, settle nothing."""
+        is_unfinished = self._result.ending is Ending.TOO_LONG and self._rises(number)
+        was_tried = self._evenness.values_run(number) > 1 or self._run.unfinished_passes > _MAX_PASSES_TO_TELL
+        return self._is_endless or (is_unfinished and was_tried and not self._dry.draws_at_random)
 
     def _has_run_in_any_kind(self, number: int, found: Range) -> bool:
         run = [ranges[number] for ranges in self._run.ranges.values() if number in ranges]
@@ -100,14 +103,16 @@ class Ahead:
 
     def _note_later_sizes(self) -> None:
         ranges = [pair for each in self._result.kinds.values() for pair in each.ranges.items()]
-        numbers = {number for number, found in ranges if found.most > -math.inf} & self._dry.moving_sizes
-        numbers -= self._of_lengths
+        numbers = {number for number, found in ranges if found.most > -math.inf} - self._of_lengths
+        numbers = {each for each in numbers if each in self._dry.moving_sizes or self._rises(each)}
         numbers -= self._evenness.inert | {each for each in self._dry.program.only_growing if not self._rises(each)}
         if self._is_endless:
             numbers = {number for number in numbers if self._rises(number)}
         if numbers and not self._dry.draws_at_random:  # so many draws have shown what chance gives
             followed = self._loop.index + self._result.iterations
-            self._run.unfinished |= {number: Unfinished(followed, self._rises(number)) for number in numbers}
+            later = {x: Unfinished(followed, self._rises(x)) for x in numbers}
+            self._run.unfinished |= later
+            self._run.unfinished_passes += 1
 
     def _rises(self, number: int) -> bool:
         ranges = [each.ranges[number] for each in self._result.kinds.values() if number in each.ranges]

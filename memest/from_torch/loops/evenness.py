@@ -80,6 +80,9 @@ class Evenness:
                 return True
         return False
 
+    def values_run(self, number: int) -> int:
+        return len({each.sizes[number] for kind in self._steps.values() for each in kind if number in each.sizes})
+
     def rose_alone(self, number: int) -> bool:
         """Whether steps of any kinds have had it at several values, and all raised memory by the same."""
         steps = [each for kind in self._steps.values() for each in kind if number in each.sizes]

@@ -129,6 +129,7 @@ class Loop:
         if not self.advance():
             raise StopIteration
         fetches = self.progress.thread.fetches
+        self.progress.items_taken += self.length is not None
         try:
             item = next(self._items)  # type: ignore[arg-type]
         except StopIteration:

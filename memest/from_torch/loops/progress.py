@@ -82,6 +82,7 @@ class Progress:
     short_batches: int = 0  # how many were served that are only the rest of their data
     selections_in_loading: int = 0  # they show in the shapes of the batches
     is_reading_ahead: bool = False
+    items_taken: int = 0  # by loops that have an end
     steps_run: int = 0
     steps_covered: int = 0  # with those that were skipped
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import sys
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ def _given_to(frame: FrameType) -> Iterator[Any]:
     """Its other local variables may follow from the data."""
     code = frame.f_code
     yield from code.co_consts
+    yield from (each.arg for each in dis.get_instructions(code) if each.opname in ("BUILD_LIST", "BUILD_TUPLE"))
     yield from (frame.f_globals.get(name) for name in code.co_names)
     variables = frame.f_locals
     yield from (variables.get(name) for name in (*inspect.getargs(code).args, *code.co_freevars))

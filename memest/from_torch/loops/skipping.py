@@ -203,6 +203,8 @@ class Skipper:
             return 0
         is_waiting = bool(never_entered(loop, dry) or never_found(loop, dry))
         is_waiting |= self._progress.forcing.awaited.is_any_open(loop.first_tick)
+        # A skip might pass the end of a decoder's loop, and leave its results longer than the script expects.
+        is_waiting |= dry.read.ends_at_a_hidden_count and loop.remaining is None and not loop.record.has_gradients_on
         if is_waiting and loop.effort < _BUFFER_EFFORT:
             return 0
         if self._feeding.has_sizes_to_show(self._run.evenness, dry.read):

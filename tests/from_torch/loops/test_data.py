@@ -270,3 +270,21 @@ def test_updates_over_several_batches_may_rise_as_the_larger_batches_are_served(
                 spike(len(batch))
     """)
     assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+BOXES = """
+class Boxed(torch.utils.data.Dataset):
+    def __len__(self): return 100_000
+    def __getitem__(self, at): return torch.zeros(32, 256), torch.zeros(1 + at % 9, 4)
+def collate(rows): return torch.stack([x for x, _ in rows]), [boxes for _, boxes in rows]
+for x, boxes in torch.utils.data.DataLoader(Boxed(), 4, shuffle={shuffle}, collate_fn=collate):
+    boxes = torch.cat(boxes).cuda()
+    step(); spike({mebibytes})
+"""
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "mebibytes", "doubts"), [(True, "64", 0), (False, "64", 1), (True, "64 + len(boxes)", 1)]
+)
+def test_small_parts_of_shuffled_batches_are_a_doubt_only_if_they_move_the_peak(estimate, shuffle, mebibytes, doubts):
+    assert len(estimate(BOXES.format(shuffle=shuffle, mebibytes=mebibytes), read_samples=1000).doubts) == doubts

@@ -196,3 +196,14 @@ def test_a_selection_by_numpy_that_is_skipped_when_empty_is_a_doubt(estimate, te
                 model(torch.from_numpy(images[keep]).cuda()).sum().backward()
     """)
     assert result.verdict.unsure and any("train.py:18" in each for each in result.doubts)
+
+
+def test_a_fork_leaves_the_places_of_a_queue_between_processes_to_the_script(estimate):
+    result = estimate(f"""{LOSS}import multiprocessing, threading
+lines = multiprocessing.Queue(2)
+threading.Thread(target=lambda: [*iter(lines.get, None)], daemon=True).start()
+for i in range(10_000):
+    for _ in range(3): lines.put(i, timeout=5)
+    if loss() < 0.1: spike(1024)
+""")
+    assert result.peak.allocated // GIB == 1 and not result.doubts

@@ -152,3 +152,63 @@ for i in range(10**9):
     result = estimate(script)
     assert result.coverage.steps < 15 and "may still change" in result.doubts[0]
     assert result.peak.allocated > GIB // 2
+
+
+@pytest.mark.parametrize("length", ["targets.size(0)", "len(targets)", "targets.shape[0]", "(targets * 2).size(0)"])
+def test_a_decoder_runs_for_as_long_as_its_targets_are(estimate, length):
+    script = f"""
+def decode(targets):
+    outputs = []
+    while len(outputs) < {length}:
+        outputs += [model(targets[len(outputs)])]
+    return torch.stack(outputs) - targets
+with torch.no_grad():
+    decode(torch.zeros(800, 16, 256).cuda())
+"""
+    result = estimate(script)
+    assert result.verdict.fits and not result.doubts
+    assert result.peak.breakdown["activations"] >= 3 * 800 * 16 * 256 * 4
+
+
+def test_epochs_are_cut_though_each_draws_its_data_in_a_long_loop(estimate):
+    script = """
+import numpy as np
+def draw():
+    rows = []
+    for row in range(800_000):
+        rows.append(np.sqrt(row) + np.sqrt(row + 1) + np.sqrt(row + 2) + np.sqrt(row + 3))
+    return rows
+for epoch in range(1000):
+    rows = draw()
+    for _ in range(200): step()
+"""
+    result = estimate(script)
+    assert result.coverage.steps < 5 * 200 and not result.doubts
+
+
+def test_a_loop_over_a_generator_ends_with_the_loader_behind_it(estimate):
+    script = """
+def logged(items):
+    yield from items
+def adjust(progress): optimizer.param_groups[0]["lr"] = 0.1 / (1 + progress)
+loader = torch.utils.data.DataLoader(torch.zeros(4000, 256), 4)
+for at, x in enumerate(logged(loader)):
+    adjust(at / 1000); step()
+    if at == 5000: spike(1024)
+"""
+    result = estimate(script)
+    assert result.peak.allocated < GIB and not result.doubts
+
+
+def test_a_count_that_is_only_logged_is_no_size_however_long_the_run(estimate):
+    script = """
+import queue
+log, steps = queue.Queue(), 0
+for epoch in range(30_000):
+    for i in range(1000):
+        step()
+        for width in range(5): torch.zeros(width + 1, device="cuda")
+        if steps % 1500 == 0: log.put(steps)
+        steps += 1
+"""
+    assert estimate(script).doubts == ()

@@ -6,6 +6,7 @@ import ast
 import inspect
 import math
 from collections.abc import Hashable, Mapping, Sized
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from types import FunctionType
@@ -44,6 +45,8 @@ class Access(Conditions):
     def attribute(self, node: ast.expr, owner: Value, name: str) -> Value:
         if isinstance(owner, Computed) and owner.is_plain and name in ("name", "value", "start", "stop"):
             return self.apply(f"{{}}.{name}", [owner])
+        if name == "shape" and (shape := self.shape_of(owner)) is not None:
+            return Constant(shape)
         if not isinstance(owner, Constant) or holds_tensors(owner):
             if name in ABOUT_SHAPES and not (isinstance(owner, Computed) and not owner.is_plain):
                 return about_the_shape_of(owner)
@@ -57,6 +60,11 @@ class Access(Conditions):
         if variable.key not in (self.knowledge or ()) and inspect.isroutine(routine := variable.read()):
             return Constant(routine)  # a bound method is a new object each time
         return self.read(variable)
+
+    def shape_of(self, value: Value) -> tuple[int, ...] | None:
+        """For a tensor that is the same in each iteration. A loop may run for as long as that is."""
+        real = value.value if isinstance(value, Constant) and not self.is_in_library else None
+        return tuple(real.shape) if type(real) is torch.Tensor and not real.is_nested else None
 
     def read_Subscript(self, node: ast.Subscript) -> Value:
         return self.item(node, self.value(node.value), self.value(node.slice))
@@ -153,8 +161,9 @@ def _may_load(owner: Value, index: Value) -> bool:
 
 
 def _samples_in(value: Value) -> float:
-    real = value.value if isinstance(value, Constant) else None
-    return len(real) if isinstance(real, Sized) else math.inf
+    with suppress(Exception):  # SciPy's sparse arrays refuse to have a length
+        return len(value.value) if isinstance(value, Constant) else math.inf
+    return math.inf
 
 
 def _holds_samples(value: Value) -> bool:

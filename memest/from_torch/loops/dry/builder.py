@@ -128,6 +128,7 @@ class Builder:
         self.samples: float = 0  # the most that one of its lookups can reach
         self.sources: dict[int, Any] = {}  # by id, the iterators and generators of random numbers that real work uses
         self.fills_in_an_open_ended_loop = False  # as an episode fills a replay buffer
+        self.ends_at_a_hidden_count = False  # as when it compares its counter with a number that it can't work out
         self.searches_by_failing = False  # it acts on an OutOfMemoryError, as a batch finder does
         self.is_provisional = False  # a function is watched only from now on, so it has yet to show what it does
         self.is_unvisited = False  # this is a branch that a real iteration will run before any is skipped

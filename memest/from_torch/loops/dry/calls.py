@@ -253,6 +253,8 @@ class Calls(Methods):
     def _length(self, value: Value) -> Value:
         if isinstance(value, Group):
             return Constant(len(value.members))
+        if shape := self.shape_of(value):
+            return Constant(shape[0])
         if isinstance(value, Computed) or (isinstance(value, Constant) and not isinstance(value.value, torch.Tensor)):
             return self.apply("len({})", [value])
         if isinstance(value, Unknown) and value.has_hidden_length:

@@ -11,6 +11,7 @@ from functools import lru_cache
 from memest.from_torch.loops.observed import Side
 
 _VARIABLE = re.compile(r"\b[tv]\d+\b")  # temporary values, and the variables that stand for the script's
+_LENGTH = re.compile(r"len\(v\d+\)")
 
 
 @dataclass
@@ -75,7 +76,10 @@ def walk(nodes: Sequence[Node]) -> Iterator[Node]:
 
 
 def sizes_that_move(loop: Repeat) -> set[Hashable]:
-    """The identities of the sizes that follow from the loop's item, or from what an earlier iteration has left."""
+    """The identities of the sizes that follow from the loop's item, or from what an earlier iteration has left.
+
+    The length of a container is left out: if the loop fills it, it is seen to rise.
+    """
     moving = {loop.target, *pruned(loop.body, frozenset(), keeps_marks=True)[1]}
     assignments = Counter(each.target for each in walk(loop.body) if isinstance(each, Line))
 
@@ -98,6 +102,7 @@ def sizes_that_move(loop: Repeat) -> set[Hashable]:
     while len(moving) > before:
         before = len(moving)
         spread(loop.body, False)
+    moving -= {each.target for each in walk(loop.body) if isinstance(each, Line) and _LENGTH.fullmatch(each.code)}
     return {each.identity for each in walk(loop.body) if isinstance(each, Size) and moving.intersection(each.codes)}
 
 

@@ -290,6 +290,7 @@ class Flow(Builder):
             return False
         if other.knowledge is None and any(each.target in self.leaving for each in other.exits):
             self.to_stay[followed.side] = cause
+            self.ends_at_a_hidden_count |= cause == Cause.HIDDEN and not self.is_in_library
         marks = [each for each in walk(other.code) if isinstance(each, Mark) and each.is_heavy]
         inner = {each.side for each in marks if each.side and not self.observed.last_taken(each.side)} - {other.side}
         self.to_force.update(dict.fromkeys(inner, cause))

@@ -50,6 +50,8 @@ class Methods(Following):
                 target.value, self.binary(node, _IN_PLACE[name], owner, args[0]) if name in _IN_PLACE else args[0]
             )
             return Unknown(Cause.TENSOR)
+        if name == "size" and all(map(is_computable, operands)) and (shape := self.shape_of(owner)) is not None:
+            return self.apply("{}[{}]", [Constant(shape), *operands]) if operands else Constant(shape)
         if name in _CHANGING and isinstance(owner, Unknown) and owner.of_list:
             owner = owner.of_list
         self.keeps += name in _CHANGING and not isinstance(owner, Group) and any(map(_may_be_tensor, operands))

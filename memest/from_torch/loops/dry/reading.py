@@ -71,6 +71,7 @@ class Result:
     samples: float
     sources: dict[int, Any]
     fills_in_an_open_ended_loop: bool
+    ends_at_a_hidden_count: bool
     searches_by_failing: bool
     is_provisional: bool
     lacks_a_stand_in: bool
@@ -133,6 +134,7 @@ def read(
         reader.samples,
         reader.sources,
         reader.fills_in_an_open_ended_loop,
+        reader.ends_at_a_hidden_count,
         reader.searches_by_failing,
         is_provisional,
         reader.lacks_a_stand_in,

@@ -207,7 +207,7 @@ class Measuring:
             self._note(maker, size)
         inputs = [buffer.origin for buffer in made if buffer.kind == "inputs" and buffer.origin]
         self._found.loads_after_a_model |= bool(inputs and self._lines)
-        self._work += work_of([*{math.prod(origin.shape) for origin in inputs}], 0)
+        self._work += work_of([*{math.prod(origin.shape) for origin in inputs if origin.operator == "_to_copy"}], 0)
         for origin in inputs:
             if origin.operator == "_to_copy":
                 self._largest_input = max(self._largest_input, math.prod(origin.shape))

@@ -53,6 +53,8 @@ class Preview:
             return
         if loop.record.is_outer and not loop.progress.unread_loaders.isdisjoint(loop.progress.doubts):
             return  # the answer is "Not sure" anyway, and chance alone would make some epochs the largest
+        if loop.site in loop.progress.even_loops and not self._takes_data_to_the_gpu():
+            return  # as one that decodes each batch's results, which would have a preview in every step
         loads = read.opens_files or read.looks_up_samples or (read.takes_data and not loop.uses_a_loader)
         may_load = not (loop.uses_a_loader or loop.site in loop.progress.even_loops)
         if loads or (may_load and (by_values or self._copies_more_than_its_items())):
@@ -164,6 +166,9 @@ class Preview:
     def _events(self, since: int = 0) -> list[Event]:
         """Those of the loop's real iterations, from this one on."""
         return (self._loop.progress.tally.events or [])[self._loop.record.iterations[since].start :]
+
+    def _takes_data_to_the_gpu(self) -> bool:
+        return bool(self._copied()) or any(each.calls for each in self._loop.record.iterations)
 
     def _copies_more_than_its_items(self) -> bool:
         """Items that are the data are read ahead as they are. Indices and names are not the data."""
