@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from memest.from_torch.loops.loop import Loop
 
 _MAX_LESSER_SIZES = 6  # a later step may be smaller than the greatest, and peak higher on top of what is kept
-
 _MAX_PASSES_TO_TELL = 3
 
 
@@ -110,8 +109,7 @@ class Ahead:
             numbers = {number for number in numbers if self._rises(number)}
         if numbers and not self._dry.draws_at_random:  # so many draws have shown what chance gives
             followed = self._loop.index + self._result.iterations
-            later = {x: Unfinished(followed, self._rises(x)) for x in numbers}
-            self._run.unfinished |= later
+            self._run.unfinished |= {number: Unfinished(followed, self._rises(number)) for number in numbers}
             self._run.unfinished_passes += 1
 
     def _rises(self, number: int) -> bool:

@@ -25,7 +25,10 @@ class ReadingLimits(NamedTuple):
     """For each source of batches, in samples, where an image counts as several."""
 
     usual: int = 150_000
-    to_the_end: int = 600_000  # for a DataLoader that it takes to its end, which settles a doubt
+    to_the_end: int = 1_500_000  # for data that it takes to its end, which settles a doubt
+
+    def for_data_of(self, work: float) -> int:
+        return self.to_the_end if work <= self.to_the_end else self.usual
 
 
 class Batches(Protocol):
@@ -71,6 +74,7 @@ class Progress:
     loops_to_run_whole: frozenset[str] = frozenset()  # a real GPU has no other way to reach their peaks
     decisive_loops: set[str] = field(default_factory=set)  # by site; a preview or skipped iterations raised their peaks
     even_loops: set[str] = field(default_factory=set)  # by site; a preview found all their iterations alike
+    whole_previews: dict[tuple[str, int | None], Any] = field(default_factory=dict)  # by the loop's site and length
     unread_loaders: set[str] = field(default_factory=set)  # their places, under which their doubts stand
     runs: Counter[str] = field(default_factory=Counter)  # how often each loop has run, by site
     numberings: dict[str, Numbering] = field(default_factory=lambda: defaultdict(Numbering))  # by site

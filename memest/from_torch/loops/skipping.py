@@ -62,6 +62,7 @@ class Skipper:
         self._dry: DryLoop | None = None
         self._first_lengths: dict[Hashable, int] = {}
         self._read_with: tuple[Hashable, object] = None, None
+        self._failed_with: object = None
         self._prediction: Prediction | None = None
         self._fills_in_an_open_ended_loop = False
         self._buildups = Buildups(loop.growth)
@@ -121,9 +122,12 @@ class Skipper:
     def _read(self) -> DryLoop | None:
         observed = self._progress.observed
         known = observed.version, self._measured.keys()
+        if known == self._failed_with:
+            return None
         if not (self._dry and self._read_with == known and self._dry.read.holds_with(observed.lengths)):
             self._read_with, self._dry = known, None
             self._dry = read_loop(self._loop, self._source.pattern, self._measured)
+            self._failed_with = None if self._dry else known
         return self._dry
 
     def _review(self, last: Iteration) -> bool:

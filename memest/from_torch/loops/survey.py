@@ -97,13 +97,12 @@ class Survey:
                     widest.note([area], found)
             work += work_of(sizes, batch_size)
             whole = math.inf if self.length is None else work / self.batches_read * self.length
-            limit = limits.to_the_end if whole <= limits.to_the_end else limits.usual
             slowness = 1 + work_of([bytes_parsed()], 0) / work  # it shortens only a reading that settles no doubt
             is_too_long = whole * slowness > limits.usual
             if is_last:
                 self.reached_the_end = True
             has_read_enough = is_too_long and work * slowness > limits.usual * SHARE_IF_ALIKE and not self.differs
-            if is_last or work > limit or (has_read_enough and keeps_its_shape()):
+            if is_last or work > limits.for_data_of(whole) or (has_read_enough and keeps_its_shape()):
                 break
         else:
             self.reached_the_end = True

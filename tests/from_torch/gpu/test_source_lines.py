@@ -3,7 +3,7 @@ import runpy
 
 import pytest
 
-from memest.from_torch.gpu.record.source_lines import shown_name
+from memest.from_torch.gpu.record.source_lines import is_user_file, shown_name
 
 
 @pytest.mark.parametrize(
@@ -34,3 +34,11 @@ def test_lines_of_files_with_one_name_stay_apart(recorder, tmp_path):
     assert "(100)" in recording.source_lines[f"{a}:2"] and "(200)" in recording.source_lines[f"{b}:2"]
     assert recording.assumptions[0].endswith(f": {a}:3, {b}:3.")
     assert [text.split(" at ")[1].split()[0] for text in recording.doubts] == [f"{a}:3", f"{b}:3"]
+
+
+def test_a_package_that_pip_put_in_any_folder_is_a_library(tmp_path, monkeypatch):
+    (tmp_path / "plots-1.0.dist-info").mkdir()
+    (tmp_path / "plots-1.0.dist-info" / "RECORD").write_text("plots/__init__.py,sha256=x,0\nsingle.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    owners = [is_user_file(str(tmp_path / name)) for name in ("plots/axes.py", "single.py", "train.py", "my/plots.py")]
+    assert owners == [False, False, True, True]

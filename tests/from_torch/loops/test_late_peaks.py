@@ -123,3 +123,19 @@ def test_memory_that_follows_episodes_of_several_lengths_is_a_doubt(estimate, tm
     (tmp_path / "site-packages" / "world.py").write_text(textwrap.dedent(WORLD.format(spread=spread)))
     result = estimate(EPISODES)
     assert ["episode" in each for each in result.doubts] == [True] * doubts
+
+
+@pytest.mark.parametrize("shift", ["0", "7 * epoch"])
+def test_a_later_run_over_the_same_data_or_other_data_reaches_its_largest_sample(estimate, shift):
+    script = f"""
+class Data(torch.utils.data.Dataset):
+    def __getitem__(self, at): return torch.zeros(700 if at == 900 else 1 + at * 13 % 101, 256)
+data, kept = Data(), []
+for epoch in range(2):
+    kept.append(torch.empty(400 * epoch << 20, dtype=torch.uint8, device="cuda"))
+    for i in range(1000):
+        x = data[i + {shift}].cuda()
+        model(x).sum().backward(); spike(len(x))
+"""
+    result = estimate(script)
+    assert result.peak.allocated > 1100 << 20 and not result.doubts

@@ -212,3 +212,31 @@ for epoch in range(30_000):
         steps += 1
 """
     assert estimate(script).doubts == ()
+
+
+def test_a_loop_is_cut_though_each_step_fills_a_set_of_its_own(estimate):
+    script = """
+for i in range(100_000):
+    seen = set()
+    for name in ("query", "answer", "query"):
+        if name not in seen: step()
+        seen.add(name)
+    if i == 90_000: spike(1024)
+"""
+    result = estimate(script)
+    assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+def test_epochs_are_cut_over_a_generator_that_a_function_defines(estimate):
+    script = """
+def batches():
+    def each():
+        for _ in range(300): yield torch.zeros(8, 256)
+    return each()
+for epoch in range(1000):
+    for at, x in enumerate(batches()):
+        model(x.cuda()).sum().backward()
+    if epoch == 900: spike(1024)
+"""
+    result = estimate(script)
+    assert result.peak.allocated // GIB == 1 and not result.doubts

@@ -83,7 +83,8 @@ class Calls(Methods):
     def call(self, node: ast.expr, function: Value, args: Sequence[Value], keywords: Keywords) -> Value:
         operands = [*args, *keywords.values()]
         if isinstance(function, Function):
-            return self.follow(node, function, args, keywords) or self.skip(node, operands)
+            result = None if yields(function.node) else self.follow(node, function, args, keywords)
+            return result or self.skip(node, operands)
         if not isinstance(function, Constant):
             return self.skip(node, [function, *operands], Cause.TENSOR)
         real = function.value

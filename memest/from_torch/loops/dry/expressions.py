@@ -219,14 +219,16 @@ class Expressions(Flow):
             result = eval(_compiled(code), self.constants)
         except Exception:  # the script would fail here, or catches it
             return Unknown(Cause.SHAPE)
-        return self._container(template, result) if type(result) in (list, dict) else self.value_of(result)
+        return self._container(template, result) if type(result) in (list, dict, set) else self.value_of(result)
 
-    def _container(self, template: str, made: list[Any] | dict[Any, Any]) -> Value:
+    def _container(self, template: str, made: list[Any] | dict[Any, Any] | set[Any]) -> Value:
         """A list such as `[0] * 4` is a new object in each reading. If changed, it belongs to one iteration."""
         earlier = self.findings.made[self.scope.context, self.scope.turn, template]
         if len({id(each) for each in earlier} & self.findings.filled.keys()) < _READINGS_TO_TELL:
             earlier.append(made)
             return Constant(made)
+        if isinstance(made, set):
+            return Unknown(Cause.TENSOR, has_hidden_length=True)
         if isinstance(made, dict):
             return Group(dict, {key: self.value_of(each) for key, each in made.items()})
         return replace(sequence(map(self.value_of, made), list), length=self.compute(str(len(made))).code)

@@ -40,6 +40,7 @@ TOTAL = "total"
 
 _SHARE_IF_CUT_OFF = 0.005  # of the limit on samples
 _MAX_BLIND_ITERATIONS = 50
+_ITERATIONS_COMPARED = 64
 
 
 class Extent(NamedTuple):
@@ -61,6 +62,7 @@ class Limit(NamedTuple):
     follows_iterators: bool = False
     # What each real iteration copied to the GPU, for a loop with no known end whose code shows no load.
     usual_copies: Counter[Maker] | None = None
+    earlier_totals: Mapping[int, float] = {}  # by iteration, from an earlier run of the loop
 
 
 @dataclass
@@ -69,7 +71,9 @@ class Findings:
     taken: dict[int, list[int]] = field(default_factory=dict)  # by id, the items of an iterator in each iteration
     # For each side of a condition that no real iteration has taken, the first iteration that does, as an extent of 1.
     new_sides: dict[Side, Extent] = field(default_factory=dict)
+    totals: list[float] = field(default_factory=list)  # the bytes of each iteration
     iterations: int = 0
+    repeats_an_earlier_run: bool = False
     reached_the_end: bool = True
     keeps_its_shape: bool = True  # in the iterations that were not read
     loads_after_a_model: bool = False
@@ -228,6 +232,7 @@ class Measuring:
             if key != TOTAL and size != (first := self._first_sizes.setdefault((lines, key), size)):
                 found.varies, found.greatest_rise = True, max(found.greatest_rise, size / max(1, first))
         self._note_new_sides()
+        found.totals.append(self._sizes[TOTAL])
         copies = self._limit.usual_copies if self._last_failure == found.iterations else None
         self._blind_iterations = self._blind_iterations + 1 if copies and not _has_most_of(copies, self._sizes) else 0
         self._in_every_iteration = self._sizes.keys() & (self._in_every_iteration or self._sizes)
@@ -254,15 +259,25 @@ class Measuring:
         if found.is_blind or (is_cut_off and not found.has_seen(self._copied)):
             found.reached_the_end = False
             self._end()
-        is_too_long = remaining is None or self._work / max(1, found.iterations) * remaining > limit
+        if found.iterations == _ITERATIONS_COMPARED and self._repeats_an_earlier_run():
+            found.repeats_an_earlier_run = True
+            self._end()
+        whole = math.inf if remaining is None else self._work / max(1, found.iterations) * remaining
+        is_too_long, most = whole > limit, self._loop.progress.reading_limits.for_data_of(whole)
         is_alike = found.greatest_rise <= self._limit.harmless_rise
-        if self._work > limit * (self._limit.share_if_alike if is_too_long and is_alike else 1):
+        if self._work > (limit * self._limit.share_if_alike if is_too_long and is_alike else most):
             found.keeps_its_shape = self._has_come_round() or self._shaping.holds(
                 self._largest_input, self._keeps_its_sizes
             )
-            if found.keeps_its_shape or self._work > limit:
+            if found.keeps_its_shape or self._work > most:
                 found.reached_the_end = False
                 self._end()
+
+    def _repeats_an_earlier_run(self) -> bool:
+        """Only many different sizes in the same order show that the data is the same."""
+        earlier = self._limit.earlier_totals
+        pairs = [(total, earlier[at]) for at, total in enumerate(self._found.totals) if at in earlier]
+        return len(set(pairs)) > _ITERATIONS_COMPARED // 4 and all(now == before for now, before in pairs)
 
     def _end(self) -> NoReturn:
         if self._sizes or self._position < len(self._events):

@@ -80,6 +80,9 @@ class Preview:
             self._limit = Limit(harmless_rise, _SHARE_OF_EPOCHS)
         if loop.remaining is None and not loads:
             self._limit = self._limit._replace(usual_copies=self._copied_by_the_last_two())
+        earlier_start, earlier = loop.progress.whole_previews.get((loop.site, loop.length), (0, Findings()))
+        # A later run is often previewed sooner, so its first iterations may be ones that the earlier preview lacks.
+        self._limit = self._limit._replace(earlier_totals=dict(enumerate(earlier.totals, earlier_start - self._start)))
         sources = {**read.sources, **{id(each): each for each in GLOBAL_GENERATORS}}
         self._sources = {key: sources[key] for key in sources.keys() - read.generators.keys()}
         if (answer := loop.progress.forks.fork(abandon)) is None:
@@ -87,6 +90,10 @@ class Preview:
         if not answer:
             return "it failed, or waited for another thread"
         self._found = pickle.loads(answer)
+        if self._found.repeats_an_earlier_run:  # as a validation does in each epoch
+            self._start, self._found = earlier_start, earlier
+        elif self._found.reached_the_end and not self._found.taken:
+            loop.progress.whole_previews[loop.site, loop.length] = self._start, self._found
         self._choose(read)
         if not (self._found.varies or self._largest):
             loop.progress.even_loops.add(loop.site)
@@ -158,7 +165,7 @@ class Preview:
         if self._largest:
             self._loop.progress.decisive_loops.add(self._loop.site)
         for stream in self._source.streams:
-            stream.keep(index - self._start for index in self._largest)
+            stream.keep(index - self._loop.index for index in self._largest)
 
     def _ahead(self) -> int | None:
         return min((at - self._loop.index for at in self._largest if at >= self._loop.index), default=None)
