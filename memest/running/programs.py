@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import re
 import shlex
@@ -41,6 +42,9 @@ _NO_GPU = frozenset((
     "open", "pip", "pip3", "pkill", "rclone", "rm", "rmdir", "rsync", "scp", "sed", "sort", "stty", "sync", "tar",
     "tee", "tensorboard", "touch", "ulimit", "unzip", "wandb", "wget", "xdg-open", "zip",
 ))  # fmt: skip
+# Libraries start Python to learn its search path, or the version of a shared library that may crash when it is loaded.
+_MODULES_FOR_QUESTIONS = frozenset(("ctypes", "json", "platform", "sys", "sysconfig"))
+_MAY_DO_ANYTHING = frozenset(("__import__", "compile", "exec", "eval", "getattr", "modules", "open", "os"))
 _QUESTIONS = (["--version"], ["-V"], ["-version"])
 _DO_NOTHING = [sys.executable, "-I", "-S", "-c", ""]
 _DISCARD_INPUT = [*_DO_NOTHING[:-1], "import os\nwhile os.read(0, 1 << 20): pass"]  # such as the frames of a video
@@ -118,8 +122,10 @@ def _commands_in(line: str) -> list[list[str]]:
 
 def _only_reads(words: Sequence[str]) -> bool:
     program, arguments = _program_of(words), list(words[1:])
-    if any(re.search(r"^[>&(]|`|^--output", word) for word in arguments):
+    if any(re.search(r"^[>&(]|`|\$\(|^--output", word) for word in arguments):
         return False
+    if words[0] == sys.executable and len(arguments) == 2 and arguments[0] == "-c":
+        return not is_called_by_user() and _only_asks_python(arguments[1])
     if program == "git":
         return bool(_GIT_READERS.intersection(arguments[2:3] if arguments[:1] == ["-C"] else arguments[:1]))
     if program in _READERS_UNLESS:
@@ -129,3 +135,14 @@ def _only_reads(words: Sequence[str]) -> bool:
     if program == "nvidia-smi":
         return all(word.startswith(("--query", "--format", "--id", "-L", "-q")) for word in arguments)
     return program in _READERS or arguments in _QUESTIONS or (program, arguments) == ("ldconfig", ["-p"])
+
+
+def _only_asks_python(code: str) -> bool:
+    try:
+        nodes = list(ast.walk(ast.parse(code)))
+    except SyntaxError:
+        return False
+    modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    modules |= {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)}
+    names = {getattr(node, field, None) for node in nodes for field in ("id", "attr", "name")}
+    return modules <= _MODULES_FOR_QUESTIONS and _MAY_DO_ANYTHING.isdisjoint(names)

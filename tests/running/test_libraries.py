@@ -57,6 +57,21 @@ def test_workers_share_the_protection(tmp_path, method):
     assert run_protected(tmp_path, code).lines == ["from the worker"]
 
 
+def test_a_library_may_ask_another_python_a_question(tmp_path):
+    code = """
+        import os, sys
+        library = "import subprocess\\ndef ask(code): return subprocess.check_output([sys.executable, '-c', code])"
+        exec(compile(library, os.path.abspath("site-packages/asking.py"), "exec"))
+        print(ask("import sys, json; print(json.dumps(sys.maxsize))").decode().strip() == str(sys.maxsize))
+        for change in ("open('best.pt', 'w')", "import os; os.remove('best.pt')", "from json.codecs import open"):
+            print(ask(f"print('ran'); {change}"))
+        os.system('echo "$(rm best.pt)"')
+    """
+    finished = run_protected(tmp_path, code)
+    assert finished.lines == ["True", "b''", "b''", "b''"]
+    assert "echo" in finished.notes
+
+
 def test_other_programs_run_only_if_they_read(tmp_path):
     code = """
         import os, subprocess, sys

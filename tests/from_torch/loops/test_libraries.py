@@ -135,7 +135,9 @@ def test_lightning_reaches_a_late_step(estimate, late):
     result = estimate(f"""
         import lightning
         class Net(lightning.LightningModule):
-            def training_step(self, x): return self.layer(x).sum()
+            def training_step(self, x):
+                self.log_dict({{"rows": 2.0}})
+                return self.layer(x).sum()
             def validation_step(self, x): self.layer(x)
             def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.1)
             {late}

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from memest.from_torch.gpu.private import in_backward, storage_key
 from memest.from_torch.gpu.record.layers import Layers
 from memest.from_torch.gpu.record.ledger import Block, Ledger
+from memest.from_torch.gpu.record.readings import Readings
 from memest.from_torch.gpu.record.recording import Recording, repeated
 from memest.from_torch.gpu.record.rows import Row
 from memest.from_torch.gpu.record.source_lines import Place, SourceLines
-from memest.from_torch.gpu.values.readings import Readings
 from memest.hardware.gpu import Gpu
 from memest.notes import Note, Text, as_string
 from memest.options import Options

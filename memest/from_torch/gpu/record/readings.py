@@ -7,8 +7,8 @@ from collections.abc import Set
 from functools import lru_cache
 from traceback import walk_stack
 
+from memest.from_torch.gpu.record.result_flow import Line, ResultFlow, functions_called_in, functions_defined_in
 from memest.from_torch.gpu.record.source_lines import imported_files, is_user_file, running_line
-from memest.from_torch.gpu.values.result_flow import Line, ResultFlow, functions_called_in, functions_defined_in
 
 
 class Readings:
