@@ -28,13 +28,18 @@ class Prediction(NamedTuple):
     state: State | None  # None if the dry loop is yet to see some of the code at work
     inner_lengths: Mapping[str, int]  # that it took for granted, by site
     sides_taken: int  # how many had been, before the iteration
+    skips_unvisited_calls: bool
 
     @classmethod
     def of(cls, dry: DryLoop, kinds: dict[Kind, Occurrence], state: State, observed: Observed) -> Prediction:
         program, known = dry.program, None if dry.read.is_provisional else state
         marks = reduce(or_, (kind.marks for kind in kinds), 0)
         sides = {side for bit, side in program.marks.items() if side and marks >> bit & 1}
-        return cls(kinds, marks, counts_of(program, kinds), sides, known, dry.read.lengths_used, observed.sides_taken)
+        taken_for_granted = dry.read.lengths_used, observed.sides_taken, dry.read.skips_unvisited_calls
+        return cls(kinds, marks, counts_of(program, kinds), sides, known, *taken_for_granted)
+
+    def may_have_missed_calls(self, observed: Observed) -> bool:
+        return self.skips_unvisited_calls and self.sides_taken < observed.sides_taken
 
     def holds_with(self, lengths: Mapping[str, int]) -> bool:
         return all(lengths.get(site, 1) == length for site, length in self.inner_lengths.items())

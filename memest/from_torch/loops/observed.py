@@ -49,6 +49,9 @@ class Observed:
     on_the_gpu: set[str] = field(default_factory=set)  # the loops that have used it
     too_costly: set[str] = field(default_factory=set)  # the loops whose dry loop has no time for its loops on the CPU
     too_large: set[str] = field(default_factory=set)  # the loops that call more code than can be read
+    # The loops that went on where their dry loop failed, as when a library checks what code out of sight has set.
+    # The loops around them call the same code, so from then on each dry loop passes such checks.
+    misread_checks: set[str] = field(default_factory=set)
     lengths: dict[str, int] = field(default_factory=dict)  # of each loop's last run
     of_several_lengths: set[str] = field(default_factory=set)  # the loops whose runs have differed in length
     callees: dict[CallSite, dict[tuple[CodeType, int], Callee]] = field(default_factory=dict)
@@ -63,7 +66,8 @@ class Observed:
     @property
     def version(self) -> Hashable:
         """Changes whenever a reading of a loop might come out otherwise."""
-        return *map(len, (*self.outcomes, self.tests_a_tensor, self.forced, self.too_costly)), self.changes
+        growing = *self.outcomes, self.tests_a_tensor, self.forced, self.too_costly, self.misread_checks
+        return *map(len, growing), self.changes
 
     @property
     def sides_taken(self) -> int:

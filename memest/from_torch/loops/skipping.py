@@ -48,6 +48,7 @@ _MAX_REAL, _MAX_EFFORT = 40, 300_000  # it gives up once it is past both
 _GROWTH_EFFORT = 12_000  # a buffer out of sight may be full by then
 _BUFFER_EFFORT = 120_000
 _MAX_ACCUMULATION_STEPS = 130
+_MAX_FAILURES = 2  # in a row, of the dry loop in iterations that the script gets through
 
 
 class Skipper:
@@ -66,7 +67,7 @@ class Skipper:
         self._prediction: Prediction | None = None
         self._fills_in_an_open_ended_loop = False
         self._buildups = Buildups(loop.growth)
-        self._real = self._work = self._must_run = self._most_items = self._last_skip = 0
+        self._real = self._failures = self._work = self._must_run = self._most_items = self._last_skip = 0
         self._forks = loop.progress.forcing.count
 
     def advance(self, last: Iteration) -> int | None:
@@ -135,6 +136,8 @@ class Skipper:
         loop, prediction, self._prediction = self._loop, self._prediction, None
         dry, observed = self._read(), self._progress.observed
         state = dry.state() if dry else {}
+        if prediction and not self._run.ranges and prediction.may_have_missed_calls(observed):
+            prediction = prediction._replace(state=None)  # as when only the epochs after the first reset a loader
         had_other_lengths = prediction is not None and not prediction.holds_with(observed.lengths)
         expected = with_uneven_growth((prediction and prediction.state) or {}, state, self.lengths, had_other_lengths)
         self._review_memory(dry, state, prediction)
@@ -287,17 +290,16 @@ class Skipper:
 
     def _predict(self, dry: DryLoop) -> None:
         result, state = dry.predict(self._source.ahead(), _WORK)
+        observed, site = self._progress.observed, self._loop.site
+        self._failures = self._failures + 1 if result.ending is Ending.MUST_RUN else 0
         if result.iterations:
-            self._prediction = Prediction.of(dry, result.kinds, state, self._progress.observed)
-        elif result.ending is Ending.TOO_LONG and self._pass_over_cpu_loops() and (shorter := self._read()):
-            self._predict(shorter)
-
-    def _pass_over_cpu_loops(self) -> bool:
-        """Returns False if the dry loop does so already."""
-        observed = self._progress.observed
-        is_new = self._loop.site not in observed.too_costly
-        observed.too_costly.add(self._loop.site)
-        return is_new
+            self._prediction = Prediction.of(dry, result.kinds, state, observed)
+        elif result.ending is Ending.TOO_LONG or self._failures > _MAX_FAILURES:
+            remedy = observed.too_costly if result.ending is Ending.TOO_LONG else observed.misread_checks
+            if site not in remedy:
+                remedy.add(site)
+                if simpler := self._read():
+                    self._predict(simpler)
 
 
 def _lengths(state: State) -> dict[Hashable, int]:

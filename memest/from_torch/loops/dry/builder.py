@@ -132,6 +132,7 @@ class Builder:
         self.searches_by_failing = False  # it acts on an OutOfMemoryError, as a batch finder does
         self.is_provisional = False  # a function is watched only from now on, so it has yet to show what it does
         self.is_unvisited = False  # this is a branch that a real iteration will run before any is skipped
+        self.skips_unvisited_calls = False  # those of a library in such a branch
         self.ended: set[Hashable] = set()  # the local variables of the calls that have returned
         self.stores = 0  # to variables that last
         self.keeps = 0  # how often something that may be a tensor was put in a container

@@ -53,8 +53,6 @@ class Following(Access):
 
     callees_read: set[Hashable]
 
-    is_behind_unread_code = False  # which may have set what this function expects
-
     first_tick: int  # of the loop; an object that was made later belongs to one iteration
 
     def block(self, statements: Sequence[ast.stmt]) -> None:
@@ -128,6 +126,7 @@ class Following(Access):
         in_library = not is_users(function.scope.path) and not yields(definition)
         key = self.loops[0].site, self.identity(node), self.scope.path
         steady = self._steady_result(key, args, keywords) if in_library and not self.is_unvisited else None
+        self.skips_unvisited_calls |= in_library and self.is_unvisited
         if steady or (in_library and self.is_unvisited):
             skipped = self.skip(node, [*args, *keywords.values()])
             return steady or skipped
@@ -227,9 +226,7 @@ class Following(Access):
             each.arg for each in (*definition.args.posonlyargs, *definition.args.args, *definition.args.kwonlyargs)
         ]
         keywords = dict(zip(names, arguments))
-        outer, self.is_behind_unread_code = self.is_behind_unread_code, True
         self.follow(node, function, [], {**keywords, "": Unknown(Cause.TENSOR), "*": NONE, "**": NONE}, number)
-        self.is_behind_unread_code = outer
 
     def _argument(self, kept: Any) -> Value:
         if kept is VARIES:

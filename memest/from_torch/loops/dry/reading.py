@@ -73,6 +73,7 @@ class Result:
     fills_in_an_open_ended_loop: bool
     ends_at_a_hidden_count: bool
     searches_by_failing: bool
+    skips_unvisited_calls: bool
     is_provisional: bool
     lacks_a_stand_in: bool
     nodes_read: int
@@ -136,6 +137,7 @@ def read(
         reader.fills_in_an_open_ended_loop,
         reader.ends_at_a_hidden_count,
         reader.searches_by_failing,
+        reader.skips_unvisited_calls,
         is_provisional,
         reader.lacks_a_stand_in,
         nodes_read,

@@ -132,7 +132,8 @@ class Statements(Calls):
     def run_Raise(self, node: ast.Raise) -> None:
         name = ast.unparse(getattr(node.exc, "func", node.exc)).rpartition(".")[2] if node.exc else ""
         target = next((target for names, target in reversed(self.handlers) if name in names), None)
-        if target is None and self.is_in_library and self.is_behind_unread_code:  # a check that the real calls passed
+        is_a_check = target is None and self.is_in_library and bool(self.stack) and name != "StopIteration"
+        if is_a_check and self.observed.misread_checks:
             self.store(self.scope.variable("<result>"), DATA)
             target = self.jumps.result
         self.jump(target)
