@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _STEPS_WITHOUT_NEW_PEAK, _STEPS_IF_EVEN, _UNEVEN_EFFORT = 40, 12, 50_000
 _EPOCHS = 4
 _RISES_TO_TELL = 3
+_ITERATIONS_AT_AN_END = 3
 _MAX_LOADERS = 12  # past these, it is taken to make a new one for each epoch
 
 
@@ -74,6 +75,11 @@ class Feeding:
     def serve_largest(self) -> None:
         for loader in self._loop.fed_by:
             loader.serve_largest()
+
+    @property
+    def iterations_at_ends(self) -> int:
+        """How many real ones it has taken to go from each loader to the next."""
+        return _ITERATIONS_AT_AN_END * min(max(0, len(self._loaders) - 1), _MAX_LOADERS)
 
     @property
     def horizon(self) -> int | None:

@@ -200,7 +200,7 @@ class Skipper:
         loop, dry = self._loop, self._dry
         if loop.remaining == 0:
             return 0
-        if self._real > _MAX_REAL and loop.effort > _MAX_EFFORT:
+        if self._real > _MAX_REAL + self._feeding.iterations_at_ends and loop.effort > _MAX_EFFORT:
             self._give_up("each was unlike those before it" if dry else "its code is too tangled")
             return None
         if dry is None:
