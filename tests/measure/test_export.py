@@ -67,7 +67,8 @@ def test_a_meta_module_with_keywords_a_tied_head_and_a_random_branch():
     result = estimate_of(Job.of(model, options), judged=False)
     assert result.batch == 4 and result.totals.optimizer == 2 * module.embed.weight.nbytes
     assert result.totals.weights == pytest.approx(module.embed.weight.nbytes + module.offset.nbytes)
-    assert "branches on data" in result.warnings[0] and "take no part" in result.warnings[1]
+    left_out, branches, unused = result.warnings[:3]
+    assert "left no node in the file: spare" in left_out and "branches on data" in branches and "take no part" in unused
 
 
 def test_shapes_serve_as_inputs():

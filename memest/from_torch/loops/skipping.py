@@ -210,8 +210,7 @@ class Skipper:
             return 0
         is_waiting = bool(never_entered(loop, dry) or never_found(loop, dry))
         is_waiting |= self._progress.forcing.awaited.is_any_open(loop.first_tick)
-        # A skip might pass the end of a decoder's loop, and leave its results longer than the script expects.
-        is_waiting |= dry.read.ends_at_a_hidden_count and loop.remaining is None and not loop.record.has_gradients_on
+        is_waiting |= self._may_pass_its_end(dry)
         if is_waiting and loop.effort < _BUFFER_EFFORT:
             return 0
         if self._feeding.has_sizes_to_show(self._run.evenness, dry.read):
@@ -219,6 +218,12 @@ class Skipper:
             self._must_run = 2 * (self._feeding.has_waiting_batches and 1 in loop.fed_by.values())
             return 0
         return self._feeding.limited(self._next_real(dry))
+
+    def _may_pass_its_end(self, dry: DryLoop) -> bool:
+        """A skip would then leave a decoder's list of results longer than the script expects."""
+        loop = self._loop
+        fills_a_list = bool(self._containers.with_tensors) and not loop.record.has_gradients_on
+        return fills_a_list and dry.read.ends_at_a_hidden_count and loop.remaining is None
 
     def _give_up(self, why: str) -> None:
         self._loop.doubt(doubts.not_followed(self._loop.place, self._loop.index, why))

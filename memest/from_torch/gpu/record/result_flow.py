@@ -135,7 +135,9 @@ class ResultFlow:
             role = max(role, self._roles[self._keys(scope, node)[0]])
         elif isinstance(node, ast.Call):
             function = self._function(scope, node)
-            role = self._roles[function, _RETURNED] if function else role
+            # As in `scores.mean()`, a method may only share its name with a function of another file.
+            is_certain = function and (isinstance(node.func, ast.Name) or self._paths[function] == self._paths[scope])
+            role = max(self._roles[function, _RETURNED], _Role.OTHER if is_certain else role)
             role = max(role, _Role(not self._reading_lines[self._paths[scope]].isdisjoint(_lines(node))))
         elif isinstance(node, ast.Compare):
             return _Role.TEST if self._is_test(node, sum(map(bool, parts))) else min(role, _Role.RESULT)

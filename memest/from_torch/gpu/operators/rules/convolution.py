@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from memest.from_torch.gpu.operators.kernel import Kernel
@@ -40,7 +41,7 @@ def _describe(kernel: Kernel, x: Tensor, weight: Tensor, y: Tensor, geometry: Se
 def convolution(kernel: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
     if x.dtype != weight.dtype:  # the meta kernel lets this pass
         raise RuntimeError(f"Input type ({x.dtype}) and weight type ({weight.dtype}) should be the same")
-    y = kernel.run()
+    y = torch.ops.aten.convolution.default(x, weight, bias, *geometry[:6])  # 2.11 has no meta kernel for the other
     if not x.numel() or x.is_complex():
         return y
     return convolution_forward(kernel, _describe(kernel, x, weight, y, geometry), layout_of(x), layout_of(weight))
