@@ -20,7 +20,7 @@ from memest.notes import N, Note, Placeholder, Setting, as_string
 _SECONDS_ASLEEP = 30  # with no work on the CPU either
 _SECONDS_ASLEEP_IN_FORK = 5  # it may wait for a thread that it doesn't have
 _SECONDS_WITHOUT_GPU = 60  # of CPU time, so that a busy machine doesn't shorten it
-_SECONDS_WHILE_GETTING_ON = 300  # as a download, a progress bar or a loop over its samples shows that it is
+_SECONDS_WHILE_GETTING_ON = 300  # while it prints, or goes through a loop that has an end
 _EFFORT_IN_ALL = 5_000_000  # about the number of allocations; it takes some five minutes
 _TIMEOUT = Setting("timeout", Placeholder("SECONDS"))
 _STEPS = Setting("steps", N)

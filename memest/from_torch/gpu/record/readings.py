@@ -43,7 +43,7 @@ def _running() -> Line:
 
 @lru_cache(maxsize=64)
 def _flow(readings: Set[Line], running: str, takes_every_test: bool) -> ResultFlow:
-    """It follows the files that read results, the one that is running, and those whose functions the first call."""
+    """It follows the running file, the files that read results, and the files whose functions those call."""
     paths = {path for path, _ in readings}
     called = {name for path in paths for name in functions_called_in(path)}
     sources = [path for path in imported_files() if path.endswith(".py") and is_user_file(path)]

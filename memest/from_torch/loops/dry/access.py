@@ -62,7 +62,7 @@ class Access(Conditions):
         return self.read(variable)
 
     def shape_of(self, value: Value) -> tuple[int, ...] | None:
-        """For a tensor that is the same in each iteration. A loop may run for as long as that is."""
+        """For a tensor that is the same in each iteration. Its length may be the loop's bound."""
         real = value.value if isinstance(value, Constant) and not self.is_in_library else None
         return tuple(real.shape) if type(real) is torch.Tensor and not real.is_nested else None
 

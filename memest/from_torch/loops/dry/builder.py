@@ -110,7 +110,7 @@ class Builder:
         self.calls = 0  # that do real work
         self.tensor_work = 0  # how often it was seen to run a model, or to make or use a tensor
         self.guessed: list[str] = []  # the conditions that it can't work out
-        self.left_to_the_data: set[Side] = set()  # the sides of those that it takes never to come
+        self.left_to_the_data: set[Side] = set()  # untaken sides, which only other data could bring about
         # The inner loops that do such work for each item of a call's result, with those conditions in them.
         self.over_results: dict[str, list[str]] = {}
         # The handlers of look-ups that such work may lie behind, with how much of it had been seen before each.
@@ -132,7 +132,7 @@ class Builder:
         self.searches_by_failing = False  # it acts on an OutOfMemoryError, as a batch finder does
         self.is_provisional = False  # a function is watched only from now on, so it has yet to show what it does
         self.is_unvisited = False  # this is a branch that a real iteration will run before any is skipped
-        self.skips_unvisited_calls = False  # those of a library in such a branch
+        self.skips_unvisited_calls = False  # it left a library's calls unread in a branch that hasn't run
         self.ended: set[Hashable] = set()  # the local variables of the calls that have returned
         self.stores = 0  # to variables that last
         self.keeps = 0  # how often something that may be a tensor was put in a container

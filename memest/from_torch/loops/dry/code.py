@@ -78,7 +78,7 @@ def walk(nodes: Sequence[Node]) -> Iterator[Node]:
 def sizes_that_move(loop: Repeat) -> set[Hashable]:
     """The identities of the sizes that follow from the loop's item, or from what an earlier iteration has left.
 
-    The length of a container is left out: if the loop fills it, it is seen to rise.
+    A container's length is left out, since the caller sees it rise if the loop fills the container.
     """
     moving = {loop.target, *pruned(loop.body, frozenset(), keeps_marks=True)[1]}
     assignments = Counter(each.target for each in walk(loop.body) if isinstance(each, Line))

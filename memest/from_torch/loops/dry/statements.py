@@ -277,7 +277,7 @@ class Statements(Calls):
         else:
             self.note_change(owner, [index, value])
             self.keeps += value == DATA and (isinstance(real, dict) or isinstance(owner, Computed))
-            is_place = type(real) is np.ndarray and not has_slices(target)  # neither it nor its number is a size
+            is_place = type(real) is np.ndarray and not has_slices(target)  # the index and the number are no sizes
             self.work(self.identity(target), [owner] if is_place else [owner, index, value])
 
     def _store_at(self, node: ast.expr, variable: Variable, value: Value) -> None:

@@ -41,7 +41,8 @@ def _describe(kernel: Kernel, x: Tensor, weight: Tensor, y: Tensor, geometry: Se
 def convolution(kernel: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
     if x.dtype != weight.dtype:  # the meta kernel lets this pass
         raise RuntimeError(f"Input type ({x.dtype}) and weight type ({weight.dtype}) should be the same")
-    y = torch.ops.aten.convolution.default(x, weight, bias, *geometry[:6])  # 2.11 has no meta kernel for the other
+    # Torch 2.11 has no meta kernel for _convolution, which torch.jit.trace calls.
+    y = torch.ops.aten.convolution.default(x, weight, bias, *geometry[:6])
     if not x.numel() or x.is_complex():
         return y
     return convolution_forward(kernel, _describe(kernel, x, weight, y, geometry), layout_of(x), layout_of(weight))
