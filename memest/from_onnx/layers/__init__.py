@@ -10,7 +10,7 @@ from memest.from_onnx.layers.exact.attention import fuse_attention
 from memest.from_onnx.layers.exact.compound_calls import fuse_compound_calls
 from memest.from_onnx.layers.exact.dtypes import mark_dtypes
 from memest.from_onnx.layers.exact.idioms import fuse_idioms, remove_no_ops
-from memest.from_onnx.layers.exact.in_place import mark_written_in_place
+from memest.from_onnx.layers.exact.in_place import copy_before_assignments, mark_written_in_place
 from memest.from_onnx.layers.exact.linear import fuse_linear
 from memest.from_onnx.layers.exact.normalization import fuse_normalization
 from memest.from_onnx.layers.exact.recurrent import fuse_recurrent
@@ -58,8 +58,10 @@ def lift(graph: Graph, options: Options) -> Network:
     restore_dropout(draft, options.dropout if training else False)
     draft.commit_replacements()
     restore_removed_calls(draft)
-    if options.hold_variables and not training and options.runtime == "torch":
-        add_unseen_tensors(draft, is_half=options.precision in ("fp16", "bf16"))
+    if training:
+        copy_before_assignments(draft)
+    if options.hold_variables and options.runtime == "torch":
+        add_unseen_tensors(draft, options.precision in ("fp16", "bf16"), training)
     mark_dtypes(draft)
     mark_written_in_place(draft)
     mark_in_place(draft, options.inplace)

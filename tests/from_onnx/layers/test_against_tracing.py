@@ -71,6 +71,39 @@ def assigned_slice(x, weight):
     return x
 
 
+def partial_convolution(x, weight):
+    """The TorchScript exporter drops the clone."""
+    y = x.clone()
+    y[:, :8] = F.conv2d(x[:, :8], weight, padding=1)
+    return y
+
+
+def written_out_layer_norm(x, weight):
+    centred = x - x.mean(-1, keepdim=True)
+    return centred / torch.sqrt(centred.pow(2).mean(-1, keepdim=True) + 1e-5) * weight
+
+
+def equal_calls(x, weight):
+    """The default exporter keeps one of the two."""
+    return F.conv2d(F.leaky_relu(x), weight) + F.conv2d(F.leaky_relu(x), 2 * weight)
+
+
+def windowed_attention(x, weight):
+    """No fused kernel takes five axes."""
+    q, k, v = F.linear(x, weight).reshape(-1, 8, 16, 3, 4, 16).permute(3, 0, 1, 4, 2, 5).unbind(0)
+    return F.scaled_dot_product_attention(q, k, v).transpose(2, 3).reshape(-1, 128, WIDTH)
+
+
+def attention_with_a_branch_for_fp16(x, scale):
+    heads = (x * scale).reshape(-1, 128, 4, 16).transpose(1, 2)
+    scores = heads @ heads.transpose(2, 3)
+    if scores.dtype == torch.float16:
+        scores = F.softmax(scores, -1, dtype=torch.float32).to(torch.float16)
+    else:
+        scores = F.softmax(scores, -1)
+    return (scores @ heads).transpose(1, 2).flatten(2)
+
+
 def padded_convolution(x, weight):
     return F.conv2d(F.pad(x.relu(), (0, 1, 0, 1)), weight, stride=2)
 
@@ -97,6 +130,11 @@ CASES = {
     "addcmul of a norm": (response_norm, IMAGE, (WIDTH, 1, 1), "train"),
     "standardized weight": (standardized_convolution, IMAGE, (WIDTH, WIDTH, 3, 3), "train"),
     "assigned slice": (assigned_slice, TOKENS, (WIDTH - 1,), "train"),
+    "assigned slice of a clone": (partial_convolution, IMAGE, (8, 8, 3, 3), "train"),
+    "written-out layer norm": (written_out_layer_norm, TOKENS, (WIDTH,), "train"),
+    "equal calls": (equal_calls, IMAGE, (WIDTH, WIDTH, 1, 1), "dynamo"),
+    "windowed attention": (windowed_attention, TOKENS, (3 * WIDTH, WIDTH), "train"),
+    "branch for fp16": (attention_with_a_branch_for_fp16, TOKENS, (WIDTH,), "dynamo"),
     "uneven padding": (padded_convolution, IMAGE, (WIDTH, WIDTH, 3, 3), "dynamo"),
     "contiguous": (channels_last_and_back, IMAGE, (WIDTH,), "dynamo"),
 }
@@ -126,3 +164,12 @@ def test_the_training_peak_is_that_of_the_module(name, precision):
     module, exported = module_and_export(name)
     traced = memest.estimate(module, torch.rand(2, *CASES[name][1]), **settings).peak.allocated
     assert memest.estimate(exported, **settings).peak.allocated == pytest.approx(traced, rel=0.02)
+
+
+@pytest.mark.parametrize("mode", ["infer", "train"])
+@pytest.mark.parametrize("name", ["windowed attention", "branch for fp16"])
+def test_the_upper_bound_holds_for_attention_in_fp16(name, mode):
+    settings = {"batch": 1024, "mode": mode, "precision": "fp16", "loss": "mean", "gpu": "h100"}
+    module, exported = module_and_export(name)
+    traced = memest.estimate(module, torch.rand(2, *CASES[name][1]), **settings).peak.allocated
+    assert 0.99 * traced <= memest.estimate(exported, hold_variables=True, **settings).peak.allocated <= 1.5 * traced

@@ -1,14 +1,17 @@
-"""Reads from the recorded source whether a call overwrites its input. The export's graph never does."""
+"""Works out whether a call overwrites its input. The export's graph never does."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from memest.from_onnx.layers.draft import Draft
-from memest.from_onnx.layers.network import ACTIVATIONS, Layer
+from memest.from_onnx.layers.network import ACTIVATIONS, NORMS, VIEWS, Layer
 from memest.from_onnx.layers.source.frames import recorded_stack
 from memest.from_onnx.layers.source.statements import Statement
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _METHODS = ("Sigmoid", "Tanh", "Exp")
+_SAVE_THEIR_INPUT = ("Conv", "ConvTranspose", "Linear", *NORMS)
 
 
 def mark_written_in_place(draft: Draft) -> None:
@@ -20,6 +23,25 @@ def mark_written_in_place(draft: Draft) -> None:
             is_last_use = all(position[reader] <= position[layer] for reader in draft.readers(x))
             can_overwrite = is_last_use and x not in draft.roles and draft.shape(x) == draft.shape(layer.outputs[0])
             layer.inplace = can_overwrite and _as_written(draft, layer, statement)
+
+
+def copy_before_assignments(draft: Draft) -> None:
+    """Autograd refuses `x[:, :n] = conv(x[:, :n])`, so a model that trains clones x or joins the parts anew."""
+    for assignment in draft.each("AssignSlice"):
+        x, values = assignment.inputs
+        if _is_saved(draft, x):
+            own = draft.add_tensor(x, "copy")
+            copy = replace(assignment, name=f"{assignment.name}_copy", op="Copy", inputs=(x,), outputs=(own,))
+            draft.replace(assignment, copy, replace(assignment, inputs=(own, values)))
+    draft.commit_replacements()
+
+
+def _is_saved(draft: Draft, name: str) -> bool:
+    return any(
+        reader.op in _SAVE_THEIR_INPUT or (reader.op in VIEWS and _is_saved(draft, reader.outputs[0]))
+        for reader in draft.readers(name)
+        if reader.inputs[0] == name
+    )
 
 
 def _as_written(draft: Draft, layer: Layer, statement: Statement) -> bool | None:

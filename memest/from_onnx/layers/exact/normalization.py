@@ -14,6 +14,7 @@ _SINGLE_NODES = {
     "GroupNormalization": "GroupNorm",
     "BatchNormalization": "BatchNorm",
 }
+_OPSET_OF_LAYER_NORM = 17
 
 
 def fuse_normalization(draft: Draft) -> None:
@@ -69,7 +70,7 @@ def _fuse_by_variance(draft: Draft, mean: Layer) -> None:
     centred = draft.maker(x, "Sub")
     centre = draft.maker(centred.inputs[1], "ReduceMean") if centred else None
     if centred and centre and centre.inputs[0] == centred.inputs[0] and _trailing_axis(draft, centre) == axis:
-        if mean.origin != "mean":
+        if not _is_layer_norm_written_out(draft, mean, last):
             last, weights = _affine(draft, last, channels, "Mul", "Add")
             draft.fuse(last, "LayerNorm", (centred.inputs[0], *weights), axis=axis, epsilon=epsilon)
         return
@@ -81,6 +82,14 @@ def _fuse_by_variance(draft: Draft, mean: Layer) -> None:
     casts_last = last.outputs[0] in draft.cast_to_own_dtype or last.inputs[0] == normalised.outputs[0]
     attributes = {"axis": axis, "epsilon": epsilon, "fused": "rms_norm" in mean.origin, "casts_last": casts_last}
     draft.fuse(last, "RMSNorm", (x, *weights), **attributes)
+
+
+def _is_layer_norm_written_out(draft: Draft, mean: Layer, normalised: Layer) -> bool:
+    """PyTorch's exporters write nn.LayerNorm as one node from opset 17, and before that with its weight last."""
+    if mean.origin or not draft.network.graph.producer.startswith("pytorch"):
+        return mean.origin == "mean"
+    scaling = draft.next(normalised, "Mul")
+    return draft.network.graph.opset >= _OPSET_OF_LAYER_NORM or bool(scaling and scaling.inputs[0] in draft.roles)
 
 
 def _is_shifted_weight(draft: Draft, name: str) -> bool:

@@ -6,13 +6,15 @@ The call that follows a removed one still names it as its argument, in the node'
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from functools import lru_cache
 
 from memest.from_onnx.layers.draft import Draft
-from memest.from_onnx.layers.network import Layer
+from memest.from_onnx.layers.network import VIEWS, Layer
 from memest.from_onnx.layers.source.frames import recorded_stack
 
 _ARGUMENT = re.compile(r"%(?![pbc]_|sym_|scalar_tensor)(\w+)")  # not a weight, a size or a number
+_NUMBER = re.compile(r"_\d+$")  # of a call among those of its operator
 _NEUTRAL_ARITHMETIC = ("mul", "div", "add", "sub")
 _STRIDING_VIEWS = ("Transpose", "Slice", "Split", "Expand")
 
@@ -73,8 +75,23 @@ def _restored_before(draft: Draft, reader: Layer, removed: dict[str, str], resto
                 scope = _caller(draft, reader, name) if is_apart else reader.calling_scope
                 added.append(Layer(f"node_{call}", op, (name,), (restored[call],), {}, scope))
             results[name] = restored[call]
+        elif twin := _merged_with(draft, name, call):
+            if call not in restored:
+                restored[call] = draft.add_tensor(name, call)
+                own = {"scope": reader.calling_scope, "recorded_call": "", "stack_trace": ""}
+                added.append(replace(twin, name=f"node_{call}", outputs=(restored[call],), **own))  # type: ignore[arg-type]
+            results[name] = restored[call]
     reader.inputs = tuple(results.get(x, x) for x in reader.inputs)
     return added
+
+
+def _merged_with(draft: Draft, name: str, call: str) -> Layer | None:
+    """The optimiser keeps one of two equal calls on the same tensor, as where two branches start with a ReLU."""
+    maker = draft.maker(name)
+    if not maker or maker.op in VIEWS or len(maker.outputs) > 1 or not draft.is_activation(name):
+        return None
+    is_another_call = maker.recorded_call and not maker.recorded_call.startswith(f"%{call} ")
+    return maker if is_another_call and maker.origin == _NUMBER.sub("", call) else None
 
 
 def _follows_its_maker(draft: Draft, reader: Layer, name: str, operator: str) -> bool:
@@ -100,11 +117,13 @@ def _place_of(added: Layer, reader: Layer, earlier: list[Layer]) -> int:
     """It runs before the module that takes its result starts, and as a left operand before those to its right."""
     place, trace, taker = len(earlier), reader.stack_trace, reader.scope[: len(added.scope) + 1]
     while place and taker != added.scope and earlier[place - 1].scope[: len(taker)] == taker:
+        if not set(added.inputs).isdisjoint(earlier[place - 1].outputs):
+            break
         place -= 1
     while trace and place and added.outputs[0] == reader.inputs[0]:
         other = earlier[place - 1]
         is_called_here = len(other.scope) > len(reader.scope) and (other.stack_trace or trace).startswith(trace)
-        if not is_called_here or added.inputs[0] in other.outputs:
+        if not is_called_here or not set(added.inputs).isdisjoint(other.outputs):
             break
         place -= 1
     return place

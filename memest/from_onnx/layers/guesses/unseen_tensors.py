@@ -1,22 +1,34 @@
-"""Tensors that inference may make though the export shows no sign of them. They count for the upper bound."""
+"""Tensors that the model may make though the export shows no sign of them. They count for the upper bound."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from memest.from_onnx.layers.draft import Draft, other_input
+from memest.from_onnx.layers.kinds import attention_products, takes_images
 from memest.from_onnx.layers.network import VIEWS, Layer
 
 _TO_CHANNELS_FIRST = ((0, 3, 1, 2), (0, 4, 1, 2, 3))
 
 
-def add_unseen_tensors(draft: Draft, is_half: bool) -> None:
+def add_unseen_tensors(draft: Draft, is_half: bool, training: bool) -> None:
+    if draft.network.shows_modules and is_half and not takes_images(draft):
+        for softmax in draft.each("Softmax"):
+            _softmax_in_float32(draft, softmax)
+    if training:
+        return
     if draft.network.shows_modules and is_half:
         for softmax in draft.each("Softmax"):
             _mask_in_float32(draft, softmax)
         draft.commit_replacements()
     if draft.network.shows_modules and not any(layer.recorded_call for layer in draft.network.layers):
         _restore_copies(draft)
+
+
+def _softmax_in_float32(draft: Draft, softmax: Layer) -> None:
+    """Text models often do so only `if scores.dtype == torch.float16`, a branch that an fp32 export didn't take."""
+    if attention_products(draft, softmax):
+        softmax.attributes = {**softmax.attributes, "through_float32": True}
 
 
 def _mask_in_float32(draft: Draft, softmax: Layer) -> None:

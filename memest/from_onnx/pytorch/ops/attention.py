@@ -110,10 +110,10 @@ def _math(
 
     dtype, shape = q.dtype, (*call.shape[:-1], problem.keys)
     q, k, v = (cast(x, "float32" if problem.half else dtype) for x in (q, k, v))
-    q = scaled(q)
+    queries = scaled(q)  # `q` stays too, until the function returns
     mask = q.new(dense(shape[-2:], q.dtype)) if problem.causal else mask
     keys, values = for_each_query_head(k), for_each_query_head(v)
-    scores = multiply_matrices(q, scaled(swap_last_two(keys)), shape)
+    scores = multiply_matrices(queries, scaled(swap_last_two(keys)), shape)
     if mask:
         scores = record(Tensor(scores.storage, scores.layout), (scores, mask), pass_through)
     weights = normalised_exponentials(scores, scores.dtype)
@@ -121,7 +121,7 @@ def _math(
     del scores
     if problem.dropout:
         weights = apply_dropout(call, weights)
+    returned = weights.new(dense(shape, dtype)) if problem.half else None  # it returns the weights too, cast first
     y = cast(multiply_matrices(weights, values, call.shape), dtype)
-    if problem.half:  # it returns the weights as well, in the input's dtype
-        call.device.scratch(2 * prod(shape))
+    del returned
     return y
