@@ -11,7 +11,6 @@ from memest.units import MIB
 
 _STEPS_COMPARED, _STEPS_TO_TELL = 12, 3
 _SHARE_THAT_MATTERS = 0.01  # of the peak
-_FAR_BEYOND = 10
 
 
 def least_that_matters(peak_bytes: int) -> float:
@@ -88,16 +87,6 @@ class Evenness:
         steps = [each for kind in self._steps.values() for each in kind if number in each.sizes]
         later = sorted(steps, key=lambda each: each.sizes[number])[len(steps) > 2 :]  # the first step may differ
         return len({each.sizes[number] for each in later}) > 1 and len({each.rise for each in later}) == 1
-
-    def differ_little(self, peak_bytes: int) -> bool:
-        """Whether the steps of each kind would have one peak even if they differed ten times as much."""
-        for steps in self._steps.values():
-            rises, allocated = [each.rise for each in steps], [each.allocated for each in steps]
-            if _FAR_BEYOND * (max(rises) - min(rises)) > least_that_matters(peak_bytes):
-                return False
-            if _FAR_BEYOND * (max(allocated) - min(allocated)) > max(rises):
-                return False
-        return any(len(steps) >= _STEPS_TO_TELL for steps in self._steps.values())
 
     def unexplained(self, peak_bytes: int, length: int | None) -> list[int]:
         """The sizes of steps of one kind, if they differ and no number accounts for that."""

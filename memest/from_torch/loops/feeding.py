@@ -48,7 +48,7 @@ class Feeding:
         uneven = [] if is_explained else uneven
         for loader in loop.fed_by:
             loader.look_ahead(takes_sizes_from_values or bool(uneven), loop.selects_by_values)
-            loader.note_steps(evenness.are_alike, evenness.differ_little(progress.tally.peak_bytes))
+            loader.note_steps(evenness.are_alike)
         if self.has_waiting_batches or is_explained or not (uneven or (takes_sizes_from_values and not loop.fed_by)):
             return self.has_waiting_batches
         has_settled = evenness.since_new_peak >= (_STEPS_WITHOUT_NEW_PEAK if uneven else _STEPS_IF_EVEN)

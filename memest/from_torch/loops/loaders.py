@@ -225,16 +225,13 @@ class _Batches:
             if survey.is_on_gpu:  # they would take memory for the rest of the run
                 survey.largest = [each._replace(batch=None) for each in survey.largest if each.indices is not None]
 
-    def note_steps(self, are_alike: bool, differ_little: bool) -> None:
-        """What was read of shuffled data is a fair sample. If its batches differ only in labels, it settles the rest.
-
-        Those are texts beside stacked tensors that change no step, or small parts such as boxes that change no peak.
-        """
+    def note_steps(self, are_alike: bool) -> None:
+        """Shuffled samples that are stacked have one shape. Texts beside them that change no step are only labels."""
         survey, loader = self._survey, self._loader
         is_shuffled = loader.batch_size != 1 and isinstance(_sampler_of(loader), RandomSampler)
         if survey.doubt and is_shuffled and not (survey.by_values or self._waiting):
             self._progress.doubts[survey.place] = survey.doubt
-            if (are_alike and stacks_samples(loader)) or (differ_little and survey.differs_in_small_parts):
+            if are_alike and stacks_samples(loader):
                 del self._progress.doubts[survey.place]
 
     def serve_largest(self) -> None:

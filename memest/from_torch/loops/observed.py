@@ -48,7 +48,7 @@ class Observed:
     forced: set[Side] = field(default_factory=set)  # those that have been run in a fork
     on_the_gpu: set[str] = field(default_factory=set)  # the loops that have used it
     too_costly: set[str] = field(default_factory=set)  # the loops whose dry loop has no time for its loops on the CPU
-    too_large: set[str] = field(default_factory=set)  # the loops that call more code than can be read
+    too_large: set[str] = field(default_factory=set)  # the loops whose conditions have too many paths to read apart
     # The loops that went on where their dry loop failed, as when a library checks what code out of sight has set.
     # The loops around them call the same code, so from then on each dry loop passes such checks.
     misread_checks: set[str] = field(default_factory=set)

@@ -17,7 +17,6 @@ from memest.notes import Text
 SHARE_IF_ALIKE = 0.1  # of the limit, for data that is too long to read whole and has one shape
 WORK_OF_AN_ALLOCATION = 2  # in samples
 _ELEMENTS_PER_SAMPLE = 4000  # loading this many takes about as long as loading a short text
-_SMALL_SHARE = 0.01  # of a batch
 _MAX_BY_SHAPE, _MAX_BY_VALUE, _MAX_RISING = 3, 6, 8
 
 
@@ -50,23 +49,16 @@ class Survey:
     largest: list[Found] = field(default_factory=list)
     # Each is larger than all before it. PyTorch's cache grows with every such batch, so they run in their order.
     rising: deque[Found] = field(default_factory=lambda: deque(maxlen=_MAX_RISING))
-    _least: float = math.inf  # elements in a batch
-    _most: float = 0
 
     def note(self, batch: Any) -> list[int]:
         sizes = sizes_in(batch)
         self.first_sizes = sizes if self.first_sizes is None else self.first_sizes
         self.varies |= sizes != self.first_sizes
-        self._least, self._most = min(self._least, sum(sizes)), max(self._most, sum(sizes))
         return sizes
 
     @property
     def differs(self) -> bool:
         return self.varies or self.by_values
-
-    @property
-    def differs_in_small_parts(self) -> bool:
-        return self.varies and self._most - self._least <= _SMALL_SHARE * self._least
 
     def read(
         self,

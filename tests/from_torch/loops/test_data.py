@@ -277,14 +277,12 @@ class Boxed(torch.utils.data.Dataset):
     def __len__(self): return 100_000
     def __getitem__(self, at): return torch.zeros(32, 256), torch.zeros(1 + at % 9, 4)
 def collate(rows): return torch.stack([x for x, _ in rows]), [boxes for _, boxes in rows]
-for x, boxes in torch.utils.data.DataLoader(Boxed(), 4, shuffle={shuffle}, collate_fn=collate):
+for x, boxes in torch.utils.data.DataLoader(Boxed(), 4, shuffle=True, collate_fn=collate):
     boxes = torch.cat(boxes).cuda()
-    step(); spike({mebibytes})
+    step(); spike(64)
 """
 
 
-@pytest.mark.parametrize(
-    ("shuffle", "mebibytes", "doubts"), [(True, "64", 0), (False, "64", 1), (True, "64 + len(boxes)", 1)]
-)
-def test_small_parts_of_shuffled_batches_are_a_doubt_only_if_they_move_the_peak(estimate, shuffle, mebibytes, doubts):
-    assert len(estimate(BOXES.format(shuffle=shuffle, mebibytes=mebibytes), read_samples=1000).doubts) == doubts
+def test_unread_batches_are_a_doubt_even_if_only_small_parts_of_them_differ(estimate):
+    (doubt,) = estimate(BOXES, read_samples=1000).doubts
+    assert "a later one may be larger" in doubt

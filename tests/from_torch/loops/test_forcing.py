@@ -207,3 +207,19 @@ for i in range(10_000):
     if loss() < 0.1: spike(1024)
 """)
     assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+LONG_CHAINS = {
+    "elif": "    if False: pass\n"
+    + "".join(f"    elif value > {n} and value < {n}.5: kind = {n}\n" for n in range(100, 124))
+    + "    elif i > 8000 and value < -9: spike(1024)",
+    "match": "    match value:\n"
+    + "".join(f"        case float() if value == {n}: kind = {n}\n" for n in range(100, 124))
+    + "    if i > 8000 and value < -9: spike(1024)",
+}
+
+
+@pytest.mark.parametrize("form", LONG_CHAINS)
+def test_a_long_chain_of_compound_conditions_is_read_to_its_end(estimate, form):
+    result = estimate(f"{LOSS}for i in range(9000):\n    value = loss().item()\n{LONG_CHAINS[form]}")
+    assert result.peak.allocated // GIB == 1 and not any("tangled" in each for each in result.doubts)

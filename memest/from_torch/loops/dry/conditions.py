@@ -109,13 +109,18 @@ class Conditions(Expressions):
         elif isinstance(test, ast.BoolOp):
             first, *others = test.values
             rest = others[0] if len(others) == 1 else ast.copy_location(ast.BoolOp(test.op, others), test)
-            go_on = partial(self.branch, rest, then, otherwise)
-            self.branch(first, *((go_on, otherwise) if isinstance(test.op, ast.And) else (then, go_on)))
+            if isinstance(test.op, ast.And):
+                self.if_both(partial(self.branch, first), partial(self.branch, rest), then, otherwise)
+            else:
+                self.if_both(partial(self._unless, first), partial(self._unless, rest), otherwise, then)
         else:
             first_loaded, value = len(self.loaded), self.value(test)
             if not self.is_in_library and self._awaits_a_restart(test, self.loaded[first_loaded:]):
                 self.on_assumed_counts.add(self.site(test))
             self.branch_on(test, value, then, otherwise)
+
+    def _unless(self, test: ast.expr, then: Action, otherwise: Action) -> None:
+        self.branch(test, otherwise, then)
 
     def _awaits_a_restart(self, test: ast.expr, loaded: Sequence[Hashable]) -> bool:
         """Whether the test can come true only if a library's counter starts again, as with `T_cur == 0`."""

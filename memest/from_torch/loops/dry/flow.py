@@ -17,6 +17,11 @@ from memest.from_torch.loops.syntax import path_of
 _MAY_FAIL = re.compile(r"\w\[|pick\(|\.index\(|\.pop| / ")
 
 Action = Callable[[], object]
+Test = Callable[[Action, Action], None]  # reads a condition, with what follows if it holds and if it doesn't
+
+
+def nothing(*_: object) -> None:
+    pass
 
 
 class Jumps(NamedTuple):
@@ -87,6 +92,16 @@ class Flow(Builder):
                 self.leaves_the_loop.add(path.side)
             if test.is_random and not self.observed.last_taken(path.side) and _does_work(path):
                 self.to_force[path.side] = Cause.CHANCE  # another seed may take it
+
+    def if_both(self, first: Test, second: Test, then: Action, otherwise: Action) -> None:
+        """Either test may lead to `otherwise`, so it is read twice. In a long `elif` chain that doubles at each link."""
+        if self.loops[0].site not in self.observed.too_large:
+            first(partial(second, then, otherwise), otherwise)
+            return
+        end = self.target()  # as if `then` returned early, which leaves one place for `otherwise`
+        then_leave = partial(self.in_turn, [then, partial(self.jump, end)])
+        self.in_turn([partial(first, partial(second, then_leave, nothing), nothing), otherwise])
+        self.land(end)
 
     def steady_outcome(self, site: str, test: Unknown) -> bool | None:
         """How a condition goes that has always gone one way, and has no reason to change."""

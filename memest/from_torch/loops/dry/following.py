@@ -34,10 +34,10 @@ from memest.from_torch.loops.dry.values import (
 from memest.from_torch.loops.dry.variables import Scope
 from memest.from_torch.loops.observed import NOT_KEPT, VARIES, Callee, is_users
 from memest.from_torch.loops.rewriting import is_watched, watch_function
-from memest.from_torch.loops.syntax import Definition, definition_of, locals_of, mentions_torch, yields
+from memest.from_torch.loops.syntax import Definition, definition_of, locals_of, yields
 
 Keywords = Mapping[str, Value]
-_MAX_DEPTH, _MAX_DEPTH_IF_TOO_LARGE = 24, 5
+_MAX_DEPTH = 24
 _MAX_ALIKE = 2  # a model's blocks are instances of one class, and reading all of them would show nothing more
 _functions_by_code: dict[CodeType, weakref.ref[FunctionType]] = {}
 
@@ -117,8 +117,6 @@ class Following(Access):
         definition, is_layer = function.node, getattr(function.node, "name", "") == "forward"
         if len(self.stack) >= _MAX_DEPTH or self.stack.count(definition) > 1 or self.knowledge is None:
             return None
-        if self.loops[0].site in self.observed.too_large and self._can_do_without(function):
-            return None
         is_alike = is_layer and not unknown_from([*args, *keywords.values()]).inputs
         if is_alike and self.constant_calls.get(definition, 0) >= _MAX_ALIKE:
             self.mark(self.identity(node))
@@ -154,11 +152,6 @@ class Following(Access):
             if in_library and has_no_result and not self.is_provisional and self.stores == first_store:
                 self.observed.steady_calls[key] = frozenset(self.loaded[first_loaded:]), value
         return value
-
-    def _can_do_without(self, function: Function) -> bool:
-        """For a loop that calls more code than can be read. A trainer's own conditions lie near its loop."""
-        is_deep = len(self.stack) >= _MAX_DEPTH_IF_TOO_LARGE or getattr(function.node, "name", "") == "forward"
-        return not mentions_torch(function.scope.path) or (is_deep and not is_users(function.scope.path))
 
     def _forget_locals(self, first_written: int) -> None:
         own = [key for key in self.written[first_written:] if type(key) is tuple and key[0] is self.scope.context]

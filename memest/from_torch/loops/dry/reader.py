@@ -12,8 +12,8 @@ from typing import Any
 
 from memest.from_torch.loops.dry.builder import Findings, NumberIn
 from memest.from_torch.loops.dry.code import Line, Size
-from memest.from_torch.loops.dry.flow import Jumps
-from memest.from_torch.loops.dry.statements import DATA, Statements, nothing
+from memest.from_torch.loops.dry.flow import Jumps, nothing
+from memest.from_torch.loops.dry.statements import DATA, Statements
 from memest.from_torch.loops.dry.values import (
     NUMBERS,
     Cause,

@@ -18,7 +18,7 @@ from memest.from_torch.loops.dry.builder import Target
 from memest.from_torch.loops.dry.calls import Calls
 from memest.from_torch.loops.dry.code import Line
 from memest.from_torch.loops.dry.expressions import holds_tensors
-from memest.from_torch.loops.dry.flow import Action
+from memest.from_torch.loops.dry.flow import Action, nothing
 from memest.from_torch.loops.dry.values import (
     CONTAINERS,
     NONE,
@@ -220,8 +220,11 @@ class Statements(Calls):
                 return
             case, others = node.cases[start], partial(from_case, start + 1)
             body = partial(self.block, case.body)
-            matched = partial(self.branch, case.guard, body, others) if case.guard else body
-            self.branch_on(case.pattern, self._matches(case.pattern, subject), matched, others)  # type: ignore[arg-type]
+            if_matches = partial(self.branch_on, case.pattern, self._matches(case.pattern, subject))  # type: ignore[arg-type]
+            if case.guard:
+                self.if_both(if_matches, partial(self.branch, case.guard), body, others)
+            else:
+                if_matches(body, others)
 
         from_case(0)
 
@@ -304,7 +307,3 @@ class Statements(Calls):
 
 def _is_count(index: Value, value: Value) -> bool:
     return type(getattr(index, "value", None)) is int and is_computable(value)
-
-
-def nothing(*_: Any) -> None:
-    pass
