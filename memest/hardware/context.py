@@ -45,6 +45,9 @@ def resident_threads(gpu: Gpu) -> int:
     return gpu.multiprocessors * (1536 if (8, 0) < gpu.capability < (9, 0) or gpu.capability >= (11, 0) else 2048)
 
 
-def context_bytes(gpu: Gpu, handles: Iterable[str]) -> int:
+def context_bytes(gpu: Gpu, handles: Iterable[str], cublas_workspace: int | None = None) -> int:
+    """`cublas_workspace` is what CUBLAS_WORKSPACE_CONFIG asks for. Each cuBLAS handle then takes that much."""
     sizes = _HANDLES if gpu.capability >= (9, 0) else _HANDLES_BEFORE_HOPPER
+    if cublas_workspace is not None:
+        sizes = sizes | {"cublas": cublas_workspace}
     return _FIXED + resident_threads(gpu) * _PER_THREAD + sum(sizes[library] for library in handles)

@@ -9,6 +9,7 @@ from memest.from_onnx.layers.exact.activations import fuse_activations
 from memest.from_onnx.layers.exact.attention import fuse_attention
 from memest.from_onnx.layers.exact.compound_calls import fuse_compound_calls
 from memest.from_onnx.layers.exact.dtypes import mark_dtypes
+from memest.from_onnx.layers.exact.float32_products import restore_float32_products
 from memest.from_onnx.layers.exact.idioms import fuse_idioms, remove_no_ops
 from memest.from_onnx.layers.exact.in_place import copy_before_assignments, mark_written_in_place
 from memest.from_onnx.layers.exact.linear import fuse_linear
@@ -62,6 +63,8 @@ def lift(graph: Graph, options: Options) -> Network:
         copy_before_assignments(draft)
     if options.hold_variables and options.runtime == "torch":
         add_unseen_tensors(draft, options.precision in ("fp16", "bf16"), training)
+    if options.precision != "fp32" and options.runtime == "torch":
+        restore_float32_products(draft)
     mark_dtypes(draft)
     mark_written_in_place(draft)
     mark_in_place(draft, options.inplace)

@@ -29,6 +29,7 @@ Some layers get attributes that ONNX doesn't have:
     through_float32    a Softmax that computes in fp32, and whose result is cast back
     cast_first         such a Softmax whose input is cast by a call of its own, also from fp16
     to_float32         a Cast to fp32, whatever the model's precision
+    autocast           False for a MatMul that runs with autocast off
     random_mask        a Mul by the mask of stochastic depth, which has the other operand's dtype
 """
 

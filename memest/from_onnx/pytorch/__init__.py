@@ -15,6 +15,7 @@ from memest.from_onnx.pytorch.step import Passes, infer, optimize, train
 from memest.from_onnx.rows import layer_rows
 from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
+from memest.kernels.cublas import configured_workspaces
 from memest.optimizers import OPTIMIZERS
 from memest.options import Options
 from memest.timeline.events import Timeline
@@ -33,7 +34,7 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
     return Simulation(
         Timeline(passes.setup, [passes.before_update + update + passes.after_update] * STEPS),
         layer_rows(network, device.tallies),
-        context_bytes(gpu, (library for library, _ in device.handles)),
+        context_bytes(gpu, (library for library, _ in device.handles), configured_workspaces()[0]),
         assumptions=[*network.assumptions, *assumptions_of(device)],
         warnings=warnings_of(network, device),
         doubts=list(network.doubts),

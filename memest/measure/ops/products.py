@@ -36,8 +36,9 @@ def gemm(
 
 
 @operator("MatMul")
-def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    return a @ b
+def matmul(call: Call, a: Tensor, b: Tensor, *, autocast: bool = True) -> Tensor:
+    with nullcontext() if autocast else torch.autocast(a.device.type, enabled=False):
+        return a @ b
 
 
 @operator("Einsum")

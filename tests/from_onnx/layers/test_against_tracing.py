@@ -104,6 +104,13 @@ def attention_with_a_branch_for_fp16(x, scale):
     return (scores @ heads).transpose(1, 2).flatten(2)
 
 
+def linear_attention_in_fp32(x, scale):
+    q, k, v = (x * scale).relu(), x.relu(), x.tanh()
+    with torch.autocast(x.device.type, enabled=False):
+        y = q.float() @ (k.float().transpose(1, 2) @ v.float())
+        return (y / (y[..., -1:] + 1e-5)).to(x.dtype)
+
+
 def padded_convolution(x, weight):
     return F.conv2d(F.pad(x.relu(), (0, 1, 0, 1)), weight, stride=2)
 
@@ -135,6 +142,8 @@ CASES = {
     "equal calls": (equal_calls, IMAGE, (WIDTH, WIDTH, 1, 1), "dynamo"),
     "windowed attention": (windowed_attention, TOKENS, (3 * WIDTH, WIDTH), "train"),
     "branch for fp16": (attention_with_a_branch_for_fp16, TOKENS, (WIDTH,), "dynamo"),
+    "fp32 products": (linear_attention_in_fp32, TOKENS, (WIDTH,), "train"),
+    "fp32 products in a default export": (linear_attention_in_fp32, TOKENS, (WIDTH,), "dynamo"),
     "uneven padding": (padded_convolution, IMAGE, (WIDTH, WIDTH, 3, 3), "dynamo"),
     "contiguous": (channels_last_and_back, IMAGE, (WIDTH,), "dynamo"),
 }

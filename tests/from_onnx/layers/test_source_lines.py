@@ -290,8 +290,26 @@ def test_without_source_a_loop_that_sums_two_results_of_each_block_keeps_the_las
     assert peak == pytest.approx(traced_peak(SummedSkips), rel=0.01)
 
 
+class WithInnerResult(Layers):
+    def forward(self, x):
+        inner = self.a(x)
+        return self.b(inner), inner
+
+
+class NamesEveryResult(Layers):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (WithInnerResult() for _ in range(3))
+
+    def forward(self, x):
+        x1, _inner1 = self.first(x)
+        x2, _inner2 = self.second(x1)
+        x3, inner3 = self.third(x2)
+        return torch.cat([x1, x2, x3, inner3], 1)
+
+
 @pytest.mark.parametrize("flavour", ["dynamo", "script"])
-@pytest.mark.parametrize("kind", [*SHOWN, Helper])
+@pytest.mark.parametrize("kind", [*SHOWN, Helper, NamesEveryResult])
 def test_the_longest_lifetimes_are_an_upper_bound(kind, flavour):
     bound = memest.estimate(exported(kind, flavour), hold_variables=True, inplace=False, **SETTINGS).peak.allocated
     assert bound >= 0.999 * traced_peak(kind)
@@ -394,3 +412,12 @@ def test_dropout_that_left_no_node_counts_for_the_pick():
     traced = memest.estimate(module, torch.rand(2, 128, 64), **settings).peak.allocated
     model = export(trained(module), (torch.rand(2, 128, 64),), "dynamo")
     assert memest.estimate(model, dropout=True, **settings).peak.allocated >= 0.99 * traced
+
+
+def test_dropout_between_dense_layers_counts_for_the_pick_after_any_activations():
+    layers = [(nn.Linear(64, 64), nn.ReLU(), nn.Hardtanh(0, 20), nn.Dropout()) for _ in range(4)]
+    module, x = nn.Sequential(*(layer for each in layers for layer in each), nn.Linear(64, 4)), torch.rand(2, 128, 64)
+    settings = {"batch": 4096, "mode": "train", "loss": "mean", "gpu": "h100"}
+    traced = memest.estimate(module, x, **settings).peak.allocated
+    bound = memest.estimate(export(trained(module), (x,), "script"), dropout=True, inplace=False, **settings)
+    assert bound.peak.allocated >= 0.99 * traced

@@ -92,6 +92,19 @@ def test_compare_runs_code_that_asks_about_its_card_on_each():
     assert [card.allocated / card.memory for card in cards] == pytest.approx([0.5, 0.5], abs=0.01)
 
 
+@pytest.mark.parametrize(("config", "handle"), [(":4096:8", 32), (":16:8", 0), (":4096:32", 128)])
+def test_a_cublas_handle_takes_the_workspace_that_the_script_configures(estimate, config, handle):
+    """As `python -m calibration.context` read them on an H200, where a handle takes 64 MiB by default."""
+
+    def context(first_line):
+        peak = estimate(f"import os\n{first_line}\nx = torch.ones(8, 8, device='cuda')\nx @ x").peak
+        return (peak.process - peak.reserved) / MIB
+
+    assert context(f"os.environ['CUBLAS_WORKSPACE_CONFIG'] = {config!r}") - context("") == pytest.approx(
+        handle - 64, abs=1
+    )
+
+
 def test_the_shells_settings_hold_for_a_module_too(monkeypatch):
     import torch
 

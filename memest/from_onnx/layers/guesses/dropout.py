@@ -16,7 +16,7 @@ from memest.from_onnx.layers.kinds import (
     token_lookups,
     vocabulary_head,
 )
-from memest.from_onnx.layers.network import VIEWS, Layer
+from memest.from_onnx.layers.network import ACTIVATIONS, VIEWS, Layer
 from memest.notes import Note, Setting
 
 _ON = Setting("dropout", True)
@@ -126,3 +126,17 @@ def _possible_sites(draft: Draft) -> Iterator[tuple[Layer, bool]]:
             # As in nn.TransformerEncoderLayer, which calls ReLU as a function, and in T5, which has RMSNorm.
             is_classic = activation.scope == linear.scope[:-1] or has_rms_norm
             yield activation, (activation.op == "Relu" and is_classic) or skips_a_number(activation, following)
+        elif end := _end_of_a_dense_layer(draft, linear):
+            yield end, False
+
+
+def _end_of_a_dense_layer(draft: Draft, linear: Layer) -> Layer | None:
+    """The last of the activations after it, if their result goes on to another dense or recurrent layer."""
+    last = linear
+    while activation := draft.next(last, *_ACTIVATIONS, *ACTIVATIONS, "PRelu"):
+        last = activation
+    passed = last
+    while view := draft.next(passed, *VIEWS):
+        passed = view
+    goes_on = any(reader.op in ("Linear", *RECURRENT) for reader in draft.readers(passed.outputs[0]))
+    return last if goes_on and last is not linear else None

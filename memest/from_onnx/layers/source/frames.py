@@ -13,6 +13,7 @@ from memest.from_onnx.layers.network import Layer
 from memest.from_onnx.layers.source.statements import UNREADABLE, Statement, parse
 
 _FRAME = re.compile(r'File "([^"\n]*)", line (\d{1,9}), in (\S+)(?:\n(?! *File ")(.*))?')
+_RESULT_OF_A_CAST = re.compile(r"[( ]to(_\d+)?[,)]")
 _NO_LINE = 0
 _IN_TORCH_NN = re.compile(r"\bmodules[/\\](container|conv|linear|activation|batchnorm|normalization|pooling)\.py$")
 _EXPORT_ROOT = "self._export_root("
@@ -35,6 +36,12 @@ def trace_of(node: Node) -> str:
     """Inside `autocast` and `no_grad`, the exporter records code that it generated itself."""
     trace = node.metadata.get("pkg.torch.onnx.stack_trace", "")
     return trace if _FRAME.search(trace) and "<eval_with_key>" not in trace else ""
+
+
+def follows_a_cast_in_a_block(node: Node) -> bool:
+    """Whether that code passes it the result of `.to()` or `.float()`, which leaves no node if it changes nothing."""
+    trace = node.metadata.get("pkg.torch.onnx.stack_trace", "")
+    return "<eval_with_key>" in trace and _RESULT_OF_A_CAST.search(trace) is not None
 
 
 def stacks_of(layers: list[Layer]) -> list[Stack]:

@@ -40,6 +40,9 @@ class _Lifetimes:
     def found(self) -> Iterator[Value]:
         self._find_values()
         for call in self._tree.calls:
+            for step, value in self._returned_unread(call) if self._longest else ():
+                if step.hides_code or len(step.statement.binds) > 1:
+                    (self._inner if step.hides_code else self._results)[step].append(value)
             if len(call.steps) > 1:
                 Names(call, self._results, self._longest).follow(len(self._network.layers) - 1)
         self._apply_guesses()
@@ -91,6 +94,18 @@ class _Lifetimes:
         layers = self._network.layers
         is_normalised = layers[value.maker].op in NORMS and value.readers == [value.maker + 1]
         return is_normalised and layers[value.maker + 1].op in ACTIVATIONS
+
+    def _returned_unread(self, call: Call) -> Iterator[tuple[Step, Value]]:
+        """If one block returns a tensor, blocks with the same layers return theirs, though nothing may read them."""
+        layers, alike = self._network.layers, defaultdict[tuple[str, ...], list[Part]](list)
+        for part in (part for step in call.steps for part in step.parts if part.end > part.start):
+            alike[tuple(layer.op for layer in layers[part.start : part.end + 1])].append(part)
+        for ops, blocks in alike.items():
+            for offset in range(len(ops) - 1) if len(blocks) > 1 else ():
+                made = [(part, self._values.get(layers[part.start + offset].outputs[0])) for part in blocks]
+                unread = [value for part, value in made if value and max(value.readers, default=0) <= part.end]
+                if len(unread) < len(blocks):
+                    yield from ((call.step_at(value.maker), value) for value in unread)
 
     def _name_stages(self, step: Step, values: list[Value]) -> None:
         """In hidden code, a stage's result usually has its own name if it is concatenated, or skips the next stage."""

@@ -74,8 +74,9 @@ def gemm(call: Call, a: Tensor, b: Tensor, c: Tensor | None = None, *, transA: i
 
 
 @rule("MatMul")
-def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    b, a = to_low_precision(b), to_low_precision(a)
+def matmul(call: Call, a: Tensor, b: Tensor, *, autocast: bool = True) -> Tensor:
+    if autocast:
+        b, a = to_low_precision(b), to_low_precision(a)
     if len(a.shape) == 1 or len(b.shape) == 1:
         return product(a, b, call.shape)
     return multiply_matrices(a, b, call.shape)

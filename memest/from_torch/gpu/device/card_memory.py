@@ -8,6 +8,7 @@ from typing import Any
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.hardware.context import context_bytes
 from memest.hardware.gpu import free_memory, total_memory
+from memest.kernels.cublas import configured_workspaces
 from memest.timeline.allocator_settings import AllocatorSettings
 from memest.timeline.caching_allocator import CachingAllocator, MemoryBlock
 from memest.timeline.events import EMPTY_CACHE, Buffer
@@ -68,7 +69,8 @@ class CardMemory:
         recorder = self._recorder
         if recorder.options.context is not None:
             return recorder.options.context
-        return context_bytes(recorder.gpu, handles) + sum(recorder.outside_allocator.values())
+        context = context_bytes(recorder.gpu, handles, configured_workspaces()[0])
+        return context + sum(recorder.outside_allocator.values())
 
     def _caught_up(self) -> CachingAllocator:
         recorder = self._recorder

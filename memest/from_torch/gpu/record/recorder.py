@@ -19,6 +19,7 @@ from memest.from_torch.gpu.record.recording import Recording, repeated
 from memest.from_torch.gpu.record.rows import Row
 from memest.from_torch.gpu.record.source_lines import Place, SourceLines
 from memest.hardware.gpu import Gpu
+from memest.kernels.cublas import configured_workspaces
 from memest.notes import Note, Text, as_string
 from memest.options import Options
 from memest.timeline.events import Buffer, Event, Origin
@@ -45,6 +46,7 @@ class Recorder(Ledger):
         self.steps: list[tuple[int, str]] = []  # the mark at which each starts, and its kind
         self.substitutes: dict[str, Callable[..., Any]] = {}  # Python kernels by operator name; their calls are traced
         self.handles: set[tuple[str, str]] = set()  # (library, thread)
+        self.cublas_workspace: int | None = None  # as in Recording
         self.lines, self.readings = SourceLines(), Readings()
         self.layers = Layers(self)
         self.forced_kind: str | None = None
@@ -134,6 +136,8 @@ class Recorder(Ledger):
         return [place.user for place in self._guesses.get(text, ())]
 
     def use_library(self, name: str) -> None:
+        if name == "cublas" and ("cublas", "main") not in self.handles:
+            self.cublas_workspace = configured_workspaces()[0]
         self.handles.add((name, "backward" if in_backward() else "main"))
         if name == "cudnn" and torch.backends.cudnn.benchmark:
             self.warn(_BENCHMARK)
@@ -187,6 +191,7 @@ class Recorder(Ledger):
             self.repeats,
             source_lines={shown: self.lines.code_of(line) for line, shown in names.items()},
             collector=self.collector,
+            cublas_workspace=self.cublas_workspace,
             allocator_settings=self.allocator_setup.for_the_run(),
             refusals=self.refusals,
         )

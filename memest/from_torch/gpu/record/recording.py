@@ -43,6 +43,7 @@ class Recording:
     allocator_settings: AllocatorSettings | None = None  # likewise
     lost_in_skips: int = 0  # likewise
     refusals: Refusals | None = None
+    cublas_workspace: int | None = None  # that the environment asked for when cuBLAS was first used
 
     def simulation(self, gpu: Gpu) -> Simulation:
         starts = [0, *(start for start, _ in self.steps)]
@@ -53,10 +54,11 @@ class Recording:
             kinds.append(kinds[-1])
         events = [events for events, _ in parts]
         rows = _RowsByStep([rows for _, rows in parts], events)
+        context = context_bytes(gpu, (library for library, _ in self._all_handles()), self.cublas_workspace)
         return Simulation(
             Timeline(events[0], events[1:], kinds),
             rows.lazily(len(kinds) - 1),
-            context_bytes(gpu, (library for library, _ in self._all_handles())) + sum(self.outside_allocator.values()),
+            context + sum(self.outside_allocator.values()),
             assumptions=list(self.assumptions),
             warnings=list(self.warnings),
             doubts=list(self.doubts),

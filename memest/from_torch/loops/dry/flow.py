@@ -94,7 +94,7 @@ class Flow(Builder):
                 self.to_force[path.side] = Cause.CHANCE  # another seed may take it
 
     def if_both(self, first: Test, second: Test, then: Action, otherwise: Action) -> None:
-        """Either test may lead to `otherwise`, so it is read twice. In a long `elif` chain that doubles at each link."""
+        """Either test may lead to `otherwise`, so it is read twice. An `elif` chain doubles that at each link."""
         if self.loops[0].site not in self.observed.too_large:
             first(partial(second, then, otherwise), otherwise)
             return
