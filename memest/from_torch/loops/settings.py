@@ -12,6 +12,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from memest.from_torch.gpu.record.source_lines import is_plumbing, is_user_file
+from memest.patching.frames import variables_of
 
 _MAX_DEPTH = 3  # as in `self.config.batch_size`
 _MAX_MEMBERS = 256
@@ -29,7 +30,7 @@ def _given_to(frame: FrameType) -> Iterator[Any]:
     yield from code.co_consts
     yield from (each.arg for each in dis.get_instructions(code) if each.opname in ("BUILD_LIST", "BUILD_TUPLE"))
     yield from (frame.f_globals.get(name) for name in code.co_names)
-    variables = frame.f_locals
+    variables = variables_of(frame)
     yield from (variables.get(name) for name in (*inspect.getargs(code).args, *code.co_freevars))
 
 

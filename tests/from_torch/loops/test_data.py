@@ -286,3 +286,16 @@ for x, boxes in torch.utils.data.DataLoader(Boxed(), 4, shuffle=True, collate_fn
 def test_unread_batches_are_a_doubt_even_if_only_small_parts_of_them_differ(estimate):
     (doubt,) = estimate(BOXES, read_samples=1000).doubts
     assert "a later one may be larger" in doubt
+
+
+def test_reading_ahead_keeps_none_of_the_loops_tensors_alive(estimate):
+    result = estimate("""
+    def collate(rows): return torch.stack(rows[:-1])
+    def train():
+        for x in torch.utils.data.DataLoader([torch.zeros(256) for _ in range(16_000)], 8, collate_fn=collate):
+            step()
+            output = None
+            output = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    train()
+    """)
+    assert result.peak.allocated // GIB == 1 and not result.doubts
