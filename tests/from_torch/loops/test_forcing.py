@@ -223,3 +223,22 @@ LONG_CHAINS = {
 def test_a_long_chain_of_compound_conditions_is_read_to_its_end(estimate, form):
     result = estimate(f"{LOSS}for i in range(9000):\n    value = loss().item()\n{LONG_CHAINS[form]}")
     assert result.peak.allocated // GIB == 1 and not any("tangled" in each for each in result.doubts)
+
+
+CANNOT_HIDE_MEMORY = {
+    "a warning": "if loss().item() < 0.001 and torch.distributed.get_rank() == 0: print('low')",
+    "a hit in a cache": "model(anchors(str(i) + str(loss().item())) * 2); made.clear()",
+}
+CACHE = """made = {}
+def anchors(key):
+    if key in made:
+        return made[key]
+    made[key] = torch.ones(8, 256, device="cuda")
+    return made[key]
+"""
+
+
+@pytest.mark.parametrize("branch", CANNOT_HIDE_MEMORY)
+def test_a_branch_that_would_fail_when_forced_is_no_doubt_if_it_can_hide_no_memory(estimate, branch):
+    result = estimate(f"{LOSS}{CACHE}for i in range(9000):\n    step()\n    {CANNOT_HIDE_MEMORY[branch]}")
+    assert result.verdict.fits, result.doubts

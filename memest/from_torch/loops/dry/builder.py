@@ -107,7 +107,9 @@ class Builder:
         self.asks_for_a_key: set[str] = set()  # the conditions on what a result holds, in modules that have no tensors
         # Whether it is a doubt if a look-up fails in one of the sides to force. For the others, their cause decides.
         self.needs_its_keys: dict[Side, bool] = {}
+        self.cache_hits: set[Side] = set()  # the sides that find a key which their own function stores
         self.calls = 0  # that do real work
+        self.actions = 0  # how often it did more than test a condition
         self.tensor_work = 0  # how often it was seen to run a model, or to make or use a tensor
         self.guessed: list[str] = []  # the conditions that it can't work out
         self.left_to_the_data: set[Side] = set()  # untaken sides, which only other data could bring about
@@ -175,6 +177,10 @@ class Builder:
         return Computed(name, **{"is_random": is_random(operands), **facts})
 
     def mark(self, identity: Hashable, is_heavy: bool = False) -> None:
+        self.actions += 1
+        self.mark_block(identity, is_heavy)
+
+    def mark_block(self, identity: Hashable, is_heavy: bool = False) -> None:
         """One mark stands for all the work of its block."""
         if id(self.out) not in self._marks:
             self._marks[id(self.out)] = self.out, Mark(identity, self.side)

@@ -6,7 +6,7 @@ import ast
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from memest.from_torch.loops.dry.builder import UNDEFINED
 from memest.from_torch.loops.dry.expressions import SYMBOLS, Expressions, holds_tensors
@@ -25,6 +25,7 @@ from memest.from_torch.loops.dry.values import (
     unknown_from,
 )
 from memest.from_torch.loops.dry.variables import Variable
+from memest.from_torch.loops.observed import Side
 from memest.from_torch.loops.syntax import mentions_torch
 
 _NOWHERE = ast.Constant(None, lineno=0, col_offset=0, end_lineno=0, end_col_offset=0)
@@ -54,6 +55,8 @@ class Conditions(Expressions):
                 return changes
             return self._presence_in(changes) if changes.cause <= Cause.HIDDEN else Unknown(Cause.SHAPE)
         if isinstance(node.ops[0], ast.In | ast.NotIn):
+            if self.stack and _stores_the_key(self.stack[-1], node):
+                self.cache_hits.add(Side(self.site(node), isinstance(node.ops[0], ast.In)))
             if isinstance(operands[1], Unknown | Group) and not mentions_torch(self.scope.path):
                 self.asks_for_a_key.add(self.site(node))
             if isinstance(operands[1], Group) and operands[1].kind is dict:
@@ -169,6 +172,14 @@ class Conditions(Expressions):
         sides: list[Action] = [lambda: self.store(result, self.read_BoolOp(node, start + 1)), lambda: None]
         self.choose(self.site(node.values[start]), truth, *(sides if is_and else sides[::-1]))
         return self.read(result)
+
+
+@cache
+def _stores_the_key(function: ast.AST, test: ast.Compare) -> bool:
+    """Whether the function assigns `table[key]`, where the test is `key in table`."""
+    item = f"{ast.unparse(test.comparators[0])}[{ast.unparse(test.left)}]"
+    stores = (x for x in ast.walk(function) if isinstance(x, ast.Subscript) and isinstance(x.ctx, ast.Store))
+    return item in map(ast.unparse, stores)
 
 
 def _has_plain_keys(value: Value) -> bool:

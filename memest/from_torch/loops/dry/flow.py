@@ -43,6 +43,7 @@ class _Path(NamedTuple):
     keeps: bool  # it puts tensors in a container
     calls: bool
     works_on_tensors: bool
+    acts: bool  # it does more than test conditions and write logs
 
 
 class Flow(Builder):
@@ -125,8 +126,9 @@ class Flow(Builder):
         if len(self.loops) == 1 and site.startswith(path_of(self.loops[0].site)):
             self._mark_flags(identity, test)
         if not self.is_in_library:  # an iteration that reaches this condition has to run, since it may now differ
-            self.mark(identity)
+            self.mark_block(identity)
         if (outcome := self.steady_outcome(site, test)) is not None:
+            self.actions += 1  # the side that is not read may hold any
             self.left_to_the_data.update([Side(site, not outcome)] * (not self.is_in_library))
             (then if outcome else otherwise)()
             return
@@ -162,7 +164,9 @@ class Flow(Builder):
     def _note_need_of_keys(self, path: _Path, opposite: _Path) -> None:
         """Decides whether memory may hide behind a look-up that fails when this side is forced."""
         goes_further = opposite.knowledge is None and path.knowledge is not None
-        if path.side.site in self.asks_for_a_key and not (path.calls or path.works_on_tensors or goes_further):
+        if path.side in self.cache_hits:  # a hit takes no more memory than the miss that made its item
+            self.needs_its_keys[path.side] = False
+        elif path.side.site in self.asks_for_a_key and not (path.calls or path.works_on_tensors or goes_further):
             self.needs_its_keys.setdefault(path.side, False)
         elif path.works_on_tensors or goes_further or path.side in self.findings.reach_work:
             self.needs_its_keys[path.side] = True
@@ -287,10 +291,10 @@ class Flow(Builder):
     def _read(self, side: Side, action: Action) -> _Path:
         knowledge, exits, first_written = self.knowledge, self.exits, len(self.written)
         self.knowledge, self.exits, keeps = dict(knowledge or {}), [], self.keeps
-        calls, tensor_work = self.calls, self.tensor_work
+        calls, tensor_work, actions = self.calls, self.tensor_work, self.actions
         with self.writing(code := [], side):  # type: ignore[var-annotated]
             action()
-        effects = self.keeps > keeps, self.calls > calls, self.tensor_work > tensor_work
+        effects = self.keeps > keeps, self.calls > calls, self.tensor_work > tensor_work, self.actions > actions
         path = _Path(side, code, self.knowledge, self.exits, self.written[first_written:], *effects)
         self.knowledge, self.exits = knowledge, exits
         return path
@@ -314,7 +318,7 @@ class Flow(Builder):
         if (
             inner
             or (marks and other.keeps)
-            or (not has_run and (marks or goes_further or other.side in self.findings.reach_work))
+            or (not has_run and ((marks and other.acts) or goes_further or other.side in self.findings.reach_work))
         ):
             self.to_force[other.side] = cause
         return other.side in self.to_force and other.side not in self.observed.forced

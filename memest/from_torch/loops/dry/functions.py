@@ -58,6 +58,7 @@ _DRAWS = frozenset((
 ))  # fmt: skip
 GLOBAL_GENERATORS = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _ABOUT_FILES = re.compile(r"(?i)load(?!er|_state)|read|open|fetch|from_?file|memmap|decode_")
+_OF_PYTORCH = ("torch", "torchvision", "memest")
 _NAMED = (type, FunctionType, BuiltinFunctionType)
 
 
@@ -84,7 +85,7 @@ def asks_about_the_job(function: Any) -> bool:
     """As `torch.cuda.is_available` or `get_world_size`, whose answers don't change."""
     name = getattr(function, "__name__", "").lstrip("_")
     is_question = name.startswith(("is_", "get_rank", "get_world", "get_backend", "device_count", "current_device"))
-    return is_question and package_of(function) in ("torch", "memest") and not isinstance(function, MethodType)
+    return is_question and package_of(function) in _OF_PYTORCH and not isinstance(function, MethodType)
 
 
 def makes_a_tensor(function: Any) -> bool:
