@@ -65,13 +65,19 @@ def memests_fault(error: BaseException, stand_in_lines: Collection[str] = ()) ->
             inside = f"{innermost.tb_frame.f_globals['__name__']}, line {innermost.tb_lineno}"
             return f"A bug in memest ({inside}) stopped the run{at}, so nothing after it was seen. {_GO_ON}"
     is_raised_by_user = bool(frames) and is_user_file(frames[-1].filename) and "raise " in (frames[-1].line or "")
-    is_suspect = isinstance(error, _FROM_A_VALUE) or is_raised_by_user
+    is_suspect = (isinstance(error, _FROM_A_VALUE) or is_raised_by_user) and not _is_from_a_transform(frames)
     if is_suspect and (read := _source_of_value(users, running, stand_in_lines)):
         return (
             f"The run stopped{at} on a value that depends on the weights. memest gave a stand-in for it at "
             f"{shown_line(read)}, so a real run may well go on. Skip that line while you estimate."
         )
     return ""
+
+
+def _is_from_a_transform(frames: traceback.StackSummary) -> bool:
+    """A library that loads or changes a sample, such as PIL, gets nothing from the model."""
+    is_loading = any(each.name in ("__getitem__", "__getitems__") for each in frames)
+    return is_loading and not is_user_file(frames[-1].filename) and not frames[-1].name.startswith("__getitem")
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -14,6 +14,7 @@ _EVENTS = 40_000  # the replay is this long, within the next two bounds on its p
 _FEWEST_PAIRS, _MOST_PAIRS = 12, 100
 # A run of many hundred steps loses more than this replay. The two shares cover the runs of calibration.long_runs.
 _MORE_OF_THE_LOST, _MORE_OF_THE_BATCH = 0.2, 0.04
+_REACH = 2  # steps that vary count in full from half the size of the largest step, and smaller ones in proportion
 
 
 def least_cap_of_long_run(
@@ -30,4 +31,5 @@ def least_cap_of_long_run(
     requests = Requests(with_more_steps(timeline, variation, scales), settings, any_batch)
     tensors, cap = requests.peak(), requests.least_cap([Condition()], 0, at_least, refines=True)
     of_the_batch = 0 if settings.maps_pages else requests.peak_without_state()
-    return cap + int(_MORE_OF_THE_LOST * (cap - tensors) + _MORE_OF_THE_BATCH * of_the_batch), tensors
+    more = _MORE_OF_THE_LOST * (cap - tensors) + _MORE_OF_THE_BATCH * of_the_batch
+    return cap + int(min(1, _REACH * variation.share) * more), tensors

@@ -30,6 +30,8 @@ class _Step(NamedTuple):
     sites: frozenset[object]
     inputs: tuple[int, ...]  # the sizes of the inputs that are alive when it is fullest
     has_trials: bool
+    rise: int  # how far memory rises from its first large tensor on
+    loaded_at: frozenset[str]  # the lines that put its inputs on the GPU
 
     @property
     def volume(self) -> int:
@@ -43,6 +45,7 @@ class Variation(NamedTuple):
     fixed: frozenset[int]  # the sizes in it that don't follow the batch's shape
     least: float  # the scale of the smallest traced step, against the template
     top: float  # the largest scale that the run may reach
+    share: float  # how far these steps raise memory, against the run's largest step of any kind
 
 
 def variations(timeline: Timeline) -> list[Variation]:
@@ -53,7 +56,9 @@ def variations(timeline: Timeline) -> list[Variation]:
             by_kind.clear()
         elif step.sizes and kind != "generation":
             by_kind["training" if kind == "first step" else kind].append(step)
-    return [found for steps in by_kind.values() if (found := _variation(steps))]
+    highest = max((step.rise for steps in by_kind.values() for step in steps), default=1)
+    found = (_variation(part, highest) for steps in by_kind.values() for part in _by_source(steps))
+    return list(filter(None, found))
 
 
 def with_more_steps(timeline: Timeline, variation: Variation, scales: Sequence[float]) -> Timeline:
@@ -64,14 +69,25 @@ def with_more_steps(timeline: Timeline, variation: Variation, scales: Sequence[f
     return Timeline(timeline.setup, [*timeline.steps[:at], *more, *timeline.steps[at:]], kinds)
 
 
+def _by_source(steps: Sequence[_Step]) -> Iterator[list[_Step]]:
+    """Two loops may run one model on different data, as a validation and a benchmark do. No size lies between them."""
+    sources: list[frozenset[str]] = []
+    for lines in {step.loaded_at for step in steps if step.loaded_at}:
+        shared = [each for each in sources if each & lines]
+        sources = [*(each for each in sources if each not in shared), lines.union(*shared)]
+    for lines in sorted(sources, key=sorted) or [frozenset()]:
+        yield [step for step in steps if step.loaded_at <= lines]
+
+
 def _measured(timeline: Timeline) -> Iterator[_Step]:
     live = 0
     inputs: dict[Buffer, int] = {}
     for position, events in enumerate(timeline.parts, -1):
-        made, most = [], 0
+        made, most, least = [], 0, live
         inputs_then: tuple[int, ...] = ()
         for allocates, buffer, _, _ in events:
             live += buffer.size if allocates else -buffer.size
+            least = min(least, live) if not most else least
             if buffer.kind == "inputs":
                 inputs.setdefault(buffer, buffer.size) if allocates else inputs.pop(buffer, None)
             if allocates and _is_renewed(buffer) and not buffer.optional:
@@ -81,14 +97,16 @@ def _measured(timeline: Timeline) -> Iterator[_Step]:
         if position >= 0:
             sites = frozenset(buffer.origin and buffer.origin[:2] for buffer in made)
             has_trials = any(buffer.is_trial for allocates, buffer, _, _ in events if allocates)
-            yield _Step(position, Counter(buffer.size for buffer in made), sites, inputs_then, has_trials)
+            lines = frozenset(x.origin[0] for is_new, x, _, _ in events if is_new and x.kind == "inputs" and x.origin)
+            sizes = Counter(buffer.size for buffer in made)
+            yield _Step(position, sizes, sites, inputs_then, has_trials, most - least, lines)
 
 
 def _is_renewed(buffer: Buffer) -> bool:
     return buffer.size > SMALL_REQUEST and buffer.kind not in SAME_AT_EVERY_BATCH
 
 
-def _variation(steps: Sequence[_Step]) -> Variation | None:
+def _variation(steps: Sequence[_Step], highest_rise: int) -> Variation | None:
     if len(steps) < _FEWEST_SHAPES:
         return None
     template = max(steps[1:], key=lambda step: step.volume)  # the first is handed nothing by a step before it
@@ -101,7 +119,8 @@ def _variation(steps: Sequence[_Step]) -> Variation | None:
     scales = [max(1 + (step.volume - template.volume) / varying, 0) for step in alike]
     spread = 1 - min(scales) / max(scales)
     unseen = 0 if _follows_its_inputs(alike) else min(_UNSEEN_SPREAD * spread, _MOST_UNSEEN)
-    return Variation(template.position, fixed, min(scales), max(scales) * (1 + unseen))
+    share = max(step.rise for step in alike) / highest_rise
+    return Variation(template.position, fixed, min(scales), max(scales) * (1 + unseen), share)
 
 
 def _follows_its_inputs(steps: Sequence[_Step]) -> bool:

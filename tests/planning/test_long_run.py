@@ -11,7 +11,7 @@ from calibration.records import RECORDED_ON_H200
 from memest.options import Options
 from memest.planning.job import Job
 from memest.planning.verdict import needed
-from memest.timeline.events import Buffer, Timeline, demand
+from memest.timeline.events import Buffer, Origin, Timeline, demand
 from memest.timeline.front_end import Capabilities, Simulation, Workload
 from memest.timeline.varying_steps import variations, with_more_steps
 from tests.models import MIB
@@ -103,6 +103,16 @@ def test_the_added_steps_run_beside_the_model_and_hand_their_gradients_on():
     timeline.steps[-1] += [(False, weights, -1, ""), (False, gradients[-1], -1, "")]
     longer = demand(with_more_steps(timeline, *variations(timeline), [0.5, 2, 1]))
     assert (longer.full // MIB, longer.resident) == (500 + 300 + 2 * 700, 0)
+
+
+def test_small_steps_that_vary_in_another_loop_add_little_to_large_ones_that_do_not():
+    def step(size, line):
+        made = [Buffer(512, "inputs", origin=Origin(line)), *(Buffer(size * MIB * x, "activations") for x in (1, 2, 4))]
+        return [(allocates, buffer, -1, "") for allocates in (True, False) for buffer in made]
+
+    large, small = [step(1000, "a.py:1") for _ in range(3)], [step(size, "a.py:9") for size in (8, 12, 9, 11)]
+    both = Timeline([], large + small, ["validation"] * 7)
+    assert need_of(both) == pytest.approx(need_of(both, ran_every_step=True), rel=0.002)
 
 
 def test_a_model_that_resizes_its_inputs_may_meet_larger_ones():

@@ -203,6 +203,8 @@ class ScriptFrontEnd:
             return Note("{} failed before it used the GPU.{}\n{}", self.name, why, failure_of(outcome))
         if outcome.ending.how == "exited" or (outcome.ending.how == "stuck" and not on_cpu):
             return Note("{} never used the GPU. {}", self.name, failure_of(outcome))
+        if outcome.ending.how == "stuck":
+            return Note("{} never used the GPU. {}{}\n{}", self.name, on_cpu, cure, failure_of(outcome))
         return f"{self.name} never used the GPU, so there is nothing to estimate. {on_cpu}{cure}{outcome.last_output}"
 
 

@@ -12,6 +12,7 @@ from memest.from_torch.libraries.distributed.rank_zero import under_torchrun
 from memest.from_torch.libraries.matplotlib import animate_without_drawing
 from memest.from_torch.libraries.nvidia_smi import answer_nvidia_smi
 from memest.from_torch.libraries.peft import load_adapters_without_weights
+from memest.from_torch.libraries.tensorboard import skip_graphs_on_the_cpu
 from memest.from_torch.libraries.transformers.collected_results import note_collected_results
 from memest.from_torch.libraries.transformers.experts import substitute_expert_products
 from memest.from_torch.libraries.transformers.generation import generate_in_few_steps
@@ -42,6 +43,7 @@ def libraries_for_scripts(recorder: Recorder) -> Iterator[None]:
         load_adapters_without_weights(patches, recorder)
         answer_nvidia_smi(patches)
         animate_without_drawing(patches)
+        skip_graphs_on_the_cpu(patches)
         note_collected_results(patches, recorder)
         load_pipelines_without_weights(patches, recorder)
         yield

@@ -82,7 +82,9 @@ class Ahead:
         """Two real iterations show whether it is a size. More of them, at each stop of the dry loop, settle nothing."""
         is_unfinished = self._result.ending is Ending.TOO_LONG and self._rises(number)
         was_tried = self._evenness.values_run(number) > 1 or self._run.unfinished_passes > _MAX_PASSES_TO_TELL
-        return self._is_endless or (is_unfinished and was_tried and not self._dry.draws_at_random)
+        if self._is_endless:
+            return was_tried or self._dry.draws_at_random or not is_unfinished
+        return is_unfinished and was_tried and not self._dry.draws_at_random
 
     def _has_run_in_any_kind(self, number: int, found: Range) -> bool:
         run = [ranges[number] for ranges in self._run.ranges.values() if number in ranges]

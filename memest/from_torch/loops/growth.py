@@ -48,7 +48,6 @@ class Growth:
         self.has_grown_again = False  # by no law, in an iteration like others that kept nothing
         self.net_change = 0  # in the last iteration, without what containers hold
         self.is_irregular = False  # something has been kept in several of the last iterations
-        self.lost_a_tensor = False
         self._tally, self._in_use = tally, in_use
         self._before = self._highest = Levels({}, {})
         self._lengths: Mapping[Hashable, int] = {}
@@ -61,6 +60,7 @@ class Growth:
         self._has_grown: set[Maker] = set()  # in the number of their buffers, by so much that it may matter
         self._at_first = tally.levels().sizes
         self._observed = 0
+        self._awaited: dict[Maker, list[tuple[int, ...]]] = {}  # the shapes that a skip couldn't give to its tensors
         self._last_made: tuple[Mapping[Maker, int], ...] = ({}, {})  # at the start of the last two iterations
 
     @property
@@ -79,6 +79,16 @@ class Growth:
     def kept_bytes(self) -> int:
         sizes = self._tally.levels().sizes if self._explained else {}
         return sum(sizes[maker] - self._at_first.get(maker, 0) for maker in self._explained)
+
+    def has_lost_a_tensor(self) -> bool:
+        """Call it after the real iteration that follows a skip. That makes a mere result anew, at its true length."""
+        awaited, self._awaited = self._awaited, {}
+        self._tally.advance()
+        return any(
+            not buffer.origin or math.prod(buffer.origin.shape) < math.prod(shape)
+            for maker, shapes in awaited.items()
+            for buffer, shape in zip(self._tally.newest(maker, len(shapes)), shapes)
+        )
 
     def start_again(self) -> None:
         """What is known so far is void once some of the buffers are known to be in containers."""
@@ -281,12 +291,14 @@ class Growth:
         return self._known_steps.setdefault(maker, steps)  # after a skip, the last two shapes are far apart
 
     def _lengthen(self, maker: Maker, steps: Sequence[tuple[int, ...]], units: float) -> None:
+        newest = self._tally.newest(maker, len(steps))
         shapes = {
             buffer: tuple(length + round(more * units) for length, more in zip(buffer.origin.shape, step))
-            for buffer, step in zip(self._tally.newest(maker, len(steps)), steps)
+            for buffer, step in zip(newest, steps)
             if buffer.origin and any(step)
         }
-        self.lost_a_tensor |= not self._tally.lengthen(shapes)
+        if not self._tally.lengthen(shapes):
+            self._awaited[maker] = [shapes.get(buffer, ()) for buffer in newest]
 
     def _test_for_garbage(self, maker: Maker) -> None:
         """Python collects cycles once enough objects have been made, and those that are in use then ten times later."""

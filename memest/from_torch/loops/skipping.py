@@ -49,6 +49,7 @@ _GROWTH_EFFORT = 12_000  # a buffer out of sight may be full by then
 _BUFFER_EFFORT = 120_000
 _MAX_ACCUMULATION_STEPS = 130
 _MAX_FAILURES = 2  # in a row, of the dry loop in iterations that the script gets through
+_GETS_LONGER = "a tensor gets longer with each"
 
 
 class Skipper:
@@ -76,6 +77,7 @@ class Skipper:
         if loop.remaining == 0 and not self._keeps_memory:
             return 0
         self._real += 1
+        self._doubt_a_lost_tensor()
         self._must_run = max(0, self._must_run - 1)
         with freeing_own_garbage():
             if self._review(last):
@@ -98,6 +100,7 @@ class Skipper:
         return count
 
     def finish(self) -> None:
+        self._doubt_a_lost_tensor()
         if (followed := self._run.followed_in_part) is not None:
             self._loop.doubt(doubts.size_may_change(self._loop.place, followed))
         self._feeding.preview.finish()
@@ -225,6 +228,10 @@ class Skipper:
         fills_a_list = bool(self._containers.with_tensors) and not loop.record.has_gradients_on
         return fills_a_list and dry.read.ends_at_a_hidden_count and loop.remaining is None
 
+    def _doubt_a_lost_tensor(self) -> None:
+        if self._loop.growth.has_lost_a_tensor():
+            self._give_up(_GETS_LONGER)
+
     def _give_up(self, why: str) -> None:
         self._loop.doubt(doubts.not_followed(self._loop.place, self._loop.index, why))
 
@@ -285,8 +292,8 @@ class Skipper:
         growth.extrapolate({**counts, ITERATIONS: count}, lengths)
         if any(law.shape_steps and ITERATIONS not in law.rates for law in growth.laws.values()):
             self._run.evenness.outdate()
-        if not self._cpu_results.lengthen(dry.cpu_arrays(), count) or growth.lost_a_tensor:
-            self._give_up("a tensor gets longer with each")
+        if not self._cpu_results.lengthen(dry.cpu_arrays(), count):
+            self._give_up(_GETS_LONGER)
         is_ring = not growth.laws and items == sum(map(len, dry.containers().values()))  # it only fills its slots
         self.kept_in_skip = 0 if is_ring else self._loop.kept_bytes - kept
         if self.kept_in_skip > least_that_matters(self._progress.tally.peak_bytes):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
@@ -192,19 +193,30 @@ class Tally:
             self._release(*self._garbage.pop())
 
     def lengthen(self, buffers: dict[Buffer, tuple[int, ...]]) -> bool:
-        """Gives the tensors in these buffers larger shapes. Returns whether all of them were found."""
+        """Gives these buffers larger shapes. Returns whether each has a tensor of its own shape, which took it too."""
         assert self._recorder
-        found: dict[Buffer, torch.Tensor] = {}
+        holders = defaultdict[Buffer, list[torch.Tensor]](list)
         gc.unfreeze()  # or the collector would list none of the script's objects
         for tensor in [each for each in gc.get_objects() if type(each) is torch.Tensor]:
-            block = self._recorder.block_of(tensor)
-            if block and block.buffer in buffers and block.buffer.origin and tensor.shape == block.buffer.origin.shape:
-                if block.buffer not in found:  # a view of the whole tensor shares the new one too
-                    found[block.buffer] = padded(tensor.detach(), shape := buffers[block.buffer])
-                    if longer := self._recorder.block_of(found[block.buffer]):
-                        longer.buffer.origin = block.buffer.origin._replace(shape=shape)
-                tensor.data = found[block.buffer]
-        return len(found) == len(buffers)
+            if (block := self._recorder.block_of(tensor)) and block.buffer in buffers:
+                holders[block.buffer].append(tensor)
+        return sum(self._lengthen(each, tensors, buffers[each]) for each, tensors in holders.items()) == len(buffers)
+
+    def _lengthen(self, buffer: Buffer, tensors: list[torch.Tensor], shape: tuple[int, ...]) -> bool:
+        """Other views, such as `logits[:, -1]`, keep their shapes. If it has only those, its storage alone grows."""
+        assert self._recorder and buffer.origin
+        whole = [each for each in tensors if each.shape == buffer.origin.shape]
+        longer = padded(whole[0].detach(), shape) if whole else tensors[0]
+        for tensor in (each for each in tensors if whole and each.dtype == longer.dtype):
+            is_whole = tensor.shape == buffer.origin.shape
+            tensor.data = (
+                longer if is_whole else longer.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+            )
+        if not whole:
+            longer.untyped_storage().resize_(max(buffer.size, math.prod(shape) * longer.element_size()))
+        if block := self._recorder.block_of(longer):
+            block.buffer.origin = buffer.origin._replace(shape=shape if whole else buffer.origin.shape)
+        return bool(whole)
 
     def _release(self, maker: Maker, buffers: list[Buffer], count: int) -> None:
         assert self._recorder

@@ -28,6 +28,19 @@ SCRIPTS = {
 }
 
 
+def test_a_failure_in_a_librarys_transform_is_not_blamed_on_a_stand_in(estimate):
+    result = estimate("""
+    import fractions
+    class Texts(torch.utils.data.Dataset):
+        def __len__(self): return 4
+        def __getitem__(self, at): return float(fractions.Fraction("1" if at < 3 else "one"))
+    data = torch.utils.data.DataLoader(Texts())
+    for x in data:
+        at = model(torch.ones(256).cuda()).mean().item()
+    """)
+    assert "Fraction" in result.coverage.error and not result.coverage.memest_failed
+
+
 @pytest.mark.parametrize(("script", "doubt"), MEMESTS.values(), ids=MEMESTS)
 def test_a_failure_of_memest_says_so(estimate, script, doubt):
     result = estimate(script)

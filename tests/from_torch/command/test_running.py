@@ -223,3 +223,17 @@ def test_a_video_is_piped_into_an_ffmpeg_that_is_skipped(estimate):
     step()
     """
     assert estimate(script).verdict.fits
+
+
+@pytest.mark.parametrize(("device", "calls"), [("cpu", "not calls"), ("cuda", "calls")])
+def test_tensorboard_runs_a_model_for_its_graph_only_on_the_gpu(estimate, device, calls):
+    pytest.importorskip("tensorboard")
+    result = estimate(f"""
+    from torch.utils.tensorboard import SummaryWriter
+    net, calls = nn.Linear(4, 4).to("{device}"), []
+    net.register_forward_hook(lambda *_: calls.append(1))
+    SummaryWriter().add_graph(net, torch.ones(2, 4, device="{device}"))
+    assert {calls}
+    step()
+    """)
+    assert result.verdict.fits, result.doubts

@@ -472,3 +472,13 @@ def test_the_state_of_a_layer_that_is_unfrozen_late_is_no_doubt(estimate):
             adam.zero_grad()
     """)
     assert result.peak.allocated > 4 * 64 * MIB and not result.doubts
+
+
+def test_a_longer_tensor_that_is_only_held_in_another_shape_is_never_counted_short(estimate):
+    result = estimate(f"""
+        {BLOCK}        rows = block(0)
+        for _ in range(20_000):
+            step()
+            rows = torch.cat([rows.flatten(), block(1)]).view(-1, 1024).detach()
+    """)
+    assert result.doubts or result.peak.allocated / MIB == pytest.approx(2 * 20_000, rel=0.01)

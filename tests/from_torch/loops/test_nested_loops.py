@@ -240,3 +240,17 @@ for epoch in range(1000):
 """
     result = estimate(script)
     assert result.peak.allocated // GIB == 1 and not result.doubts
+
+
+def test_decoding_that_keeps_only_its_last_position_is_skipped_without_a_doubt(estimate):
+    result = estimate("""
+    for _ in range(2):
+        tokens = torch.zeros(4, 1, 256, device="cuda")
+        while tokens.size(1) < 512:
+            with torch.no_grad():
+                logits = model(tokens).repeat(1, 1, 512)
+                logits = logits[:, -1, :]
+                tokens = torch.cat([tokens, logits[:, None, :256]], 1)
+    """)
+    assert result.peak.allocated / GIB == pytest.approx(2 * 4 * 511 * 256 * 512 * 4 / GIB, abs=0.1)
+    assert not result.doubts and result.coverage.steps < 800
