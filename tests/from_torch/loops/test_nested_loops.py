@@ -154,6 +154,22 @@ for i in range(10**9):
     assert result.peak.allocated > GIB // 2
 
 
+@pytest.mark.parametrize(
+    "use, is_a_size", [("model.weight.new_full((1,), n)", False), ("model.weight.new_empty(n)", True)]
+)
+def test_a_count_that_rises_in_endless_episodes_is_a_doubt_only_as_a_size(estimate, use, is_a_size):
+    script = f"""
+import itertools
+n = 1
+for episode in itertools.count():
+    for _ in range(200):
+        step()
+        {use}
+        n += 1
+"""
+    assert ["may still change" in doubt for doubt in estimate(script).doubts] == [True] * is_a_size
+
+
 @pytest.mark.parametrize("length", ["targets.size(0)", "len(targets)", "targets.shape[0]", "(targets * 2).size(0)"])
 def test_a_decoder_runs_for_as_long_as_its_targets_are(estimate, length):
     script = f"""
