@@ -38,8 +38,8 @@ class Ahead:
         if result.ending is Ending.MUST_RUN:
             wanted.append(result.iterations)
         elif result.ending is Ending.FINISHED:
-            read = self._dry.read
-            if force_if_missed(self._loop, [side for side in read.sides if side.site in read.on_assumed_counts]):
+            sides, assumed = self._dry.read.sides, self._dry.read.sightings.on_assumed_counts
+            if force_if_missed(self._loop, [side for side in sides if side.site in assumed]):
                 return 0  # such a count may start again, as that of a scheduler with restarts does
             wanted.append(max(0, result.iterations - 1))
         else:
@@ -66,7 +66,9 @@ class Ahead:
                     continue
                 is_length = number in self._of_lengths
                 may_be_size = not is_length and number not in self._evenness.inert
-                is_searched = may_be_size and self._dry.read.searches_by_failing and self._evenness.may_follow(number)
+                is_searched = (
+                    may_be_size and self._dry.read.sightings.searches_by_failing and self._evenness.may_follow(number)
+                )
                 may_be_emptied = is_length and self._result.ending is Ending.MUST_RUN  # the next step may clear it
                 only_grows = is_length or number in self._dry.program.only_growing
                 for at in (found.most_at, -1 if only_grows else found.least_at):

@@ -35,7 +35,8 @@ class Feeding:
         return any(loader.has_waiting_batches for loader in self._loop.fed_by)
 
     def has_sizes_to_show(self, evenness: Evenness, read: Result) -> bool:
-        loop, progress, takes_sizes_from_values = self._loop, self._loop.progress, read.takes_sizes_from_values
+        loop, progress = self._loop, self._loop.progress
+        takes_sizes_from_values = read.sightings.takes_sizes_from_values
         self.preview.make_if_needed(read, takes_sizes_from_values or loop.selects_by_values)
         is_explained = progress.last_varying_batch >= loop.first_tick or any(each.varies for each in self._streams)
         is_explained |= self.preview.explains_sizes
@@ -59,7 +60,7 @@ class Feeding:
             return True
         # A peak that came twice is taken to be the greatest, unless the steps have only risen, and memory still does.
         only_rose = uneven == sorted(uneven) and len(set(uneven)) >= _RISES_TO_TELL and bool(loop.growth.laws)
-        if uneven and (episodes := read.open_ended & progress.observed.of_several_lengths):
+        if uneven and (episodes := read.sightings.open_ended & progress.observed.of_several_lengths):
             loop.doubt(doubts.episodes_differ(shown_line(line_of(min(episodes)))))
         elif uneven and (uneven.count(max(uneven)) < 2 or only_rose):
             loop.doubt(doubts.uneven_steps(loop.place))

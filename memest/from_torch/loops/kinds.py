@@ -35,7 +35,7 @@ class Prediction(NamedTuple):
         program, known = dry.program, None if dry.read.is_provisional else state
         marks = reduce(or_, (kind.marks for kind in kinds), 0)
         sides = {side for bit, side in program.marks.items() if side and marks >> bit & 1}
-        taken_for_granted = dry.read.lengths_used, observed.sides_taken, dry.read.skips_unvisited_calls
+        taken_for_granted = dry.read.lengths_used, observed.sides_taken, dry.read.sightings.skips_unvisited_calls
         return cls(kinds, marks, counts_of(program, kinds), sides, known, *taken_for_granted)
 
     def may_have_missed_calls(self, observed: Observed) -> bool:

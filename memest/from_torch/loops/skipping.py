@@ -193,7 +193,7 @@ class Skipper:
         loop, activity = self._loop, self._progress.activity
         laws = [law for law in loop.growth.laws.values() if law.rates and law.most == math.inf]
         if any(law.shape_steps for law in laws):
-            return decodes_for_real(loop, self._dry.read.bounds if self._dry else (), last)
+            return decodes_for_real(loop, self._dry.read.sightings.bounds if self._dry else (), last)
         if all(law.size <= SMALL_GROWTH for law in laws) or any(law.example.is_saved for law in laws):
             return False
         is_filling_state = "update" in last.calls and activity.updates < activity.updates_to_fill_state + 3
@@ -226,7 +226,7 @@ class Skipper:
         """A skip would then leave a decoder's list of results longer than the script expects."""
         loop = self._loop
         fills_a_list = bool(self._containers.with_tensors) and not loop.record.has_gradients_on
-        return fills_a_list and dry.read.ends_at_a_hidden_count and loop.remaining is None
+        return fills_a_list and dry.read.sightings.ends_at_a_hidden_count and loop.remaining is None
 
     def _doubt_a_lost_tensor(self) -> None:
         if self._loop.growth.has_lost_a_tensor():
@@ -271,7 +271,7 @@ class Skipper:
         elif result.ending is Ending.MUST_RUN and count == result.iterations and (count or not is_irregular):
             self._feeding.serve_largest()
         count = self._buildups.limited(self._loop.index, count, result.longest)
-        until = self._loop.growth.iterations_until(dry.read.bounds, counts_of(dry.program, result.kinds))
+        until = self._loop.growth.iterations_until(dry.read.sightings.bounds, counts_of(dry.program, result.kinds))
         if until is None or (count is not None and count <= until):
             return count
         self._run.ranges.clear()  # each kind of iteration runs again, and shows whether the tensor still grows
@@ -281,10 +281,11 @@ class Skipper:
         growth, kept, items = self._loop.growth, self._loop.kept_bytes, sum(map(len, dry.containers().values()))
         result, scale = dry.skip(self._source.ahead(), count, self._budget(dry), growth.follows_branches)
         self._containers.fill(dry.containers(), scale)
-        self._fills_in_an_open_ended_loop |= dry.read.fills_in_an_open_ended_loop
+        self._fills_in_an_open_ended_loop |= dry.read.sightings.fills_in_an_open_ended_loop
         self._source.skip(count)
         self._feeding.drop(count)
-        for site in () if self._loop.fed_by or self._feeding.preview.explains_sizes else dry.read.unforeseen_sizes:
+        are_explained = self._loop.fed_by or self._feeding.preview.explains_sizes
+        for site in () if are_explained else dry.read.sightings.unforeseen_sizes:
             self._progress.doubts[site] = doubts.unforeseen_size(shown_line(line_of(site)))
         before, self.lengths = self.lengths, _lengths(dry.state())
         counts = {counter: times * scale for counter, times in counts_of(dry.program, result.kinds).items()}

@@ -79,7 +79,7 @@ def never_entered(loop: Loop, dry: DryLoop) -> list[str]:
     observed, runs = loop.progress.observed, loop.progress.runs
     return [
         site
-        for site, conditions in dry.read.over_results.items()
+        for site, conditions in dry.read.sightings.over_results.items()
         if observed.lengths.get(site) == 0
         and not (runs[site] or any(each in taken for each in conditions for taken in observed.outcomes))
     ]
@@ -109,15 +109,16 @@ def order_forks(loop: Loop, dry: DryLoop) -> None:
         return
     progress, forcing = loop.progress, loop.progress.forcing
     forcing.forget_outgrown(loop)
-    for side, cause in dry.read.to_force.items():
-        inside, needs_its_keys = dry.read.inside.get(side, frozenset()), dry.read.needs_its_keys.get(side)
+    sightings = dry.read.sightings
+    for side, cause in sightings.to_force.items():
+        inside, needs_its_keys = sightings.inside.get(side, frozenset()), sightings.needs_its_keys.get(side)
         forcing.order(
             side, cause, loop, inside=inside, is_counted=side in dry.read.sides, needs_its_keys=needs_its_keys
         )
-    for side, cause in dry.read.to_stay.items():
+    for side, cause in sightings.to_stay.items():
         if cause > Cause.HIDDEN and loop.remaining and not forcing.is_fork:
             forcing.order(side, cause, loop, stays=True)
-    for site, cause in dry.read.unforceable.items():
+    for site, cause in sightings.unforceable.items():
         progress.doubts[site] = (
             f"The match at {shown_line(line_of(site))} depends on {DEPENDS_ON[cause]}, so a case that memest "
             "didn't run may need more memory. With `if` in its place, memest runs each branch."

@@ -93,8 +93,10 @@ class Access(Conditions):
             return replace(owner, of_list=None)
         is_element = isinstance(owner, Unknown) and owner.is_array and not has_slices(node) and _may_load(owner, index)
         if not (self.is_in_library or is_element) and _may_load(owner, index):
-            self.takes_data, self.samples = True, max(self.samples, _samples_in(owner))
-        self.looks_up_samples |= not self.is_in_library and isinstance(index, Unknown) and _holds_samples(owner)
+            self.sightings.takes_data, self.sightings.samples = True, max(self.sightings.samples, _samples_in(owner))
+        self.sightings.looks_up_samples |= (
+            not self.is_in_library and isinstance(index, Unknown) and _holds_samples(owner)
+        )
         if not is_slice and _is_vocabulary(owner):
             return unknown_from([replace(unknown_from([index]), number=Number.NO)], Cause.HIDDEN)
         self.work(self.identity(node), [owner, index], takes_sizes=bool(unknown_from([index]).number))

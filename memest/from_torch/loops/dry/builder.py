@@ -15,6 +15,7 @@ import torch
 
 from memest.from_torch.loops.dry.code import Line, Mark, Node, Size
 from memest.from_torch.loops.dry.interruptions import names_set_at_any_time
+from memest.from_torch.loops.dry.sightings import Sightings
 from memest.from_torch.loops.dry.values import (
     CONTAINERS,
     Cause,
@@ -35,6 +36,7 @@ from memest.from_torch.loops.dry.values import (
 )
 from memest.from_torch.loops.dry.variables import MISSING, Attribute, Item, Variable
 from memest.from_torch.loops.observed import Observed, Side
+from memest.from_torch.loops.syntax import Definition
 
 Knowledge = dict[Hashable, Value]  # by the variable's key
 NumberIn = Callable[[Any], "int | float | None"]  # the true value of a tensor with one element
@@ -101,40 +103,22 @@ class Builder:
         self.written: list[Hashable] = []
         self.constants: dict[str, Any] = {}
         self.generators: dict[int, Any] = {}  # of random numbers, and the iterators that are read ahead, by id
-        self.to_force: dict[Side, Cause] = {}
-        self.inside: dict[Side, frozenset[str]] = {}  # the conditions in each of those
-        self.to_stay: dict[Side, Cause] = {}  # the sides that go on with the loop where an unknown value may end it
+        self.sightings = Sightings()
+        self.stack: tuple[Definition, ...] = ()  # the functions whose calls are being read
         self.asks_for_a_key: set[str] = set()  # the conditions on what a result holds, in modules that have no tensors
-        # Whether it is a doubt if a look-up fails in one of the sides to force. For the others, their cause decides.
-        self.needs_its_keys: dict[Side, bool] = {}
         self.cache_hits: set[Side] = set()  # the sides that find a key which their own function stores
         self.calls = 0  # that do real work
         self.actions = 0  # how often it did more than test a condition
         self.tensor_work = 0  # how often it was seen to run a model, or to make or use a tensor
         self.guessed: list[str] = []  # the conditions that it can't work out
-        self.left_to_the_data: set[Side] = set()  # untaken sides, which only other data could bring about
-        # The inner loops that do such work for each item of a call's result, with those conditions in them.
-        self.over_results: dict[str, list[str]] = {}
-        # The handlers of look-ups that such work may lie behind, with how much of it had been seen before each.
+        # The handlers of look-ups that work on tensors may lie behind, with how much of it had been seen before each.
         self.lookups: dict[str, int] = {}
-        self.open_ended: set[str] = set()  # the user's inner loops whose end depends on an unknown value
-        self.unforceable: dict[str, Cause] = {}  # the sites of `match` statements that can't be foreseen
-        self.unforeseen_sizes: set[str] = set()  # the sites of the calls that they follow from
-        self.bounds: set[int] = set()  # the lengths that tensors are cut to or compared with
         self.leaves_the_loop: set[Side] = set()  # and does no work
-        self.on_assumed_counts: set[str] = set()  # the conditions on a count that is only taken to go on rising
         self.at_end: Knowledge = {}  # of an iteration of the outermost loop
         self.lengths_used: dict[str, int] = {}  # of the inner loops that are taken to be as long as they last were
-        self.takes_sizes_from_values = self.lacks_a_stand_in = False
-        self.takes_data = self.looks_up_samples = self.opens_files = False  # whose sizes the dry loop doesn't know
-        self.samples: float = 0  # the most that one of its lookups can reach
-        self.sources: dict[int, Any] = {}  # by id, the iterators and generators of random numbers that real work uses
-        self.fills_in_an_open_ended_loop = False  # as an episode fills a replay buffer
-        self.ends_at_a_hidden_count = False  # as when it compares its counter with a number that it can't work out
-        self.searches_by_failing = False  # it acts on an OutOfMemoryError, as a batch finder does
+        self.lacks_a_stand_in = False
         self.is_provisional = False  # a function is watched only from now on, so it has yet to show what it does
         self.is_unvisited = False  # this is a branch that a real iteration will run before any is skipped
-        self.skips_unvisited_calls = False  # it left a library's calls unread in a branch that hasn't run
         self.ended: set[Hashable] = set()  # the local variables of the calls that have returned
         self.stores = 0  # to variables that last
         self.keeps = 0  # how often something that may be a tensor was put in a container
@@ -194,9 +178,9 @@ class Builder:
         inputs = unknown_from(operands)
         self.tensor_work += any(isinstance(x, Constant) and isinstance(x.value, torch.Tensor) for x in operands)
         least = Number.ANY if takes_sizes else Number.WHOLE
-        self.takes_sizes_from_values |= inputs.number >= least and not self.is_in_library
+        self.sightings.takes_sizes_from_values |= inputs.number >= least and not self.is_in_library
         if inputs.is_element and not self.is_in_library:  # it may be a size, or say which sample to load
-            self.takes_data, self.samples = True, math.inf
+            self.sightings.takes_data, self.sightings.samples = True, math.inf
         if inputs.inputs and (not self.is_in_library or takes_sizes or any(map(_is_tensor, operands))):
             self.out.append(Size(identity, tuple(sorted(inputs.inputs, key=lambda code: (len(code), code)))))
         self.findings.is_stale |= not inputs.sides <= self.findings.reach_work

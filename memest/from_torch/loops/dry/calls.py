@@ -117,7 +117,7 @@ class Calls(Methods):
         self.tensor_work += package in ("torch", "memest")
         if functions.makes_a_tensor(real):
             self.work(self.identity(node), args, takes_sizes=True)
-            self.unforeseen_sizes |= unknown_from(args).draws
+            self.sightings.unforeseen_sizes |= unknown_from(args).draws
         if isinstance(real, MethodType) and node is self.statement:
             self.count_call(real.__self__)
         if is_among(real, functions.SELECTING) and unknown_from(operands).cause == Cause.CONTENTS:
@@ -130,13 +130,13 @@ class Calls(Methods):
     def _note_loading(self, real: Any, operands: Sequence[Value]) -> None:
         """Notes what a preview of the loop's data needs to know."""
         owner, given = getattr(real, "__self__", None), [x.value for x in operands if isinstance(x, Constant)]
-        self.sources |= {id(each): each for each in (owner, *given) if functions.is_generator(each)}
+        self.sightings.sources |= {id(each): each for each in (owner, *given) if functions.is_generator(each)}
         if self.is_in_library or is_users(getattr(getattr(real, "__code__", None), "co_filename", "<frozen")):
             return
         name = getattr(real, "__name__", "")
         # An open file and the channel from another process move on by themselves.
         if functions.receives(owner, name) or (isinstance(owner, IOBase) and functions.may_read_a_file(name)):
-            self.opens_files, self.samples = True, math.inf
+            self.sightings.opens_files, self.sightings.samples = True, math.inf
         self._note_file(name, operands)
 
     def _note_file(self, function: str, operands: Sequence[Value]) -> None:
@@ -144,7 +144,9 @@ class Calls(Methods):
         writes = function == "open" and any(re.fullmatch("[awx][bt+]*", each) for each in modes)
         # A bare result is mostly a path that is joined from constants.
         changes = any(not isinstance(x, Constant) and x != Unknown(Cause.RESULT) for x in operands)
-        self.opens_files |= changes and functions.may_read_a_file(function) and not (writes or self.is_in_library)
+        self.sightings.opens_files |= (
+            changes and functions.may_read_a_file(function) and not (writes or self.is_in_library)
+        )
 
     def _built_in(self, node: ast.expr, real: Any, args: Sequence[Value], keywords: Keywords) -> Value | None:
         operands, first = [*args, *keywords.values()], args[0] if args else NONE
@@ -175,7 +177,7 @@ class Calls(Methods):
         ):
             return self.call(node, method, [], {})
         if real is next and isinstance(first, Constant) and not self.is_in_library:
-            self.sources[id(owner)] = owner
+            self.sightings.sources[id(owner)] = owner
             return replace(unknown_from([self.skip(node, operands)]), draws=frozenset([self.site(node)]))
         if real is len:
             return self._length(first)

@@ -119,7 +119,7 @@ class Conditions(Expressions):
         else:
             first_loaded, value = len(self.loaded), self.value(test)
             if not self.is_in_library and self._awaits_a_restart(test, self.loaded[first_loaded:]):
-                self.on_assumed_counts.add(self.site(test))
+                self.sightings.on_assumed_counts.add(self.site(test))
             self.branch_on(test, value, then, otherwise)
 
     def _unless(self, test: ast.expr, then: Action, otherwise: Action) -> None:

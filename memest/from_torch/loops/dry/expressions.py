@@ -172,7 +172,7 @@ class Expressions(Flow):
         lower, upper, step = parts = [self.value(each) for each in (node.lower, node.upper, node.step)]
         self.note_bounds([lower, upper])
         if node.lower is None:
-            self.unforeseen_sizes |= unknown_from([upper]).draws
+            self.sightings.unforeseen_sizes |= unknown_from([upper]).draws
         if all(map(is_computable, parts)):
             return self.apply("slice({}, {}, {})", [lower, upper, step], work=3)
         return unknown_from(parts)
@@ -187,7 +187,7 @@ class Expressions(Flow):
 
     def note_bounds(self, operands: Sequence[Value]) -> None:
         numbers = [abs(each.value) for each in operands if isinstance(each, Constant) and type(each.value) is int]
-        self.bounds.update(each for each in numbers if each > _MAX_SETTING and not self.is_in_library)
+        self.sightings.bounds.update(each for each in numbers if each > _MAX_SETTING and not self.is_in_library)
 
     def at_any_length(self, result: Unknown, operands: Sequence[Value]) -> Unknown:
         """As in `len(bank) == 5000` in the loop's own body. The least and greatest shapes that run don't settle it."""

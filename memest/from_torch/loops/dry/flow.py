@@ -92,7 +92,7 @@ class Flow(Builder):
             if path.knowledge is None and not _does_work(path) and all(x.target in self.leaving for x in path.exits):
                 self.leaves_the_loop.add(path.side)
             if test.is_random and not self.observed.last_taken(path.side) and _does_work(path):
-                self.to_force[path.side] = Cause.CHANCE  # another seed may take it
+                self.sightings.to_force[path.side] = Cause.CHANCE  # another seed may take it
 
     def if_both(self, first: Test, second: Test, then: Action, otherwise: Action) -> None:
         """Either test may lead to `otherwise`, so it is read twice. An `elif` chain doubles that at each link."""
@@ -129,7 +129,7 @@ class Flow(Builder):
             self.mark_block(identity)
         if (outcome := self.steady_outcome(site, test)) is not None:
             self.actions += 1  # the side that is not read may hold any
-            self.left_to_the_data.update([Side(site, not outcome)] * (not self.is_in_library))
+            self.sightings.left_to_the_data.update([Side(site, not outcome)] * (not self.is_in_library))
             (then if outcome else otherwise)()
             return
         cause, taken = self._cause(site, test), self._taken(site)
@@ -145,7 +145,7 @@ class Flow(Builder):
         must_run = self._note_other(other, followed, cause, has_run=other.side.outcome in taken)
         working = [each.side for each in paths if _does_work(each)] if not taken else []
         for side in working if cause.may_change else ():  # the first real iteration that gets here may be the last
-            self.to_force[side] = cause
+            self.sightings.to_force[side] = cause
             self.out.append(Mark((identity, side), side, is_heavy=True))
         if must_run or working:
             self.out.append(Mark((identity, bool(taken)), is_waiting=True))
@@ -165,11 +165,11 @@ class Flow(Builder):
         """Decides whether memory may hide behind a look-up that fails when this side is forced."""
         goes_further = opposite.knowledge is None and path.knowledge is not None
         if path.side in self.cache_hits:  # a hit takes no more memory than the miss that made its item
-            self.needs_its_keys[path.side] = False
+            self.sightings.needs_its_keys[path.side] = False
         elif path.side.site in self.asks_for_a_key and not (path.calls or path.works_on_tensors or goes_further):
-            self.needs_its_keys.setdefault(path.side, False)
+            self.sightings.needs_its_keys.setdefault(path.side, False)
         elif path.works_on_tensors or goes_further or path.side in self.findings.reach_work:
-            self.needs_its_keys[path.side] = True
+            self.sightings.needs_its_keys[path.side] = True
 
     def _mark_flags(self, identity: Hashable, test: Unknown) -> None:
         """As in `done = loss < goal or step == last`. Where the known part changes, a real iteration decides."""
@@ -219,14 +219,14 @@ class Flow(Builder):
 
     def unless_on_the_cpu(self, identity: Hashable, action: Action) -> None:
         """Leaves code out of the dry loop if it uses no tensor and no counter. What it writes becomes unknown."""
-        to_force, first_loaded = dict(self.to_force), len(self.loaded_computed)
+        to_force, first_loaded = dict(self.sightings.to_force), len(self.loaded_computed)
         path = self._read(self.side or Side("", True), action)
         follows_a_counter = not set(self.loaded_computed[first_loaded:]) <= set(path.written)
         if path.works_on_tensors or follows_a_counter or path.exits or path.knowledge is None:
             self.out += path.code
             self.knowledge, self.exits = path.knowledge, self.exits + path.exits
             return
-        self.to_force = to_force
+        self.sightings.to_force = to_force
         self.mark(identity)
         self._blur(self.knowledge, path.written, Unknown(Cause.HIDDEN))
 
@@ -236,7 +236,7 @@ class Flow(Builder):
         """`body` takes the code of the item."""
         assert self.knowledge is not None
         end, first_exit = self.target(), len(self.exits)
-        self.open_ended.update([site] * (identity in self.findings.open_ended and not self.is_in_library))
+        self.sightings.open_ended.update([site] * (identity in self.findings.open_ended and not self.is_in_library))
         self.outermost = self.outermost if self.loops else identity
         self.loops.append(OpenLoop(site, identity, (end, outer.result), set(), set()))
         for (owner, key), value in self.findings.carried.items():
@@ -308,20 +308,20 @@ class Flow(Builder):
         if not cause.may_change or not self._when(followed):
             return False
         if other.knowledge is None and any(each.target in self.leaving for each in other.exits):
-            self.to_stay[followed.side] = cause
-            self.ends_at_a_hidden_count |= cause == Cause.HIDDEN and not self.is_in_library
+            self.sightings.to_stay[followed.side] = cause
+            self.sightings.ends_at_a_hidden_count |= cause == Cause.HIDDEN and not self.is_in_library
         marks = [each for each in walk(other.code) if isinstance(each, Mark) and each.is_heavy]
         inner = {each.side for each in marks if each.side and not self.observed.last_taken(each.side)} - {other.side}
-        self.to_force.update(dict.fromkeys(inner, cause))
-        self.inside[other.side] = frozenset(each.site for each in inner)
+        self.sightings.to_force.update(dict.fromkeys(inner, cause))
+        self.sightings.inside[other.side] = frozenset(each.site for each in inner)
         goes_further = followed.knowledge is None and other.knowledge is not None and not self.is_in_library
         if (
             inner
             or (marks and other.keeps)
             or (not has_run and ((marks and other.acts) or goes_further or other.side in self.findings.reach_work))
         ):
-            self.to_force[other.side] = cause
-        return other.side in self.to_force and other.side not in self.observed.forced
+            self.sightings.to_force[other.side] = cause
+        return other.side in self.sightings.to_force and other.side not in self.observed.forced
 
     def _note_exits(self, path: _Path) -> None:
         """A loop that a path out of sight may leave is taken to be as long as it last was."""

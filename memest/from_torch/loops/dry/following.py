@@ -45,8 +45,6 @@ _functions_by_code: dict[CodeType, weakref.ref[FunctionType]] = {}
 class Following(Access):
     jumps: Jumps
 
-    stack: tuple[Definition, ...] = ()
-
     at_yield: Callable[[Value], None] | None = None  # reads the body of a `with`
 
     constant_calls: dict[Definition, int]  # how often each function was read, and did the same in every iteration
@@ -124,7 +122,7 @@ class Following(Access):
         in_library = not is_users(function.scope.path) and not yields(definition)
         key = self.loops[0].site, self.identity(node), self.scope.path
         steady = self._steady_result(key, args, keywords) if in_library and not self.is_unvisited else None
-        self.skips_unvisited_calls |= in_library and self.is_unvisited
+        self.sightings.skips_unvisited_calls |= in_library and self.is_unvisited
         if steady or (in_library and self.is_unvisited):
             skipped = self.skip(node, [*args, *keywords.values()])
             return steady or skipped

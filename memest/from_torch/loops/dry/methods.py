@@ -122,7 +122,9 @@ class Methods(Following):
         if is_computable(value):
             return self.code_of(value)
         self.findings.note_filled(owner.filling.identity, stays_plain=False)
-        self.fills_in_an_open_ended_loop |= any(each.identity in self.findings.open_ended for each in self.loops[1:])
+        self.sightings.fills_in_an_open_ended_loop |= any(
+            each.identity in self.findings.open_ended for each in self.loops[1:]
+        )
         if owner.filling.stand_in is None:
             self.lacks_a_stand_in = True
             self.stop()

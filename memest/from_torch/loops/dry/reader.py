@@ -108,7 +108,7 @@ class Reader(Statements):
             tensor_work, first_guess = self.tensor_work, len(self.guessed)
             self._repeat(node, *self._items(node, items), body)
             if self.tensor_work > tensor_work and self.may_gain_items(items):
-                self.over_results[self.site(node)] = self.guessed[first_guess:]
+                self.sightings.over_results[self.site(node)] = self.guessed[first_guess:]
             return all(map(is_computable, items.parts if isinstance(items, Items) else [items]))
         outer, scope, end = self.jumps, self.scope, self.target()
 

@@ -13,6 +13,7 @@ from memest.from_torch.loops.dry.code import If, Line, Mark, Node, Repeat, Size,
 from memest.from_torch.loops.dry.expressions import TooLargeError
 from memest.from_torch.loops.dry.program import Numbering
 from memest.from_torch.loops.dry.reader import Reader
+from memest.from_torch.loops.dry.sightings import Sightings
 from memest.from_torch.loops.dry.values import Cause, Computed, Pattern, Unknown, Value
 from memest.from_torch.loops.dry.variables import Attribute, Cell, Scope, Variable
 from memest.from_torch.loops.observed import Observed, Side, is_users
@@ -50,30 +51,10 @@ class Result:
     probed: dict[Hashable, Attribute]
     constants: dict[str, Any]
     generators: dict[int, Any]
-    to_force: dict[Side, Cause]
-    inside: dict[Side, frozenset[str]]
-    to_stay: dict[Side, Cause]
-    needs_its_keys: dict[Side, bool]
-    left_to_the_data: set[Side]
-    over_results: dict[str, list[str]]
+    sightings: Sightings
     lookups: list[str]  # the sites of the handlers that keep the loop from work on tensors
-    open_ended: set[str]
-    unforceable: dict[str, Cause]
-    unforeseen_sizes: set[str]
-    bounds: set[int]
     sides: set[Side]  # of the conditions that it works out, but for those that only leave the loop
-    on_assumed_counts: set[str]
     lengths_used: dict[str, int]
-    takes_sizes_from_values: bool
-    takes_data: bool
-    looks_up_samples: bool
-    opens_files: bool
-    samples: float
-    sources: dict[int, Any]
-    fills_in_an_open_ended_loop: bool
-    ends_at_a_hidden_count: bool
-    searches_by_failing: bool
-    skips_unvisited_calls: bool
     is_provisional: bool
     lacks_a_stand_in: bool
     nodes_read: int
@@ -114,30 +95,10 @@ def read(
         reader.probed,
         {name: reader.constants[name] for name in used},
         reader.generators,
-        reader.to_force,
-        reader.inside,
-        reader.to_stay,
-        reader.needs_its_keys,
-        reader.left_to_the_data,
-        reader.over_results,
+        reader.sightings,
         [site for site, work_before in reader.lookups.items() if reader.tensor_work > work_before],
-        reader.open_ended,
-        reader.unforceable,
-        reader.unforeseen_sizes,
-        reader.bounds,
         {Side(site, outcome) for site in sites for outcome in (True, False)} - reader.leaves_the_loop,
-        reader.on_assumed_counts,
         reader.lengths_used,
-        reader.takes_sizes_from_values,
-        reader.takes_data,
-        reader.looks_up_samples,
-        reader.opens_files,
-        reader.samples,
-        reader.sources,
-        reader.fills_in_an_open_ended_loop,
-        reader.ends_at_a_hidden_count,
-        reader.searches_by_failing,
-        reader.skips_unvisited_calls,
         is_provisional,
         reader.lacks_a_stand_in,
         nodes_read,

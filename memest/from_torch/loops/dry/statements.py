@@ -151,7 +151,7 @@ class Statements(Calls):
             jumps = any(
                 isinstance(each, ast.Break | ast.Return | ast.Assign | ast.AugAssign) for each in ast.walk(handler)
             )
-            self.searches_by_failing |= jumps and bool(_ABOUT_MEMORY.search(ast.unparse(handler)))
+            self.sightings.searches_by_failing |= jumps and bool(_ABOUT_MEMORY.search(ast.unparse(handler)))
         first_exit, body = len(self.exits), partial(self.block, [*node.body, *node.orelse])
         outer, tensor_work = self.handlers, self.tensor_work
         targets = {each: self.target() for each in node.handlers if each.type}
@@ -212,7 +212,7 @@ class Statements(Calls):
     def run_Match(self, node: ast.Match) -> None:
         subject = self.value(node.subject)
         if isinstance(subject, Unknown) and subject.cause > Cause.HIDDEN:
-            self.unforceable[self.site(node)] = subject.cause
+            self.sightings.unforceable[self.site(node)] = subject.cause
 
         def from_case(start: int) -> None:
             if start == len(node.cases):

@@ -55,7 +55,8 @@ class Preview:
             return  # the answer is "Not sure" anyway, and chance alone would make some epochs the largest
         if loop.site in loop.progress.even_loops and not self._takes_data_to_the_gpu():
             return  # as one that decodes each batch's results, which would have a preview in every step
-        loads = read.opens_files or read.looks_up_samples or (read.takes_data and not loop.uses_a_loader)
+        seen = read.sightings
+        loads = seen.opens_files or seen.looks_up_samples or (seen.takes_data and not loop.uses_a_loader)
         may_load = not (loop.uses_a_loader or loop.site in loop.progress.even_loops)
         if loads or (may_load and (by_values or self._copies_more_than_its_items())):
             self._start, self._is_for_loads = loop.index, loads
@@ -71,10 +72,10 @@ class Preview:
         if not loop.progress.is_contained:  # every iteration would reach the user's server or files, with no results
             return "the script may change what memest doesn't protect" if loads else None
         # Epochs go through the same data again, so a part of them shows all of it.
-        repeats_its_data = loop.record.is_outer and is_counter(self._source) and not read.opens_files
+        repeats_its_data = loop.record.is_outer and is_counter(self._source) and not read.sightings.opens_files
         # Sizes that no load explains may well come from a schedule, which the dry loop follows to its end.
         harmless_rise = self._harmless_rise() if loads and not repeats_its_data else math.inf
-        reach = read.samples if loads else 0, read.opens_files, not loop.uses_a_loader
+        reach = read.sightings.samples if loads else 0, read.sightings.opens_files, not loop.uses_a_loader
         self._limit = Limit(harmless_rise, SHARE_IF_ALIKE, *reach)
         if repeats_its_data:
             self._limit = Limit(harmless_rise, _SHARE_OF_EPOCHS)
@@ -83,7 +84,7 @@ class Preview:
         earlier_start, earlier = loop.progress.whole_previews.get((loop.site, loop.length), (0, Findings()))
         # A later run is often previewed sooner, so its first iterations may be ones that the earlier preview lacks.
         self._limit = self._limit._replace(earlier_totals=dict(enumerate(earlier.totals, earlier_start - self._start)))
-        sources = {**read.sources, **{id(each): each for each in GLOBAL_GENERATORS}}
+        sources = {**read.sightings.sources, **{id(each): each for each in GLOBAL_GENERATORS}}
         self._sources = {key: sources[key] for key in sources.keys() - read.generators.keys()}
         if (answer := loop.progress.forks.fork(abandon)) is None:
             self._measure(by_values)
@@ -155,7 +156,7 @@ class Preview:
 
         larger = sorted((each for each in found.extents.items() if excess(each) > 1), key=excess, reverse=True)
         in_order = [x for key, x in larger if key == TOTAL and found.varies] + [x for key, x in larger if key != TOTAL]
-        branching = [each for side, each in sorted(found.new_sides.items()) if side in read.left_to_the_data]
+        branching = [each for side, each in sorted(found.new_sides.items()) if side in read.sightings.left_to_the_data]
         chosen = ({each.at: each.random_states for each in group}.items() for group in (in_order, branching))
         for at, states in (each for group in chosen for each in islice(group, _MAX_LARGEST)):
             self._largest[self._start + at] = states
