@@ -17,6 +17,7 @@ from memest.from_onnx.layers.exact.normalization import fuse_normalization
 from memest.from_onnx.layers.exact.recurrent import fuse_recurrent
 from memest.from_onnx.layers.exact.removed_calls import restore_removed_calls
 from memest.from_onnx.layers.exact.stock_attention import mark_stock_attention
+from memest.from_onnx.layers.exact.unrolled_rnn import fuse_unrolled_rnn
 from memest.from_onnx.layers.guesses.dropout import restore_dropout
 from memest.from_onnx.layers.guesses.folded_batch_norm import unfold_batch_norm
 from memest.from_onnx.layers.guesses.held_variables import mark_variables
@@ -40,6 +41,7 @@ def lift(graph: Graph, options: Options) -> Network:
     remove_no_ops(draft)
     draft.commit()
     fuse_recurrent(draft)
+    fuse_unrolled_rnn(draft)
     fuse_linear(draft)
     fuse_activations(draft, keeps_most=bool(options.hold_variables))
     fuse_idioms(draft)

@@ -140,6 +140,7 @@ CASES = {
     "assigned slice of a clone": (partial_convolution, IMAGE, (8, 8, 3, 3), "train"),
     "written-out layer norm": (written_out_layer_norm, TOKENS, (WIDTH,), "train"),
     "equal calls": (equal_calls, IMAGE, (WIDTH, WIDTH, 1, 1), "dynamo"),
+    "clamped relu": (lambda x, weight: F.hardtanh((x * weight).relu(), 0, 20), TOKENS, (WIDTH,), "dynamo"),
     "windowed attention": (windowed_attention, TOKENS, (3 * WIDTH, WIDTH), "train"),
     "branch for fp16": (attention_with_a_branch_for_fp16, TOKENS, (WIDTH,), "dynamo"),
     "fp32 products": (linear_attention_in_fp32, TOKENS, (WIDTH,), "train"),

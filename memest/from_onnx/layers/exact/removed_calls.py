@@ -16,6 +16,7 @@ from memest.from_onnx.layers.source.frames import recorded_stack
 _ARGUMENT = re.compile(r"%(?![pbc]_|sym_|scalar_tensor)(\w+)")  # not a weight, a size or a number
 _NUMBER = re.compile(r"_\d+$")  # of a call among those of its operator
 _NEUTRAL_ARITHMETIC = ("mul", "div", "add", "sub")
+_CLAMPS = {"relu": "Relu", "hardtanh": "Clip", "clamp": "Clip"}
 _STRIDING_VIEWS = ("Transpose", "Slice", "Split", "Expand")
 
 
@@ -132,6 +133,8 @@ def _place_of(added: Layer, reader: Layer, earlier: list[Layer]) -> int:
 def _stand_in(draft: Draft, reader: Layer, name: str, operator: str) -> str | None:
     if operator in (*_NEUTRAL_ARITHMETIC, "cat", "pad") and draft.is_activation(name):
         return "Contiguous" if operator == "cat" and is_strided_view(draft, name) else "Copy"
+    if operator in _CLAMPS and reader.op in ("Relu", "Clip"):  # the optimiser makes one node of two in a row
+        return _CLAMPS[operator]
     # Before _unsafe_view, the clone is the copy that the rule of Reshape makes.
     is_contiguous_call = operator == "clone" and reader.origin != "_unsafe_view" and is_strided_view(draft, name)
     return "Contiguous" if is_contiguous_call else None
