@@ -7,6 +7,7 @@ from memest.from_onnx.layers.bodies import inline_bodies
 from memest.from_onnx.layers.draft import Draft
 from memest.from_onnx.layers.exact.activations import fuse_activations
 from memest.from_onnx.layers.exact.attention import fuse_attention
+from memest.from_onnx.layers.exact.cells import fuse_cells
 from memest.from_onnx.layers.exact.compound_calls import fuse_compound_calls
 from memest.from_onnx.layers.exact.dtypes import mark_dtypes
 from memest.from_onnx.layers.exact.float32_products import restore_float32_products
@@ -47,6 +48,7 @@ def lift(graph: Graph, options: Options) -> Network:
     fuse_idioms(draft)
     fuse_compound_calls(draft)
     draft.commit_replacements()
+    fuse_cells(draft)
     fuse_normalization(draft)
     fuse_attention(draft, options.attention)
     tie_embeddings(draft, options.tied_embeddings)

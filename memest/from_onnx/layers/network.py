@@ -13,6 +13,7 @@ A layer is an ONNX node with the same meaning, or one of these, which the export
     LSTM, GRU, RNN (x, then W, R, B, h, c for each stacked layer, as in ONNX) -> (y, then h, c for each layer)
                                           ONNX's attributes and `dropout`; y is [steps, batch, directions * hidden]
                                           or, if its rank is 4, as in ONNX
+    LSTMCell, GRUCell   (x, h, c, weight_ih, weight_hh, bias_ih, bias_hh) -> (h, c)   `transposed`; a GRU has no c
     Gelu, Silu, Mish, HardSwish, Rsqrt    (x)
     Standardize    (x, weight)            batch norm without running statistics, as applied to a convolution's weight
     CustomGelu     (x)                    the tanh formula inside an autograd.Function, which saves only x

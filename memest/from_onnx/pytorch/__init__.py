@@ -8,7 +8,7 @@ from memest.from_onnx.layers import Network, lift
 from memest.from_onnx.layers.guesses.loss import likely_loss
 from memest.from_onnx.layers.selection import check_patterns
 from memest.from_onnx.precision import autocast_dtype, model_dtypes
-from memest.from_onnx.pytorch.caveats import assumptions_of, warnings_of
+from memest.from_onnx.pytorch.caveats import assumptions_of, doubts_of, warnings_of
 from memest.from_onnx.pytorch.device import Device
 from memest.from_onnx.pytorch.placed_network import PlacedNetwork
 from memest.from_onnx.pytorch.step import Passes, infer, optimize, train
@@ -31,13 +31,14 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
     passes = graph.derived.get(PASSES, options, lambda: _run_passes(network, options, gpu), also=gpu)
     device = passes.device.fork()
     update, state = optimize(device, OPTIMIZERS[options.optimizer], passes.trained) if device.training else ([], 0)
+    timeline = Timeline(passes.setup, [passes.before_update + update + passes.after_update] * STEPS)
     return Simulation(
-        Timeline(passes.setup, [passes.before_update + update + passes.after_update] * STEPS),
+        timeline,
         layer_rows(network, device.tallies),
         context_bytes(gpu, (library for library, _ in device.handles), configured_workspaces()[0]),
         assumptions=[*network.assumptions, *assumptions_of(device)],
         warnings=warnings_of(network, device),
-        doubts=list(network.doubts),
+        doubts=[*network.doubts, *doubts_of(network, timeline)],
         loss=passes.loss,
         optimizer_state=state,
         guesses=frozenset(network.guesses),

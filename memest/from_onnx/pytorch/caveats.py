@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from math import prod
 
 from memest.from_onnx.graph import Tensor
-from memest.from_onnx.layers import Network
+from memest.from_onnx.layers import Layer, Network
 from memest.from_onnx.pytorch.device import Device
 from memest.from_onnx.pytorch.ops import RULES
 from memest.notes import Note, Setting, Text
+from memest.timeline.events import Timeline, demand
 
 _MEASURED_TORCH = (2, 11)
 _INDEX_LIMIT = 1 << 31
+_LARGE_CALL = 0.01  # of the peak
+_OTHER_KERNELS = ("bilinear", "logcumsumexp")  # the exporter writes these as formulas that take less memory
 
 
 def assumptions_of(device: Device) -> list[str]:
@@ -35,11 +38,30 @@ def assumptions_of(device: Device) -> list[str]:
     return assumptions
 
 
+def doubts_of(network: Network, timeline: Timeline) -> list[Text]:
+    """What a call takes inside may be several times its tensors. The margin covers that only for a small call."""
+    calls = [x for x in network.layers if (x.op not in RULES and not _is_classical(x.op)) or x.origin in _OTHER_KERNELS]
+    least = _LARGE_CALL * demand(timeline).without_workspaces if calls else 0
+    large = {x.origin if x.op in RULES else x.op for x in calls if _bytes_of(network, x) >= least}
+    text = (
+        "The memory that PyTorch uses inside {} is unknown, and its tensors are large. Give memest the module itself."
+    )
+    return [Note(text, ", ".join(sorted(large)))] if large else []
+
+
+def _bytes_of(network: Network, layer: Layer) -> int:
+    return sum(tensor.bytes for name in (*layer.inputs, *layer.outputs) if (tensor := network.tensors.get(name)))
+
+
+def _is_classical(op: str) -> bool:
+    return op.startswith("ai.onnx.ml.")
+
+
 def warnings_of(network: Network, device: Device) -> list[Text]:
     warnings: list[Text] = []
     onnxruntime = Setting("runtime", "onnxruntime")
     unruled = sorted({layer.op for layer in network.layers} - RULES.keys())
-    if any(op.startswith("ai.onnx.ml.") for op in unruled):
+    if any(map(_is_classical, unruled)):
         warnings.append(
             Note(
                 "This is a classical model, which PyTorch doesn't run, so only its tensors are counted. "

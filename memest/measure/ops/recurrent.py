@@ -1,4 +1,4 @@
-"""nn.LSTM, nn.GRU and nn.RNN, which keep their weights in one flat buffer for cuDNN."""
+"""nn.LSTM, nn.GRU and nn.RNN, which keep their weights in one flat buffer for cuDNN, and their cells."""
 
 from __future__ import annotations
 
@@ -77,3 +77,13 @@ def recurrent(
             None if state is None else state[start : start + directions].transpose(0, layout) for state in states
         ]
     return outputs
+
+
+@operator("LSTMCell", "GRUCell")
+def cell(
+    call: Call, x: Tensor, h: Tensor, c: Tensor | None, *parameters: Tensor | None, transposed: bool = False
+) -> Tensor | list[Tensor]:
+    weight_ih, weight_hh = (weight.t() if transposed else weight for weight in cast(list[Tensor], parameters[:2]))
+    if c is None:
+        return torch.gru_cell(x, h, weight_ih, weight_hh, *parameters[2:])
+    return list(torch.lstm_cell(x, [h, c], weight_ih, weight_hh, *parameters[2:]))

@@ -141,6 +141,8 @@ CASES = {
     "written-out layer norm": (written_out_layer_norm, TOKENS, (WIDTH,), "train"),
     "equal calls": (equal_calls, IMAGE, (WIDTH, WIDTH, 1, 1), "dynamo"),
     "clamped relu": (lambda x, weight: F.hardtanh((x * weight).relu(), 0, 20), TOKENS, (WIDTH,), "dynamo"),
+    "amax": (lambda x, weight: x * weight - x.amax(-1, keepdim=True), TOKENS, (WIDTH,), "dynamo"),
+    "logsumexp": (lambda x, weight: x * weight - x.logsumexp(1, keepdim=True), TOKENS, (WIDTH,), "dynamo"),
     "windowed attention": (windowed_attention, TOKENS, (3 * WIDTH, WIDTH), "train"),
     "branch for fp16": (attention_with_a_branch_for_fp16, TOKENS, (WIDTH,), "dynamo"),
     "fp32 products": (linear_attention_in_fp32, TOKENS, (WIDTH,), "train"),
@@ -183,3 +185,14 @@ def test_the_upper_bound_holds_for_attention_in_fp16(name, mode):
     module, exported = module_and_export(name)
     traced = memest.estimate(module, torch.rand(2, *CASES[name][1]), **settings).peak.allocated
     assert 0.99 * traced <= memest.estimate(exported, hold_variables=True, **settings).peak.allocated <= 1.5 * traced
+
+
+@pytest.mark.parametrize(
+    "function, name", [(lambda x, _: torch.fft.fft(x).real, "DFT"), (lambda x, w: F.bilinear(x, x, w), "bilinear")]
+)
+def test_a_large_call_whose_inner_memory_is_unknown_is_a_doubt(function, name):
+    module = trained(Formula(function, lambda: nn.Linear(8, 8), (8, 8, 8)))
+    exported = export(module, (torch.rand(2, 8),), "dynamo")
+    large, small = (memest.estimate(exported, batch=batch, gpu="h100") for batch in (1 << 20, 2))
+    assert f"inside {name} is unknown" in large.doubts[0] and not large.verdict.fits
+    assert small.verdict.fits

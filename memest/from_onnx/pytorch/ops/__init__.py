@@ -4,6 +4,7 @@ from memest.from_onnx.pytorch.ops import (  # noqa: F401  (importing a module re
     activations,
     arithmetic,
     attention,
+    cells,
     control,
     convolution,
     einsum,

@@ -130,7 +130,18 @@ def _each_at_full_size(wanted: Wanted, grad: Tensor) -> Gradients:
 
 @rule("Max", "Min", "Mod")
 def extreme(call: Call, *operands: Tensor) -> Tensor:
-    return record(_result(call.shape, call.dtype, *operands), operands, _each_at_full_size, saved=operands)
+    has_ties = call.layer.op != "Mod" and not any(x.on_host for x in operands)
+    backward = _halved_at_ties if has_ties else _each_at_full_size
+    return record(_result(call.shape, call.dtype, *operands), operands, backward, saved=operands)
+
+
+def _halved_at_ties(wanted: Wanted, grad: Tensor) -> Gradients:
+    """where(a == b, grad / 2, grad).masked_fill_(a < b, 0)"""
+
+    def gradient() -> Tensor:
+        return [grad.new(like(grad.layout, dtype)) for dtype in ("bool", grad.dtype, grad.dtype, "bool")][2]
+
+    return [layout and gradient() for layout in wanted]
 
 
 @rule("Where")

@@ -5,11 +5,13 @@ from __future__ import annotations
 from memest.from_onnx.graph import Shape
 from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
-from memest.from_onnx.pytorch.methods import pointwise, reshape
+from memest.from_onnx.pytorch.methods import pointwise, reshape, to_full_precision
 from memest.from_onnx.pytorch.ops.registry import Call, rule
 from memest.from_onnx.pytorch.ops.views import into_zeros
 from memest.from_onnx.pytorch.reduction import reduce
 from memest.kernels.layout import dense, expanded, formatted, is_channels_last, like
+
+_TEMPORARIES_OF_A_PRODUCT = 6  # with a zero among its factors, backward takes cumulative products from both ends
 
 
 def _axes(call: Call, x: Tensor) -> Shape:
@@ -57,18 +59,36 @@ def sum_(call: Call, x: Tensor) -> Tensor:
 def extreme(call: Call, x: Tensor) -> Tensor:
     y = reduce(x, _axes(call, x), call.shape)
     if call.layer.origin in ("amax", "amin"):
-        return record(y, (x,), into_zeros, saved=(x, y))
+        return record(y, (x,), _shared_by_ties, saved=(x, y))
     return record(y, (x,), into_zeros, saved=(x.new(dense(call.shape, "int64")),))
 
 
-@rule("ReduceL1", "ReduceL2", "ReduceProd", "ReduceLogSumExp", "ReduceLogSum", "ReduceSumSquare", "GlobalLpPool")
+def _shared_by_ties(wanted: Wanted, grad: Tensor) -> Gradients:
+    """grad / mask.sum() * mask. The sum first casts the mask to int64."""
+    assert wanted[0]
+    mask = grad.new(like(wanted[0], "bool"))
+    mask.new(like(mask.layout, "int64"))
+    return [mask.new(like(wanted[0]))]
+
+
+@rule("ReduceLogSumExp")
+def log_sum_exp(call: Call, x: Tensor) -> Tensor:
+    """It sums exp(x - max), and its derivative is grad * (x - y).exp()."""
+    x = to_full_precision(x)
+    whole = like(x.layout)
+    y = reduce(pointwise(x), _axes(call, x), call.shape)
+    return record(y, (x,), lambda _, grad: [grad.new(whole) for _ in range(3)][-1:], saved=(x, y))
+
+
+@rule("ReduceL1", "ReduceL2", "ReduceProd", "ReduceLogSum", "ReduceSumSquare", "GlobalLpPool")
 def norm(call: Call, x: Tensor) -> Tensor:
     """Autocast asks these for an fp32 result, which the kernel makes without a copy of its input."""
     dtype = "float32" if call.device.autocast and x.dtype != "float64" else x.dtype
     whole = like(x.layout, dtype)
+    temporaries = _TEMPORARIES_OF_A_PRODUCT if call.layer.op == "ReduceProd" else 1  # grad * (x / norm)
 
     def backward(_: Wanted, grad: Tensor) -> Gradients:
-        return [grad.new(whole).new(whole)]  # grad * (x / norm)
+        return [grad.new(whole) for _ in range(temporaries + 1)][-1:]
 
     y = reduce(x, _axes(call, x), call.shape, dtype)
     return record(y, (x,), backward, saved=(x, y))
