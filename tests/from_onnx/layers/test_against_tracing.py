@@ -196,3 +196,42 @@ def test_a_large_call_whose_inner_memory_is_unknown_is_a_doubt(function, name):
     large, small = (memest.estimate(exported, batch=batch, gpu="h100") for batch in (1 << 20, 2))
     assert f"inside {name} is unknown" in large.doubts[0] and not large.verdict.fits
     assert small.verdict.fits
+
+
+def dense_layers():
+    kinds = (functools.partial(nn.Linear, WIDTH), nn.BatchNorm1d, lambda _: nn.ReLU(), lambda _: nn.Dropout())
+    return nn.Sequential(*(kind(WIDTH) for _ in range(4) for kind in kinds), nn.Linear(WIDTH, WIDTH))
+
+
+@pytest.mark.parametrize("flavour", ["dynamo", "script"])
+def test_dropout_is_put_back_after_a_dense_layer_with_a_norm(flavour):
+    module, x = trained(dense_layers()), torch.rand(2, WIDTH)
+    settings = {"batch": 1 << 20, "mode": "train", "loss": "mean", "gpu": "h100"}
+    traced = memest.estimate(module, x, **settings).peak.allocated
+    exported = memest.estimate(export(module, (x,), flavour), dropout=True, inplace=False, **settings).peak.allocated
+    assert exported == pytest.approx(traced, rel=0.02)
+
+
+def test_a_forward_that_left_no_frame_still_holds_its_arguments():
+    exec("def forward(self, x): return self.rest(self.first(x)).sigmoid()", names := {})
+    module, x = type("Typed", (nn.Module,), {"forward": names["forward"]})(), torch.rand(2, WIDTH)
+    module.first, module.rest = nn.Linear(WIDTH, WIDTH), dense_layers()
+    settings = {"batch": 1 << 20, "mode": "infer", "gpu": "h100"}
+    traced = memest.estimate(trained(module), x, **settings).peak.allocated
+    exported = memest.estimate(export(module, (x,), "dynamo"), inplace=False, **settings).peak.allocated
+    assert exported == pytest.approx(traced, rel=0.02)
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.rest = nn.Conv2d(8, 8, 1), nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8))
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.rest(x) * x
+
+
+def test_a_convolution_before_one_with_a_folded_norm_runs_once():
+    layers = memest.estimate(export(trained(Branching()), (torch.rand(2, 8, 4, 4),), "dynamo"), batch=2).layers
+    assert [layer.type for layer in layers][:4] == ["Conv", "Conv", "BatchNorm", "Mul"]

@@ -76,7 +76,7 @@ def _restored_before(draft: Draft, reader: Layer, removed: dict[str, str], resto
                 scope = _caller(draft, reader, name) if is_apart else reader.calling_scope
                 added.append(Layer(f"node_{call}", op, (name,), (restored[call],), {}, scope))
             results[name] = restored[call]
-        elif twin := _merged_with(draft, name, call):
+        elif twin := _merged_with(draft, reader, name, call):
             if call not in restored:
                 restored[call] = draft.add_tensor(name, call)
                 own = {"scope": reader.calling_scope, "recorded_call": "", "stack_trace": ""}
@@ -86,10 +86,12 @@ def _restored_before(draft: Draft, reader: Layer, removed: dict[str, str], resto
     return added
 
 
-def _merged_with(draft: Draft, name: str, call: str) -> Layer | None:
+def _merged_with(draft: Draft, reader: Layer, name: str, call: str) -> Layer | None:
     """The optimiser keeps one of two equal calls on the same tensor, as where two branches start with a ReLU."""
     maker = draft.maker(name)
     if not maker or maker.op in VIEWS or len(maker.outputs) > 1 or not draft.is_activation(name):
+        return None
+    if reader.op != "BatchNorm" and "batch_norm" in reader.origin:  # it names the layer that it was folded into
         return None
     is_another_call = maker.recorded_call and not maker.recorded_call.startswith(f"%{call} ")
     return maker if is_another_call and maker.origin == _NUMBER.sub("", call) else None

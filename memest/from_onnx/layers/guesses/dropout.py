@@ -16,7 +16,7 @@ from memest.from_onnx.layers.kinds import (
     token_lookups,
     vocabulary_head,
 )
-from memest.from_onnx.layers.network import ACTIVATIONS, VIEWS, Layer
+from memest.from_onnx.layers.network import ACTIVATIONS, NORMS, VIEWS, Layer
 from memest.notes import Note, Setting
 
 _ON = Setting("dropout", True)
@@ -131,10 +131,10 @@ def _possible_sites(draft: Draft) -> Iterator[tuple[Layer, bool]]:
 
 
 def _end_of_a_dense_layer(draft: Draft, linear: Layer) -> Layer | None:
-    """The last of the activations after it, if their result goes on to another dense or recurrent layer."""
+    """The last of the norms and activations after it, if their result goes on to another dense or recurrent layer."""
     last = linear
-    while activation := draft.next(last, *_ACTIVATIONS, *ACTIVATIONS, "PRelu"):
-        last = activation
+    while following := draft.next(last, *NORMS, *_ACTIVATIONS, *ACTIVATIONS, "PRelu"):
+        last = following
     passed = last
     while view := draft.next(passed, *VIEWS):
         passed = view

@@ -66,6 +66,9 @@ def recorded_stack(trace: str, scope: tuple[str, ...]) -> Stack:
     spare, depth = len(recorded) - len(modules), -1
     if _is_strict(recorded, modules):
         recorded, spare = list(_with_sequentials(recorded, modules)), len(recorded)
+    elif spare < 0 and recorded and _IN_TORCH_NN.search(recorded[0][0]) and not scope[0].isdigit():
+        # Code from `python -c` or `exec` leaves no frame, so these are the innermost ones.
+        frames, depth = [*map(Frame, modules[:-spare])], -spare - 1
     for file, line, function, source in recorded:
         calls = (frames[-1].statement or UNREADABLE).calls if frames else {}
         if frames and spare > 0 and (function != "forward" or "forward" in calls or "apply" in calls):
