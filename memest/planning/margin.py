@@ -33,7 +33,7 @@ class Margin(NamedTuple):
 CALIBRATED = {
     ("code", "train"): Margin(0.02, 0.1, 0),
     ("code", "infer"): Margin(0.02, 0, 1),
-    ("file", "train"): Margin(0.04, 0, 0),
+    ("file", "train"): Margin(0.035, 0, 0),
     ("file", "infer"): Margin(0.06, 0, 0.75),
     ("file without modules", "infer"): Margin(0.525, 0.1, 0),
     ("onnxruntime", "infer"): Margin(0.095, 0, 0),
