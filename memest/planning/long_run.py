@@ -14,7 +14,7 @@ _EVENTS = 40_000  # the replay is this long, within the next two bounds on its p
 _FEWEST_PAIRS, _MOST_PAIRS = 12, 100
 # A run of many hundred steps loses more than this replay. The two shares cover the runs of calibration.long_runs.
 _MORE_OF_THE_LOST, _MORE_OF_THE_BATCH = 0.2, 0.04
-_REACH = 2  # steps that vary count in full from half the size of the largest step, and smaller ones in proportion
+_FULL_FROM_SHARE = 0.5  # of the largest step; varying steps below it add those two shares only in proportion
 
 
 def least_cap_of_long_run(
@@ -32,4 +32,4 @@ def least_cap_of_long_run(
     tensors, cap = requests.peak(), requests.least_cap([Condition()], 0, at_least, refines=True)
     of_the_batch = 0 if settings.maps_pages else requests.peak_without_state()
     more = _MORE_OF_THE_LOST * (cap - tensors) + _MORE_OF_THE_BATCH * of_the_batch
-    return cap + int(min(1, _REACH * variation.share) * more), tensors
+    return cap + int(min(1, variation.share / _FULL_FROM_SHARE) * more), tensors

@@ -81,7 +81,7 @@ class Growth:
         return sum(sizes[maker] - self._at_first.get(maker, 0) for maker in self._explained)
 
     def has_lost_a_tensor(self) -> bool:
-        """Call it after the real iteration that follows a skip. That makes a mere result anew, at its true length."""
+        """Whether a tensor that a skip couldn't lengthen is still too short after the next real iteration."""
         awaited, self._awaited = self._awaited, {}
         self._tally.advance()
         return any(

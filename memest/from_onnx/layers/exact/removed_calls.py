@@ -66,24 +66,26 @@ def _restored_before(draft: Draft, reader: Layer, removed: dict[str, str], resto
     """The layers to add. The reader is made to read their results."""
     added, results = [], {}
     for name, call in removed.items():
-        operator = call.partition("_")[0]
-        if operator == "pad" and reader.op == "Conv":
+        if call.partition("_")[0] == "pad" and reader.op == "Conv":
             reader.attributes = {**reader.attributes, "padded_first": True}
-        elif op := _stand_in(draft, reader, name, operator):
+        elif layer := _layer_for(draft, reader, name, call):
             if call not in restored:
                 restored[call] = draft.add_tensor(name, call)
-                is_apart = op == "Contiguous" or _follows_its_maker(draft, reader, name, operator)
-                scope = _caller(draft, reader, name) if is_apart else reader.calling_scope
-                added.append(Layer(f"node_{call}", op, (name,), (restored[call],), {}, scope))
-            results[name] = restored[call]
-        elif twin := _merged_with(draft, reader, name, call):
-            if call not in restored:
-                restored[call] = draft.add_tensor(name, call)
-                own = {"scope": reader.calling_scope, "recorded_call": "", "stack_trace": ""}
-                added.append(replace(twin, name=f"node_{call}", outputs=(restored[call],), **own))  # type: ignore[arg-type]
+                added.append(replace(layer, outputs=(restored[call],)))
             results[name] = restored[call]
     reader.inputs = tuple(results.get(x, x) for x in reader.inputs)
     return added
+
+
+def _layer_for(draft: Draft, reader: Layer, name: str, call: str) -> Layer | None:
+    """The layer that stands for a removed call. The caller gives it its output."""
+    operator = call.partition("_")[0]
+    if op := _stand_in(draft, reader, name, operator):
+        is_apart = op == "Contiguous" or _follows_its_maker(draft, reader, name, operator)
+        scope = _caller(draft, reader, name) if is_apart else reader.calling_scope
+        return Layer(f"node_{call}", op, (name,), (), {}, scope)
+    twin = _merged_with(draft, reader, name, call)
+    return twin and replace(twin, name=f"node_{call}", scope=reader.calling_scope, recorded_call="", stack_trace="")
 
 
 def _merged_with(draft: Draft, reader: Layer, name: str, call: str) -> Layer | None:

@@ -87,6 +87,7 @@ def multiply_matrices(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
     if len(b.shape) == 2 and (b.edge or viewed(a.layout, (prod(a.shape[:-1]), a.shape[-1]))):
         return reshape(product(_rows(a), b, (prod(shape[:-1]), shape[-1])), shape)
     batch = shape[:-2]
+    # `a` and `b` keep their names, because PyTorch holds them beside their copies.
     left, right = (reshape(expand(x, (*batch, *x.shape[-2:])), (prod(batch), *x.shape[-2:])) for x in (a, b))
     return reshape(product(left, right, (prod(batch), *shape[-2:])), shape)
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from memest.from_onnx.graph import Shape
-from memest.from_onnx.pytorch.autograd import Gradients, Wanted, record
+from memest.from_onnx.pytorch.autograd import Backward, Gradients, Wanted, record
 from memest.from_onnx.pytorch.device import Tensor
 from memest.from_onnx.pytorch.methods import pointwise, reshape, to_full_precision
 from memest.from_onnx.pytorch.ops.registry import Call, rule
 from memest.from_onnx.pytorch.ops.views import into_zeros
 from memest.from_onnx.pytorch.reduction import reduce
-from memest.kernels.layout import dense, expanded, formatted, is_channels_last, like
+from memest.kernels.layout import Layout, dense, expanded, formatted, is_channels_last, like
 
 _TEMPORARIES_OF_A_PRODUCT = 6  # with a zero among its factors, backward takes cumulative products from both ends
 
@@ -71,24 +71,23 @@ def _shared_by_ties(wanted: Wanted, grad: Tensor) -> Gradients:
     return [mask.new(like(wanted[0]))]
 
 
+def _formula(whole: Layout, temporaries: int) -> Backward:
+    """A derivative whose intermediate results have the size of the input, and stay until it is done."""
+    return lambda _, grad: [grad.new(whole) for _ in range(temporaries + 1)][-1:]
+
+
 @rule("ReduceLogSumExp")
 def log_sum_exp(call: Call, x: Tensor) -> Tensor:
     """It sums exp(x - max), and its derivative is grad * (x - y).exp()."""
     x = to_full_precision(x)
-    whole = like(x.layout)
     y = reduce(pointwise(x), _axes(call, x), call.shape)
-    return record(y, (x,), lambda _, grad: [grad.new(whole) for _ in range(3)][-1:], saved=(x, y))
+    return record(y, (x,), _formula(like(x.layout), temporaries=2), saved=(x, y))
 
 
 @rule("ReduceL1", "ReduceL2", "ReduceProd", "ReduceLogSum", "ReduceSumSquare", "GlobalLpPool")
 def norm(call: Call, x: Tensor) -> Tensor:
     """Autocast asks these for an fp32 result, which the kernel makes without a copy of its input."""
     dtype = "float32" if call.device.autocast and x.dtype != "float64" else x.dtype
-    whole = like(x.layout, dtype)
     temporaries = _TEMPORARIES_OF_A_PRODUCT if call.layer.op == "ReduceProd" else 1  # grad * (x / norm)
-
-    def backward(_: Wanted, grad: Tensor) -> Gradients:
-        return [grad.new(whole) for _ in range(temporaries + 1)][-1:]
-
     y = reduce(x, _axes(call, x), call.shape, dtype)
-    return record(y, (x,), backward, saved=(x, y))
+    return record(y, (x,), _formula(like(x.layout, dtype), temporaries), saved=(x, y))
