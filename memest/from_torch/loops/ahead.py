@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from memest.from_torch.loops.dry.dry_loop import DryLoop
 from memest.from_torch.loops.dry.program import Ending, Pass, Range
-from memest.from_torch.loops.dry.reading import ALL_CONTAINERS
 from memest.from_torch.loops.kinds import KindsRun, Unfinished
 from memest.from_torch.loops.unforeseen import force_if_missed
 from memest.units import MIB
@@ -19,7 +18,6 @@ from memest.units import MIB
 if TYPE_CHECKING:
     from memest.from_torch.loops.loop import Loop
 
-_MAX_LESSER_SIZES = 6  # a later step may be smaller than the greatest, and peak higher on top of what is kept
 _MAX_PASSES_TO_TELL = 3
 
 
@@ -28,7 +26,7 @@ class Ahead:
         """`lengths` are those of the containers that the loop fills."""
         self._loop, self._dry, self._result, self._evenness, self._lengths = loop, dry, result, run.evenness, lengths
         self._run = run
-        self._of_lengths = {dry.size_of_length(key) for key in (*lengths, ALL_CONTAINERS)}
+        self._of_lengths = {dry.size_of_length(key) for key in lengths}
         self._is_endless = result.ending is Ending.TOO_LONG and loop.remaining is None
 
     def next_real(self, keeps_memory: bool) -> int | None:
@@ -47,10 +45,7 @@ class Ahead:
             if force_if_missed(self._loop, self._dry.read.sides):  # there was no time to reach these branches
                 return 0
             wanted += [] if remaining is None else [remaining - 1]
-        count = min(wanted, default=None)
-        ranges = [found for each in result.kinds.values() for found in each.ranges.values()]
-        self._run.lesser_sizes_tried += any(x.most_ahead_at == count and x.most_ahead < x.most for x in ranges)
-        return count
+        return min(wanted, default=None)
 
     def items_added_for_ever(self) -> dict[Hashable, int]:
         """To each container that still filled when the dry loop stopped."""
@@ -100,9 +95,7 @@ class Ahead:
         for kind, each in () if self._is_endless else kinds.items():
             yield from [each.last] * (rise_of(kind) > usual + MIB)
             sizes = [found for number, found in each.ranges.items() if number not in ignored]
-            for found in sizes:
-                is_wanted = found.most_ahead == found.most or self._run.lesser_sizes_tried < _MAX_LESSER_SIZES
-                yield from [found.most_ahead_at] * (is_wanted and found.least < found.most and found.most_ahead_at >= 0)
+            yield from (x.last_most_at for x in sizes if x.least < x.most and x.last_most_at >= 0)
 
     def _note_later_sizes(self) -> None:
         ranges = [pair for each in self._result.kinds.values() for pair in each.ranges.items()]

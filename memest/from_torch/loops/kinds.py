@@ -65,7 +65,7 @@ class KindsRun:
         self.ranges: dict[Kind, dict[int, Range]] = {}
         self.evenness = Evenness()
         self.unfinished: dict[int, Unfinished] = {}  # by the size's number
-        self.lesser_sizes_tried = self.unfinished_passes = 0
+        self.unfinished_passes = 0
         self._numbering, self._marks = numbering, 0
 
     def new_marks(self, prediction: Prediction) -> int:

@@ -20,6 +20,7 @@ from memest.from_torch.loops.evenness import least_that_matters
 from memest.from_torch.loops.feeding import Feeding
 from memest.from_torch.loops.growth import SMALL_GROWTH
 from memest.from_torch.loops.hidden_state import learn_rates, needs_checking, with_uneven_growth
+from memest.from_torch.loops.joint_peaks import JointPeaks
 from memest.from_torch.loops.kinds import KindsRun, Prediction, counts_of
 from memest.from_torch.loops.laws import ITERATIONS
 from memest.from_torch.loops.records import Iteration
@@ -67,7 +68,7 @@ class Skipper:
         self._failed_with: object = None
         self._prediction: Prediction | None = None
         self._fills_in_an_open_ended_loop = False
-        self._buildups = Buildups(loop.growth)
+        self._buildups, self._joint_peaks = Buildups(loop.growth), JointPeaks(loop, source, self._run.evenness)
         self._real = self._failures = self._work = self._must_run = self._most_items = self._last_skip = 0
         self._forks = loop.progress.forcing.count
 
@@ -109,9 +110,10 @@ class Skipper:
             self._loop.doubt(doubts.unknown_number_kept(self._loop.place))
 
     @property
-    def _measured(self) -> dict[Hashable, int]:
+    def _measured(self) -> dict[Hashable, float]:
         """The containers whose lengths decide memory, with the bytes of an item."""
-        return dict.fromkeys(self._loop.growth.containers, 0) | self._containers.with_tensors
+        growth, held = self._loop.growth, self._containers.with_tensors
+        return {key: held.get(key, 0) + growth.bytes_for({}, {key: 1}) for key in (*growth.containers, *held)}
 
     @property
     def _keeps_memory(self) -> bool:
@@ -161,6 +163,7 @@ class Skipper:
         is_off = has_forked or (had_other_lengths and prediction.sides_taken != observed.sides_taken)
         is_off |= self._progress.forcing.awaited.taken_in == loop.site
         self._run.note_marks(prediction, None if is_off else last)
+        self._joint_peaks.note_real_iteration(is_as_predicted=not is_off)
         if loop.growth.has_risen:
             self._run.forget(prediction)
         elif loop.growth.is_unexplained:
@@ -263,6 +266,8 @@ class Skipper:
         self._feeding.doubt_unread_items()
         ahead = Ahead(self._loop, dry, result, self._run, self.lengths)
         count = ahead.next_real(self._keeps_more(dry, result))
+        if count and self._keeps_memory:
+            count = min([count, *self._joint_peaks.wanted(dry, result, self._measured)])
         is_irregular = self._loop.growth.is_irregular  # a cache by shape would seem full if one batch came again
         if count is None:
             items = ahead.items_added_for_ever()
@@ -302,7 +307,8 @@ class Skipper:
         order_forks(self._loop, dry)
 
     def _predict(self, dry: DryLoop) -> None:
-        result, state = dry.predict(self._source.ahead(), _WORK)
+        points = self._joint_peaks.expect(dry, self._measured) if self._keeps_memory else None
+        result, state = dry.predict(self._source.ahead(), _WORK, points)
         observed, site = self._progress.observed, self._loop.site
         self._failures = self._failures + 1 if result.ending is Ending.MUST_RUN else 0
         if result.iterations:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -41,7 +41,7 @@ def look_for_branches(loop: Loop, pattern: Pattern) -> bool:
     return not (dry and dry.read.is_provisional)
 
 
-def read_loop(loop: Loop, pattern: Pattern, measured: Mapping[Hashable, int]) -> DryLoop | None:
+def read_loop(loop: Loop, pattern: Pattern, measured: Collection[Hashable]) -> DryLoop | None:
     """None if its code is too tangled. The loop then runs for real, and gets a doubt if it is long."""
     progress = loop.progress
     try:

@@ -20,6 +20,7 @@ from memest.from_torch.loops.dry.builder import NumberIn
 from memest.from_torch.loops.dry.code import If, Line, Size, repeated, sizes_that_move, walk
 from memest.from_torch.loops.dry.counting import Rewindable
 from memest.from_torch.loops.dry.functions import set_state, state_of
+from memest.from_torch.loops.dry.points import Points
 from memest.from_torch.loops.dry.program import Ending, Kind, Numbering, Pass, Program, Range
 from memest.from_torch.loops.dry.reading import Result
 from memest.from_torch.loops.dry.values import CONTAINERS, NUMBERS, Cause
@@ -50,6 +51,7 @@ class Reading(NamedTuple):
 
 
 State = dict[Hashable, Reading]
+_Seen = Mapping[Kind, Mapping[int, Range]]
 
 
 class DryLoop:
@@ -87,16 +89,20 @@ class DryLoop:
         values = {key: each.variable.read() for key, each in self.read.variables.items() if each.is_filled}
         return dict({id(each): (key, each) for key, each in values.items() if isinstance(each, CONTAINERS)}.values())
 
+    def lengths(self) -> dict[Hashable, int]:
+        """Of the containers whose items take memory."""
+        return {key: len(self.read.variables[key].variable.read() or ()) for key in self.read.containers}
+
     def cpu_arrays(self) -> dict[Hashable, Variable]:
         """The variables that the loop sets to a tensor on the CPU, or to an array."""
         unknown = {key: each.variable for key, each in self.read.variables.items() if each.unknown is not None}
         return {key: each for key, each in unknown.items() if _is_cpu_array(each.read())}
 
-    def predict(self, items: Iterable[Any], budget: int) -> tuple[Pass, State]:
+    def predict(self, items: Iterable[Any], budget: int, points: Points | None) -> tuple[Pass, State]:
         """What the next iteration does, and the state that it leaves."""
         expected = self.state()
         with self._drawing_on_trial():
-            result = self.program.run(islice(items, 1), self._copies(), budget, None)
+            result = self._run_on_copies(islice(items, 1), budget, None, points)
             expected |= {key: _drawn(key, each) for key, each in self.read.generators.items()}
         after = dict(zip(self.changes, result.state))
         for key, each in self.read.variables.items():
@@ -106,9 +112,13 @@ class DryLoop:
                 expected.pop(key, None)
         return result, expected
 
-    def look_ahead(self, items: Iterable[Any], budget: int, seen: Mapping[Kind, Mapping[int, Range]]) -> Pass:
+    def look_ahead(self, items: Iterable[Any], budget: int, seen: _Seen | None, points: Points | None = None) -> Pass:
         with self._drawing_on_trial():
-            return self.program.run(items, self._copies(), budget, seen)
+            return self._run_on_copies(items, budget, seen, points)
+
+    def _run_on_copies(self, items: Iterable[Any], budget: int, seen: _Seen | None, points: Points | None) -> Pass:
+        per_item = [points.per_item.get(key, 0) for key in self.read.containers] if points else []
+        return self.program.run(items, self._copies(), budget, seen, points.visit if points else None, per_item)
 
     def lengths_after(self, result: Pass) -> dict[Hashable, int]:
         pairs = zip(self.changes, result.state)
@@ -148,7 +158,8 @@ class DryLoop:
         body, live = repeated(self.read.loop.body, self.read.live, keeps_marks)
         homes = {key: each.home for key, each in self.read.variables.items() if each.home in live}
         loop = replace(self.read.loop, body=body)
-        return Program(loop, list(homes.values()), self.read.constants, self._numbering), list(homes)
+        containers = list(self.read.containers.values())
+        return Program(loop, list(homes.values()), containers, self.read.constants, self._numbering), list(homes)
 
     def _input(self, key: Hashable) -> Any:
         value = self.read.variables[key].variable.read()

@@ -43,8 +43,7 @@ class Range(NamedTuple):
     least_at: int = -1
     most: float = -math.inf
     most_at: int = -1
-    most_ahead: float = -math.inf  # in this pass alone, which may stay below what has run
-    most_ahead_at: int = -1  # the last iteration that has it
+    last_most_at: int = -1  # the last iteration of this pass that has the greatest
 
 
 _SLOTS = len(Range())  # for each size in a row of the table of kinds, after the count and the last iteration
@@ -144,10 +143,17 @@ class TooLong(Exception):
 
 
 class Program:
-    """`state` names the variables that go in and come out."""
+    """`state` names the variables that go in and come out, and `containers` those whose items take memory."""
 
-    def __init__(self, loop: Repeat, state: Sequence[str], constants: Mapping[str, Any], numbering: Numbering) -> None:
-        self._numbering, self._lines = numbering, list[str]()
+    def __init__(
+        self,
+        loop: Repeat,
+        state: Sequence[str],
+        containers: Sequence[str],
+        constants: Mapping[str, Any],
+        numbering: Numbering,
+    ) -> None:
+        self._numbering, self._lines, self._containers = numbering, list[str](), containers
         self.sizes: dict[int, list[int]] = {}  # by loop
         self.marks: dict[int, Side | None] = {}  # the branch of each bit, if it is heavy
         self.only_growing: set[int] = set()
@@ -164,9 +170,15 @@ class Program:
         self._function: Callable[..., Any] = names.pop("run")  # so that no cycle keeps the script's objects alive
 
     def run(
-        self, items: Iterable[Any], state: Sequence[Any], budget: int, seen: Mapping[Kind, Mapping[int, Range]] | None
+        self,
+        items: Iterable[Any],
+        state: Sequence[Any],
+        budget: int,
+        seen: Mapping[Kind, Mapping[int, Range]] | None,
+        visit: Callable[..., None] | None = None,
+        per_item: Sequence[float] = (),
     ) -> Pass:
-        """With `seen`, it stops at the first iteration of another kind."""
+        """With `seen`, it stops at the first iteration of another kind. `per_item` has each container's bytes."""
         table: dict[Any, list[Any]] = {}
         present = sum(1 << bit for bit in self.marks)
         for kind, ranges in (seen or {}).items():
@@ -193,7 +205,8 @@ class Program:
             return table.setdefault(key, [0, -1, *alike[0][2:]])
 
         ends = self._numbering.ending_marks
-        ending, iterations, work, state, longest = self._function(items, state, table.get, add, budget, ends)
+        arguments = items, state, table.get, add, budget, ends, visit, per_item
+        ending, iterations, work, state, longest = self._function(*arguments)
         self._numbering.objects.clear()
         kinds = {
             Kind(*key): Occurrence(
@@ -220,7 +233,9 @@ class Program:
         self._write_block(loop.body, depth + 1, number)
         has_marks = is_outermost or any(isinstance(each, Mark | Size) for each in walk(loop.body))
         if has_marks:
+            held = " + ".join(f"len({x} or ()) * per_item[{at}]" for at, x in enumerate(self._containers)) or "0"
             resets = [f"p{number} = 0", f"n{number} = ()", *(f"s{size} = nan" for size in sizes)]
+            resets.append(f"h{number} = visit and {held}")
             self._lines.insert(start, " " * (depth + 1) + "; ".join(resets))
             key = f"({number}, p{number}, n{number})"
             self._write(depth + 1, f"row = get({key}) or add({key})", "row[0] += 1; row[1] = index")
@@ -229,10 +244,12 @@ class Program:
                 self._write(
                     depth + 1,
                     f"if {value} < row[{least}]: row[{least}] = {value}; row[{least + 1}] = index",
-                    f"if {value} >= row[{most + 2}]:",
-                    f" row[{most + 2}] = {value}; row[{most + 3}] = index",
+                    f"if {value} >= row[{most}]:",
+                    f" row[{most + 2}] = index",
                     f" if {value} > row[{most}]: row[{most}] = {value}; row[{most + 1}] = index",
                 )
+            values = "".join(f"s{size}, " for size in sizes)
+            self._write(depth + 1, f"if visit: visit({key}, index, (h{number}, {held}), {tuple(sizes)}, ({values}))")
         ends_a_stretch = f"if p{number} & ends: longest = max(longest, (index - start, index)); start = index"
         self._write(
             depth + 1, *["index += 1", ends_a_stretch] * is_outermost, f"work += {_work(loop.body) + 6 * has_marks + 1}"
@@ -286,7 +303,7 @@ def _work(nodes: Sequence[Node]) -> int:
 
 
 _FUNCTION = """\
-def run(items, state, get, add, budget, ends):
+def run(items, state, get, add, budget, ends, visit, per_item):
   [{state}] = state
   {others}
   index, work, ending, start, longest = 0, 0, Ending.FINISHED, 0, (0, 0)

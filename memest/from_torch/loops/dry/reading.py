@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,7 +19,6 @@ from memest.from_torch.loops.dry.variables import Attribute, Cell, Scope, Variab
 from memest.from_torch.loops.observed import Observed, Side, is_users
 from memest.from_torch.loops.syntax import path_of
 
-ALL_CONTAINERS = "containers"
 _MAX_READINGS = 12
 _CONSTANT = re.compile(r"\bc\d+\b")
 
@@ -48,6 +47,7 @@ class Result:
     loop: Repeat  # with its marks and sizes
     live: frozenset[str]
     variables: dict[Hashable, Followed]
+    containers: dict[Hashable, str]  # the homes of those that the loop fills, and whose items take memory
     probed: dict[Hashable, Attribute]
     constants: dict[str, Any]
     generators: dict[int, Any]
@@ -66,9 +66,9 @@ class Result:
 
 
 def read(
-    subject: Subject, observed: Observed, number_in: NumberIn, numbering: Numbering, measured: Mapping[Hashable, int]
+    subject: Subject, observed: Observed, number_in: NumberIn, numbering: Numbering, measured: Collection[Hashable]
 ) -> Result:
-    """`measured` has the bytes of an item for the containers whose lengths count as sizes."""
+    """`measured` are the containers whose lengths count as sizes."""
     findings, is_provisional, nodes_read = Findings(dict(numbering.counters)), False, 0
     for _ in range(_MAX_READINGS):
         findings.is_stale = False
@@ -83,7 +83,8 @@ def read(
     numbering.counters = {key: each for key, each in findings.carried.items() if each == Computed("")}
     variables = {key: _followed(reader, each) for key, each in reader.variables.items() if each.is_kept}
     loop = next(each for each in reader.out if isinstance(each, Repeat))
-    body = [*loop.body, *_lengths(reader, variables, measured)]
+    containers = {key: variables[key].home for key in measured if key in variables and variables[key].is_filled}
+    body = [*loop.body, *_lengths(reader, containers)]
     live = _live_after(body, variables)
     body = repeated(body, live, keeps_marks=True)[0]
     used = {name for node in walk(body) for name in _CONSTANT.findall(_code_in(node))}
@@ -92,6 +93,7 @@ def read(
         replace(loop, body=body, until=""),
         live,
         variables,
+        containers,
         reader.probed,
         {name: reader.constants[name] for name in used},
         reader.generators,
@@ -115,12 +117,10 @@ def _is_filled(value: Value) -> bool:
     return isinstance(value, Computed) and value.filling is not None
 
 
-def _lengths(reader: Reader, variables: Mapping[Hashable, Followed], measured: Mapping[Hashable, int]) -> list[Node]:
-    codes = {key: f"len({variables[key].home})" for key in measured if key in variables and variables[key].is_filled}
-    if len(codes) > 1:
-        codes[ALL_CONTAINERS] = " + ".join(f"{code} * {measured[key]}" for key, code in codes.items())
-    names = {key: reader.temporary() for key in codes}
-    return [node for key, code in codes.items() for node in (Line(names[key], code), Size(key, (names[key],)))]
+def _lengths(reader: Reader, containers: Mapping[Hashable, str]) -> Iterator[Node]:
+    for key, home in containers.items():
+        name = reader.temporary()
+        yield from (Line(name, f"len({home})"), Size(key, (name,)))
 
 
 def _live_after(body: list[Node], variables: Mapping[Hashable, Followed]) -> frozenset[str]:
