@@ -28,6 +28,7 @@ class Buffer:
     is_used: bool = False  # an operator has used it, other than to copy it while the job is set up
     is_bounded: bool = False  # its size follows from one that was taken at its upper bound
     is_trial: bool = False  # the code has shown that it adapts when it runs out of memory here
+    is_stand_in: bool = False  # for what skipped iterations of a loop would have kept
 
 
 # (True to allocate and False to free, the buffer, the index of the layer's row or -1, the phase)

@@ -161,6 +161,8 @@ class Run:
             return outcome
         device.recorder.steps = steps
         outcome.recording = device.recorder.finish()
-        outcome.recording.lost_in_skips = self._progress.tally.lost_in_skips
+        outcome.recording.cut_loops = [
+            [slice(x.start, x.end) for x in loop.iterations] for loop in loops if loop.skipped
+        ]
         outcome.growing, outcome.warnings = find_leak(outcome.recording.events, loops)
         return outcome

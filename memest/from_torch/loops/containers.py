@@ -16,7 +16,6 @@ import torch
 
 from memest.from_torch.loops.dry.values import StandIn
 from memest.from_torch.loops.tally import Tally, block_size
-from memest.timeline.caching_allocator import SMALL_REQUEST
 from memest.units import MIB
 
 _MAX_COPIES, _MAX_SMALL_COPIES = 2000, 200  # past these, several items share one tensor that is as large as all of them
@@ -79,16 +78,6 @@ class Containers:
                 self._filled_with[key] = sum(self._sizes.get(key, ()))
                 _refill(container, pairs)
         self._tally.advance()
-        lost = sum(len(x) * self._gap_after(size) for key, x in containers.items() for size in self._sizes.get(key, ()))
-        self._tally.lost_in_skips = max(self._tally.lost_in_skips, round(lost))
-
-    def _gap_after(self, size: float) -> float:
-        """A kept tensor may take the block of a larger item that has left its queue, and the rest of that is lost.
-
-        The tensors for skipped iterations are made all at once, so their replay shows no such gaps.
-        """
-        holes = [each for each in self._tally.freed_item_sizes if each > size > SMALL_REQUEST]
-        return max((each % size / (each // size) for each in holes), default=0)
 
     def _bytes_each(self, tensors: Iterable[torch.Tensor]) -> float:
         """Items may be views of one batch, or of data that was there before the loop."""

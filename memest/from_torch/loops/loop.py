@@ -207,7 +207,8 @@ class Loop:
         self.effort += progress.effort - start.effort
         work = now.allocations - start.memory.allocations, now.allocated_bytes - start.memory.allocated_bytes
         has_steps, is_short = progress.steps_run > start.steps_run, progress.short_batches > start.short_batches
-        iteration = Iteration(start.position, calls, *work, self.peak_bytes - start.live_bytes, has_steps, is_short)
+        rise = self.peak_bytes - start.live_bytes
+        iteration = Iteration(start.position, position, calls, *work, rise, has_steps, is_short)
         if start.position != position:
             record.iterations.append(iteration)
         fetched = progress.thread.fetched.items()

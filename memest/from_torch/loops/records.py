@@ -13,6 +13,7 @@ _SLACK = 0.015  # a full queue that is counted in bulk seems to rise by an item 
 
 class Iteration(NamedTuple):
     start: int  # its first event's position
+    end: int
     calls: frozenset[Hashable]
     allocations: int
     allocated_bytes: int

@@ -18,7 +18,6 @@ import torch
 from memest.from_torch.gpu.record.ledger import Block
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.timeline.allocator_settings import SMALLEST_BLOCK
-from memest.timeline.caching_allocator import SMALL_REQUEST
 from memest.timeline.events import Buffer, Event
 from memest.units import MIB, round_up
 
@@ -52,14 +51,12 @@ class Tally:
         self.live_bytes = self.peak_bytes = 0
         self.slots: dict[Maker, Slots] = {}
         self.held_bytes = 0  # by the containers that loops fill; they are in none of the levels
-        self.freed_item_sizes: set[int] = set()  # of the large tensors that those containers have let go of
-        self.lost_in_skips = 0  # the most that skipped iterations may have lost between blocks
         self.last_made: dict[Maker, int] = {}  # a position at or after each one's last allocation
         self._optimizer_room: dict[int, float] = {}  # by optimizer, the state of the parameters that have none yet
         self._optimizer_room_taken = 0.0
         self.first_loop_position: int | None = None
         self._recorder, self._position = recorder, 0
-        self._held: dict[Buffer, bool] = {}  # with whether memest made it
+        self._held: dict[Buffer, None] = {}
         self._garbage: list[tuple[Maker, list[Buffer], int]] = []
         self._buffers, self._sizes = Counter[Maker](), Counter[Maker]()
         self._real = defaultdict[Maker, dict[Buffer, None]](dict)  # in the order of their allocation
@@ -80,8 +77,6 @@ class Tally:
             self.live_bytes += sign * buffer.size
             if buffer in self._held:
                 self.held_bytes += sign * block_size(buffer.size)
-                if not (allocates or self._held[buffer]) and buffer.size > SMALL_REQUEST:
-                    self.freed_item_sizes.add(block_size(buffer.size))
                 peak = max(peak, self.live_bytes)
                 continue
             self._sizes[maker] += sign * buffer.size
@@ -131,13 +126,13 @@ class Tally:
         self.advance()
         for block in filter(None, map(self._block_of, tensors)):
             if (buffer := block.buffer).origin and self._real[maker := buffer.origin[:2]].pop(buffer, False) is None:
-                self._held[buffer] = False
+                self._held[buffer] = None
                 self._buffers[maker] -= 1
                 self._sizes[maker] -= buffer.size
                 self.held_bytes += block_size(buffer.size)
 
     def largest_held(self) -> Buffer | None:
-        real = (each for each, is_copy in reversed(self._held.items()) if not is_copy)
+        real = (each for each in reversed(self._held) if not each.is_stand_in)
         return max(islice(real, _MAX_COPIES), key=lambda each: each.size, default=None)
 
     def note_copy(self, tensor: torch.Tensor, original: torch.Tensor) -> None:
@@ -145,11 +140,11 @@ class Tally:
         if (block := self._block_of(tensor)) and (source := self._block_of(original)):
             for name in {each.name for each in fields(Buffer)} - {"size"}:
                 setattr(block.buffer, name, getattr(source.buffer, name))
-            block.value, self._held[block.buffer] = None, True
+            block.value, block.buffer.is_stand_in, self._held[block.buffer] = None, True, None
 
     def is_copy(self, tensor: torch.Tensor) -> bool:
         block = self._block_of(tensor)
-        return block is not None and self._held.get(block.buffer, False)
+        return block is not None and block.buffer.is_stand_in
 
     def is_from_a_loop(self, tensor: torch.Tensor) -> bool:
         """On a real GPU that isn't known, and only a view of something much larger is taken to be older."""
@@ -177,9 +172,9 @@ class Tally:
             return
         block = next((each for each in list(recorder.blocks.values()) if each.buffer is real[-1]), None)
         separate = min(count, _MAX_COPIES) if size >= MIB else 0  # large ones waste a part of their segments
-        added = {replace(real[-1], size=size): 1 for _ in range(separate)}
+        added = {replace(real[-1], size=size, is_stand_in=True): 1 for _ in range(separate)}
         if rest := count - separate:
-            added[replace(real[-1], size=rest * block_size(size))] = rest
+            added[replace(real[-1], size=rest * block_size(size), is_stand_in=True)] = rest
         self._added[maker] |= added
         for buffer in added:
             recorder.allocate(buffer)

@@ -41,7 +41,7 @@ class Recording:
     source_lines: dict[str, str] = field(default_factory=dict)  # the code of each "train.py:42"
     collector: str = ""  # as in Simulation
     allocator_settings: AllocatorSettings | None = None  # likewise
-    lost_in_skips: int = 0  # likewise
+    cut_loops: Sequence[Sequence[slice]] = ()  # where the events of each one's real iterations are
     refusals: Refusals | None = None
     cublas_workspace: int | None = None  # that the environment asked for when cuBLAS was first used
 
@@ -68,7 +68,7 @@ class Recording:
             asked_about_card=self.asked_about_card,
             source_lines=self.source_lines,
             collector=self.collector,
-            lost_in_skips=self.lost_in_skips,
+            cut_loops=[[self.events[each] for each in iterations] for iterations in self.cut_loops],
         )
 
     def _all_handles(self) -> set[tuple[str, str]]:

@@ -1,0 +1,51 @@
+"""Repeats an iteration that keeps tensors, in place of those that were skipped."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import replace
+
+from memest.timeline.caching_allocator import SMALL_REQUEST
+from memest.timeline.events import EMPTY_CACHE, SAME_AT_EVERY_BATCH, Buffer, Event
+
+
+def maker_of(buffer: Buffer) -> Hashable:
+    return buffer.origin and buffer.origin[:2]
+
+
+class KeepingStep:
+    def __init__(self, events: Sequence[Event], keepers: Collection[Hashable]) -> None:
+        """`keepers` are the lines and operators whose tensors the loop keeps."""
+        made = {buffer: None for allocates, buffer, _, _ in events if allocates}
+        freed = {buffer: None for allocates, buffer, _, _ in events if not allocates}
+        left = defaultdict[Hashable, deque[Buffer]](deque)
+        for buffer in (each for each in made if each not in freed and each.kind not in SAME_AT_EVERY_BATCH):
+            left[maker_of(buffer)].append(buffer)
+        # Each of these takes the place of one that an earlier iteration left, as the next batch does.
+        self._successors = {old: alike.pop() for old in freed if old not in made and (alike := left[maker_of(old)])}
+        self.kept = [buffer for maker in keepers for buffer in left[maker]]
+        self._passing = [each for each in made if each in freed and each.size > SMALL_REQUEST]
+        names = {*self.kept, *self._passing, *self._successors, *self._successors.values()}
+        large = {each for each in names if each.size > SMALL_REQUEST}
+        self.events = [event for event in events if event[1] in large or event[1].kind == EMPTY_CACHE]
+
+    @property
+    def largest_passing(self) -> int:
+        return max((each.size for each in self._passing if not each.optional), default=0)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Steps that are equal in this are the same to the allocator."""
+        return tuple(buffer.size if allocates else -buffer.size for allocates, buffer, _, _ in self.events)
+
+    def repeated(self, times: int, scale: float = 1) -> Iterator[list[Event]]:
+        """`scale` is for the tensors that are freed within the step."""
+        passing = {each: replace(each, size=int(each.size * scale)) for each in self._passing}
+        before: dict[Buffer, Buffer] = {}
+        for _ in range(times):
+            now = {each: replace(each) for each in (*self.kept, *self._successors.values())}
+            now |= {each: replace(scaled) for each, scaled in passing.items()}
+            names = now | {old: before[new] for old, new in self._successors.items() if before}
+            yield [(allocates, names.get(buffer, buffer), row, phase) for allocates, buffer, row, phase in self.events]
+            before = now
