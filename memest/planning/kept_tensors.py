@@ -7,81 +7,90 @@ so the next step needs a new segment. In the timeline they are made all at once,
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain
+from typing import NamedTuple
 
-from memest.planning.fragmentation import Condition, Requests
-from memest.timeline.allocator_settings import AllocatorSettings
+from memest.planning.fragmentation import OTHER_SIZES, Condition, Requests
+from memest.planning.job import Job
 from memest.timeline.caching_allocator import SMALL_REQUEST, SMALL_SEGMENT
 from memest.timeline.events import Buffer, Event, Timeline
 from memest.timeline.keeping_steps import KeepingStep, maker_of
 
 _EVENTS = 60_000  # in one replay; the loss of any further iterations is taken to be in proportion
 _FEWEST_REPEATS = 32
-_SCALES = 6  # where the steps differ in size
+_SCALES = 8  # that are tried where steps differ in size, since the loss depends on how well the kept tensors fit
+_EITHER_ADDRESS = Condition(), Condition(newest_first=False)
 _REAL_STEPS = 2  # a timeline has these before it skips any
 _SHARE_THAT_MATTERS = 0.005  # of the peak
 
 
-def lost_beside_kept_tensors(
-    timeline: Timeline, cut_loops: Sequence[Sequence[list[Event]]], settings: AllocatorSettings
-) -> int:
-    """How far that raises the peak. `cut_loops` has the events of each loop's real iterations."""
+class _Kind(NamedTuple):
+    """Steps that allocate at the same lines, and replace as many tensors of earlier steps."""
+
+    step: KeepingStep  # one that keeps the usual amount
+    least: int  # the bounds on a step's largest tensor
+    most: int
+
+    @property
+    def scales(self) -> set[float]:
+        if self.least >= self.most:
+            return {1}
+        sizes = (self.most * (self.least / self.most) ** (at / _SCALES) for at in range(_SCALES))
+        return {size / self.step.largest_passing for size in sizes}
+
+
+def with_room_beside_kept_tensors(cap: int, job: Job) -> int:
+    """`cap` is what the allocator needs for the timeline as it is."""
+    timeline, cut_loops, settings = job.simulation.timeline, job.simulation.cut_loops, job.allocator_settings
     stand_ins = defaultdict[Hashable, list[Buffer]](list)
     for allocates, buffer, _, _ in chain(*timeline.parts) if cut_loops and not settings.maps_pages else ():
         if allocates and buffer.is_stand_in:
             stand_ins[maker_of(buffer)].append(buffer)
     if not stand_ins:
-        return 0
-    peak = _peak(timeline, {})
-    most = {maker: _most_alive(timeline, set(buffers)) for maker, buffers in stand_ins.items()}
+        return cap
+    peak, most = _peak(timeline, {}), {maker: _most_alive(timeline, set(each)) for maker, each in stand_ins.items()}
     if sum(most.values()) < _SHARE_THAT_MATTERS * peak:
-        return 0
-    shares: dict[Hashable, float] = defaultdict(float)
-    for step, scale in _steps_to_replay(cut_loops, stand_ins):
-        large = {maker_of(each) for each in step.kept if each.size > SMALL_REQUEST}
-        at_once = [buffer for maker in large for buffer in stand_ins[maker]]
-        share = _share_lost(step, scale, at_once, sum(most[maker] for maker in large), settings) if large else 0
-        for each in step.kept:
+        return cap
+    kinds = {(x.step.sizes, x.least, x.most): x for iterations in cut_loops for x in _kinds(iterations, stand_ins)}
+    shares, pinned = defaultdict[Hashable, float](float), 0
+    for kind in kinds.values():
+        makers = {maker_of(each): None for each in kind.step.kept if each.size > SMALL_REQUEST}
+        at_once, alive = [each for maker in makers for each in stand_ins[maker]], sum(most[x] for x in makers)
+        share = max(_share_lost(kind.step, x, at_once, alive, job) for x in kind.scales) if makers else 0
+        for each in kind.step.kept:
             lost = share if each.size > SMALL_REQUEST else _share_lost_in_small_pool(settings.rounded(each.size))
             shares[maker_of(each)] = max(shares[maker_of(each)], lost)
-    return _peak(timeline, shares) - peak
+        if makers and kind.least < kind.most:  # a kept tensor may pin a segment that is just too small for a later step
+            pinned = max(pinned, kind.most)
+    return max(peak + pinned, cap + _peak(timeline, shares) - peak)
 
 
-def _steps_to_replay(
-    cut_loops: Sequence[Sequence[list[Event]]], stand_ins: Mapping[Hashable, object]
-) -> Iterator[tuple[KeepingStep, float]]:
-    """Each loop's largest step, at scales that reach down to its smallest, since the loss depends on near ties."""
-    seen = set[Hashable]()
-    for iterations in cut_loops:
-        steps = [step for events in iterations if (step := KeepingStep(events, stand_ins)).kept]
-        for makers in {frozenset(map(maker_of, step.kept)): None for step in steps}:
-            alike = [step for step in reversed(steps) if set(map(maker_of, step.kept)) == makers]
-            top = max(alike, key=lambda step: step.largest_passing)
-            smallest = max(min(step.largest_passing for step in alike), min(each.size for each in top.kept))
-            least = min(1, smallest / max(1, top.largest_passing))
-            for scale in {least ** (at / _SCALES) for at in range(_SCALES)}:
-                if (key := (makers, top.sizes, scale)) not in seen:
-                    seen.add(key)
-                    yield top, scale
+def _kinds(iterations: Sequence[list[Event]], keepers: Collection[Hashable]) -> Iterator[_Kind]:
+    by_kind = defaultdict[Hashable, list[KeepingStep]](list)
+    for step in (KeepingStep(events, keepers) for events in iterations):
+        by_kind[step.kind].append(step)
+    for steps in by_kind.values():
+        if keeping := sorted((step for step in steps if step.kept), key=lambda step: sum(x.size for x in step.kept)):
+            usual, sizes = keeping[(len(keeping) - 1) // 2], [step.largest_passing for step in steps]
+            least = max(min(sizes), min(each.size for each in usual.kept))  # a smaller block takes no kept tensor
+            yield _Kind(usual, *((least, max(sizes)) if usual.largest_passing and min(sizes) < max(sizes) else (0, 0)))
 
 
-def _share_lost(
-    step: KeepingStep, scale: float, at_once: Sequence[Buffer], most_alive: int, settings: AllocatorSettings
-) -> float:
+def _share_lost(step: KeepingStep, scale: float, at_once: Sequence[Buffer], most_alive: int, job: Job) -> float:
     """Of the kept bytes: what the repeated step loses, beyond what the timeline's way of making them does."""
     kept = sum(each.size for each in step.kept if each.size > SMALL_REQUEST)
     times = max(1, min(most_alive // kept, max(_EVENTS // len(step.events), _FEWEST_REPEATS)))
     repeats = list(step.repeated(_REAL_STEPS + times, scale))
     count = sum(total <= times * kept for total in accumulate(each.size for each in at_once))
     made_at_once: list[Event] = [(True, each, -1, "") for each in at_once[:count]]
-    more = _lost(repeats, settings) - _lost([*repeats[:_REAL_STEPS], made_at_once], settings)
+    more = _lost(repeats, job) - _lost([*repeats[:_REAL_STEPS], made_at_once], job)
     return max(0, more) / (times * kept)
 
 
-def _lost(steps: list[list[Event]], settings: AllocatorSettings) -> int:
-    requests = Requests(Timeline([], steps), settings)
-    return requests.least_cap([Condition(), Condition(newest_first=False)], 0) - requests.peak()
+def _lost(steps: list[list[Event]], job: Job) -> int:
+    requests = Requests(Timeline([], steps), job.allocator_settings, job.has_batch)
+    return requests.least_cap(OTHER_SIZES if job.has_batch else _EITHER_ADDRESS, 0) - requests.peak()
 
 
 def _share_lost_in_small_pool(size: int) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 
@@ -19,12 +19,15 @@ class KeepingStep:
         """`keepers` are the lines and operators whose tensors the loop keeps."""
         made = {buffer: None for allocates, buffer, _, _ in events if allocates}
         freed = {buffer: None for allocates, buffer, _, _ in events if not allocates}
-        left = defaultdict[Hashable, deque[Buffer]](deque)
+        left = defaultdict[Hashable, list[Buffer]](list)
         for buffer in (each for each in made if each not in freed and each.kind not in SAME_AT_EVERY_BATCH):
             left[maker_of(buffer)].append(buffer)
         # Each of these takes the place of one that an earlier iteration left, as the next batch does.
-        self._successors = {old: alike.pop() for old in freed if old not in made and (alike := left[maker_of(old)])}
-        self.kept = [buffer for maker in keepers for buffer in left[maker]]
+        older = (each for each in freed if each not in made)
+        self._successors = {old: _take_nearest(alike, old.size) for old in older if (alike := left[maker_of(old)])}
+        self.kept = [buffer for maker in keepers for buffer in left[maker] if buffer.size]
+        makers = frozenset(maker_of(each) for each in made if each.size > SMALL_REQUEST and not each.optional)
+        self.kind = makers, sum(each.size > SMALL_REQUEST for each in self._successors)
         self._passing = [each for each in made if each in freed and each.size > SMALL_REQUEST]
         names = {*self.kept, *self._passing, *self._successors, *self._successors.values()}
         large = {each for each in names if each.size > SMALL_REQUEST}
@@ -49,3 +52,9 @@ class KeepingStep:
             names = now | {old: before[new] for old, new in self._successors.items() if before}
             yield [(allocates, names.get(buffer, buffer), row, phase) for allocates, buffer, row, phase in self.events]
             before = now
+
+
+def _take_nearest(buffers: list[Buffer], size: int) -> Buffer:
+    nearest = min(reversed(buffers), key=lambda each: abs(each.size - size))
+    buffers.remove(nearest)
+    return nearest

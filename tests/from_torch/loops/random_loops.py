@@ -6,8 +6,8 @@ import textwrap
 HEAD = """\
 import bisect, collections, itertools, math, random, sys
 import numpy as np
-def block(mebibytes):
-    return torch.empty(int(mebibytes) << 20, dtype=torch.uint8, device="cuda")
+def block(units):
+    return torch.empty(int(units) << 25, dtype=torch.uint8, device="cuda")
 def every(at, period, offset=0):
     if at < offset:
         return False

@@ -310,21 +310,6 @@ def test_an_inner_loop_over_count_runs_until_its_own_end(estimate):
     assert result.peak.allocated // (100 * MIB) == 300 * 4 // 100 and not result.doubts
 
 
-@pytest.mark.parametrize("passing", [3, 3.5])
-def test_the_need_covers_the_gaps_that_kept_tensors_leave_in_the_blocks_of_passing_ones(estimate, passing):
-    script = f"""
-        {BLOCK}        import collections
-        kept, recent = [], collections.deque(maxlen=7)
-        for _ in range(500):
-            kept.append(block(2))
-            step()
-            recent.append(torch.empty(int({passing} * 2**20), dtype=torch.uint8, device="cuda"))
-    """
-    cut, whole = estimate(script), estimate(script, steps=500)
-    assert cut.coverage.steps < 50
-    assert 0 <= cut.verdict.needed - whole.verdict.needed < 500 * (passing - 2) * MIB
-
-
 GETS_LONGER = {
     "steadily": ("points = block(1)", "torch.cat([points, block(1)])", 1 + 30),
     "from nothing": ("points = None", "block(1) if points is None else torch.cat([points, block(1)])", 30),

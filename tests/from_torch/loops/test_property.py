@@ -2,15 +2,19 @@
 
 import pytest
 
-from memest.units import MIB
 from tests.from_torch.loops.random_loops import random_script
 
+# Lists that are cleared while a size changes, and queues whose freed blocks take tensors that are kept.
+HARD_SEEDS = (2107, 3047, 3149)
 
-@pytest.mark.parametrize("seed", range(24))
+
+@pytest.mark.parametrize("seed", [*range(24), *HARD_SEEDS])
 def test_a_cut_run_has_the_peak_and_the_variables_of_the_whole_one(estimate, seed):
     script = random_script(seed)
-    cut, whole = estimate(script), estimate(script, steps=10**6)
+    cut = estimate(script, memory="900GiB")
+    whole = estimate(script, steps=10**6, memory=cut.verdict.needed)
     assert whole.coverage.steps >= 480 and "the count is 480" in whole.coverage.error
     assert cut.coverage.steps < 240 and "the count is 480" in cut.coverage.error
-    assert cut.peak.allocated == pytest.approx(whole.peak.allocated, rel=0.01, abs=4 * MIB)
+    assert cut.peak.allocated == pytest.approx(whole.peak.allocated, rel=0.01)
     assert cut.doubts == whole.doubts
+    assert whole.verdict.headroom >= 0 or whole.verdict.tight, "the whole run is out of memory within the need"
