@@ -26,7 +26,7 @@ _SHARE_THAT_MATTERS = 0.005  # of the peak
 
 
 class _Kind(NamedTuple):
-    """Steps that allocate at the same lines, and replace as many tensors of earlier steps."""
+    """Steps that run the same code, at any sizes."""
 
     step: KeepingStep  # one that keeps the usual amount
     least: int  # the bounds on a step's largest tensor

@@ -26,12 +26,16 @@ class KeepingStep:
         older = (each for each in freed if each not in made)
         self._successors = {old: _take_nearest(alike, old.size) for old in older if (alike := left[maker_of(old)])}
         self.kept = [buffer for maker in keepers for buffer in left[maker] if buffer.size]
-        makers = frozenset(maker_of(each) for each in made if each.size > SMALL_REQUEST and not each.optional)
-        self.kind = makers, sum(each.size > SMALL_REQUEST for each in self._successors)
         self._passing = [each for each in made if each in freed and each.size > SMALL_REQUEST]
         names = {*self.kept, *self._passing, *self._successors, *self._successors.values()}
         large = {each for each in names if each.size > SMALL_REQUEST}
         self.events = [event for event in events if event[1] in large or event[1].kind == EMPTY_CACHE]
+
+    @property
+    def kind(self) -> Hashable:
+        """The lines that make its passing tensors, and how many tensors of earlier steps it replaces."""
+        makers = frozenset(maker_of(each) for each in self._passing if not each.optional)
+        return makers, sum(each.size > SMALL_REQUEST for each in self._successors)
 
     @property
     def largest_passing(self) -> int:

@@ -4,8 +4,8 @@ import pytest
 
 from tests.from_torch.loops.random_loops import random_script
 
-# Lists that are cleared while a size changes, and queues whose freed blocks take tensors that are kept.
-HARD_SEEDS = (2107, 3047, 3149)
+# In these, kept tensors land in the blocks that a queue or a rare large step has freed.
+HARD_SEEDS = (2107, 3047, 3149, 4063, 4128)
 
 
 @pytest.mark.parametrize("seed", [*range(24), *HARD_SEEDS])
