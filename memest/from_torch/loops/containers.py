@@ -8,13 +8,15 @@ from __future__ import annotations
 import copy
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
 import torch
 
 from memest.from_torch.loops.dry.values import StandIn
+from memest.from_torch.loops.item_sizes import ItemSizes, Part, Upcoming, bytes_of
 from memest.from_torch.loops.tally import Tally, block_size
 from memest.units import MIB
 
@@ -22,83 +24,112 @@ _MAX_COPIES, _MAX_SMALL_COPIES = 2000, 200  # past these, several items share on
 _ITEMS_MEASURED = 64
 _MAX_DEPTH = 3
 
+_Row = list[torch.Tensor]  # those of one item
+
 
 class Containers:
     def __init__(self, tally: Tally) -> None:
+        self.item_sizes: dict[Hashable, ItemSizes] = {}
         self._tally = tally
         self._sizes: dict[Hashable, list[float]] = {}  # for each tensor of an item, the bytes that it keeps alive
         self._counts: dict[Hashable, dict[int, int]] = {}  # of the tensors in each item, by its id
         self._with_growing_items: set[Hashable] = set()
-        self._filled_with: dict[Hashable, float] = {}
+        self._with_shared_storage: set[Hashable] = set()  # an iteration has added a view of an earlier one's tensor
 
     @property
     def with_tensors(self) -> dict[Hashable, int]:
         """With the bytes of an item."""
         return {key: round(sum(sizes)) for key, sizes in self._sizes.items() if sum(sizes)}
 
-    @property
-    def were_filled_too_small(self) -> bool:
-        return any(sum(self._sizes.get(key, ())) > 1.5 * size + MIB for key, size in self._filled_with.items())
-
     def bytes_for(self, items: Mapping[Hashable, int]) -> int:
         return round(sum(count * sum(self._sizes.get(key, ())) for key, count in items.items()))
 
-    def review(self, containers: Mapping[Hashable, Any]) -> None:
+    def review(self, containers: Mapping[Hashable, Any], measures: Mapping[Hashable, float]) -> None:
         """Notes which buffers the containers hold, so that no other rule counts them."""
         for key, container in containers.items():
-            distinct = {id(each): each for each in _values(container) if type(each) not in (int, float, str)}
-            found = {address: _tensors_in(each) for address, each in distinct.items()}
-            before, self._counts[key] = self._counts.get(key, {}), {x: len(tensors) for x, tensors in found.items()}
-            if any(count > before.get(address, count) for address, count in self._counts[key].items()):
+            found, before = _rows_in(container), self._counts.get(key)
+            self._counts[key] = {address: len(tensors) for address, tensors in found.items()}
+            if before and any(count > before.get(address, count) for address, count in self._counts[key].items()):
                 self._with_growing_items.add(key)  # as a dict of lists has, whose length says little
             if key in self._with_growing_items:
                 self._sizes.pop(key, None)
+                self.item_sizes.pop(key, None)
                 continue
             rows = [*filter(None, found.values())]
             self._tally.hold(tensor for row in rows for tensor in row)
             real = list(islice((row for row in reversed(rows) if not self._tally.is_copy(row[0])), _ITEMS_MEASURED))
             if alike := [row for row in real if len(row) == len(real[0])]:
                 self._sizes[key] = [self._bytes_each(column) for column in zip(*alike)]
+            if before is not None:
+                new = [row for x in map(id, _values(container)) if x not in before and (row := found.get(x))]
+                self._note_new(key, new, [row for x, row in found.items() if x in before and row], measures)
 
-    def fill(self, containers: Mapping[Hashable, Any], scale: float) -> None:
+    def fill(self, containers: Mapping[Hashable, Any], scale: float, upcoming: Upcoming) -> None:
         """Replaces the stand-ins. Each counts `scale` times, since the dry loop may have run only a part of a skip."""
         for key, container in containers.items():
             if isinstance(container, set):
                 continue
             pairs = list(container.items() if isinstance(container, dict) else enumerate(container))
-            places = [at for at, (_, item) in enumerate(pairs) if type(item) is StandIn]
-            sizes = [each * scale for each in self._sizes.get(key, ())]
-            shared_by = math.ceil(len(places) / (_MAX_COPIES if sum(sizes) >= MIB else _MAX_SMALL_COPIES))
+            if not (places := [at for at, (_, item) in enumerate(pairs) if type(item) is StandIn]):
+                continue
+            parts = [Part(size, None) for size in self._sizes.get(key, ())]
+            if key in self.item_sizes:
+                parts = self.item_sizes[key].for_a_skip(upcoming, len(places))
+            shared_by = math.ceil(len(places) / (_MAX_COPIES if bytes_of(parts) * scale >= MIB else _MAX_SMALL_COPIES))
             for number, at in enumerate(places):
                 if number % shared_by == 0:
-                    count = min(shared_by, len(places) - number)
-                    item = self._copy(pairs[at][1].item, [each * count for each in sizes])
+                    item = self._copy(pairs[at][1].item, parts, scale * min(shared_by, len(places) - number))
+                    self._counts.setdefault(key, {})[id(item)] = len(_tensors_in(item))
                 pairs[at] = pairs[at][0], item
-            if places:
-                self._filled_with[key] = sum(self._sizes.get(key, ()))
-                _refill(container, pairs)
+            _refill(container, pairs)
         self._tally.advance()
 
-    def _bytes_each(self, tensors: Iterable[torch.Tensor]) -> float:
-        """Items may be views of one batch, or of data that was there before the loop."""
-        tensors = list(tensors)
-        storages = {id(storage := each.untyped_storage()): (storage, each) for each in tensors}
-        new = [block_size(storage.nbytes()) for storage, each in storages.values() if self._tally.is_from_a_loop(each)]
-        return sum(new) / len(tensors)
+    def _note_new(
+        self, key: Hashable, new: Sequence[_Row], older: Sequence[_Row], measures: Mapping[Hashable, float]
+    ) -> None:
+        rows = [row for row in new if len(row) == len(new[-1])]
+        if rows and older and not _storages(rows[0]).keys().isdisjoint(self._from_a_loop(older[-1])):
+            self._with_shared_storage.add(key)
+            self.item_sizes.pop(key, None)
+        if rows and key not in self._with_shared_storage:
+            columns = [*zip(*rows)]
+            figures = [x for each in columns for x in (self._bytes_each(each), fmean(map(torch.numel, each)))]
+            shapes = [[*{tuple(tensor.shape): None for tensor in each}] for each in columns]
+            self.item_sizes.setdefault(key, ItemSizes()).add(measures, figures, shapes)
 
-    def _copy(self, item: Any, sizes: list[float]) -> Any:
-        if not sum(sizes) or len(sizes) != len(_tensors_in(item)):
+    def _from_a_loop(self, tensors: Iterable[torch.Tensor]) -> dict[int, torch.UntypedStorage]:
+        return _storages(filter(self._tally.is_from_a_loop, tensors))
+
+    def _bytes_each(self, tensors: Sequence[torch.Tensor]) -> float:
+        """Items may be views of one batch, or of data that was there before the loop."""
+        return sum(block_size(each.nbytes()) for each in self._from_a_loop(tensors).values()) / len(tensors)
+
+    def _copy(self, item: Any, parts: Sequence[Part], times: float) -> Any:
+        if not bytes_of(parts) or len(parts) != len(_tensors_in(item)):
             return item
-        remaining = iter(sizes)
+        remaining = iter(parts)
 
         def copied(tensor: torch.Tensor) -> torch.Tensor:
-            if not (size := next(remaining)):
+            size, shape = next(remaining)
+            if not size:
                 return tensor
-            whole = torch.empty(max(tensor.numel(), round(size / tensor.itemsize)), dtype=tensor.dtype, device="cuda")
+            shape = tuple(tensor.shape) if shape is None or len(shape) != tensor.ndim else shape
+            elements = max(math.prod(shape), round(size * times / tensor.itemsize))
+            whole = torch.empty(elements, dtype=tensor.dtype, device="cuda")
             self._tally.note_copy(whole, tensor)
-            return whole[: tensor.numel()].view(tensor.shape)
+            return whole[: math.prod(shape)].view(shape)
 
         return _mapped(item, copied)
+
+
+def _storages(tensors: Iterable[torch.Tensor]) -> dict[int, torch.UntypedStorage]:
+    return {id(storage := each.untyped_storage()): storage for each in tensors}
+
+
+def _rows_in(container: Any) -> dict[int, _Row]:
+    """By the item's id."""
+    distinct = {id(each): each for each in _values(container) if type(each) not in (int, float, str)}
+    return {address: _tensors_in(each) for address, each in distinct.items()}
 
 
 def _values(container: Any) -> Iterable[Any]:

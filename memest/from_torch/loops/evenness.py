@@ -10,6 +10,7 @@ from typing import NamedTuple
 from memest.units import MIB
 
 _STEPS_COMPARED, _STEPS_TO_TELL = 12, 3
+_STEPS_BEYOND_CHANCE = 6
 _SHARE_THAT_MATTERS = 0.01  # of the peak
 
 
@@ -97,7 +98,8 @@ class Evenness:
             adds_up = bool(more) and min(more) > 0 and (length is None or max(more) * length > least)
             are_alike = _allocate_alike(steps) or all(not x.allocated and x.rise in of_single_steps for x in steps)
             matters = (max(rises) - min(rises) > least and not are_alike) or adds_up
-            if matters and not any(_follows(steps, number, least * (not adds_up)) for number in steps[0].sizes):
+            tolerance = least * (not adds_up)
+            if matters and not any(_follows(steps, x, tolerance) or _sets_all_sizes(steps, x) for x in steps[0].sizes):
                 return [each.rise + each.allocated for each in steps]
         return []
 
@@ -105,6 +107,13 @@ class Evenness:
 def _allocate_alike(steps: list[_Step]) -> bool:
     """Their peaks may still differ, since each frees what the step before it left. An epoch's bytes are unknown."""
     return len({each.allocated for each in steps}) == 1 and steps[0].allocated > 0
+
+
+def _sets_all_sizes(steps: list[_Step], number: int) -> bool:
+    """What a step allocates in all doesn't depend on the one before it, though its rise may, as after a skip."""
+    ranked = sorted({(each.sizes.get(number, 0), each.allocated) for each in steps})
+    is_rising = len(ranked) > 1 and all(a[0] < b[0] and 0 < a[1] < b[1] for a, b in pairwise(ranked))
+    return is_rising and len(steps) >= _STEPS_BEYOND_CHANCE
 
 
 def _follows(steps: list[_Step], number: int, tolerance: float = 0) -> bool:

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import gc
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from statistics import mean
 
+from memest.from_torch.loops.item_sizes import ItemSizes, Upcoming, bytes_of
 from memest.from_torch.loops.laws import (
     ITERATIONS,
     RISES_FOR_A_BRANCH,
@@ -42,6 +43,7 @@ class Growth:
     def __init__(self, tally: Tally, in_use: set[Maker]) -> None:
         """`in_use` are the makers whose tensors were no garbage in any run of this loop. It is added to."""
         self.laws: dict[Maker, Law] = {}
+        self.item_sizes = defaultdict[Maker, ItemSizes](ItemSizes)
         self.is_unexplained = False  # in the last iteration
         self.has_risen = False  # the last iteration left more than any before it, and not by a law
         self.has_lengthened = False  # a tensor that only some iterations replace is longer than in the one before
@@ -93,6 +95,7 @@ class Growth:
     def start_again(self) -> None:
         """What is known so far is void once some of the buffers are known to be in containers."""
         self.laws.clear()
+        self.item_sizes.clear()
         self._samples.clear()
         self._kinds.clear()
         self._highest = Levels({}, {})
@@ -153,6 +156,15 @@ class Growth:
         if any(now.buffers[maker] >= law.most for maker, law in self.laws.items()):
             self._collect_garbage()
 
+    def note_measures(self, measures: Mapping[Hashable, float]) -> None:
+        """Those of the iteration that was observed last."""
+        change = self._samples[-1].change if self._samples and measures else Levels({}, {})
+        for maker, law in self.laws.items():
+            count, size = (each.get(maker, 0) for each in change)
+            if count > 0 and size > 0 and law.shape_steps is None and (newest := self._tally.newest(maker, 1)):
+                shape = newest[0].origin.shape if newest[0].origin else ()
+                self.item_sizes[maker].add(measures, [size / count, math.prod(shape)], [[shape]])
+
     def bytes_for(self, counts: Counts, items: Mapping[Hashable, int]) -> int:
         """What iterations with these counts would keep."""
         added = (
@@ -176,7 +188,7 @@ class Growth:
                     found += [max(0, math.floor(each / (step * units)) - _BEFORE_A_BOUND) for each in ahead]
         return min(found, default=None)
 
-    def extrapolate(self, counts: Counts, lengths: Mapping[Hashable, int]) -> None:
+    def extrapolate(self, counts: Counts, lengths: Mapping[Hashable, int], upcoming: Upcoming) -> None:
         """Adds what the skipped iterations would have kept. `lengths` are those of the containers after them."""
         tally = self._tally
         tally.advance()
@@ -189,8 +201,11 @@ class Growth:
             if law.example.kind == "optimizer":
                 amount = tally.take_optimizer_room(amount * law.size) / law.size
             if law.shape_steps is None:
-                per_unit = max(law.rates.values(), default=slots.per_item if slots else 1)
-                tally.keep(maker, round(amount), law.size, max(1, round(per_unit)), law.garbage)
+                per_unit = max(1, round(max(law.rates.values(), default=slots.per_item if slots else 1)))
+                size, sizes = law.size, self.item_sizes.get(maker)
+                if amount >= 1 and sizes and sizes.follows_any(upcoming):
+                    size = math.ceil(bytes_of(sizes.for_a_skip(upcoming, math.ceil(amount / per_unit))))
+                tally.keep(maker, round(amount), size, per_unit, law.garbage)
             elif amount:
                 self._lengthen(maker, law.shape_steps, amount)
 

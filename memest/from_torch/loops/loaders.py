@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from itertools import islice, repeat, tee
@@ -109,6 +109,7 @@ class Loaders:
                 )
             if known and batches:
                 survey.length, survey.reached_the_end, survey.batches_read = length, known.are_all, known.batches_read
+                del survey.totals[:]
             elif is_batched_plainly(loader) and survey.largest:
                 self.known[key] = _largest_samples(loader, survey)
             may_differ = survey.differs or not (survey.reached_the_end or keeps_its_shape())
@@ -162,7 +163,7 @@ class _Batches:
             self._batches = loaders.open(loader, self._order)
         loaders.iterators.add(self)
         self._waiting: deque[Any] = deque()
-        self._served, self._has_lost_its_worker = 0, False
+        self._served, self.last_size, self._has_lost_its_worker = 0, 0, False
         self._is_ahead = self._has_looked = False  # of the iterator, which has given fewer batches than were served
         self._length = length_of_a_pass(loader)
 
@@ -186,8 +187,10 @@ class _Batches:
         self._served += 1
         progress.thread.fetches += 1
         progress.thread.fetched[self] = self._served
-        if self._served != survey.length:  # the last batch is often a part of one
-            progress.other_effort += sum(survey.note(batch)) // _ELEMENTS_PER_EFFORT
+        is_last = self._served == survey.length  # it is often a part of a batch
+        self.last_size = sum(sizes_in(batch) if is_last else survey.note(batch))
+        if not is_last:
+            progress.other_effort += self.last_size // _ELEMENTS_PER_EFFORT
         elif rest_of(self._loader):
             progress.short_batches += 1
         if survey.differs:
@@ -224,6 +227,11 @@ class _Batches:
             survey.rising.clear()
             if survey.is_on_gpu:  # they would take memory for the rest of the run
                 survey.largest = [each._replace(batch=None) for each in survey.largest if each.indices is not None]
+
+    def next_sizes(self, count: int) -> Sequence[int]:
+        """As far as they were read ahead. A later pass over shuffled data is taken to be like that one."""
+        sizes = self._survey.totals[self._served : self._served + count]
+        return sizes if self._survey.varies and all(sizes) else ()
 
     def note_steps(self, are_alike: bool) -> None:
         """Shuffled samples that are stacked have one shape. Texts beside them that change no step are only labels."""

@@ -35,6 +35,7 @@ class Batches(Protocol):
     """One pass over a DataLoader."""
 
     identity: object  # the same in each pass
+    last_size: int  # the elements of the batch that was served last
 
     @property
     def remaining(self) -> int | None: ...
@@ -43,6 +44,8 @@ class Batches(Protocol):
     def has_waiting_batches(self) -> bool: ...
 
     def look_ahead(self, values_matter: bool, values_may_matter: bool) -> None: ...
+
+    def next_sizes(self, count: int) -> Sequence[int]: ...
 
     def note_steps(self, are_alike: bool) -> None: ...
 

@@ -20,9 +20,11 @@ from memest.from_torch.loops.evenness import least_that_matters
 from memest.from_torch.loops.feeding import Feeding
 from memest.from_torch.loops.growth import SMALL_GROWTH
 from memest.from_torch.loops.hidden_state import learn_rates, needs_checking, with_uneven_growth
+from memest.from_torch.loops.item_sizes import ItemSizes
 from memest.from_torch.loops.joint_peaks import JointPeaks
 from memest.from_torch.loops.kinds import KindsRun, Prediction, counts_of
 from memest.from_torch.loops.laws import ITERATIONS
+from memest.from_torch.loops.measures import Measures
 from memest.from_torch.loops.records import Iteration
 from memest.from_torch.loops.sources import Source
 from memest.from_torch.loops.syntax import line_of
@@ -62,6 +64,7 @@ class Skipper:
         self._loop, self._source, self._progress = loop, source, loop.progress
         self._run, self._feeding = KindsRun(loop.progress.numberings[loop.site]), Feeding(loop, source)
         self._containers, self._cpu_results = Containers(loop.progress.tally), CpuResults()
+        self._measures = Measures(loop, source, self._feeding.preview)
         self._dry: DryLoop | None = None
         self._first_lengths: dict[Hashable, int] = {}
         self._read_with: tuple[Hashable, object] = None, None
@@ -118,6 +121,10 @@ class Skipper:
     @property
     def _keeps_memory(self) -> bool:
         return bool(self._loop.growth.laws or self._containers.with_tensors)
+
+    @property
+    def _item_sizes(self) -> list[ItemSizes]:
+        return [*self._containers.item_sizes.values(), *self._loop.growth.item_sizes.values()]
 
     def _keeps_more(self, dry: DryLoop, ahead: Pass) -> bool:
         """A container that was full from the start, as a cache of filters is, lifts no later step."""
@@ -178,17 +185,20 @@ class Skipper:
     def _review_memory(self, dry: DryLoop | None, state: State, prediction: Prediction | None) -> None:
         loop, measured, self.lengths = self._loop, self._measured.keys(), _lengths(state)
         self._first_lengths = self.lengths | self._first_lengths
-        self._containers.review(dry.containers() if dry else {})
+        measures = self._measures.of_the_last(prediction)
+        self._containers.review(dry.containers() if dry else {}, measures)
         if self._measured.keys() - measured:
             loop.growth.start_again()
         loop.growth.observe(
             prediction.counts if prediction else {ITERATIONS: 1}, self.lengths, loop.remaining, loop.may_decode
         )
+        loop.growth.note_measures(measures)
         if loop.growth.has_lengthened or loop.growth.lengthens_a_tensor:
             self._progress.decisive_loops.add(loop.site)
         if loop.growth.has_grown_again and self._last_skip:
             self._give_up("it keeps a tensor in some of them, for no reason that shows")
-        if self._containers.were_filled_too_small and not loop.fed_by:
+        shortfall = 0 if loop.fed_by else sum(each.shortfall for each in self._item_sizes)
+        if shortfall > least_that_matters(self._progress.tally.peak_bytes):
             self._give_up("the tensors that it keeps get larger as it goes")
 
     def _may_stop_growing(self, last: Iteration) -> bool:
@@ -268,6 +278,7 @@ class Skipper:
         count = ahead.next_real(self._keeps_more(dry, result))
         if count and self._keeps_memory:
             count = min([count, *self._joint_peaks.wanted(dry, result, self._measured)])
+        count = count and self._before_an_unknown_item(dry, result, count)
         is_irregular = self._loop.growth.is_irregular  # a cache by shape would seem full if one batch came again
         if count is None:
             items = ahead.items_added_for_ever()
@@ -282,10 +293,21 @@ class Skipper:
         self._run.ranges.clear()  # each kind of iteration runs again, and shows whether the tensor still grows
         return until
 
+    def _before_an_unknown_item(self, dry: DryLoop, ahead: Pass, count: int) -> int:
+        """A skip ends where the size of what an iteration keeps can't be told from the real ones."""
+        items = {key: max(count, n - self.lengths.get(key, 0)) for key, n in dry.lengths_after(ahead).items()}
+        kept = self._containers.bytes_for(items) + self._loop.growth.bytes_for(
+            counts_of(dry.program, ahead.kinds), items
+        )
+        matters = kept > least_that_matters(self._progress.tally.peak_bytes)
+        no_sizes = self._run.evenness.inert | {dry.size_of_length(key) for key in dry.lengths()}
+        upcoming = self._measures.look_ahead(dry, ahead, count * matters, no_sizes)
+        return min([count, *(at for each in self._item_sizes if (at := each.first_unknown(upcoming)) is not None)])
+
     def _skip(self, dry: DryLoop, count: int) -> None:
         growth, kept, items = self._loop.growth, self._loop.kept_bytes, sum(map(len, dry.containers().values()))
         result, scale = dry.skip(self._source.ahead(), count, self._budget(dry), growth.follows_branches)
-        self._containers.fill(dry.containers(), scale)
+        self._containers.fill(dry.containers(), scale, upcoming := self._measures.of_a_skip(count))
         self._fills_in_an_open_ended_loop |= dry.read.sightings.fills_in_an_open_ended_loop
         self._source.skip(count)
         self._feeding.drop(count)
@@ -295,7 +317,7 @@ class Skipper:
         before, self.lengths = self.lengths, _lengths(dry.state())
         counts = {counter: times * scale for counter, times in counts_of(dry.program, result.kinds).items()}
         lengths = {key: round(n + (n - before.get(key, n)) * (scale - 1)) for key, n in self.lengths.items()}
-        growth.extrapolate({**counts, ITERATIONS: count}, lengths)
+        growth.extrapolate({**counts, ITERATIONS: count}, lengths, upcoming)
         if any(law.shape_steps and ITERATIONS not in law.rates for law in growth.laws.values()):
             self._run.evenness.outdate()
         if not self._cpu_results.lengthen(dry.cpu_arrays(), count):

@@ -47,7 +47,7 @@ class Stream:
     ) -> None:
         self.is_over_loader = False
         self.varies = self.runs_a_model = self.is_unread = False
-        self.items_read = 0
+        self.items_read = self.last_size = 0  # the second has the elements of the item that was served last
         self._items, self._remaining, self._progress = items, remaining, progress
         self._first, self._last = outlines, deque(outlines, maxlen=3)  # of the iterator
         self._entries = deque[_Entry]()
@@ -95,7 +95,16 @@ class Stream:
         self._behind += number - taken
         self._remaining = self._remaining and self._remaining - number
 
+    def next_sizes(self, count: int) -> Sequence[int]:
+        """As far as they were read ahead."""
+        return [sum(sizes_of(each.outline)) for each in islice(self._entries, count)] if self.varies else ()
+
     def __next__(self) -> Any:
+        item = self._next()
+        self.last_size = sum(sizes_of(outline_of(item, self._progress.number_in)))
+        return item
+
+    def _next(self) -> Any:
         if self._remaining == 0 and self._behind:
             raise StopIteration
         self._remaining = self._remaining and self._remaining - 1

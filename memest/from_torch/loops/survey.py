@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -46,6 +47,7 @@ class Survey:
     doubt: Text | None = None  # for data that was not read to its end
     batches_read: int = 0
     reached_the_end: bool = False
+    totals: array[int] = field(default_factory=lambda: array("q"))  # each batch's elements, or 0 if it was skimmed
     largest: list[Found] = field(default_factory=list)
     # Each is larger than all before it. PyTorch's cache grows with every such batch, so they run in their order.
     rising: deque[Found] = field(default_factory=lambda: deque(maxlen=_MAX_RISING))
@@ -72,6 +74,7 @@ class Survey:
         self.is_done, self.batches_read, work, largest = True, 0, 0.0, Largest[Found]()
         most, widest, has_values = 0, Largest[Found](), self.by_values or self.may_go_by_values
         forms: dict[str, Found] = {}
+        del self.totals[:]
         for found in batches:
             self.batches_read += 1
             is_last = self.batches_read == self.length  # it is often a part of a batch
@@ -87,6 +90,7 @@ class Survey:
                     forms.setdefault(form_of(found.batch), found)
                 if self.varies and (area := padded_area(found.batch)):
                     widest.note([area], found)
+            self.totals.append(sum(sizes))
             work += work_of(sizes, batch_size)
             whole = math.inf if self.length is None else work / self.batches_read * self.length
             slowness = 1 + work_of([bytes_parsed()], 0) / work  # it shortens only a reading that settles no doubt

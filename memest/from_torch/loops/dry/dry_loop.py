@@ -20,7 +20,7 @@ from memest.from_torch.loops.dry.builder import NumberIn
 from memest.from_torch.loops.dry.code import If, Line, Size, repeated, sizes_that_move, walk
 from memest.from_torch.loops.dry.counting import Rewindable
 from memest.from_torch.loops.dry.functions import set_state, state_of
-from memest.from_torch.loops.dry.points import Points
+from memest.from_torch.loops.dry.points import Visitor
 from memest.from_torch.loops.dry.program import Ending, Kind, Numbering, Pass, Program, Range
 from memest.from_torch.loops.dry.reading import Result
 from memest.from_torch.loops.dry.values import CONTAINERS, NUMBERS, Cause
@@ -98,11 +98,11 @@ class DryLoop:
         unknown = {key: each.variable for key, each in self.read.variables.items() if each.unknown is not None}
         return {key: each for key, each in unknown.items() if _is_cpu_array(each.read())}
 
-    def predict(self, items: Iterable[Any], budget: int, points: Points | None) -> tuple[Pass, State]:
+    def predict(self, items: Iterable[Any], budget: int, visitor: Visitor | None) -> tuple[Pass, State]:
         """What the next iteration does, and the state that it leaves."""
         expected = self.state()
         with self._drawing_on_trial():
-            result = self._run_on_copies(islice(items, 1), budget, None, points)
+            result = self._run_on_copies(islice(items, 1), budget, None, visitor)
             expected |= {key: _drawn(key, each) for key, each in self.read.generators.items()}
         after = dict(zip(self.changes, result.state))
         for key, each in self.read.variables.items():
@@ -112,13 +112,13 @@ class DryLoop:
                 expected.pop(key, None)
         return result, expected
 
-    def look_ahead(self, items: Iterable[Any], budget: int, seen: _Seen | None, points: Points | None = None) -> Pass:
+    def look_ahead(self, items: Iterable[Any], budget: int, seen: _Seen | None, visitor: Visitor | None = None) -> Pass:
         with self._drawing_on_trial():
-            return self._run_on_copies(items, budget, seen, points)
+            return self._run_on_copies(items, budget, seen, visitor)
 
-    def _run_on_copies(self, items: Iterable[Any], budget: int, seen: _Seen | None, points: Points | None) -> Pass:
-        per_item = [points.per_item.get(key, 0) for key in self.read.containers] if points else []
-        return self.program.run(items, self._copies(), budget, seen, points.visit if points else None, per_item)
+    def _run_on_copies(self, items: Iterable[Any], budget: int, seen: _Seen | None, visitor: Visitor | None) -> Pass:
+        per_item = [visitor.per_item.get(key, 0) for key in self.read.containers] if visitor else []
+        return self.program.run(items, self._copies(), budget, seen, visitor.visit if visitor else None, per_item)
 
     def lengths_after(self, result: Pass) -> dict[Hashable, int]:
         pairs = zip(self.changes, result.state)

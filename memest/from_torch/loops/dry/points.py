@@ -6,7 +6,17 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+
+class Visitor(Protocol):
+    """Is shown each iteration of a dry loop, and of the loops inside it."""
+
+    per_item: Mapping[Hashable, float]  # the bytes, by container
+
+    def visit(
+        self, kind: Hashable, index: int, held: Sequence[float], numbers: Sequence[int], sizes: Sequence[float]
+    ) -> None: ...
 
 
 class Point(NamedTuple):

@@ -104,6 +104,12 @@ class Preview:
             return "it comes from another process"
         return "it needs the model's results or another process" if loads else None
 
+    def totals(self, first: int, count: int) -> list[float]:
+        """The bytes of the data in these iterations, if it differs and all were previewed."""
+        start = first - self._start
+        totals = self._found.totals[start : start + count] if self._found.varies and start >= 0 else []
+        return totals if len(totals) == count else []
+
     def limited(self, count: int | None) -> int | None:
         """How many of these iterations may be skipped before one of the largest."""
         return min((each for each in (count, self._ahead()) if each is not None), default=None)
