@@ -6,6 +6,7 @@ so the next step needs a new segment. In the timeline they are made all at once,
 
 from __future__ import annotations
 
+import random
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain
@@ -15,7 +16,7 @@ from memest.planning.fragmentation import OTHER_SIZES, Condition, Requests
 from memest.planning.job import Job
 from memest.timeline.caching_allocator import SMALL_REQUEST, SMALL_SEGMENT
 from memest.timeline.events import Buffer, Event, Timeline
-from memest.timeline.keeping_steps import KeepingStep, maker_of
+from memest.timeline.keeping_steps import KeepingStep, Scale, maker_of
 
 _EVENTS = 60_000  # in one replay; the loss of any further iterations is taken to be in proportion
 _FEWEST_REPEATS = 32
@@ -31,13 +32,17 @@ class _Kind(NamedTuple):
     step: KeepingStep  # one that keeps the usual amount
     least: int  # the bounds on a step's largest tensor
     most: int
+    keeps_in_proportion: bool  # a larger step keeps more
 
-    @property
-    def scales(self) -> set[float]:
+    def orders(self, times: int) -> list[list[Scale]]:
+        """The sizes of so many steps, in each of the orders that are tried."""
         if self.least >= self.most:
-            return {1}
-        sizes = (self.most * (self.least / self.most) ** (at / _SCALES) for at in range(_SCALES))
-        return {size / self.step.largest_passing for size in sizes}
+            return [[Scale()] * times]
+        least, most = self.least / self.step.largest_passing, self.most / self.step.largest_passing
+        if not self.keeps_in_proportion:
+            return [[Scale(most * (least / most) ** (at / _SCALES))] * times for at in range(_SCALES)]
+        rising = [Scale(x, x) for x in (least + (most - least) * (at + 0.5) / times for at in range(times))]
+        return [[Scale()] * times, rising, random.Random(0).sample(rising, times)]
 
 
 def with_room_beside_kept_tensors(cap: int, job: Job) -> int:
@@ -57,7 +62,7 @@ def with_room_beside_kept_tensors(cap: int, job: Job) -> int:
     for kind in kinds.values():
         makers = {maker_of(each): None for each in kind.step.kept if each.size > SMALL_REQUEST}
         at_once, alive = [each for maker in makers for each in stand_ins[maker]], sum(most[x] for x in makers)
-        share = max(_share_lost(kind.step, x, at_once, alive, job) for x in kind.scales) if makers else 0
+        share = _share_lost(kind, at_once, alive, job) if makers else 0
         for each in kind.step.kept:
             lost = share if each.size > SMALL_REQUEST else _share_lost_in_small_pool(settings.rounded(each.size))
             shares[maker_of(each)] = max(shares[maker_of(each)], lost)
@@ -74,18 +79,25 @@ def _kinds(iterations: Sequence[list[Event]], keepers: Collection[Hashable]) -> 
         if keeping := sorted((step for step in steps if step.kept), key=lambda step: sum(x.size for x in step.kept)):
             usual, sizes = keeping[(len(keeping) - 1) // 2], [step.largest_passing for step in steps]
             least = max(min(sizes), min(each.size for each in usual.kept))  # a smaller block takes no kept tensor
-            yield _Kind(usual, *((least, max(sizes)) if usual.largest_passing and min(sizes) < max(sizes) else (0, 0)))
+            bounds = (least, max(sizes)) if usual.largest_passing and min(sizes) < max(sizes) else (0, 0)
+            yield _Kind(usual, *bounds, _are_proportional(keeping[0], keeping[-1]))
 
 
-def _share_lost(step: KeepingStep, scale: float, at_once: Sequence[Buffer], most_alive: int, job: Job) -> float:
+def _are_proportional(small: KeepingStep, large: KeepingStep) -> bool:
+    has_larger_tensors = len(small.kept) == len(large.kept) and small.kept_bytes < large.kept_bytes
+    return has_larger_tensors and small.largest_passing < large.largest_passing
+
+
+def _share_lost(kind: _Kind, at_once: Sequence[Buffer], most_alive: int, job: Job) -> float:
     """Of the kept bytes: what the repeated step loses, beyond what the timeline's way of making them does."""
-    kept = sum(each.size for each in step.kept if each.size > SMALL_REQUEST)
-    times = max(1, min(most_alive // kept, max(_EVENTS // len(step.events), _FEWEST_REPEATS)))
-    repeats = list(step.repeated(_REAL_STEPS + times, scale))
-    count = sum(total <= times * kept for total in accumulate(each.size for each in at_once))
-    made_at_once: list[Event] = [(True, each, -1, "") for each in at_once[:count]]
-    more = _lost(repeats, job) - _lost([*repeats[:_REAL_STEPS], made_at_once], job)
-    return max(0, more) / (times * kept)
+    step, most = kind.step, 0.0
+    times = max(1, min(most_alive // step.kept_bytes, max(_EVENTS // len(step.events), _FEWEST_REPEATS)))
+    for scales in kind.orders(_REAL_STEPS + times):
+        repeats, kept = list(step.repeated(scales)), sum(x.kept for x in scales[_REAL_STEPS:]) * step.kept_bytes
+        count = sum(total <= kept for total in accumulate(each.size for each in at_once))
+        made_at_once: list[Event] = [(True, each, -1, "") for each in at_once[:count]]
+        most = max(most, (_lost(repeats, job) - _lost([*repeats[:_REAL_STEPS], made_at_once], job)) / kept)
+    return most
 
 
 def _lost(steps: list[list[Event]], job: Job) -> int:

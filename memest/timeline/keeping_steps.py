@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from memest.timeline.caching_allocator import SMALL_REQUEST
 from memest.timeline.events import EMPTY_CACHE, SAME_AT_EVERY_BATCH, Buffer, Event
+
+
+class Scale(NamedTuple):
+    passing: float = 1  # for the tensors that are freed within the step
+    kept: float = 1
 
 
 def maker_of(buffer: Buffer) -> Hashable:
@@ -38,6 +44,10 @@ class KeepingStep:
         return makers, sum(each.size > SMALL_REQUEST for each in self._successors)
 
     @property
+    def kept_bytes(self) -> int:
+        return sum(each.size for each in self.kept if each.size > SMALL_REQUEST)
+
+    @property
     def largest_passing(self) -> int:
         return max((each.size for each in self._passing if not each.optional), default=0)
 
@@ -46,13 +56,11 @@ class KeepingStep:
         """Steps that are equal in this are the same to the allocator."""
         return tuple(buffer.size if allocates else -buffer.size for allocates, buffer, _, _ in self.events)
 
-    def repeated(self, times: int, scale: float = 1) -> Iterator[list[Event]]:
-        """`scale` is for the tensors that are freed within the step."""
-        passing = {each: replace(each, size=int(each.size * scale)) for each in self._passing}
+    def repeated(self, scales: Iterable[Scale]) -> Iterator[list[Event]]:
         before: dict[Buffer, Buffer] = {}
-        for _ in range(times):
-            now = {each: replace(each) for each in (*self.kept, *self._successors.values())}
-            now |= {each: replace(scaled) for each, scaled in passing.items()}
+        for scale in scales:
+            now = {x: replace(x, size=int(x.size * scale.kept)) for x in (*self.kept, *self._successors.values())}
+            now |= {x: replace(x, size=int(x.size * scale.passing)) for x in self._passing}
             names = now | {old: before[new] for old, new in self._successors.items() if before}
             yield [(allocates, names.get(buffer, buffer), row, phase) for allocates, buffer, row, phase in self.events]
             before = now
