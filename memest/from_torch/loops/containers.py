@@ -9,7 +9,7 @@ import copy
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from statistics import fmean
 from typing import Any
 
@@ -34,6 +34,7 @@ class Containers:
         self._sizes: dict[Hashable, list[float]] = {}  # for each tensor of an item, the bytes that it keeps alive
         self._counts: dict[Hashable, dict[int, int]] = {}  # of the tensors in each item, by its id
         self._with_growing_items: set[Hashable] = set()
+        self._dropping: set[Hashable] = set()  # those that have lost an item, as a queue does
         self._with_shared_storage: set[Hashable] = set()  # an iteration has added a view of an earlier one's tensor
 
     @property
@@ -61,6 +62,7 @@ class Containers:
             if alike := [row for row in real if len(row) == len(real[0])]:
                 self._sizes[key] = [self._bytes_each(column) for column in zip(*alike)]
             if before is not None:
+                self._dropping |= {key} if before.keys() - found.keys() else set()
                 new = [row for x in map(id, _values(container)) if x not in before and (row := found.get(x))]
                 self._note_new(key, new, [row for x, row in found.items() if x in before and row], measures)
 
@@ -72,9 +74,7 @@ class Containers:
             pairs = list(container.items() if isinstance(container, dict) else enumerate(container))
             if not (places := [at for at, (_, item) in enumerate(pairs) if type(item) is StandIn]):
                 continue
-            parts = [Part(size, None) for size in self._sizes.get(key, ())]
-            if key in self.item_sizes:
-                parts = self.item_sizes[key].for_a_skip(upcoming, len(places))
+            parts = self._parts(key, [item for _, item in pairs if type(item) is not StandIn], len(places), upcoming)
             shared_by = math.ceil(len(places) / (_MAX_COPIES if bytes_of(parts) * scale >= MIB else _MAX_SMALL_COPIES))
             for number, at in enumerate(places):
                 if number % shared_by == 0:
@@ -83,6 +83,19 @@ class Containers:
                 pairs[at] = pairs[at][0], item
             _refill(container, pairs)
         self._tally.advance()
+
+    def _parts(self, key: Hashable, older: Sequence[Any], count: int, upcoming: Upcoming) -> list[Part]:
+        """A queue may have been fullest within the skip, so it ends with the bytes of the largest items so far."""
+        if (sizes := self.item_sizes.get(key)) is None:
+            return [Part(size, None) for size in self._sizes.get(key, ())]
+        parts, rows = sizes.for_a_skip(upcoming, count), _rows_in(older)
+        if not (bytes_of(parts) and (key in self._dropping or self._counts[key].keys() - rows.keys())):
+            return parts
+        self._dropping.add(key)
+        held = self._from_a_loop(chain(*rows.values()))
+        most = sizes.of_the_largest(count + sum(bool(rows.get(id(each))) for each in older))
+        scale = max(1, (most - sum(each.nbytes() for each in held.values())) / (count * bytes_of(parts)))
+        return [Part(size * scale, shape) for size, shape in parts]
 
     def _note_new(
         self, key: Hashable, new: Sequence[_Row], older: Sequence[_Row], measures: Mapping[Hashable, float]

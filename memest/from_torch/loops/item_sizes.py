@@ -18,10 +18,11 @@ from numpy.typing import NDArray
 _Values = NDArray[np.float64]
 Shape = tuple[int, ...]
 
-_REACH = 2  # an item's size is extrapolated to a measure this many times beyond those that ran
+_REACH = 2  # how far past the measures that ran an item's size is extrapolated, as a multiple of their range
 _POWER_TOLERANCE = 0.2  # a power is rounded down, which errs on the high side between real items
 _BEND_TOLERANCE = 0.02
 _MAX_VALUES = 4096  # that an average is taken over
+_MAX_REMEMBERED = 100_000  # of the greatest values of a measure
 
 
 class Series:
@@ -68,8 +69,9 @@ class _Curve:
         return float((abs(self._roots - self._on_the_chord(self._xs)) / self._roots[-1].clip(1)).max())
 
     def first_out_of_reach(self) -> int | None:
-        reach, values = _REACH if self.has_a_slope and self._xs[0] > 0 else 1, self._series.values
-        found = np.flatnonzero((values < self._xs[0] / reach) | (values > self._xs[-1] * reach))
+        least, most, values = self._xs[0], self._xs[-1], self._series.values
+        reach = _REACH * (most - least)
+        found = np.flatnonzero((values < max(least - reach, min(least, least / 2))) | (values > most + reach))
         return int(found[0]) if len(found) else None
 
     def average(self, items: int) -> _Values:
@@ -91,6 +93,7 @@ class ItemSizes:
 
     def __init__(self) -> None:
         self._samples: list[_Sample] = []
+        self._skipped: dict[Hashable, _Values] = {}  # the greatest values of each measure
         self._last_skip: tuple[Upcoming, int, float] | None = None
 
     def add(
@@ -106,7 +109,8 @@ class ItemSizes:
         if self._last_skip is None:
             return 0
         upcoming, items, size = self._last_skip
-        return items * max(0, bytes_of(self._expected(upcoming, items)) - size)
+        least = min(each[::2].sum() for each in self._averages(upcoming, items) or [self._largest])
+        return items * max(0.0, float(least) - size)
 
     def follows_any(self, upcoming: Upcoming) -> bool:
         return any(each.has_a_slope and not each.is_flat for each in self._curves(upcoming))
@@ -120,12 +124,30 @@ class ItemSizes:
         """The average of so many items. If no measure explains how the real ones differ, it is the largest of them."""
         parts = self._expected(upcoming, items)
         self._last_skip = upcoming, items, bytes_of(parts)
+        for key, series in upcoming.items():
+            both = Series(np.concatenate([self._skipped.get(key, []), series.descending]))
+            self._skipped[key] = both.descending[:_MAX_REMEMBERED]
         return parts
 
+    def of_the_largest(self, items: int) -> float:
+        """The bytes of so many items, chosen from all iterations so far. It is 0 if no measure explains them."""
+        so_far = {
+            key: Series(np.append(skipped, [each.measures[key] for each in self._samples if key in each.measures]))
+            for key, skipped in self._skipped.items()
+        }
+        return items * bytes_of(self._expected(so_far, items)) if self.follows_any(so_far) else 0
+
     def _expected(self, upcoming: Upcoming, items: int) -> list[Part]:
-        averages = [each.average(items) for each in self._best_curves(upcoming) if each.has_a_slope]
-        figures = np.max(averages or [each.figures for each in self._samples], axis=0).reshape(-1, 2).tolist()
+        figures = np.max(self._averages(upcoming, items) or [self._largest], axis=0).reshape(-1, 2).tolist()
         return [Part(size, _shape_with(elements, seen)) for (size, elements), seen in zip(figures, self._shapes())]
+
+    def _averages(self, upcoming: Upcoming, items: int) -> list[_Values]:
+        """Several measures may explain the real items equally well."""
+        return [each.average(items) for each in self._best_curves(upcoming) if each.has_a_slope]
+
+    @property
+    def _largest(self) -> _Values:
+        return np.asarray(np.max([each.figures for each in self._samples], axis=0))
 
     def _shapes(self) -> list[list[Shape]]:
         return [[*dict.fromkeys(chain(*part))] for part in zip(*(each.shapes for each in self._samples))]
@@ -144,7 +166,7 @@ class ItemSizes:
                 continue
             steps = np.diff(points := np.unique(samples, axis=0), axis=0)
             is_in_all = len(series.descending) == len(series.values)
-            bounds_the_rest = is_in_all or all((each.figures <= points[-1, 1:]).all() for each in self._samples)
+            bounds_the_rest = is_in_all or (self._largest <= points[-1, 1:]).all()
             if bounds_the_rest and (steps[:, 0] > 0).all() and (steps >= 0).all():
                 yield _Curve(series, points, varying_axes)
 

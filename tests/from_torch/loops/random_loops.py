@@ -70,10 +70,13 @@ def size(draw, n, total):
     )
 
 
-def part(draw, number, n, total):
+def part(draw, number, n, total, items_differ):
     """The set-up and the statements of one thing that the loop does."""
     test, amount, name = condition(draw, n, total), size(draw, n, total), f"held{number}"
     small, most = draw.randrange(1, 4), draw.randrange(5, 200)
+    each = 1
+    if items_differ:
+        small = each = f"1 + ({amount}) // 20"
     return draw.choice(
         [
             ("", f"if {test}:\n    block({amount})"),
@@ -82,7 +85,7 @@ def part(draw, number, n, total):
             ("", f"match {n} // {total // 6}:\n    case 2 | 9: block({amount})\n    case k if k > 4: block(77)"),
             (f"{name} = None", f"if {test}:\n    {name} = block({draw.randrange(50, 300)})"),
             (f"{name} = []", f"if {test}:\n    {name}.append(block({small}))"),
-            (f"{name} = []", f"{name}.append(block(1))"),
+            (f"{name} = []", f"{name}.append(block({each}))"),
             (f"{name} = collections.deque(maxlen={most})", f"{name}.append(block({small}))"),
             (f"{name} = []", f"{name}.append(block({small}))\nif len({name}) > {most}:\n    {name}.pop(0)"),
             (f"{name} = []", f"{name}.append(block({small}))\nif len({name}) == {most}:\n    {name}.clear()"),
@@ -91,10 +94,10 @@ def part(draw, number, n, total):
     )
 
 
-def random_script(seed, total=480):
+def random_script(seed, total=480, items_differ=False):
     draw = random.Random(seed)
     make, move_on, n = draw.choice(COUNTERS)
-    parts = [part(draw, number, n, total) for number in range(draw.randint(1, 3))]
+    parts = [part(draw, number, n, total, items_differ) for number in range(draw.randint(1, 3))]
     statements = ["step()", move_on, *(each for _, each in parts)]
     draw.shuffle(statements)
     body = "\n".join(statements)

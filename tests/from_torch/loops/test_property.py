@@ -18,3 +18,10 @@ def test_a_cut_run_has_the_peak_and_the_variables_of_the_whole_one(estimate, see
     assert cut.peak.allocated == pytest.approx(whole.peak.allocated, rel=0.01)
     assert cut.doubts == whole.doubts
     assert whole.verdict.headroom >= 0 or whole.verdict.tight, "the whole run is out of memory within the need"
+
+
+@pytest.mark.parametrize("seed", [*range(8), 131, 140, 191])
+def test_a_cut_run_is_not_too_low_where_the_kept_tensors_differ_in_size(estimate, seed):
+    script = random_script(seed, items_differ=True)
+    cut, whole = (estimate(script, memory="900GiB", **more) for more in ({}, {"steps": 10**6}))
+    assert 0.99 < cut.peak.allocated / whole.peak.allocated < 2
