@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import random
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
 
@@ -57,8 +57,9 @@ def with_room_beside_kept_tensors(cap: int, job: Job) -> int:
     peak, most = _peak(timeline, {}), {maker: _most_alive(timeline, set(each)) for maker, each in stand_ins.items()}
     if sum(most.values()) < _SHARE_THAT_MATTERS * peak:
         return cap
-    kinds = {(x.step.sizes, x.least, x.most): x for iterations in cut_loops for x in _kinds(iterations, stand_ins)}
-    shares, pinned = defaultdict[Hashable, float](float), 0
+    loops = [[KeepingStep(events, stand_ins) for events in iterations] for iterations in cut_loops]
+    kinds = {(x.step.sizes, x.least, x.most): x for steps in loops for x in _kinds(steps)}
+    shares = defaultdict[Hashable, float](float)
     for kind in kinds.values():
         makers = {maker_of(each): None for each in kind.step.kept if each.size > SMALL_REQUEST}
         at_once, alive = [each for maker in makers for each in stand_ins[maker]], sum(most[x] for x in makers)
@@ -66,14 +67,18 @@ def with_room_beside_kept_tensors(cap: int, job: Job) -> int:
         for each in kind.step.kept:
             lost = share if each.size > SMALL_REQUEST else _share_lost_in_small_pool(settings.rounded(each.size))
             shares[maker_of(each)] = max(shares[maker_of(each)], lost)
-        if makers and kind.least < kind.most:  # a kept tensor may pin a segment that is just too small for a later step
-            pinned = max(pinned, kind.most)
-    return max(peak + pinned, cap + _peak(timeline, shares) - peak)
+    return max(peak + max(map(_pinned, loops)), cap + _peak(timeline, shares) - peak)
 
 
-def _kinds(iterations: Sequence[list[Event]], keepers: Collection[Hashable]) -> Iterator[_Kind]:
+def _pinned(steps: Sequence[KeepingStep]) -> int:
+    """A kept tensor may land in a freed segment that is just too small for a later step."""
+    sizes = {step.largest_passing for step in steps} - {0}
+    return max(sizes) if len(sizes) > 1 and any(step.kept_bytes for step in steps) else 0
+
+
+def _kinds(all_steps: Sequence[KeepingStep]) -> Iterator[_Kind]:
     by_kind = defaultdict[Hashable, list[KeepingStep]](list)
-    for step in (KeepingStep(events, keepers) for events in iterations):
+    for step in all_steps:
         by_kind[step.kind].append(step)
     for steps in by_kind.values():
         if keeping := sorted((step for step in steps if step.kept), key=lambda step: sum(x.size for x in step.kept)):

@@ -30,11 +30,13 @@ class Measures:
         self._looked_ahead: dict[Hashable, Sequence[float]] = {}
 
     def of_the_last(self, prediction: Prediction | None) -> dict[Hashable, float]:
-        found: dict[Hashable, float] = {}
+        """An epoch in which a number changed says little of one that has its greatest value throughout."""
+        values = defaultdict[Hashable, set[float]](set)
         for kind in prediction.kinds.values() if prediction else ():
             for number, each in kind.ranges.items():
-                if math.isfinite(each.most):
-                    found[number] = max(each.most, found.get(number, each.most))
+                values[number] |= {*filter(math.isfinite, (each.least, each.most))}
+        is_outer = self._loop.record.is_outer
+        found = {number: max(each) for number, each in values.items() if len(each) == 1 or (each and not is_outer)}
         if totals := self._preview.totals(self._loop.index - 1, 1):
             found[_PREVIEWED] = totals[0]
         return found | {key: each.last_size for key, each in self._data().items() if each.last_size}
