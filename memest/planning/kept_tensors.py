@@ -71,8 +71,9 @@ def with_room_beside_kept_tensors(cap: int, job: Job) -> int:
 
 
 def _pinned(steps: Sequence[KeepingStep]) -> int:
-    """A kept tensor may land in a freed segment that is just too small for a later step."""
-    sizes = {step.largest_passing for step in steps} - {0}
+    """A kept tensor may land in a segment that a large step has freed, so that the next such step needs a new one."""
+    not_only_last = {step.kind for step in steps[:-1]}
+    sizes = {step.largest_passing for step in steps if step.kind in not_only_last}
     return max(sizes) if len(sizes) > 1 and any(step.kept_bytes for step in steps) else 0
 
 

@@ -84,3 +84,9 @@ def test_the_need_of_a_loop_that_collects_a_networks_outputs_is_that_of_the_whol
     cut, whole = estimate(COLLECTS), estimate(COLLECTS, steps=400)
     assert cut.coverage.steps < 50 and whole.peak.reserved > whole.peak.allocated + GIB
     assert cut.verdict.needed == pytest.approx(whole.verdict.needed, rel=0.03)
+
+
+def test_a_large_step_that_comes_only_at_the_end_pins_nothing(estimate):
+    script = KEEPS.format(count=500, passing=0, kept=16) + "    if len(held) == 500: torch.cat(held)"
+    result = estimate(BLOCK + script)
+    assert 1 < (result.verdict.needed - result.verdict.context) / (2 * 500 * 16 * MIB) < 1.1
