@@ -73,7 +73,7 @@ def with_room_beside_kept_tensors(cap: int, job: Job) -> int:
 def _pinned(steps: Sequence[KeepingStep]) -> int:
     """A kept tensor may land in a segment that a large step has freed, so that the next such step needs a new one."""
     not_only_last = {step.kind for step in steps[:-1]}
-    sizes = {step.largest_passing for step in steps if step.kind in not_only_last}
+    sizes = {step.largest_freed for step in steps[1:] if step.kind in not_only_last}  # the first replaces nothing
     return max(sizes) if len(sizes) > 1 and any(step.kept_bytes for step in steps) else 0
 
 

@@ -52,6 +52,10 @@ class KeepingStep:
         return max((each.size for each in self._passing if not each.optional), default=0)
 
     @property
+    def largest_freed(self) -> int:
+        return max([self.largest_passing, *(each.size for each in self._successors)])
+
+    @property
     def sizes(self) -> tuple[int, ...]:
         """Steps that are equal in this are the same to the allocator."""
         return tuple(buffer.size if allocates else -buffer.size for allocates, buffer, _, _ in self.events)

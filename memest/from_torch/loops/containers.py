@@ -28,9 +28,10 @@ _Row = list[torch.Tensor]  # those of one item
 
 
 class Containers:
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, tally: Tally, start: int) -> None:
+        """`start` is the position of the loop's first event."""
         self.item_sizes: dict[Hashable, ItemSizes] = {}
-        self._tally = tally
+        self._tally, self._start = tally, start
         self._sizes: dict[Hashable, list[float]] = {}  # for each tensor of an item, the bytes that it keeps alive
         self._counts: dict[Hashable, dict[int, int]] = {}  # of the tensors in each item, by its id
         self._with_growing_items: set[Hashable] = set()
@@ -92,7 +93,7 @@ class Containers:
         if not (bytes_of(parts) and (key in self._dropping or self._counts[key].keys() - rows.keys())):
             return parts
         self._dropping.add(key)
-        held = self._from_a_loop(chain(*rows.values()))
+        held = self._from_the_loop(chain(*rows.values()))
         most = sizes.of_the_largest(count + sum(bool(rows.get(id(each))) for each in older))
         scale = max(1, (most - sum(each.nbytes() for each in held.values())) / (count * bytes_of(parts)))
         return [Part(size * scale, shape) for size, shape in parts]
@@ -101,21 +102,27 @@ class Containers:
         self, key: Hashable, new: Sequence[_Row], older: Sequence[_Row], measures: Mapping[Hashable, float]
     ) -> None:
         rows = [row for row in new if len(row) == len(new[-1])]
-        if rows and older and not _storages(rows[0]).keys().isdisjoint(self._from_a_loop(older[-1])):
+        if not rows:
+            return
+        columns = [*zip(*rows)]
+        sizes = [self._bytes_each(each) for each in columns]
+        shares_storage = older and not _storages(rows[0]).keys().isdisjoint(self._from_the_loop(older[-1]))
+        if shares_storage and key not in self._with_shared_storage:
             self._with_shared_storage.add(key)
             self.item_sizes.pop(key, None)
-        if rows and key not in self._with_shared_storage:
-            columns = [*zip(*rows)]
-            figures = [x for each in columns for x in (self._bytes_each(each), fmean(map(torch.numel, each)))]
+        if key in self._with_shared_storage:  # no item's bytes are its own, so they are averaged over many
+            sizes, measures = self._sizes.get(key, []), {}
+        if len(sizes) == len(columns):
+            figures = [x for size, each in zip(sizes, columns) for x in (size, fmean(map(torch.numel, each)))]
             shapes = [[*{tuple(tensor.shape): None for tensor in each}] for each in columns]
             self.item_sizes.setdefault(key, ItemSizes()).add(measures, figures, shapes)
 
-    def _from_a_loop(self, tensors: Iterable[torch.Tensor]) -> dict[int, torch.UntypedStorage]:
-        return _storages(filter(self._tally.is_from_a_loop, tensors))
+    def _from_the_loop(self, tensors: Iterable[torch.Tensor]) -> dict[int, torch.UntypedStorage]:
+        return _storages(each for each in tensors if self._tally.was_made_since(self._start, each))
 
     def _bytes_each(self, tensors: Sequence[torch.Tensor]) -> float:
         """Items may be views of one batch, or of data that was there before the loop."""
-        return sum(block_size(each.nbytes()) for each in self._from_a_loop(tensors).values()) / len(tensors)
+        return sum(block_size(each.nbytes()) for each in self._from_the_loop(tensors).values()) / len(tensors)
 
     def _copy(self, item: Any, parts: Sequence[Part], times: float) -> Any:
         if not bytes_of(parts) or len(parts) != len(_tensors_in(item)):

@@ -63,7 +63,8 @@ class Skipper:
         self.growth_for_ever = 0  # in each iteration, for a loop with no end
         self._loop, self._source, self._progress = loop, source, loop.progress
         self._run, self._feeding = KindsRun(loop.progress.numberings[loop.site]), Feeding(loop, source)
-        self._containers, self._cpu_results = Containers(loop.progress.tally), CpuResults()
+        self._containers = Containers(loop.progress.tally, loop.record.iterations[0].start)
+        self._cpu_results = CpuResults()
         self._measures = Measures(loop, source, self._feeding.preview)
         self._dry: DryLoop | None = None
         self._first_lengths: dict[Hashable, int] = {}
@@ -296,9 +297,8 @@ class Skipper:
     def _before_an_unknown_item(self, dry: DryLoop, ahead: Pass, count: int) -> int:
         """A skip ends where the size of what an iteration keeps can't be told from the real ones."""
         items = {key: max(count, n - self.lengths.get(key, 0)) for key, n in dry.lengths_after(ahead).items()}
-        kept = self._containers.bytes_for(items) + self._loop.growth.bytes_for(
-            counts_of(dry.program, ahead.kinds), items
-        )
+        kept = self._loop.growth.bytes_for(counts_of(dry.program, ahead.kinds), items)
+        kept += self._containers.bytes_for(items)
         matters = kept > least_that_matters(self._progress.tally.peak_bytes)
         no_sizes = self._run.evenness.inert | {dry.size_of_length(key) for key in dry.lengths()}
         upcoming = self._measures.look_ahead(dry, ahead, count * matters, no_sizes)

@@ -102,3 +102,28 @@ def test_a_schedule_is_no_doubt_when_a_step_frees_the_output_of_the_one_before(e
                 held.clear()
     """)
     assert result.verdict.fits and result.coverage.steps < 40
+
+
+def test_items_that_are_rows_of_one_tensor_count_it_once(estimate):
+    result = estimate("""
+        held = []
+        for _ in range(3):
+            rows = torch.empty(2000, 1 << 16, device="cuda")
+            for at in range(2000):
+                step()
+                held.append(rows[at])
+    """)
+    assert not result.doubts
+    assert result.peak.allocated - estimate("step()").peak.allocated == pytest.approx(3 * 500 * MIB, rel=0.02)
+
+
+def test_items_that_are_rows_of_a_tensor_which_is_made_now_and_then_are_not_too_few(estimate):
+    result = estimate("""
+        held = []
+        for at in range(2000):
+            if at % 8 == 0:
+                rows = torch.empty(8, 1 << 19, device="cuda")
+            step()
+            held.append(rows[at % 8])
+    """)
+    assert result.verdict.unsure or result.peak.allocated >= 2000 * 2 * MIB

@@ -5,7 +5,7 @@ import pytest
 from tests.from_torch.loops.random_loops import random_script
 
 # In these, kept tensors land in the blocks that a queue or a rare large step has freed.
-HARD_SEEDS = (2107, 3047, 3149, 4063, 4128, 5133, 7010)
+HARD_SEEDS = (2107, 3047, 3149, 4063, 4128, 5133, 7010, 9105)
 
 
 @pytest.mark.parametrize("seed", [*range(24), *HARD_SEEDS])
