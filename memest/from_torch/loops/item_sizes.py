@@ -7,7 +7,7 @@ interpolated between the real ones, by a measure of its step such as a sequence 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -94,6 +94,7 @@ class ItemSizes:
     def __init__(self) -> None:
         self._samples: list[_Sample] = []
         self._skipped: dict[Hashable, _Values] = {}  # the greatest values of each measure
+        self._just_measured: Collection[Hashable] = ()
         self._last_skip: tuple[Upcoming, int, float] | None = None
 
     def add(
@@ -102,6 +103,7 @@ class ItemSizes:
         """`figures` has each part's bytes and elements, as averages over the items that a real iteration added."""
         self._samples = [each for each in self._samples if len(each.shapes) == len(shapes)]
         self._samples.append(_Sample(measures, np.array(figures, float), shapes))
+        self._just_measured = measures.keys()
 
     @property
     def shortfall(self) -> float:
@@ -116,7 +118,11 @@ class ItemSizes:
         return any(each.has_a_slope and not each.is_flat for each in self._curves(upcoming))
 
     def first_unknown(self, upcoming: Upcoming) -> int | None:
-        """The first iteration that is too unlike the real ones for its item to be worked out."""
+        """The first iteration that is too unlike the real ones for its item to be worked out.
+
+        If the last real one gave no sample of a measure, that one would probably give none either.
+        """
+        upcoming, self._just_measured = {x: upcoming[x] for x in self._just_measured if x in upcoming}, ()
         found = (each.first_out_of_reach() for each in self._best_curves(upcoming) if not each.is_flat)
         return min((at for at in found if at is not None), default=None)
 

@@ -127,3 +127,15 @@ def test_items_that_are_rows_of_a_tensor_which_is_made_now_and_then_are_not_too_
             held.append(rows[at % 8])
     """)
     assert result.verdict.unsure or result.peak.allocated >= 2000 * 2 * MIB
+
+
+def test_a_rare_item_does_not_make_each_step_of_a_schedule_real(estimate):
+    result = estimate("""
+        held = []
+        for at in range(50_000):
+            step(8 + at)
+            if at % 5000 == 10:
+                held.append(torch.empty(100 << 20, dtype=torch.uint8, device="cuda"))
+    """)
+    assert not result.doubts and result.coverage.steps < 60
+    assert result.peak.allocated // (100 * MIB) in (10, 11, 12)
