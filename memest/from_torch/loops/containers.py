@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import chain, islice
 from statistics import fmean
@@ -93,7 +94,7 @@ class Containers:
         if not (bytes_of(parts) and (key in self._dropping or self._counts[key].keys() - rows.keys())):
             return parts
         self._dropping.add(key)
-        held = self._from_the_loop(chain(*rows.values()))
+        held = self._from_a_loop(chain(*rows.values()))
         most = sizes.of_the_largest(count + sum(bool(rows.get(id(each))) for each in older))
         scale = max(1, (most - sum(each.nbytes() for each in held.values())) / (count * bytes_of(parts)))
         return [Part(size * scale, shape) for size, shape in parts]
@@ -106,7 +107,7 @@ class Containers:
             return
         columns = [*zip(*rows)]
         sizes = [self._bytes_each(each) for each in columns]
-        shares_storage = older and not _storages(rows[0]).keys().isdisjoint(self._from_the_loop(older[-1]))
+        shares_storage = older and not _storages(rows[0]).keys().isdisjoint(self._from_a_loop(older[-1]))
         if shares_storage and key not in self._with_shared_storage:
             self._with_shared_storage.add(key)
             self.item_sizes.pop(key, None)
@@ -117,12 +118,15 @@ class Containers:
             shapes = [[*{tuple(tensor.shape): None for tensor in each}] for each in columns]
             self.item_sizes.setdefault(key, ItemSizes()).add(measures, figures, shapes)
 
-    def _from_the_loop(self, tensors: Iterable[torch.Tensor]) -> dict[int, torch.UntypedStorage]:
-        return _storages(each for each in tensors if self._tally.was_made_since(self._start, each))
+    def _from_a_loop(self, tensors: Iterable[torch.Tensor]) -> dict[int, torch.UntypedStorage]:
+        return _storages(filter(self._tally.is_from_a_loop, tensors))
 
     def _bytes_each(self, tensors: Sequence[torch.Tensor]) -> float:
         """Items may be views of one batch, or of data that was there before the loop."""
-        return sum(block_size(each.nbytes()) for each in self._from_the_loop(tensors).values()) / len(tensors)
+        older = (each for each in tensors if self._tally.was_made_before(self._start, each))
+        views = Counter(id(each.untyped_storage()) for each in {id(x): x for x in older}.values())
+        storages = (each for address, each in self._from_a_loop(tensors).items() if views[address] < 2)
+        return sum(block_size(each.nbytes()) for each in storages) / len(tensors)
 
     def _copy(self, item: Any, parts: Sequence[Part], times: float) -> Any:
         if not bytes_of(parts) or len(parts) != len(_tensors_in(item)):

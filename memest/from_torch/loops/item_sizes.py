@@ -7,7 +7,8 @@ interpolated between the real ones, by a measure of its step such as a sequence 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -20,6 +21,7 @@ Shape = tuple[int, ...]
 
 _REACH = 2  # how far past the measures that ran an item's size is extrapolated, as a multiple of their range
 _POWER_TOLERANCE = 0.2  # a power is rounded down, which errs on the high side between real items
+_MAX_TRIES = 3  # real iterations may give no sample, as when only a rare one adds an item
 _BEND_TOLERANCE = 0.02
 _MAX_VALUES = 4096  # that an average is taken over
 _MAX_REMEMBERED = 100_000  # of the greatest values of a measure
@@ -94,7 +96,7 @@ class ItemSizes:
     def __init__(self) -> None:
         self._samples: list[_Sample] = []
         self._skipped: dict[Hashable, _Values] = {}  # the greatest values of each measure
-        self._just_measured: Collection[Hashable] = ()
+        self._tries = Counter[Hashable]()  # since each measure last had a sample
         self._last_skip: tuple[Upcoming, int, float] | None = None
 
     def add(
@@ -103,7 +105,8 @@ class ItemSizes:
         """`figures` has each part's bytes and elements, as averages over the items that a real iteration added."""
         self._samples = [each for each in self._samples if len(each.shapes) == len(shapes)]
         self._samples.append(_Sample(measures, np.array(figures, float), shapes))
-        self._just_measured = measures.keys()
+        for key in measures:
+            self._tries[key] = 0
 
     @property
     def shortfall(self) -> float:
@@ -118,11 +121,9 @@ class ItemSizes:
         return any(each.has_a_slope and not each.is_flat for each in self._curves(upcoming))
 
     def first_unknown(self, upcoming: Upcoming) -> int | None:
-        """The first iteration that is too unlike the real ones for its item to be worked out.
-
-        If the last real one gave no sample of a measure, that one would probably give none either.
-        """
-        upcoming, self._just_measured = {x: upcoming[x] for x in self._just_measured if x in upcoming}, ()
+        """The first iteration that is too unlike the real ones for its item to be worked out."""
+        self._tries.update(upcoming.keys())
+        upcoming = {key: series for key, series in upcoming.items() if self._tries[key] <= _MAX_TRIES}
         found = (each.first_out_of_reach() for each in self._best_curves(upcoming) if not each.is_flat)
         return min((at for at in found if at is not None), default=None)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -64,11 +64,15 @@ class JointPeaks:
             return []
         points = self._new_points(dry, per_item, growth / max(1, ahead.iterations))
         dry.look_ahead(islice(self._source.ahead(), ahead.iterations), ahead.work, None, points)
-        peaks = [each for key, front in points.pareto_fronts().items() for each in _peaks(front, self._own_bytes[key])]
+        by_kind = [[*_peaks(front, self._own_bytes[key])] for key, front in points.pareto_fronts().items()]
+        peaks = [*chain(*by_kind)]
         highest, at = max(((each.likely, each.iteration) for each in peaks), default=(0, 0))
         is_new = highest > self._highest + _tolerance(self._highest)
         top = max(highest, self._highest)
-        return [at] * is_new + [each.iteration for each in peaks if each.at_most > top + _tolerance(top)]
+        # An epoch's peak may be that of any kind of step in it, so each kind runs where it would be highest.
+        bests = (max(each) for each in by_kind if self._differs_within_an_iteration)
+        of_kinds = [each.iteration for each in bests if each.likely > self._highest + _tolerance(self._highest)]
+        return [at] * is_new + of_kinds + [each.iteration for each in peaks if each.at_most > top + _tolerance(top)]
 
     def _new_points(self, dry: DryLoop, per_item: Mapping[Hashable, float], per_iteration: float) -> Points:
         lengths = dry.lengths()

@@ -231,6 +231,8 @@ class Loop:
         progress = self.progress
         self.record = LoopRecord(line_of(self.site), self.length, start.steps_covered)
         self.growth, self.has_used_gpu = Growth(progress.tally, progress.makers_in_use[self.site]), True
+        if not any(each.has_used_gpu for each in progress.thread.running if each is not self):
+            progress.tally.first_loop_position = start.position
         progress.loops.append(self.record)
         progress.observed.on_the_gpu.add(self.site)
         # memest makes so many objects that Python would free tensors in cycles far sooner than it does in a real run.

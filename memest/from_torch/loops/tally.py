@@ -54,6 +54,7 @@ class Tally:
         self.last_made: dict[Maker, int] = {}  # a position at or after each one's last allocation
         self._optimizer_room: dict[int, float] = {}  # by optimizer, the state of the parameters that have none yet
         self._optimizer_room_taken = 0.0
+        self.first_loop_position: int | None = None
         self._recorder, self._position = recorder, 0
         self._held: dict[Buffer, None] = {}
         self._garbage: list[tuple[Maker, list[Buffer], int]] = []
@@ -145,11 +146,15 @@ class Tally:
         block = self._block_of(tensor)
         return block is not None and block.buffer.is_stand_in
 
-    def was_made_since(self, position: int, tensor: torch.Tensor) -> bool:
+    def is_from_a_loop(self, tensor: torch.Tensor) -> bool:
         """On a real GPU that isn't known, and only a view of something much larger is taken to be older."""
         if block := self._block_of(tensor):
-            return block.position >= position and block.buffer.kind != "weights"
+            return block.position >= (self.first_loop_position or 0) and block.buffer.kind != "weights"
         return tensor.untyped_storage().nbytes() <= _MAX_SHARERS * tensor.nbytes
+
+    def was_made_before(self, position: int, tensor: torch.Tensor) -> bool:
+        block = self._block_of(tensor)
+        return block is not None and block.position < position
 
     def _block_of(self, tensor: torch.Tensor) -> Block | None:
         return self._recorder.block_of(tensor) if self._recorder else None

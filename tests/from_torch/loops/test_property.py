@@ -4,8 +4,8 @@ import pytest
 
 from tests.from_torch.loops.random_loops import random_script
 
-# In these, kept tensors land in the blocks that a queue or a rare large step has freed.
-HARD_SEEDS = (2107, 3047, 3149, 4063, 4128, 5133, 7010, 9105)
+# In these, a queue or a rare large step comes together with tensors that are kept.
+HARD_SEEDS = (2107, 3047, 3149, 4063, 4128, 5133, 7010, 9105, 13039)
 
 
 @pytest.mark.parametrize("seed", [*range(24), *HARD_SEEDS])
