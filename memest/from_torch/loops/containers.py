@@ -25,7 +25,7 @@ _MAX_COPIES, _MAX_SMALL_COPIES = 2000, 200  # past these, several items share on
 _ITEMS_MEASURED = 64
 _MAX_DEPTH = 3
 
-_Row = list[torch.Tensor]  # those of one item
+_Row = list[torch.Tensor]  # the tensors of one item
 
 
 class Containers:
@@ -64,7 +64,8 @@ class Containers:
             if alike := [row for row in real if len(row) == len(real[0])]:
                 self._sizes[key] = [self._bytes_each(column) for column in zip(*alike)]
             if before is not None:
-                self._dropping |= {key} if before.keys() - found.keys() else set()
+                if before.keys() - found.keys():
+                    self._dropping.add(key)
                 new = [row for x in map(id, _values(container)) if x not in before and (row := found.get(x))]
                 self._note_new(key, new, [row for x, row in found.items() if x in before and row], measures)
 
@@ -90,10 +91,11 @@ class Containers:
         """A queue may have been fullest within the skip, so it ends with the bytes of the largest items so far."""
         if (sizes := self.item_sizes.get(key)) is None:
             return [Part(size, None) for size in self._sizes.get(key, ())]
-        parts, rows = sizes.for_a_skip(upcoming, count), _rows_in(older)
-        if not (bytes_of(parts) and (key in self._dropping or self._counts[key].keys() - rows.keys())):
+        parts = sizes.for_a_skip(upcoming, count)
+        if not (bytes_of(parts) and (key in self._dropping or self._counts[key].keys() - map(id, older))):
             return parts
         self._dropping.add(key)
+        rows = _rows_in(older)
         held = self._from_a_loop(chain(*rows.values()))
         most = sizes.of_the_largest(count + sum(bool(rows.get(id(each))) for each in older))
         scale = max(1, (most - sum(each.nbytes() for each in held.values())) / (count * bytes_of(parts)))
@@ -122,7 +124,7 @@ class Containers:
         return _storages(filter(self._tally.is_from_a_loop, tensors))
 
     def _bytes_each(self, tensors: Sequence[torch.Tensor]) -> float:
-        """Items may be views of one batch, or of data that was there before the loop."""
+        """Views of one batch share its bytes. Several views of a tensor from before the loop add none."""
         older = (each for each in tensors if self._tally.was_made_before(self._start, each))
         views = Counter(id(each.untyped_storage()) for each in {id(x): x for x in older}.values())
         storages = (each for address, each in self._from_a_loop(tensors).items() if views[address] < 2)

@@ -99,7 +99,8 @@ class Evenness:
             are_alike = _allocate_alike(steps) or all(not x.allocated and x.rise in of_single_steps for x in steps)
             matters = (max(rises) - min(rises) > least and not are_alike) or adds_up
             tolerance = least * (not adds_up)
-            if matters and not any(_follows(steps, x, tolerance) or _sets_all_sizes(steps, x) for x in steps[0].sizes):
+            explains = (_follows(steps, x, tolerance) or _allocate_more_with(steps, x) for x in steps[0].sizes)
+            if matters and not any(explains):
                 return [each.rise + each.allocated for each in steps]
         return []
 
@@ -109,8 +110,8 @@ def _allocate_alike(steps: list[_Step]) -> bool:
     return len({each.allocated for each in steps}) == 1 and steps[0].allocated > 0
 
 
-def _sets_all_sizes(steps: list[_Step], number: int) -> bool:
-    """What a step allocates in all doesn't depend on the one before it, though its rise may, as after a skip."""
+def _allocate_more_with(steps: list[_Step], number: int) -> bool:
+    """Compares the total bytes that each step allocates. Unlike its peak, they don't depend on the step before it."""
     ranked = sorted({(each.sizes.get(number, 0), each.allocated) for each in steps})
     is_rising = len(ranked) > 1 and all(a[0] < b[0] and 0 < a[1] < b[1] for a, b in pairwise(ranked))
     return is_rising and len(steps) >= _STEPS_BEYOND_CHANCE

@@ -16,13 +16,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from memest.kernels.dtypes import Shape
+
 _Values = NDArray[np.float64]
-Shape = tuple[int, ...]
 
 _REACH = 2  # how far past the measures that ran an item's size is extrapolated, as a multiple of their range
 _POWER_TOLERANCE = 0.2  # a power is rounded down, which errs on the high side between real items
 _MAX_TRIES = 3  # real iterations may give no sample, as when only a rare one adds an item
-_BEND_TOLERANCE = 0.02
+_BEND_TOLERANCE = 0.02  # curves that bend this little more than the straightest one fit equally well
 _MAX_VALUES = 4096  # that an average is taken over
 _MAX_REMEMBERED = 100_000  # of the greatest values of a measure
 
@@ -67,7 +68,7 @@ class _Curve:
 
     @property
     def bend(self) -> float:
-        """How far it is from a straight line. One that only happens to rise with the items, as a count does, bends."""
+        """How far it is from a straight line. A measure that rises with the items only by chance gives a bent curve."""
         return float((abs(self._roots - self._on_the_chord(self._xs)) / self._roots[-1].clip(1)).max())
 
     def first_out_of_reach(self) -> int | None:

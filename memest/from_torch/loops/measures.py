@@ -30,7 +30,7 @@ class Measures:
         self._looked_ahead: dict[Hashable, Sequence[float]] = {}
 
     def of_the_last(self, prediction: Prediction | None) -> dict[Hashable, float]:
-        """An epoch in which a number changed says little of one that has its greatest value throughout."""
+        """Those of the last real iteration. A number that changed within an epoch doesn't measure that epoch."""
         values = defaultdict[Hashable, set[float]](set)
         for kind in prediction.kinds.values() if prediction else ():
             for number, each in kind.ranges.items():
@@ -42,7 +42,7 @@ class Measures:
         return found | {key: each.last_size for key, each in self._data().items() if each.last_size}
 
     def look_ahead(self, dry: DryLoop, ahead: Pass, count: int, no_sizes: Collection[int]) -> Upcoming:
-        """Those that a real iteration would have, in the place of any of the next ones."""
+        """Those of the next iterations, as far as memest could run any one of them for real."""
         self._looked_ahead, numbers = {}, _Numbers(no_sizes)
         if not count or any(each.varies for each in self._source.streams):  # it may serve another item than that one
             return {}
