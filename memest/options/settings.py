@@ -31,6 +31,8 @@ class Settings(TypedDict, total=False):
     quantize: str | None
     devices: int | None
     parallel: str | None
+    offload: str | None
+    liger: str | None
     generate: int | None
     steps: int | None
     read_samples: int | None

@@ -51,10 +51,12 @@ _ARENA = OneOf(
     {"kNextPowerOfTwo": "next-power-of-two", "kSameAsRequested": "same-as-requested"},
 )
 _PARALLEL = OneOf(
-    ("ddp", "fsdp"),
-    {"fsdp2": "fsdp"},
-    why_no_other="memest models ddp, and fsdp, which shards as DeepSpeed's ZeRO stage 3 does. "
-    "It doesn't model tensor, pipeline, sequence or expert parallelism, or DeepSpeed itself.",
+    ("ddp", "fsdp", "zero1", "zero2", "zero3"),
+    {"fsdp2": "fsdp"} | {f"zero-{stage}": f"zero{stage}" for stage in "123"},
+    why_no_other="For tensor, sequence or pipeline parallelism, put memest in front of the command that starts the job.",
+)
+_OFFLOAD = OneOf(
+    ("optimizer", "all", "models", "layers"), {"model": "models", "layer": "layers", "sequential": "layers"}
 )
 
 _pairs = partial(entry, dict, Group.SIZES, repeats=True, models=_ONNX)
@@ -121,6 +123,12 @@ class Options:
         1, Group.CODE, "estimate one of N GPUs; a script starts as it would from torchrun", parse_count, "N",
         models=_MODULES + _SCRIPTS)
     parallel: str | None = entry(None, Group.CODE, "how the GPUs share the model", _PARALLEL, "NAME", models=_MODULES)
+    offload: str | None = entry(
+        None, Group.CODE, "what stays on the host; the last two are for diffusion pipelines", _OFFLOAD, "WHAT",
+        models=_MODULES)
+    liger: str | None = entry(
+        None, Group.CODE, "Liger's fused linear cross-entropy alone, or with its other kernels", OneOf(("loss", "all")),
+        "WHAT", models=("config",))
     generate: int | None = entry(
         None, Group.CODE, Note("generate N new tokens after the {} prompt", Setting("inputs")), parse_count, "N",
         models=_MODULES)
