@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from operator import attrgetter
 from typing import NamedTuple
 
 
@@ -30,6 +32,13 @@ class Buffer:
     is_trial: bool = False  # the code has shown that it adapts when it runs out of memory here
     is_stand_in: bool = False  # for what skipped iterations of a loop would have kept
     container: int = 0  # tells apart the lists and dicts that a cut loop fills; 0 if it is in none
+
+    def __reduce__(self) -> tuple[type[Buffer], tuple[object, ...]]:
+        """A run sends a million of these, and the default way to pickle slots takes three times as long."""
+        return type(self), _getter_of_fields(self.__match_args__)(self)
+
+
+_getter_of_fields = cache(lambda names: attrgetter(*names))
 
 
 # (True to allocate and False to free, the buffer, the index of the layer's row or -1, the phase)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from memest.errors import MemestError
+from memest.from_torch.command.collector import make_full_collections_rare
 from memest.from_torch.command.following.journal import Journal
 from memest.from_torch.command.launches import Launch, Shell
 from memest.from_torch.command.ranks import VISIBLE
@@ -35,6 +36,8 @@ def _run_python(launch: Launch, journal: Journal, job: str) -> NoReturn:
     order = replace(order, launch=launch._replace(variables=dict(os.environ)), options=options, job=job)
     if order.is_real:
         os.environ[VISIBLE] = str(order.gpu.uuid)
+    else:
+        make_full_collections_rare()
     try:
         from memest.from_torch.command.server import run_in_this_process
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import threading
@@ -205,6 +206,7 @@ class Run:
         if self._forks.end:
             self._forks.end(TimeoutError("it didn't end"))
         self._ending.acquire()
+        gc.disable()  # packing the outcome makes an object for each event, and none of them is garbage
         try:
             self._finish(self._processes.completed(self._outcome(ending, error)))
         except BaseException:

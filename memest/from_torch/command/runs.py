@@ -39,7 +39,7 @@ class Runs:
         self._outcomes: list[tuple[Options, Gpu, Outcome]] = []
         self._failures: dict[str, Text] = {}
         self._process: tuple[object, ProtectedProcess] | None = None
-        self._imports = Imports()
+        self.imports = Imports()
         self._cut_only_long_loops = False
         self._watched_modules: frozenset[str] = frozenset()
         self._largest: KnownLargest = {}
@@ -126,10 +126,12 @@ class Runs:
             # Python and the libraries read variables as they start. Those about the GPU are set in each run.
             early = {name: value for name, value in order.launch.variables.items() if name not in (VISIBLE, *VARIABLES)}
             self._process = device, ProtectedProcess(self._subject.name, options, {**environment, **early})
+            if not order.is_real:
+                self._process[1].call("memest.from_torch.command.collector:make_full_collections_rare")
         process = self._process[1]
         process.secrets |= secrets_in_arguments(self._subject.arguments(options))
         report_progress(f"Starting {self._subject.name}")
-        process.call(f"{_SERVER}:prepare", order, Imports() if order.is_real else self._imports)
+        process.call(f"{_SERVER}:prepare", order, Imports() if order.is_real else self.imports)
         outcome: Outcome = process.call_apart(
             f"{_SERVER}:run", order, patience=max(SILENT_SECONDS, options.timeout or 0)
         )
@@ -138,7 +140,7 @@ class Runs:
         outcome.doubts += process.attempts.doubts
         outcome.cure, outcome.last_output = process.attempts.cure, process.last_output
         self._largest, self._decisive_loops = outcome.largest, self._decisive_loops | outcome.decisive_loops
-        self._imports, self.secrets = outcome.imports, self.secrets | process.secrets | outcome.secrets
+        self.imports, self.secrets = outcome.imports, self.secrets | process.secrets | outcome.secrets
         if not (self._outcomes or self._is_searched or outcome.refusals or outcome.traffic or process.attempts.doubts):
             self.close()  # a second run is unlikely
         return outcome

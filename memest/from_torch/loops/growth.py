@@ -116,17 +116,15 @@ class Growth:
     def observe(self, counts: Counts, lengths: Mapping[Hashable, int], remaining: int | None, may_decode: bool) -> None:
         """Call it when a real iteration has ended."""
         now, before = self._tally.levels(), self._before
-        change = Levels(*({maker: n - old.get(maker, 0) for maker, n in new.items()} for new, old in zip(now, before)))
+        change = now.minus(before)
         items = {key: length - self._lengths[key] for key, length in lengths.items() if key in self._lengths}
-        highest = Levels(
-            *({x: max(n, old.get(x, 0)) for x, n in new.items()} for new, old in zip(before, self._highest))
-        )
-        self._highest = Levels(*({x: max(n, old.get(x, 0)) for x, n in new.items()} for new, old in zip(now, highest)))
+        highest = self._highest.raised_to(before)
+        self._highest = highest.raised_to(now)
         matters = max(MIB, self._tally.peak_bytes * _SHARE_THAT_MATTERS)
         rising = [
             maker
-            for maker, size in now.sizes.items()
-            if size > highest.sizes.get(maker, 0)
+            for maker in change.sizes
+            if now.sizes[maker] > highest.sizes.get(maker, 0)
             and (self.graphs.are_extrapolated or maker[1] not in GRAPH_OPERATORS)
             and (
                 ((may_decode or maker[1] == _JOINS) and not change.buffers[maker])

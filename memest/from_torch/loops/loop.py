@@ -14,6 +14,7 @@ from memest.from_torch.gpu.record.source_lines import shown_line
 from memest.from_torch.loops import doubts
 from memest.from_torch.loops.activity import Memory
 from memest.from_torch.loops.dry.variables import Scope
+from memest.from_torch.loops.evenness import least_that_matters
 from memest.from_torch.loops.growth import SMALL_GROWTH, Growth
 from memest.from_torch.loops.laws import ITERATIONS
 from memest.from_torch.loops.outlines import outline_of, pattern_of, sizes_of
@@ -119,6 +120,15 @@ class Loop:
         last = self.record.iterations[-_STEPS_OF_DECODING:]
         only_rises = all(a.allocated_bytes <= b.allocated_bytes for a, b in pairwise(last))
         return only_rises and len(last) == _STEPS_OF_DECODING
+
+    @property
+    def decodes_in_a_full_window(self) -> bool:
+        """Whether the steps grew with a tensor that gets longer, and have stopped, as on `tokens[:, -window:]`."""
+        if self.remaining is None or not self.growth.lengthens_a_tensor:
+            return False
+        more = [b.allocated_bytes - a.allocated_bytes for a, b in pairwise(self.record.iterations[1:])]
+        negligible = least_that_matters(self.progress.tally.peak_bytes)
+        return len(more) > _SHORT and min(more) > 0 and max(more[-_SHORT:]) * self.remaining < negligible
 
     def doubt(self, text: Text) -> None:
         self.progress.doubts[self.site] = text

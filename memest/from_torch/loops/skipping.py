@@ -51,7 +51,7 @@ _MAX_REAL, _MAX_EFFORT = 40, 300_000  # it gives up once it is past both
 _GROWTH_EFFORT = 12_000  # a buffer out of sight may be full by then
 _BUFFER_EFFORT = 120_000
 _MAX_ACCUMULATION_STEPS = 130
-_MAX_FAILURES = 2  # in a row, of the dry loop in iterations that the script gets through
+_MAX_FAILURES = 2  # of the dry loop in iterations that the script gets through
 _KEEPS_NOW_AND_THEN = "it keeps a tensor in some of them, for no reason that shows"
 _GETS_LONGER = "a tensor gets longer with each"
 
@@ -169,7 +169,8 @@ class Skipper:
         if learned or self._read_with[1] != self._measured.keys():
             dry = self._read()
         self._buildups.note(loop.index, prediction.marks if prediction else 0)
-        if loop.growth.has_lengthened or loop.decodes_to_an_unknown_end or self._buildups.explains_sizes:
+        decodes = loop.decodes_to_an_unknown_end or loop.decodes_in_a_full_window
+        if loop.growth.has_lengthened or decodes or self._buildups.explains_sizes:
             self._run.evenness.outdate()
         if dry is None:
             return True
@@ -365,7 +366,7 @@ class Skipper:
         points = self._joint_peaks.expect(dry, self._measured) if self._keeps_memory else None
         result, state = dry.predict(self._source.ahead(), _WORK, points)
         observed, site = self._progress.observed, self._loop.site
-        self._failures = self._failures + 1 if result.ending is Ending.MUST_RUN else 0
+        self._failures += result.ending is Ending.MUST_RUN
         if result.iterations:
             self._prediction = Prediction.of(dry, result.kinds, state, observed)
         elif result.ending is Ending.TOO_LONG or self._failures > _MAX_FAILURES:

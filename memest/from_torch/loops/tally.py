@@ -32,6 +32,16 @@ class Levels(NamedTuple):
     buffers: dict[Maker, int]
     sizes: dict[Maker, int]
 
+    # A job has thousands of makers, and a small loop changes a few. Comparing the items finds those in one call.
+    def minus(self, other: Levels) -> Levels:
+        changes = (sorted(new.items() - old.items()) for new, old in zip(self, other))
+        return Levels(*(Counter({x: n - old.get(x, 0) for x, n in each}) for each, old in zip(changes, other)))
+
+    def raised_to(self, other: Levels) -> Levels:
+        return Levels(
+            *(old | {x: n for x, n in new.items() - old.items() if n >= old.get(x, 0)} for old, new in zip(self, other))
+        )
+
 
 class Slots(NamedTuple):
     """A container holds `per_item` buffers for each of its items, beside `others` that are held elsewhere."""

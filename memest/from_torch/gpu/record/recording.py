@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from memest.from_torch.gpu.record.rows import Row, layer_rows
@@ -52,7 +55,11 @@ class Recording:
 
     def simulation(self, gpu: Gpu) -> Simulation:
         starts = [0, *(start for start, _ in self.steps)]
-        parts = [self._part(start, end) for start, end in zip(starts, [*starts[1:], len(self.events) + 1])]
+        rows_begun = defaultdict[int, set[int]](set)
+        for index, row in enumerate(self.rows):
+            rows_begun[bisect_right(starts, row.position) - 1].add(index)
+        bounds = enumerate(pairwise([*starts, len(self.events)]))
+        parts = [self._part(self.events[start:end], rows_begun[part]) for part, (start, end) in bounds]
         kinds = [kind for _, kind in self.steps]
         for _ in range(self.repeats):
             parts.append((repeated(parts[-2][0], parts[-1][0]) or [], parts[-1][1]))
@@ -86,11 +93,9 @@ class Recording:
         libraries = ((library_of(operator, rank > 2), is_backward) for (operator, is_backward), rank in ranks.items())
         return self.handles | {(name, "backward" if is_backward else "main") for name, is_backward in libraries if name}
 
-    def _part(self, start: int, end: int) -> tuple[list[Event], list[Row]]:
+    def _part(self, events: list[Event], rows_begun: set[int]) -> tuple[list[Event], list[Row]]:
         """One step's events and rows. A module that the step calls several times has one set of rows, the largest."""
-        events = self.events[start:end]
-        used = {row for _, _, row, _ in events if row >= 0}
-        used.update(index for index, row in enumerate(self.rows) if start <= row.position < end)
+        used = {row for _, _, row, _ in events if row >= 0} | rows_begun
         merged: dict[object, Row] = {}
         for row in map(self.rows.__getitem__, sorted(used)):
             if row.key not in merged or row.activation > merged[row.key].activation:
