@@ -33,15 +33,19 @@ class SharedProcess:
     def __getattr__(self, name):
         return getattr(self.latest, name)
 
-    def call(self, prepare, order, _):
+    def call(self, function, order=None, _=None):
+        if order is None:  # it sets up a new process
+            self.setting_up = function
+            return
         device = order.gpu, order.options.torch_version
         if device not in self.processes or not self.processes[device].is_alive:
             self.processes[device] = ProtectedProcess(
                 "train.py", order.options, {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
             )
+            self.processes[device].call(self.setting_up)
         self.latest = self.processes[device]
         self.latest.secrets = self.secrets
-        self.latest.call(prepare, order, Imports(("torch._dynamo",)))
+        self.latest.call(function, order, Imports(("torch._dynamo",)))
 
     def close(self):
         pass

@@ -52,6 +52,7 @@ class Order:
     options: Options
     batch_change: BatchChange | None = None
     cut_only_long_loops: bool = False
+    answers_any_key: bool = False  # an earlier run failed with a dict that lacked the keys of skipped iterations
     raises_out_of_memory: bool = True  # when the card is full, in code that would catch it
     follows_workers: bool = False  # an earlier run found that one of `multiprocessing` uses the GPU
     watched_modules: frozenset[str] = frozenset()  # an earlier run found loops of steps in them
@@ -131,6 +132,7 @@ class Outcome:
     growing: Growing | None = None
     largest: KnownLargest = field(default_factory=dict)
     decisive_loops: frozenset[str] = frozenset()  # as in Progress
+    has_skipped_keys: bool = False
     modules_to_watch: frozenset[str] = frozenset()  # the run ended early, to start again with these watched
     reading: ScriptReading | None = None
     last_output: str = ""  # the last lines that the script printed, as the end of a message

@@ -73,9 +73,8 @@ class Run:
         reading = ReadingLimits(options.read_samples, options.read_samples) if options.read_samples else ReadingLimits()
         limits = options.steps or 0, order.cut_only_long_loops, reading
         is_contained = not (options.allow_hosts or options.allow_unguarded)
-        self._progress = Progress(
-            self._activity, tally, forcing, observed, *limits, is_contained, order.loops_to_run_whole
-        )
+        learned = order.loops_to_run_whole, order.answers_any_key
+        self._progress = Progress(self._activity, tally, forcing, observed, *limits, is_contained, *learned)
         self._forks = forcing.forks
         self._loaders = Loaders(self._progress, order.is_real, order.largest)
         self._processes = ProcessesOfRun(order, self._progress)
@@ -228,6 +227,7 @@ class Run:
             ran_every_step=not any(loop.was_cut for loop in loops),
             largest=self._loaders.known,
             decisive_loops=frozenset(self._progress.decisive_loops),
+            has_skipped_keys=self._progress.has_skipped_keys,
             modules_to_watch=self._modules_to_watch,
             facts=replace(self._facts.finish(), trains=any(each.what == "backward" for each in actions)),
             name=self._processes.launch.name,

@@ -40,7 +40,7 @@ class Runs:
         self._failures: dict[str, Text] = {}
         self._process: tuple[object, ProtectedProcess] | None = None
         self.imports = Imports()
-        self._cut_only_long_loops = False
+        self._cut_only_long_loops = self._answers_any_key = False
         self._watched_modules: frozenset[str] = frozenset()
         self._largest: KnownLargest = {}
         self._decisive_loops: frozenset[str] = frozenset()
@@ -81,12 +81,7 @@ class Runs:
     def run(self, order: Order, environment: Mapping[str, str]) -> Outcome:
         """Runs again if a loop turns up in an unwatched module, or if a cut or compiling may have caused a failure."""
         outcome = self._run_once(order, environment)
-        while outcome.modules_to_watch or (outcome.ending.may_come_from_a_cut and not self._cut_only_long_loops):
-            if outcome.modules_to_watch:
-                self._watched_modules |= outcome.modules_to_watch
-                self.close()  # it may have imported them as they are
-            else:
-                self._cut_only_long_loops = True
+        while self._learns_from(outcome):
             outcome = self._run_once(order, environment)
         if doubt := outcome.ending.doubt_if_eager:
             eager = self.run(replace(order, options=replace(order.options, skips_compiling=True)), environment)
@@ -111,10 +106,24 @@ class Runs:
         if self._process:
             self._process[1].close()
 
+    def _learns_from(self, outcome: Outcome) -> bool:
+        """Returns whether another run may get further."""
+        if outcome.modules_to_watch:
+            self._watched_modules |= outcome.modules_to_watch
+            self.close()  # it may have imported them as they are
+        elif outcome.has_skipped_keys and outcome.ending.how in ("failed", "exited") and not self._answers_any_key:
+            self._answers_any_key = True
+        elif outcome.ending.may_come_from_a_cut and not self._cut_only_long_loops:
+            self._cut_only_long_loops = True
+        else:
+            return False
+        return True
+
     def _run_once(self, order: Order, environment: Mapping[str, str]) -> Outcome:
         order = replace(
             order,
             cut_only_long_loops=self._cut_only_long_loops,
+            answers_any_key=self._answers_any_key,
             largest=self._largest,
             loops_to_run_whole=self._decisive_loops if order.is_real else frozenset(),
             watched_modules=self._watched_modules,

@@ -32,6 +32,8 @@ class Ahead:
     def next_real(self, keeps_memory: bool) -> int | None:
         """How many iterations come before it. None if the loop has no end, and nothing more to show."""
         result, remaining = self._result, self._loop.remaining
+        # This pass takes over from an earlier one that stopped, unless a skip has gone beyond that.
+        self._run.unfinished = {x: each for x, each in self._run.unfinished.items() if each.followed < self._loop.index}
         wanted = [*self._with_new_sizes(), *(self._last_heavy_ones() if keeps_memory else ())]
         if result.ending is Ending.MUST_RUN:
             wanted.append(result.iterations)
@@ -106,7 +108,7 @@ class Ahead:
             numbers = {number for number in numbers if self._rises(number)}
         if numbers and not self._dry.draws_at_random:  # so many draws have shown what chance gives
             followed = self._loop.index + self._result.iterations
-            self._run.unfinished |= {number: Unfinished(followed, self._rises(number)) for number in numbers}
+            self._run.unfinished = {x: Unfinished(followed, self._rises(x)) for x in numbers} | self._run.unfinished
             self._run.unfinished_passes += 1
 
     def _rises(self, number: int) -> bool:

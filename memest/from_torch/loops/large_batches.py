@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import cycle, islice
 from typing import Any
@@ -32,6 +32,29 @@ class FewSamples:
         enough = _ELEMENTS_LOADED // max(1, sum(sizes_in(samples[0]))) + 1
         samples += read_samples(self._dataset, indices[1:enough])
         return list(islice(cycle(samples), len(indices))) if len(indices) > enough else samples
+
+
+class FewIndices:
+    """Does the same for a loader whose worker or collation must get the data set and the samples as they are."""
+
+    def __init__(self, batches: Any, batch_size: int, elements: int, rest: int) -> None:
+        """`elements` are those of a full batch, and `rest` is the length of a last one that is not full."""
+        self._batches, self._batch_size = batches, batch_size
+        enough = _ELEMENTS_LOADED * batch_size // max(1, elements) + 1
+        self._loaded = min(batch_size, enough + (enough == rest))
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Sequence[Any]]:
+        return (each[: self._loaded] if len(each) == self._batch_size else each for each in self._batches)
+
+    def filling(self, collation: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+        return partial(_collate_repeated, collation, self._loaded, self._batch_size)
+
+
+def _collate_repeated(collation: Callable[[list[Any]], Any], loaded: int, batch_size: int, samples: Any) -> Any:
+    return collation(list(islice(cycle(samples), batch_size)) if len(samples) == loaded else samples)
 
 
 def read_samples(dataset: Any, indices: Sequence[Any]) -> list[Any]:

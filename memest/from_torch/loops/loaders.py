@@ -28,7 +28,7 @@ from memest.from_torch.loops.batching import (
 )
 from memest.from_torch.loops.doubts import unread_batches
 from memest.from_torch.loops.headers import Headers
-from memest.from_torch.loops.large_batches import FewSamples, collate_lazily, read_samples
+from memest.from_torch.loops.large_batches import FewIndices, FewSamples, collate_lazily, read_samples
 from memest.from_torch.loops.largest import KnownLargest, LargestSamples
 from memest.from_torch.loops.one_shape import Shaping
 from memest.from_torch.loops.progress import Progress, ReadingLimits
@@ -85,11 +85,23 @@ class Loaders:
         plain = object.__new__(DataLoader)  # a copy of a subclass might end the original's workers when it is freed
         vars(plain).update(vars(loader))
         vars(plain).update(num_workers=int(bool(needs_worker)), timeout=0, pin_memory=False, persistent_workers=False)
+        vars(plain).update(prefetch_factor=1 if needs_worker else None)
         if indices is not None:
             vars(plain).update(batch_sampler=indices)
         if stacks_samples(loader) and not (needs_worker or is_whole or self._needs_values):
             vars(plain).update(dataset=FewSamples(loader.dataset), collate_fn=collate_lazily)
+        elif not (is_whole or self._needs_values) and (elements := self._elements_in_each_batch(loader)):
+            few = FewIndices(plain.batch_sampler, loader.batch_size or 1, elements, rest_of(loader))
+            vars(plain).update(batch_sampler=few, collate_fn=few.filling(loader.collate_fn))
         return self._plain_iter(plain)  # type: ignore[no-any-return]
+
+    def _elements_in_each_batch(self, loader: DataLoader[Any]) -> int:
+        """0 unless the full batches are known to be alike."""
+        survey = self.surveys.get(loader)
+        if not (survey and is_batched_plainly(loader)) or hasattr(loader.dataset, "__getitems__"):
+            return 0  # such a data set may make the batch itself
+        is_known = survey.has_one_shape or (survey.is_done and not survey.doubt)
+        return sum(survey.first_sizes or ()) if is_known and not (survey.differs or survey.may_go_by_values) else 0
 
     def leave_workers(self) -> None:
         """In a fork, which must not take the batches of the script's workers, nor end them by freeing an iterator."""

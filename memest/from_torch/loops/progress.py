@@ -75,6 +75,8 @@ class Progress:
     reading_limits: ReadingLimits = field(default_factory=ReadingLimits)
     is_contained: bool = True  # nothing that the script writes or sends reaches the user's files or servers
     loops_to_run_whole: frozenset[str] = frozenset()  # a real GPU has no other way to reach their peaks
+    answers_any_key: bool = False  # a dict does that lacks the keys of skipped iterations
+    has_skipped_keys: bool = False
     decisive_loops: set[str] = field(default_factory=set)  # by site; a preview or skipped iterations raised their peaks
     even_loops: set[str] = field(default_factory=set)  # by site; a preview found all their iterations alike
     whole_previews: dict[tuple[str, int | None], Any] = field(default_factory=dict)  # by the loop's site and length

@@ -40,6 +40,7 @@ def with_followed(first: Outcome, journal: Journal) -> Outcome:
         secrets=frozenset().union(*(each.secrets for each in everything)),
         largest={key: value for each in everything for key, value in each.largest.items()},
         decisive_loops=frozenset().union(*(each.decisive_loops for each in everything)),
+        has_skipped_keys=any(each.has_skipped_keys for each in everything),
         modules_to_watch=frozenset().union(*(each.modules_to_watch for each in everything)),
     )
     if len(on_gpu) > 1 or lead.gpus.ranks_per_card > 1:

@@ -66,7 +66,7 @@ class Calls(Methods):
         args, is_whole = self.spread(node.args)
         keywords: dict[str, Value] = {}
         for keyword in node.keywords:
-            value = self.value(keyword.value)
+            value = self._attributes(keyword) or self.value(keyword.value)
             if keyword.arg:
                 keywords[keyword.arg] = value
             elif isinstance(value, Group):
@@ -79,6 +79,16 @@ class Calls(Methods):
             known = next(at for at, each in enumerate(node.args) if isinstance(each, ast.Starred))
             args, keywords["*"] = args[:known], unknown_from(args[known:])
         return args, keywords, is_whole
+
+    def _attributes(self, keyword: ast.keyword) -> Value | None:
+        """For `**vars(args)`."""
+        node = keyword.value
+        if keyword.arg or not (isinstance(node, ast.Call) and re.fullmatch(r"vars\([\w.]+\)", ast.unparse(node))):
+            return None
+        function, owner = self.value(node.func), self.value(node.args[0])
+        if not (isinstance(function, Constant) and function.value is vars and isinstance(owner, Constant)):
+            return None
+        return Group(dict, {name: self.attribute(node, owner, name) for name in vars(owner.value)})
 
     def call(self, node: ast.expr, function: Value, args: Sequence[Value], keywords: Keywords) -> Value:
         operands = [*args, *keywords.values()]

@@ -125,9 +125,9 @@ class Numbering:
         return size, self._named(number, name)
 
     def _named(self, number: int, name: str) -> tuple[Hashable, ...]:
-        if name and len(known := self.names[number]) < _MAX_NAMES:
+        if name and len(known := self.names[number]) <= _MAX_NAMES:
             known.add(name)
-        return ((number, name),) if name and name in self.names[number] else ()
+        return ((number, name),) if name and len(self.names[number]) <= _MAX_NAMES else ()
 
 
 class MustRun(Exception):

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import torch
 
 from memest.from_torch.gpu.private import MODULE_CALL
+from memest.from_torch.gpu.tensors import tensors_in
 from memest.from_torch.loops.activity import ENGINE_METHODS
 from memest.from_torch.loops.dry.functions import state_of
 from memest.from_torch.loops.observed import Side
@@ -174,7 +175,9 @@ class Measuring:
             self._note((id(module), torch.is_grad_enabled(), at), size)  # a validation must not hide a training batch
         self._note_events()
         self._lines.update(line for frame, line in walk_stack(sys._getframe()) if frame.f_code is self._rest.__code__)
-        self._work += 1
+        on_the_cpu = [each.numel() for each in tensors_in([*args, *kwargs.values()]) if each.is_cpu]
+        self._largest_input = max([self._largest_input, *on_the_cpu])  # the model would have moved them itself
+        self._work += work_of(on_the_cpu, 1)
         self._end_at_the_limit()
         return PLACEHOLDER
 
