@@ -106,7 +106,7 @@ def _together(group: Sequence[_Part], parts: Sequence[_Part]) -> Simulation:
         least_need=_need(group),
         asked_about_card=simulation.asked_about_card or bool(others),  # it holds their contexts, which are this card's
         doubts=[*dict.fromkeys(doubt for part in parts for doubt in part.process.simulation.doubts)],
-        remarks=[*simulation.remarks, _explained(group, len(parts))],
+        remarks=[*simulation.remarks, *([] if simulation.stages else [_explained(group, len(parts))])],
     )
 
 

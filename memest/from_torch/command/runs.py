@@ -14,7 +14,7 @@ from memest.from_torch.command.endings import why_no_gpu
 from memest.from_torch.command.following.journal import SILENT_SECONDS
 from memest.from_torch.command.messages import Imports, Order, Outcome
 from memest.from_torch.command.ranks import VISIBLE
-from memest.from_torch.command.stages import fullest_stage
+from memest.from_torch.command.stages import with_all_stages
 from memest.from_torch.command.subject import Subject
 from memest.from_torch.loops.largest import KnownLargest
 from memest.hardware.gpu import Gpu
@@ -59,7 +59,7 @@ class Runs:
             raise FailedEarly(self._failures[key])
         run = partial(self.run, environment={**os.environ, VISIBLE: ""})
         try:
-            outcome = fullest_stage(partial(believable_run, run, is_given_a_batch=options.batch is not None), order)
+            outcome = with_all_stages(partial(believable_run, run, is_given_a_batch=options.batch is not None), order)
         except FailedEarly as error:
             self._failures[key] = error.text
             raise

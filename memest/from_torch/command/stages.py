@@ -12,10 +12,8 @@ from memest.notes import Note, Text, as_string, listed
 from memest.progress import report_progress
 from memest.result import Stage
 from memest.timeline.allocator_settings import settings_in
-from memest.timeline.events import demand
 from memest.timeline.replay import replay
 from memest.timeline.torch_allocator import torch_allocator
-from memest.units import MIB
 
 _MAX_RANKS = 32
 _MAX_RUNS_OF_A_RANK = 6
@@ -24,11 +22,10 @@ _UNSEEN = (
     "Measure the job on its GPUs."
 )
 _UNSETTLED = "The run as {} read other messages than its neighbours sent. Measure the job on its GPUs."
-_GROWS = "In {}, memory grows with each step, by tensors that are made at {}. Fix that first."
 
 
-def fullest_stage(run: Callable[[Order], Outcome], order: Order) -> Outcome:
-    """The outcome of the rank that needs the most, with the doubts of all. Most scripts take only the first run.
+def with_all_stages(run: Callable[[Order], Outcome], order: Order) -> Outcome:
+    """Each rank is a process on a card of its own, with the doubts of all. Most scripts take only the first run.
 
     Ranks tell each other their shapes as they run. So a rank runs again until it has read what the others did send.
     """
@@ -79,24 +76,27 @@ def _out_of_date(outcomes: Mapping[int, Outcome], with_guesses: bool = False) ->
 
 def _combined(outcomes: Mapping[int, Outcome], order: Order) -> Outcome:
     names = {rank: _name(rank, outcome) for rank, outcome in outcomes.items()}
-    sizes = {rank: _sizes(outcome, order) for rank, outcome in outcomes.items()}
-    # A rank that fails starves those after it, so the first failure is the one to show.
-    failed = (rank for rank, outcome in outcomes.items() if outcome.ending.how in ("failed", "exited"))
-    rank = next(failed, max(sizes, key=lambda each: sizes[each][1]))
-    chosen = outcomes[rank]
-    assert chosen.recording
-    doubts = [*chosen.doubts, *_about_messages(outcomes, names)]
-    for other in outcomes.keys() - {rank}:
-        doubts += _doubts_of(outcomes[other], names[other])
-    stages = tuple(Stage(names[each], each, sizes[each][0], each == rank) for each in outcomes)
+    stages = [Stage(names[rank], rank, _allocated(outcome, order)) for rank, outcome in outcomes.items()]
     hosts = [each.recording.host for each in outcomes.values() if each.recording and each.recording.host]
-    recording = replace(
-        chosen.recording,
-        stages=stages,
-        host=max(hosts, key=lambda host: host.per_process, default=None),
-    )
-    asked = any(each.asked_about_card for each in outcomes.values())
-    return replace(chosen, recording=recording, doubts=list(dict.fromkeys(doubts)), asked_about_card=asked)
+    host = max(hosts, key=lambda host: host.per_process, default=None)
+
+    def shown(rank: int) -> Outcome:
+        recording = outcomes[rank].recording
+        assert recording
+        marked = tuple(replace(each, is_shown=each.rank == rank) for each in stages)
+        return replace(outcomes[rank], recording=replace(recording, stages=marked, host=host))
+
+    # A rank that fails starves those after it, so the first failure is the one to show.
+    failed = next((rank for rank, outcome in outcomes.items() if outcome.ending.how in ("failed", "exited")), None)
+    whole = shown(failed or 0)
+    doubts = [*whole.doubts, *_about_messages(outcomes, names)]
+    for other in outcomes.keys() - {failed or 0}:
+        doubts += _doubts_of(outcomes[other], names[other])
+    whole.doubts = list(dict.fromkeys(doubts))
+    whole.asked_about_card = any(each.asked_about_card for each in outcomes.values())
+    if failed is None:
+        whole.processes, whole.groups = tuple(map(shown, outcomes)), tuple((at,) for at in range(len(outcomes)))
+    return whole
 
 
 def _name(rank: int, outcome: Outcome) -> str:
@@ -105,18 +105,11 @@ def _name(rank: int, outcome: Outcome) -> str:
     return f"stage{'s' * (len(stages) > 1)} {numbers} (rank {rank})" if stages else f"rank {rank}"
 
 
-def _sizes(outcome: Outcome, order: Order) -> tuple[int, int]:
-    """The peak of allocated, and the least memory that the rank runs in, to within half a percent."""
+def _allocated(outcome: Outcome, order: Order) -> int:
     assert outcome.recording
     simulation = outcome.recording.simulation(order.gpu)
-    timeline, settings = simulation.timeline, simulation.allocator_settings or settings_in(os.environ)
-    usage = replay(timeline, torch_allocator(order.options, None, settings))
-    failing, working = demand(timeline).without_workspaces, usage.reserved
-    while working - failing > max(working // 200, MIB):
-        cap = (failing + working) // 2
-        is_refused = replay(timeline, torch_allocator(order.options, cap, settings), watched=False).refused
-        failing, working = (cap, working) if is_refused else (failing, cap)
-    return usage.allocated, working + simulation.context
+    settings = simulation.allocator_settings or settings_in(os.environ)
+    return replay(simulation.timeline, torch_allocator(order.options, None, settings)).allocated
 
 
 def _about_messages(outcomes: Mapping[int, Outcome], names: Mapping[int, str]) -> Iterator[Text]:
@@ -137,5 +130,3 @@ def _doubts_of(outcome: Outcome, name: str) -> Iterator[Text]:
     yield from (*outcome.doubts, *outcome.recording.doubts)
     if outcome.ending.how != "finished":
         yield Note("In {}: {}", name, outcome.ending.doubt or outcome.ending.text)
-    if outcome.growing:
-        yield _GROWS.format(name, outcome.growing.leak.source)
