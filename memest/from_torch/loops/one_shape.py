@@ -7,13 +7,14 @@ import mmap
 from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 
 from memest.from_torch.loops.forks import Forks
-from memest.from_torch.loops.settings import is_a_setting
+from memest.from_torch.loops.settings import is_a_setting, is_a_shape_from_settings
 from memest.from_torch.loops.stretching import Samples, sides_of, try_stretched
 from memest.patching.patches import Patches
 
@@ -25,6 +26,7 @@ class _Seen(IntEnum):
     EMPTY_PADDING = 1
     TRUE_PADDING = 2
     ASPECT_RATIOS = 3  # how many the decoded samples have had
+    ROOM = 4  # the elements of an array that was made for the samples to be copied into
 
 
 class Shaping:
@@ -45,7 +47,7 @@ class Shaping:
         if self._holds is None:
             # Padding that has never added anything may be to the longest sample of a batch.
             may_pad = self._seen[_Seen.EMPTY_PADDING] and not self._seen[_Seen.TRUE_PADDING]
-            is_stacked = self._seen[_Seen.SHAPED] >= max(1, largest_part) and not may_pad
+            is_stacked = max(self._seen[_Seen.SHAPED], self._seen[_Seen.ROOM]) >= max(1, largest_part) and not may_pad
             self._holds = is_stacked or self._seen[_Seen.ASPECT_RATIOS] > _IMAGES_OF_A_SAMPLE
         return self._holds
 
@@ -54,6 +56,8 @@ class Shaping:
         Samples(self._note_sample).install(patches)
         for library in () if self._are_samples else (torch, np):
             patches.wrap(library, "stack", partial(self._shape, self._stacks_a_batch))
+        for library, name in () if self._are_samples else product((torch, np), ("zeros", "empty")):
+            patches.wrap(library, name, self._make_room)
         for name in ("view", "reshape"):
             patches.wrap(torch.Tensor, name, partial(self._shape, _cuts_tokens_into_rows))
         for library, name in ((torch, "cat"), (np, "concatenate")):
@@ -72,6 +76,13 @@ class Shaping:
         if len(parts) not in self._are_settings:
             self._are_settings[len(parts)] = len(parts) == self._batch_size or is_a_setting(len(parts))
         return self._are_settings[len(parts)]
+
+    def _make_room(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """As `np.zeros((batch_size, length))` does. The latest call decides, since one may match by chance."""
+        result = call(*args, **kwargs)
+        if result.ndim > 1 and (size := _elements_in(result)) >= self._seen[_Seen.ROOM]:
+            self._seen[_Seen.ROOM] = size * is_a_shape_from_settings(result.shape)
+        return result
 
     def _note_sample(self, sample: Any) -> Any:
         sides = sides_of(sample)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -80,6 +80,7 @@ class Progress:
     decisive_loops: set[str] = field(default_factory=set)  # by site; a preview or skipped iterations raised their peaks
     even_loops: set[str] = field(default_factory=set)  # by site; a preview found all their iterations alike
     whole_previews: dict[tuple[str, int | None], Any] = field(default_factory=dict)  # by the loop's site and length
+    previewed: set[Hashable] = field(default_factory=set)  # the makers that some preview has reached
     unread_loaders: set[str] = field(default_factory=set)  # the keys under which their doubts stand
     has_uneven_stand_ins: bool = False  # some loader's batches stand in for missing data, and differ in size
     runs: Counter[str] = field(default_factory=Counter)  # how often each loop has run, by site

@@ -25,8 +25,8 @@ from memest.from_torch.loops.joint_peaks import JointPeaks
 from memest.from_torch.loops.kinds import KindsRun, Prediction, counts_of
 from memest.from_torch.loops.laws import ITERATIONS
 from memest.from_torch.loops.measures import Measures
+from memest.from_torch.loops.named_results import NamedResults
 from memest.from_torch.loops.records import Iteration
-from memest.from_torch.loops.skipped_keys import SkippedKeys
 from memest.from_torch.loops.sources import Source
 from memest.from_torch.loops.syntax import line_of
 from memest.from_torch.loops.unforeseen import (
@@ -66,7 +66,7 @@ class Skipper:
         self._loop, self._source, self._progress = loop, source, loop.progress
         self._run, self._feeding = KindsRun(loop.progress.numberings[loop.site]), Feeding(loop, source)
         self._containers = Containers(loop.progress.tally, loop.record.iterations[0].start)
-        self._cpu_results, self._skipped_keys = CpuResults(), SkippedKeys(loop)
+        self._cpu_results, self._named_results = CpuResults(), NamedResults(loop)
         self._measures = Measures(loop, source, self._feeding.preview)
         self._dry: DryLoop | None = None
         self._first_lengths: dict[Hashable, int] = {}
@@ -114,7 +114,7 @@ class Skipper:
         if (followed := self._run.followed_in_part) is not None:
             self._loop.doubt(doubts.size_may_change(self._loop.place, followed))
         self._feeding.preview.finish()
-        self._skipped_keys.finish()
+        self._named_results.finish()
         is_open = self._fills_in_an_open_ended_loop and not self.only_replaces_items
         if is_open and self._progress.tally.held_bytes > least_that_matters(self._progress.tally.peak_bytes):
             self._loop.doubt(doubts.unknown_number_kept(self._loop.place))
@@ -177,7 +177,7 @@ class Skipper:
         if dry is None:
             return True
         self._cpu_results.review(dry.cpu_arrays())
-        self._skipped_keys.review(dry)
+        self._named_results.review(dry)
         if prediction is None:
             return True
         # A longer inner loop may have reached a branch ahead of time, so the iteration was not of the predicted kind.
@@ -346,7 +346,7 @@ class Skipper:
         self._containers.fill(dry.containers(), scale, upcoming := self._measures.of_a_skip(count))
         self._fills_in_an_open_ended_loop |= dry.read.sightings.fills_in_an_open_ended_loop
         growth.graphs.note_skip(self._run.ranges)
-        self._skipped_keys.note_skip(count)
+        self._named_results.note_skip(count)
         self._source.skip(count)
         self._feeding.drop(count)
         are_explained = self._loop.fed_by or self._feeding.preview.explains_sizes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +13,13 @@ from memest.running.stand_ins import Replacement, stand_in
 
 # Opening a data set with numpy.memmap's default mode must not copy it.
 _LARGEST_COPY = 256 * 2**20
+NATIVE_READ = "memest.read"  # an audit event, since Python raises "open" only for its own files
 
 
 def redirect_native_files(overlay: Overlay) -> None:
     def place_for(path: str, mode: str) -> str:
         if mode.startswith("r") and "+" not in mode:
+            sys.audit(NATIVE_READ, path)
             return overlay.to_read(path)
         return overlay.to_write(path, keep_content=not mode.startswith("w"))
 

@@ -139,6 +139,14 @@ class Pictures(Long):
 def halved(picture): return picture.resize((256, 128 * picture.height // picture.width))
 def resized(picture): return picture.resize((256, 4))
 def padded(parts): return torch.stack([nn.functional.pad(x, (0, 0, 0, max(map(len, parts)) - len(x))) for x in parts])
+def in_rows(parts):
+    rows = torch.zeros(len(parts), max(map(len, parts)), 256)
+    for row, part in zip(rows, parts): row[: len(part)] = part
+    return rows
+def cropped_into_rows(parts, batch=2, length=3):
+    rows = np.zeros([batch, length, 256], "f4")
+    for row, part in zip(rows, parts): row[:] = part[:length]
+    return torch.from_numpy(rows)
 def made():
     while True: yield torch.randn(4, 256)
 """
@@ -157,6 +165,7 @@ UNREAD = {
     "padded by a loader": "for x in torch.utils.data.DataLoader(long, 2, collate_fn=padded): train(x[0])",
     "padded by index": "for i in range(50_000): train(padded([long[i], long[i + 1]])[0])",
     "padded by a generator": "for x in (padded([long[i], long[i + 1]]) for i in range(50_000)): train(x[0])",
+    "padded in rows": "for i in range(50_000): train(in_rows([long[i], long[i + 1]])[0])",
     "only labels stacked": "for i in range(100_000): torch.stack([torch.ones(1), torch.ones(1)]); train(long[i])",
     "channels stacked": "for i in range(100_000): train(torch.stack([long[i]] * 3)[0])",
     "own shape": "for x in (long[i].flatten().view(len(long[i]), 256) for i in range(100_000)): train(x)",
@@ -169,6 +178,7 @@ for x in torch.utils.data.DataLoader(Clips(None)): train(x[0])
 ONE_SHAPE = {
     "stacked": "for i in range(50_000): train(torch.stack([long[i], long[i + 1]]))",
     "stacked by a generator": "for x in (torch.stack([long[i], long[i + 1]]) for i in range(50_000)): train(x)",
+    "cropped into rows": "for i in range(50_000): train(cropped_into_rows([long[i], long[i + 1]]))",
     "rows": "for (x,) in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.zeros(9000, 256))): train(x)",
     "resized by a loader": "for x in torch.utils.data.DataLoader(Pictures(resized)): train(x[0])",
     "resized by index": "pictures = Pictures(resized)\nfor i in range(100_000): train(pictures[i])",

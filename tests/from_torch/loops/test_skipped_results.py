@@ -75,3 +75,58 @@ def test_a_sampler_whose_window_is_full_is_no_doubt(estimate):
                 tokens = torch.cat([tokens, model(embedding(window))[:, -1].argmax(-1, keepdim=True)], 1)
     """)
     assert result.verdict.fits and result.peak.allocated // GIB == 1
+
+
+def test_a_list_that_an_inner_loop_reads_and_lengthens_does_not_keep_the_steps_from_being_cut(estimate):
+    result = estimate("""
+        for i in range(90_000):
+            starts = [0]
+            for at, part in enumerate(torch.zeros(40, 3)):
+                starts.append(starts[at] + len(part))
+            step(starts[-1])
+            if i == 4321: spike(1024)
+    """)
+    assert result.verdict.fits and result.peak.allocated // GIB == 1 and result.coverage.steps < 20
+
+
+def test_keywords_that_are_gathered_by_dict_are_known(estimate):
+    result = estimate("""
+        import os
+        def layers(x, condition=None, **_):
+            return model(x + condition.sum()) if condition is not None else model(x)
+        def forward(x, **given):
+            return layers(x, **dict(**given, folder=os.getcwd()))
+        for i in range(90_000):
+            forward(torch.zeros(8, 256, device="cuda")).sum().backward()
+            optimizer.step()
+    """)
+    assert result.verdict.fits and result.coverage.steps < 20
+
+
+def test_a_dry_loop_that_misreads_a_librarys_check_now_and_then_still_skips(estimate, tmp_path):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "devices.py").write_text(
+        "import enum, torch\nKind = enum.Enum('Kind', 'cpu cuda')\ndef kind_of(step):\n"
+        "    for each in Kind:\n        if each.name == torch.device('cuda').type: return each\n    raise ValueError\n"
+    )
+    result = estimate(f"""
+        import sys; sys.path.append({str(folder)!r}); import devices
+        for i in range(90_000):
+            step()
+            if i % 8 == 7: devices.kind_of(i)
+    """)
+    assert result.verdict.fits and result.coverage.steps < 40
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_results_that_are_kept_in_a_dict_of_lists_have_their_true_number(estimate, device):
+    result = estimate(f"""
+        import collections, copy
+        results = collections.defaultdict(list)
+        with torch.no_grad():
+            for _ in range(20_000):
+                for name, value in copy.copy({{"y": model(torch.zeros(1, 256, device="cuda"))}}).items():
+                    results[name].append(value.to({device!r}))
+        gallery = torch.cat(results["y"]).cuda(); gallery @ gallery.T
+    """)
+    assert result.verdict.fits and 0 < result.peak.allocated - 20_000**2 * 4 < 128 * MIB

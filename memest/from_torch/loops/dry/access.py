@@ -72,6 +72,10 @@ class Access(Conditions):
     def item(self, node: ast.expr, owner: Value, index: Value) -> Value:
         if isinstance(owner, Constant) and isinstance(owner.value, NUMBERS):  # a tensor with one element
             return owner
+        if isinstance(owner, Group) and owner.kind is list and len(self.loops) > 1:
+            owner.lookups.add(self.identity(node))
+            if self.identity(node) in self.findings.outdated_lookups:  # as in `starts.append(starts[-1] + n)`
+                return unknown_from([owner, index], Cause.TENSOR)
         if isinstance(owner, Group) and isinstance(index, Constant) and not is_computable(owner):
             return _member(owner, index.value)
         is_slice = isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice | ast.Tuple)

@@ -54,6 +54,7 @@ class Findings:
     reach_work: set[Side] = field(default_factory=set)  # the branches that would change a value that work takes
     reach_tensors: set[Side] = field(default_factory=set)  # those of them whose value is not just stored as an item
     changing: set[int] = field(default_factory=set)  # by id, the objects that change in ways that can't be followed
+    outdated_lookups: set[Hashable] = field(default_factory=set)  # in a list that their own inner loop changes
     made: dict[Hashable, list[Any]] = field(default_factory=lambda: defaultdict(list))  # containers, by expression
     set_at_any_time: frozenset[str] = field(default_factory=names_set_at_any_time)
     is_stale: bool = False

@@ -168,6 +168,8 @@ class Calls(Methods):
             return Items(real, tuple(operands if real is enumerate else args))
         if functions.package_of(real) == "tqdm" and getattr(real, "__name__", "") in ("tqdm", "trange") and args:
             return self.call(node, Constant(range), args, {}) if real.__name__ == "trange" else first
+        if real is dict and not args and "" not in keywords:
+            return Group(dict, dict(keywords))
         if real is super and self.stack and not args:
             return self._super()
         if real in (getattr, hasattr) and owner is not MISSING and len(args) > 1 and isinstance(args[1], Constant):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from itertools import islice
@@ -98,6 +98,7 @@ class Group:
     kind: type
     members: dict[Any, Value]
     changed: Unknown | None = None
+    lookups: set[Hashable] = field(default_factory=set)  # the places in inner loops that have read a member
     length: str = ""  # the dry loop's variable that counts a list's items, as long as they are only appended
 
 

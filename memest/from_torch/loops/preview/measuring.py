@@ -33,6 +33,7 @@ from memest.from_torch.loops.survey import WORK_OF_AN_ALLOCATION, work_of
 from memest.from_torch.loops.syntax import index_of, path_of
 from memest.from_torch.loops.tally import Maker, largest_by_maker
 from memest.patching.patches import Patches
+from memest.running.files.native_files import NATIVE_READ
 
 if TYPE_CHECKING:
     from memest.from_torch.loops.loop import Loop
@@ -194,11 +195,12 @@ class Measuring:
                 self._recurrences[id(items)].note_read()
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_CREAT):
+        if event == NATIVE_READ or (event == "open" and not arguments[2] & (os.O_WRONLY | os.O_CREAT)):
             self._first_opened.setdefault(arguments[0], self._found.iterations)
+            self._work += 1  # a sample, however little of the file reaches the GPU
 
     def _has_come_round(self) -> bool:
-        """Whether the loop goes on with samples that have been read. Files that compiled code opens are unknown."""
+        """Whether the loop goes on with samples that have been read. Not every library's files are noticed."""
         found, limit = self._found, self._limit
         newest_file = next(reversed(self._first_opened.values()), math.inf) if limit.opens_files else 0
         if found.iterations < READS_PER_SAMPLE * max(limit.samples, newest_file):

@@ -107,7 +107,12 @@ class Preview:
         self._choose(read)
         if not (self._found.varies or self._largest):
             loop.progress.even_loops.add(loop.site)
-        if self._found.has_seen(self._copied()):
+        copied = self._copied()
+        if loop.record.is_outer and self._found.iterations <= 1 and not self._found.reached_the_end:
+            # It ended within an epoch. The inner loops that it didn't come to have had previews of their own.
+            copied = Counter({maker: size for maker, size in copied.items() if maker not in loop.progress.previewed})
+        loop.progress.previewed.update(self._found.extents)
+        if self._found.has_seen(copied):
             return None
         if self._found.lacks_a_channel:
             return "it comes from another process"
