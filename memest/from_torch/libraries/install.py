@@ -13,6 +13,7 @@ from memest.from_torch.libraries.distributed.rank_zero import under_torchrun
 from memest.from_torch.libraries.matplotlib import animate_without_drawing
 from memest.from_torch.libraries.nvidia_smi import answer_nvidia_smi
 from memest.from_torch.libraries.peft import load_adapters_without_weights
+from memest.from_torch.libraries.pillow import save_without_compressing
 from memest.from_torch.libraries.tensorboard import skip_graphs_on_the_cpu
 from memest.from_torch.libraries.transformers.collected_results import note_collected_results
 from memest.from_torch.libraries.transformers.experts import substitute_expert_products
@@ -45,6 +46,7 @@ def libraries_for_scripts(recorder: Recorder) -> Iterator[None]:
         run_deepspeed(patches, recorder)
         answer_nvidia_smi(patches)
         animate_without_drawing(patches)
+        save_without_compressing(patches, recorder)
         skip_graphs_on_the_cpu(patches)
         note_collected_results(patches, recorder)
         load_pipelines_without_weights(patches, recorder)

@@ -96,7 +96,8 @@ class Access(Conditions):
         if isinstance(owner, Unknown) and owner.cause != Cause.TENSOR and isinstance(index, Constant):
             return replace(owner, of_list=None)
         is_element = isinstance(owner, Unknown) and owner.is_array and not has_slices(node) and _may_load(owner, index)
-        if not (self.is_in_library or is_element) and _may_load(owner, index):
+        is_letter = isinstance(owner, Constant) and isinstance(owner.value, str) and not is_slice
+        if not (self.is_in_library or is_element or is_letter) and _may_load(owner, index):
             self.sightings.takes_data, self.sightings.samples = True, max(self.sightings.samples, _samples_in(owner))
         self.sightings.looks_up_samples |= (
             not self.is_in_library and isinstance(index, Unknown) and _holds_samples(owner)
@@ -183,8 +184,8 @@ def _holds_samples(value: Value) -> bool:
 
 
 def _is_vocabulary(value: Value) -> bool:
-    """A table of words or of the names of classes. The number that picks one is no size."""
-    if not (isinstance(value, Constant) and isinstance(value.value, dict | list | tuple) and value.value):
+    """A table of letters, of words or of the names of classes. The number that picks one is no size."""
+    if not (isinstance(value, Constant) and isinstance(value.value, dict | list | tuple | str) and value.value):
         return False
     items = value.value.values() if isinstance(value.value, dict) else value.value
     return all(isinstance(each, str) for each in islice(items, _MAX_COLUMNS))

@@ -156,7 +156,9 @@ class Flow(Builder):
         is_untaken = cause.may_change and other.side.outcome not in taken and not self.is_in_library
         sides = frozenset([other.side] * is_untaken)
         changed = Unknown(cause, test.inputs, sides)
-        written = [*other.written, *(followed.written if len(taken) != 1 else ())]
+        # As in `while not done`: each iteration that there is takes this side, so what it writes is known.
+        other_leaves = other.knowledge is None and all(each.target in self.leaving for each in other.exits)
+        written = [*other.written, *(() if len(taken) == 1 or (taken and other_leaves) else followed.written)]
         for knowledge in (followed.knowledge, *(each.knowledge for each in followed.exits)):
             self._blur(knowledge, written, changed)
         for each in (*other.exits, *(followed.exits if other.knowledge is not None else ())):
