@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +13,9 @@ from memest.from_torch.config.architecture import Architecture
 from memest.from_torch.config.batches import make_batch
 from memest.from_torch.gpu.device.device import active_recorder
 from memest.from_torch.libraries.bitsandbytes.quantization import Scheme
+from memest.from_torch.libraries.liger import liger_kernels
 from memest.from_torch.module.example import Arguments, Example
+from memest.from_torch.module.recipe_options import shards_weights, uses_zero
 from memest.from_torch.module.recipes import RecipeProgram
 from memest.from_torch.module.source import ModelSource
 from memest.options import Options
@@ -28,7 +32,7 @@ class ConfigProgram(RecipeProgram):
     def has_equal_steps(self) -> bool:
         """Whether one step can stand for all, as it leaves behind only what is made once, such as optimizer state.
 
-        DDP and FSDP rearrange their buffers after the first step, and 8-bit layers hold theirs into the next.
+        DDP, FSDP and ZeRO rearrange their buffers after the first step, and 8-bit layers hold theirs into the next.
         Compiled kernels are tuned in the first.
         """
         options = self.options
@@ -38,10 +42,16 @@ class ConfigProgram(RecipeProgram):
     def scheme(self) -> Scheme | None:
         return self._stored or super().scheme
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        which = self.options.liger
+        with liger_kernels(self._architecture.skeleton, which) if which else nullcontext(), super().running():
+            yield
+
     def build(self) -> nn.Module:
         # As with from_pretrained, a real GPU must not hold a tied weight twice, or weights before they are quantized.
         waits_on_cpu = not active_recorder()
-        with torch.device("meta" if self.options.parallel == "fsdp" else "cpu" if waits_on_cpu else "cuda"):
+        with torch.device("meta" if shards_weights(self.options) else "cpu" if waits_on_cpu else "cuda"):
             model: nn.Module = self._architecture.build(self.dtype or torch.float32, bool(self.options.generate))
         return model
 
@@ -65,7 +75,8 @@ class ConfigProgram(RecipeProgram):
 
     def wrap(self, model: nn.Module) -> nn.Module:
         wrapped = super().wrap(model)
-        torch.cuda.empty_cache()
+        if not uses_zero(self.options):  # DeepSpeed does so itself, before it makes its last buffers
+            torch.cuda.empty_cache()
         return wrapped
 
     def train_step(self) -> None:

@@ -23,6 +23,7 @@ from memest.from_torch.module.example import Example, Slot
 from memest.from_torch.module.failures import RunError, describe
 from memest.from_torch.module.losses import OWN
 from memest.from_torch.module.program import ModuleProgram
+from memest.from_torch.module.recipe_options import settle_recipes, uses_zero
 from memest.from_torch.module.source import ModelSource
 from memest.from_torch.module.step import DTYPES, Program
 from memest.from_torch.session import tracing
@@ -35,7 +36,7 @@ from memest.timeline.front_end import Capabilities, Cost, Settled, Simulation, W
 from memest.timeline.step import assumed_loss
 from memest.timeline.torch_allocator import torch_allocator
 
-_RECIPES = ("lora", "quantize", "parallel", "generate")
+_RECIPES = ("lora", "quantize", "parallel", "offload", "liger", "generate")
 _CACHED_TRACES = 8
 _MAX_GUESSES = 50_000  # far more than the layers times the experts of any model
 _INPUT_ERRORS = (RuntimeError, ValueError, TypeError, AssertionError, IndexError, ArithmeticError)
@@ -68,6 +69,8 @@ class ModuleFrontEnd:
 
     def settle(self, options: Options) -> Settled:
         refuse(options, ("steps",), "a module, which always runs three steps. It is for scripts")
+        if "liger" not in self.capabilities.honours:
+            refuse(options, ("liger",), "a module. Give the model's name or its config, or a script that applies Liger")
         if options.batch and not self.example.has_batch:
             raise OptionError(Note("{} doesn't apply: the model's first input has no axes.", Setting("batch")))
         assumed: tuple[Text, ...] = ()
@@ -80,14 +83,12 @@ class ModuleFrontEnd:
             mode, said = "infer", ("The estimate is for inference: the model has no parameters that are trained.",)
             assumed, warned = (assumed, warned + said) if options.mode else (said, warned)
         own = self._own_precision()
-        if str(options.precision).startswith("amp") and own != "fp32" and not options.quantize:
+        if str(options.precision).startswith("amp") and own != "fp32" and not (options.quantize or uses_zero(options)):
             precision = Setting("precision", options.precision)
             assumed += (Note("{} keeps the weights in fp32, so the {} ones double in size.", precision, own),)
         settled = Settled(replace(options, mode=mode), assumed, warned)
         if not _uses_recipes(options):
             return settled
-        from memest.from_torch.module.recipes import settle_recipes
-
         more = settle_recipes(settled.options)
         return Settled(more.options, assumed + more.assumptions, warned + more.warnings)
 

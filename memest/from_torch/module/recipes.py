@@ -1,66 +1,28 @@
-"""A module's step with LoRA, quantized weights, several GPUs or generation."""
+"""A module's step with LoRA, quantized weights, several GPUs, offloading or generation."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from memest.errors import OptionError
 from memest.from_torch.gpu.device.device import active_recorder
 from memest.from_torch.libraries.bitsandbytes.quantization import Scheme, quantize
-from memest.from_torch.libraries.distributed.parallel import replicate, shard
+from memest.from_torch.libraries.deepspeed.zero import passes_per_step, with_deepspeed
+from memest.from_torch.libraries.distributed.parallel import machine_of, replicate, shard
 from memest.from_torch.libraries.distributed.rank_zero import as_rank_zero
 from memest.from_torch.libraries.install import libraries_for_models
 from memest.from_torch.libraries.peft import add_lora
 from memest.from_torch.module import adapting
 from memest.from_torch.module.generate_calls import call_generate
 from memest.from_torch.module.program import ModuleProgram
-from memest.from_torch.module.step import labelled
-from memest.notes import Note, Setting, Text
-from memest.options import Options
-from memest.timeline.front_end import Settled
-
-_LIMITS = {"devices": 1 << 16, "generate": 1 << 24, "lora": 1 << 14}
-_DDP, _FSDP = Setting("parallel", "ddp"), Setting("parallel", "fsdp")
-
-
-def settle_recipes(options: Options) -> Settled:
-    """Takes options whose mode is settled."""
-    _check(options)
-    assumptions: list[Text] = []
-    warnings: list[Text] = []
-    if options.devices > 1 and not options.parallel:
-        options = replace(options, parallel="ddp")
-        assumed = "{} is assumed, which keeps a whole model on each GPU. {} shards it."
-        assumptions.append(Note(assumed, _DDP, _FSDP))
-    if options.parallel:
-        assumptions.append(f"The figures and the batch are those of one GPU of {options.devices}.")
-    if options.quantize and str(options.precision).startswith("amp"):
-        precision = Setting("precision", options.precision)
-        assumptions.append(Note("{} keeps the weights that are not quantized in fp32.", precision))
-    if options.quantize and options.mode == "train" and not options.lora:
-        warning = (
-            "Quantized weights can't be trained, so only the other layers are, such as the embeddings. "
-            "Add {} to fine-tune, or pass {}."
-        )
-        warnings.append(Note(warning, Setting("lora", 16), Setting("mode", "infer")))
-    return Settled(options, tuple(assumptions), tuple(warnings))
-
-
-def _check(options: Options) -> None:
-    if options.parallel and options.devices == 1 and "devices" not in options.given:
-        parallel = Setting("parallel", options.parallel)
-        raise OptionError(Note("{} needs the number of GPUs. Add it, such as {}.", parallel, Setting("devices", 8)))
-    if options.quantize and options.parallel == "fsdp":
-        raise OptionError(Note("Quantized weights with {} are not modelled. Use {} with them.", _FSDP, _DDP))
-    for name, most in _LIMITS.items():
-        if (given := getattr(options, name) or 0) > most:
-            raise OptionError(Note("{} is at most {:,}, and {:,} is more.", Setting(name), most, given))
+from memest.from_torch.module.recipe_options import shards_weights, uses_zero
+from memest.from_torch.module.step import AUTOCAST_DTYPES, labelled
 
 
 class RecipeProgram(ModuleProgram):
@@ -74,7 +36,10 @@ class RecipeProgram(ModuleProgram):
             if recorder := active_recorder():
                 stack.enter_context(libraries_for_models(recorder))
             if self.options.parallel:
+                stack.enter_context(mock.patch.dict(os.environ, machine_of(self.options)))
                 stack.enter_context(as_rank_zero(recorder))
+            if uses_zero(self.options):
+                self._make_engine = stack.enter_context(with_deepspeed(self.options, recorder))
             yield
 
     def prepare(self) -> Callable[[], None]:
@@ -85,10 +50,13 @@ class RecipeProgram(ModuleProgram):
         return self.generation_step
 
     def place(self, model: nn.Module) -> nn.Module:
+        self._own_dtype = self.dtype or _dtype_of(model)
         if scheme := self.scheme:
+            # FSDP casts what it gathers to the dtype of mixed precision, which packed weights must already have.
+            storage = AUTOCAST_DTYPES.get(str(self.options.precision), self._own_dtype)
             with labelled("weights"):
-                quantize(model, scheme)
-        return model if self.options.parallel == "fsdp" else super().place(model)
+                quantize(model, scheme, storage if shards_weights(self.options) else torch.uint8)
+        return model if shards_weights(self.options) else super().place(model)
 
     def wrap(self, model: nn.Module) -> nn.Module:
         options, blocks = self.options, adapting.repeated_blocks(dict(model.named_modules()))
@@ -102,15 +70,42 @@ class RecipeProgram(ModuleProgram):
                     shard(each, [each.get_submodule(path) for path in blocks], options)
                 if not blocks:
                     self.notes.append("The model has no repeated blocks, so FSDP gathers all of it at once.")
+            if uses_zero(options):
+                return self._with_engine(model)
         return replicate(model, options) if options.parallel == "ddp" and self.is_training else model
+
+    def _with_engine(self, model: nn.Module) -> nn.Module:
+        if self._average:
+            self._average.cuda()
+        return self._make_engine(model, super().make_optimizer, self._own_dtype, self.example.batch(self.options))
+
+    def make_optimizer(self, model: nn.Module) -> Any:
+        return model if uses_zero(self.options) else super().make_optimizer(model)
+
+    def train_step(self) -> None:
+        if not uses_zero(self.options):
+            return super().train_step()
+        for _ in range(passes_per_step(self.options)):  # the engine knows which pass is the last
+            with self.attention():
+                held = self.forward_and_backward()
+            self.listener.on_phase("optimizer")
+            self.optimizer.step()
+            del held
+        return None
+
+    def backward(self, loss: Tensor) -> None:
+        if uses_zero(self.options):
+            self.optimizer.backward(loss)
+        else:
+            super().backward(loss)
 
     def autocast(self) -> Any:
         return nullcontext() if self.options.parallel == "fsdp" else super().autocast()
 
     def infer_step(self) -> None:
-        if self.options.parallel != "fsdp":
+        if not shards_weights(self.options):
             return super().infer_step()
-        with torch.no_grad(), self.attention():  # FSDP writes into its gathered weights, which inference_mode forbids
+        with torch.no_grad(), self.attention():  # inference_mode forbids writing into the gathered weights
             self.forward()
         return None
 
@@ -132,3 +127,9 @@ class RecipeProgram(ModuleProgram):
         with torch.no_grad(), self.attention(), self.autocast():
             self.outputs, notes = call_generate(self.model, self.inputs, self.options.generate or 0)
         self.notes += notes
+
+
+def _dtype_of(model: nn.Module) -> torch.dtype:
+    """That of the largest weight."""
+    weights = (each for each in model.parameters() if each.is_floating_point() and not nn.parameter.is_lazy(each))
+    return max(weights, key=torch.numel, default=torch.empty(0)).dtype

@@ -178,8 +178,11 @@ class Program(ABC):
         with self.autocast():
             loss, held = self.forward_loss()
         self.listener.on_phase("backward")
-        loss.backward()  # type: ignore[no-untyped-call]
+        self.backward(loss)
         return held, loss
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()  # type: ignore[no-untyped-call]
 
     def forward_loss(self) -> tuple[Tensor, Any]:
         """The loss, and what a training loop holds to the end of the step. `model(...).loss` holds nothing else."""

@@ -61,7 +61,7 @@ def test_ddp_copes_with_a_weight_that_gets_no_gradient():
     [
         ({"parallel": "fsdp"}, "needs the number of GPUs"),
         ({"parallel": "tensor", "devices": 2}, "tensor.? is not modelled"),
-        ({"parallel": "fsdp", "devices": 2, "quantize": "nf4"}, "not modelled"),
+        ({"parallel": "fsdp", "devices": 2, "quantize": "int8"}, "can't shard the 8-bit weights"),
         ({"devices": 10**9}, "at most 65,536"),
     ],
 )

@@ -21,6 +21,7 @@ from memest.from_torch.libraries.distributed.names import DISTRIBUTED, PIPELININ
 from memest.from_torch.libraries.extensions.packages import FLASH_ATTN, XFORMERS
 from memest.from_torch.libraries.install import libraries_for_scripts
 from memest.from_torch.libraries.launchers import ACCELERATE_LAUNCH, TORCHRUN
+from memest.from_torch.libraries.liger import LIGER
 from memest.from_torch.libraries.multiprocessing import MULTIPROCESSING
 from memest.from_torch.libraries.peft import PEFT
 from memest.from_torch.libraries.safetensors import SAFETENSORS
@@ -47,6 +48,7 @@ ADAPTERS = {
     MULTIPROCESSING: ("libraries/multiprocessing.py",),
     BITSANDBYTES: ("libraries/bitsandbytes/",),
     DIFFUSERS: ("libraries/diffusers.py", "libraries/diffusers_attention.py"),
+    LIGER: ("libraries/liger.py",),
     PEFT: ("libraries/peft.py",),
     SAFETENSORS: ("libraries/safetensors.py",),
     TIMM: ("libraries/timm.py",),

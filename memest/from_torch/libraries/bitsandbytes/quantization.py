@@ -40,8 +40,12 @@ class Scheme(NamedTuple):
         )
 
 
-def quantize(model: Any, scheme: Scheme) -> None:
-    """One weight at a time goes to the GPU, if it is not there yet, and is quantized."""
+def quantize(model: Any, scheme: Scheme, storage: torch.dtype = torch.uint8) -> None:
+    """One weight at a time goes to the GPU, if it is not there yet, and is quantized.
+
+    `storage` is `bnb_4bit_quant_storage`. Weights are packed into floats only to be sharded, so such weights leave
+    the GPU again until they are. Their scales stay there whole.
+    """
     bnb = require("bitsandbytes", Setting("quantize"))
     # Attention reads the weight of its output projection itself, and would find it packed.
     plain = {each.out_proj for each in model.modules() if isinstance(each, torch.nn.MultiheadAttention)}
@@ -56,8 +60,10 @@ def quantize(model: Any, scheme: Scheme) -> None:
     for name, layer in layers.items():
         weight = layer.weight.detach().cuda()
         weight, layer.weight = weight.T.contiguous() if is_conv1d(type(layer)) else weight, None
-        new = _four_bit(bnb, weight, scheme) if scheme.bits == 4 else _eight_bit(bnb, weight)
+        new = _four_bit(bnb, weight, scheme, storage) if scheme.bits == 4 else _eight_bit(bnb, weight)
         del weight
+        if storage.is_floating_point:
+            new.weight.data = new.weight.data.to("meta" if active_recorder() else "cpu")
         new.bias = layer.bias
         model.set_submodule(name, new.train(layer.training))
     setattr(model, f"is_loaded_in_{scheme.bits}bit", True)  # peft picks its layers by this
@@ -73,9 +79,10 @@ def warn_of_stacked_weights(model: Any) -> None:
         )
 
 
-def _four_bit(bnb: Any, weight: torch.Tensor, scheme: Scheme) -> Any:
-    layer = bnb.nn.Linear4bit(*weight.shape[::-1], False, scheme.compute_dtype, quant_type="nf4", device="meta")
-    packed = bnb.nn.Params4bit(weight, compress_statistics=scheme.double_quantization, quant_type="nf4", module=layer)
+def _four_bit(bnb: Any, weight: torch.Tensor, scheme: Scheme, storage: torch.dtype) -> Any:
+    form = {"compress_statistics": scheme.double_quantization, "quant_type": "nf4", "quant_storage": storage}
+    layer = bnb.nn.Linear4bit(*weight.shape[::-1], False, scheme.compute_dtype, **form, device="meta")
+    packed = bnb.nn.Params4bit(weight, **form, module=layer)
     layer.weight = packed.to("cuda")
     return layer
 

@@ -34,7 +34,10 @@ def _adapt(patches: TracePatches, recorder: Recorder, deepspeed: ModuleType) -> 
     patches.wrap(deepspeed.DeepSpeedEngine, "_get_mp_rank_zero_checkpoint_names", _saved_by_this_rank)
     patches.answer(sys.modules["deepspeed.ops.op_builder.builder"].OpBuilder, "load", load_operator)
     patches.answer(sys.modules["deepspeed.comm.comm"], "mpi_discovery", _as_the_only_rank)
-    patches.add(deepspeed.ops, "__compatible_ops__", {})  # DeepSpeed would find them by trying its compilers
+    if "__compatible_ops__" not in vars(deepspeed.ops):  # to read it, as a patch would, makes it try its compilers
+        deepspeed.ops.__compatible_ops__ = {}
+        patches.callback(delattr, deepspeed.ops, "__compatible_ops__")
+    patches.set(deepspeed.ops, "__compatible_ops__", {})
 
 
 def _saved_by_this_rank(original: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:

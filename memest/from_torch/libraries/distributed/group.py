@@ -110,7 +110,11 @@ class PretendGroup(dist.ProcessGroup):
         return self._done([piece for pieces in outputs for piece in pieces])
 
     def _gather_into(self, output: Tensor, ours: Tensor, *_: Any, **__: Any) -> Any:
-        if not output.is_cuda or not output.is_floating_point():  # counts and sizes, which the code goes on to read
+        if self._exchange is None:  # on a real GPU, unset weights would overflow, and fp16 would skip its steps
+            for piece in output.detach().view(self.size(), -1):
+                if piece.data_ptr() != ours.data_ptr():  # FSDP and ZeRO gather in place
+                    piece.copy_(ours.detach().reshape(-1))
+        elif not output.is_cuda or not output.is_floating_point():  # counts and sizes, which the code goes on to read
             output.detach().view(self.size(), -1).copy_(ours.detach().reshape(1, -1))
         return self._done([output])
 

@@ -15,6 +15,7 @@ from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.record.source_lines import PLUMBING_PACKAGES
 from memest.from_torch.gpu.tensors import is_parameter
 from memest.from_torch.gpu.values.skipped_kernels import forget_contents, note_written
+from memest.from_torch.libraries.liger import bound_tiles_of_experts
 from memest.from_torch.libraries.triton.driver import pretend_driver
 from memest.from_torch.libraries.triton.names import TRITON
 from memest.from_torch.libraries.triton.operators import run_inside_triton_operators
@@ -39,6 +40,7 @@ def skip_triton_kernels(patches: TracePatches, recorder: Recorder) -> None:
 
     TRITON.when_imported(patches, "triton.runtime", patch, needed_by="KernelInterface.__getitem__")
     run_inside_triton_operators(patches, recorder)
+    bound_tiles_of_experts(patches)
 
 
 class _Launcher:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +22,8 @@ def tune_without_timing(patches: TracePatches, runtime: ModuleType) -> None:
         if tuner not in seen:  # each trace tunes as a new process would, and its picks must not outlive it
             seen.add(tuner)
             patches.set(tuner, "cache", {})
+            if isinstance(getattr(type(tuner), "do_bench", None), cached_property):
+                vars(tuner).pop("do_bench", None)  # an earlier trace's would now run the whole benchmark
         return original(tuner, *args, **kwargs)
 
     patches.wrap(runtime.Autotuner, "run", run)
