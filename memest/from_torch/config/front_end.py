@@ -15,11 +15,14 @@ import torch
 from memest.errors import MemestError, OptionError, ShapeError
 from memest.from_torch.config.architecture import Architecture, Task, architecture_of, stated_positions
 from memest.from_torch.config.batches import holds_integers
+from memest.from_torch.config.deepening import deepened
+from memest.from_torch.config.layer_pattern import LayerPattern, pattern_of, starts_alike, with_depth
 from memest.from_torch.config.program import ConfigProgram
 from memest.from_torch.config.reading import build_config, read_config_file
 from memest.from_torch.config.rescaling import rescaled, with_few_layers
 from memest.from_torch.config.shapes import at_batch, longest_sequence, named_inputs, target_length
 from memest.from_torch.libraries.bitsandbytes.quantization import Scheme
+from memest.from_torch.libraries.liger import check_liger
 from memest.from_torch.libraries.requirements import require
 from memest.from_torch.libraries.transformers.stored_quantization import StoredQuantization, stored_quantization
 from memest.from_torch.module.example import Example
@@ -94,6 +97,9 @@ class ConfigFrontEnd(ModuleFrontEnd):
         if (positions := stated_positions(architecture.config) or 0) and self._longest_given > positions:
             warnings.append(f"The model was made for {positions:,} positions; this job has {self._longest_given:,}.")
         settled = super().settle(options)
+        if options.liger:
+            with _quiet_transformers():
+                check_liger(architecture.skeleton, options.liger)
         return Settled(settled.options, (*assumptions, *settled.assumptions), (*warnings, *settled.warnings))
 
     def program(self, options: Options) -> ConfigProgram:
@@ -118,6 +124,8 @@ class ConfigFrontEnd(ModuleFrontEnd):
             return super().trace(options, gpu)
 
     def _run(self, options: Options, gpu: Gpu) -> Trace:
+        if trace := self._deepened(options, gpu):
+            return trace
         for earlier, card, whole in reversed(self._whole_traces):
             if card == gpu and _differ_only_in_size(earlier, options) and (shallow := self._shallow):
                 with suppress(MemestError):  # the whole model then says what is wrong, if anything is
@@ -127,12 +135,45 @@ class ConfigFrontEnd(ModuleFrontEnd):
         self._whole_traces.append((options, gpu, trace := super()._run(options, gpu)))
         return trace
 
+    def _deepened(self, options: Options, gpu: Gpu) -> Trace | None:
+        is_text = all(map(holds_integers, at_batch(options)))  # images may reach only some of the layers
+        if not (is_text and _treats_layers_alike(options) and self._copies):
+            return None
+        pattern, copies = self._copies
+        with suppress(MemestError):  # the whole model then says what is wrong
+            shallow, deeper = (each.trace(options, gpu) for each in copies)
+            recording = deepened(shallow.recording, deeper.recording, pattern.stack, pattern.groups)
+            if recording and shallow.outputs == deeper.outputs:
+                return deeper._replace(recording=recording)
+        return None
+
+    @cached_property
+    def _copies(self) -> tuple[LayerPattern, list[ConfigFrontEnd]] | None:
+        """Two shallow ones, if the layers repeat. Code from the Hub may tell them apart in ways that don't show."""
+        skeleton = self._architecture.skeleton
+        if not type(skeleton).__module__.startswith("transformers.") or not (pattern := pattern_of(skeleton)):
+            return None
+        copies = []
+        for depth in pattern.depths:
+            try:
+                shallow = replace(self._architecture, config=with_depth(self._architecture.config, depth))
+                with torch.device("meta"):
+                    shallow = replace(shallow, skeleton=shallow.build(shallow.dtype, use_cache=False))
+            except Exception:  # each model checks its number of layers in its own way
+                return None
+            if not starts_alike(shallow.skeleton, skeleton, pattern.stack):
+                return None
+            copies.append(ConfigFrontEnd(self.name, shallow, self._given, self._stored, []))
+        return pattern, copies
+
     @cached_property
     def _shallow(self) -> ConfigFrontEnd | None:
         architecture = self._architecture
         if architecture.main_input != "input_ids" or not (config := with_few_layers(architecture.config)):
             return None
-        return ConfigFrontEnd(self.name, replace(architecture, config=config), self._given, self._stored, [])
+        shallow = ConfigFrontEnd(self.name, replace(architecture, config=config), self._given, self._stored, [])
+        shallow._copies = None  # its skeleton is still the deep one
+        return shallow
 
     def _check_positions(self, options: Options) -> None:
         """Rotary positions go on for ever, so a length that the user gave is taken. A search stops at the model's."""
@@ -146,15 +187,19 @@ class ConfigFrontEnd(ModuleFrontEnd):
 
 
 def _differ_only_in_size(earlier: Options, options: Options) -> bool:
-    """And only in jobs that treat all layers alike: DDP's buckets span layers, and patterns may name a few.
+    resized = replace(earlier, batch=options.batch, inputs=options.inputs)
+    return _treats_layers_alike(options) and as_traced(resized) == as_traced(options)
 
-    The compiler lets a layer reuse the buffers of any other.
+
+def _treats_layers_alike(options: Options) -> bool:
+    """The buckets of DDP and ZeRO span layers, and patterns may name a few.
+
+    The compiler lets a layer reuse the buffers of any other, and a deeper model merges more of its skipped tokens.
     """
-    if options.compile:
-        return False
-    if options.generate or options.parallel == "ddp" or options.freeze or set(options.checkpoint) - {"auto"}:
-        return False
-    return as_traced(replace(earlier, batch=options.batch, inputs=options.inputs)) == as_traced(options)
+    has_buckets = options.parallel not in (None, "fsdp")
+    paths = [each for each in options.lora_targets if not each.isidentifier() and each != "all-linear"]
+    names_layers = paths or options.freeze or set(options.checkpoint) - {"auto"}
+    return not (options.compile or options.generate or has_buckets or names_layers)
 
 
 @contextmanager

@@ -7,13 +7,13 @@ caller traces the whole model.
 
 from __future__ import annotations
 
-import copy
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from memest.from_torch.config.layer_pattern import depth_of, layers_of_each_type, with_depth
 from memest.from_torch.gpu.record.recording import Recording
 from memest.from_torch.gpu.record.rows import Row
 from memest.timeline.events import Buffer
@@ -28,21 +28,8 @@ _SIZED = ("outputs", "activation", "saved", "output_gradient", "workspace")
 
 def with_few_layers(config: Any) -> Any:
     """A config that keeps a layer of each type, or None if that saves too little."""
-    config = copy.deepcopy(config)
-    text = config.get_text_config(decoder=True)
-    depth = getattr(text, "num_hidden_layers", None)
-    if config.is_encoder_decoder or not isinstance(depth, int):
-        return None
-    by_layer = {name: each for name, each in vars(text).items() if isinstance(each, list) and len(each) == depth}
-    kept = max([_MIN_LAYERS, *(values.index(each) + 1 for values in by_layer.values() for each in values)])
-    if kept * _MIN_SAVING > depth:
-        return None
-    try:
-        text.num_hidden_layers = kept
-    except (AttributeError, NotImplementedError):  # some configs derive it from other fields
-        return None
-    vars(text).update({name: values[:kept] for name, values in by_layer.items()})
-    return config
+    kept = max(_MIN_LAYERS, layers_of_each_type(config))
+    return with_depth(config, kept) if kept * _MIN_SAVING <= (depth_of(config) or 0) else None
 
 
 def rescaled(deep: Recording, old: Recording, new: Recording) -> Recording | None:
