@@ -44,6 +44,11 @@ WORK = {
     "8B, 8,000 new tokens": Work("8b --input 8x1024 --generate 8000"),
     "70B, FSDP on 128 GPUs": Work("70b --input 1x2048 --precision amp-bf16 --devices 128 --parallel fsdp"),
     "405B, 4 bits and LoRA": Work("405b --input 1x2048 --lora 16 --quantize nf4 --checkpoint auto"),
+    # These don't fit, so each gets a recommendation.
+    "advice for 8B with LoRA": Work("8b --input 2x2048 --lora 16 --checkpoint auto --gpu rtx4090", 3),
+    "advice for 70B": Work("70b --input 1x2048 --gpu h100", 3),
+    "advice for 70B on an RTX 4090": Work("70b --input 2x2048 --gpu rtx4090", 3),
+    "advice for 405B": Work("405b --input 1x2048 --gpu h100", 3),
 }
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from math import prod
 from typing import NamedTuple
 
 from memest.hardware.gpu import free_memory
 from memest.planning.job import Job
 from memest.result import Verdict
-from memest.timeline.events import END_OF_POOL, FOLLOW_THE_BATCH, Buffer, Timeline, alive_at
+from memest.timeline.events import END_OF_POOL, FOLLOW_THE_BATCH, SAME_AT_EVERY_BATCH, Buffer, Timeline, alive_at
 from memest.timeline.replay import Usage
 from memest.units import format_size
 
@@ -130,6 +131,17 @@ def bound_explained(timeline: Timeline, usage: Usage) -> str:
         f"An upper bound decides it: {format_size(_size(bounded))} of it{_made_at(bounded)} has sizes that depend on "
         "the weights, such as the number of boxes or tokens that are kept. A real run may need less."
     )
+
+
+def logits_explained(job: Job) -> str:
+    """A sentence, if a good part of the peak is the logits of every token and the copies that the loss makes."""
+    sizes = {prod(each.shape) for each in job.workload.outputs if each.name == "logits" and len(each.shape) == 3}
+    usage = job.usage()
+    alive = (each for each in _alive_at_peak(job.simulation.timeline, usage) if each.kind not in SAME_AT_EVERY_BATCH)
+    logits = [each for each in alive if each.origin and prod(each.origin.shape) in sizes]
+    if _size(logits) < _NOTICEABLE * usage.allocated:
+        return ""
+    return f"The logits and the loss take {format_size(_size(logits))} of the peak."
 
 
 def _alive_at_peak(timeline: Timeline, usage: Usage) -> list[Buffer]:

@@ -6,9 +6,11 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any
 
 from memest.errors import MemestError
+from memest.optional_libraries import is_installed
 from memest.planning.job import Job
 from memest.timeline.blocks import early_modules
 from memest.units import GIB
@@ -17,6 +19,20 @@ from memest.units import GIB
 _ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
 _ADAM = ("adamw", "adam", "adamw-fused")
 _MIN_ACTIVATIONS_TO_COMPILE = GIB
+_MIN_CAPABILITY_FOR_TRITON = (7, 0)
+_SHARDING_WEIGHTS = ("fsdp", "zero3")
+
+
+class Price(IntEnum):
+    """What a change costs. Advice tries the cheapest first."""
+
+    NOTHING = 0  # the same result, at the same speed or better
+    START_UP = 1
+    SPEED = 2
+    ROUNDING = 3
+    OFFLOADING = 4  # much speed, and the host's memory, in a job that is already set up for sharding
+    RESULT = 5  # the model may learn something else
+    HARDWARE = 6  # more GPUs, or a new way of running the job that needs much of the host's memory
 
 
 @dataclass(frozen=True)
@@ -26,9 +42,10 @@ class Change:
     settings: Mapping[str, Any]
     # The least share that it can leave of the weights, their gradients and the optimizer's state.
     remaining_share: tuple[float, float, float] = (1, 1, 1)
-    alters_training: bool = False  # the model may learn something else
+    price: Price = Price.NOTHING
     has_own_row: bool = True  # False if it only serves in a combination, since a similar change has a row
     typed: Mapping[str, Any] | None = None  # the settings as the user would give them, where that differs
+    libraries: tuple[str, ...] = ()  # that a trace with it imports
 
 
 def applied(job: Job, *changes: Change) -> Job:
@@ -39,21 +56,23 @@ def applied(job: Job, *changes: Change) -> Job:
     return job.with_options(options if job.capabilities.runs_own_loop else job.front_end.settle(options).options)
 
 
+def lacking_library(job: Job, change: Change) -> str | None:
+    """One without which memest can't estimate the change."""
+    return next((each for each in change.libraries if job.capabilities.is_traced and not is_installed(each)), None)
+
+
 def combinable_changes(job: Job) -> list[Change]:
-    """Those that keep the model and its input as they are, the least costly first."""
+    """Those that keep the model and its input as they are, the least costly first.
+
+    To add one, write a function that yields it for the jobs that it suits, and list that here.
+    """
     if job.options.runtime == "onnxruntime":
         exact = Change("an arena that grows exactly", "set arena_extend_strategy", {"arena": "same-as-requested"})
         return [exact] if job.options.arena != "same-as-requested" else []
     if job.capabilities.runs_own_loop:
         return [*_allocator(job), *_checkpointing(job), *_precision(job)]
-    return [
-        *_allocator(job),
-        *_attention(job),
-        *_checkpointing(job),
-        *_precision(job),
-        *_optimizer(job),
-        *_recipes(job),
-    ]
+    sources = _allocator, _attention, _liger, _checkpointing, _sharding, _precision, _optimizer, _recipes, _offloading
+    return sorted((change for source in sources for change in source(job)), key=lambda change: change.price)
 
 
 def other_changes(job: Job) -> Iterator[Change]:
@@ -63,9 +82,10 @@ def other_changes(job: Job) -> Iterator[Change]:
     options = job.options
     can_freeze = job.trains and not options.freeze and not options.lora and job.simulation.layers
     if can_freeze and (early := early_modules(job.simulation.layers)):
-        yield Change("freeze the first half", "those layers don't learn", {"freeze": tuple(early)}, (1, 0, 0), True)
+        frozen = {"freeze": tuple(early)}
+        yield Change("freeze the first half", "those layers don't learn", frozen, (1, 0, 0), Price.RESULT)
     if job.trains and options.optimizer in (*_ADAM, "adamw-8bit"):
-        yield Change("SGD with momentum", "needs retuning", {"optimizer": "sgd-momentum"}, (1, 1, 0), True)
+        yield Change("SGD with momentum", "needs retuning", {"optimizer": "sgd-momentum"}, (1, 1, 0), Price.RESULT)
     yield from _smaller_input(job)
 
 
@@ -76,16 +96,34 @@ def compiling(job: Job) -> Iterator[Change]:
     is_worth_it = activations >= max(_MIN_ACTIVATIONS_TO_COMPILE, job.demand.without_workspaces / 5)
     if is_possible and is_worth_it and not job.is_compiled:
         how = "model = torch.compile(model); the first step takes longer"
-        yield Change("compile the model", how, {"compile": True})
+        yield Change("compile the model", how, {"compile": True}, price=Price.START_UP)
 
 
-def more_gpus(devices: int) -> Change:
-    note, share = "FSDP shards the weights, gradients and optimizer state; the batch is for each GPU", 1 / devices
-    return Change(f"{devices} GPUs", note, {"devices": devices, "parallel": "fsdp"}, (share, share, share))
+def more_gpus(job: Job, devices: int) -> Change:
+    """A job that uses DeepSpeed stays with it."""
+    name, parallel = ("ZeRO-3", "zero3") if _uses_zero(job) else ("FSDP", "fsdp")
+    note = f"{name} shards the weights{', gradients and optimizer state' * job.trains}; the batch is for each GPU"
+    settings = {"devices": devices, "parallel": parallel}
+    return Change(f"{devices} GPUs", note, settings, _share_when_sharded(job, devices), Price.HARDWARE)
+
+
+def _share_when_sharded(job: Job, devices: int) -> tuple[float, float, float]:
+    now = job.options.devices
+    weights = (now if job.options.parallel in _SHARDING_WEIGHTS else 1) / devices
+    return weights, weights, now / devices if _uses_zero(job) else weights
+
+
+def _uses_zero(job: Job) -> bool:
+    return str(job.options.parallel).startswith("zero")
+
+
+def _state_matters(job: Job) -> bool:
+    return 10 * job.simulation.optimizer_state > job.demand.without_workspaces
 
 
 def can_shard(job: Job) -> bool:
-    return job.trains and {"devices", "parallel"} <= job.capabilities.honours
+    """In inference it is worth its cost only for weights that take most of the GPU."""
+    return {"devices", "parallel"} <= job.capabilities.honours and (job.trains or 2 * job.demand.state > job.budget)
 
 
 def _allocator(job: Job) -> Iterator[Change]:
@@ -103,12 +141,54 @@ def _attention(job: Job) -> Iterator[Change]:
         yield Change("fused attention", "use scaled_dot_product_attention", {"attention": "fused"})
 
 
+def _liger(job: Job) -> Iterator[Change]:
+    if not (job.trains and "liger" in job.capabilities.honours and job.gpu.capability >= _MIN_CAPABILITY_FOR_TRITON):
+        return
+    needs = ("liger_kernel",)
+    if not job.options.liger:
+        note = "Liger's fused linear cross-entropy never holds all the logits"
+        yield Change("a fused loss", note, {"liger": "loss"}, libraries=needs)
+    if job.options.liger != "all":
+        note = "use_liger_kernel=True in Trainer fuses the loss, the norms and the activations"
+        yield Change("Liger's kernels", note, {"liger": "all"}, libraries=needs)
+
+
+def _sharding(job: Job) -> Iterator[Change]:
+    """On the GPUs that the job already has."""
+    parallel, devices = job.options.parallel, job.options.devices
+    if not can_shard(job) or devices == 1 or parallel in _SHARDING_WEIGHTS:
+        return
+    if parallel != "zero2" and _state_matters(job):
+        note = "DeepSpeed shards the gradients and the optimizer's state"
+        share = 1, 1 / devices, 1 if _uses_zero(job) else 1 / devices
+        yield Change("ZeRO-2", note, {"parallel": "zero2"}, share, Price.SPEED, libraries=("deepspeed",))
+    words, parallel = ("ZeRO-3", "zero3") if _uses_zero(job) else ("FSDP", "fsdp")
+    note = "the weights are sharded too, and gathered for each pass"
+    yield Change(words, note, {"parallel": parallel}, _share_when_sharded(job, devices), Price.SPEED)
+
+
+def _offloading(job: Job) -> Iterator[Change]:
+    options = job.options
+    if not (can_shard(job) and "offload" in job.capabilities.honours) or options.offload == "all":
+        return
+    if 10 * job.demand.state < job.demand.without_workspaces:
+        return
+    price = Price.HARDWARE if options.parallel in (None, "ddp") else Price.OFFLOADING
+    if not options.offload and options.parallel != "fsdp" and _state_matters(job):
+        settings = {"offload": "optimizer"} if _uses_zero(job) else {"parallel": "zero2", "offload": "optimizer"}
+        note = "DeepSpeed steps on the CPU, which is slower"
+        yield Change("the optimizer on the host", note, settings, (1, 0, 0), price, libraries=("deepspeed",))
+    settings = {"parallel": "zero3" if _uses_zero(job) else "fsdp", "offload": "all"}
+    note = "each layer goes to the GPU in turn, which is much slower"
+    yield Change("the weights on the host", note, settings, (0, 0, 0), price)
+
+
 def _checkpointing(job: Job) -> Iterator[Change]:
     if job.trains and job.options.runtime == "torch" and not job.options.checkpoint:
         note = "a second forward pass"
         if job.capabilities.runs_own_loop:
             note = "call each block through torch.utils.checkpoint, or model.gradient_checkpointing_enable()"
-        yield Change("gradient checkpointing", note, {"checkpoint": ("auto",)})
+        yield Change("gradient checkpointing", note, {"checkpoint": ("auto",)}, price=Price.SPEED)
 
 
 def _precision(job: Job) -> Iterator[Change]:
@@ -118,23 +198,25 @@ def _precision(job: Job) -> Iterator[Change]:
     if job.capabilities.runs_own_loop:
         note = f'run the forward pass under torch.autocast("cuda", torch.{"b" * (half == "bf16")}float16)'
     if job.trains or job.capabilities.runs_own_loop:
-        yield Change("mixed precision", note, {"precision": f"amp-{half}"})
+        yield Change("mixed precision", note, {"precision": f"amp-{half}"}, price=Price.ROUNDING)
     else:
-        yield Change("half precision", note, {"precision": half}, (0.5, 0.5, 0.5))
+        yield Change("half precision", note, {"precision": half}, (0.5, 0.5, 0.5), Price.ROUNDING)
 
 
 def _optimizer(job: Job) -> Iterator[Change]:
     optimizer = job.options.optimizer if job.trains else "none"
-    if optimizer in ("adamw", "adam") and job.usage().peak.phase == "optimizer":
+    holds_the_peak = optimizer in ("adamw", "adam") and job.usage().peak.phase == "optimizer"
+    if holds_the_peak or (optimizer in ("adamw", "adam") and _state_matters(job)):  # once other changes are made
         note = "pass fused=True; it makes no temporary copy of the state"
-        yield Change("fused AdamW", note, {"optimizer": "adamw-fused"})
+        yield Change("fused AdamW", note, {"optimizer": "adamw-fused"}, has_own_row=holds_the_peak)
     if optimizer in _ADAM:
-        matters = 10 * job.simulation.optimizer_state > job.demand.without_workspaces
-        yield Change("8-bit AdamW", "needs bitsandbytes", {"optimizer": "adamw-8bit"}, (1, 1, 0.25), True, matters)
+        change = Change("8-bit AdamW", "needs bitsandbytes", {"optimizer": "adamw-8bit"}, (1, 1, 0.25), Price.RESULT)
+        yield replace(change, has_own_row=_state_matters(job), libraries=("bitsandbytes",))
     if optimizer in (*_ADAM, "adamw-8bit", "rmsprop"):
-        yield Change("Adafactor", "needs retuning", {"optimizer": "adafactor"}, (1, 1, 0), True, has_own_row=False)
+        change = Change("Adafactor", "needs retuning", {"optimizer": "adafactor"}, (1, 1, 0), Price.RESULT)
+        yield replace(change, has_own_row=False)
     if optimizer == "sgd-momentum":
-        yield Change("SGD without momentum", "needs retuning", {"optimizer": "sgd"}, (1, 1, 0), True)
+        yield Change("SGD without momentum", "needs retuning", {"optimizer": "sgd"}, (1, 1, 0), Price.RESULT)
 
 
 def _recipes(job: Job) -> Iterator[Change]:
@@ -146,13 +228,12 @@ def _recipes(job: Job) -> Iterator[Change]:
         return
     lora = {"lora": options.lora or 16} if job.trains and not options.lora else {}
     if lora:
-        yield Change("LoRA", "only small adapters learn", lora, (1, 0, 0), True)
+        yield Change("LoRA", "only small adapters learn", lora, (1, 0, 0), Price.RESULT, libraries=("peft",))
     if options.quantize != "nf4":
         share = 0.5 if options.quantize else 0.25 if job.workload.precision in ("fp16", "bf16") else 0.125
         words, remaining_share = ("LoRA on 4-bit weights", (share, 0, 0)) if lora else ("4-bit weights", (share, 1, 1))
-        yield Change(
-            words, "needs bitsandbytes; slower, and less precise", {**lora, "quantize": "nf4"}, remaining_share, True
-        )
+        note, needs = "needs bitsandbytes; slower, and less precise", ("bitsandbytes", *(["peft"] if lora else []))
+        yield Change(words, note, {**lora, "quantize": "nf4"}, remaining_share, Price.RESULT, libraries=needs)
 
 
 def _smaller_input(job: Job) -> Iterator[Change]:
@@ -171,6 +252,6 @@ def _smaller_input(job: Job) -> Iterator[Change]:
         named = [shape if len(shapes) == 1 else f"{name}:{shape}" for name, shape in shapes.items() if shape]
         settings = {name: value for name, value in vars(options).items() if value != getattr(job.options, name)}
         yield Change(
-            f"a smaller input, {smaller}", "less detail", settings, alters_training=True, typed={"inputs": named}
+            f"a smaller input, {smaller}", "less detail", settings, price=Price.RESULT, typed={"inputs": named}
         )
         return
