@@ -8,20 +8,21 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, cast
 
-from memest.errors import ModelError
+from memest.errors import ModelError, OptionError
 from memest.from_torch.module.factory import parse_factory
+from memest.notes import Note, Setting
 from memest.options import Inputs, Options, Settings
 from memest.script import Command, Script, language_of
 from memest.timeline.front_end import FrontEnd
 
 Opened = tuple[FrontEnd, Options]
 
-_CONFIG_FILES = ("config.json", "adapter_config.json")
+_CONFIG_FILES = ("config.json", "adapter_config.json", "model_index.json")
 _HUB_NAME = re.compile(r"\s*(hf\s*:|(https?://)?(www\.)?(huggingface|hf)\.co/(?!.*\.onnx))", re.IGNORECASE)
 
 
 def kind_of(model: Any) -> str:
-    """One of "onnx", "module", "config" and "script"."""
+    """One of "onnx", "module", "config" and "script". Only its files tell a pipeline from a config."""
     if hasattr(model, "named_parameters"):
         return "module"
     if isinstance(model, Script | Command) or callable(model):
@@ -47,6 +48,9 @@ def _is_onnx_as_json(name: str) -> bool:
 def open_model(model: Any, inputs: Inputs, settings: Settings, varies_batch: bool = False) -> Opened:
     """`varies_batch` says that other batches will be asked for."""
     kind = kind_of(model)
+    if kind == "config" and find_spec("torch") and (opened := _open_if_pipeline(model, inputs, settings)):
+        return opened
+    _refuse_options_of_pipelines(settings)
     if kind == "onnx":
         options = Options.of(inputs, **settings)  # a mistyped option is refused before onnx is imported
         from memest.from_onnx.front_end import OnnxFrontEnd
@@ -56,7 +60,7 @@ def open_model(model: Any, inputs: Inputs, settings: Settings, varies_batch: boo
     if find_spec("torch") is None and kind == "config":
         raise ModelError(
             'A Hugging Face model needs torch and transformers. Run pip install ".[hf]" in a clone of memest, or: '
-            'pip install "torch>=2.11" "transformers>=5" peft accelerate bitsandbytes'
+            'pip install "torch>=2.11" "transformers>=5" peft accelerate bitsandbytes diffusers'
         )
     if find_spec("torch") is None:
         raise ModelError('Reading PyTorch code needs torch. Any build will do: pip install "torch>=2.11"')
@@ -67,6 +71,26 @@ def open_model(model: Any, inputs: Inputs, settings: Settings, varies_batch: boo
 
     front_end, options = open_script(Script(model) if _is_name(model) else model, inputs, settings, varies_batch)
     return cast(FrontEnd, FullestProcesses(front_end)), options
+
+
+def _open_if_pipeline(model: Any, inputs: Inputs, settings: Settings) -> Opened | None:
+    """It runs no code but that of diffusers and transformers, so it stays in this process."""
+    from memest.from_torch.pipeline.index import find_index
+
+    options = Options.of(inputs, **settings)
+    if (index := find_index(model)) is None:
+        return None
+    from memest.from_torch.pipeline.front_end import open_pipeline
+
+    return open_pipeline(index, options)
+
+
+def _refuse_options_of_pipelines(settings: Settings) -> None:
+    options = Options.of(None, **settings)
+    if options.vae_tiling or options.offload in ("models", "layers"):
+        setting = Setting("vae_tiling", True) if options.vae_tiling else Setting("offload", options.offload)
+        problem = "{} is for a diffusion pipeline that is given by its name, or by a folder with a model_index.json."
+        raise OptionError(Note(problem, setting))
 
 
 def _open_code(kind: str, model: Any, inputs: Inputs, settings: Settings) -> Opened:

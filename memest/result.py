@@ -278,10 +278,10 @@ class Estimate:
     batch_curve: BatchCurve | None = None  # filled for plots
     arguments: tuple[str, ...] = ()  # those that a script ran with
     is_command: bool = False  # the arguments are a whole command
-    kind: str = "onnx"  # what was read: "onnx", "module", "config" or "script"
+    kind: str = "onnx"  # what was read: "onnx", "module", "config", "pipeline" or "script"
     runs_own_loop: bool = False  # the user's code chose the inputs, the loss and the steps
     settings: Mapping[str, Any] = field(default_factory=FrozenDict)  # those that shaped it and aren't the default
-    step_peaks: tuple[StepPeak, ...] = ()  # for code, the fullest step of each kind
+    step_peaks: tuple[StepPeak, ...] = ()  # for code, the fullest step of each kind; for diffusion, each stage
     run: tuple[StepPeak, ...] = ()  # for code, every step in order
     benchmark_search: BenchmarkSearch | None = None  # for code with cudnn.benchmark on, if it runs in its memory
     largest_tensors: tuple[LiveTensor, ...] = ()  # for code, of those alive at the peak
@@ -293,6 +293,11 @@ class Estimate:
     fitting_batch: int | None = None  # when it doesn't fit, the largest batch that does; 0 if none, None if unknown
     smallest_batch: int = 1  # when none fits, the smallest that the job was found to take
     fitting_batch_unsure: bool = False  # the runs that it comes from have doubts
+
+    @property
+    def has_stage_peaks(self) -> bool:
+        """Whether `step_peaks` are those of the stages of a diffusion pipeline."""
+        return self.kind == "pipeline" and self.step.mode != "train"
 
     def highest(self, reading: str) -> int:
         """How high "allocated", "reserved" or "process" goes: at the peak, or in the search of cudnn.benchmark."""
@@ -373,7 +378,7 @@ class OutOfMemory:
 class Verification(Estimate):
     measured: Peak  # up to the failure, when it ran out of memory
     measured_on: str  # the GPU and the versions
-    source: str  # what ran: "graph" (a pass rebuilt from the file), "module", "config", "script" or "onnxruntime"
+    source: str  # what ran: "graph" (a pass rebuilt from the file), "onnxruntime", or the `kind` of traced code
     errors: Mapping[str, float]  # allocated, reserved, process -> estimated / measured - 1
     tolerance: float  # on the error of `allocated`
     passed: bool  # the error is within the tolerance, and the estimate is complete

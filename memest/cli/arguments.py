@@ -33,7 +33,7 @@ MODEL is one of these. All but the first need torch, and memest runs the code th
   model.onnx                       an ONNX file
   -- COMMAND                       your training command, unchanged: python, torchrun, a shell script, ...
   train.py -- ARGUMENTS            a script or a notebook; in either form, `fit` fills in {batch} or {size}
-  hf:ORG/NAME                      a Hugging Face model; or its folder, or its config.json
+  hf:ORG/NAME                      a Hugging Face model or diffusion pipeline; or its folder, or its config.json
   package.module:factory           a function that returns an nn.Module"""
 
 # Each command with its description and an example.

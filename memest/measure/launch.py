@@ -89,7 +89,8 @@ def run(job: Job, model: Any, module: Any, cap: int | None, progress: Progress) 
         from memest.measure.native import saved
 
         program = saved(cast("ModuleFrontEnd", job.front_end).program(job.options))
-        return _run_protected("memest.measure.program_pass:measure", (program, cap), job, progress)
+        steps = 1 if job.capabilities.is_pipeline and not job.trains else STEPS
+        return _run_protected("memest.measure.program_pass:measure", (program, cap, steps), job, progress)
     if job.options.runtime == "onnxruntime":
         with tempfile.TemporaryDirectory(prefix="memest-") as folder:
             shapes = {each.name: each.shape for each in job.workload.inputs}
@@ -147,7 +148,7 @@ def on_reopened_model(opening: Opening, options: Options, cap: int | None, progr
     """Runs in the child. The classes of such a model can be imported only once its own code has run."""
     from memest.measure import native, program_pass
 
-    return program_pass.measure(native.saved(opening()[0].program(options)), cap, progress)
+    return program_pass.measure(native.saved(opening()[0].program(options)), cap, STEPS, progress)
 
 
 def on_onnxruntime(path: Path, shapes: Any, values: Any, arena: str, cap: int | None, progress: Progress) -> Reading:

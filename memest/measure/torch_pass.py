@@ -58,15 +58,19 @@ def prepared(program: Program, probe: Probe) -> Iterator[Callable[[], None]]:
 
 
 def read_steps(
-    program: Program, explain: Callable[[Place], tuple[str | None, Text]], probe: Probe, progress: Progress
+    program: Program,
+    explain: Callable[[Place], tuple[str | None, Text]],
+    probe: Probe,
+    progress: Progress,
+    steps: int = STEPS,
 ) -> Reading:
     """Running out of memory is a result. For any other failure, `explain` gives the layer's name and the cure."""
     failed_at, requested = None, None
     try:
         progress("Building the model")
         with prepared(program, probe) as step:
-            for number in range(1, STEPS + 1):
-                progress(f"Step {number} of {STEPS}")
+            for number in range(1, steps + 1):
+                progress(f"Step {number} of {steps}")
                 probe.enter(None, "forward")
                 probe.by_place.clear()
                 step()

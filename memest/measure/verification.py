@@ -109,7 +109,9 @@ def _what_ran(job: Job, module: Any, cap: int | None, reading: Reading) -> Text:
         return f"The real pass is {STEPS} runs of the file in ONNX Runtime{capped}; it has no reading by layer."
     if job.capabilities.runs_own_loop:
         return Note("The real pass is your script, with its files protected{}. {}", capped, reading.note)
-    if job.front_end.kind == "config":
+    if job.capabilities.is_pipeline and not job.trains:
+        return f"The real pass is one call of the pipeline with random weights{capped}."
+    if job.front_end.kind in ("config", "pipeline"):
         return f"The real pass is {STEPS} steps of the model with random weights, on made-up inputs{capped}."
     if module is not None or job.capabilities.is_traced:
         return f"The real pass is {STEPS} steps of your module on made-up inputs{capped}."

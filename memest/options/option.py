@@ -10,7 +10,7 @@ from typing import Any
 from memest.notes import Label, Setting, Text, flag_of, worded
 from memest.options.parsing import OneOf, parse_switch
 
-MODEL_KINDS = ("onnx", "module", "config", "script")
+MODEL_KINDS = ("onnx", "module", "config", "pipeline", "script")
 MODEL_COMMANDS = ("estimate", "fit", "compare", "verify")
 
 

@@ -32,6 +32,7 @@ class Settings(TypedDict, total=False):
     devices: int | None
     parallel: str | None
     offload: str | None
+    vae_tiling: bool | None
     liger: str | None
     generate: int | None
     steps: int | None

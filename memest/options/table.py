@@ -22,6 +22,8 @@ from memest.units import format_size, parse_share, parse_size
 
 # Who honours an option.
 _ONNX, _SCRIPTS, _MODULES = ("onnx",), ("script",), ("module", "config")
+_PIPELINES = ("pipeline",)
+_ALL_BUT_SCRIPTS = _ONNX + _MODULES + _PIPELINES
 # Where an option changes nothing.
 _ONNXRUNTIME = ("onnxruntime",)
 _INFERENCE = ("infer", "onnxruntime")
@@ -53,7 +55,7 @@ _ARENA = OneOf(
 _PARALLEL = OneOf(
     ("ddp", "fsdp", "zero1", "zero2", "zero3"),
     {"fsdp2": "fsdp"} | {f"zero-{stage}": f"zero{stage}" for stage in "123"},
-    why_no_other="For tensor, sequence or pipeline parallelism, put memest in front of the command that starts the job.",
+    why_no_other="For tensor, sequence or pipeline parallelism, put memest before the command that starts the job.",
 )
 _OFFLOAD = OneOf(
     ("optimizer", "all", "models", "layers"), {"model": "models", "layer": "layers", "sequential": "layers"}
@@ -84,48 +86,53 @@ class Options:
         partial(parse_pairs, parse=parsing.parse_shape, example={"boxes": "4x100x4"}), "TENSOR=SHAPE")
 
     mode: str | None = entry(
-        None, Group.STEP, "(default: train, where the graph and the runtime can)", _MODE, "MODE",
-        runtimes_by_value={"train": _TRAINERS})
+        None, Group.STEP, "(default: train, where the graph and the runtime can; a diffusion pipeline generates)",
+        _MODE, "MODE", models=_ALL_BUT_SCRIPTS, runtimes_by_value={"train": _TRAINERS})
     runtime: str = entry(
         "torch", Group.RUNTIME, "(default: torch, unless only onnxruntime runs the file)", _RUNTIME, "NAME")
     precision: str | None = entry(
-        None, Group.STEP, "(default: the model's own)", _PRECISION, "NAME",
+        None, Group.STEP, "(default: the model's own)", _PRECISION, "NAME", models=_ALL_BUT_SCRIPTS,
         runtimes_by_value={"amp-fp16": _TRAINERS, "amp-bf16": _TRAINERS})
-    optimizer: str = entry("adamw", Group.STEP, "(default: adamw)", _OPTIMIZER, "NAME", ignored_in=_INFERENCE)
+    optimizer: str = entry(
+        "adamw", Group.STEP, "(default: adamw)", _OPTIMIZER, "NAME", models=_ALL_BUT_SCRIPTS, ignored_in=_INFERENCE)
     loss: str | None = entry(
         None, Group.STEP, "(default: by the output's shape)", OneOf(("cross-entropy", "mse", "mean", "causal-lm")),
         "NAME", ignored_in=(*_INFERENCE, "keep-all"))
     freeze: tuple[str, ...] = entry(
         (), Group.STEP, "modules that don't train, by glob: 'layer[12]'", parse_patterns, "PATTERN",
-        repeats=True, ignored_in=_INFERENCE)
+        repeats=True, models=_ALL_BUT_SCRIPTS, ignored_in=_INFERENCE)
     checkpoint: tuple[str, ...] = entry(
         (), Group.STEP, "modules to recompute in backward: auto, or 'layer?'", parse_patterns, "PATTERN",
-        repeats=True, runtimes=("torch", "onnxruntime"), ignored_in=_INFERENCE)
+        repeats=True, models=_ALL_BUT_SCRIPTS, runtimes=("torch", "onnxruntime"), ignored_in=_INFERENCE)
     accumulate: bool = entry(
         False, Group.STEP, "gradients stay alive through forward: with gradient accumulation, or when a loop calls "
-        "zero_grad() after forward, which often measures about 5% more", ignored_in=(*_INFERENCE, "keep-all"))
+        "zero_grad() after forward, which often measures about 5% more", models=_ALL_BUT_SCRIPTS,
+        ignored_in=(*_INFERENCE, "keep-all"))
     memory_format: str = entry(
         "contiguous", Group.STEP, "the layout of the model and its image inputs", _MEMORY_FORMAT, "NAME",
         ignored_in=("onnxruntime", "keep-all"))
-    ema: bool = entry(False, Group.STEP, "a second copy of the weights stays on the GPU", ignored_in=_INFERENCE)
+    ema: bool = entry(
+        False, Group.STEP, "a second copy of the weights stays on the GPU", models=_ALL_BUT_SCRIPTS,
+        ignored_in=_INFERENCE)
 
     compile: bool = entry(False, Group.CODE, "the model is wrapped in torch.compile", models=_MODULES)
     lora: int | None = entry(
         None, Group.CODE, "train LoRA adapters of this rank, as peft does, and freeze the rest", parse_count, "RANK",
-        models=_MODULES)
+        models=_MODULES + _PIPELINES)
     lora_targets: tuple[str, ...] = entry(
         (), Group.CODE, "such as q_proj,v_proj (default: every Linear but the head)", parsing.parse_names, "NAMES",
-        repeats=True, models=_MODULES)
+        repeats=True, models=_MODULES + _PIPELINES)
     quantize: str | None = entry(
         None, Group.CODE, "bitsandbytes weights", OneOf(("nf4", "int8"), {"4bit": "nf4", "8bit": "int8"}), "NAME",
-        models=_MODULES)
+        models=_MODULES + _PIPELINES)
     devices: int = entry(
         1, Group.CODE, "estimate one of N GPUs; a script starts as it would from torchrun", parse_count, "N",
         models=_MODULES + _SCRIPTS)
     parallel: str | None = entry(None, Group.CODE, "how the GPUs share the model", _PARALLEL, "NAME", models=_MODULES)
     offload: str | None = entry(
         None, Group.CODE, "what stays on the host; the last two are for diffusion pipelines", _OFFLOAD, "WHAT",
-        models=_MODULES)
+        models=_MODULES + _PIPELINES)
+    vae_tiling: bool = entry(False, Group.CODE, "a diffusion pipeline's VAE works in tiles", models=_PIPELINES)
     liger: str | None = entry(
         None, Group.CODE, "Liger's fused linear cross-entropy alone, or with its other kernels", OneOf(("loss", "all")),
         "WHAT", models=("config",))
@@ -149,6 +156,7 @@ class Options:
         False, Group.CODE, "run your code even where the system can't stop native libraries from writing",
         models=MODEL_KINDS)
     script_size: int | None = None  # what {size} stands for in a script's arguments
+    is_worst_case: bool = False  # for the need of a pipeline: a long prompt, and the loader's fp32 modules
     skips_compiling: bool = False  # torch.compile leaves code as it is: for a first guess, or after it has failed
 
     tied_embeddings: bool | None = _guess("the output head shares the embedding's weight")

@@ -55,6 +55,12 @@ class Job:
             vars(other)["guesses"] = self.guesses
         return other
 
+    @property
+    def worst_case(self) -> Job:
+        """The job whose need counts, where users can take more than this one with the same options."""
+        is_worse = self.capabilities.is_pipeline and self.simulation.has_worse_case
+        return self.changed(is_worst_case=True) if is_worse else self
+
     def with_memory(self, memory: int) -> Job:
         """The same run in just this memory, whatever its own cap. It shares this job's timeline and replays."""
         if memory == self.memory:

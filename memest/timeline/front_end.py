@@ -43,6 +43,7 @@ class Capabilities:
     runs_own_loop: bool = False  # the user's code chooses the inputs and the step, so advice is about that code
     derives_inputs: bool = False  # the shape of the first input sets those of the others
     suits_adapters: bool = False  # LoRA and 4-bit weights are worth a try, however few Linear layers the rows show
+    is_pipeline: bool = False  # of diffusers: several models run in turn, and in inference each step is a stage
     if_batch_is_fixed: Text = "Its first input has no batch axis."  # the cause or the cure, for `fit` to say
 
 
@@ -97,6 +98,7 @@ class Simulation:
     asked_about_card: bool = False  # then it holds for no other card, and for no other amount of free memory
     collector: str = ""  # the library class that collects the results of steps on the GPU, if one does
     is_compiled: bool = False  # some of it comes from torch.compile
+    has_worse_case: bool = False  # users can take more with the same options; `Options.is_worst_case` shows it
     remarks: list[Text] = field(default_factory=list)  # assumptions that the answer itself must state
     processes: Sequence[Process] = ()  # those that use a GPU, if several do; the rest is then about any one of them
     groups: Sequence[Sequence[int]] = ()  # which of the processes share a GPU at one time
@@ -134,7 +136,7 @@ class FrontEnd(Protocol):
     """
 
     name: str
-    kind: str  # only the label of the result: "onnx", "module", "config" or "script"
+    kind: str  # only the label of the result: "onnx", "module", "config", "pipeline" or "script"
     capabilities: Capabilities
 
     def settle(self, options: Options) -> Settled:

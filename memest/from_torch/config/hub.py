@@ -1,8 +1,9 @@
-"""Reads a model's name as people type it, and fetches its config from the Hugging Face Hub."""
+"""Reads a model's name as people type it, and fetches its configs from the Hugging Face Hub."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +27,10 @@ class HubName(NamedTuple):
 
     def __str__(self) -> str:
         return f"hf:{self.repo}" + (f"@{self.revision}" if self.revision else "")
+
+    def with_file(self, file: str) -> HubName:
+        """Another file of the same folder."""
+        return self._replace(file=self.file.removesuffix(self.file.rpartition("/")[2]) + file)
 
 
 def is_hub_name(text: str) -> bool:
@@ -71,6 +76,29 @@ def fetch_config(name: HubName) -> Path:
         raise ModelError(_explained(error, name)) from error
 
 
+def fetch_if_present(name: HubName) -> Path | None:
+    """For a file that most models lack. Whatever else is wrong shows when the config is fetched."""
+    require("huggingface_hub", "Reading a model by its name")
+    try:
+        return fetch_config(name)
+    except ModelError:
+        return None
+
+
+def fetch_beside(name: HubName, patterns: Sequence[str], but: str) -> Path | None:
+    """Downloads the files that match in the folder of a file, and returns that folder. None leaves it to the cache."""
+    hub, folder = require("huggingface_hub", "Reading a model by its name"), name.with_file("").file
+    report_progress(f"Fetching the configs and tokenizers of {name.repo}")
+    wanted = {"allow_patterns": [folder + each for each in patterns], "ignore_patterns": [but]}
+    try:
+        with hub.utils.disable_progress_bars():
+            return Path(hub.snapshot_download(name.repo, revision=name.revision, **wanted), folder)
+    except Exception as error:  # as in fetch_config
+        if isinstance(error, hub.errors.LocalEntryNotFoundError):
+            return None
+        raise ModelError(_explained(error, name)) from error
+
+
 def _explained(error: Exception, name: HubName) -> str:
     from huggingface_hub import constants, errors
 
@@ -84,7 +112,8 @@ def _explained(error: Exception, name: HubName) -> str:
         return f"{name.repo} has no branch, tag or commit named {name.revision}. Leave it out to read the main branch."
     if isinstance(cause, errors.EntryNotFoundError):
         return (
-            f"{name.repo} has no {name.file}, so it is not a model for transformers. "
+            f"{name.repo} has no {name.file}, so it is not a model for transformers, and no model_index.json for "
+            "diffusers. "
             "If it is an adapter or a GGUF file, name the model that it was made from."
         )
     if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):

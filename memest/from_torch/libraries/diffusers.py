@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from memest.from_torch.gpu.record.recorder import Recorder
+from memest.from_torch.libraries.linear_layers import is_from_transformers
 from memest.from_torch.libraries.transformers.pretrained import NOT_READ
 from memest.patching.library import Library, Names
 from memest.patching.patches import TracePatches
@@ -15,6 +16,11 @@ DIFFUSERS = Library(
     "diffusers",
     "0.35 to 0.44",
     Names("diffusers.models.modeling_utils", "ModelMixin._supports_gradient_checkpointing"),
+    Names("diffusers.models.modeling_utils", "ModelMixin._keep_in_fp32_modules"),
+    Names(
+        "transformers.modeling_utils",
+        "PreTrainedModel._keep_in_fp32_modules PreTrainedModel._keep_in_fp32_modules_strict",
+    ),
     Names("diffusers.pipelines.pipeline_utils", "snapshot_download"),
     Names(
         "diffusers.models.attention_dispatch",
@@ -31,6 +37,20 @@ def has_diffusers_checkpointing(module: torch.nn.Module) -> bool:
     if any(base.__module__ == "diffusers.models.modeling_utils" for base in type(module).__mro__):
         DIFFUSERS.check("diffusers.models.modeling_utils")
     return bool(getattr(module, "_supports_gradient_checkpointing", False))
+
+
+def never_quantized(model: Any) -> tuple[str, ...]:
+    """The names of the modules that the loaders of diffusers and transformers don't give to bitsandbytes."""
+    DIFFUSERS.check("diffusers.models.modeling_utils", "transformers.modeling_utils")
+    return tuple(getattr(model, "_keep_in_fp32_modules", None) or ())
+
+
+def kept_in_fp32(model: Any, dtype: torch.dtype) -> tuple[str, ...]:
+    """The names of the modules that from_pretrained loads in fp32. For most, transformers does so only under fp16."""
+    usual = never_quantized(model)
+    if not is_from_transformers(model):
+        return usual
+    return (*(usual if dtype == torch.float16 else ()), *(model._keep_in_fp32_modules_strict or ()))
 
 
 def load_pipelines_without_weights(patches: TracePatches, recorder: Recorder) -> None:

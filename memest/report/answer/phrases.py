@@ -63,6 +63,7 @@ def peak_text(view: View, opening: str = "The peak") -> str:
         sizes += f" ({format_size(result.peak.process)} in nvidia-smi{', with the spare cache' * is_padded})"
     step = peak_step(result)
     during = "" if step in ("", phase_text(result.peak.phase)) else f"during {'the ' * step.endswith('step')}{step}, "
+    during = f"in the {step} stage, " if during and result.has_stage_peaks else during
     return f"{opening} is {sizes}, {during}{place_text(view, result.peak)}. {view.worded(result.bound)}".rstrip()
 
 

@@ -20,6 +20,7 @@ _WHAT_WAS_CHECKED: dict[str, Text] = {
     ),
     "module": "This checks a step of your own module, on made-up inputs.",
     "config": "This checks a step of the model that transformers builds, with random weights.",
+    "pipeline": "This checks the pipeline that diffusers builds, with random weights.",
     "script": "This checks the steps of your script that ran on the GPU.",
     "onnxruntime": "This checks the file in ONNX Runtime itself.",
 }

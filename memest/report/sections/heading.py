@@ -28,7 +28,7 @@ def facts(view: View) -> list[tuple[str, str]]:
 
 
 def work_text(result: Estimate) -> str:
-    if result.settings.get("generate"):
+    if result.settings.get("generate") or result.has_stage_peaks:
         return "generation"
     return "training" if result.step.mode == "train" else "inference"
 
@@ -46,7 +46,7 @@ def _step_text(result: Estimate) -> str:
 
 
 def _inputs_text(result: Estimate) -> str:
-    shown = [f"{tensor.name} {shape_text(tensor.shape)} {tensor.dtype}" for tensor in result.inputs[:_MOST_INPUTS]]
+    shown = [f"{x.name} {shape_text(x.shape)} {x.dtype}".rstrip() for x in result.inputs[:_MOST_INPUTS]]
     more = len(result.inputs) - len(shown)
     return ", ".join(shown) + (f", and {more} more" if more else "")
 

@@ -82,6 +82,8 @@ def layers(view: View) -> Section:
 
 
 def layers_title(view: View) -> str:
+    if view.result.has_stage_peaks:
+        return "Layers of the stage that holds the peak, in MiB"
     return "Layers of the step that holds the peak, in MiB" if view.result.runs_own_loop else "Layers, in MiB"
 
 

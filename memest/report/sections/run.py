@@ -17,20 +17,28 @@ _SEARCH = "cudnn.benchmark search"
 
 
 def peak_step(result: Estimate) -> str:
-    """The kind of step that holds the peak, where a script has several."""
-    if not result.runs_own_loop or not result.step_peaks:
+    """The kind of step that holds the peak, where a script has several. Or the stage of a pipeline."""
+    if not (result.runs_own_loop or result.has_stage_peaks) or not result.step_peaks:
         return ""
     return max(result.step_peaks, key=lambda step: step.allocated).kind
 
 
 def step_peaks(view: View) -> Section:
     result, search = view.result, view.result.benchmark_search
+    if result.has_stage_peaks:
+        return _stage_peaks(result)
     if not search and (len(result.step_peaks) < 2 or not result.runs_own_loop):
         return Section()
     steps = [*result.step_peaks, *([StepPeak(_SEARCH, search.allocated, search.source)] if search else [])]
     rows = [(step.kind, format_size(step.allocated), *_line(result, step.source)) for step in steps]
     table = Table(("step", "allocated", "line", "code"), rows, "lrll").without_empty_columns()
     return Section("The peak of each kind of step", table=table, notes=[_search_text(view, search)] if search else [])
+
+
+def _stage_peaks(result: Estimate) -> Section:
+    rows = [(each.kind, format_size(each.allocated)) for each in result.step_peaks]
+    note = "Each figure includes the weights that are on the GPU at that time."
+    return Section("The peak of each stage", table=Table(("stage", "allocated"), rows, "lr"), notes=[note])
 
 
 def _search_text(view: View, search: BenchmarkSearch) -> str:

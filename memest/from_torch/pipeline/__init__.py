@@ -1,0 +1,1 @@
+"""A diffusion pipeline of diffusers, built from its configs alone and traced."""
