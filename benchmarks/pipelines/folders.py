@@ -66,7 +66,7 @@ PIPELINES = {
     "sd15": pipeline(
         "StableDiffusionPipeline", ("PNDMScheduler", {"skip_prk_steps": True, "steps_offset": 1}),
         ("UNet2DConditionModel", {"sample_size": 64, "cross_attention_dim": 768}),
-        ("AutoencoderKL", VAE | {"sample_size": 512}), ("CLIPTextModel", CLIP)),
+        ("AutoencoderKL", VAE | {"sample_size": 512, "force_upcast": False}), ("CLIPTextModel", CLIP)),
     "sdxl": pipeline(
         "StableDiffusionXLPipeline", ("EulerDiscreteScheduler", {}), ("UNet2DConditionModel", XL),
         ("AutoencoderKL", VAE), ("CLIPTextModel", CLIP), ("CLIPTextModelWithProjection", BIG_CLIP)),
@@ -102,6 +102,27 @@ PIPELINES = {
 # fmt: on
 
 
+def shallow(name: str, layers: int = 4) -> tuple[str, dict[str, Part]]:
+    """The same widths with few layers in the transformers, so that many jobs can share a GPU."""
+    kind, parts = PIPELINES[name]
+    depths = {
+        "T5EncoderModel": {"num_layers": layers},
+        "UMT5EncoderModel": {"num_layers": layers},
+        "LlamaModel": {"num_hidden_layers": layers},
+        "Qwen2_5_VLForConditionalGeneration": {"text_config": QWEN_TEXT | {"num_hidden_layers": layers}},
+        "FluxTransformer2DModel": {"num_layers": layers, "num_single_layers": layers},
+        "HunyuanVideoTransformer3DModel": {"num_layers": layers, "num_single_layers": layers},
+        "QwenImageTransformer2DModel": {"num_layers": layers},
+    }
+    return kind, {role: (part, fields | depths.get(part, {})) for role, (part, fields) in parts.items()}
+
+
+def write_named(parent: Path, name: str) -> Path:
+    """Such as "flux", or "flux-shallow"."""
+    whole = name.removesuffix("-shallow")
+    return write(parent / name, *(PIPELINES[name] if name == whole else shallow(whole)))
+
+
 def write(folder: Path, kind: str, parts: dict[str, Part], **settings: Any) -> Path:
     index = {"_class_name": kind, "_diffusers_version": diffusers.__version__, **settings}
     for name, (part, fields) in parts.items():
@@ -125,4 +146,4 @@ def write(folder: Path, kind: str, parts: dict[str, Part], **settings: Any) -> P
 
 if __name__ == "__main__":
     for each in sys.argv[2:] or PIPELINES:
-        write(Path(sys.argv[1], each), *PIPELINES[each])
+        write_named(Path(sys.argv[1]), each)

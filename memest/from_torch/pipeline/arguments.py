@@ -7,7 +7,7 @@ from inspect import Parameter, signature
 from typing import Any, NamedTuple
 
 from memest.errors import ModelError, OptionError
-from memest.from_torch.pipeline.blueprint import USE_A_SCRIPT, Blueprint
+from memest.from_torch.pipeline.blueprint import USE_A_SCRIPT, Blueprint, Role
 from memest.notes import Note, Setting
 from memest.options import Options
 
@@ -19,7 +19,7 @@ LONG_PROMPT = " ".join([SHORT_PROMPT] * (LONG_PROMPT_WORDS // 4))
 SOURCE = "image"  # the argument, and the name among the inputs, of an image that a pipeline starts from
 
 _CHANNELS = 3
-_USUAL_SIDE = 1024
+_USUAL_SIDE, _LEAST_SIDE = 1024, 512  # a VAE that states less than the least was trained on crops
 _FRAMES = ("num_frames", "frames", "video_length")
 _PICTURES = (SOURCE, "mask_image", "control_image")
 
@@ -50,6 +50,8 @@ class Call:
             raise ModelError(f"{self._name}, which needs {unknown[0]}, and memest can't make that up. {USE_A_SCRIPT}")
         if "num_waveforms_per_prompt" in self._defaults:
             raise ModelError(f"{self._name}, which makes sound, and not images or video. {USE_A_SCRIPT}")
+        sides = (each.fields.get("sample_size") for each in blueprint.with_role(Role.AUTOENCODER))
+        self._own_side = next((each for each in sides if type(each) is int and each >= _LEAST_SIDE), _USUAL_SIDE)
         self.needs_image = not required.isdisjoint(_PICTURES)
 
     @property
@@ -104,7 +106,7 @@ class Call:
         """The height and width of the image that the pipeline starts from."""
         if shape := options.inputs.get(SOURCE) or options.inputs.get(self.output_name):
             return shape[-2], shape[-1]
-        return self._number("height") or _USUAL_SIDE, self._number("width") or _USUAL_SIDE
+        return self._number("height") or self._own_side, self._number("width") or self._own_side
 
     def for_generation(self, options: Options, prompt: str, with_image: bool) -> dict[str, Any]:
         """Many video pipelines ignore num_videos_per_prompt, so they get a prompt for each video."""

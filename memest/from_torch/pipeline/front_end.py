@@ -14,6 +14,7 @@ from memest.from_torch.blame import memests_fault
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.record.recording import Recording
 from memest.from_torch.gpu.values.data_dependent import STAND_INS
+from memest.from_torch.libraries.requirements import require
 from memest.from_torch.module.failures import RunError, describe
 from memest.from_torch.module.front_end import as_traced
 from memest.from_torch.module.step import DTYPES
@@ -167,6 +168,8 @@ class PipelineFrontEnd:
         except MemestError:
             raise
         except Exception as error:
+            if isinstance(error, NameError) and error.name == "ftfy":  # some pipelines use it without a check
+                require("ftfy", self.name)
             if self.call.takes_image and not program.with_image and not self._traces:
                 return self._run_with_image(options, gpu)  # the signature calls it optional, and it is not
             if fault := memests_fault(error, recorder.lines_that_guessed(STAND_INS) if recorder else ()):

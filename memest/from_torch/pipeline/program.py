@@ -52,7 +52,9 @@ class PipelineProgram(Program):
     def build(self) -> nn.Module:
         dtypes, recorder = self.dtypes(), active_recorder()
         models: list[Model] = [each for each in self.blueprint.models if each.name in dtypes]
-        self.modules = {each.name: instantiate(each, dtypes[each.name], self.is_worst_case) for each in models}
+        for each in models:
+            waits_on_host = bool(self.options.offload) and not scheme_for(each, self.options)
+            self.modules[each.name] = instantiate(each, dtypes[each.name], self.is_worst_case, waits_on_host)
         self.listener.on_model(whole := nn.ModuleDict(self.modules))
         for each in models:
             if scheme := scheme_for(each, self.options):

@@ -59,6 +59,8 @@ class Training(PipelineProgram):
             nn.Module.to(each, self.device)
         if self.options.lora:
             self._add_adapters(denoiser, self.options.lora)
+        if (autoencoder := self._autoencoder) and autoencoder.fields.get("force_upcast"):
+            self.notes.append(f"{autoencoder.name} stays in fp32, as its config sets force_upcast.")
         self.adapt(denoiser)
         self.optimizer = self.make_optimizer(denoiser)
         return self.train_step
@@ -122,8 +124,11 @@ class Training(PipelineProgram):
 
 
 def _latents(autoencoder: Any, pixels: Tensor) -> Tensor:
-    if pixels.dim() == 5 and not any(isinstance(each, nn.Conv3d) for each in autoencoder.encoder.modules()):
-        pixels = pixels.transpose(1, 2).flatten(0, 1)  # it encodes a video frame by frame
+    is_for_video = any(isinstance(each, nn.Conv3d) for each in getattr(autoencoder, "encoder", autoencoder).modules())
+    if is_for_video and pixels.dim() == 4:
+        pixels = pixels.unsqueeze(2)
+    elif not is_for_video and pixels.dim() == 5:
+        pixels = pixels.transpose(1, 2).flatten(0, 1)
     with torch.no_grad():
         encoded = autoencoder.encode(pixels.to(autoencoder.dtype))[0]
         latents: Tensor = encoded if isinstance(encoded, Tensor) else encoded.sample()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memest.from_torch.gpu.device.device import active_dispatch
+from memest.from_torch.gpu.device.device import active_dispatch, active_recorder
 from memest.from_torch.libraries.bitsandbytes.quantization import Scheme, quantize
 from memest.from_torch.libraries.diffusers import kept_in_fp32, never_quantized
 from memest.from_torch.module.copying import without_weights
@@ -20,8 +20,8 @@ from memest.options import Options
 QUANTIZED_ROLES = (Role.DENOISER, Role.TEXT_ENCODER)
 
 
-def instantiate(model: Model, dtype: torch.dtype, as_loaded: bool) -> Any:
-    """A module of one's own to change. Outside a trace, its parameters are still on the meta device.
+def instantiate(model: Model, dtype: torch.dtype, as_loaded: bool, on_host: bool) -> Any:
+    """A module of one's own to change. Its parameters are on the meta device, unless it is traced `on_host`.
 
     `as_loaded` keeps in fp32 what from_pretrained keeps so. Otherwise all is cast, as by `module.to(dtype)`.
     """
@@ -32,7 +32,7 @@ def instantiate(model: Model, dtype: torch.dtype, as_loaded: bool) -> Any:
     for path, old in list(_tensors(module)):
         if old not in replaced:
             new = old.detach().to(dtypes.get(path, dtype)) if old.is_floating_point() else old.detach()
-            new = dispatch.host.blank_like(new) if dispatch and new.is_meta else new
+            new = dispatch.host.blank_like(new) if dispatch and on_host and new.is_meta else new
             replaced[old] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
         parent, _, name = path.rpartition(".")
         setattr(module.get_submodule(parent), name, replaced[old])
@@ -84,4 +84,6 @@ def load_quantized(model: Model, module: Any, scheme: Scheme) -> None:
     with labelled("weights"):
         quantize(whole, scheme)
         nn.Module.cuda(module)
+    for block in recorder.blocks.values() if (recorder := active_recorder()) else ():
+        block.value = None  # or offloading would work out the packed weights, and fill this machine's memory
     setattr(module, f"is_loaded_in_{scheme.bits}bit", True)  # peft picks its layers by this
