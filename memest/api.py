@@ -33,8 +33,9 @@ def estimate(
 ) -> Estimate:
     """Returns the memory that a job needs, layer by layer and at its peak.
 
-    model: The path of an ONNX file, a script, a notebook or a config; "hf:ORG/NAME"; "package.module:factory"; an
-        nn.Module; an onnx.ModelProto; a `memest.Script` or `memest.Command`; or a function that trains a model.
+    model: The path of an ONNX file, a script, a notebook, a config or a diffusion pipeline; "hf:ORG/NAME";
+        "package.module:factory"; an nn.Module; an onnx.ModelProto; a `memest.Script` or `memest.Command`; or a
+        function that trains a model.
     inputs: A shape such as "4x3x224x224", example tensors, or a list or mapping of either.
     advise: Rank the changes that save memory. Without it, a job that doesn't fit gets one recommendation.
     target_batch: The batch that the advice should reach.

@@ -18,6 +18,7 @@ from memest.measure.ops.registry import torch_dtype
 from memest.notes import Note, Setting
 
 CPU = torch.device("cpu")
+_MOST_DRAWN = 65_521  # a billion random numbers take half a minute, so they repeat. A prime keeps the rows different.
 USE_OWN_MODULE = Note("Measure your own module with {}", Setting("module", "package.module:factory"))
 
 
@@ -68,6 +69,11 @@ def fill(tensor: Tensor, trained: bool) -> Tensor:
     if not tensor.is_floating_point():
         return tensor.fill_(tensor.dtype == torch.bool)
     fan_in = prod(tensor.shape[1:]) if tensor.dim() > 1 else tensor.numel()
+    if trained and tensor.numel() > _MOST_DRAWN and tensor.is_contiguous():
+        drawn = torch.randn(_MOST_DRAWN, device=tensor.device).mul_(fan_in**-0.5).to(tensor.dtype)
+        for part in torch.split(tensor.view(-1), _MOST_DRAWN):
+            part.copy_(drawn[: len(part)])
+        return tensor
     return tensor.normal_(std=max(fan_in, 1) ** -0.5) if trained else tensor.uniform_(0.5, 1)
 
 

@@ -180,7 +180,7 @@ def test_the_typed_keywords_agree_with_the_table():
     for name, kind in Settings.__annotations__.items():
         assert ("bool" in kind.__forward_arg__) == (not SETTINGS[name].metavar), name
         assert ("Iterable" in kind.__forward_arg__) == (SETTINGS[name].repeats and name != "gpu"), name
-    internal = {"inputs", "script_size", "skips_compiling", "given"}
+    internal = {"inputs", "script_size", "skips_compiling", "is_worst_case", "given"}
     assert {field.name for field in fields(Options)} == {*internal, *Settings.__annotations__}
     assert Options.of(**dict.fromkeys(Settings.__annotations__)) == Options()
 

@@ -108,20 +108,20 @@ class Call:
             return shape[-2], shape[-1]
         return self._number("height") or self._own_side, self._number("width") or self._own_side
 
-    def for_generation(self, options: Options, prompt: str, with_image: bool) -> dict[str, Any]:
+    def for_generation(self, options: Options, prompt: str, images: int) -> dict[str, Any]:
         """Many video pipelines ignore num_videos_per_prompt, so they get a prompt for each video."""
         size = self.size(options)
         shares_prompt = "num_images_per_prompt" in self._defaults and not self.makes_video
-        return self._arguments(options, prompt, with_image, copies=size.batch if shares_prompt else 1)
+        return self._arguments(options, prompt, images, copies=size.batch if shares_prompt else 1)
 
-    def for_training(self, options: Options, with_image: bool) -> dict[str, Any]:
+    def for_training(self, options: Options, images: int) -> dict[str, Any]:
         """Each sample has its own caption and its own size, and there is no second pass for guidance."""
         scales = [name for name in self._defaults if name.endswith(("guidance_scale", "cfg_scale"))]
         changed = {name: 0.0 for name in scales if isinstance(self._defaults[name], int | float)}
         changed |= {"use_resolution_binning": False} if self.snaps_to_own_sizes else {}
-        return self._arguments(options, LONG_PROMPT, with_image, copies=1) | changed
+        return self._arguments(options, LONG_PROMPT, images, copies=1) | changed
 
-    def _arguments(self, options: Options, prompt: str, with_image: bool, copies: int) -> dict[str, Any]:
+    def _arguments(self, options: Options, prompt: str, images: int, copies: int) -> dict[str, Any]:
         size = self.size(options)
         prompts = size.batch // copies
         given: dict[str, Any] = {
@@ -135,11 +135,11 @@ class Call:
         }
         for name in filter(lambda name: name.endswith("num_inference_steps"), self._defaults):
             given[name] = min(self._number(name) or DENOISING_STEPS, DENOISING_STEPS)
-        if with_image:
+        if images:
             from PIL import Image
 
             picture = Image.new("RGB", self.source_sides(options)[::-1], "white")
-            given |= dict.fromkeys(_PICTURES, picture if prompts == 1 else [picture] * prompts)
+            given |= dict.fromkeys(_PICTURES, picture if min(images, prompts) == 1 else [picture] * prompts)
         return {name: value for name, value in given.items() if name in self._defaults and value is not None}
 
     def _number(self, name: str) -> int | None:

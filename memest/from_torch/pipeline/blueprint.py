@@ -161,6 +161,8 @@ def _model(name: str, kind: Any, folder: Path) -> Model:
 def _tokenizer_or_scheduler(kind: Any, folder: Path) -> Any:
     if not folder.is_dir():
         raise ModelError(f"{folder} is missing. A pipeline needs its tokenizers and its configs, though no weights.")
+    if any(folder.glob("*.model")) and not (folder / "tokenizer.json").exists():
+        require("sentencepiece", f"Reading {folder}")  # without it, transformers asks for tiktoken, which is no cure
     with _reading(folder):
         settings = {"trust_remote_code": False} if kind.__module__.startswith("transformers") else {}
         return kind.from_pretrained(folder, local_files_only=True, **settings)

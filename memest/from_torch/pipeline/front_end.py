@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
@@ -69,7 +70,7 @@ class PipelineFrontEnd:
             suits_adapters=True,
             is_pipeline=True,
         )
-        self._needs_image = self.call.needs_image
+        self._most_images = LARGEST_BATCH if self.call.needs_image else 0  # to start from; a failed call corrects it
         self._traces: dict[tuple[object, ...], Trace] = {}
 
     def settle(self, options: Options) -> Settled:
@@ -85,13 +86,14 @@ class PipelineFrontEnd:
 
     def program(self, options: Options) -> PipelineProgram:
         kind = Training if options.mode == "train" else Generation
-        return kind(self._blueprint, options, self._needs_image or SOURCE in options.inputs)
+        most = self._most_images or LARGEST_BATCH * (SOURCE in options.inputs)
+        return kind(self._blueprint, options, min(most, self.call.size(options).batch))
 
     def workload(self, options: Options, gpu: Gpu) -> Workload:
         options = options if options.mode else self.settle(options).options
         made, trains = self._trace(options, gpu).made, options.mode == "train"
         inputs = [TensorInfo(self.call.output_name, made.shape, "float32" if trains else "")]
-        if self.program(options).with_image:
+        if self.program(options).images:
             inputs.append(TensorInfo(SOURCE, Size(1, None, *self.call.source_sides(options)).shape, ""))
         return Workload(
             batch=made.batch,
@@ -158,6 +160,8 @@ class PipelineFrontEnd:
 
     def _run(self, options: Options, gpu: Gpu) -> Trace:
         program, recorder = self.program(options), None
+        if options.offload and self._traces:
+            gc.collect()  # the hooks of an earlier trace hold its models in cycles, with their copies on the host
         for model in self._blueprint.models:  # outside the trace, where their buffers get true values
             if dtype := program.dtypes().get(model.name):
                 model.skeleton(dtype)
@@ -170,8 +174,10 @@ class PipelineFrontEnd:
         except Exception as error:
             if isinstance(error, NameError) and error.name == "ftfy":  # some pipelines use it without a check
                 require("ftfy", self.name)
-            if self.call.takes_image and not program.with_image and not self._traces:
-                return self._run_with_image(options, gpu)  # the signature calls it optional, and it is not
+            if self.call.takes_image and not program.images and not self._traces:
+                return self._run_with(LARGEST_BATCH, options, gpu)  # the signature calls it optional, and it is not
+            if program.images > 1:
+                return self._run_with(1, options, gpu)  # some take no list
             if fault := memests_fault(error, recorder.lines_that_guessed(STAND_INS) if recorder else ()):
                 raise ModelError(f"{fault} {describe(error)}") from error
             size = self.call.size(options)
@@ -181,12 +187,12 @@ class PipelineFrontEnd:
         recording.assumptions[:0] = map(as_string, (*program.notes, *worse))
         return Trace(recording, program.made, bool(worse))
 
-    def _run_with_image(self, options: Options, gpu: Gpu) -> Trace:
-        self._needs_image = True
+    def _run_with(self, images: int, options: Options, gpu: Gpu) -> Trace:
+        before, self._most_images = self._most_images, images
         try:
             return self._run(options, gpu)
         except MemestError:
-            self._needs_image = False
+            self._most_images = before
             raise
 
     def _worse_case(self, program: Generation) -> Iterator[str]:
@@ -226,7 +232,7 @@ class PipelineFrontEnd:
             yield f"The pipeline rounds the size to {_text(made)}."
         if self.call.snaps_to_own_sizes and asked.height and options.mode != "train":
             yield "The pipeline denoises at the nearest size that the model was trained on, and resizes the result."
-        if self.call.takes_image and not self.program(options).with_image:
+        if self.call.takes_image and not self.program(options).images:
             image = Setting("inputs", f"{SOURCE}:{_text(made._replace(batch=1, frames=None))}")
             yield Note("This is for a prompt alone. An image to start from takes more; add one with {}.", image)
 

@@ -39,7 +39,7 @@ class Generation(PipelineProgram):
     def generation_step(self) -> None:
         self.listener.on_phase("forward")
         prompt = LONG_PROMPT if self.is_worst_case else SHORT_PROMPT
-        arguments = self.call.for_generation(self.options, prompt, self.with_image)
+        arguments = self.call.for_generation(self.options, prompt, self.images)
         if recorder := active_recorder():
             self._trace(recorder, arguments)
         else:

@@ -27,9 +27,10 @@ class PipelineProgram(Program):
     pipeline: Any
     made: Size  # what the pipeline made, or was trained on, once a step has run
 
-    def __init__(self, blueprint: Blueprint, options: Options, with_image: bool) -> None:
+    def __init__(self, blueprint: Blueprint, options: Options, images: int) -> None:
+        """`images` are those that it starts from: none, one for the whole batch, or one for each sample."""
         super().__init__(options)
-        self.blueprint, self.with_image = blueprint, with_image
+        self.blueprint, self.images = blueprint, images
         self.call = Call(blueprint)
         self.modules: dict[str, Any] = {}
 

@@ -59,8 +59,8 @@ def _check(blueprint: Blueprint, options: Options) -> None:
 def _about_the_job(blueprint: Blueprint, options: Options) -> Iterator[Text]:
     if options.mode != "train":
         yield (
-            f"The pipeline is called with its own defaults, such as for guidance. memest traces up to {DENOISING_STEPS} "
-            "denoising steps, since more take no more memory."
+            "The pipeline is called with its own defaults, such as for guidance. memest traces up to "
+            f"{DENOISING_STEPS} denoising steps, since more take no more memory."
         )
     else:
         where = "are on the GPU only while they run" if options.offload else "stay on the GPU"

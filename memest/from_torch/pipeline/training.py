@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memest.errors import ModelError
+from memest.errors import ModelError, ShapeError
 from memest.from_torch.gpu.private import tree_map_only
 from memest.from_torch.libraries.linear_layers import linear_layers
 from memest.from_torch.libraries.peft import add_lora
@@ -23,6 +23,7 @@ from memest.notes import Note, Setting
 # The names that diffusers gives to the projections of attention, for the image and for the text.
 _ATTENTION = ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 _MAX_GRADIENT_NORM = 1.0
+_LEAST_PREDICTED = 0.9  # of the latents; a pipeline may round the size down
 
 
 class _DenoiserReached(Exception):
@@ -54,7 +55,7 @@ class Training(PipelineProgram):
         self.model, self.made, self.loss_name = self.build(), self.call.size(self.options), "mse"
         denoiser = self.modules[self.denoiser.name]
         self._frozen = [each.requires_grad_(False) for each in self.modules.values() if each is not denoiser]
-        self._held: dict[str, object] = {}  # the variables of a training loop, each alive until it is set again
+        self._held: dict[str, Any] = {}  # the variables of a training loop, each alive until it is set again
         for each in (denoiser.train(), *([] if self.options.offload else self._frozen)):
             nn.Module.to(each, self.device)
         if self.options.lora:
@@ -84,6 +85,7 @@ class Training(PipelineProgram):
             self._encode_batch()
             with self.autocast():
                 self._held["prediction"] = _in_fp32(denoiser(*self.inputs[0], **self.inputs[1]))
+            self._check_size()
             self.listener.on_phase("loss")
             self._held["loss"] = loss = _mean_squared_error(self._held["prediction"])
             self.listener.on_phase("backward")
@@ -93,6 +95,12 @@ class Training(PipelineProgram):
         if self.optimizer:
             self.optimizer.step()
         denoiser.zero_grad()
+
+    def _check_size(self) -> None:
+        target = self._held.get("latents", self._held["pixels"])
+        if sum(map(torch.numel, self._held["prediction"])) < _LEAST_PREDICTED * target.numel():
+            size = "x".join(map(str, self.made.shape))
+            raise ShapeError(f"{self.blueprint.name} gives its denoiser less than {size}. {USE_A_SCRIPT}")
 
     def _encode_batch(self) -> None:
         self.listener.on_phase("forward")
@@ -116,7 +124,7 @@ class Training(PipelineProgram):
 
         hook = self.modules[self.denoiser.name].register_forward_pre_hook(stop, with_kwargs=True)
         with hook, suppress(_DenoiserReached):
-            self.pipeline(**self.call.for_training(self.options, self.with_image))
+            self.pipeline(**self.call.for_training(self.options, self.images))
         if not found:
             raise ModelError(f"{self.blueprint.name} never calls its {self.denoiser.name}. {USE_A_SCRIPT}")
         arguments: Arguments = tree_map_only(Tensor, lambda x: x.clone() if x.is_inference() else x, found.pop())
@@ -139,5 +147,5 @@ def _in_fp32(output: object) -> list[Tensor]:
     return [each.float() for each in named_tensors(output).values() if each.requires_grad]
 
 
-def _mean_squared_error(predictions: Any) -> Tensor:
+def _mean_squared_error(predictions: list[Tensor]) -> Tensor:
     return torch.stack([nn.functional.mse_loss(each, torch.randn_like(each)) for each in predictions]).mean()

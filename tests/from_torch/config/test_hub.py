@@ -74,7 +74,8 @@ def test_what_is_no_name_is_refused(typed):
 
 def test_only_the_config_is_fetched_and_the_cache_serves_without_a_network(mock_hub, save_config):
     by_name = memest.estimate("hf:acme/tiny@v2", "1x16", mode="infer")
-    assert {path for path in mock_hub.paths if "/resolve/" in path} == {"/acme/tiny/resolve/v2/config.json"}
+    asked = {path.removeprefix("/acme/tiny/resolve/v2/") for path in mock_hub.paths if "/resolve/" in path}
+    assert asked == {"model_index.json", "config.json"}  # the first, which it lacks, would make it a pipeline
     assert by_name.model == "hf:acme/tiny@v2"
     mock_hub.reachable = False
     offline, from_folder = (memest.estimate(each, "1x16", mode="infer") for each in ("hf:acme/tiny@v2", save_config()))
