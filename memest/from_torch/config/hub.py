@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from memest.errors import ModelError
@@ -70,19 +70,28 @@ def fetch_config(name: HubName) -> Path:
         hub.get_hf_file_metadata(hub.hf_hub_url(name.repo, name.file, revision=name.revision), timeout=_TIMEOUT)
         return Path(hub.hf_hub_download(name.repo, name.file, revision=name.revision))
     except Exception as error:  # the client lets its HTTP library's errors through, and those differ by release
-        with suppress(hub.errors.HFValidationError):
-            if isinstance(cached := hub.try_to_load_from_cache(name.repo, name.file, revision=name.revision), str):
-                return Path(cached)
+        if cached := _cached(hub, name):
+            return cached
         raise ModelError(_explained(error, name)) from error
 
 
 def fetch_if_present(name: HubName) -> Path | None:
-    """For a file that most models lack. Whatever else is wrong shows when the config is fetched."""
-    require("huggingface_hub", "Reading a model by its name")
+    """For a file that most models lack. If the Hub doesn't say, a model whose config is in the cache lacks it."""
+    hub = require("huggingface_hub", "Reading a model by its name")
     try:
         return fetch_config(name)
-    except ModelError:
-        return None
+    except ModelError as error:
+        is_absent = isinstance(error.__cause__, hub.errors.RemoteEntryNotFoundError)
+        if is_absent or _cached(hub, name.with_file("config.json")):
+            return None
+        raise
+
+
+def _cached(hub: Any, name: HubName) -> Path | None:
+    with suppress(hub.errors.HFValidationError):
+        if isinstance(cached := hub.try_to_load_from_cache(name.repo, name.file, revision=name.revision), str):
+            return Path(cached)
+    return None
 
 
 def fetch_beside(name: HubName, patterns: Sequence[str], but: str) -> Path | None:

@@ -97,6 +97,11 @@ def test_each_refusal_of_the_hub_names_its_cure(mock_hub, name, message):
         memest.estimate(f"hf:{name}")
 
 
+def test_a_gated_pipeline_is_said_to_be_gated_whatever_the_options(mock_hub):
+    with pytest.raises(ModelError, match="is gated"):
+        memest.estimate("hf:acme/gated", offload="models")
+
+
 def test_without_a_network_it_says_so(mock_hub):
     mock_hub.reachable = False
     with pytest.raises(ModelError, match=r"can't be reached.*download its config\.json"):
