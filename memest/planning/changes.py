@@ -72,7 +72,9 @@ def combinable_changes(job: Job) -> list[Change]:
     if job.capabilities.runs_own_loop:
         return [*_allocator(job), *_checkpointing(job), *_precision(job)]
     sources = _allocator, _attention, _liger, _checkpointing, _sharding, _precision, _optimizer, _recipes, _offloading
-    return sorted((change for source in sources for change in source(job)), key=lambda change: change.price)
+    return sorted(
+        (change for source in (*sources, _pipeline) for change in source(job)), key=lambda change: change.price
+    )
 
 
 def other_changes(job: Job) -> Iterator[Change]:
@@ -132,6 +134,23 @@ def _allocator(job: Job) -> Iterator[Change]:
         if os.environ.get(_ALLOCATOR_VARIABLE):
             how = f"add expandable_segments:True to {_ALLOCATOR_VARIABLE}, which is set and hides PYTORCH_ALLOC_CONF"
         yield Change("expandable segments", how, {"allocator": "expandable-segments"})
+
+
+def _pipeline(job: Job) -> Iterator[Change]:
+    """Offloading layers is the last resort. It takes the place of quantizing, with which it doesn't work."""
+    options = job.options
+    if not job.capabilities.is_pipeline:
+        return
+    if not options.offload:
+        how = "pipe.enable_model_cpu_offload() moves each model to the GPU in turn"
+        how = "move the VAE and the text encoders to the CPU between batches" if job.trains else how
+        yield Change("model offloading", how, {"offload": "models"}, (0, 1, 1), Price.SPEED)
+    if not options.vae_tiling:
+        how = "pipe.vae.enable_tiling() decodes tiles and blends them"
+        yield Change("VAE tiling", how, {"vae_tiling": True}, price=Price.ROUNDING)
+    if not (job.trains or options.quantize or options.offload == "layers"):
+        how, offload = "pipe.enable_sequential_cpu_offload() is several times slower", {"offload": "layers"}
+        yield Change("layer offloading", how, {**offload, "quantize": None}, (0, 1, 1), Price.HARDWARE, typed=offload)
 
 
 def _attention(job: Job) -> Iterator[Change]:

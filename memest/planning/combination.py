@@ -92,7 +92,9 @@ def _fits(job: Job, changes: Sequence[Change]) -> bool | None:
         if _min_state_bytes(job, changes) > job.budget:
             return False
         staying = [change for change in changes if "offload" not in change.settings]
-        most_on_host = _HOST_PER_GPU * job.memory if len(staying) < len(changes) else inf
+        # A pipeline is loaded on the host whether it is offloaded or not.
+        is_limited = len(staying) < len(changes) and not job.capabilities.is_pipeline
+        most_on_host = _HOST_PER_GPU * job.memory if is_limited else inf
         if _min_state_bytes(job, staying) - _min_state_bytes(job, changes) > most_on_host:
             return None
         report_progress(f"Trying {', '.join(change.words for change in changes)}")

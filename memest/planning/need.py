@@ -120,7 +120,7 @@ def _guess_variants(job: Job) -> list[Job]:
     In inference the tensors are few and large, so the likely side can need more by the way they land, and both count.
     """
     if job.capabilities.is_traced or job.options.runtime != "torch" or job.options.margin is not None:
-        return [job]
+        return [job.worst_case]
     safe = job.with_options(with_worst_case_guesses(job.options, job.guesses))
     return [safe] if job.trains or safe is job else [job, safe]
 

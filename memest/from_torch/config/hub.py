@@ -1,11 +1,12 @@
-"""Reads a model's name as people type it, and fetches its config from the Hugging Face Hub."""
+"""Reads a model's name as people type it, and fetches its configs from the Hugging Face Hub."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from memest.errors import ModelError
@@ -26,6 +27,10 @@ class HubName(NamedTuple):
 
     def __str__(self) -> str:
         return f"hf:{self.repo}" + (f"@{self.revision}" if self.revision else "")
+
+    def with_file(self, file: str) -> HubName:
+        """Another file of the same folder."""
+        return self._replace(file=self.file.removesuffix(self.file.rpartition("/")[2]) + file)
 
 
 def is_hub_name(text: str) -> bool:
@@ -65,9 +70,41 @@ def fetch_config(name: HubName) -> Path:
         hub.get_hf_file_metadata(hub.hf_hub_url(name.repo, name.file, revision=name.revision), timeout=_TIMEOUT)
         return Path(hub.hf_hub_download(name.repo, name.file, revision=name.revision))
     except Exception as error:  # the client lets its HTTP library's errors through, and those differ by release
-        with suppress(hub.errors.HFValidationError):
-            if isinstance(cached := hub.try_to_load_from_cache(name.repo, name.file, revision=name.revision), str):
-                return Path(cached)
+        if cached := _cached(hub, name):
+            return cached
+        raise ModelError(_explained(error, name)) from error
+
+
+def fetch_if_present(name: HubName) -> Path | None:
+    """For a file that most models lack. If the Hub doesn't say, a model whose config is in the cache lacks it."""
+    hub = require("huggingface_hub", "Reading a model by its name")
+    try:
+        return fetch_config(name)
+    except ModelError as error:
+        is_absent = isinstance(error.__cause__, hub.errors.RemoteEntryNotFoundError)
+        if is_absent or _cached(hub, name.with_file("config.json")):
+            return None
+        raise
+
+
+def _cached(hub: Any, name: HubName) -> Path | None:
+    with suppress(hub.errors.HFValidationError):
+        if isinstance(cached := hub.try_to_load_from_cache(name.repo, name.file, revision=name.revision), str):
+            return Path(cached)
+    return None
+
+
+def fetch_beside(name: HubName, patterns: Sequence[str], but: str) -> Path | None:
+    """Downloads the files that match in the folder of a file, and returns that folder. None leaves it to the cache."""
+    hub, folder = require("huggingface_hub", "Reading a model by its name"), name.with_file("").file
+    report_progress(f"Fetching the configs and tokenizers of {name.repo}")
+    wanted = {"allow_patterns": [folder + each for each in patterns], "ignore_patterns": [but]}
+    try:
+        with hub.utils.disable_progress_bars():
+            return Path(hub.snapshot_download(name.repo, revision=name.revision, **wanted), folder)
+    except Exception as error:  # as in fetch_config
+        if isinstance(error, hub.errors.LocalEntryNotFoundError):
+            return None
         raise ModelError(_explained(error, name)) from error
 
 
@@ -84,7 +121,8 @@ def _explained(error: Exception, name: HubName) -> str:
         return f"{name.repo} has no branch, tag or commit named {name.revision}. Leave it out to read the main branch."
     if isinstance(cause, errors.EntryNotFoundError):
         return (
-            f"{name.repo} has no {name.file}, so it is not a model for transformers. "
+            f"{name.repo} has no {name.file}, so it is not a model for transformers, and no model_index.json for "
+            "diffusers. "
             "If it is an adapter or a GGUF file, name the model that it was made from."
         )
     if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (401, 403, 404):

@@ -15,7 +15,7 @@ from torch import Tensor
 from memest.from_torch.gpu.private import key_of_storage, storage_key
 from memest.from_torch.gpu.tensors import extent, tensors_in
 
-_MIN_BYTES, _MAPPED_BYTES = 1 << 16, 1 << 22
+_MIN_BYTES, _MAPPED_BYTES = 1 << 16, 1 << 19
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on
 
 
