@@ -27,13 +27,21 @@ _LORA, _TARGETS = Setting("lora"), Setting("lora_targets")
 
 
 def load_adapters_without_weights(patches: TracePatches, recorder: Recorder) -> None:
-    def no_weights(*_: Any, **__: Any) -> dict[str, torch.Tensor]:
+    def no_weights(model_id: Any, device: Any = None, **_: Any) -> dict[str, Any]:
         recorder.assume(NOT_READ)
-        return {}
+        return {"device": device or "cuda"}
+
+    def copy_in(model: Any, read: dict[str, Any], adapter_name: str = "default", **_: Any) -> Any:
+        """peft reads the whole file onto the GPU, even for a model on the CPU, and then copies it into the adapter."""
+        if torch.device(read.pop("device")).type == "cuda":
+            own = (each for name, each in model.named_parameters() if adapter_name in name.split("."))
+            with recorder.labelled(kind="weights"):
+                read["copies"] = [torch.empty_like(each, device="cuda") for each in own]
+        return IncompatibleKeys([], [])
 
     def patch(module: Any) -> None:
         patches.answer(module, "load_peft_weights", no_weights)
-        patches.answer(module, "set_peft_model_state_dict", lambda *_, **__: IncompatibleKeys([], []))
+        patches.answer(module, "set_peft_model_state_dict", copy_in)
 
     PEFT.when_imported(patches, "peft.peft_model", patch, needed_by="PeftModel.load_adapter")
 

@@ -122,6 +122,10 @@ class _Decoding:
         for name in (f"{prefix}attention_mask", f"{prefix}position_ids", "token_type_ids", "mm_token_type_ids"):
             if isinstance(arguments.get(name), Tensor):
                 arguments[name] = _repeat_last(arguments[name], tokens)
+        for name in ("cross_attention_mask", "image_attention_mask"):  # (batch, tokens, images, ...)
+            if isinstance(mask := arguments.get(name), Tensor) and mask.shape[1] > 1:
+                arguments[name] = _repeat_last(mask.movedim(1, -1), tokens).movedim(-1, 1)
+            del mask
         if isinstance(arguments.get("cache_position"), Tensor):  # older releases pass it
             arguments["cache_position"] = arguments["cache_position"] + tokens
         extend_cache(cache_in(arguments), tokens)

@@ -35,6 +35,14 @@ TRANSFORMERS = Library(
     Names(
         "transformers.generation.utils", "GenerationMixin._sample GenerationMixin._update_model_kwargs_for_generation"
     ),
+    Names("transformers.processing_utils", "ProcessorMixin.valid_processor_kwargs._defaults", since=(5, 0)),
+    Names("transformers.core_model_loading", "ThreadPoolExecutor revert_weight_conversion", since=(5, 0)),
+    Names(
+        "transformers.quantizers.base",
+        "HfQuantizer._process_model_before_weight_loading HfQuantizer._process_model_after_weight_loading",
+    ),
+    Names("transformers.integrations.finegrained_fp8", "load_finegrained_fp8_kernel", since=(5, 17)),
+    Names("transformers.integrations.mxfp4", "swizzle_mxfp4_convertops Mxfp4GptOssExperts.forward", since=(5, 0)),
     Names("transformers.models.auto.modeling_auto", "AutoModel._model_mapping"),
 )
 

@@ -18,19 +18,47 @@ class StoredQuantization(NamedTuple):
         return "nf4" if self.fields.get("load_in_4bit") else "int8"
 
 
-def stored_quantization(config: Any) -> StoredQuantization | None:
-    """Removes it from the config, since transformers would otherwise expect packed weights."""
-    found = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config(decoder=True))]
-    return next((as_bitsandbytes(each) for each in found if each), None)
+def stored_quantization(config: Any, follows_loader: bool = True) -> StoredQuantization | None:
+    """The layers of bitsandbytes for the config's weights, unless memest follows the loader of their own method.
+
+    It then removes the quantization from the config, since transformers would otherwise expect packed weights.
+    """
+    if follows_loader and is_followed(stated_quantization(config)):
+        return None
+    return as_bitsandbytes(fields) if (fields := take_quantization(config)) else None
+
+
+def stated_quantization(config: Any) -> dict[str, Any]:
+    found = (vars(each).get("quantization_config") for each in (config, config.get_text_config(decoder=True)))
+    return next((fields_of(each) for each in found if each), {})
+
+
+def take_quantization(config: Any) -> dict[str, Any]:
+    fields = stated_quantization(config)
+    for each in (config, config.get_text_config(decoder=True)):
+        vars(each).pop("quantization_config", None)
+    return fields
+
+
+def fields_of(quantization: Any) -> dict[str, Any]:
+    return dict(quantization if isinstance(quantization, Mapping) else quantization.to_dict())
+
+
+def method_of(fields: Mapping[str, Any]) -> str:
+    return str(getattr(method := fields.get("quant_method", "an unnamed method"), "value", method)).lower()
+
+
+def is_followed(fields: Mapping[str, Any]) -> bool:
+    return method_of(fields) in ("fp8", "mxfp4", "compressed-tensors", "gptq", "awq")
 
 
 def as_bitsandbytes(quantization: Any) -> StoredQuantization:
-    fields = dict(quantization) if isinstance(quantization, Mapping) else quantization.to_dict()
+    fields = fields_of(quantization)
     if fields.get("load_in_4bit") or fields.get("load_in_8bit"):
         return StoredQuantization(
             {key: value for key, value in fields.items() if key.startswith(("load", "bnb", "llm"))}
         )
-    method = str(getattr(method := fields.get("quant_method", "an unnamed method"), "value", method))
+    method = method_of(fields)
     bits = 4 if (_stated_bits(fields) or (4 if method in _FOUR_BIT_METHODS else 8)) <= 4 else 8
     skipped = [name for name in fields.get("modules_to_not_convert") or () if isinstance(name, str)]
     nearest = {f"load_in_{bits}bit": True, "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": "bfloat16"}
