@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from inspect import signature
 from typing import Any
@@ -12,9 +13,13 @@ from typing import Any
 import torch
 
 from memest.errors import ModelError
+from memest.from_torch.config.image_prompt import ImagePrompt
 from memest.from_torch.config.reading import ConfigFile, needs_remote_code, remote_class
 from memest.from_torch.libraries.outside_kernels import extensions_for_building
+from memest.from_torch.libraries.transformers.absent_checkpoint import converts_weights
 from memest.from_torch.libraries.transformers.names import class_for, from_config
+from memest.from_torch.libraries.transformers.stored_quantization import take_quantization
+from memest.notes import Text
 
 
 class Task(Enum):
@@ -55,7 +60,11 @@ class Architecture:
     config: Any
     task: Task
     position_table: int | None  # the longest sequence that its learned positions allow, if it has such
-    assumptions: tuple[str, ...] = ()
+    assumptions: tuple[Text, ...] = ()
+    quantization: Mapping[str, Any] = field(default_factory=dict)  # of its checkpoint, if memest follows that loader
+    converts_weights: bool = False  # while it loads, as it does to stack a mixture's experts
+    images: ImagePrompt | None = None
+    doubts: tuple[Text, ...] = ()
 
     @property
     def name(self) -> str:
@@ -69,6 +78,11 @@ class Architecture:
     def main_input(self) -> str:
         return str(self.skeleton.main_input_name)
 
+    @property
+    def image_token(self) -> int | None:
+        found = (getattr(self.config, name, None) for name in ("image_token_id", "image_token_index"))
+        return next((token for token in found if isinstance(token, int)), None)
+
     def takes(self, argument: str) -> bool:
         return argument in signature(self.skeleton.forward).parameters
 
@@ -76,12 +90,15 @@ class Architecture:
         """The model on the default device, without initial values."""
         return _build(type(self.skeleton), self.config, dtype, use_cache)
 
+    def config_for_step(self, use_cache: bool) -> Any:
+        return _config_for_step(type(self.skeleton), self.config, use_cache)
+
 
 def architecture_of(config: Any, file: ConfigFile, trust_remote_code: bool) -> Architecture:
     model_class = _remote_model_class(file) if trust_remote_code else None
     model_class = model_class or _model_class(config, file)
     named = (config.architectures or [None])[0]
-    notes = []
+    notes, quantization = [], take_quantization(config)
     if named != model_class.__name__:
         why = f"transformers has no {named} for this config" if named else 'The config names no "architectures"'
         notes.append(f"{why}, so the model is taken to be a {model_class.__name__}.")
@@ -91,7 +108,8 @@ def architecture_of(config: Any, file: ConfigFile, trust_remote_code: bool) -> A
     except Exception as error:  # each model checks its sizes, and imports what it needs, in its own way
         cause = " ".join(str(error).split())
         raise ModelError(f"transformers can't build a {model_class.__name__} from {file.name}: {cause}") from error
-    return Architecture(skeleton, config, _task(skeleton), _position_table(skeleton), tuple(notes))
+    facts = _task(skeleton), _position_table(skeleton), tuple(notes), quantization, converts_weights(skeleton)
+    return Architecture(skeleton, config, *facts)
 
 
 def _stated_dtype(config: Any) -> torch.dtype:
@@ -102,6 +120,13 @@ def _stated_dtype(config: Any) -> torch.dtype:
 def _build(model_class: Any, config: Any, dtype: torch.dtype, use_cache: bool) -> Any:
     from transformers.initialization import no_init_weights
 
+    with no_init_weights():
+        model = from_config(model_class, _config_for_step(model_class, config, use_cache), dtype=dtype)
+    model.tie_weights()
+    return model
+
+
+def _config_for_step(model_class: Any, config: Any, use_cache: bool) -> Any:
     config = copy.deepcopy(config)
     for each in (config, config.get_text_config(decoder=True)):
         if hasattr(each, "use_cache"):
@@ -112,10 +137,7 @@ def _build(model_class: Any, config: Any, dtype: torch.dtype, use_cache: bool) -
         config.decoder_start_token_id = 0  # which token it is makes no difference to memory
     if getattr(config, "pad_token_id", None) is None and (config.is_encoder_decoder or _classifies(model_class)):
         config.pad_token_id = 0
-    with no_init_weights():
-        model = from_config(model_class, config, dtype=dtype)
-    model.tie_weights()
-    return model
+    return config
 
 
 def _classifies(model_class: Any) -> bool:

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from memest.from_torch.config.architecture import Architecture, Task
+from memest.from_torch.config.image_prompt import ImagePrompt
 from memest.from_torch.config.shapes import at_batch, target_length
 from memest.options import Options
 from memest.options.parsing import Shape
 
 _SAMPLES_PER_LETTER = 1600  # ten letters a second
+_TOKEN_KINDS = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")  # 1 where an image is
+_TOKENS_TO_IMAGES = ("cross_attention_mask", "image_attention_mask")  # which images, or tiles, each token sees
 
 
 def holds_integers(name: str) -> bool:
@@ -22,7 +25,13 @@ def holds_integers(name: str) -> bool:
 
 def make_batch(architecture: Architecture, options: Options, dtype: torch.dtype) -> dict[str, Any]:
     shapes = at_batch(options)
+    images = architecture.images
+    if images and shapes["input_ids"][1] < images.least_length:  # a search for the longest prompt asks for short ones
+        length = images.least_length
+        shapes = {name: shape if name == "labels" else (shape[0], length) for name, shape in shapes.items()}
     batch = {name: _input(architecture, name, shape, dtype) for name, shape in shapes.items() if name != "labels"}
+    if images:
+        batch |= _with_images(architecture, images, batch["input_ids"], dtype)
     if options.generate:
         return batch
     if options.mode == "train":
@@ -30,6 +39,20 @@ def make_batch(architecture: Architecture, options: Options, dtype: torch.dtype)
     if architecture.config.is_encoder_decoder and "labels" not in batch and _needs_decoder_input(architecture):
         batch["decoder_input_ids"] = _tokens(architecture, (_size(shapes), target_length(architecture, shapes)))
     return batch
+
+
+def _with_images(architecture: Architecture, images: ImagePrompt, tokens: Tensor, dtype: torch.dtype) -> dict[str, Any]:
+    """Puts the placeholders among the tokens, and returns the other tensors that the model's processor would give."""
+    batch = {name: each.make(len(tokens), dtype) for name, each in images.tensors.items()}
+    kinds = {name: torch.zeros_like(tokens) for name in _TOKEN_KINDS if architecture.takes(name)}
+    for span in images.spans() if images.tokens else ():
+        tokens[:, span] = architecture.image_token or 0
+        for each in kinds.values():
+            each[:, span] = 1
+    for name in filter(architecture.takes, _TOKENS_TO_IMAGES):
+        tiles = batch["aspect_ratio_mask"].shape[2:] if "aspect_ratio_mask" in batch else ()
+        batch[name] = torch.ones(*tokens.shape, images.count, *tiles, dtype=torch.int64, device="cuda")
+    return batch | kinds
 
 
 def _needs_decoder_input(architecture: Architecture) -> bool:

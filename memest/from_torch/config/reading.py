@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from memest.errors import ModelError
-from memest.from_torch.config.hub import fetch_config, is_hub_name, parse_hub_name
+from memest.from_torch.config.hub import HubName, fetch_config, is_hub_name, parse_hub_name
 from memest.from_torch.libraries.outside_kernels import extensions_for_building
 from memest.from_torch.libraries.requirements import require
 from memest.notes import Note, Setting, Text
@@ -26,16 +26,33 @@ class ConfigFile(NamedTuple):
     fields: dict[str, Any]
     origin: str  # the repository or the folder, where the model's own code is looked for
     revision: str | None = None
+    hub_name: HubName | None = None
 
 
 def read_config_file(model: str | os.PathLike[str]) -> ConfigFile:
     text = os.fsdecode(model)
     if is_hub_name(text) and not os.path.exists(text):
         name = parse_hub_name(text)
-        return ConfigFile(str(name), _fields(fetch_config(name), str(name)), name.repo, name.revision)
+        return ConfigFile(str(name), _fields(fetch_config(name), str(name)), name.repo, name.revision, name)
     path = Path(text).expanduser()
     file = next(filter(Path.is_file, (path / "config.json", path / "adapter_config.json")), path)
     return ConfigFile(text, _fields(file, str(file)), str(file.parent))
+
+
+def read_image_settings(file: ConfigFile) -> dict[str, Any] | None:
+    """Those of the model's image processor, from the files beside its config, in the order that transformers reads."""
+    for name, key in (("processor_config.json", "image_processor"), ("preprocessor_config.json", None)):
+        path = Path(file.origin, name)
+        if hub := file.hub_name:
+            try:
+                path = fetch_config(hub._replace(file=hub.file.removesuffix("config.json") + name))
+            except ModelError:
+                continue
+        if path.is_file() and path.stat().st_size <= _LARGEST_FILE:
+            fields = json.loads(path.read_bytes())
+            if settings := fields.get(key) if key else fields:
+                return dict(settings)
+    return None
 
 
 def _fields(path: Path, name: str) -> dict[str, Any]:

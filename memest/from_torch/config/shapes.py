@@ -49,6 +49,10 @@ def named_inputs(architecture: Architecture, options: Options) -> tuple[dict[str
     return {name: shapes[name] for name in dict.fromkeys((*order, *shapes)) if name in shapes}, notes
 
 
+def default_length(architecture: Architecture, options: Options) -> int:
+    return _default(architecture, "input_ids", options.generate or 0)[0]
+
+
 def at_batch(options: Options) -> dict[str, Shape]:
     return {str(name): (options.batch or shape[0], *shape[1:]) for name, shape in options.inputs.items()}
 
@@ -78,7 +82,8 @@ def _refusal(cause: str) -> ShapeError:
 def _expected(architecture: Architecture) -> list[str]:
     """The inputs, in the order in which shapes without names are given."""
     names = [architecture.main_input]
-    if architecture.task is Task.NO_LABELS and {"text_config", "vision_config"} <= set(architecture.config.sub_configs):
+    has_two_towers = {"text_config", "vision_config"} <= set(architecture.config.sub_configs)
+    if architecture.task is Task.NO_LABELS and has_two_towers and architecture.image_token is None:
         names = ["input_ids", "pixel_values"]
     return [*names, "labels"] if architecture.task in (Task.TARGET_SEQUENCE, Task.TRANSCRIPT) else names
 
@@ -86,7 +91,10 @@ def _expected(architecture: Architecture) -> list[str]:
 def _check(architecture: Architecture, name: str, shape: Shape, expected: list[str]) -> None:
     known = [*expected, *(each for each in _PER_TOKEN_INPUTS if architecture.takes(each))]
     if name not in known:
-        hint = nearest(name, known) or " For other inputs, give memest a script that calls the model."
+        hint = (
+            nearest(name, [*known, *["images"] * bool(architecture.images)])
+            or " For other inputs, give memest a script that calls the model."
+        )
         raise _refusal(f"for this model, memest can make {', '.join(known)}, but not {name}.{hint}")
     is_text = name not in _AXES or name == "input_ids"
     if len(shape) != (rank := 2 if is_text else _usual_rank(architecture, name)) and rank:
