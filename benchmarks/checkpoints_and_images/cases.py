@@ -71,6 +71,12 @@ MODELS = {
     "qwen3-moe-fp8": ("Qwen3MoeForCausalLM", QWEN3_MOE | {"quantization_config": FP8}),
     "gpt-oss": ("GptOssForCausalLM", GPT_OSS | {"quantization_config": MXFP4}),
     "qwen3-int4": ("Qwen3ForCausalLM", QWEN3 | {"quantization_config": INT4}),
+    "olmoe": ("OlmoeForCausalLM", text(1024, 512, 16, 8, 8, num_experts=64, num_experts_per_tok=8)),
+    "mixtral-deep": ("MixtralForCausalLM", text(1024, 3584, 20, 8, 2)),
+    "qwen2-moe": ("Qwen2MoeForCausalLM", text(2048, 5632, 6, 16, 16, num_experts=24, moe_intermediate_size=1408)),
+    "mixtral-fp8": ("MixtralForCausalLM", text(2048, 4096, 8, 16, 4, quantization_config=FP8)),
+    "gpt-oss-deep": ("GptOssForCausalLM", text(2880, 2880, 6, 64, 8, num_local_experts=8, quantization_config=MXFP4)),
+    "llama-int4": ("LlamaForCausalLM", text(2048, 8192, 8, 32, 8, quantization_config=INT4)),
     "qwen3-w8a8": ("Qwen3ForCausalLM", QWEN3 | {"quantization_config": W8A8}),
 }
 # Each model's image processor, its published settings, and the tokens of one of the images in JOBS.
@@ -111,6 +117,14 @@ JOBS = [
     {"model": "qwen3-fp8", "inputs": ["2x1024"], "mode": "infer", "kernels": True},
     {"model": "qwen3-moe-fp8", "inputs": ["2x1024"], "mode": "infer", "kernels": True},
     {"model": "gpt-oss", "inputs": ["2x512"], "mode": "infer", "kernels": True},
+    # These were first recorded after the rules for loading had been corrected on those above.
+    {"model": "olmoe", "inputs": ["1x256"], "generate": 16},
+    {"model": "mixtral-deep", "inputs": ["2x256"], "mode": "infer"},
+    {"model": "qwen2-moe", "inputs": ["1x512"], "lora": 8, "checkpoint": "auto"},
+    {"model": "gpt-oss-deep", "inputs": ["1x256"], "mode": "infer"},
+    {"model": "llama-int4", "inputs": ["2x512"], "lora": 16},
+    {"model": "mixtral-fp8", "inputs": ["1x512"], "generate": 8, "kernels": True},
+    {"model": "gpt-oss-deep", "inputs": ["4x1024"], "generate": 8, "kernels": True},
 ]
 
 

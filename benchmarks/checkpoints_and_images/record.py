@@ -9,6 +9,7 @@ The checkpoints have random weights, in the layouts of the published ones.
 import json
 import multiprocessing
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -27,7 +28,10 @@ WORKERS = 7
 
 def packed(name, weight, stored):
     """The tensors that stand for one weight in the file."""
-    layout, is_linear = stored.get("format") or stored.get("quant_method"), name.endswith("_proj.weight")
+    layout, is_linear = (
+        stored.get("format") or stored.get("quant_method"),
+        bool(re.search(r"(_proj|\.w\d)\.weight$", name)),
+    )
     if layout == "mxfp4" and name.endswith("_proj"):
         groups = (len(weight), weight.shape[2], weight.shape[1] // 32)
         blocks = torch.randint(256, (*groups, 16), dtype=torch.uint8, device=weight.device)

@@ -1,4 +1,4 @@
-"""Compares memest with the recording in h100.jsonl. It needs no GPU.
+"""Compares memest with the recording in h200.jsonl. It needs no GPU.
 
 python benchmarks/checkpoints_and_images/score.py [--caps OUT.json] [NUMBER ...]
 
@@ -23,7 +23,7 @@ QUANTITIES = ("allocated", "reserved", "process")
 
 
 def estimated(number):
-    job, card = JOBS[number], {"gpu": "h100", "torch_version": "2.11"}
+    job, card = JOBS[number], {"gpu": "h200", "torch_version": "2.11"}
     has_kernels = mock.patch(
         "transformers.quantizers.quantizer_mxfp4.is_kernels_available", return_value=job.get("kernels", False)
     )
@@ -41,7 +41,7 @@ def main():
     parser.add_argument("numbers", type=int, nargs="*")
     parser.add_argument("--caps", type=Path)
     options = parser.parse_args()
-    rows = [json.loads(line) for line in (HERE / "h100.jsonl").read_text().splitlines()]
+    rows = [json.loads(line) for line in (HERE / "h200.jsonl").read_text().splitlines()]
     errors, caps = {quantity: [] for quantity in QUANTITIES}, {}
     for number in options.numbers or range(len(JOBS)):
         result, job = estimated(number), JOBS[number]

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from importlib.util import find_spec
+from itertools import count as count_from
 from typing import Any
 
 import numpy as np
@@ -35,78 +37,70 @@ _NAMES = ("images", "image", "pixel_values")
 _IMAGE_ARGUMENTS = ("pixel_values", "pixel_values_images", "image_patches", "flattened_patches", "images")
 _SOUND_ARGUMENTS = ("input_features", "input_values", "audio_input_features", "audio_input_ids")
 _TEXT_ONLY, _INPUT = Setting("text_only", True), Setting("inputs")
-_SCRIPT = "give memest a script that calls the model"
+_CURE = "To count that, give memest a script that calls the model. If the job has none, "
+_NO_IMAGES = "The model reads images, and memest can't make them: {}. " + _CURE + "add {}."
+_NO_SOUND = "The model also reads sound, which memest can't make. " + _CURE + "{}."
 
 
 def with_images(architecture: Architecture, file: ConfigFile, options: Options) -> tuple[Architecture, Options]:
     """Moves the images from the options to the architecture, and makes room for their tokens in the prompt."""
-    reads_images, reads_sound = (
-        _reads(architecture, "vision", _IMAGE_ARGUMENTS),
-        _reads(architecture, "audio", _SOUND_ARGUMENTS),
-    )
+    reads_images = _reads(architecture, "vision_config", _IMAGE_ARGUMENTS)
     given = {key: shape for key, shape in options.inputs.items() if reads_images and _is_image(key, shape)}
     if options.text_only and given:
         raise OptionError(Note("{} leaves out the images that {} gives. Keep one of them.", _TEXT_ONLY, _INPUT))
-    if options.text_only or not (reads_images or reads_sound):
+    if options.text_only:
         return architecture, options
-    if reads_sound and not given:
-        cure = Note("add {}", _TEXT_ONLY)
-        if reads_images:
-            cure = Note("give its images with {}, or {}", Setting("inputs", _usual(options)), cure)
-        template = "The model also reads sound, which memest can't make. To count it, {}. If the job has none, {}."
-        architecture = replace(architecture, doubts=(Note(template, _SCRIPT, cure),))
+    if not given and _reads(architecture, "audio_config", _SOUND_ARGUMENTS):
+        architecture = replace(architecture, doubts=(_about_sound(options, reads_images),))
     if not reads_images:
         return architecture, options
-    others = [(key, shape) for key, shape in options.inputs.items() if key not in given]
-    inputs = {
-        (position if isinstance(key, int) else key): shape for position, (key, shape) in enumerate(_by_position(others))
-    }
-    batch, count, size = _images_asked_for(list(given.values()), next(iter(inputs.values()), None))
+    options = replace(options, inputs=_without(given, options.inputs))
+    batch, count, size = _images_asked_for(list(given.values()), next(iter(options.inputs.values()), None))
     batch = batch or options.batch or 1
     try:
         saved = read_image_settings(file)
         prompt = _tried_on_the_model(architecture, _processed(architecture, saved, count, size))
     except Exception as error:  # each processor and each model refuses in its own way
-        template = (
-            "The model reads images, and memest can't make them: {} To count them, {}. If the job has none, add {}."
-        )
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:200].rstrip(".") + "."
-        architecture = replace(architecture, doubts=(Note(template, cause, _SCRIPT, _TEXT_ONLY),))
-        return architecture, replace(
-            options, inputs=inputs or ({0: (batch, default_length(architecture, options))} if given else {})
-        )
-    notes = [_described(prompt, batch, count, size, bool(given))]
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:200].rstrip(".")
+        if given and not options.inputs:
+            options = replace(options, inputs={0: (batch, default_length(architecture, options))})
+        return replace(architecture, doubts=(Note(_NO_IMAGES, cause, _TEXT_ONLY),)), options
+    inputs, length = _with_room(architecture, options, batch, prompt)
+    notes = [*architecture.assumptions, _described(prompt, batch, size, bool(given)), length]
     if saved is None:
         notes.append("No preprocessor_config.json is beside the config, so the image processor's defaults are used.")
-    inputs, note = _with_room(architecture, replace(options, inputs=inputs), batch, prompt)
-    assumptions = (*architecture.assumptions, *notes, note)
-    return replace(architecture, images=prompt, assumptions=assumptions), replace(options, inputs=inputs)
+    return replace(architecture, images=prompt, assumptions=tuple(notes)), replace(options, inputs=inputs)
 
 
-def _reads(architecture: Architecture, kind: str, arguments: tuple[str, ...]) -> bool:
-    """In its prompt. CLIP and its relatives have a tower for each input, and get both as plain tensors."""
+def _reads(architecture: Architecture, tower: str, arguments: tuple[str, ...]) -> bool:
+    """In its prompt. CLIP and its relatives have no prompt, and get each input as a plain tensor."""
     model = architecture.skeleton
-    has_prompt = model.can_generate() or architecture.image_token is not None
-    has_tower = getattr(architecture.config, f"{kind}_config", None) is not None
-    if hasattr(architecture.config, f"{kind}_config") and not has_tower:
+    if architecture.main_input != "input_ids" or not (model.can_generate() or architecture.image_token is not None):
         return False
-    built = has_tower and any(
-        getattr(part, "config", None) is getattr(model.config, f"{kind}_config") for part in model.modules()
-    )
-    return architecture.main_input == "input_ids" and has_prompt and (built or any(map(architecture.takes, arguments)))
+    config = getattr(model.config, tower, False)
+    if config is None:  # this size of the model has no such tower
+        return False
+    is_built = any(getattr(part, "config", None) is config for part in model.modules())
+    return is_built or any(map(architecture.takes, arguments))
 
 
 def _is_image(key: str | int, shape: Shape) -> bool:
     return key in _NAMES or (isinstance(key, int) and len(shape) > 2)
 
 
-def _by_position(inputs: list[tuple[str | int, Shape]]) -> list[tuple[str | int, Shape]]:
-    return sorted(inputs, key=lambda item: isinstance(item[0], str))
+def _without(images: Mapping[str | int, Shape], inputs: Mapping[str | int, Shape]) -> dict[str | int, Shape]:
+    """The shapes without names move up into the images' places."""
+    places = count_from(0)
+    return {key if isinstance(key, str) else next(places): shape for key, shape in inputs.items() if key not in images}
 
 
-def _usual(options: Options) -> str:
-    batch = next((shape[0] for shape in options.inputs.values()), options.batch or 1)
-    return f"images:{batch}x3x{_USUAL_SIDE}x{_USUAL_SIDE}"
+def _about_sound(options: Options, reads_images: bool) -> Note:
+    cure = Note("add {}", _TEXT_ONLY)
+    if reads_images:
+        batch = next((shape[0] for shape in options.inputs.values()), options.batch or 1)
+        images = Setting("inputs", f"images:{batch}x3x{_USUAL_SIDE}x{_USUAL_SIDE}")
+        cure = Note("give its images with {}, or {}", images, cure)
+    return Note(_NO_SOUND, cure)
 
 
 def _images_asked_for(given: list[Shape], text: Shape | None) -> tuple[int | None, int, Shape]:
@@ -133,21 +127,25 @@ def _images_asked_for(given: list[Shape], text: Shape | None) -> tuple[int | Non
 
 
 def _processed(architecture: Architecture, saved: Mapping[str, Any] | None, count: int, size: Shape) -> ImagePrompt:
+    if not find_spec("PIL"):
+        raise ImportError("image processors need Pillow. Run: pip install pillow")
     from PIL import Image
 
     process = image_processor(architecture.config, saved)
     image = Image.fromarray(np.full((*size, 3), 200, np.uint8))
     one, two = (process([[image]] * prompts) for prompts in (1, 2))
     tensors = {
-        name: ImageTensor.of(
-            tensor, next((axis for axis, (a, b) in enumerate(zip(one[name].shape, two[name].shape)) if a != b), 0)
-        )
+        name: ImageTensor.of(tensor, _growing_axis(one[name], two[name]))
         for name, tensor in (one if count == 1 else process([[image] * count])).items()
         if isinstance(tensor, Tensor) and architecture.takes(name) and name != "attention_mask"
     }
     if not any(each.values is None and each.is_float for each in tensors.values()):
         raise TypeError(f"the model takes none of the processor's images, {', '.join(one)}")
     return ImagePrompt(tensors, count, tokens=0 if architecture.image_token is None else count)
+
+
+def _growing_axis(smaller: Tensor, larger: Tensor) -> int:
+    return next((axis for axis, size in enumerate(smaller.shape) if size != larger.shape[axis]), 0)
 
 
 class _Counted(Exception):
@@ -184,7 +182,8 @@ def _tried_on_the_model(architecture: Architecture, prompt: ImagePrompt) -> Imag
     return prompt
 
 
-def _described(prompt: ImagePrompt, batch: int, count: int, size: Shape, is_given: bool) -> Text:
+def _described(prompt: ImagePrompt, batch: int, size: Shape, is_given: bool) -> Text:
+    count = prompt.count
     images = f"{'one image' if count == 1 else f'{count} images'} of {text_of(size)}"
     tokens = f", which {'takes' if count == 1 else 'take'} {prompt.tokens:,} tokens" if prompt.tokens > count else ""
     if is_given:

@@ -15,6 +15,7 @@ from memest.from_torch.config.architecture import Architecture
 from memest.from_torch.config.program import ConfigProgram
 from memest.from_torch.gpu.device.device import active_recorder
 from memest.from_torch.libraries.bitsandbytes.quantization import Scheme, warn_of_stacked_weights
+from memest.from_torch.libraries.compressed_tensors import give_packed_weights_their_shapes
 from memest.from_torch.libraries.requirements import require
 from memest.from_torch.libraries.transformers.pretrained import load_by_config
 from memest.from_torch.libraries.transformers.quantizers import adapt_quantizers
@@ -25,7 +26,10 @@ from memest.notes import Note, Setting, Text
 from memest.options import Options
 from memest.patching.patches import TracePatches
 
-_ONLY_FOR_INFERENCE, _PACKED = ("fp8", "mxfp4"), ("gptq", "awq")
+_PACKED = ("gptq", "awq")
+_UNPACKED_TO_TRAIN = (
+    "{} weights can't be trained, so they are unpacked, as with dequantize=True. For inference, add {}."
+)
 _LOADED = 'The model is loaded by from_pretrained with device_map="cuda", which converts some weights on the GPU.'
 
 
@@ -39,25 +43,26 @@ def program_class(architecture: Architecture, options: Options) -> type[ConfigPr
 
 
 def about_loading(architecture: Architecture, options: Options) -> list[Text]:
-    """What is assumed of a quantized checkpoint. It takes options whose mode is settled."""
+    """Warnings about a quantized checkpoint. It takes options whose mode is settled."""
     if not architecture.quantization:
         return []
-    method = method_of(architecture.quantization)
-    name = method if "-" in method else method.upper()
+    method, name = method_of(architecture.quantization), _name_of(architecture)
     if options.quantize:
         return [Note("{} needs the model's 16-bit checkpoint, not this {} one.", Setting("quantize"), name)]
     if _is_sharded(options) and method in _PACKED:
-        parallel = Setting("parallel", options.parallel)
-        raise OptionError(
-            Note("{} weights with {} are not modelled. Use {}.", name, parallel, Setting("parallel", "ddp"))
-        )
+        settings = Setting("parallel", options.parallel), Setting("parallel", "ddp")
+        raise OptionError(Note("{} weights with {} are not modelled. Use {} with them.", name, *settings))
+    if _is_sharded(options):
+        return [f"The {name} weights are unpacked to be sharded, as with dequantize=True."]
     if method in _PACKED and options.mode == "train" and not options.lora:
         template = "{} weights can't be trained, so only the other layers are. Add {} to fine-tune, or pass {}."
         return [Note(template, name, Setting("lora", 16), Setting("mode", "infer"))]
-    if _is_sharded(options) or (options.mode == "train" and method in _ONLY_FOR_INFERENCE):
-        template = "{} weights can't be trained or sharded, so they are unpacked, as with dequantize=True. See {}."
-        return [Note(template, name, Setting("mode", "infer"))]
     return []
+
+
+def _name_of(architecture: Architecture) -> str:
+    method = method_of(architecture.quantization)
+    return method if "-" in method else method.upper()
 
 
 def _is_sharded(options: Options) -> bool:
@@ -80,6 +85,9 @@ class LoadedProgram(ConfigProgram):
         with super().running(), TracePatches() as patches:
             if recorder := active_recorder():
                 adapt_quantizers(patches, recorder)
+            elif method_of(_stored(self._architecture, self.options)) == "compressed-tensors":
+                require("compressed_tensors", "A real pass of this model")
+                give_packed_weights_their_shapes(patches)
             patches.wrap(import_module("tqdm").tqdm, "__init__", _without_progress_bar)
             yield
 
@@ -93,17 +101,15 @@ class LoadedProgram(ConfigProgram):
         config = architecture.config_for_step(bool(self.options.generate))
         if stored := _stored(architecture, self.options):
             if method_of(stored) in _PACKED and not active_recorder():
-                raise MeasureError(
-                    "A real pass of GPTQ or AWQ needs the real weights. Verify a script that loads them."
-                )
+                raise MeasureError("A real pass of GPTQ or AWQ needs gptqmodel. Verify a script that loads the model.")
+            if self.is_training and stored.get("dequantize") and (recorder := active_recorder()):
+                recorder.remarks[Note(_UNPACKED_TO_TRAIN, _name_of(architecture), Setting("mode", "infer"))] = None
             config.quantization_config = stored
         else:
             self.notes.append(_LOADED)
+        asked = _bitsandbytes_config(scheme, architecture.skeleton) if scheme else None
         with labelled("weights"):
-            kind, dtype = type(architecture.skeleton), self.dtype or torch.float32
-            model: nn.Module = load_by_config(
-                kind, config, dtype, scheme and _bitsandbytes_config(scheme, model=architecture.skeleton)
-            )
+            model: nn.Module = load_by_config(type(architecture.skeleton), config, self.dtype or torch.float32, asked)
         if scheme:
             warn_of_stacked_weights(model)
         return model

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torch import nn
+
 from memest.from_torch.config.architecture import Architecture
 from memest.from_torch.config.shapes import at_batch, longest_sequence
 from memest.options import Options
@@ -18,11 +20,17 @@ def padding_of(architecture: Architecture, options: Options) -> Padding | None:
         return None
     text = architecture.config.get_text_config(decoder=True)
     batch, length = shapes["input_ids"][0], longest_sequence(architecture, options)
-    heads, width = getattr(text, "num_attention_heads", None) or 1, getattr(text, "hidden_size", None) or 0
-    width = max(width, heads * (getattr(text, "head_dim", None) or 0))
+    width = max(map(_width, architecture.skeleton.named_modules()))
     # With a mask, each attention holds it as floats, and keys and values are repeated for every head.
     per_layer = _BYTES * batch * length * (shapes["input_ids"][1] + 2 * width)
     layers = _LAYERS_AT_ONCE
     if options.mode == "train" and tuple(options.checkpoint) != ("auto",):
         layers += (getattr(text, "num_hidden_layers", None) or 1) * (3 if architecture.config.is_encoder_decoder else 1)
     return Padding({"attention_mask": shapes["input_ids"]}, layers * per_layer)
+
+
+def _width(part: tuple[str, nn.Module]) -> int:
+    """Of a projection in attention. The widest has every head, also where layers differ."""
+    path, layer = part
+    is_attention = "attn" in path.lower() or "attention" in path.lower()
+    return max(getattr(getattr(layer, "weight", None), "shape", None) or (0,)) if is_attention else 0

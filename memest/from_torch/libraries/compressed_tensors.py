@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from memest.from_torch.gpu.record.recorder import Recorder
 from memest.patching.library import Library, Names
 from memest.patching.patches import TracePatches
 
@@ -15,8 +14,8 @@ _MODULE = "compressed_tensors.compressors.base"
 COMPRESSED_TENSORS = Library("compressed_tensors", "0.21", Names(_MODULE, "get_direct_state_dict"))
 
 
-def give_packed_weights_their_shapes(patches: TracePatches, recorder: Recorder) -> None:
-    """A checkpoint holds each packed weight's shape as a parameter, whose values a trace doesn't have."""
+def give_packed_weights_their_shapes(patches: TracePatches, *_: object) -> None:
+    """A checkpoint holds each packed weight's shape as a parameter, and one without data has no values for it."""
 
     def with_shape(original: Any, layer: Any) -> Any:
         tensors = original(layer)

@@ -15,6 +15,7 @@ from memest.from_torch.gpu.compiler.names import COMPILER
 from memest.from_torch.gpu.torch_names import TORCH
 from memest.from_torch.libraries.accelerate import ACCELERATE
 from memest.from_torch.libraries.bitsandbytes.kernels import BITSANDBYTES
+from memest.from_torch.libraries.compressed_tensors import COMPRESSED_TENSORS
 from memest.from_torch.libraries.deepspeed.names import DEEPSPEED
 from memest.from_torch.libraries.diffusers import DIFFUSERS
 from memest.from_torch.libraries.distributed.names import DISTRIBUTED, PIPELINING
@@ -46,6 +47,7 @@ ADAPTERS = {
     TORCHRUN: ("libraries/launchers.py",),
     MULTIPROCESSING: ("libraries/multiprocessing.py",),
     BITSANDBYTES: ("libraries/bitsandbytes/",),
+    COMPRESSED_TENSORS: ("libraries/compressed_tensors.py",),
     DIFFUSERS: ("libraries/diffusers.py", "libraries/diffusers_attention.py"),
     PEFT: ("libraries/peft.py",),
     SAFETENSORS: ("libraries/safetensors.py",),

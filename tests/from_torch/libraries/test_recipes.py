@@ -63,9 +63,9 @@ def test_a_configs_own_quantization_is_followed(save_config):
     by_flag = memest.estimate(save_config(), "1x16", quantize="nf4", mode="infer")
     stored = memest.estimate(save_config(quantization_config=nf4), "1x16", mode="infer")
     assert (stored.peak, stored.incomplete) == (by_flag.peak, False)
-    gptq = memest.estimate(save_config(quantization_config={"quant_method": "gptq", "bits": 4}), "1x16", mode="infer")
-    assert (gptq.totals.weights, gptq.incomplete) == (by_flag.totals.weights, True)
-    assert any("quantized with gptq" in each for each in gptq.warnings)
+    hqq = memest.estimate(save_config(quantization_config={"quant_method": "hqq", "nbits": 4}), "1x16", mode="infer")
+    assert (hqq.totals.weights, hqq.incomplete) == (by_flag.totals.weights, True)
+    assert any("quantized with hqq" in each for each in hqq.warnings)
 
 
 def test_it_warns_of_experts_that_stay_unquantized_and_of_training_without_adapters(save_config):

@@ -6,9 +6,9 @@ the card can't use in their stored form.
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
+import re
+from collections.abc import Iterable
+from concurrent.futures import Executor, Future
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -20,15 +20,21 @@ from memest.from_torch.gpu.device.device import active_recorder
 from memest.from_torch.libraries.linear_layers import is_conv1d
 from memest.from_torch.libraries.transformers.stored_layouts import as_stored
 from memest.patching.patches import TracePatches
+from memest.units import format_size
 
 # The last layers decide the peak, as all others are then on the GPU. A large model has tens of thousands of experts'
 # tensors, so those of the earlier layers are given as if they were stacked in the file.
 _MAX_UNSTACKED_EXPERTS = 1024
 _MIN_UNSTACKED_WEIGHTS = 8  # two layers' weights and scales
+_IN_A_LAYER = re.compile(r"(?<=\d)\.\D*$")
+# The gaps that stacking leaves depend on how far ahead the loader's threads happen to be. They took up to two stacks
+# on an H200. Replays with steady readers gave up to three, and with random bursts mostly under four, and six at worst.
+_STACKS_LOST_TO_GAPS = 4
+_GAPS = "Converting the experts' weights while they load leaves gaps that differ from run to run. The need allows {}."
 
 
 def is_stack_of_experts(name: str, tensor: Tensor) -> bool:
-    return tensor.dim() == 3 and "expert" in name
+    return tensor.dim() >= 3 and "expert" in name
 
 
 def converts_weights(model: Any) -> bool:
@@ -53,6 +59,7 @@ def load_absent_checkpoint(load: Any, model: Any, files: Any, load_config: Any, 
     if wanted is None and on_gpu and _has_conversions(mapping):
         converted = {name: own.pop(name) for name in _to_convert({name: own[name] for name in on_gpu})}
         own |= as_stored(model, converted, load_config.hf_quantizer)
+        _allow_for_gaps(each for name, each in converted.items() if is_stack_of_experts(name, each) and name not in own)
     else:
         mapping = []  # the names are already the model's own
     checkpoint = {name: AbsentWeight(each.shape, each.dtype) for name, each in own.items()}
@@ -90,37 +97,22 @@ class AbsentWeight:
         return tensor.uniform_() if is_plain else tensor.zero_()  # the tracer skips a random fill
 
 
-class _Readers:
-    """The threads that read the checkpoint, with a fixed timing: each is one tensor ahead of the one that is needed."""
+class _Readers(Executor):
+    """The threads that read the checkpoint. Nothing holds them back, so at worst all is read before any conversion."""
 
     def __init__(self, max_workers: int) -> None:
-        self._ahead = max_workers
-        self._waiting: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        """The tracer needs one order of events, so all is read in the calling thread."""
 
-    def submit(self, read: Callable[[], Any]) -> Future[Any]:
-        self._waiting.append((reading := _Reading(self), read))
+    def submit(self, read: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        reading: Future[Any] = Future()
+        reading.set_result(read(*args, **kwargs))
         return reading
 
-    def read_past(self, needed: Future[Any]) -> None:
-        ahead = self._ahead
-        while self._waiting and ahead:
-            ahead -= needed.done()
-            reading, read = self._waiting.popleft()
-            reading.set_result(read())
 
-    def shutdown(self, **_: object) -> None:
-        self._waiting.clear()
-
-
-class _Reading(Future[Any]):
-    def __init__(self, readers: _Readers) -> None:
-        super().__init__()
-        self._readers = readers
-
-    def result(self, timeout: float | None = None) -> Any:
-        if not self.done():
-            self._readers.read_past(self)
-        return super().result()
+def _allow_for_gaps(stacks: Iterable[Tensor]) -> None:
+    if (recorder := active_recorder()) and (room := _STACKS_LOST_TO_GAPS * max((x.nbytes for x in stacks), default=0)):
+        recorder.room_for_gaps = max(recorder.room_for_gaps, room)
+        recorder.assume(_GAPS.format(format_size(room)))
 
 
 def _as_saved(model: nn.Module, name: str, tensor: Tensor) -> Tensor:
@@ -151,5 +143,7 @@ def _to_convert(weights: dict[str, Tensor]) -> list[str]:
     stacks = [name for name, each in weights.items() if is_stack_of_experts(name, each)]
     experts = max((len(weights[name]) for name in stacks), default=1)
     earlier = stacks[: -max(_MIN_UNSTACKED_WEIGHTS, _MAX_UNSTACKED_EXPERTS // experts)]
-    whole_modules = {name.rpartition(".")[0] for name in earlier}
-    return [name for name in weights if name.rpartition(".")[0] not in whole_modules]
+    # One conversion may make several of a layer's stacks, so a layer is never split.
+    layers = {_IN_A_LAYER.sub("", name) for name in earlier}
+    left_out = {name for name in stacks if _IN_A_LAYER.sub("", name) in layers}
+    return [name for name in weights if name not in left_out]

@@ -20,6 +20,7 @@ from memest.from_torch.libraries.transformers.key_value_cache import (
     cache_in,
     can_extend,
     extend_cache,
+    lengths_of,
     windows_of,
 )
 from memest.from_torch.libraries.transformers.names import TRANSFORMERS
@@ -90,6 +91,7 @@ class _Decoding:
         self.max_length: int = criteria.max_length
         self._arguments: dict[str, Any] = {}
         self._marks: list[int] = []  # the end of each step, and of a jump
+        self._lengths: list[int | None] = []  # of the cache's layers, after the last step
         self._skipped = self._steps_since_jump = 0
 
     def __iter__(self) -> Iterator[Any]:
@@ -107,6 +109,7 @@ class _Decoding:
             self._fill_in()
         elif not self._skipped and (tokens := self._tokens_to_skip(input_ids.shape[1])) >= _MIN_TOKENS_SKIPPED:
             self._jump(input_ids, tokens)
+        self._lengths = lengths_of(cache_in(self._arguments))
         return torch.full(input_ids.shape[:1], input_ids.shape[1] >= self.max_length, device=input_ids.device)
 
     def _tokens_to_skip(self, length: int) -> int:
@@ -128,7 +131,7 @@ class _Decoding:
             del mask
         if isinstance(arguments.get("cache_position"), Tensor):  # older releases pass it
             arguments["cache_position"] = arguments["cache_position"] + tokens
-        extend_cache(cache_in(arguments), tokens)
+        extend_cache(cache_in(arguments), tokens, self._lengths)
         self._marks.append(self._recorder.mark())
         self._skipped, self._steps_since_jump = tokens, 0
 

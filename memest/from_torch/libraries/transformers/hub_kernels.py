@@ -22,7 +22,7 @@ from memest.units import MIB
 _L2_FLUSH = 256 * MIB  # Triton's autotuner overwrites this much between its timings
 _WIDEST_TILE = 128  # rows; the FP8 kernels are tuned for each power of two up to it
 _MIN_COLUMNS_OF_TILE = 128
-_COPIES_WHILE_INTERLEAVING = 10  # as counted in _packed_for_the_card
+_COPIES_WHILE_INTERLEAVING = 9
 
 
 def stand_in_for_fp8_kernels(patches: TracePatches, recorder: Recorder) -> None:
@@ -64,8 +64,8 @@ def stand_in_for_mxfp4_kernels(patches: TracePatches, recorder: Recorder) -> Non
 def _packed_for_the_card(recorder: Recorder, blocks: Tensor, scales: Tensor, experts: Any, name: str, *_: Any) -> None:
     """Other cards read the blocks as they are stored. For Hopper their bits are interleaved, in int32.
 
-    Beside the stored blocks, that holds a padded and a permuted copy in turn, four parts that each take as much as the
-    blocks, and the temporaries of the last part. Ten copies bound it.
+    Beside the stored blocks, that holds nine times their size at most: a permuted copy, the four parts of each
+    word, and the temporaries with which the last is made.
     """
     blocks, scales = blocks.cuda(), scales.cuda()
     if recorder.gpu.capability[0] == 9:

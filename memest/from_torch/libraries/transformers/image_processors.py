@@ -6,6 +6,7 @@ import json
 import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,9 @@ _LARGEST_AREA = 1 << 27
 
 def image_processor(config: Any, saved: Mapping[str, Any] | None) -> Callable[..., Mapping[str, Any]]:
     """`saved` is the model's preprocessor_config.json. Without it, the class's defaults are fitted to the config."""
-    from transformers import PROCESSOR_MAPPING, AutoImageProcessor
-
+    transformers = import_module("transformers")
     TRANSFORMERS.check("transformers.processing_utils")
-    whole = PROCESSOR_MAPPING.get(type(config), None)
+    whole = transformers.PROCESSOR_MAPPING.get(type(config), None)
     defaults = whole.valid_processor_kwargs._defaults.get("images_kwargs", {}) if whole else {}
     fields = {key: value for key, value in (saved or {}).items() if key != "auto_map"}
     if "image_processor_type" not in fields:
@@ -31,7 +31,7 @@ def image_processor(config: Any, saved: Mapping[str, Any] | None) -> Callable[..
 
         def build(settings: Mapping[str, Any]) -> Any:
             Path(folder, "preprocessor_config.json").write_text(json.dumps(settings))
-            return AutoImageProcessor.from_pretrained(folder, config=config, trust_remote_code=False)
+            return transformers.AutoImageProcessor.from_pretrained(folder, config=config, trust_remote_code=False)
 
         processor = build(fields)
         if saved is None:
@@ -46,12 +46,11 @@ def image_processor(config: Any, saved: Mapping[str, Any] | None) -> Callable[..
 
 def _class_name(config: Any, whole: Any) -> str | None:
     """A model may have no image processor of its own, and share that of the models with the same whole processor."""
-    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
-    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
-
-    relatives = [kind for kind, name in PROCESSOR_MAPPING_NAMES.items() if whole and name == whole.__name__]
+    for_images = import_module("transformers.models.auto.image_processing_auto").IMAGE_PROCESSOR_MAPPING_NAMES
+    wholes = import_module("transformers.models.auto.processing_auto").PROCESSOR_MAPPING_NAMES
+    relatives = [kind for kind, name in wholes.items() if whole and name == whole.__name__]
     for kind in (config.model_type, *relatives):
-        if names := IMAGE_PROCESSOR_MAPPING_NAMES.get(kind):
+        if names := for_images.get(kind):
             return str(next(filter(None, names.values() if isinstance(names, Mapping) else names)))
     return None
 

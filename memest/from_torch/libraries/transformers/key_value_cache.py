@@ -41,9 +41,19 @@ def windows_of(cache: Any) -> set[int]:
     return {layer.sliding_window for layer in _layers(cache) if getattr(layer, "sliding_window", None)}
 
 
-def extend_cache(cache: Any, tokens: int) -> None:
-    for layer in _layers(cache):
-        if getattr(layer, "keys", None) is not None and layer.keys.dim() > 1:
+def lengths_of(cache: Any) -> list[int | None]:
+    """Of the layers that get longer with each update."""
+    layers = ((each, getattr(each, "keys", None)) for each in _layers(cache))
+    return [
+        keys.shape[-2] if type(layer).__name__ == "DynamicLayer" and keys is not None and keys.dim() > 1 else None
+        for layer, keys in layers
+    ]
+
+
+def extend_cache(cache: Any, tokens: int, lengths_a_step_ago: list[int | None]) -> None:
+    """A layer that didn't grow in the last step attends to an image, and not to the text."""
+    for layer, length, before in zip(_layers(cache), lengths_of(cache), lengths_a_step_ago):
+        if getattr(layer, "keys", None) is not None and layer.keys.dim() > 1 and (length is None or length != before):
             layer.update(*(old.new_empty(*old.shape[:-2], tokens, old.shape[-1]) for old in (layer.keys, layer.values)))
 
 

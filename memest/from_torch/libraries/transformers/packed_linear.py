@@ -50,7 +50,7 @@ class PackedLinear(nn.Linear):
         return self.qweight
 
     def forward(self, input: Tensor) -> Tensor:
-        result: Tensor = _PackedProduct.apply(input, self)  # type: ignore[no-untyped-call]
+        result: Tensor = _PackedProduct.apply(input, self)  # type: ignore[no-untyped-call, unused-ignore]
         return result if self.bias is None else result.add_(self.bias)
 
 
@@ -71,7 +71,7 @@ class _PackedProduct(torch.autograd.Function):
         return gradient @ weight, None
 
 
-class PackedQuantizer(HfQuantizer):  # type: ignore[no-untyped-call]
+class PackedQuantizer(HfQuantizer):
     """Takes the place of transformers' quantizers for GPTQ and AWQ, which need gptqmodel and its compiled kernels."""
 
     is_trainable = True

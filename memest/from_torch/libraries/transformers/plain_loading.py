@@ -29,7 +29,8 @@ def load_from_config(recorder: Recorder, cls: Any, /, pretrained_model_name_or_p
         source = config or pretrained_model_name_or_path
         config, _ = cls.config_class.from_pretrained(source, return_unused_kwargs=True, **keywords)
     stored = stored_quantization(config, follows_loader=False)
-    stored = stored or ((quantization or shorthand) and as_bitsandbytes(quantization or shorthand))
+    if not stored and (quantization or shorthand):
+        stored = as_bitsandbytes(quantization or shorthand)
     dtype = asked[0] or asked[1] or (torch.float16 if stored else torch.float32)
     config.torch_dtype = dtype = (config.torch_dtype or torch.float32) if dtype == "auto" else dtype
     model = from_config(cls, config, torch_dtype=dtype, attn_implementation=attention).eval()

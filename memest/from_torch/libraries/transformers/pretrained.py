@@ -76,12 +76,11 @@ def _one_gpu(recorder: Recorder, original: Any, model: Any, device_map: Any, max
     return places
 
 
-def _load_nothing(
-    original: Any, model: Any, state_dict: Any, files: Any, load_config: Any, *args: Any, **kw: Any
-) -> Any:
-    if files == [_UNLOADED]:
-        return load_absent_checkpoint(original, model, files, load_config, *args, **kw)
-    return load_in_order(original, model, state_dict, files, load_config, *args, **kw)
+def _load_nothing(original: Any, model: Any, state_dict: Any, checkpoint_files: Any, *args: Any, **kwargs: Any) -> Any:
+    """`load_adapter` passes all of these by name."""
+    if checkpoint_files == [_UNLOADED]:
+        return load_absent_checkpoint(original, model, checkpoint_files, *args, **kwargs)
+    return load_in_order(original, model, state_dict, checkpoint_files, *args, **kwargs)
 
 
 def load_by_config(model_class: Any, config: Any, dtype: torch.dtype, quantization: Any) -> Any:

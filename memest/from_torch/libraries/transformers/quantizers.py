@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -23,7 +24,7 @@ from memest.patching.patches import TracePatches
 
 # The compute capability from which the stored form is kept, or gets a leaner kernel.
 _OLDEST_CARD = {"fp8": (8, 9), "compressed-tensors": (8, 9), "mxfp4": (7, 5), "gptq": (7, 5)}
-_STAND_INS = {
+_STAND_INS: dict[str, Callable[[TracePatches, Recorder], None]] = {
     "fp8": stand_in_for_fp8_kernels,
     "mxfp4": stand_in_for_mxfp4_kernels,
     "compressed-tensors": give_packed_weights_their_shapes,
@@ -52,8 +53,7 @@ def adapt_quantizers(patches: TracePatches, recorder: Recorder) -> None:
         if not is_followed(stated) and (stated or method_of(asked) != "fp8"):
             return original(config, _through_bitsandbytes(recorder, config, given), *args, **kwargs)
         method = method_of(stated or asked)
-        # Cards of one generation share a trace, unless they are known to differ.
-        recorder.asked_about_card |= _OLDEST_CARD.get(method, (0,))[0] == recorder.gpu.capability[0]
+        recorder.asked_about_card |= _splits_the_generation(recorder, method, stated | asked)
         if method in ("gptq", "awq"):
             from memest.from_torch.libraries.transformers.packed_linear import PackedQuantizer
 
@@ -75,6 +75,13 @@ def adapt_quantizers(patches: TracePatches, recorder: Recorder) -> None:
     patches.wrap(import_module("transformers.modeling_utils"), "get_hf_quantizer", choose)
 
 
+def _splits_the_generation(recorder: Recorder, method: str, fields: dict[str, Any]) -> bool:
+    """Cards of one generation share a trace, unless they are known to differ."""
+    if fields.get("dequantize") or (method == "compressed-tensors" and not fields.get("use_optimized_inference")):
+        return False
+    return method in _OLDEST_CARD and _OLDEST_CARD[method][0] == recorder.gpu.capability[0]
+
+
 def _through_bitsandbytes(recorder: Recorder, config: Any, given: Any) -> Any:
     """Weights that were saved quantized end up as those that bitsandbytes quantizes while they load."""
     bitsandbytes_config = import_module("transformers").BitsAndBytesConfig
@@ -90,8 +97,8 @@ def _say_what_it_chose(recorder: Recorder, method: str, quantizer: Any) -> None:
     card, oldest = recorder.gpu.capability, _OLDEST_CARD[method]
     if method == "compressed-tensors":
         if not getattr(quantizer, "use_fp8_kernel", False):
-            recorder.warn(_DECOMPRESSED)
+            recorder.remarks[_DECOMPRESSED] = None
     elif quantizer.quantization_config.dequantize:
-        recorder.warn(_OLD_CARD.format(method.upper(), *oldest, *card) if card < oldest else _NO_KERNELS)
+        recorder.remarks[_OLD_CARD.format(method.upper(), *oldest, *card) if card < oldest else _NO_KERNELS] = None
     elif method == "fp8":
         recorder.assume(_FP8_KERNELS)

@@ -15,7 +15,7 @@ def as_stored(model: Any, weights: Mapping[str, Tensor], quantizer: Any) -> dict
     """Undoes what the loader will do to them. All are on the meta device."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    settings = quantizer.quantization_config if quantizer and quantizer.pre_quantized else None
+    settings: Any = quantizer.quantization_config if quantizer and quantizer.pre_quantized else None
     method, dequantizes = getattr(settings, "quant_method", None), getattr(settings, "dequantize", False)
     stored: dict[str, Tensor] = {}
     for name, weight in weights.items():
