@@ -58,7 +58,12 @@ def stand_in_for_mxfp4_kernels(patches: TracePatches, recorder: Recorder) -> Non
 
     patches.wrap(import_module("transformers.integrations.hub_kernels"), "get_kernel", get_kernel)
     patches.answer(library, "swizzle_mxfp4_convertops", partial(_packed_for_the_card, recorder))
-    patches.answer(library.Mxfp4GptOssExperts, "forward", partial(_mxfp4_experts, recorder))
+    experts = library.Mxfp4GptOssExperts  # in later releases, forward only calls the other
+    patches.answer(
+        experts,
+        "forward_routed" if hasattr(experts, "forward_routed") else "forward",
+        partial(_mxfp4_experts, recorder),
+    )
 
 
 def _packed_for_the_card(recorder: Recorder, blocks: Tensor, scales: Tensor, experts: Any, name: str, *_: Any) -> None:

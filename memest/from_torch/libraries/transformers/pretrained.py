@@ -94,6 +94,7 @@ def load_by_config(model_class: Any, config: Any, dtype: torch.dtype, quantizati
 
     with TracePatches() as patches:
         patches.set(base, "_load_pretrained_model", staticmethod(load))
+        patches.answer(base, "set_use_kernels", lambda *_, **__: None)  # later releases would download some
         # It reserves the weights' memory at once, unless the card has less. Asking would tie the trace to one card.
         patches.answer(torch.cuda, "mem_get_info", lambda *_: (LARGEST, LARGEST))
         settings = {"dtype": dtype, "device_map": {"": "cuda:0"}, "quantization_config": quantization}

@@ -48,7 +48,9 @@ def _in_fp8(name: str, weight: Tensor, block: tuple[int, int] | None) -> Iterato
 
 
 def _in_mxfp4(name: str, weight: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """`weight` is (experts, inputs, outputs) in a model that gets them unpacked, and else already in blocks."""
-    groups = weight.shape[:3] if weight.dim() == 4 else (len(weight), weight.shape[2], weight.shape[1] // _MXFP4_GROUP)
+    """`weight` is (experts, inputs, outputs) in a model that gets them unpacked, and else has a row for each output."""
+    is_packed = weight.dtype == torch.uint8
+    outputs, inputs = (weight.shape[1], 2 * weight.shape[2:].numel()) if is_packed else weight.shape[:0:-1]
+    groups = len(weight), outputs, inputs // _MXFP4_GROUP
     yield f"{name}_blocks", weight.new_empty((*groups, _MXFP4_GROUP // 2), dtype=torch.uint8)
     yield f"{name}_scales", weight.new_empty(groups, dtype=torch.uint8)
