@@ -128,7 +128,7 @@ def _images_asked_for(given: list[Shape], text: Shape | None) -> tuple[int | Non
 
 def _processed(architecture: Architecture, saved: Mapping[str, Any] | None, count: int, size: Shape) -> ImagePrompt:
     if not find_spec("PIL"):
-        raise ImportError("image processors need Pillow. Run: pip install pillow")
+        raise ImportError("image processors need Pillow. Run: pip install torchvision pillow")
     from PIL import Image
 
     process = image_processor(architecture.config, saved)

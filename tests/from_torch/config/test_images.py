@@ -9,7 +9,7 @@ from memest.errors import OptionError, ShapeError
 from tests.from_torch.configs import SMALL
 
 transformers = pytest.importorskip("transformers")
-pytest.importorskip("PIL")
+pytest.importorskip("torchvision")
 
 TEXT = {**SMALL, "num_key_value_heads": 2, "max_position_embeddings": 8192}
 VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
