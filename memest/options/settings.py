@@ -38,6 +38,7 @@ class Settings(TypedDict, total=False):
     steps: int | None
     read_samples: int | None
     timeout: int | None
+    text_only: bool
     trust_remote_code: bool | None
     allow_hosts: str | Iterable[str] | None
     allow_unguarded: bool | None

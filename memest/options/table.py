@@ -147,6 +147,7 @@ class Options:
     timeout: int | None = entry(
         None, Group.CODE, "how many seconds a script may go without GPU work before memest stops it", parse_count,
         "SECONDS", models=_SCRIPTS)
+    text_only: bool = entry(False, Group.CODE, "give no images or sound to a model that reads them", models=("config",))
     trust_remote_code: bool = entry(False, Group.CODE, "run the model's own code from the hub", models=("config",))
     # An ONNX file takes these two as well, because `verify` can run a module in its place.
     allow_hosts: tuple[str, ...] = entry(

@@ -12,6 +12,7 @@ from memest.planning.causes import bound_explained
 from memest.planning.guess_range import guess_range
 from memest.planning.job import Job
 from memest.planning.loss_row import with_loss_row
+from memest.planning.padding import padding_remarks
 from memest.planning.per_sample import per_sample
 from memest.planning.verdict import margin_explained, verdict_of
 from memest.result import (
@@ -83,7 +84,7 @@ def estimate_of(job: Job, judged: bool, with_range: bool = True) -> Estimate:
         warnings=tuple(dict.fromkeys(map(as_string, warnings))),
         incomplete=simulation.incomplete,
         doubts=tuple(dict.fromkeys(map(as_string, simulation.doubts))),
-        remarks=tuple(map(as_string, simulation.remarks)),
+        remarks=tuple(map(as_string, (*simulation.remarks, *padding_remarks(job, verdict)))),
         bound=bound_explained(simulation.timeline, usage) if job.capabilities.is_traced else "",
         verdict=verdict,
         moments=tuple(usage.moments),

@@ -152,6 +152,8 @@ def _replay(job: Job, *other_sides: Job) -> _CachedReplay:
     )
     kept = _kept(job.simulation.timeline) if job.capabilities.runs_own_loop else 0
     with_others = max(0, job.simulation.least_need - job.context)
+    if job.simulation.room_for_gaps and options.margin != 0:  # it is a margin itself, so none is added to it
+        with_others = max(with_others, tensors + job.simulation.room_for_gaps)
     return _CachedReplay(
         Replayed(cap, tensors, largest, context, kept, _attempted(job), with_others), half_may_need_more
     )

@@ -72,6 +72,13 @@ class Workload:
     has_processes: bool = False  # several use a GPU
 
 
+class Padding(NamedTuple):
+    """The padded batch that a real job would probably have, where the one that was asked about has none."""
+
+    inputs: Mapping[str, tuple[int, ...]]  # those that it adds
+    most: int  # bytes that it could add
+
+
 @dataclass
 class Simulation:
     """What a runtime makes of one model at one input size."""
@@ -105,6 +112,8 @@ class Simulation:
     least_need: int = 0  # with the processes beside it, their contexts and their margins
     host: HostMemory | None = None  # for a job that offloads
     stages: tuple[Stage, ...] = ()  # of a pipeline; the timeline is that of the fullest
+    padding: Padding | None = None
+    room_for_gaps: int = 0  # bytes beside its tensors, where the timing of threads decides how they land
 
     def __getstate__(self) -> dict[str, object]:
         """The rows may be a generator, which can't be pickled."""

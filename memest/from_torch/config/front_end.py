@@ -16,7 +16,10 @@ from memest.errors import MemestError, OptionError, ShapeError
 from memest.from_torch.config.architecture import Architecture, Task, architecture_of, stated_positions
 from memest.from_torch.config.batches import holds_integers
 from memest.from_torch.config.deepening import deepened
+from memest.from_torch.config.images import with_images
 from memest.from_torch.config.layer_pattern import LayerPattern, pattern_of, starts_alike, with_depth
+from memest.from_torch.config.loading import about_loading, program_class
+from memest.from_torch.config.padding import padding_of
 from memest.from_torch.config.program import ConfigProgram
 from memest.from_torch.config.reading import build_config, read_config_file
 from memest.from_torch.config.rescaling import rescaled, with_few_layers
@@ -31,11 +34,10 @@ from memest.from_torch.module.source import ModelSource
 from memest.hardware.gpu import Gpu
 from memest.notes import Note, Setting, Text
 from memest.options import Inputs, Options, Settings
-from memest.timeline.front_end import Cost, Settled, Simulation
+from memest.timeline.front_end import Cost, Settled, Simulation, Workload
 from memest.timeline.step import STEPS
 
 _CACHED_WHOLE_TRACES = 6
-_OTHER_MODALITIES = {"vision_config", "audio_config"}
 
 
 def open_config(model: str | os.PathLike[str], inputs: Inputs, settings: Settings) -> tuple[ConfigFrontEnd, Options]:
@@ -48,6 +50,7 @@ def open_config(model: str | os.PathLike[str], inputs: Inputs, settings: Setting
         config = build_config(file, options.trust_remote_code)
         stored = stored_quantization(config)
         architecture = architecture_of(config, file, options.trust_remote_code)
+        architecture, options = with_images(architecture, file, options)
     shapes, notes = named_inputs(architecture, options)
     options = replace(options, inputs=dict(shapes.items()))
     return ConfigFrontEnd(file.name, architecture, options, stored, notes), options
@@ -77,7 +80,7 @@ class ConfigFrontEnd(ModuleFrontEnd):
     def settle(self, options: Options) -> Settled:
         architecture = self._architecture
         assumptions: list[Text] = [*architecture.assumptions, *self._notes]
-        warnings = []
+        warnings: list[Text] = []
         if options.generate and not architecture.skeleton.can_generate():
             facts = Setting("generate"), self.name, architecture.name
             raise OptionError(Note("{} needs a model that writes text, and {} is a {}.", *facts))
@@ -92,21 +95,24 @@ class ConfigFrontEnd(ModuleFrontEnd):
             target = f"{self.example.batch(options)}x{target_length(architecture, at_batch(options))}"
             setting = Setting("inputs", f"labels:{target}")
             assumptions.append(Note("The decoder's target is taken to be {}. Set it with {}.", target, setting))
-        if architecture.task is Task.NEXT_TOKEN and _OTHER_MODALITIES & set(architecture.config.sub_configs):
-            warnings.append("The model is given text alone. For images or sound, which take more, use a script.")
         if (positions := stated_positions(architecture.config) or 0) and self._longest_given > positions:
             warnings.append(f"The model was made for {positions:,} positions; this job has {self._longest_given:,}.")
         settled = super().settle(options)
         if options.liger:
             with _quiet_transformers():
                 check_liger(architecture.skeleton, options.liger)
+        warnings += about_loading(architecture, settled.options)
         return Settled(settled.options, (*assumptions, *settled.assumptions), (*warnings, *settled.warnings))
 
     def program(self, options: Options) -> ConfigProgram:
         stored = self._stored if self._stored and self._stored.flag == options.quantize else None
         options = replace(options, precision=options.precision or self._own_precision())
         scheme = Scheme.from_fields(stored.fields) if stored else None
-        return ConfigProgram(self._architecture, self.example, options, scheme)
+        return program_class(self._architecture, options)(self._architecture, self.example, options, scheme)
+
+    def workload(self, options: Options, gpu: Gpu) -> Workload:
+        workload, images = super().workload(options, gpu), self._architecture.images
+        return images.added_to(workload, self.program(options).dtype or torch.float32) if images else workload
 
     def simulate(self, options: Options, gpu: Gpu) -> Simulation:
         simulation = super().simulate(options, gpu)
@@ -116,6 +122,8 @@ class ConfigFrontEnd(ModuleFrontEnd):
             timeline.kinds = [*timeline.kinds, *["training" if options.mode == "train" else "inference"] * (STEPS - 1)]
         if self._stored and self._stored.warning and self._stored.flag == options.quantize:
             simulation.doubts.append(self._stored.warning)
+        simulation.doubts += self._architecture.doubts
+        simulation.padding = padding_of(self._architecture, options)
         return simulation
 
     def trace(self, options: Options, gpu: Gpu) -> Trace:

@@ -41,6 +41,8 @@ def rescaled(deep: Recording, old: Recording, new: Recording) -> Recording | Non
     changed: dict[Buffer, Buffer] = {}
     try:
         for key, buffer in _keyed(deep):
+            if buffer.kind == "weights" and key not in buffers:  # the loader reserves those of all layers at once
+                continue
             size, origin = buffers[key]
             if (size, origin) != (buffer.size, buffer.origin):
                 changed[buffer] = Buffer(size, buffer.kind, buffer.optional, buffer.stream, origin)

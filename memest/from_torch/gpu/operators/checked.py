@@ -10,6 +10,8 @@ LIST = Path(__file__).with_name("checked.json")
 
 # Other entry points to a checked operator's kernel, most of them newer than the recording.
 _SAME_KERNEL = {
+    "__lshift": "bitwise_left_shift",
+    "__rshift": "bitwise_right_shift",
     "_convolution": "convolution",
     "_foreach_clone": "clone",
     "_foreach_powsum": "_foreach_norm",

@@ -59,6 +59,8 @@ class Recorder(Ledger):
         self.max_guesses: int | None = None  # at one place, before it counts as an endless loop
         self.optional_workspaces: dict[Hashable, Buffer] = {}
         self.kv_cache = self.repeats = 0
+        self.room_for_gaps = 0  # as in Simulation
+        self.remarks: dict[Text, None] = {}  # likewise
         self.selections = 0  # how often known values have decided the size of a result
         self.collector = ""  # as in Simulation
         self.asked_about_card = self.is_closed = self.has_compiled_code = False
@@ -205,6 +207,8 @@ class Recorder(Ledger):
             refusals=self.refusals,
             host=self.host_ledger.for_the_report(self.offloading_ranks) if self.offloading_ranks else None,
             traffic=self.traffic(),
+            room_for_gaps=self.room_for_gaps,
+            remarks=tuple(map(as_string, self.remarks)),
         )
 
 

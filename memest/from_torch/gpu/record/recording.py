@@ -52,6 +52,8 @@ class Recording:
     host: HostMemory | None = None
     traffic: Traffic | None = None  # with other ranks, which then have to be run too
     stages: tuple[Stage, ...] = ()  # once they have been run
+    room_for_gaps: int = 0  # as in Simulation
+    remarks: tuple[str, ...] = ()  # likewise
 
     def simulation(self, gpu: Gpu) -> Simulation:
         starts = [0, *(start for start, _ in self.steps)]
@@ -83,6 +85,8 @@ class Recording:
             cut_loops=self.cut_loops,
             host=self.host,
             stages=self.stages,
+            room_for_gaps=self.room_for_gaps,
+            remarks=list(self.remarks),
         )
 
     def _all_handles(self) -> set[tuple[str, str]]:

@@ -49,9 +49,10 @@ def _broadcast_positions(indices: Sequence[Tensor | None]) -> list[Tensor]:
 
 @rule("index.Tensor", "_unsafe_index.Tensor")
 def index(kernel: Kernel, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
-    """The kernel needs all indices on the GPU, with the same strides."""
+    """The kernel needs all indices on the GPU, in int64, with the same strides."""
     positions = _broadcast_positions(indices)
     uploads = [each.nbytes for each in indices if each is not None and each.is_cpu and each.dim()]
+    uploads += [8 * each.numel() for each in positions if each.dtype == torch.int32]
     differing = positions if len({each.stride() for each in positions}) > 1 else []
     with holding(kernel, *uploads), copies(kernel, *differing):
         return meta_results(kernel)
