@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -28,8 +30,15 @@ from memest.from_torch.session import tracing
 from memest.patching.patches import Patches, TracePatches
 
 
+def _start_autograd_without_gpus() -> None:
+    """It starts a thread for each real GPU, once, and then refuses to run in a fork. A script may unhide them later."""
+    with patch.dict(os.environ, {VISIBLE: ""}):
+        torch.ones((), requires_grad=True).backward()
+
+
 class PretendDevice:
     def __init__(self, order: Order) -> None:
+        _start_autograd_without_gpus()
         self._stack = stack = ExitStack()  # never closed, since the process ends with the last run
         self.recorder = stack.enter_context(tracing(order.gpu, order.options))
         save_without_weights(stack, is_host_weight)

@@ -144,7 +144,8 @@ class ConfigFrontEnd(ModuleFrontEnd):
         return trace
 
     def _deepened(self, options: Options, gpu: Gpu) -> Trace | None:
-        is_text = all(map(holds_integers, at_batch(options)))  # images may reach only some of the layers
+        # Images may reach only some of the layers.
+        is_text = all(map(holds_integers, at_batch(options))) and not self._architecture.images
         if not (is_text and _treats_layers_alike(options) and self._copies):
             return None
         pattern, copies = self._copies

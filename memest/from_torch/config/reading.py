@@ -77,7 +77,7 @@ def _what_it_is(fields: dict[str, Any]) -> Text:
         base, rank = fields.get("base_model_name_or_path") or "ORG/NAME", Setting("lora", fields.get("r", 16))
         return Note("describes an adapter, not a model. Estimate its base model, hf:{}, with {}.", base, rank)
     if "_diffusers_version" in fields:
-        return "is a config of diffusers, and memest reads those of transformers. Give memest the script that runs it."
+        return "is the config of one part of a diffusers pipeline. Give the pipeline's name, or its folder."
     return 'has no "model_type", so it is not the config of a transformers model. Give the model\'s config.json.'
 
 

@@ -130,3 +130,65 @@ def test_results_that_are_kept_in_a_dict_of_lists_have_their_true_number(estimat
         gallery = torch.cat(results["y"]).cuda(); gallery @ gallery.T
     """)
     assert result.verdict.fits and 0 < result.peak.allocated - 20_000**2 * 4 < 128 * MIB
+
+
+def test_a_replay_buffer_is_filled_in_episodes_after_the_first(estimate):
+    result = estimate("""
+        import itertools, operator, random
+        class Memory:
+            def __init__(self): self.buffer, self.position = [], 0
+            def push(self, item):
+                if len(self.buffer) < 5000: self.buffer.append(None)
+                self.buffer[self.position] = item
+                self.position = (self.position + 1) % 5000
+        memory, ends, total = Memory(), itertools.cycle([False] * 199 + [True]), 0
+        while total < 100_000:
+            done = False
+            while not done:
+                if len(memory.buffer) > 256:
+                    step(len([x + 1 for (x,) in random.sample(memory.buffer, 64)]))
+                done, total = operator.call(ends.__next__), total + 1
+                memory.push((1.0,))
+    """)
+    assert result.verdict.fits
+
+
+def test_a_sampler_that_feeds_on_its_own_letters_loads_no_data(estimate):
+    result = estimate("""
+        letters, embedding = "abcdefgh" * 32, nn.Embedding(256, 256).cuda()
+        def encode(text): return torch.tensor([letters.index(each) for each in text]).cuda()
+        given = encode("a")
+        for _ in range(9000):
+            given = encode(letters[torch.multinomial(model(embedding(given)).view(-1).exp(), 1)[0]])
+    """)
+    assert result.verdict.fits and result.coverage.steps < 50
+
+
+def test_a_picture_that_is_saved_in_a_run_can_be_read_again(estimate):
+    result = estimate("""
+        import os
+        from PIL import Image
+        step()
+        Image.new("RGB", (512, 512), "red").save("a.png")
+        assert os.path.getsize("a.png") > 512 * 512 * 3 and Image.open("a.png").getpixel((9, 9)) == (255, 0, 0)
+    """)
+    assert result.verdict.fits
+
+
+def test_later_epochs_load_a_few_samples_of_batches_that_are_alike(estimate):
+    result = estimate("""
+        class Images(torch.utils.data.Dataset):
+            loaded = 0
+            def __len__(self): return 64 * 500 + 9
+            def __getitem__(self, at):
+                Images.loaded += 1
+                return torch.zeros(2048, 256)
+        loader = torch.utils.data.DataLoader(Images(), 64, shuffle=True, collate_fn=lambda parts: torch.stack(parts))
+        for epoch in range(50):
+            before, sizes = Images.loaded, set()
+            for x in loader:
+                model(x.cuda()).sum().backward(); optimizer.step()
+                sizes.add(len(x))
+        assert sizes == {64, 9} and Images.loaded - before < 64
+    """)
+    assert result.verdict.fits and result.peak.allocated > 2 * 64 * 2048 * 256 * 4
