@@ -9,6 +9,7 @@ those of a process that it starts.
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import subprocess
@@ -31,12 +32,14 @@ def cpu_seconds() -> float:
 
 
 def main(command: str) -> None:
+    gc.set_threshold(2_000_000)  # as the command line does
     with _job(memest.Command(command), None, {"gpu": "h100"}) as job:
         result = estimate_of(job, judged=True)
         modules = [name for name in job.front_end.runs.imports.modules if name.partition(".")[0] != "memest"]
         job.front_end.runs.close()
     estimating = cpu_seconds()
-    subprocess.run([sys.executable, "-c", _IMPORT_ALL], input=" ".join(modules), text=True, capture_output=True)
+    names = " ".join(modules or ["torch._dynamo"])  # none are kept where a module of the job's hides an installed one
+    subprocess.run([sys.executable, "-c", _IMPORT_ALL], input=names, text=True, capture_output=True)
     importing = cpu_seconds() - estimating
     times = {"estimate": estimating, "imports": importing, "ratio": estimating / importing}
     found = {"steps": result.coverage.steps, "allocated": result.peak.allocated, "complete": not result.incomplete}

@@ -33,7 +33,7 @@ from memest.patching.patches import Patches, TracePatches
 def _start_autograd_without_gpus() -> None:
     """It starts a thread for each real GPU, once, and then refuses to run in a fork. A script may unhide them later."""
     with patch.dict(os.environ, {VISIBLE: ""}):
-        torch.ones((), requires_grad=True).backward()
+        torch.autograd.backward(torch.ones((), requires_grad=True))
 
 
 class PretendDevice:

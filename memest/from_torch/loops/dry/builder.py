@@ -49,6 +49,7 @@ class Findings:
     """What one reading learns too late. The body is read again until these stay as they are."""
 
     carried: dict[tuple[Hashable, Hashable], Computed | Unknown] = field(default_factory=dict)  # by loop and variable
+    local_counts: set[tuple[str, str]] = field(default_factory=set)  # by site and name, for all calls of a function
     filled: dict[int, bool] = field(default_factory=dict)  # by id: whether the container holds only plain values
     open_ended: set[Hashable] = field(default_factory=set)  # the loops whose end depends on an unknown value
     reach_work: set[Side] = field(default_factory=set)  # the branches that would change a value that work takes

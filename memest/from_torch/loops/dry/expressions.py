@@ -33,7 +33,7 @@ from memest.from_torch.loops.dry.values import (
     sequence,
     unknown_from,
 )
-from memest.from_torch.loops.dry.variables import MISSING, Scope, Variable
+from memest.from_torch.loops.dry.variables import MISSING, Variable
 from memest.from_torch.loops.observed import is_users
 from memest.from_torch.loops.syntax import site_of
 
@@ -76,7 +76,6 @@ class TooLargeError(Exception):
 
 
 class Expressions(Flow):
-    scope: Scope
     nodes_read = 0
 
     @property

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from memest.from_torch.loops.dry.builder import UNDEFINED, Builder, Exit, Knowledge, OpenLoop, Target
 from memest.from_torch.loops.dry.code import If, Line, Mark, Node, Repeat, walk
 from memest.from_torch.loops.dry.values import NUMBERS, Cause, Computed, Unknown, is_computable, is_same, unknown_from
+from memest.from_torch.loops.dry.variables import Scope
 from memest.from_torch.loops.observed import Side
 from memest.from_torch.loops.syntax import path_of
 
@@ -47,6 +48,8 @@ class _Path(NamedTuple):
 
 
 class Flow(Builder):
+    scope: Scope
+
     @property
     def leaving(self) -> tuple[Target, ...]:
         """The targets that end the outermost loop."""
@@ -244,6 +247,8 @@ class Flow(Builder):
         self.sightings.open_ended.update([site] * (identity in self.findings.open_ended and not self.is_in_library))
         self.outermost = self.outermost if self.loops else identity
         self.loops.append(OpenLoop(site, identity, (end, outer.result), set(), set()))
+        for name in (name for at, name in self.findings.local_counts if at == site):
+            self.findings.carried.setdefault((identity, self.scope.variable(name).key), Computed(""))
         for (owner, key), value in self.findings.carried.items():
             if owner == identity and key in self.variables and len(self.loops) > 1:
                 self.knowledge[key] = self.carried_on(self.variables[key], self.known(self.variables[key]), value)
@@ -278,6 +283,8 @@ class Flow(Builder):
             else:
                 is_count = is_computable(before) and isinstance(getattr(before, "value", 0), NUMBERS)
                 joined = replace(unknown_from([joined], Cause.HIDDEN if is_count else Cause.SHAPE), inputs=frozenset())
+            if joined == Computed("") and not variable.is_kept and isinstance(key, tuple) and variable.name == key[-1]:
+                self.findings.local_counts.add((self.loops[-1].site, variable.name))
             if self.findings.carried.get((identity, key)) != joined:
                 self.findings.carried[identity, key] = joined
                 self.findings.is_stale |= key in self.loops[-1].read or key in self.unread

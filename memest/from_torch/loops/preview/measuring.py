@@ -86,10 +86,6 @@ class Findings:
     varies: bool = False
     greatest_rise: float = 1  # the ratio of a size to the first of its kind
 
-    def has_seen(self, copied: Counter[Maker]) -> bool:
-        """Whether most of these bytes, which went to the GPU, come from lines that the preview reached."""
-        return _has_most_of(copied, self.extents)
-
 
 class Measuring:
     def __init__(
@@ -240,7 +236,7 @@ class Measuring:
         self._note_new_sides()
         found.totals.append(self._sizes[TOTAL])
         copies = self._limit.usual_copies if self._last_failure == found.iterations else None
-        self._blind_iterations = self._blind_iterations + 1 if copies and not _has_most_of(copies, self._sizes) else 0
+        self._blind_iterations = self._blind_iterations + 1 if copies and not has_most_of(copies, self._sizes) else 0
         self._in_every_iteration = self._sizes.keys() & (self._in_every_iteration or self._sizes)
         self._sizes, self._lines = {}, set()
         found.iterations, self._work = found.iterations + 1, self._work + 1
@@ -262,7 +258,7 @@ class Measuring:
         # Data that another process sends for each iteration is a doubt, however many more of them run.
         is_cut_off = len(self._cut_off) >= found.iterations > 0 and self._work > limit * _SHARE_IF_CUT_OFF
         found.is_blind = self._blind_iterations >= _MAX_BLIND_ITERATIONS
-        if found.is_blind or (is_cut_off and not found.has_seen(self._copied)):
+        if found.is_blind or (is_cut_off and not has_most_of(self._copied, found.extents)):
             found.reached_the_end = False
             self._end()
         if found.iterations == _ITERATIONS_COMPARED and self._repeats_an_earlier_run():
@@ -292,5 +288,6 @@ class Measuring:
         self._loop.progress.forks.answer(lambda: pickle.dumps(self._found))
 
 
-def _has_most_of(copied: Counter[Maker], reached: Container[Hashable]) -> bool:
+def has_most_of(copied: Counter[Maker], reached: Container[Hashable]) -> bool:
+    """Whether most of these bytes, which went to the GPU, come from lines that a preview reached."""
     return 2 * sum(size for maker, size in copied.items() if maker in reached) >= copied.total()

@@ -15,7 +15,7 @@ from memest.from_torch.loops.dry.functions import GLOBAL_GENERATORS, set_state
 from memest.from_torch.loops.dry.reading import Result
 from memest.from_torch.loops.evenness import least_that_matters
 from memest.from_torch.loops.forks import abandon
-from memest.from_torch.loops.preview.measuring import TOTAL, Extent, Findings, Limit, Measuring
+from memest.from_torch.loops.preview.measuring import TOTAL, Extent, Findings, Limit, Measuring, has_most_of
 from memest.from_torch.loops.sources import Source, is_counter
 from memest.from_torch.loops.survey import SHARE_IF_ALIKE
 from memest.from_torch.loops.tally import Maker, largest_by_maker
@@ -107,12 +107,10 @@ class Preview:
         self._choose(read)
         if not (self._found.varies or self._largest):
             loop.progress.even_loops.add(loop.site)
-        copied = self._copied()
-        if loop.record.is_outer and self._found.iterations <= 1 and not self._found.reached_the_end:
-            # It ended within an epoch. The inner loops that it didn't come to have had previews of their own.
-            copied = Counter({maker: size for maker, size in copied.items() if maker not in loop.progress.previewed})
         loop.progress.previewed.update(self._found.extents)
-        if self._found.has_seen(copied):
+        # The inner loops that it didn't come to before its limit have had previews of their own.
+        ended_in_an_epoch = loop.record.is_outer and self._found.iterations <= 1 and not self._found.reached_the_end
+        if has_most_of(self._copied(), loop.progress.previewed if ended_in_an_epoch else self._found.extents):
             return None
         if self._found.lacks_a_channel:
             return "it comes from another process"

@@ -1,4 +1,4 @@
-"""Code that goes on with the results of a loop, most of whose iterations were skipped."""
+"""Ways of writing a loop, or of using its results, that public repositories have."""
 
 import pytest
 
@@ -192,3 +192,27 @@ def test_later_epochs_load_a_few_samples_of_batches_that_are_alike(estimate):
         assert sizes == {64, 9} and Images.loaded - before < 64
     """)
     assert result.verdict.fits and result.peak.allocated > 2 * 64 * 2048 * 256 * 4
+
+
+def test_a_model_whose_many_cells_each_count_in_a_loop_is_read(estimate):
+    result = estimate("""
+        class Cell(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = nn.ModuleList(nn.Linear(256, 256) for _ in range(10))
+            def forward(self, x):
+                states, offset = [x], 0
+                for _ in range(4):
+                    states.append(sum(self.layers[offset + j](h) for j, h in enumerate(states)))
+                    offset += 1
+                return states[-1]
+        cells = nn.ModuleList(Cell() for _ in range(8)).cuda()
+        def run(x):
+            for cell in cells: x = cell(x)
+            return x.sum()
+        for i in range(90_000):
+            x = torch.zeros(8, 256, device="cuda")
+            (run(x) + run(x) + run(x) + run(x)).backward()
+            optimizer.step()
+    """)
+    assert result.verdict.fits and result.coverage.steps < 20
