@@ -39,6 +39,7 @@ _SOUND_ARGUMENTS = ("input_features", "input_values", "audio_input_features", "a
 _TEXT_ONLY, _INPUT = Setting("text_only", True), Setting("inputs")
 _CURE = "To count that, give memest a script that calls the model. If the job has none, "
 _NO_IMAGES = "The model reads images, and memest can't make them: {}. " + _CURE + "add {}."
+_NO_LIBRARIES = "its image processor needs the torchvision that goes with your torch. Run: pip install torchvision"
 _NO_SOUND = "The model also reads sound, which memest can't make. " + _CURE + "{}."
 
 
@@ -62,6 +63,7 @@ def with_images(architecture: Architecture, file: ConfigFile, options: Options) 
         prompt = _tried_on_the_model(architecture, _processed(architecture, saved, count, size))
     except Exception as error:  # each processor and each model refuses in its own way
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:200].rstrip(".")
+        cause = _NO_LIBRARIES if isinstance(error, ImportError) and not find_spec("torchvision") else cause
         if given and not options.inputs:
             options = replace(options, inputs={0: (batch, default_length(architecture, options))})
         return replace(architecture, doubts=(Note(_NO_IMAGES, cause, _TEXT_ONLY),)), options
@@ -127,8 +129,6 @@ def _images_asked_for(given: list[Shape], text: Shape | None) -> tuple[int | Non
 
 
 def _processed(architecture: Architecture, saved: Mapping[str, Any] | None, count: int, size: Shape) -> ImagePrompt:
-    if not find_spec("PIL"):
-        raise ImportError("image processors need Pillow. Run: pip install torchvision pillow")
     from PIL import Image
 
     process = image_processor(architecture.config, saved)
