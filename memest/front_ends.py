@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from memest.errors import ModelError, OptionError
 from memest.from_torch.module.factory import parse_factory
-from memest.notes import Note, Setting
+from memest.notes import Note, Setting, Together
 from memest.options import Inputs, Options, Settings
 from memest.script import Command, Script, language_of
 from memest.timeline.front_end import FrontEnd
@@ -90,7 +90,9 @@ def _refuse_options_of_pipelines(settings: Settings) -> None:
     if options.vae_tiling or options.offload in ("models", "layers"):
         setting = Setting("vae_tiling", True) if options.vae_tiling else Setting("offload", options.offload)
         problem = "{} is for a diffusion pipeline that is given by its name, or by a folder with a model_index.json."
-        raise OptionError(Note(problem, setting))
+        instead = Together((Setting("parallel", "fsdp"), Setting("offload", "all")))
+        cure = "" if options.vae_tiling else Note(" For a module or a config, use {}.", instead)
+        raise OptionError(Note(problem + "{}", setting, cure))
 
 
 def _open_code(kind: str, model: Any, inputs: Inputs, settings: Settings) -> Opened:

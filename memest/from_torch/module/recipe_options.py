@@ -12,7 +12,7 @@ from memest.timeline.front_end import Settled
 
 _LIMITS = {"devices": 1 << 16, "generate": 1 << 24, "lora": 1 << 14}
 _DDP, _FSDP, _ZERO2, _ZERO3 = (Setting("parallel", name) for name in ("ddp", "fsdp", "zero2", "zero3"))
-_OFFLOAD_ALL, _OFFLOAD_OPTIMIZER = Setting("offload", "all"), Setting("offload", "optimizer")
+_OFFLOAD_ALL = Setting("offload", "all")
 
 
 def uses_zero(options: Options) -> bool:
@@ -71,11 +71,8 @@ def _of_offloading(options: Options) -> Iterator[Note]:
     if not options.offload:
         return
     given = Setting("offload", options.offload)
-    everything, state = Together((_FSDP, _OFFLOAD_ALL)), Together((_ZERO2, _OFFLOAD_OPTIMIZER))
-    if options.offload not in ("optimizer", "all"):
-        problem = "{} is for diffusion pipelines. Here, {} keeps the weights on the host, and {} the optimizer."
-        yield Note(problem, given, everything, state)
-    elif options.offload == "all" and not shards_weights(options):
+    everything = Together((_FSDP, _OFFLOAD_ALL))
+    if options.offload == "all" and not shards_weights(options):
         problem = "{} needs sharded weights. Give it with {} or {}, which also work on one GPU."
         yield Note(problem, given, _FSDP, _ZERO3)
     elif options.offload == "optimizer" and options.mode == "infer":

@@ -85,8 +85,8 @@ def test_4_bit_weights_are_sharded_and_never_whole_on_one_gpu():
         ({"offload": "optimizer"}, "needs DeepSpeed's ZeRO. Give it with parallel=.zero2"),
         ({"offload": "optimizer", "parallel": "fsdp", "devices": 2}, "FSDP has only offload=.all"),
         ({"offload": "all", "parallel": "zero2"}, "Give it with parallel=.fsdp. or parallel=.zero3"),
-        ({"offload": "models"}, "is for diffusion pipelines. Here, parallel=.fsdp"),
-        ({"offload": "layers", "parallel": "fsdp"}, "is for diffusion pipelines"),
+        ({"offload": "models"}, "is for a diffusion pipeline.*use parallel=.fsdp"),
+        ({"offload": "layers", "parallel": "fsdp"}, "is for a diffusion pipeline"),
         ({"offload": "optimizer", "parallel": "zero3", "mode": "infer"}, "doesn't apply to inference"),
         ({"offload": "all", "parallel": "fsdp", "optimizer": "adamw-8bit"}, "keeps its state on the GPU"),
         ({"parallel": "zero2", "devices": 2, "mode": "infer"}, "shards nothing in inference.*zero3"),
@@ -118,7 +118,7 @@ def test_a_missing_deepspeed_gets_its_command(monkeypatch):
 @pytest.mark.parametrize(
     ("case", "library"),
     [
-        ("liger with soft caps", "liger_kernel"),
+        ("liger under autocast", "liger_kernel"),
         ("zero2 offloaded", "deepspeed"),
         ("zero3 offloaded", "deepspeed"),
         ("zero3 with 4 bits", "deepspeed"),
