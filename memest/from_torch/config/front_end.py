@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from warnings import catch_warnings
 
 import torch
 
@@ -26,7 +24,7 @@ from memest.from_torch.config.rescaling import rescaled, with_few_layers
 from memest.from_torch.config.shapes import at_batch, longest_sequence, named_inputs, target_length
 from memest.from_torch.libraries.bitsandbytes.quantization import Scheme
 from memest.from_torch.libraries.liger import check_liger
-from memest.from_torch.libraries.requirements import require
+from memest.from_torch.libraries.requirements import quiet_libraries, require
 from memest.from_torch.libraries.transformers.stored_quantization import StoredQuantization, stored_quantization
 from memest.from_torch.module.example import Example
 from memest.from_torch.module.front_end import ModuleFrontEnd, Trace, as_traced
@@ -46,7 +44,8 @@ def open_config(model: str | os.PathLike[str], inputs: Inputs, settings: Setting
         runtime = Setting("runtime", options.runtime)
         raise OptionError(Note("{} needs an ONNX file. Export the model first, or leave the option out.", runtime))
     file = read_config_file(model)
-    with _quiet_transformers():
+    require("transformers", "Reading a model's config")
+    with quiet_libraries():
         config = build_config(file, options.trust_remote_code)
         stored = stored_quantization(config)
         architecture = architecture_of(config, file, options.trust_remote_code)
@@ -99,7 +98,7 @@ class ConfigFrontEnd(ModuleFrontEnd):
             warnings.append(f"The model was made for {positions:,} positions; this job has {self._longest_given:,}.")
         settled = super().settle(options)
         if options.liger:
-            with _quiet_transformers():
+            with quiet_libraries():
                 check_liger(architecture.skeleton, options.liger)
         warnings += about_loading(architecture, settled.options)
         return Settled(settled.options, (*assumptions, *settled.assumptions), (*warnings, *settled.warnings))
@@ -128,7 +127,7 @@ class ConfigFrontEnd(ModuleFrontEnd):
 
     def trace(self, options: Options, gpu: Gpu) -> Trace:
         self._check_positions(options)
-        with _quiet_transformers():
+        with quiet_libraries():
             return super().trace(options, gpu)
 
     def _run(self, options: Options, gpu: Gpu) -> Trace:
@@ -209,16 +208,3 @@ def _treats_layers_alike(options: Options) -> bool:
     paths = [each for each in options.lora_targets if not each.isidentifier() and each != "all-linear"]
     names_layers = paths or options.freeze or set(options.checkpoint) - {"auto"}
     return not (options.compile or options.generate or has_buckets or names_layers)
-
-
-@contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    """Its advice is about settings that memest chose, such as a missing padding token."""
-    logging = require("transformers", "Reading a model's config").logging
-    before = logging.get_verbosity()
-    logging.set_verbosity(logging.CRITICAL)
-    try:
-        with catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.set_verbosity(before)

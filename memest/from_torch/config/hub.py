@@ -76,13 +76,15 @@ def fetch_config(name: HubName) -> Path:
 
 
 def fetch_if_present(name: HubName) -> Path | None:
-    """For a file that most models lack. If the Hub doesn't say, a model whose config is in the cache lacks it."""
+    """For a file that most models lack. A mirror may not say so, and then a model that has a config lacks it."""
     hub = require("huggingface_hub", "Reading a model by its name")
     try:
         return fetch_config(name)
     except ModelError as error:
-        is_absent = isinstance(error.__cause__, hub.errors.RemoteEntryNotFoundError)
-        if is_absent or _cached(hub, name.with_file("config.json")):
+        if isinstance(error.__cause__, hub.errors.RemoteEntryNotFoundError):
+            return None
+        with suppress(ModelError):
+            fetch_config(name.with_file("config.json"))
             return None
         raise
 

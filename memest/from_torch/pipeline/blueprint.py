@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,13 +11,12 @@ from importlib import import_module
 from inspect import signature
 from pathlib import Path
 from typing import Any
-from warnings import catch_warnings
 
 import torch
 from torch import nn
 
 from memest.errors import MemestError, ModelError
-from memest.from_torch.libraries.requirements import require
+from memest.from_torch.libraries.requirements import quiet_libraries, require
 from memest.from_torch.libraries.transformers.names import from_config
 from memest.from_torch.pipeline.index import INDEX, Index, read_json
 from memest.options.parsing import nearest
@@ -177,15 +175,3 @@ def _reading(folder: Path) -> Iterator[None]:
     except Exception as error:  # each class checks its config in its own way
         cause = " ".join(str(error).split())[:400]
         raise ModelError(f"{folder} can't be loaded. It raised {type(error).__name__}: {cause}") from error
-
-
-@contextmanager
-def quiet_libraries() -> Iterator[None]:
-    """Their advice is about settings that memest chose, such as the prompt's length."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)

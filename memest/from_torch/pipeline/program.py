@@ -12,10 +12,11 @@ from torch import nn
 from memest.errors import OptionError
 from memest.from_torch.gpu.device.device import active_recorder
 from memest.from_torch.libraries.install import libraries_for_models
+from memest.from_torch.libraries.requirements import quiet_libraries
 from memest.from_torch.module.example import Arguments
 from memest.from_torch.module.step import DTYPES, Program
 from memest.from_torch.pipeline.arguments import Call, Size
-from memest.from_torch.pipeline.blueprint import Blueprint, Model, Role, quiet_libraries
+from memest.from_torch.pipeline.blueprint import Blueprint, Model, Role
 from memest.from_torch.pipeline.weights import instantiate, load_quantized, scheme_for
 from memest.notes import Note, Setting
 from memest.options import Options

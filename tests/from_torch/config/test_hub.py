@@ -15,7 +15,7 @@ httpx = sys.modules[type(hub.get_session()).__module__.partition(".")[0]]  # htt
 
 class MockHub:
     def __init__(self, config):
-        self.config, self.paths, self.reachable = config, [], True
+        self.config, self.paths, self.reachable, self.is_mirror = config, [], True, False
 
     def __call__(self, request):
         if not self.reachable:
@@ -25,6 +25,7 @@ class MockHub:
         refusals = [
             (name == "gated", 401, "GatedRepo"),
             (name == "busy", 503, ""),
+            (self.is_mirror and file != "config.json", 403, ""),
             ((organisation, name) not in (("acme", "tiny"), ("acme", "adapter")), 401, "RepoNotFound"),
             (revision not in ("main", "v2"), 404, "RevisionNotFound"),
             (name == "adapter" or file != "config.json", 404, "EntryNotFound"),
@@ -116,3 +117,8 @@ def test_a_missing_library_gets_its_install_command(save_config, monkeypatch, li
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(ModelError, match=rf"needs {library}, which is not installed. Run: pip install \"?{library}"):
         memest.estimate(folder, "1x16", **settings)
+
+
+def test_a_mirror_that_refuses_a_missing_file_still_gives_the_model(mock_hub):
+    mock_hub.is_mirror = True
+    assert memest.estimate("hf:acme/tiny", "1x8").model == "hf:acme/tiny"
