@@ -111,7 +111,7 @@ class Runs:
         if outcome.modules_to_watch:
             self._watched_modules |= outcome.modules_to_watch
             self.close()  # it may have imported them as they are
-        elif outcome.has_skipped_keys and outcome.ending.how in ("failed", "exited") and not self._answers_any_key:
+        elif outcome.has_skipped_keys and outcome.ending.how == "failed" and not self._answers_any_key:
             self._answers_any_key = True
         elif outcome.ending.may_come_from_a_cut and not self._cut_only_long_loops:
             self._cut_only_long_loops = True

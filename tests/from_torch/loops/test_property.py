@@ -5,7 +5,7 @@ import pytest
 from tests.from_torch.loops.random_loops import random_script
 
 # In these, a queue or a rare large step comes together with tensors that are kept.
-HARD_SEEDS = (2107, 3047, 3149, 4063, 4128, 5133, 7010, 9005, 9044, 9061, 9105, 13039, 15000)
+HARD_SEEDS = (2107, 3047, 3149, 4063, 4128, 5133, 7010, 9005, 9044, 9061, 9105, 13039, 15000, 22012, 22026)
 
 
 @pytest.mark.parametrize("seed", [*range(24), *HARD_SEEDS])
