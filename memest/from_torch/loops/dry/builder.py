@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 
 from memest.from_torch.loops.dry.code import Line, Mark, Node, Size
-from memest.from_torch.loops.dry.interruptions import names_set_at_any_time
+from memest.from_torch.loops.dry.findings import Findings
 from memest.from_torch.loops.dry.sightings import Sightings
 from memest.from_torch.loops.dry.values import (
     CONTAINERS,
@@ -42,32 +41,6 @@ Knowledge = dict[Hashable, Value]  # by the variable's key
 NumberIn = Callable[[Any], "int | float | None"]  # the true value of a tensor with one element
 _MAX_ATTRIBUTES = 64
 UNDEFINED = Constant(MISSING)
-
-
-@dataclass
-class Findings:
-    """What one reading learns too late. The body is read again until these stay as they are."""
-
-    carried: dict[tuple[Hashable, Hashable], Computed | Unknown] = field(default_factory=dict)  # by loop and variable
-    local_counts: set[tuple[str, str]] = field(default_factory=set)  # by site and name, for all calls of a function
-    filled: dict[int, bool] = field(default_factory=dict)  # by id: whether the container holds only plain values
-    open_ended: set[Hashable] = field(default_factory=set)  # the loops whose end depends on an unknown value
-    reach_work: set[Side] = field(default_factory=set)  # the branches that would change a value that work takes
-    reach_tensors: set[Side] = field(default_factory=set)  # those of them whose value is not just stored as an item
-    changing: set[int] = field(default_factory=set)  # by id, the objects that change in ways that can't be followed
-    outdated_lookups: set[Hashable] = field(default_factory=set)  # in a list that their own inner loop changes
-    made: dict[Hashable, list[Any]] = field(default_factory=lambda: defaultdict(list))  # containers, by expression
-    set_at_any_time: frozenset[str] = field(default_factory=names_set_at_any_time)
-    is_stale: bool = False
-
-    def note_changing(self, value: object) -> None:
-        self.is_stale |= id(value) not in self.changing
-        self.changing.add(id(value))
-
-    def note_filled(self, identity: int, stays_plain: bool) -> None:
-        now = self.filled.get(identity, True) and stays_plain
-        self.is_stale |= self.filled.get(identity) != now
-        self.filled[identity] = now
 
 
 class Target:

@@ -110,8 +110,7 @@ class Methods(Following):
         """A container changes in a way that the dry loop doesn't repeat, at least in this reading."""
         owner = (owner.of_list or owner) if isinstance(owner, Unknown) else owner
         if isinstance(owner, Group):
-            self.findings.is_stale |= not owner.lookups <= self.findings.outdated_lookups
-            self.findings.outdated_lookups |= owner.lookups
+            self.findings.note_outdated(owner.lookups)
             owner.length = length
             owner.changed = unknown_from([*operands, *filter(None, [owner.changed])], Cause.TENSOR)
         elif isinstance(owner, Constant) and isinstance(owner.value, CONTAINERS):

@@ -10,8 +10,9 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from memest.from_torch.loops.dry.builder import Findings, NumberIn
+from memest.from_torch.loops.dry.builder import NumberIn
 from memest.from_torch.loops.dry.code import Line, Size
+from memest.from_torch.loops.dry.findings import Findings
 from memest.from_torch.loops.dry.flow import Jumps, nothing
 from memest.from_torch.loops.dry.statements import DATA, Statements
 from memest.from_torch.loops.dry.values import (

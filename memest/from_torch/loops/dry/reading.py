@@ -8,9 +8,10 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from memest.from_torch.loops.dry.builder import Findings, NumberIn
+from memest.from_torch.loops.dry.builder import NumberIn
 from memest.from_torch.loops.dry.code import If, Line, Mark, Node, Repeat, Size, pruned, repeated, walk
 from memest.from_torch.loops.dry.expressions import TooLargeError
+from memest.from_torch.loops.dry.findings import Findings
 from memest.from_torch.loops.dry.program import Numbering
 from memest.from_torch.loops.dry.reader import Reader
 from memest.from_torch.loops.dry.sightings import Sightings
