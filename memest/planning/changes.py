@@ -11,6 +11,7 @@ from typing import Any
 
 from memest.errors import MemestError
 from memest.optional_libraries import is_installed
+from memest.options.sharding import shards_weights, uses_zero
 from memest.planning.job import Job
 from memest.timeline.blocks import early_modules
 from memest.units import GIB
@@ -20,7 +21,6 @@ _ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
 _ADAM = ("adamw", "adam", "adamw-fused")
 _MIN_ACTIVATIONS_TO_COMPILE = GIB
 _MIN_CAPABILITY_FOR_TRITON = (7, 0)
-_SHARDING_WEIGHTS = ("fsdp", "zero3")
 
 
 class Price(IntEnum):
@@ -103,7 +103,7 @@ def compiling(job: Job) -> Iterator[Change]:
 
 def more_gpus(job: Job, devices: int) -> Change:
     """A job that uses DeepSpeed stays with it."""
-    name, parallel = ("ZeRO-3", "zero3") if _uses_zero(job) else ("FSDP", "fsdp")
+    name, parallel = ("ZeRO-3", "zero3") if uses_zero(job.options) else ("FSDP", "fsdp")
     note = f"{name} shards the weights{', gradients and optimizer state' * job.trains}; the batch is for each GPU"
     settings = {"devices": devices, "parallel": parallel}
     return Change(f"{devices} GPUs", note, settings, _share_when_sharded(job, devices), Price.HARDWARE)
@@ -111,12 +111,8 @@ def more_gpus(job: Job, devices: int) -> Change:
 
 def _share_when_sharded(job: Job, devices: int) -> tuple[float, float, float]:
     now = job.options.devices
-    weights = (now if job.options.parallel in _SHARDING_WEIGHTS else 1) / devices
-    return weights, weights, now / devices if _uses_zero(job) else weights
-
-
-def _uses_zero(job: Job) -> bool:
-    return str(job.options.parallel).startswith("zero")
+    weights = (now if shards_weights(job.options) else 1) / devices
+    return weights, weights, now / devices if uses_zero(job.options) else weights
 
 
 def _state_matters(job: Job) -> bool:
@@ -175,13 +171,13 @@ def _liger(job: Job) -> Iterator[Change]:
 def _sharding(job: Job) -> Iterator[Change]:
     """On the GPUs that the job already has."""
     parallel, devices = job.options.parallel, job.options.devices
-    if not can_shard(job) or devices == 1 or parallel in _SHARDING_WEIGHTS:
+    if not can_shard(job) or devices == 1 or shards_weights(job.options):
         return
     if parallel != "zero2" and _state_matters(job):
         note = "DeepSpeed shards the gradients and the optimizer's state"
-        share = 1, 1 / devices, 1 if _uses_zero(job) else 1 / devices
+        share = 1, 1 / devices, 1 if uses_zero(job.options) else 1 / devices
         yield Change("ZeRO-2", note, {"parallel": "zero2"}, share, Price.SPEED, libraries=("deepspeed",))
-    words, parallel = ("ZeRO-3", "zero3") if _uses_zero(job) else ("FSDP", "fsdp")
+    words, parallel = ("ZeRO-3", "zero3") if uses_zero(job.options) else ("FSDP", "fsdp")
     note = "the weights are sharded too, and gathered for each pass"
     yield Change(words, note, {"parallel": parallel}, _share_when_sharded(job, devices), Price.SPEED)
 
@@ -194,10 +190,10 @@ def _offloading(job: Job) -> Iterator[Change]:
         return
     price = Price.HARDWARE if options.parallel in (None, "ddp") else Price.OFFLOADING
     if not options.offload and options.parallel != "fsdp" and _state_matters(job):
-        settings = {"offload": "optimizer"} if _uses_zero(job) else {"parallel": "zero2", "offload": "optimizer"}
+        settings = {"offload": "optimizer"} if uses_zero(job.options) else {"parallel": "zero2", "offload": "optimizer"}
         note = "DeepSpeed steps on the CPU, which is slower"
         yield Change("the optimizer on the host", note, settings, (1, 0, 0), price, libraries=("deepspeed",))
-    settings = {"parallel": "zero3" if _uses_zero(job) else "fsdp", "offload": "all"}
+    settings = {"parallel": "zero3" if uses_zero(job.options) else "fsdp", "offload": "all"}
     note = "each layer goes to the GPU in turn, which is much slower"
     yield Change("the weights on the host", note, settings, (0, 0, 0), price)
 

@@ -15,10 +15,10 @@ from memest.from_torch.gpu.device.device import active_recorder
 from memest.from_torch.libraries.bitsandbytes.quantization import Scheme
 from memest.from_torch.libraries.liger import liger_kernels
 from memest.from_torch.module.example import Arguments, Example
-from memest.from_torch.module.recipe_options import shards_weights, uses_zero
 from memest.from_torch.module.recipes import RecipeProgram
 from memest.from_torch.module.source import ModelSource
 from memest.options import Options
+from memest.options.sharding import shards_weights, uses_zero
 
 
 class ConfigProgram(RecipeProgram):

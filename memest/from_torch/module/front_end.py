@@ -23,13 +23,14 @@ from memest.from_torch.module.example import Example, Slot
 from memest.from_torch.module.failures import RunError, describe
 from memest.from_torch.module.losses import OWN
 from memest.from_torch.module.program import ModuleProgram
-from memest.from_torch.module.recipe_options import settle_recipes, uses_zero
+from memest.from_torch.module.recipe_options import settle_recipes
 from memest.from_torch.module.source import ModelSource
 from memest.from_torch.module.step import DTYPES, Program
 from memest.from_torch.session import tracing
 from memest.hardware.gpu import Gpu
 from memest.notes import Note, Setting, Text, as_string, joined
 from memest.options import FOR_FILES, Inputs, Options, Settings, honoured_by, refuse
+from memest.options.sharding import uses_zero
 from memest.result import TensorInfo
 from memest.timeline.allocator import Allocator
 from memest.timeline.front_end import Capabilities, Cost, Settled, Simulation, Workload

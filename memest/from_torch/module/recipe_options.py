@@ -8,19 +8,12 @@ from dataclasses import replace
 from memest.errors import OptionError
 from memest.notes import Note, Setting, Text, Together
 from memest.options import Options
+from memest.options.sharding import shards_weights, uses_zero
 from memest.timeline.front_end import Settled
 
 _LIMITS = {"devices": 1 << 16, "generate": 1 << 24, "lora": 1 << 14}
 _DDP, _FSDP, _ZERO2, _ZERO3 = (Setting("parallel", name) for name in ("ddp", "fsdp", "zero2", "zero3"))
 _OFFLOAD_ALL = Setting("offload", "all")
-
-
-def uses_zero(options: Options) -> bool:
-    return str(options.parallel).startswith("zero")
-
-
-def shards_weights(options: Options) -> bool:
-    return options.parallel in ("fsdp", "zero3")
 
 
 def settle_recipes(options: Options) -> Settled:

@@ -21,8 +21,8 @@ from memest.from_torch.libraries.peft import add_lora
 from memest.from_torch.module import adapting
 from memest.from_torch.module.generate_calls import call_generate
 from memest.from_torch.module.program import ModuleProgram
-from memest.from_torch.module.recipe_options import shards_weights, uses_zero
 from memest.from_torch.module.step import AUTOCAST_DTYPES, labelled
+from memest.options.sharding import shards_weights, uses_zero
 
 
 class RecipeProgram(ModuleProgram):
