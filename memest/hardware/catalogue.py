@@ -18,7 +18,7 @@ class Card(NamedTuple):
     gigabytes: int  # the figure on the box
     capability: tuple[int, int]
     multiprocessors: int
-    reported: int | None = None  # MiB: the least total that CUDA was seen to report for it; see docs/gpus.md
+    reported: int | None = None  # MiB: the least total that CUDA was seen to report for it
     inline_ecc: bool = False  # error correction is on as sold, and takes a sixteenth of GDDR memory
     shares_host_memory: bool = False
 

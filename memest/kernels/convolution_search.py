@@ -2,7 +2,8 @@
 
 It takes one workspace for all candidate plans, times the first few, frees the workspace and empties the cache.
 `benchmark_limit` bounds the plans that are timed, but not those that the workspace is made for. The fastest plan then
-serves every call. Its workspace is taken to be that of the heuristic's plan, as it mostly is; see docs/figures.md.
+serves every call. Its workspace is taken to be that of the heuristic's plan, as it mostly is.
+calibration/README.md says how often.
 """
 
 from __future__ import annotations

@@ -24,7 +24,7 @@ from memest.timeline.front_end import Cost
 # Half the batch is taken to need less, without a replay, where its tensors take under this share of the whole batch's.
 # Where a run takes many seconds, it gets the benefit of the doubt sooner.
 _HALF_BATCH_REPLAY_THRESHOLD = {Cost.LOW: 0.85, Cost.MEDIUM: 0.85, Cost.HIGH: 0.95}
-_WINNER_OVER_LARGEST = 3  # tensors; see docs/figures.md
+_WINNER_OVER_LARGEST = 3  # tensors; see calibration/README.md
 
 
 class Replayed(NamedTuple):

@@ -1,4 +1,4 @@
-"""The room that is lost between blocks in the steps that a cut loop skipped. See docs/loops.md.
+"""The room that is lost between blocks in the steps that a cut loop skipped.
 
 A tensor that outlives its step often lands in a larger block that was just freed. The rest of that block may be too
 small for anything, and its segment can't go back to the driver. The timeline makes such tensors all at once, and shows

@@ -4,7 +4,13 @@ import pytest
 
 from tests.docs.pages import ROOT, blocks, run_in
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
+BESIDE_CODE = [page for folder in ("benchmarks", "calibration", "memest") for page in (ROOT / folder).rglob("*.md")]
+PAGES = sorted([*ROOT.glob("*.md"), *MANUAL, *BESIDE_CODE])
+
+
+def test_the_manual_is_short():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in MANUAL) <= 15_000
 
 
 def test_the_memory_check_in_ci_passes_and_can_fail(tmp_path):
@@ -14,7 +20,7 @@ def test_the_memory_check_in_ci_passes_and_can_fail(tmp_path):
     assert run_in(tmp_path, f"{commands[0]} --batch 640").returncode == 1
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_leads_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         linked = page.parent / target if target else page
@@ -26,11 +32,6 @@ def test_every_link_leads_somewhere(page):
 
 @pytest.mark.parametrize("example", "\n".join(blocks("README.md", "console")).split("$ ")[1:], ids=lambda x: x[:30])
 def test_the_readme_shows_what_its_commands_print(example, tmp_path):
-    """This checks the wording, not the figures."""
     command, *shown = re.sub(r"hf:\S+", "gpt2.json", example).splitlines()
     (tmp_path / "gpt2.json").write_text('{"model_type": "gpt2"}')  # the defaults are GPT-2's, so no network is needed
-
-    def wording(text):
-        return " ".join(re.sub(r"\d[\d.]*", "N", text).split())
-
-    assert wording("\n".join(shown)) in wording(run_in(tmp_path, command).stdout)
+    assert " ".join(" ".join(shown).split()) in " ".join(run_in(tmp_path, command).stdout.split())

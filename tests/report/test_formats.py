@@ -252,7 +252,7 @@ def test_csv_of_a_comparison():
 
 @each_result
 def test_the_manual_names_every_field_and_column(result):
-    manual = (ROOT / "docs" / "reports.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
     names = [*json.loads(render(result, "json")), *render(result, "csv").splitlines()[0].split(",")]
     assert [name for name in names if f"`{name}`" not in manual] == []
 

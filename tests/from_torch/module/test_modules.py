@@ -253,8 +253,8 @@ def test_a_loop_that_waits_for_the_weights_is_ended(monkeypatch):
 def test_the_manual_runs():
     pytest.importorskip("torchvision")
     names = {}
-    for block in blocks("docs/modules.md", "python"):
-        exec(block.replace('memest.fit(model, "1x3x224x224", gpu="t4").batch', ""), names)
+    for block in blocks("docs/models.md", "python"):
+        exec(block, names)
     assert all(parameter.is_cpu for parameter in names["detector"].parameters())
 
 
