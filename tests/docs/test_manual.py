@@ -7,6 +7,7 @@ from tests.docs.pages import ROOT, blocks, run_in
 MANUAL = sorted((ROOT / "docs").rglob("*.md"))
 BESIDE_CODE = [page for folder in ("benchmarks", "calibration", "memest") for page in (ROOT / folder).rglob("*.md")]
 PAGES = sorted([*ROOT.glob("*.md"), *MANUAL, *BESIDE_CODE])
+SAMPLES = [each for page in PAGES for block in blocks(page, "console") for each in block.split("$ ")[1:]]
 
 
 def test_the_manual_is_short():
@@ -30,8 +31,8 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles], target
 
 
-@pytest.mark.parametrize("example", "\n".join(blocks("README.md", "console")).split("$ ")[1:], ids=lambda x: x[:30])
-def test_the_readme_shows_what_its_commands_print(example, tmp_path):
+@pytest.mark.parametrize("example", SAMPLES, ids=lambda example: example[:40])
+def test_a_sample_shows_what_its_command_prints(example, tmp_path):
     command, *shown = re.sub(r"hf:\S+", "gpt2.json", example).splitlines()
     (tmp_path / "gpt2.json").write_text('{"model_type": "gpt2"}')  # the defaults are GPT-2's, so no network is needed
     assert " ".join(" ".join(shown).split()) in " ".join(run_in(tmp_path, command).stdout.split())
