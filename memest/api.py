@@ -73,6 +73,7 @@ def fit(
     verify: Run the pick on this machine's GPU.
     """
     from memest.planning.fit import pick
+    from memest.planning.last_resort import with_some_advice
 
     solve, most = TABLE["solve"].parse(solve) or "batch", TABLE["max_batch"].parse(max_batch)
     target = TABLE["target_batch"].parse(target_batch)
@@ -83,7 +84,8 @@ def fit(
             from memest.measure import confirm
 
             result = confirm(result, job, model)
-        return Fit(**vars(with_extras(result, job, advise, target, curve)))
+        result = with_extras(result, job, advise, target, curve)
+        return Fit(**vars(result if result.batch else with_some_advice(result, job)))
 
 
 @public

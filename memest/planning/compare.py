@@ -11,8 +11,10 @@ from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
 from memest.options import Options
+from memest.planning.advice import advice_for
 from memest.planning.estimate import estimate_of
 from memest.planning.job import Job
+from memest.planning.last_resort import with_some_advice
 from memest.planning.search import largest_fitting
 from memest.planning.verdict import needed, verdict_of
 from memest.progress import report_progress
@@ -27,7 +29,10 @@ COMMON_CARDS = (
 
 
 def compare_cards(job: Job, gpus: Sequence[str | int] | None = None) -> Comparison:
-    """A row for each of `gpus`, or else for each common card. The rest is about the smallest card that fits."""
+    """A row for each of `gpus`, or else for each common card. The rest is about the smallest card that fits.
+
+    If none does, it is about the largest, with advice.
+    """
     front_end = (
         cast(FrontEnd, _RunOnceForEachGeneration(job.front_end)) if job.capabilities.is_traced else job.front_end
     )
@@ -50,7 +55,10 @@ def compare_cards(job: Job, gpus: Sequence[str | int] | None = None) -> Comparis
     if job.capabilities.is_traced and len(cards) > 1 and not shown.simulation.asked_about_card:
         shared = "The code ran once for each generation of cards, so `fit` on one card may differ a little."
         result = replace(result, assumptions=(*result.assumptions, shared))
-    return result
+    if any(card.fits or card.unsure for card in cards) or shown.failed:
+        return result
+    result = replace(result, advice=advice_for(shown, shown.batch, every_change=False))
+    return with_some_advice(result, shown, cards[-1].largest_batch)
 
 
 def _row(job: Job) -> CardFit:
