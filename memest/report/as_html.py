@@ -9,6 +9,7 @@ from memest.report import outline, page
 from memest.report.answer import answer
 from memest.report.markup import escape, prose, section_html
 from memest.report.page import bars
+from memest.report.page.axes import Limit
 from memest.report.page.batch_chart import batch_chart
 from memest.report.page.layers import layer_table
 from memest.report.page.run_chart import run_chart
@@ -85,9 +86,11 @@ def _figures(result: Estimate) -> str:
     return f'<dl class="figures">{"".join(tiles)}</dl>'
 
 
-def _limit(result: Estimate) -> int | None:
+def _limit(result: Estimate) -> Limit:
     """The memory that the CUDA context leaves. With no verdict, that is of the whole card, if it is a known one."""
-    if result.verdict:
-        return result.verdict.memory - result.verdict.context
+    if verdict := result.verdict:
+        # A job that fails whatever the memory has no need, and a line under the limit would say that it fits.
+        has_need = not verdict.reason or verdict.headroom < 0
+        return Limit(verdict.memory - verdict.context, verdict.needed - verdict.context if has_need else None)
     card = match_card(result.step.gpu)
-    return card.usable - (result.peak.process - result.peak.reserved) if card else None
+    return Limit(card.usable - (result.peak.process - result.peak.reserved) if card else None)

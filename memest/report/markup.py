@@ -10,7 +10,8 @@ from itertools import zip_longest
 from memest.report.document import CODE_COLUMNS, Section, Table
 from memest.report.text import printable
 
-_FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]{1,30}(?![\w-])")
+# A flag, or the end of a file's name with its line number. Each is short enough for a line of a phone.
+_UNBREAKABLE = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]{1,30}(?![\w-])|[\w-]{1,18}\.\w{1,5}:\d{1,7}")
 
 
 def escape(text: str) -> str:
@@ -18,8 +19,8 @@ def escape(text: str) -> str:
 
 
 def prose(text: str) -> str:
-    """A sentence whose flags are marked as code, so that no line breaks inside one."""
-    return _FLAG.sub(r"<code>\g<0></code>", escape(text))
+    """A sentence whose flags and line numbers are marked as code, so that no line breaks inside one."""
+    return _UNBREAKABLE.sub(r"<code>\g<0></code>", escape(text))
 
 
 def panel(name: str, title: str, body: str) -> str:
@@ -48,7 +49,7 @@ def _table(table: Table) -> str:
     ]
 
     def row(cells: Sequence[str], tag: str = "td", *, peak: bool = False) -> str:
-        inner = "".join(f"<{tag} {marks}>{escape(cell)}</{tag}>" for cell, marks in zip(cells, attributes))
+        inner = "".join(f"<{tag} {marks}>{prose(cell)}</{tag}>" for cell, marks in zip(cells, attributes))
         return f'<tr class="peak" title="The peak is reached here">{inner}</tr>' if peak else f"<tr>{inner}</tr>"
 
     head = f"<thead>{row(table.headers, 'th')}</thead>" if table.headers else ""

@@ -24,6 +24,13 @@ class Strip(NamedTuple):
     lines: Sequence[str]
 
 
+class Limit(NamedTuple):
+    """The memory that a chart is measured against, and how much of it the job needs. Either may be unknown."""
+
+    free: int | None
+    needed: int | None = None
+
+
 def round_step(span: float, count: int) -> float:
     """The least of 1, 2 and 5 times a power of ten that crosses the span in `count` steps."""
     power = 10.0 ** floor(log10(span / count))
@@ -31,10 +38,13 @@ def round_step(span: float, count: int) -> float:
 
 
 class Axes:
-    def __init__(self, height: int, span: float, highest: int, limit: int | None) -> None:
-        self.height, self.span, self.limit = height, span, limit if limit and limit > 0 else None
+    def __init__(self, height: int, span: float, highest: int, limit: Limit) -> None:
+        self.height, self.span, self.need = height, span, limit.needed or 0
+        self.limit = max(limit.free or 0, 0)
+        self.short = max(self.need - (limit.free or 0), 0)
         self.top, self.bottom = _TOP, height - _BOTTOM
-        reach = max(highest, limit if limit and limit < _FAR * highest else 0, 1)
+        highest = max(highest, self.need)
+        reach = max(highest, self.limit if self.limit < _FAR * highest else 0, 1)
         self.unit, self.unit_name = (GIB, "GiB") if reach >= GIB else (MIB, "MiB")
         self.step = round_step(reach / self.unit, 6)
         self.steps = ceil(reach / self.unit / self.step)
@@ -73,13 +83,19 @@ class Axes:
         if self.limit:
             above = " (above the chart)" if self.limit > self.ceiling else ""
             keys.append(f'<span class="limit">{limit_name}: {format_size(self.limit)}{above}</span>')
+        if self.need:
+            name = "needed after it, with the allocator's gaps and the margin"
+            keys.append(f'<span class="need">{name}: {format_size(self.need)}</span>')
+        if self.short:
+            keys.append(f'<span class="short">short: {format_size(self.short)}</span>')
         return f'<div class="legend">{"".join(keys)}</div>'
 
     def chart(self, name: str, shapes: str, marks: Iterable[str], strips: Sequence[Strip], chosen: int) -> str:
         """The drawing, and below it the readout, which starts with the `chosen` strip."""
-        shown = self.limit if self.limit and self.limit <= self.ceiling else 0
-        limit = self._level(shown, "halo") + self._level(shown, "limit") if shown else ""
-        drawing = f"{self._grid()}{shapes}{''.join(map(self._strip, strips))}{limit}{''.join(marks)}"
+        levels = {"need": self.need, "limit": self.limit if self.limit <= self.ceiling else 0}
+        lines = "".join(self._level(size, "halo") + self._level(size, kind) for kind, size in levels.items() if size)
+        behind = self._grid() + self._shortfall()
+        drawing = f"{behind}{shapes}{''.join(map(self._strip, strips))}{lines}{''.join(marks)}"
         readout = "".join(f"<span>{escape(line)}</span>" for line in strips[chosen].lines)
         return (
             f'<div class="chart" role="img" aria-label="{name}" data-chosen="{chosen}">'
@@ -88,6 +104,10 @@ class Axes:
 
     def _level(self, size: float, kind: str) -> str:
         return f'<line class="{kind}" x1="0" x2="100%" y1="{self.y(size)}" y2="{self.y(size)}"/>'
+
+    def _shortfall(self) -> str:
+        top, bottom = self.y(self.need), self.y(self.limit)
+        return f'<rect class="band short" width="100%" y="{top}" height="{bottom - top:.1f}"/>' if self.short else ""
 
     def _grid(self) -> str:
         marks = [step * self.step for step in range(self.steps + 1)]

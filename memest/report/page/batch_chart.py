@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from memest.report.markup import panel
-from memest.report.page.axes import Axes, Strip
+from memest.report.page.axes import Axes, Limit, Strip
 from memest.report.sections.planning import is_in_doubt
 from memest.result import BatchCurve, BatchPoint, Estimate
 from memest.units import format_size
@@ -21,7 +21,7 @@ def batch_chart(result: Estimate) -> str:
         return ""
     points = sorted(curve.points, key=lambda point: point.batch)
     batches = [point.batch for point in points]
-    axes = Axes(270, batches[-1], max(point.needed for point in points), curve.memory)
+    axes = Axes(270, batches[-1], max(point.needed for point in points), Limit(curve.memory))
     shapes = [f'<rect class="fitting" width="{axes.x(curve.pick)}" y="{axes.top}" height="{axes.bottom - axes.top}"/>']
     for name in ("allocated", "needed"):
         line = " ".join(f"{axes.x(point.batch)},{axes.y(getattr(point, name))}" for point in points)

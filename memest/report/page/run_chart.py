@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import ceil
 
 from memest.report.markup import panel
-from memest.report.page.axes import Axes, Strip
+from memest.report.page.axes import Axes, Limit, Strip
 from memest.report.sections.run import code_at
 from memest.result import Estimate, StepPeak
 from memest.units import format_size
@@ -16,7 +16,7 @@ _COLOURS = 7  # the classes kind0 to kind6 of page.css
 _NOTE = '<p class="note">Each bar is the most that is allocated in one of the steps that memest ran.</p>'
 
 
-def run_chart(result: Estimate, limit: int | None) -> str:
+def run_chart(result: Estimate, limit: Limit) -> str:
     run = result.run
     if not result.runs_own_loop or len(run) < 2:
         return ""

@@ -7,7 +7,7 @@ from itertools import groupby
 from math import ceil
 
 from memest.report.markup import panel
-from memest.report.page.axes import Axes, Strip
+from memest.report.page.axes import Axes, Limit, Strip
 from memest.report.sections.memory import phase_text
 from memest.report.view import View
 from memest.result import KINDS, Moment
@@ -18,7 +18,7 @@ _CHARACTER = 7  # pixels
 _WIDTHS = {"phone": 270, "wide": 600}  # the least width of the chart in each of the page's two layouts
 
 
-def step_chart(view: View, limit: int | None) -> str:
+def step_chart(view: View, limit: Limit) -> str:
     result = view.result
     if not result.moments:
         return ""
