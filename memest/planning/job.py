@@ -212,7 +212,14 @@ class Job:
 
         Generation is always shown within it, because a growing cache goes on reserving until the card is full.
         """
-        return self.usage(self.working_cap if judged or "generation" in self.simulation.timeline.kinds else None)
+        return self.usage(self._cap_as_reported(judged))
+
+    def allocator_as_reported(self, judged: bool) -> Allocator:
+        """A fresh one, like that of `usage_as_reported`."""
+        return self._allocator(self._cap_as_reported(judged))
+
+    def _cap_as_reported(self, judged: bool) -> int | None:
+        return self.working_cap if judged or "generation" in self.simulation.timeline.kinds else None
 
     @cached_property
     def working_cap(self) -> int | None:
