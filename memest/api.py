@@ -14,7 +14,7 @@ from memest.notes import Note, Setting
 from memest.options import TABLE, Inputs, Settings, ignored_options
 from memest.options.parsing import parse_gpus
 from memest.planning.estimate import estimate_of
-from memest.planning.extras import with_extras
+from memest.planning.extras import Result, with_extras
 from memest.planning.job import Job
 from memest.printable import Comparison, Estimate, Fit, Verification
 from memest.python_caller import public
@@ -28,6 +28,7 @@ def estimate(
     advise: bool = False,
     target_batch: int | None = None,
     curve: bool = False,
+    snapshot: bool = False,
     strict: bool = False,
     **settings: Unpack[Settings],
 ) -> Estimate:
@@ -40,11 +41,13 @@ def estimate(
     advise: Rank the changes that save memory. Without it, a job that doesn't fit gets one recommendation.
     target_batch: The batch that the advice should reach.
     curve: Add the memory at other batches, for a plot.
+    snapshot: Add the timeline as a PyTorch memory snapshot: the bytes of a file for pytorch.org/memory_viz.
     strict: Give a verdict even when neither `gpu` nor `memory` is given, for the card that memest assumes.
     """
     target = TABLE["target_batch"].parse(target_batch)
     with _job(model, inputs, settings) as job:
         result = estimate_of(job, judged=strict or job.options.gpu is not None or job.options.memory is not None)
+        result = _with_snapshot(result, job) if snapshot else result
         return Estimate(**vars(with_extras(result, job, advise, target, curve)))
 
 
@@ -60,12 +63,13 @@ def fit(
     advise: bool = False,
     target_batch: int | None = None,
     curve: bool = False,
+    snapshot: bool = False,
     **settings: Unpack[Settings],
 ) -> Fit:
     """Returns the largest batch that fits, with the estimate at that batch.
 
-    model, inputs, advise, target_batch, curve: As for `estimate`. A script's batch is "{batch}" among its arguments,
-        or else that of its DataLoader.
+    model, inputs, advise, target_batch, curve, snapshot: As for `estimate`. A script's batch is "{batch}" among its
+        arguments, or else that of its DataLoader.
     max_batch: Pick no batch above this.
     solve: "size" searches for the image side or the sequence length instead.
     preallocate: Say whether a framework can take this share of the card's total memory up front. False leaves out
@@ -84,7 +88,7 @@ def fit(
             from memest.measure import confirm
 
             result = confirm(result, job, model)
-        result = with_extras(result, job, advise, target, curve)
+        result = with_extras(_with_snapshot(result, job) if snapshot else result, job, advise, target, curve)
         return Fit(**vars(result if result.batch else with_some_advice(result, job)))
 
 
@@ -132,6 +136,12 @@ def verify(
     share = TABLE["tolerance"].parser(tolerance, Setting("tolerance"))
     with _job(model, inputs, settings) as job:
         return Verification(**vars(measure.verify(job, model, module, share, progress)))
+
+
+def _with_snapshot(result: Result, job: Job) -> Result:
+    from memest.snapshot import snapshot_of
+
+    return replace(result, snapshot=snapshot_of(job.simulation, job.allocator_as_reported(result.verdict is not None)))
 
 
 @contextmanager

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 import memest
-from memest.cli.flags import options_of
+from memest.cli.flags import EVERY_FORMAT, SNAPSHOT, options_of
 from memest.cli.output_file import output_path
 from memest.cli.status_line import status_line
-from memest.cli.streams import deliver, stream_behind, tell, tell_lines, write_to_stderr
+from memest.cli.streams import deliver, require_binary_output, stream_behind, tell, tell_lines, write_to_stderr
+from memest.errors import OptionError
 from memest.options import SETTINGS, TABLE, Options
 from memest.options.option import Group
 from memest.options.parsing import parse_gpus
-from memest.options.table import FORMAT
 from memest.python_caller import Result
 from memest.report import PAGE_WIDTH, headline, render
 from memest.result import Estimate
@@ -32,18 +32,19 @@ class _Report:
     def __init__(self, arguments: Namespace, command: str) -> None:
         given = vars(arguments)
         self.path = output_path(arguments.output, given.get("model"))
-        suffix = os.path.splitext(arguments.output or "")[1][1:].lower()
-        implied = suffix if suffix in (*FORMAT.choices, *FORMAT.aliases) else "table"
-        self.format = options_of(command)["format"].parse(arguments.format or implied)
+        self.format = _format(arguments, command)
+        if self.format == SNAPSHOT:
+            require_binary_output(self.path)
         self.depth, self.top = (TABLE[name].parse(given.get(name)) for name in ("depth", "top"))
         self.columns = shutil.get_terminal_size((PAGE_WIDTH, 24)).columns
         self.width = PAGE_WIDTH if self.path else self.columns
 
     def show(self, result: Estimate, failed: bool) -> int:
         """Returns the exit status."""
-        to_file = bool(self.path and not stream_behind(self.path))
+        is_snapshot = self.format == SNAPSHOT
+        to_file = is_snapshot or bool(self.path and not stream_behind(self.path))
         view: dict[str, Any] = {"depth": self.depth, "top": self.top, "width": self.width, "warnings": to_file}
-        deliver(render(result, self.format, **view), self.path)
+        deliver(result.snapshot if is_snapshot else render(result, self.format, **view), self.path)
         shows_answer = to_file or self.format in ("table", "simplenn")
         for warning in result.warnings:  # last, where a long table doesn't push them off the screen
             if not (shows_answer and warning in result.doubts):
@@ -51,10 +52,22 @@ class _Report:
         tell_lines(result.coverage.error if result.coverage else "")
         if to_file:
             write_to_stderr(headline(result, self.columns))
-            tell(f"The report is in {self.path}.")
+        if to_file and self.path:
+            viewer = " Drop it on pytorch.org/memory_viz to see it." * is_snapshot
+            tell(f"The {'snapshot' if is_snapshot else 'report'} is in {self.path}.{viewer}")
         if (run := result.coverage) and run.error and not (run.memest_failed and result.verdict):
             return BAD_INPUT
         return FAILED if failed else DONE
+
+
+def _format(arguments: Namespace, command: str) -> str:
+    option, suffix = options_of(command)["format"], os.path.splitext(arguments.output or "")[1][1:].lower()
+    implied = EVERY_FORMAT.aliases.get(suffix, suffix)
+    if arguments.format:
+        return str(option.parse(arguments.format))
+    if implied in EVERY_FORMAT.choices and implied not in option.choices:
+        raise OptionError(f"--output: `{command}` writes no .{suffix} file. It writes {', '.join(option.choices)}.")
+    return implied if implied in option.choices else "table"
 
 
 def _keywords(arguments: Namespace, command: str) -> dict[str, Any]:
@@ -83,7 +96,7 @@ def _call(function: Callable[..., Result], arguments: Namespace, **keywords: Any
 def _estimate(arguments: Namespace) -> int:
     report = _Report(arguments, "estimate")
     keywords = _keywords(arguments, "estimate")
-    keywords.update(curve=report.format == "html", strict=bool(arguments.strict))
+    keywords.update(curve=report.format == "html", snapshot=report.format == SNAPSHOT, strict=bool(arguments.strict))
     with status_line():
         result = _call(memest.estimate, arguments, **keywords)
     return report.show(result, failed=result.verdict is not None and not result.verdict.fits)
@@ -91,7 +104,7 @@ def _estimate(arguments: Namespace) -> int:
 
 def _fit(arguments: Namespace) -> int:
     report = _Report(arguments, "fit")
-    keywords = _keywords(arguments, "fit") | {"curve": report.format == "html"}
+    keywords = _keywords(arguments, "fit") | {"curve": report.format == "html", "snapshot": report.format == SNAPSHOT}
     if report.format != "json":  # only JSON has the fractions that nobody asked about
         keywords.setdefault("preallocate", False)
     with status_line():

@@ -8,13 +8,18 @@ from typing import Any
 
 from memest.options import TABLE
 from memest.options.option import Group, Option
+from memest.options.parsing import OneOf
 from memest.options.table import FORMAT
+
+SNAPSHOT = "snapshot"  # for pytorch.org/memory_viz; the only format that is no text
+EVERY_FORMAT = OneOf((*FORMAT.choices, SNAPSHOT), {**FORMAT.aliases, "pickle": SNAPSHOT, "pkl": SNAPSHOT})
+_FORMATS = {"estimate": EVERY_FORMAT.choices, "fit": EVERY_FORMAT.choices, "gpus": ("table", "json")}
 
 
 def options_of(command: str) -> dict[str, Option]:
     options = {name: option for name, option in TABLE.items() if command in option.commands}
-    if command == "gpus":
-        options["format"] = replace(options["format"], parser=replace(FORMAT, choices=("table", "json")))
+    choices = _FORMATS.get(command, FORMAT.choices)
+    options["format"] = replace(options["format"], parser=replace(EVERY_FORMAT, choices=choices))
     return options
 
 

@@ -11,8 +11,10 @@ from pathlib import Path
 
 from memest.errors import ModelError, OptionError
 from memest.script import Command, Script
+from memest.snapshot_file import HEAD, is_own_snapshot, is_pickle
 
 _CODE_AND_WEIGHTS = (".py", ".ipynb", ".sh", ".pt", ".pth", ".ckpt", ".safetensors", ".gguf")
+_PICKLES = (".pickle", ".pkl")
 _REPORTS = (".html", ".json", ".csv", ".md", ".tex", ".txt")
 _OF_A_MODEL_FOLDER = re.compile(r"config|token|vocab|merges|index|model|README")
 
@@ -28,29 +30,43 @@ def output_path(output: str | None, model: str | Script | Command | None = None)
         raise OptionError(f"--output: the folder {path.parent} does not exist. Make it, or name another.")
     if _could_hold_a_model(path, model):
         raise OptionError(f"--output: a report in {output} could overwrite a model. Name another, such as report.txt.")
+    if _holds_pickled_data(path):
+        raise OptionError(f"--output: {output} holds data that memest didn't write. Name another file, or delete it.")
     # The superuser may write any file, so the permission bits count too.
     if os.path.isfile(path) and not (os.access(path, os.W_OK) and path.stat().st_mode & stat.S_IWUSR):
         raise OptionError(f"--output: {output} is read-only. Name another file.")
     return path
 
 
-def write_file(path: Path, text: str) -> None:
+def write_file(path: Path, report: str | bytes) -> None:
+    mode, encoding = ("b", None) if isinstance(report, bytes) else ("", "utf-8")
     is_descriptor = re.match(r"/dev/(fd/|std)|/proc/", os.path.abspath(path))
     if is_descriptor or (path.exists() and not path.is_file()):
-        with path.open("a", encoding="utf-8") as stream:
-            stream.write(text)
+        with path.open(f"a{mode}", encoding=encoding) as stream:
+            stream.write(report)
         return
     # Writes beside the file and renames, so that a failure leaves the old one whole.
     path = path.resolve()
     draft = path.with_name(f".memest-{os.urandom(6).hex()}.tmp")
     try:
-        with draft.open("x", encoding="utf-8") as file:
+        with draft.open(f"x{mode}", encoding=encoding) as file:
             with suppress(FileNotFoundError):
                 draft.chmod(path.stat().st_mode)
-            file.write(text)
+            file.write(report)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _holds_pickled_data(path: Path) -> bool:
+    """A data set, or a snapshot of a real run. Only memest's own snapshots can be made again."""
+    if not os.path.isfile(path) or not path.stat().st_size:
+        return False
+    head = b""
+    with suppress(OSError), path.open("rb") as file:
+        head = file.read(HEAD)
+    is_named_so = any(each.suffix.lower() in _PICKLES for each in (path, path.resolve()))
+    return (is_named_so or is_pickle(head)) and not is_own_snapshot(head)
 
 
 def _could_hold_a_model(path: Path, model: str | Script | Command | None) -> bool:

@@ -30,7 +30,18 @@ def write_to_stderr(text: str) -> None:
         _write(sys.stderr, text)
 
 
-def deliver(report: str, path: Path | None) -> None:
+def require_binary_output(path: Path | None) -> None:
+    """Binary data would garble a terminal, and the messages on standard error would spoil it."""
+    if path is None:
+        is_unfit = sys.stdout is not None and not sys.stdout.closed and sys.stdout.isatty()
+    else:
+        is_device = path.is_char_device() and not path.samefile(os.devnull)
+        is_unfit = is_device or (sys.stderr is not None and stream_behind(path) is sys.stderr)
+    if is_unfit:
+        raise OptionError("a snapshot is binary, so it needs a file or a pipe of its own. Pass --output step.pickle.")
+
+
+def deliver(report: str | bytes, path: Path | None) -> None:
     try:
         if path is None:
             _write(sys.stdout, report)
@@ -52,12 +63,15 @@ def stream_behind(path: Path) -> TextIO | None:
     return None
 
 
-def _write(stream: TextIO | None, text: str) -> None:
+def _write(stream: TextIO | None, text: str | bytes) -> None:
     if stream is None or stream.closed:
         raise OSError(errno.EBADF, "it is closed")
     encoding = stream.encoding or "utf-8"
     try:
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        if isinstance(text, bytes):
+            stream.buffer.write(text)
+        else:
+            stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
     except OSError as error:
         # Python flushes again as it exits, and would complain then.

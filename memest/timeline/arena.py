@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass
+from typing import ClassVar
 
+from memest.timeline.allocator import OnSegment
 from memest.units import round_up
 
 ALIGNMENT = 256
@@ -23,12 +25,14 @@ class Chunk:
     after: Chunk | None = None
     in_use: bool = False
     tagged: bool = False  # the stream of the current run has used it; only chunks with equal tags merge
+    pool: ClassVar[int] = 0
 
 
 class Arena:
     def __init__(self, *, doubling: bool, cap: int | None = None) -> None:
         self.allocated = 0
         self.reserved = 0
+        self.on_segment: OnSegment | None = None
         self._doubling = doubling
         self._cap = cap
         self._next_region = FIRST_REGION
@@ -97,6 +101,8 @@ class Arena:
         region = region if room is None else min(region, room)
         self.reserved += region
         self._regions.append(Chunk(-self.reserved, region))  # the driver hands out falling addresses
+        if self.on_segment:
+            self.on_segment("segment_alloc", 0, -self.reserved, region)
         return self._regions[-1]
 
     def _list(self, chunk: Chunk) -> None:

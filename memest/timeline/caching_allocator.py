@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from memest.timeline.allocator import OnSegment
 from memest.timeline.allocator_settings import (
     DEFAULT_SETTINGS,
     OWN_SEGMENT_FROM,
@@ -52,6 +53,7 @@ class CachingAllocator:
         self, cap: int | None = None, newest_first: bool = False, settings: AllocatorSettings = DEFAULT_SETTINGS
     ) -> None:
         self.allocated = self.reserved = 0
+        self.on_segment: OnSegment | None = None
         self.cap, self.settings, self._newest_first = cap, settings, newest_first
         self._next_address = self._large_requests = 0
         self._pools: dict[int, list[tuple[int, int, MemoryBlock]]] = defaultdict(list)  # the free blocks of each
@@ -149,6 +151,11 @@ class CachingAllocator:
     def _release(self, block: MemoryBlock) -> None:
         self._uncache(block)
         self.reserved -= block.size
+        self._tell("segment_free", block)
+
+    def _tell(self, action: str, block: MemoryBlock) -> None:
+        if self.on_segment:
+            self.on_segment(action, block.pool, block.address, block.size)
 
     def _segment_for(self, size: int, pool: int) -> int:
         shared = self.settings.large_segment
@@ -158,7 +165,9 @@ class CachingAllocator:
         if not self._reserve(size := self._segment_for(size, pool)):
             return None
         self._next_address += size
-        return MemoryBlock(size, -self._next_address if self._newest_first else self._next_address - size, pool)
+        block = MemoryBlock(size, -self._next_address if self._newest_first else self._next_address - size, pool)
+        self._tell("segment_alloc", block)
+        return block
 
     def _reserve(self, size: int) -> bool:
         fits = self.cap is None or self.reserved + size <= self.cap
@@ -178,7 +187,9 @@ class CachingAllocator:
     def _give_back(self, pools: list[int]) -> None:
         """Only a wholly free segment can go back to the driver."""
         for pool in map(self._pools.__getitem__, pools):
-            self.reserved -= sum(size for size, _, block in pool if not block.previous and not block.next)
+            for block in [block for _, _, block in pool if not block.previous and not block.next]:
+                self.reserved -= block.size
+                self._tell("segment_free", block)
             pool[:] = [entry for entry in pool if entry[2].previous or entry[2].next]
 
     def _merged(self, block: MemoryBlock) -> MemoryBlock:

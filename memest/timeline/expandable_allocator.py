@@ -42,6 +42,7 @@ class ExpandableAllocator(CachingAllocator):
             index = holes.index(hole)
             holes[index : index + 1] = [hole.split(missing)] if missing < hole.size else []
             hole.mapped = True
+            self._tell("segment_map", hole)
             self._cache(block := self._merged(hole))
         self._uncache(block)
         return block
@@ -62,6 +63,7 @@ class ExpandableAllocator(CachingAllocator):
                     self._cache(block.split(end - start))
                 self.reserved -= block.size
                 block.mapped = False
+                self._tell("segment_unmap", block)
                 if (after := block.next) and not after.mapped:
                     holes.remove(after)
                     block.absorb(after)
