@@ -26,6 +26,7 @@ class Group(Enum):
     RUNTIME = "the runtime"
     GPU = "the GPU (sizes read 6GiB, 6 GB, 6g or 6144MiB, all binary)"
     ADVICE = "advice"
+    CHECK = "the check"
     OUTPUT = "output"
 
 

@@ -14,6 +14,7 @@ from memest.errors import OptionError
 from memest.notes import Note, Setting
 from memest.optimizers import OPTIMIZERS
 from memest.options import parsing
+from memest.options.growth import parse_growth
 from memest.options.hosts import parse_hosts
 from memest.options.option import MODEL_COMMANDS, MODEL_KINDS, Group, Option, entry
 from memest.options.parsing import OneOf, Shape, parse_count, parse_pairs, parse_patterns
@@ -211,7 +212,7 @@ class Options:
         return options
 
 
-_ADVISING, _FIT, _VERIFY, _ALL = ("estimate", "fit"), ("fit",), ("verify",), (*MODEL_COMMANDS, "gpus")
+_ADVISING, _FIT, _VERIFY, _ALL = ("estimate", "fit"), ("fit",), ("verify",), (*MODEL_COMMANDS, "gpus", "diff")
 
 # These are arguments of a command or of its report, and no part of Options.
 _ARGUMENTS = {
@@ -234,13 +235,16 @@ _ARGUMENTS = {
         commands=_VERIFY),
     "advise": Option(Group.ADVICE, "rank changes that save memory (always done when nothing fits)", commands=_ADVISING),
     "target_batch": Option(Group.ADVICE, "advise on how to reach this batch", parse_count, "N", commands=_ADVISING),
+    "max_growth": Option(
+        Group.CHECK, "end with status 1 if the peak or the need grew by more, such as 5% or 200MiB, or if AFTER is "
+        "incomplete", parse_growth, "LIMIT", commands=("diff",)),
     "format": Option(
         Group.OUTPUT, "(default: by the file's suffix, else table)", FORMAT, "NAME", short="-f", commands=_ALL),
     "output": Option(
         Group.OUTPUT, "write the report here, not to standard output", parsing.as_given, "FILE",
         short="-o", commands=_ALL),
     "depth": Option(Group.OUTPUT, "fold the layers into their modules, N levels deep", parse_count, "N"),
-    "top": Option(Group.OUTPUT, "keep the N largest rows", parse_count, "N"),
+    "top": Option(Group.OUTPUT, "keep the N largest rows", parse_count, "N", commands=(*MODEL_COMMANDS, "diff")),
     "strict": Option(Group.OUTPUT, "give a verdict and its exit status even when no card is named"),
     "debug": Option(Group.OUTPUT, "show the traceback of an error", commands=_ALL),
 }
