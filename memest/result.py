@@ -283,6 +283,7 @@ class Estimate:
     settings: Mapping[str, Any] = field(default_factory=FrozenDict)  # those that shaped it and aren't the default
     step_peaks: tuple[StepPeak, ...] = ()  # for code, the fullest step of each kind; for diffusion, each stage
     run: tuple[StepPeak, ...] = ()  # for code, every step in order
+    peak_by_line: Mapping[str, int] = field(default_factory=FrozenDict)  # for code, what each line has alive then
     benchmark_search: BenchmarkSearch | None = None  # for code with cudnn.benchmark on, if it runs in its memory
     largest_tensors: tuple[LiveTensor, ...] = ()  # for code, of those alive at the peak
     source_lines: Mapping[str, str] = field(default_factory=FrozenDict)  # the code of each "train.py:42" here

@@ -8,6 +8,7 @@ from heapq import nlargest
 from memest.hardware.gpu import free_memory
 from memest.notes import as_string
 from memest.options import settings_of
+from memest.planning.by_line import peak_by_line
 from memest.planning.causes import bound_explained
 from memest.planning.guess_range import guess_range
 from memest.planning.job import Job
@@ -66,6 +67,8 @@ def estimate_of(job: Job, judged: bool, with_range: bool = True) -> Estimate:
     run = _run(simulation.timeline, usage)
     tensors = _largest_tensors(simulation.timeline, usage) if job.capabilities.is_traced else ()
     sources = [each.source for each in (*run, *tensors, search, simulation.leak) if each]
+    by_line = peak_by_line(simulation.timeline, usage) if job.capabilities.is_traced else {}
+    sources += by_line
     work = workload.mode, workload.precision, workload.optimizer
     return Estimate(
         model=job.front_end.name,
@@ -90,6 +93,7 @@ def estimate_of(job: Job, judged: bool, with_range: bool = True) -> Estimate:
         moments=tuple(usage.moments),
         run=run,
         step_peaks=_by_kind(run),
+        peak_by_line=FrozenDict(by_line),
         benchmark_search=search,
         largest_tensors=tensors,
         source_lines=FrozenDict({line: code for line in sources if (code := simulation.source_lines.get(line))}),
