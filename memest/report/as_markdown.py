@@ -25,6 +25,10 @@ def write(view: View) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
+def write_sections(sections: Iterable[Section], level: int) -> str:
+    return "\n\n".join(block for section in sections for block in _blocks(section, level)) + "\n"
+
+
 def _escape(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", text.strip()).translate(_ENTITIES)
 
