@@ -23,6 +23,6 @@ def with_some_advice(result: Result, job: Job, fitting_batch: int | None = 0) ->
     else:
         change = f"Use {'a smaller batch, ' * (fitting_batch is None)}smaller images or shorter sequences"
         cause = f"Beside the weights and their state, the step takes {format_size(result.peak.allocated - state)}."
-    card = f"or else a GPU with at least {format_size(verdict.needed)} free"
+    card = f"as it is, the job needs a GPU with at least {format_size(verdict.needed)} free"
     note = "more memory is no cure" if verdict.reason else card
     return replace(result, advice=(Advice(change, "", 0, 0, note, estimated=False, cause=cause),))

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 import memest
+from memest.result import LiveTensor
 from tests.models import example
 from tests.report.samples import (
     ADVICE,
@@ -16,6 +17,7 @@ from tests.report.samples import (
     GIB,
     LAYERS,
     LEAK,
+    MIB,
     SCRIPT,
     SHORT,
     VERIFICATION,
@@ -207,3 +209,83 @@ def test_the_chart_picks_what_fit_picks(open_page, model, batch):
     assert 0 <= dot - limit < 10  # just under the line
     page.locator("#batches .chart").press("End")
     assert readout(page, "batches").endswith("over the limit")
+
+
+@pytest.mark.parametrize("chart", ["run", "step"])
+@pytest.mark.parametrize("headroom", [-512, 256], ids=["short", "fits"])
+def test_the_need_is_above_the_limit_only_when_the_job_does_not_fit(open_page, chart, headroom):
+    """The tensors take 1,062 MiB of the 1,536 that the context leaves, so only the need shows why it fails."""
+    verdict = replace(FITS, fits=headroom > 0, memory=2048 * MIB, context=512 * MIB, headroom=headroom * MIB)
+    page = open_page(replace(SCRIPT, verdict=verdict))
+    boxes = [page.locator(f"#{chart} line.{mark}").first.bounding_box() for mark in ("grid", "need", "limit")]
+    zero, need, limit = (box["y"] + box["height"] / 2 for box in boxes)
+    assert (zero - need) / (zero - limit) == pytest.approx((1536 - headroom) / 1536, abs=0.005)
+    assert need > page.locator(f"#{chart} .chart").bounding_box()["y"]
+    assert page.locator(f"#{chart} .legend .short").all_text_contents() == ["short: 512.0 MiB"] * (headroom < 0)
+
+
+_SOURCE = "transformers/models/llama/modeling_llama.py:1234 (from train_the_classifier.py:45)"
+_CODE = 'model = torchvision.models.get_model(args.model).to("cuda", memory_format=args.layout)'
+_OPERATOR = "_scaled_dot_product_efficient_attention_backward"
+# Six digits of MiB in each column, with the longest names that real reports have.
+WIDE = replace(
+    LONG,
+    layers=tuple(replace(layer, saved=9999 * MIB, gradient=9999 * MIB) for layer in LONG.layers[:24]),
+    totals=replace(LONG.totals, **dict.fromkeys(("activation", "saved", "weights", "gradient"), 888_888 * MIB)),
+    peak=replace(LONG.peak, source=_SOURCE),
+    largest_tensors=tuple(
+        LiveTensor(GIB, "activations", source, _OPERATOR, (512, 256, 16, 56, 56), "bfloat16")
+        for source in (_SOURCE, "classify.py:46")
+    ),
+    source_lines=dict.fromkeys((_SOURCE, "classify.py:46", "train.py:31"), _CODE),
+)
+LAYOUT_FAULTS = r"""() => {
+    const faults = [];
+    const boxes = (node, start, end) => {
+        const range = document.createRange();
+        start === undefined ? range.selectNodeContents(node) : (range.setStart(node, start), range.setEnd(node, end));
+        return [...range.getClientRects()].filter((box) => box.width);
+    };
+    for (const cell of document.querySelectorAll("td, th")) {
+        const own = cell.getBoundingClientRect(), panel = cell.closest("section").getBoundingClientRect();
+        if (!own.width) continue;
+        if (own.right > panel.right) faults.push(`cut off: ${cell.textContent}`);
+        if (boxes(cell).some((box) => box.left < own.left - 1 || box.right > own.right + 1))
+            faults.push(`outside its cell: ${cell.textContent}`);
+        const next = cell.nextElementSibling?.getBoundingClientRect();
+        if (next?.width && next.top < own.bottom - 1 && next.left < own.right - 1)
+            faults.push(`under the next cell: ${cell.textContent}`);
+        if (cell.textContent.length > 40 && own.width < 150) faults.push(`collapsed: ${cell.textContent}`);
+    }
+    const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
+    for (let node; (node = texts.nextNode()); )
+        for (const { 0: text, index } of node.data.matchAll(/\w\.py:\d+/g))
+            if (new Set(boxes(node, index, index + text.length).map((box) => box.top)).size > 1)
+                faults.push(`broken: ${text}`);
+    if (document.documentElement.scrollWidth > innerWidth) faults.push("the page scrolls sideways");
+    return faults;
+}"""
+
+
+@pytest.mark.parametrize("result", [WIDE, COMPARISON, VERIFICATION], ids=["script", "compare", "verify"])
+def test_no_width_overprints_collapses_or_breaks_a_line_number(open_page, result):
+    page, faults = open_page(result, width=1000), {}
+    for width in (*range(360, 440, 10), 600, 780, 781, 840, 900, 1024, 1060, 1061, 1100, 1200, 1920):
+        page.set_viewport_size({"width": width, "height": 800})
+        faults[width] = page.evaluate(LAYOUT_FAULTS)[:3]
+    assert {width: found for width, found in faults.items() if found} == {}
+
+
+def test_a_comparison_in_which_no_card_fits_has_advice(open_page):
+    page = open_page(memest.compare(example("vgg16"), batch=512, gpus="rtx3070,t4"))
+    assert "What helps most" in page.locator("#answer").inner_text()
+    advice = page.locator("section", has_text="What to change")
+    assert advice.locator('td[data-label="enough"]').first.inner_text() == "yes"
+
+
+@pytest.mark.parametrize("command", [memest.fit, memest.compare])
+def test_so_has_code_that_no_change_can_save(open_page, command):
+    model = pytest.importorskip("torch").nn.Conv2d(3, 512, 1)  # its output alone is 16 GiB in half precision
+    page = open_page(command(model, "1x3x4096x4096", gpu="rtx3070"))
+    advice = page.locator("section", has_text="What to change").inner_text()
+    assert "smaller images" in advice and "a GPU with at least" in advice
