@@ -69,7 +69,7 @@ def test_options_reach_the_api_on_either_side_of_the_model(api, run, line, optio
 
 def test_the_keywords_of_each_command(api, run):
     run("net.onnx --target-batch 64 --format html")
-    assert api.keywords == {"target_batch": 64, "curve": True, "strict": False}
+    assert api.keywords == {"target_batch": 64, "curve": True, "snapshot": False, "strict": False}
 
     api.answer = FIT
     run("fit net.onnx --max-batch 32 --solve Size --preallocate 80% --verify")
