@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from memest.errors import MeasureError, MemestError, ModelError, OptionError, ShapeError
 
 if TYPE_CHECKING:
-    from memest.api import compare, estimate, fit, verify
+    from memest.api import compare, diff, estimate, fit, verify
+    from memest.diffing import Diff
     from memest.hardware.select import gpus
     from memest.printable import Comparison, Estimate, Fit, Verification
     from memest.script import Command, Script
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Command",
     "Comparison",
+    "Diff",
     "Estimate",
     "Fit",
     "MeasureError",
@@ -26,6 +28,7 @@ __all__ = [
     "ShapeError",
     "Verification",
     "compare",
+    "diff",
     "estimate",
     "fit",
     "gpus",
@@ -34,9 +37,10 @@ __all__ = [
 
 # Imported on first use, so that --help and a mistyped option don't wait for onnx.
 _HOMES = {
-    **dict.fromkeys(("compare", "estimate", "fit", "verify"), "api"),
+    **dict.fromkeys(("compare", "diff", "estimate", "fit", "verify"), "api"),
     **dict.fromkeys(("Comparison", "Estimate", "Fit", "Verification"), "printable"),
     **dict.fromkeys(("Command", "Script"), "script"),
+    "Diff": "diffing",
     "gpus": "hardware.select",
 }
 

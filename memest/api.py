@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Unpack
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Unpack
 
-from memest.errors import OptionError
+from memest.errors import MemestError, OptionError
 from memest.front_ends import open_model
 from memest.hardware.select import DEFAULT_CARD
 from memest.notes import Note, Setting
@@ -18,6 +19,9 @@ from memest.planning.extras import Result, with_extras
 from memest.planning.job import Job
 from memest.printable import Comparison, Estimate, Fit, Verification
 from memest.python_caller import public
+
+if TYPE_CHECKING:
+    from memest.diffing import Diff
 
 
 @public
@@ -136,6 +140,27 @@ def verify(
     share = TABLE["tolerance"].parser(tolerance, Setting("tolerance"))
     with _job(model, inputs, settings) as job:
         return Verification(**vars(measure.verify(job, model, module, share, progress)))
+
+
+def diff(
+    before: Estimate | str | PathLike[str],
+    after: Estimate | str | PathLike[str],
+    *,
+    max_growth: float | str | None = None,
+) -> Diff:
+    """Returns the change of the peak and of the need, with the layers, lines and settings that changed.
+
+    before, after: Results of `estimate`, `fit`, `compare` or `verify`, or the paths of their JSON reports.
+    max_growth: A share such as "5%" or 0.05, or a size such as "200MiB". `passed` is then False if the peak or the
+        need grew by more, or if `after` is incomplete.
+    """
+    from memest.diffing import diff_of
+
+    try:
+        return diff_of(before, after, TABLE["max_growth"].parse(max_growth))
+    except MemestError as error:
+        error.keywords = True
+        raise
 
 
 def _with_snapshot(result: Result, job: Job) -> Result:

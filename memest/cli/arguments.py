@@ -26,6 +26,7 @@ How much GPU memory a network needs, where it goes, and what fits. No GPU or wei
   memest fit MODEL [options]       the largest batch that fits
   memest compare MODEL [options]   which cards the job fits
   memest verify MODEL [options]    the estimate beside a real run on the GPU
+  memest diff BEFORE AFTER         what grew between two JSON reports
   memest gpus                      this machine's GPUs and the catalogue
 
 MODEL is one of these. All but the first need torch, and memest runs the code that they name.
@@ -51,6 +52,11 @@ _COMMANDS = {
         "Runs the step on the GPU, and shows the estimate beside what was measured.",
         "memest verify resnet50.onnx --batch 32 --module torchvision.models:resnet50",
     ),
+    "diff": (
+        "How the peak and the need changed between two JSON reports, and the layers, lines and settings behind it.\n"
+        "Make each with `memest MODEL --output FILE.json`, or with fit, compare or verify.",
+        "memest diff main.json branch.json --max-growth 5% --format markdown",
+    ),
     "gpus": (
         "This machine's GPUs with who holds their memory, and the catalogue of cards that --gpu takes.",
         "memest gpus --format json",
@@ -59,6 +65,8 @@ _COMMANDS = {
 _FLAGS = frozenset(option.flag for option in TABLE.values())
 _USAGE = "%(prog)s MODEL [options] [-- a script's arguments]\n       %(prog)s [options] -- COMMAND"
 _STATUS = "exit status: 0 done; 1 it doesn't fit, or verify is out of tolerance; 2 bad input, or the script failed"
+_USAGES = {"gpus": "%(prog)s [options]", "diff": "%(prog)s BEFORE.json AFTER.json [options]"}
+_DIFF_STATUS = "exit status: 0 done; 1 the check of --max-growth failed; 2 bad input"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -94,6 +102,8 @@ def parse(own: Sequence[str], after_dashes: Sequence[str]) -> tuple[str, argpars
     parser = _parser(command)
     if words and command == "estimate":
         _refuse_mistyped(words[0])
+    if command == "diff" and after_dashes:  # a report's name may start with a dash
+        words = [*words, "--", *after_dashes]
     arguments, unknown = parser.parse_known_args(words)
     if unknown:
         if not unknown[0].startswith("-"):
@@ -102,9 +112,9 @@ def parse(own: Sequence[str], after_dashes: Sequence[str]) -> tuple[str, argpars
 
         masked = dict(zip(words, mask_arguments(words)))  # the word before a value shows whether it is a secret
         _refuse_unknown([masked.get(word, MASK) for word in unknown], getattr(arguments, "model", None) or "", parser)
-    if command != "gpus":
+    if command not in _USAGES:
         arguments.model = _model(arguments.model, after_dashes, parser)
-    elif after_dashes:
+    elif after_dashes and command == "gpus":
         parser.error("`gpus` takes nothing after `--`")
     return command, arguments
 
@@ -144,9 +154,9 @@ def _parser(command: str) -> _Parser:
     description, example = _COMMANDS[command]
     parser = _Parser(
         prog="memest" if command == "estimate" else f"memest {command}",
-        usage="%(prog)s [options]" if command == "gpus" else _USAGE,
+        usage=_USAGES.get(command, _USAGE),
         description=description,
-        epilog=f"example: {example}\n{_STATUS}",
+        epilog=f"example: {example}\n{_DIFF_STATUS if command == 'diff' else _STATUS}",
         # A fixed width spares argparse a look at the terminal for every option that is added.
         formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=30, width=100),
         add_help=False,
@@ -192,7 +202,8 @@ def _refuse_command_without_dashes(words: Sequence[str], model: str, parser: _Pa
 
 def _refuse_mistyped(word: str) -> None:
     if word not in _COMMANDS and word.isalpha() and not os.path.exists(word):
-        listed = f" The commands are fit, compare, verify and gpus. Your own goes after `--`: `memest -- {word} ...`."
+        listed = " The commands are fit, compare, verify, diff and gpus."
+        listed += f" Your own goes after `--`: `memest -- {word} ...`."
         hint = nearest(word.lower(), _COMMANDS) or listed
         raise OptionError(f"{quote(word)} is neither a command nor a file.{hint}")
 
@@ -207,7 +218,8 @@ def _refuse_unknown(unknown: Sequence[str], model: str, parser: _Parser) -> NoRe
             f"`{parser.prog} {model} -- {shlex.join(unknown)}`."
         )
     if not flag.startswith(("-", "–", "—")):
-        parser.error(f"{quote(unknown[0])} is one word too many: give one model, and each value after its own option")
+        wanted = "two reports" if parser.prog.endswith("diff") else "one model"
+        parser.error(f"{quote(unknown[0])} is one word too many: give {wanted}, and each value after its own option")
     if owners := [other.prog for other in map(_parser, _COMMANDS) if flag in other.flags]:
         raise OptionError(f"{flag} is an option of `{owners[0]}`, not of `{parser.prog}`.")
     hint = nearest(f"--{flag.lstrip('-–—').lower()}", parser.flags) or f" See `{parser.prog} --help`."

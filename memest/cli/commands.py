@@ -11,7 +11,7 @@ from typing import Any
 
 import memest
 from memest.cli.flags import EVERY_FORMAT, SNAPSHOT, options_of
-from memest.cli.output_file import output_path
+from memest.cli.output_file import output_path, refuse_inputs
 from memest.cli.status_line import status_line
 from memest.cli.streams import deliver, require_binary_output, stream_behind, tell, tell_lines, write_to_stderr
 from memest.errors import OptionError
@@ -20,6 +20,7 @@ from memest.options.option import Group
 from memest.options.parsing import parse_gpus
 from memest.python_caller import Result
 from memest.report import PAGE_WIDTH, headline, render
+from memest.report.text import printable
 from memest.result import Estimate
 from memest.version import VERSION
 
@@ -127,6 +128,19 @@ def _verify(arguments: Namespace) -> int:
     return report.show(result, failed=not result.passed)
 
 
+def _diff(arguments: Namespace) -> int:
+    from memest.diffing import diff_of
+    from memest.diffing.wording import write
+
+    report = _Report(arguments, "diff")
+    refuse_inputs(report.path, (arguments.before, arguments.after))
+    result = diff_of(arguments.before, arguments.after, TABLE["max_growth"].parse(arguments.max_growth))
+    deliver(write(result, report.format, report.width, report.top), report.path)
+    if report.path and not stream_behind(report.path):
+        tell_lines("\n".join((*map(printable, result.answer), f"The report is in {report.path}.")))
+    return FAILED if result.passed is False else DONE
+
+
 def _gpus(arguments: Namespace) -> int:
     from memest.hardware.nvml import read_gpus
     from memest.report.gpus import render_gpus
@@ -146,6 +160,7 @@ COMMANDS: dict[str, Callable[[Namespace], int]] = {
     "fit": _fit,
     "compare": _compare,
     "verify": _verify,
+    "diff": _diff,
     "gpus": _gpus,
     "version": _version,
 }

@@ -13,7 +13,11 @@ from memest.options.table import FORMAT
 
 SNAPSHOT = "snapshot"  # for pytorch.org/memory_viz; the only format that is no text
 EVERY_FORMAT = OneOf((*FORMAT.choices, SNAPSHOT), {**FORMAT.aliases, "pickle": SNAPSHOT, "pkl": SNAPSHOT})
-_FORMATS = {"estimate": EVERY_FORMAT.choices, "fit": EVERY_FORMAT.choices, "gpus": ("table", "json")}
+_FORMATS = {
+    **dict.fromkeys(("estimate", "fit"), EVERY_FORMAT.choices),
+    "diff": ("table", "markdown", "json"),
+    "gpus": ("table", "json"),
+}
 
 
 def options_of(command: str) -> dict[str, Option]:
@@ -24,7 +28,10 @@ def options_of(command: str) -> dict[str, Option]:
 
 
 def add_flags(parser: ArgumentParser, command: str) -> None:
-    if command != "gpus":
+    if command == "diff":
+        parser.add_argument("before", metavar="BEFORE.json", help="the earlier report")
+        parser.add_argument("after", metavar="AFTER.json", help="the later one")
+    elif command != "gpus":
         kinds = "an ONNX file, a script, hf:ORG/NAME or package.module:factory"
         parser.add_argument("model", metavar="MODEL", nargs="?", help=kinds)
     groups = {group: parser.add_argument_group(group.value) for group in Group}  # argparse hides the empty ones

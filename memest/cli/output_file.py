@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,6 +36,12 @@ def output_path(output: str | None, model: str | Script | Command | None = None)
     if os.path.isfile(path) and not (os.access(path, os.W_OK) and path.stat().st_mode & stat.S_IWUSR):
         raise OptionError(f"--output: {output} is read-only. Name another file.")
     return path
+
+
+def refuse_inputs(path: Path | None, inputs: Iterable[str]) -> None:
+    for name in inputs:
+        if path and _is_same_file(path, Path(os.path.expanduser(name))):
+            raise OptionError(f"--output: that would overwrite {name}, which is to be read. Name another file.")
 
 
 def write_file(path: Path, report: str | bytes) -> None:
