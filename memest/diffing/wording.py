@@ -15,7 +15,7 @@ from memest.version import VERSION
 
 _ROWS = 6  # of layers, and of lines
 _NEGLIGIBLE = 0.01  # of the largest change in its table
-_LONGEST_NAME, _LONGEST_CODE = 48, 80
+_LONGEST_NAME, _LONGEST_CODE = 40, 90
 _SIZES = ("before", "after", "change")
 
 
@@ -87,7 +87,7 @@ def _sections(found: Findings, top: int | None) -> Iterator[Section]:
     title = "Layers: weights and saved tensors (in inference, weights and the largest output)"
     yield _largest(title, ("layer", "type"), found.layers, top)
     what = "the tensors that they made" if found.lines_are_whole else "the largest tensor that each made"
-    yield _largest(f"Lines: {what}, at the peak", ("line", "code"), found.lines, top, found.lines_are_whole)
+    yield _largest(f"Lines: {what}, at the peak", ("made at", "code"), found.lines, top, found.lines_are_whole)
     yield Section(notes=found.notes)
 
 
@@ -113,7 +113,7 @@ def _largest(
     if not rows:
         return Section()
     rest = changes[len(shown) :]
-    total = f", {_signed(sum(each.growth or 0 for each in rest))} in all" * adds_up
+    total = f", {_signed(sum(each.growth or 0 for each in rest))} together" * adds_up
     notes = [f"{counted(len(rest), 'smaller change')}{total}."] if rest else []
     return Section(title, table=Table((headers[0], *_SIZES, headers[1]), rows, "lrrrl"), notes=notes)
 

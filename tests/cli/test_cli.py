@@ -74,7 +74,7 @@ def test_the_keywords_of_each_command(api, run):
     api.answer = FIT
     run("fit net.onnx --max-batch 32 --solve Size --preallocate 80% --verify")
     search = {"max_batch": 32, "solve": "size", "preallocate": 0.8, "verify": True}
-    assert api.keywords == search | {"curve": False}
+    assert api.keywords == search | {"curve": False, "snapshot": False}
 
     api.answer = VERIFICATION
     run("verify net.onnx --module a.b:c --tolerance 2%")

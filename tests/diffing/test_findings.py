@@ -96,7 +96,7 @@ def test_the_text_stays_short():
     names = [f"part_{a}{b}" for a in "abcdefghij" for b in "abcdefghij"]
     before, after = (with_layers(*((name, name, size) for name in names)) for size in (1, 3))
     text = str(memest.diff(before, after))
-    assert text.count("\n") < 20 and "94 smaller changes, +188.0 MiB in all." in text
+    assert text.count("\n") < 20 and "94 smaller changes, +188.0 MiB together." in text
 
 
 FORWARD, LOSS = "y = model(x)", "loss = criterion(y, labels)"
