@@ -288,7 +288,7 @@ class Estimate:
     largest_tensors: tuple[LiveTensor, ...] = ()  # for code, of those alive at the peak
     source_lines: Mapping[str, str] = field(default_factory=FrozenDict)  # the code of each "train.py:42" here
     leak: Leak | None = None
-    snapshot: bytes = b""  # if asked for, the content of a file for pytorch.org/memory_viz
+    snapshot: bytes | None = None  # if asked for, the content of a file for pytorch.org/memory_viz
     coverage: Coverage | None = None
     host: HostMemory | None = None  # for a job that offloads
     stages: tuple[Stage, ...] = ()  # for a pipeline; every other figure is that of the fullest

@@ -45,7 +45,7 @@ class _Report:
         is_snapshot = self.format == SNAPSHOT
         to_file = is_snapshot or bool(self.path and not stream_behind(self.path))
         view: dict[str, Any] = {"depth": self.depth, "top": self.top, "width": self.width, "warnings": to_file}
-        deliver(result.snapshot if is_snapshot else render(result, self.format, **view), self.path)
+        deliver(result.snapshot or render(result, self.format, **view), self.path)
         shows_answer = to_file or self.format in ("table", "simplenn")
         for warning in result.warnings:  # last, where a long table doesn't push them off the screen
             if not (shows_answer and warning in result.doubts):

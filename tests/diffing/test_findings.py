@@ -6,7 +6,7 @@ import pytest
 
 import memest
 from memest.report import render
-from memest.result import LayerMemory, LiveTensor, StepPeak, TensorInfo
+from memest.result import LayerMemory, StepPeak, TensorInfo
 from tests.report.samples import (
     COMPARISON,
     CRASH,
@@ -135,7 +135,9 @@ def test_a_peak_that_moves_to_validation_is_not_blamed_on_layers():
 
 def test_a_line_that_an_early_report_leaves_out_is_not_taken_for_empty(tmp_path):
     def early(name, *sizes):
-        tensors = tuple(LiveTensor(size * MIB, "activations", f"a.py:{line}") for line, size in sizes)
+        tensors = tuple(
+            replace(SCRIPT.largest_tensors[0], size=size * MIB, source=f"a.py:{line}") for line, size in sizes
+        )
         text = render(replace(SCRIPT, largest_tensors=tensors), "json").replace('"peak_by_line": {},', "")
         (tmp_path / name).write_text(text)
         return tmp_path / name

@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 
 import memest
-from memest.result import LiveTensor
 from tests.models import example
 from tests.report.samples import (
     ADVICE,
@@ -234,7 +233,7 @@ WIDE = replace(
     totals=replace(LONG.totals, **dict.fromkeys(("activation", "saved", "weights", "gradient"), 888_888 * MIB)),
     peak=replace(LONG.peak, source=_SOURCE),
     largest_tensors=tuple(
-        LiveTensor(GIB, "activations", source, _OPERATOR, (512, 256, 16, 56, 56), "bfloat16")
+        replace(LONG.largest_tensors[0], source=source, operator=_OPERATOR, shape=(512, 256, 16, 56, 56))
         for source in (_SOURCE, "classify.py:46")
     ),
     source_lines=dict.fromkeys((_SOURCE, "classify.py:46", "train.py:31"), _CODE),
