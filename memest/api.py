@@ -5,19 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Unpack
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Unpack
 
-from memest.errors import OptionError
+from memest.errors import MemestError, OptionError
 from memest.front_ends import open_model
 from memest.hardware.select import DEFAULT_CARD
 from memest.notes import Note, Setting
 from memest.options import TABLE, Inputs, Settings, ignored_options
 from memest.options.parsing import parse_gpus
 from memest.planning.estimate import estimate_of
-from memest.planning.extras import with_extras
+from memest.planning.extras import Result, with_extras
 from memest.planning.job import Job
 from memest.printable import Comparison, Estimate, Fit, Verification
 from memest.python_caller import public
+
+if TYPE_CHECKING:
+    from memest.diffing import Diff
 
 
 @public
@@ -28,6 +32,7 @@ def estimate(
     advise: bool = False,
     target_batch: int | None = None,
     curve: bool = False,
+    snapshot: bool = False,
     strict: bool = False,
     **settings: Unpack[Settings],
 ) -> Estimate:
@@ -40,11 +45,13 @@ def estimate(
     advise: Rank the changes that save memory. Without it, a job that doesn't fit gets one recommendation.
     target_batch: The batch that the advice should reach.
     curve: Add the memory at other batches, for a plot.
+    snapshot: Add the timeline as a PyTorch memory snapshot: the bytes of a file for pytorch.org/memory_viz.
     strict: Give a verdict even when neither `gpu` nor `memory` is given, for the card that memest assumes.
     """
     target = TABLE["target_batch"].parse(target_batch)
     with _job(model, inputs, settings) as job:
         result = estimate_of(job, judged=strict or job.options.gpu is not None or job.options.memory is not None)
+        result = _with_snapshot(result, job) if snapshot else result
         return Estimate(**vars(with_extras(result, job, advise, target, curve)))
 
 
@@ -60,12 +67,13 @@ def fit(
     advise: bool = False,
     target_batch: int | None = None,
     curve: bool = False,
+    snapshot: bool = False,
     **settings: Unpack[Settings],
 ) -> Fit:
     """Returns the largest batch that fits, with the estimate at that batch.
 
-    model, inputs, advise, target_batch, curve: As for `estimate`. A script's batch is "{batch}" among its arguments,
-        or else that of its DataLoader.
+    model, inputs, advise, target_batch, curve, snapshot: As for `estimate`. A script's batch is "{batch}" among its
+        arguments, or else that of its DataLoader.
     max_batch: Pick no batch above this.
     solve: "size" searches for the image side or the sequence length instead.
     preallocate: Say whether a framework can take this share of the card's total memory up front. False leaves out
@@ -73,6 +81,7 @@ def fit(
     verify: Run the pick on this machine's GPU.
     """
     from memest.planning.fit import pick
+    from memest.planning.last_resort import with_some_advice
 
     solve, most = TABLE["solve"].parse(solve) or "batch", TABLE["max_batch"].parse(max_batch)
     target = TABLE["target_batch"].parse(target_batch)
@@ -83,7 +92,8 @@ def fit(
             from memest.measure import confirm
 
             result = confirm(result, job, model)
-        return Fit(**vars(with_extras(result, job, advise, target, curve)))
+        result = with_extras(_with_snapshot(result, job) if snapshot else result, job, advise, target, curve)
+        return Fit(**vars(result if result.batch else with_some_advice(result, job)))
 
 
 @public
@@ -130,6 +140,33 @@ def verify(
     share = TABLE["tolerance"].parser(tolerance, Setting("tolerance"))
     with _job(model, inputs, settings) as job:
         return Verification(**vars(measure.verify(job, model, module, share, progress)))
+
+
+def diff(
+    before: Estimate | str | PathLike[str],
+    after: Estimate | str | PathLike[str],
+    *,
+    max_growth: float | str | None = None,
+) -> Diff:
+    """Returns the change of the peak and of the need, with the layers, lines and settings that changed.
+
+    before, after: Results of `estimate`, `fit`, `compare` or `verify`, or the paths of their JSON reports.
+    max_growth: A share such as "5%" or 0.05, or a size such as "200MiB". `passed` is then False if the peak or the
+        need grew by more, or if `after` is incomplete.
+    """
+    from memest.diffing import diff_of
+
+    try:
+        return diff_of(before, after, TABLE["max_growth"].parse(max_growth))
+    except MemestError as error:
+        error.keywords = True
+        raise
+
+
+def _with_snapshot(result: Result, job: Job) -> Result:
+    from memest.snapshot import snapshot_of
+
+    return replace(result, snapshot=snapshot_of(job.simulation, job.allocator_as_reported(result.verdict is not None)))
 
 
 @contextmanager

@@ -8,18 +8,30 @@ from typing import Any
 
 from memest.options import TABLE
 from memest.options.option import Group, Option
+from memest.options.parsing import OneOf
 from memest.options.table import FORMAT
+
+SNAPSHOT = "snapshot"  # for pytorch.org/memory_viz; the only format that is no text
+EVERY_FORMAT = OneOf((*FORMAT.choices, SNAPSHOT), {**FORMAT.aliases, "pickle": SNAPSHOT, "pkl": SNAPSHOT})
+_FORMATS = {
+    **dict.fromkeys(("estimate", "fit"), EVERY_FORMAT.choices),
+    "diff": ("table", "markdown", "json"),
+    "gpus": ("table", "json"),
+}
 
 
 def options_of(command: str) -> dict[str, Option]:
     options = {name: option for name, option in TABLE.items() if command in option.commands}
-    if command == "gpus":
-        options["format"] = replace(options["format"], parser=replace(FORMAT, choices=("table", "json")))
+    choices = _FORMATS.get(command, FORMAT.choices)
+    options["format"] = replace(options["format"], parser=replace(EVERY_FORMAT, choices=choices))
     return options
 
 
 def add_flags(parser: ArgumentParser, command: str) -> None:
-    if command != "gpus":
+    if command == "diff":
+        parser.add_argument("before", metavar="BEFORE.json", help="the earlier report")
+        parser.add_argument("after", metavar="AFTER.json", help="the later one")
+    elif command != "gpus":
         kinds = "an ONNX file, a script, hf:ORG/NAME or package.module:factory"
         parser.add_argument("model", metavar="MODEL", nargs="?", help=kinds)
     groups = {group: parser.add_argument_group(group.value) for group in Group}  # argparse hides the empty ones

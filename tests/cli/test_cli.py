@@ -69,12 +69,12 @@ def test_options_reach_the_api_on_either_side_of_the_model(api, run, line, optio
 
 def test_the_keywords_of_each_command(api, run):
     run("net.onnx --target-batch 64 --format html")
-    assert api.keywords == {"target_batch": 64, "curve": True, "strict": False}
+    assert api.keywords == {"target_batch": 64, "curve": True, "snapshot": False, "strict": False}
 
     api.answer = FIT
     run("fit net.onnx --max-batch 32 --solve Size --preallocate 80% --verify")
     search = {"max_batch": 32, "solve": "size", "preallocate": 0.8, "verify": True}
-    assert api.keywords == search | {"curve": False}
+    assert api.keywords == search | {"curve": False, "snapshot": False}
 
     api.answer = VERIFICATION
     run("verify net.onnx --module a.b:c --tolerance 2%")
