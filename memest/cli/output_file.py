@@ -10,8 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from memest.errors import ModelError, OptionError
+from memest.file_kinds import FileKind, kind_of
 from memest.script import Command, Script
-from memest.snapshot_file import HEAD, is_own_snapshot, is_pickle
+from memest.snapshot_file import HEAD, is_own_snapshot
 
 _CODE_AND_WEIGHTS = (".py", ".ipynb", ".sh", ".pt", ".pth", ".ckpt", ".safetensors", ".gguf")
 _PICKLES = (".pickle", ".pkl")
@@ -72,7 +73,7 @@ def _holds_pickled_data(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
         head = file.read(HEAD)
     is_named_so = any(each.suffix.lower() in _PICKLES for each in (path, path.resolve()))
-    return (is_named_so or is_pickle(head)) and not is_own_snapshot(head)
+    return (is_named_so or kind_of(head) is FileKind.PICKLE) and not is_own_snapshot(head)
 
 
 def _could_hold_a_model(path: Path, model: str | Script | Command | None) -> bool:

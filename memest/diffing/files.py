@@ -8,21 +8,13 @@ import re
 from typing import Any
 
 from memest.errors import OptionError
-from memest.snapshot_file import is_own_snapshot, is_pickle
+from memest.file_kinds import kind_of
+from memest.snapshot_file import is_own_snapshot
 
 HOW_TO_MAKE_ONE = "Make a report with `memest MODEL -o report.json`."
 
 _HEAD = 4096  # bytes that tell a file's kind, so that gigabytes of weights are never read
-_BY_FIRST_BYTES = {
-    rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]": "an ONNX model",  # its IR version, and then another field
-    rb"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
-    rb"\x1f\x8b|\xfd7zXZ|BZh|\x28\xb5\x2f\xfd": "a compressed file",
-    rb'(?s).{4}\0{4}\{"': "a safetensors file of weights",
-    rb"GGUF": "a GGUF file of weights",
-}
 _BY_TEXT = {
-    r"(?i)<(!doctype html|html)": "an HTML page",
-    r"version https://git-lfs": "a Git LFS pointer",
     r"memest: ": "a copy of memest's messages on standard error",
     r"(%.*\n)*\\(documentclass|begin|(sub)?section)": "a LaTeX document",
     r'([\w" ]+,){2,}[\w" ]+\r?\n': "a CSV table",
@@ -80,11 +72,11 @@ def _wrong_kind(path: str, kind: str) -> OptionError:
 
 
 def _kind_unless_json(head: bytes, suffix: str) -> str:
-    if is_pickle(head):
-        return "a memory snapshot" if is_own_snapshot(head) else "a Python pickle"
-    if kind := next((kind for start, kind in _BY_FIRST_BYTES.items() if re.match(start, head)), ""):
-        return kind
+    if is_own_snapshot(head):
+        return "a memory snapshot"
     text = head.decode(json.detect_encoding(head), "replace").strip()
+    if known := kind_of(head) or kind_of(text.encode()):  # PowerShell saves a page in UTF-16
+        return known.value
     if not text:
         return "an empty file"
     if text[0] in "{[":

@@ -12,44 +12,42 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from memest.errors import ModelError
+from memest.file_kinds import FileKind, kind_of
 from memest.from_onnx.reading.limits import MAX_TEXT_BYTES
 from memest.from_onnx.reading.without_weights import without_weights
 
 _PARSE_WHOLE_BELOW = 16 << 20  # protobuf's own parser is quicker, while the memory doesn't matter
 _EXPORT = "Build the model in PyTorch and export it: torch.onnx.export(model, (example,), 'model.onnx')."
-# How ONNX's text formats begin, after any comments, with onnx's names for them.
 _COMMAND = "For a training job, give its command after `--`, as in: memest -- python train.py"
+# How ONNX's text formats begin, after any comments, with onnx's names for them.
 _BLANK = rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*"
 _TEXT_FORMATS = (
     (_BLANK + rb"(ir_version|producer_name|graph|opset_import)\s*[:{]", "textproto"),
     (_BLANK + rb"<\s*(ir_version|opset_import)\s*:", "onnxtxt"),
     (_BLANK + rb'\{\s*"ir(_v|V)ersion"', "json"),
 )
-# How other files begin. An ONNX file starts with none of these.
-_IMPOSTORS = (
-    (
-        rb"(\xef\xbb\xbf)?version https://git-lfs",
-        "is a Git LFS pointer, not the model. Fetch the model with `git lfs pull`.",
-    ),
-    (
-        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--)",
-        "is a web page, not an ONNX model. Download it again by its raw link "
-        "(on Hugging Face, /resolve/ in place of /blob/).",
-    ),
-    (rb"PK\x03\x04.*(\.pkl|/version|/byteorder|archive_format)", f"is a PyTorch checkpoint, not ONNX. {_EXPORT}"),
-    (rb'.{4}\x00{4}\{\s*["}]', f"is a safetensors file: weights without a graph, not ONNX. {_EXPORT}"),
-    (rb"\x80[\x02-\x05]", f"is a pickle, such as a PyTorch checkpoint, not ONNX. {_EXPORT}"),
-    (rb"PK\x03\x04|\x1f\x8b|BZh|\xfd7zXZ|.{257}ustar", "is an archive. Unpack it and give the .onnx file inside."),
-    (rb"\x89HDF|.{4}TFL3", "is a Keras or TensorFlow Lite model, not ONNX. Convert it with tf2onnx."),
-    (rb".{4}ORTM", "is in ONNX Runtime's own format. Give the .onnx file that it was made from."),
+# What follows the name of another kind of file in its message.
+_CURES = {
+    FileKind.LFS_POINTER: ", not the model. Fetch the model with `git lfs pull`.",
+    FileKind.WEB_PAGE: ", not an ONNX model. Download it again by its raw link "
+    "(on Hugging Face, /resolve/ in place of /blob/).",
+    FileKind.CHECKPOINT: f", not ONNX. {_EXPORT}",
+    FileKind.SAFETENSORS: f": weights without a graph, not ONNX. {_EXPORT}",
+    FileKind.PICKLE: f", such as a PyTorch checkpoint, not ONNX. {_EXPORT}",
+    FileKind.ARCHIVE: ". Unpack it and give the .onnx file inside.",
+    FileKind.KERAS: ", not ONNX. Convert it with tf2onnx.",
+    FileKind.ORT: ". Give the .onnx file that it was made from.",
+    FileKind.PROGRAM: f", not an ONNX model. {_COMMAND}",
+    FileKind.GGUF: ", not ONNX. Export the original model to ONNX.",
+}
+# How other text begins.
+_OTHER_TEXTS = (
     (
         _BLANK + rb"(name\s*:|input\s*:|layers?\s*:?\s*\{|node\s*\{)",
         "is a text proto of Caffe or TensorFlow, or a bare graph, not an ONNX model. Convert it to an .onnx file.",
     ),
     (rb"graph \S* ?\(", "is a listing of a graph, as printable_graph writes it. Give the .onnx file itself."),
     (rb"\xff\xfe|\xfe\xff", "is UTF-16 text, not a binary ONNX model. Give the .onnx file, or save the text as UTF-8."),
-    (rb"\x7fELF|MZ|\xcf\xfa\xed\xfe", f"is a compiled program, not an ONNX model. {_COMMAND}"),
-    (rb"GGUF", "is a GGUF file, not ONNX. Export the original model to ONNX."),
     (rb"\s*\{\s*\"", "is JSON, not an ONNX model. Give the .onnx file; if this was a download, it failed."),
 )
 _WEIGHT_SUFFIXES = {".pt", ".pth", ".ckpt", ".bin", ".safetensors"}
@@ -102,9 +100,9 @@ def _from_text(path: Path, text_format: str, size: int) -> onnx.ModelProto:
 def _refuse_impostor(path: Path, head: bytes) -> None:
     if not head:
         raise ModelError(f"{path} is empty. Download or export the model again.")
-    if head[0] == 0x08 and head[4:8] != bytes(4):  # the tag of ir_version, and no safetensors header length
-        return
-    for start, what in _IMPOSTORS:
+    if (kind := kind_of(head)) and kind is not FileKind.ONNX:
+        raise ModelError(f"{path} is {kind.value}{_CURES[kind]}")
+    for start, what in _OTHER_TEXTS:
         if re.match(start, head, re.DOTALL):
             raise ModelError(f"{path} {what}")
 
