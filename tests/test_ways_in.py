@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 
@@ -70,6 +71,14 @@ def test_the_command_line(run, tmp_path, model):
 @pytest.mark.parametrize("arguments", [f"train.make(), (8, {FEATURES})", "train.train", "memest.Command('bash go.sh')"])
 def test_python(run, arguments):
     assert int(run(f'python -c "import memest, train; print(memest.estimate({arguments}).totals.weights)"')) == WEIGHTS
+
+
+def test_a_page_a_snapshot_and_a_diff(run, tmp_path):
+    for name in ("report.html", "step.pickle", "report.json"):
+        run(f"memest net.onnx --output {name}")
+    assert "<script>" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert pickle.loads((tmp_path / "step.pickle").read_bytes())["segments"]
+    assert "Passed" in run("memest diff report.json report.json --max-growth 0")
 
 
 def test_a_config(run):
