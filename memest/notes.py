@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from shlex import quote
+from typing import Literal, Self, overload
 
 # These keywords take several values and their flags take one, so the flags are singular.
 _PLURALS = frozenset(("inputs", "dims", "values", "shapes", "allow_hosts"))
@@ -75,8 +77,30 @@ class Note:
         facts = (each.worded(keywords) if isinstance(each, Note | Setting | Worded) else each for each in self.facts)
         return self.template.format(*facts)
 
+    def with_facts(self, facts: Iterable[object]) -> Self:
+        object.__setattr__(note := copy(self), "facts", tuple(facts))
+        return note
+
     def __str__(self) -> str:
         return self.worded(keywords=False)
+
+
+# What is alive at the peak, by kind, made by the loss or sized by an upper bound; then what the need adds to that.
+Part = Literal[
+    "weights", "optimizer", "inputs", "activations", "gradients", "workspace", "loss", "bounded",
+    "gaps", "context", "margin",
+]  # fmt: skip
+MODEL_STATE: tuple[Part, ...] = ("weights", "optimizer", "gradients")
+BATCH: tuple[Part, ...] = ("inputs", "activations")
+TENSORS = MODEL_STATE + BATCH
+
+
+class Assumption(Note):
+    """A note with the memory that it decides, by which a result ranks it. `deciding` makes one."""
+
+    parts: tuple[Part, ...]
+    layer_types: tuple[str, ...]  # what layers of these types have made
+    size: int  # further bytes, where the front end knows them itself
 
 
 class Together(Note):
@@ -113,6 +137,17 @@ def as_string(text: Text) -> str:
     string = Worded(text)
     string.note = text
     return string
+
+
+@overload
+def deciding(text: str, *parts: Part, layer_types: tuple[str, ...] = (), size: int = 0) -> str: ...
+@overload
+def deciding(text: Note, *parts: Part, layer_types: tuple[str, ...] = (), size: int = 0) -> Note: ...
+def deciding(text: Text, *parts: Part, layer_types: tuple[str, ...] = (), size: int = 0) -> Text:
+    """The same text, as an assumption that decides this memory. One that decides none needs no such mark."""
+    note = Assumption(text.template, *text.facts) if type(text) is Note else Assumption("{}", text)
+    vars(note).update(parts=parts, layer_types=layer_types, size=size)
+    return as_string(note) if isinstance(text, str) else note
 
 
 def joined(separator: str, parts: Iterable[object]) -> Note:

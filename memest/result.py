@@ -121,14 +121,16 @@ class BenchmarkSearch:
 
 @dataclass(frozen=True, slots=True)
 class LiveTensor:
-    """A tensor that is alive at the peak."""
+    """Tensors that are alive at the peak, and that one operator made at one line."""
 
-    size: int
+    size: int  # of one. If they differ, this and the shape are those of the largest
     kind: str  # one of KINDS
     source: str = ""  # the user's file and line that made it
     operator: str = ""
     shape: tuple[int, ...] = ()
     dtype: str = ""
+    count: int = field(kw_only=True)
+    total: int = field(kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,6 +222,20 @@ class Verdict:
         """The least memory in which the job fits, with the CUDA context and the margin."""
         return self.memory - self.headroom
 
+    @property
+    def held_back(self) -> int:
+        """The safety margin in bytes."""
+        return int(max(self.needed - self.context, 0) * self.margin)
+
+
+@dataclass(frozen=True, slots=True)
+class InferencePeak:
+    """What the same model and inputs take without training, with memory to spare."""
+
+    allocated: int
+    process: int
+    incomplete: bool = False  # that estimate has doubts
+
 
 @dataclass(frozen=True, slots=True)
 class BatchPoint:
@@ -265,7 +281,9 @@ class Estimate:
     totals: Totals
     peak: Peak
     per_sample: int
-    assumptions: tuple[str, ...]
+    assumptions: tuple[str, ...]  # the one that decides the most memory comes first
+    assumed: tuple[str, ...] = ()  # the options that memest chose, such as "optimizer" and "gpu"
+    inference: InferencePeak | None = None  # beside the estimate for training a file
     warnings: tuple[str, ...]  # the doubts are among them
     incomplete: bool = False  # there are doubts
     doubts: tuple[str, ...] = ()  # each says what memest didn't see, at which line, and what to do
@@ -279,12 +297,13 @@ class Estimate:
     arguments: tuple[str, ...] = ()  # those that a script ran with
     is_command: bool = False  # the arguments are a whole command
     kind: str = "onnx"  # what was read: "onnx", "module", "config", "pipeline" or "script"
+    is_traced: bool = False  # its rows come from a run of code, so there is one for every operator
     runs_own_loop: bool = False  # the user's code chose the inputs, the loss and the steps
     settings: Mapping[str, Any] = field(default_factory=FrozenDict)  # those that shaped it and aren't the default
     step_peaks: tuple[StepPeak, ...] = ()  # for code, the fullest step of each kind; for diffusion, each stage
     run: tuple[StepPeak, ...] = ()  # for code, every step in order
     benchmark_search: BenchmarkSearch | None = None  # for code with cudnn.benchmark on, if it runs in its memory
-    largest_tensors: tuple[LiveTensor, ...] = ()  # for code, of those alive at the peak
+    largest_tensors: tuple[LiveTensor, ...] = ()  # for code, of those alive at the peak, by their total
     source_lines: Mapping[str, str] = field(default_factory=FrozenDict)  # the code of each "train.py:42" here
     leak: Leak | None = None
     coverage: Coverage | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from memest.notes import Note, Placeholder, Setting
+from memest.notes import Note, Placeholder, Setting, deciding
 from memest.options import Options
 from memest.timeline.blocks import repeated_blocks
 from memest.timeline.events import Timeline, demand
@@ -35,7 +35,9 @@ def settle_checkpoints(options: Options, simulate: Callable[[Options], Simulatio
     ]
     assumptions = []
     if AUTO in options.checkpoint and blocks:
-        assumptions.append(Note("{} recomputes the repeated blocks {}.", auto, ", ".join(map(repr, blocks))))
+        assumptions.append(
+            deciding(Note("{} recomputes the repeated blocks {}.", auto, ", ".join(map(repr, blocks))), "activations")
+        )
         patterns += blocks
     elif AUTO in options.checkpoint:
         no_blocks = (

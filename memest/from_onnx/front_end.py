@@ -15,7 +15,7 @@ from memest.from_onnx.model import Model
 from memest.from_onnx.precision import model_dtypes, precision_of
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import DEFAULT_CARD, select_gpu
-from memest.notes import Note, Setting
+from memest.notes import TENSORS, Note, Setting, deciding
 from memest.options import SETTINGS, Options, honoured_by, refuse
 from memest.result import TensorInfo
 from memest.timeline.allocator import Allocator
@@ -47,9 +47,12 @@ class OnnxFrontEnd:
     def settle(self, options: Options) -> Settled:
         refuse(options, SETTINGS.keys() - self.capabilities.honours, _NEEDS_CODE)
         if options.runtime == "torch" and _leaves_the_runtime_open(options) and self.model.needs_onnxruntime:
-            reason = Note(
-                "The estimate is for ONNX Runtime, because PyTorch can't run the file's {}.",
-                self.model.needs_onnxruntime,
+            reason = deciding(
+                Note(
+                    "The estimate is for ONNX Runtime, because PyTorch can't run the file's {}.",
+                    self.model.needs_onnxruntime,
+                ),
+                *TENSORS,
             )
             return Settled(replace(options, runtime="onnxruntime", mode="infer"), assumptions=(reason,))
         graph = self.graph(options)
@@ -62,7 +65,9 @@ class OnnxFrontEnd:
                     "{} has no effect, because {} The estimate is for inference.", Setting("mode", "train"), why
                 )
                 return Settled(inference, warnings=(ignored,))
-            return Settled(inference, assumptions=(f"The estimate is for inference, because {why}",))
+            return Settled(
+                inference, assumptions=(deciding(f"The estimate is for inference, because {why}", *TENSORS),)
+            )
         options = replace(options, mode=mode)
         if mode == "train" and options.checkpoint:
             gpu = select_gpu(DEFAULT_CARD)  # the card changes no activation that a checkpoint drops

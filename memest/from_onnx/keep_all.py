@@ -13,6 +13,7 @@ from memest.from_onnx.precision import autocast_dtype, model_dtypes
 from memest.from_onnx.rows import Tally, layer_rows
 from memest.hardware.context import context_bytes
 from memest.hardware.gpu import Gpu
+from memest.notes import deciding
 from memest.optimizers import OPTIMIZERS, Parameter
 from memest.options import Options
 from memest.timeline.allocator import Allocator, ExactAllocator
@@ -80,9 +81,13 @@ def simulate(graph: Graph, options: Options, gpu: Gpu) -> Simulation:
         context_bytes(gpu, ("cublas",) if options.im2col else ("cublas", "cudnn")),
         assumptions=[
             *network.assumptions,
-            f"Every layer keeps its output, no layer works in place, and {workspace}. The loss, pooling indices and "
-            "other private buffers are not counted. These sums were not measured on any framework, "
-            "and the CUDA context is PyTorch's.",
+            deciding(
+                f"Every layer keeps its output, no layer works in place, and {workspace}. The loss, pooling indices "
+                "and other private buffers are not counted. These sums were not measured on any framework, "
+                "and the CUDA context is PyTorch's.",
+                "activations",
+                "gradients",
+            ),
         ],
         optimizer_state=state,
         guesses=frozenset(network.guesses),

@@ -12,6 +12,8 @@ from memest.hardware.gpu import Gpu
 from memest.notes import Note, Setting
 from memest.units import MIB, quote
 
+_BRANDS_WITH_A_DISPLAY = ("GT", "RTX", "Titan", "Quadro")  # for desktops, laptops and workstations
+
 
 class Card(NamedTuple):
     model: str
@@ -34,7 +36,8 @@ class Card(NamedTuple):
 
     @property
     def gpu(self) -> Gpu:
-        return Gpu(f"{self.model} {self.gigabytes}GB", self.usable, self.usable, self.capability, self.multiprocessors)
+        name, is_desktop = f"{self.model} {self.gigabytes}GB", self.model.startswith(_BRANDS_WITH_A_DISPLAY)
+        return Gpu(name, self.usable, self.usable, self.capability, self.multiprocessors, is_desktop=is_desktop)
 
 
 # Where a name fits several rows, the first is taken, so the smaller memory stands first.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from memest.hardware.gpu import Gpu
-from memest.notes import Note, Setting, Text
+from memest.notes import Note, Setting, Text, deciding
 from memest.options import Options
 from memest.units import format_size
 
@@ -35,7 +35,8 @@ def context_assumptions(gpu: Gpu, options: Options) -> Iterator[Text]:
     if options.context is not None or gpu.is_measured:
         return
     if gpu.multiprocessors is None:
-        yield "The driver doesn't tell this card's size, so its CUDA context is taken to be as large as an H100's."
+        unknown = "The driver doesn't tell this card's size, so its CUDA context is taken to be as large as an H100's."
+        yield deciding(unknown, "context")
     else:
         reported = "The CUDA context was not measured on this card. Its size is from what users reported; {} sets it."
-        yield Note(reported, Setting("context"))
+        yield deciding(Note(reported, Setting("context")), "context")

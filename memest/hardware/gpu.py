@@ -24,6 +24,7 @@ class Gpu:
     index: int | None = None  # as CUDA counts; None for a catalogue card
     uuid: str | None = None
     users: tuple[GpuUser, ...] = ()
+    is_desktop: bool = False  # a catalogue card that can drive a display, for which `free` leaves no room
 
     @property
     def is_measured(self) -> bool:

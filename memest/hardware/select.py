@@ -7,7 +7,7 @@ from typing import NamedTuple
 from memest.hardware.catalogue import CARDS, find_card, matching_cards
 from memest.hardware.gpu import Gpu
 from memest.hardware.nvml import read_gpus
-from memest.notes import Note, Setting, Text, joined
+from memest.notes import Note, Setting, Text, deciding, joined
 from memest.options.parsing import parse_gpu
 from memest.units import bad_value, format_size, quote
 
@@ -39,7 +39,7 @@ def choose_gpu(spec: str | int | None) -> Choice:
     if spec is None and not live:
         default = find_card(DEFAULT_CARD).gpu
         why = Note("With no GPU visible, the card is taken to be an {}; {} names another.", default.name, _GPU)
-        return Choice(default, (joined(" ", (*notes, why)),))
+        return Choice(default, (deciding(joined(" ", (*notes, why)), "context", "workspace"),))
     if spec is None:
         gpu = freest(live)
         picked = [Note("GPU {} has the most memory free; {} picks another.", gpu.index, _GPU)] if len(live) > 1 else []
@@ -59,9 +59,12 @@ def freest(live: tuple[Gpu, ...]) -> Gpu:
 
 def _from_catalogue(name: str) -> Choice:
     card = find_card(name)
-    others = [other.gpu.name for other in matching_cards(name) if other.model == card.model and other != card]
+    others = [other.gpu for other in matching_cards(name) if other.model == card.model and other != card]
     smaller = "The card is taken to be the {}; {} names the larger."
-    stated = [Note(smaller, card.gpu.name, Setting("gpu", other)) for other in others]
+    stated = [
+        deciding(Note(smaller, card.gpu.name, Setting("gpu", other.name)), size=other.free - card.usable)
+        for other in others
+    ]
     if card.shares_host_memory:
         shared = "The {} shares its memory with the system. Give what is free with {}."
         stated.append(Note(shared, card.model, Setting("memory")))

@@ -123,8 +123,6 @@ def _warnings(asked: Job, live: Job, reading: Reading) -> Iterator[Text]:
     if asked.gpu is not live.gpu:
         both = f"the estimate and the pass are both for this machine's {live.gpu.name}"
         yield Note("{} names a catalogue card; {}.", Setting("gpu"), both)
-    if live.options.devices > 1:
-        yield "The real pass ran as one rank with no others, so its process figure lacks NCCL's buffers."
     if reading.process is None:
         yield "The process's memory was not measured: NVML doesn't list it, as in many containers and on Windows."
     yield from _settings_not_followed(live)

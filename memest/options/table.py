@@ -241,6 +241,7 @@ _ARGUMENTS = {
         short="-o", commands=_ALL),
     "depth": Option(Group.OUTPUT, "fold the layers into their modules, N levels deep", parse_count, "N"),
     "top": Option(Group.OUTPUT, "keep the N largest rows", parse_count, "N"),
+    "full": Option(Group.OUTPUT, "show every row and note; for code, a terminal otherwise gets at most 80 lines"),
     "strict": Option(Group.OUTPUT, "give a verdict and its exit status even when no card is named"),
     "debug": Option(Group.OUTPUT, "show the traceback of an error", commands=_ALL),
 }

@@ -194,7 +194,7 @@ def _accumulation(job: Job, wanted: int, fitting: int) -> Iterator[Advice]:
         allocated = accumulating.at_batch(each).usage().allocated
         has_batch_norm = any("BatchNorm" in row.type for row in job.simulation.layers)
         note = "BatchNorm sees one pass at a time" if has_batch_norm else "step the optimizer after the last pass"
-        row = Advice(words, _flags({"accumulate": True, "batch": each}), allocated, each, note, reaches_goal=True)
+        row = Advice(words, _flags({"accumulate": True, "batch": each}), allocated, most, note, reaches_goal=True)
         yield _with_doubts(row, job, accumulating.at_batch(each))
 
 

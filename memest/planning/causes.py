@@ -71,7 +71,7 @@ class _Lives:
 def causes_in_the_code(job: Job, shortfall: int) -> list[Cause]:
     """The largest first. Each is a good part of the peak, or else all that keeps the job from fitting."""
     timeline, usage = job.simulation.timeline, job.usage()
-    lives, alive = _Lives(timeline), _alive_at_peak(timeline, usage)
+    lives, alive = _Lives(timeline), alive_at_peak(timeline, usage)
     passing = [each for each in alive if each.kind in FOLLOW_THE_BATCH]
     graphs = {each for each in passing if each.is_saved and not lives.serves_backward(each)}
     idle = set(_left_over([each for each in alive if not each.is_used and each not in graphs], lives, usage.peak_step))
@@ -97,7 +97,7 @@ def fragmentation(job: Job, verdict: Verdict | None) -> Cause | None:
     if verdict is None or verdict.headroom >= 0 or job.options.runtime != "torch":
         return None
     tensors = job.demand.without_workspaces
-    gaps = int((verdict.needed - verdict.context) * (1 - verdict.margin)) - tensors
+    gaps = verdict.needed - verdict.context - verdict.held_back - tensors
     if gaps < max(-verdict.headroom, _NOTICEABLE * tensors):
         return None
     if (idle := _idle_in_private_pools(job.simulation.timeline)) >= gaps / 2:
@@ -124,7 +124,7 @@ def _idle_in_private_pools(timeline: Timeline) -> int:
 def bound_explained(timeline: Timeline, usage: Usage) -> str:
     """A sentence, if a good part of the peak has sizes that were taken at their upper bound."""
     # A weight's gradient is made from bounded tensors, but has the weight's size.
-    bounded = [each for each in _alive_at_peak(timeline, usage) if each.is_bounded and each.kind in FOLLOW_THE_BATCH]
+    bounded = [each for each in alive_at_peak(timeline, usage) if each.is_bounded and each.kind in FOLLOW_THE_BATCH]
     if not bounded or _size(bounded) < _NOTICEABLE * usage.allocated:
         return ""
     return (
@@ -137,14 +137,14 @@ def logits_explained(job: Job) -> str:
     """A sentence, if a good part of the peak is the logits of every token and the copies that the loss makes."""
     sizes = {prod(each.shape) for each in job.workload.outputs if each.name == "logits" and len(each.shape) == 3}
     usage = job.usage()
-    alive = (each for each in _alive_at_peak(job.simulation.timeline, usage) if each.kind not in SAME_AT_EVERY_BATCH)
+    alive = (each for each in alive_at_peak(job.simulation.timeline, usage) if each.kind not in SAME_AT_EVERY_BATCH)
     logits = [each for each in alive if each.origin and prod(each.origin.shape) in sizes]
     if _size(logits) < _NOTICEABLE * usage.allocated:
         return ""
     return f"The logits and the loss take {format_size(_size(logits))} of the peak."
 
 
-def _alive_at_peak(timeline: Timeline, usage: Usage) -> list[Buffer]:
+def alive_at_peak(timeline: Timeline, usage: Usage) -> list[Buffer]:
     peak = usage.by_step.get(usage.peak_step)
     return alive_at(timeline, usage.peak_step, peak.position) if peak else []
 

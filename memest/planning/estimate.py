@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from heapq import nlargest
 
 from memest.hardware.gpu import free_memory
-from memest.notes import as_string
+from memest.notes import as_string, deciding
 from memest.options import settings_of
-from memest.planning.causes import bound_explained
+from memest.planning.assumptions import by_effect, chosen_options
+from memest.planning.causes import alive_at_peak, bound_explained
+from memest.planning.display import display_remarks
 from memest.planning.guess_range import guess_range
 from memest.planning.job import Job
+from memest.planning.largest_tensors import largest_tensors
 from memest.planning.loss_row import with_loss_row
 from memest.planning.padding import padding_remarks
 from memest.planning.per_sample import per_sample
@@ -21,21 +23,20 @@ from memest.result import (
     Estimate,
     FrozenDict,
     LayerMemory,
-    LiveTensor,
     Peak,
     Step,
     StepPeak,
     Totals,
 )
 from memest.timeline.benchmark_search import has_searches, search_readings
-from memest.timeline.events import Timeline, alive_at
+from memest.timeline.events import Timeline
 from memest.timeline.replay import Usage
 from memest.timeline.torch_allocator import torch_allocator
 
-_LARGEST_TENSORS = 10
-_TIMED_PLANS = (
+_TIMED_PLANS = deciding(
     "With cudnn.benchmark, timing picks each convolution's algorithm, so a real run may take other workspaces. The "
-    "search for them counts for neither the peak nor the need."
+    "search for them counts for neither the peak nor the need.",
+    "workspace",
 )
 
 
@@ -54,22 +55,26 @@ def estimate_of(job: Job, judged: bool, with_range: bool = True) -> Estimate:
     both_sides = guess_range(job, usage.allocated) if with_range else ()
     assumptions = [*simulation.assumptions, *both_sides, *job.about_the_allocator(), *job.assumptions]
     if usage.skipped:
-        assumptions.append(_without_workspaces(options.runtime, len(usage.skipped)))
+        largest = max(each.size for each in usage.skipped)
+        assumptions.append(deciding(_without_workspaces(options.runtime, len(usage.skipped)), size=largest))
     if judged and job.working_cap not in (None, job.budget):
-        assumptions.append(f"It runs with gpu_mem_limit set to {job.working_cap}; with a higher limit it may not.")
+        limited = f"It runs with gpu_mem_limit set to {job.working_cap}; with a higher limit it may not."
+        assumptions.append(deciding(limited, "gaps"))
     if judged and options.margin is None:
-        assumptions.append(margin_explained(job))
+        assumptions.append(deciding(margin_explained(job), "margin"))
     search = None
     if job.capabilities.is_traced and has_searches(simulation.timeline):
         search = _benchmark_search(job)
         assumptions.append(_TIMED_PLANS)
     run = _run(simulation.timeline, usage)
-    tensors = _largest_tensors(simulation.timeline, usage) if job.capabilities.is_traced else ()
+    tensors = largest_tensors(alive_at_peak(simulation.timeline, usage)) if job.capabilities.is_traced else ()
     sources = [each.source for each in (*run, *tensors, search, simulation.leak) if each]
+    remarks = *simulation.remarks, *padding_remarks(job, verdict), *display_remarks(job, verdict)
     work = workload.mode, workload.precision, workload.optimizer
     return Estimate(
         model=job.front_end.name,
         kind=job.front_end.kind,
+        is_traced=job.capabilities.is_traced,
         runs_own_loop=job.capabilities.runs_own_loop,
         step=Step(options.runtime, *work, simulation.loss, job.gpu.name, max(options.devices, workload.devices)),
         settings=FrozenDict(settings_of(options)),
@@ -80,11 +85,12 @@ def estimate_of(job: Job, judged: bool, with_range: bool = True) -> Estimate:
         totals=_totals(job, rows),
         peak=_peak(job, usage, rows),
         per_sample=sample or 0,
-        assumptions=tuple(map(as_string, assumptions)),
+        assumptions=by_effect(assumptions, job, usage, rows, verdict),
+        assumed=chosen_options(job),
         warnings=tuple(dict.fromkeys(map(as_string, warnings))),
         incomplete=simulation.incomplete,
         doubts=tuple(dict.fromkeys(map(as_string, simulation.doubts))),
-        remarks=tuple(map(as_string, (*simulation.remarks, *padding_remarks(job, verdict)))),
+        remarks=tuple(map(as_string, remarks)),
         bound=bound_explained(simulation.timeline, usage) if job.capabilities.is_traced else "",
         verdict=verdict,
         moments=tuple(usage.moments),
@@ -166,13 +172,3 @@ def _run(timeline: Timeline, usage: Usage) -> tuple[StepPeak, ...]:
 def _by_kind(run: Sequence[StepPeak]) -> tuple[StepPeak, ...]:
     kinds = dict.fromkeys(step.kind for step in run)
     return tuple(max((step for step in run if step.kind == kind), key=lambda step: step.allocated) for kind in kinds)
-
-
-def _largest_tensors(timeline: Timeline, usage: Usage) -> tuple[LiveTensor, ...]:
-    if usage.peak_step not in usage.by_step:
-        return ()
-    alive = alive_at(timeline, usage.peak_step, usage.by_step[usage.peak_step].position)
-    return tuple(
-        LiveTensor(buffer.size, buffer.kind, *(buffer.origin or ()))
-        for buffer in nlargest(_LARGEST_TENSORS, alive, key=lambda buffer: buffer.size)
-    )

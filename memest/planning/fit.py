@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from memest.errors import OptionError
 from memest.notes import Note, Setting
 from memest.options import settings_of
@@ -41,8 +43,10 @@ def pick(job: Job, solve: str, max_batch: int | None, fraction: float | None, po
         preallocation = with_gpu_mem_limit(preallocation, limit)
     asked = {"max_batch": max_batch, "preallocate": fraction, "solve": solve if solve == "size" else None}
     settings = FrozenDict(settings_of(job.options) | {name: value for name, value in asked.items() if value})
+    assumed = tuple(name for name in estimate.assumed if name != solve)
+    estimate = replace(estimate, settings=settings, assumed=assumed, smallest_batch=1 if batch else estimate.batch)
     result = Fit(
-        **{**vars(estimate), "batch": batch, "settings": settings, "smallest_batch": 1 if batch else estimate.batch},
+        **{**vars(estimate), "batch": batch},
         solved=solve,
         size=found.pick if solve == "size" else None,
         batch_multiple_of_8=checked_multiple_of_8(found.job, batch),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from memest.notes import deciding
 from memest.planning.job import Job
 from memest.planning.margin import with_worst_case_guesses
 from memest.units import format_size
@@ -31,8 +32,9 @@ def guess_range(job: Job, allocated: int) -> list[str]:
     peaks = [allocated, *(job.with_options(side).most_allocated() for side in sides)]
     if max(peaks) - min(peaks) <= _MIN_REPORTED_SPREAD * allocated:
         return []
-    return [
+    spread = (
         f"Depending on what the export hides ({', '.join(sorted(guesses))}), the allocated peak is between "
         f"{format_size(min(peaks))} and {format_size(max(peaks))}. memest needs no guesses when it is given the "
         "PyTorch code: a training script, or package.module:factory."
-    ]
+    )
+    return [deciding(spread, size=max(peaks) - min(peaks))]

@@ -12,7 +12,7 @@ from memest.errors import ShapeError
 from memest.hardware.caveats import card_warnings, context_assumptions
 from memest.hardware.gpu import Gpu, free_memory, total_memory
 from memest.hardware.select import choose_gpu
-from memest.notes import Text
+from memest.notes import Text, deciding
 from memest.options import Options
 from memest.timeline.allocator import Allocator
 from memest.timeline.allocator_settings import DEFAULT_SETTINGS, AllocatorSettings, settings_in
@@ -121,15 +121,17 @@ class Job:
     def about_the_allocator(self) -> Iterator[str]:
         settings = self.allocator_settings
         if settings.source:
-            yield f"The allocator's settings are {settings.source}."
+            yield deciding(f"The allocator's settings are {settings.source}.", "gaps")
         if self.variations and not settings.maps_pages:
-            yield (
+            yield deciding(
                 "Sizes differ from step to step, so a long run fragments memory more than the traced steps do. The "
-                "need allows for that, and expandable segments avoid most of it."
+                "need allows for that, and expandable segments avoid most of it.",
+                "gaps",
             )
         if self.is_capped:
             share = f"{format_size(self.budget)}, {settings.fraction:.0%} of the card"
-            yield f"The memory fraction caps PyTorch at {share}, so only that and the CUDA context count as free."
+            capped = f"The memory fraction caps PyTorch at {share}, so only that and the CUDA context count as free."
+            yield deciding(capped, size=free_memory(self.gpu, self.options) - self.memory)
 
     @property
     def is_capped(self) -> bool:

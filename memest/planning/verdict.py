@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from memest.notes import Note, Setting, as_string
 from memest.planning.job import Job
 from memest.planning.need import Need, counted_on, own_replays, replayed_at, rough_need, with_margin
@@ -48,10 +50,12 @@ def verdict_of(job: Job) -> Verdict:
     share = job.options.margin
     if share is None:
         share = round(need.margin, 3) if is_hopeless else _margin_with_guesses(job, need)
-    tight = not is_within and not reason and job.working_cap is not None
     fraction = job.allocator_settings.fraction if job.is_capped else None
     figures = job.memory, job.context, share, job.memory - need.total
-    return Verdict(is_within and not unsure, *figures, tight, reason, unsure, fraction)
+    verdict = Verdict(is_within and not unsure, *figures, reason=reason, unsure=unsure, memory_fraction=fraction)
+    # One replay may run by luck in far less than the need, so that alone doesn't make a job merely tight.
+    lacks_only_the_margin = not reason and 0 < -verdict.headroom <= verdict.held_back
+    return replace(verdict, tight=lacks_only_the_margin and job.working_cap is not None)
 
 
 def margin_explained(job: Job) -> Note:

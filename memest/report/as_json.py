@@ -13,7 +13,7 @@ from memest.report.view import View
 from memest.version import VERSION
 
 # These only serve the other formats, and the first three would more than double the text.
-_LEFT_OUT = ("moments", "window", "run", "runs_own_loop", "is_command")
+_LEFT_OUT = ("moments", "window", "run", "is_traced", "runs_own_loop", "is_command")
 
 
 def write(view: View) -> str:

@@ -22,6 +22,7 @@ _ESCAPES = str.maketrans(
 
 
 def write(view: View) -> str:
+    view.has_short_names = any(len(name.full) > _LONGEST_NAME for name in view.row_names)
     blocks = [block for section in for_document(view) for block in _blocks(section)]
     note = "% Needs \\usepackage{longtable}.\n" if any(r"\begin{longtable}" in block for block in blocks) else ""
     return note + "\n\n".join(blocks) + "\n"

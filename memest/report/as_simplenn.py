@@ -30,8 +30,8 @@ def write(view: View) -> str:
     first = LayerMemory(
         ",".join(tensor.name for tensor in result.inputs), "input", result.inputs, activation=totals.inputs
     )
-    whole = all(len(name.full) <= _LONGEST_NAME for name in view.row_names)
-    names = [first.name, *(name.full if whole else name.short for name in view.row_names)]
+    view.has_short_names = any(len(name.full) > _LONGEST_NAME for name in view.row_names)
+    names = [first.name, *(name.short if view.has_short_names else name.full for name in view.row_names)]
     rows, shapes = [first, *view.rows], _as_channels_first(result)
     columns = [_column(number, name, row, shapes) for number, (name, row) in enumerate(zip(names, rows))]
     blocks = [_block(page) for page in _pages(columns, view.width)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import chain, compress, zip_longest
 
 from tabulate import DataRow, TableFormat, tabulate
@@ -11,7 +12,9 @@ from tabulate import DataRow, TableFormat, tabulate
 from memest.report import outline
 from memest.report.answer import answer
 from memest.report.document import PROSE_COLUMNS, Section, Table
-from memest.report.text import elide
+from memest.report.sections.memory import LONGEST_NAME
+from memest.report.shortening import MOST_LINES, shortened
+from memest.report.text import elide, elide_path
 from memest.report.view import View
 
 _NARROWEST = 40  # below this, wrapping helps nobody
@@ -20,7 +23,19 @@ _SCREEN = 32  # lines that a terminal can be expected to show
 
 
 def write(view: View) -> str:
-    return write_around(view, write_sections([outline.layers(view)], view.width))
+    if view.full or not view.result.is_traced:
+        return _write_whole(view)
+    has_few_rows = len(view.rows) < MOST_LINES or not outline.is_plain_estimate(view.result)
+    if has_few_rows and (whole := _write_whole(view)).count("\n") <= MOST_LINES:
+        return whole
+    view.has_short_names = True
+    return shortened(view, partial(write_sections, width=view.width))
+
+
+def _write_whole(view: View) -> str:
+    layers = outline.layers(view)
+    view.has_short_names = not layers.table or layers.table.shortens_names(_layout(layers.table, view.width)[1][0])
+    return write_around(view, write_sections([layers], view.width))
 
 
 def write_around(view: View, layers: str) -> str:
@@ -73,10 +88,15 @@ def _wrap(paragraphs: Iterable[str], width: int, bullet: str = "") -> list[str]:
     return [line for paragraph in paragraphs for line in wrapper.wrap(paragraph)]
 
 
-def _table(table: Table, width: int) -> list[str]:
+def _layout(table: Table, width: int) -> tuple[int, list[int]]:
+    """The gap between the columns, and the width of each."""
     gap = 1 if table.short_names and len(table.align) > 6 and width < 120 else 2
-    table, below = _without_prose(table, width - len(_INDENT), gap)
-    widths = _share_width(table, width - len(_INDENT) - gap * (len(table.align) - 1))
+    return gap, _share_width(table, max(width, _NARROWEST) - len(_INDENT) - gap * (len(table.align) - 1))
+
+
+def _table(table: Table, width: int) -> list[str]:
+    table, below = _without_prose(table, width - len(_INDENT), 2)
+    gap, widths = _layout(table, width)
     rows = [row for row in (table.headers, *table.rows_within(widths[0]), table.total) if row]
     wrapped = [[list(map(elide, row, widths))] if table.short_names else _wrap_row(row, widths) for row in rows]
     aligned = iter(columns(list(chain.from_iterable(wrapped)), table.align, gap))
@@ -90,7 +110,9 @@ def _table(table: Table, width: int) -> list[str]:
         blocks[-1].insert(0, rule)
     if table.marked >= 0:
         blocks[table.marked + 1][0] = "*" + blocks[table.marked + 1][0][1:]
-        blocks.append(["* The peak is reached in this row."])
+        name = table.short_names[table.marked]
+        whole = f": {elide_path(name, LONGEST_NAME)}" if len(name) > widths[0] else ""
+        blocks.append(_wrap([f"* The peak is reached in this row{whole}."], width))
     return list(chain.from_iterable(blocks))
 
 

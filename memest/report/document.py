@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 from itertools import compress
 
 from memest.report.text import elide_path, printable
@@ -35,11 +36,15 @@ class Table:
 
     def with_columns(self, kept: Sequence[bool]) -> Table:
         rows = (list(compress(row, kept)) for row in self.rows)
-        return Table(list(compress(self.headers, kept)), rows, "".join(compress(self.align, kept)))
+        headers, align, total = (list(compress(each, kept)) for each in (self.headers, self.align, self.total))
+        return Table(headers, rows, "".join(align), total=total, marked=self.marked, short_names=self.short_names)
+
+    def shortens_names(self, name_width: int) -> bool:
+        return bool(self.short_names) and any(len(row[0]) > name_width for row in self.rows)
 
     def rows_within(self, name_width: int | None) -> list[list[str]]:
         """If any layer's name is wider than this, every row shows the end of its short name instead."""
-        if name_width is None or not self.short_names or all(len(row[0]) <= name_width for row in self.rows):
+        if name_width is None or not self.shortens_names(name_width):
             return self.rows
         return [[elide_path(name, name_width), *row[1:]] for name, row in zip(self.short_names, self.rows)]
 
@@ -71,6 +76,20 @@ class Section:
         self.items = [printable(text) for text in items]  # a bulleted list
         self.code = [printable(line) for line in code.splitlines()]  # lines that keep their layout
         self.alert = alert  # a format with colours makes it stand out
+
+    def first(self, count: int) -> Section:
+        """With only the first rows of its table, or else the first items of its list."""
+        section = copy(self)
+        if self.table:
+            section.table = Table(self.table.headers, self.table.rows[:count], self.table.align)
+        else:
+            section.items = self.items[:count]
+        return section
+
+    def last_lines(self, count: int) -> Section:
+        section = copy(self)
+        section.code = self.code[-count:]
+        return section
 
     def __bool__(self) -> bool:
         return bool(self.lead or self.table or self.notes or self.items or self.code)

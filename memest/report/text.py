@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from memest.result import TensorInfo
 from memest.units import MIB
 
-_NUMBER = re.compile(r"\d+")
+_NUMBER = re.compile(r"\{[^{}]*\}|\d+")  # of a block, or of several that are folded, as in {0-31}
 
 
 def printable(text: str) -> str:
@@ -26,9 +26,11 @@ def elide_path(path: str, width: int) -> str:
     """Keeps the end, and the numbers before it, which tell one block from the next: 11…attention.query."""
     if len(path) <= width:
         return path
+    found = list(_NUMBER.finditer(path))
     for start in range(len(path) - width + 1, len(path) - width // 2):
-        numbers = ".".join(number[0] for number in _NUMBER.finditer(path) if number.start() < start)
-        if not path[start].isdigit() and len(short := f"{numbers}…{path[start:]}") <= width:
+        numbers = ".".join(number[0] for number in found if number.start() < start)
+        is_in_a_number = any(number.start() <= start < number.end() for number in found)
+        if not is_in_a_number and len(short := f"{numbers}…{path[start:]}") <= width:
             return short
     return "…" + path[1 - width :]
 

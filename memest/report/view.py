@@ -24,6 +24,8 @@ class View:
     width: int = 0
     keywords: bool = False  # the reader calls memest from Python
     warnings: bool = True  # False when the caller prints the warnings and the script's traceback itself
+    full: bool = False  # the terminal's report on code is not shortened
+    has_short_names: bool = False  # its table shows those, so its sentences do too
 
     def __post_init__(self) -> None:
         layers, peak_layer = self.result.layers, self.result.peak.layer_index
@@ -40,6 +42,10 @@ class View:
     def worded(self, text: Text) -> str:
         """With its options as this reader would type them."""
         return worded(text, self.keywords)
+
+    def name_in_table(self, index: int) -> str:
+        name = self.layer_names[index]
+        return name.short if self.has_short_names else name.full
 
     def index_of(self, layer: str) -> int:
         """-1 for a name that no layer has, such as that of a module in a real run."""
@@ -62,7 +68,7 @@ class Branch(NamedTuple):
     def of(cls, module: str, members: list[int], layers: Sequence[LayerMemory], names: Sequence[Name]) -> Branch:
         if len(members) == 1:
             return cls(layers[members[0]], names[members[0]], members)
-        return cls(_merge(module, [layers[index] for index in members]), Name(module, module), members)
+        return cls(merge(module, [layers[index] for index in members]), Name(module, module), members)
 
 
 def footprint(layer: LayerMemory) -> int:
@@ -75,7 +81,7 @@ def module_path(layer: LayerMemory) -> list[str]:
     return layer.module.split(".") if layer.module else [scope for scope in layer.name.split("/")[:-1] if scope]
 
 
-def _merge(name: str, layers: Sequence[LayerMemory]) -> LayerMemory:
+def merge(name: str, layers: Sequence[LayerMemory]) -> LayerMemory:
     """One row for a module. Scratch buffers are alive one at a time, so its workspace is the largest."""
     return LayerMemory(
         name=name,

@@ -31,14 +31,20 @@ def test_the_flags_give_what_was_promised(capsys):
     for each in advice:
         words = [model, *shlex.split(each.flags), *([] if "--input" in each.flags else [shape])]
         assert run(*words)["peak"]["allocated"] == each.allocated
-        most = [f"--max-batch={each.batch}"] if "--accumulate" in words else []
-        assert run("fit", *words, "--memory=4GiB", *most)["batch"] == each.batch
+        assert run("fit", *words, "--memory=4GiB")["batch"] == each.batch
 
 
 def test_accumulation_reaches_the_wanted_batch():
     last = memest.fit(example("unet"), memory="4GiB", target_batch=64).advice[-1]
-    passes = int(last.change.split()[1])
-    assert (passes - 1) * last.batch < 64 <= passes * last.batch
+    passes, each = int(last.change.split()[1]), int(last.flags.split()[-1])
+    assert (passes - 1) * last.batch < 64 <= passes * each and each <= last.batch
+
+
+def test_the_row_for_accumulation_gives_the_largest_batch_and_not_the_size_of_a_pass():
+    job = example("vgg16"), "24x3x512x512"
+    row = memest.estimate(*job, gpu="rtx3060").advice[-1]
+    assert row.flags == "--accumulate --batch 12"
+    assert row.batch == memest.fit(*job, gpu="rtx3060", accumulate=True).batch > 12
 
 
 def test_hand_written_attention_can_be_fused():

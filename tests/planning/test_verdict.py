@@ -147,3 +147,11 @@ def test_a_smaller_batch_is_not_promised_if_its_own_run_has_doubts():
     job = with_a_doubt(made_up(0, "script", memory=4 * GIB), at=lambda batch: batch < 256).at_batch(256)
     result = with_extras(estimate_of(job, judged=True), job, False, None, False)
     assert not result.incomplete and result.fitting_batch and result.fitting_batch_unsure
+
+
+def test_a_job_is_too_tight_only_if_it_lacks_no_more_than_the_margin():
+    """Its own replay runs on this card, though the need is 3 GiB more."""
+    job = opened(example("vgg16"), "24x3x512x512", {"gpu": "rtx3060"})
+    verdict = verdict_of(job)
+    assert job.working_cap and -verdict.headroom > verdict.held_back and not verdict.tight
+    assert verdict_of(job.changed(memory=verdict.needed - verdict.held_back // 2)).tight

@@ -33,6 +33,10 @@ def flags(name, value):
     return as_string(Together([Setting(name, value)]))
 
 
+def alike(count, size, *facts):
+    return LiveTensor(size, *facts, count=count, total=count * size)
+
+
 def _layer(name, kind, shape, mebibytes, window=None):
     outputs = (TensorInfo(f"{name}_out", shape, "float32"),)
     return LayerMemory(name, kind, outputs, *(int(size * MIB) for size in mebibytes), module=name, window=window)
@@ -124,6 +128,7 @@ SCRIPT = replace(
     ESTIMATE,
     model="train.py",
     kind="script",
+    is_traced=True,
     runs_own_loop=True,
     arguments=("--batch-size", "4"),
     peak=replace(PEAK, source="train.py:31"),
@@ -131,8 +136,8 @@ SCRIPT = replace(
     run=_RUN,
     step_peaks=(*_RUN[:3], _RUN[-1]),
     largest_tensors=(
-        *[LiveTensor(128 * MIB, "activations", "net.py:8", "convolution", (4, 32, 512, 512), "float32")] * 2,
-        LiveTensor(96 * MIB, "workspace", "train.py:31", "convolution_backward"),
+        alike(2, 128 * MIB, "activations", "net.py:8", "convolution", (4, 32, 512, 512), "float32"),
+        alike(1, 96 * MIB, "workspace", "train.py:31", "convolution_backward"),
     ),
     source_lines={"train.py:31": "loss.backward()", "net.py:8": "return self.head(self.body(x))"},
     coverage=Coverage(5, "memest ran 4 training steps and cut the loop short, because its memory repeats."),
@@ -167,7 +172,7 @@ def named(name, result=ESTIMATE):
     changes |= {"doubts": (name,), "bound": name} if result.kind == "script" else {}
     changes |= {"settings": {"freeze": (name,)}, "arguments": (name,)}
     if result.kind == "script":
-        steps, tensors = (StepPeak(name, MIB, name),) * 2, (LiveTensor(MIB, name, name, name, (1,), name),)
+        steps, tensors = (StepPeak(name, MIB, name),) * 2, (alike(1, MIB, name, name, name, (1,), name),)
         changes |= {"run": steps, "step_peaks": steps, "largest_tensors": tensors, "source_lines": {name: name}}
         changes |= {"leak": replace(LEAK, source=name), "coverage": Coverage(1, name, name)}
     if isinstance(result, Comparison):

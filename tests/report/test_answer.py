@@ -1,6 +1,7 @@
 """The lines that every report starts with."""
 
 import json
+import re
 import shlex
 from dataclasses import replace
 
@@ -162,3 +163,22 @@ def test_a_search_below_the_peak_gets_no_figures():
 
 def test_verify_sets_the_search_beside_the_real_run():
     assert "allocated 5.00 GiB 1.03 GiB" in words(render(replace(VERIFICATION, benchmark_search=SEARCH), "table"))
+
+
+def test_a_need_below_the_figure_of_nvidia_smi_is_explained():
+    cache = "With memory to spare, PyTorch keeps a cache, so nvidia-smi shows up to 1.93 GiB."
+    assert cache in words(headline(replace(ESTIMATE, verdict=replace(FITS, headroom=FITS.memory - 1900 * MIB))))
+    assert "(1.93 GiB in nvidia-smi)" in words(text := headline(replace(ESTIMATE, verdict=FITS)))
+    assert "cache" not in text
+
+
+def test_the_chart_of_a_leak_names_the_step_that_the_answer_does():
+    chart = render(replace(SCRIPT, leak=LEAK), "html").partition('<section id="run">')[2].partition("</section>")[0]
+    assert re.findall(r"[Ss]tep (\d+)", chart) == ["600"]
+
+
+def test_verify_says_that_one_rank_has_no_nccl():
+    sharded = replace(VERIFICATION, source="config", errors={"allocated": 0.0, "process": 0.3})
+    text = words(headline(replace(sharded, step=replace(sharded.step, devices=8))))
+    assert "one rank with no NCCL" in text and "too high" not in text
+    assert "NCCL" not in headline(sharded)

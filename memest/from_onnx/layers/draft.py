@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import prod
 from typing import Any
 
 from memest.from_onnx.graph import Shape, Tensor, is_float
 from memest.from_onnx.layers.network import Layer, Network
-from memest.notes import Note
+from memest.notes import Note, deciding
 
 
 class Draft:
@@ -140,9 +140,15 @@ class Draft:
         for reader in self.readers(name):
             reader.variables += (name,)
 
-    def assume(self, template: str, *facts: object, guess: str = "") -> None:
-        """Tells the user what a rewrite assumed. `guess` names what the export hides, if that leaves a doubt."""
-        self.network.assumptions.append(Note(template, *facts))
+    def output_sizes(self, layers: Iterable[Layer]) -> list[int]:
+        return [self.tensors[name].bytes for layer in layers for name in layer.outputs[:1] if name in self.tensors]
+
+    def assume(self, template: str, *facts: object, size: int = 0, guess: str = "") -> None:
+        """Tells the user what a rewrite assumed, which decides about `size` bytes of the peak.
+
+        `guess` names what the export hides, if that leaves a doubt.
+        """
+        self.network.assumptions.append(deciding(Note(template, *facts), size=size))
         if guess:
             self.network.guesses.add(guess)
 

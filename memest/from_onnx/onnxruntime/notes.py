@@ -10,7 +10,7 @@ from memest.from_onnx.onnxruntime.placement import kernel_table, support
 from memest.from_onnx.onnxruntime.scratch import has_unknown_scratch
 from memest.from_onnx.onnxruntime.session_graph import Operation, SessionGraph
 from memest.hardware.gpu import Gpu
-from memest.notes import Note, Setting, Text
+from memest.notes import Note, Setting, Text, deciding
 from memest.units import format_size
 
 MOST_ELEMENTS = 2**31 - 1  # many CUDA kernels index with 32 bits (CUDA_LONG)
@@ -20,18 +20,42 @@ NOTICEABLE_SPREAD = 0.02
 
 def assumptions(graph: Graph, order: Sequence[Operation], gpu: Gpu) -> list[Text]:
     version = kernel_table()["onnxruntime"]
-    notes: list[Text] = [f"The job is three runs of ONNX Runtime {version} with default options and no I/O binding."]
+    notes: list[Text] = [
+        deciding(
+            f"The job is three runs of ONNX Runtime {version} with default options and no I/O binding.",
+            "inputs",
+            "gaps",
+        )
+    ]
     if not gpu.is_measured:
-        notes.append(f"ONNX Runtime's workspaces and context were measured on an H100. The {gpu.name} may differ.")
+        notes.append(
+            deciding(
+                f"ONNX Runtime's workspaces and context were measured on an H100. The {gpu.name} may differ.",
+                "workspace",
+                "context",
+            )
+        )
     if graph.kv_cache:
         notes.append(
-            "The past and the present keys and values are both on the GPU during a run. Binding them to one buffer, as "
-            "onnxruntime-genai does, saves the memory of the past."
+            deciding(
+                "The past and the present keys and values are both on the GPU during a run. Binding them to one "
+                "buffer, as onnxruntime-genai does, saves the memory of the past.",
+                "inputs",
+            )
         )
     if flow := _counted(each for each in order if each.bodies):
-        notes.append(f"For {flow}, the peak of one pass through the body is counted as the node's workspace.")
+        notes.append(
+            deciding(
+                f"For {flow}, the peak of one pass through the body is counted as the node's workspace.", "workspace"
+            )
+        )
     if any(operation.op == "DequantizeLinear" and operation.on_gpu for operation in order):
-        notes.append("The CUDA provider doesn't fuse DequantizeLinear, so each makes a full-size copy in every run.")
+        notes.append(
+            deciding(
+                "The CUDA provider doesn't fuse DequantizeLinear, so each makes a full-size copy in every run.",
+                layer_types=("DequantizeLinear",),
+            )
+        )
     return notes
 
 
@@ -42,7 +66,12 @@ def spread(least: int, most: int) -> list[Text]:
         "ONNX Runtime loads the weights in another order each time it starts, which changes the size of its arena. "
         "The orders tried gave {} to {}, and the median is shown. With {} the size doesn't vary."
     )
-    return [Note(varies, format_size(least), format_size(most), Setting("arena", "same-as-requested"))]
+    return [
+        deciding(
+            Note(varies, format_size(least), format_size(most), Setting("arena", "same-as-requested")),
+            size=most - least,
+        )
+    ]
 
 
 def warnings(

@@ -9,7 +9,7 @@ from memest.from_onnx.graph import Tensor
 from memest.from_onnx.layers import Layer, Network
 from memest.from_onnx.pytorch.device import Device
 from memest.from_onnx.pytorch.ops import RULES
-from memest.notes import Note, Setting, Text
+from memest.notes import Note, Setting, Text, deciding
 from memest.timeline.events import Timeline, demand
 
 _MEASURED_TORCH = (2, 11)
@@ -25,15 +25,15 @@ def assumptions_of(device: Device) -> list[str]:
     if options.torch_version != _MEASURED_TORCH:
         unmeasured.append("torch {}.{}".format(*options.torch_version))
     measured = "The kernels' workspaces were measured on an H100 with torch 2.11 and default settings"
-    assumptions.append(
-        f"{measured}. For {' and '.join(unmeasured)}, they are not measured, but follow PyTorch's source."
-        if unmeasured
-        else f"{measured}."
-    )
+    others = f" For {' and '.join(unmeasured)}, they are not measured, but follow PyTorch's source."
+    assumptions.append(deciding(f"{measured}.{others if unmeasured else ''}", "workspace"))
     if options.workspace_limit is not None:
         assumptions.append(
-            "A convolution whose workspace is past the limit is taken to run without one. "
-            "PyTorch has no such setting, but does the same when the workspace can't be had."
+            deciding(
+                "A convolution whose workspace is past the limit is taken to run without one. "
+                "PyTorch has no such setting, but does the same when the workspace can't be had.",
+                "workspace",
+            )
         )
     return assumptions
 

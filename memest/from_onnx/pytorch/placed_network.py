@@ -14,6 +14,7 @@ from memest.from_onnx.pytorch.device import Device, Node, Tensor
 from memest.from_onnx.pytorch.ops import RULES, Call
 from memest.from_onnx.pytorch.ops.fallback import FALLBACK
 from memest.kernels.layout import dense, formatted, size_of
+from memest.notes import deciding
 
 Variables = dict[str, Tensor]
 
@@ -72,7 +73,11 @@ class PlacedNetwork:
         for index, size in enumerate(idle_sizes(network.graph, self._dtypes)):
             device.keep(f"idle weight {index}", size, "weights")
             device.tallies[0].weights += size
-            device.notes.add("The weights of branches that aren't taken are counted in the first row, as untrained.")
+            device.notes.add(
+                deciding(
+                    "The weights of branches that aren't taken are counted in the first row, as untrained.", "weights"
+                )
+            )
         for index, weight in enumerate(network.unseen_weights):
             size = byte_size(weight.shape, self._dtypes.get(weight.dtype, weight.dtype))
             device.keep(f"unseen weight {index}", size, "weights")

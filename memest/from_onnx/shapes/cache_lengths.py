@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from memest.errors import ShapeError
 from memest.from_onnx.graph import Declared
-from memest.notes import N, Note, Setting, Text
+from memest.notes import N, Note, Setting, Text, deciding
 
 
 def derive_lengths(inputs: Sequence[Declared], symbols: dict[str, int]) -> list[Text]:
@@ -34,4 +34,7 @@ def derive_lengths(inputs: Sequence[Declared], symbols: dict[str, int]) -> list[
     for name, terms in sums.items():
         if None not in map(size, terms):
             symbols.setdefault(name, sum(size(term) or 0 for term in terms))
-    return [Note("The key/value cache starts empty. {} sets its length.", Setting("dims", {name: N})) for name in empty]
+    return [
+        deciding(Note("The key/value cache starts empty. {} sets its length.", Setting("dims", {name: N})), "inputs")
+        for name in empty
+    ]

@@ -15,7 +15,7 @@ from memest.from_onnx.shapes import unknown_sizes
 from memest.from_onnx.shapes.rules import items_of
 from memest.from_onnx.shapes.trace import Trace
 from memest.from_onnx.shapes.walk_state import WalkState
-from memest.notes import N, Note, Setting
+from memest.notes import N, Note, Setting, deciding
 from memest.registry import Registry
 
 RULES = Registry()
@@ -94,7 +94,11 @@ def _if(
     steering = unknown_sizes.steering_input(trace, node.inputs[0])
     choice = "the only branch that accepts these shapes" if failures else "the branch that needs more memory"
     cure = Note(" {} chooses the branch.", Setting("values", {steering: N})) if steering else ""
-    walk.assumptions[Note("The If node '{}' depends on the data, so {} is counted.{}", node.name, choice, cure)] = None
+    walk.assumptions[
+        deciding(
+            Note("The If node '{}' depends on the data, so {} is counted.{}", node.name, choice, cure), "activations"
+        )
+    ] = None
     return tuple(map(_larger, zip(*(branch.results for branch in ran.values()), strict=True))), ran
 
 
@@ -132,7 +136,7 @@ def _loop(
             raise _too_long(node)
     if go_on.scalar is None and name not in walk.dims:
         runs_all = "Loop '{}' is assumed to run all {} iterations. {} sets fewer."
-        walk.assumptions[Note(runs_all, node.name, done, Setting("dims", {name: N}))] = None
+        walk.assumptions[deciding(Note(runs_all, node.name, done, Setting("dims", {name: N})), "activations")] = None
     stacks = (_stacked(fact, done) for fact in last.results[1 + len(carried) :])
     return (*carried, *stacks), {"body": last, "trip_count": done}
 

@@ -7,11 +7,11 @@ from itertools import accumulate
 from math import prod
 from operator import mul
 
-from memest.from_onnx.graph import Node, Shape
+from memest.from_onnx.graph import Node, Shape, byte_size
 from memest.from_onnx.reading.facts import Contradiction, Fact, Facts, text
 from memest.from_onnx.reading.subgraph import ProgramNode
 from memest.from_onnx.shapes.trace import Trace
-from memest.notes import Text
+from memest.notes import Text, deciding
 
 
 @dataclass
@@ -48,8 +48,11 @@ class Refit:
         if shape is None:
             return None
         self.assumptions[
-            f"{node.op} nodes hold the sizes of the export. They are assumed to follow the input, as in the original "
-            "network. Export at this size to be sure."
+            deciding(
+                f"{node.op} nodes hold the sizes of the export. They are assumed to follow the input, as in the "
+                "original network. Export at this size to be sure.",
+                "activations",
+            )
         ] = None
         return node, (Fact(shape, inputs[0].dtype),)
 
@@ -70,8 +73,11 @@ class Refit:
                 "it was adaptive pooling, but the export froze it at one size, and ONNX Runtime runs the file as it is"
             )
         self.assumptions[
-            f"'{node.name}' is assumed to be adaptive pooling to {text(shape[2:])}, exported as a fixed window. "
-            "Export at this size to be sure."
+            deciding(
+                f"'{node.name}' is assumed to be adaptive pooling to {text(shape[2:])}, exported as a fixed window. "
+                "Export at this size to be sure.",
+                size=byte_size(shape, x.dtype),
+            )
         ] = None
         outputs = (Fact(shape, x.dtype), Fact(shape, "int64"))[: len(node.outputs)]
         return replace(node, attributes={**node.attributes, "adaptive": True}), outputs

@@ -17,7 +17,7 @@ from memest.from_onnx.reading.limits import MAX_RANK, MAX_SIZE
 from memest.from_onnx.shapes.batch_axes import Dim, declared_batch
 from memest.from_onnx.shapes.cache_lengths import derive_lengths
 from memest.from_onnx.shapes.rules import resized
-from memest.notes import N, Note, Setting, Text, joined
+from memest.notes import N, Note, Setting, Text, deciding, joined
 from memest.options import Options
 
 _DERIVED = re.compile(r"(?i)past|total|\+")  # lengths that follow from the others
@@ -103,12 +103,17 @@ def resolve(
         if each.name not in given and (twin := _twin(each, inputs, given, axes[each.name])):
             dims = given[twin]
             cure = input_setting(each.name, "SHAPE")
-            assumptions.append(Note("'{}' is given the shape of '{}'. {} sets another.", each.name, twin, cure))
+            assumptions.append(
+                deciding(Note("'{}' is given the shape of '{}'. {} sets another.", each.name, twin, cure), "inputs")
+            )
         if each.name in options.values and each.name not in given and _is_open(each.dims, symbols):
             dims = np.shape(options.values[each.name]) or (1,) * len(each.dims or ())
         if each.name not in given and 0 in (dims or ()):
             assumptions.append(
-                Note("A cache or list that the file declares as empty stays so. {} gives it a size.", _INPUTS)
+                deciding(
+                    Note("A cache or list that the file declares as empty stays so. {} gives it a size.", _INPUTS),
+                    "inputs",
+                )
             )
         if open_size and dims:
             dims = tuple(open_size if dim is None else dim for dim in dims)

@@ -8,7 +8,7 @@ from memest.from_onnx.graph import Declared, Shape
 from memest.from_onnx.reading.facts import text
 from memest.from_onnx.shapes.batch_axes import BatchAxes
 from memest.from_onnx.shapes.walk_state import WalkState
-from memest.notes import N, Note, Setting, Text
+from memest.notes import BATCH, N, Note, Setting, Text, deciding
 
 _MOST_NAMED = 3
 
@@ -16,12 +16,16 @@ _MOST_NAMED = 3
 def assumptions_of(walk: WalkState, state_batch: int | None) -> Iterator[Text]:
     yield from walk.assumptions
     if walk.follows_batch:
-        yield (
+        yield deciding(
             f"The file is fixed at batch {walk.batch}, so its shapes are scaled along the batch axis. "
-            "Export with a dynamic batch to be sure."
+            "Export with a dynamic batch to be sure.",
+            *BATCH,
         )
     if state_batch:
-        yield f"The file holds its recurrent state at batch {state_batch}. The state is assumed to follow the batch."
+        yield deciding(
+            f"The file holds its recurrent state at batch {state_batch}. The state is assumed to follow the batch.",
+            "inputs",
+        )
     if walk.bounded:
         yield upper_bounds(walk)
 
@@ -30,7 +34,10 @@ def upper_bounds(walk: WalkState) -> Note:
     names = list(walk.bounded)
     dims = Setting("dims", dict.fromkeys(names[:_MOST_NAMED], N))
     more = f", and {len(names) - _MOST_NAMED} more in the same way" if len(names) > _MOST_NAMED else ""
-    return Note("Some sizes depend on the data, and are counted at their upper bound. Set them with {}{}.", dims, more)
+    return deciding(
+        Note("Some sizes depend on the data, and are counted at their upper bound. Set them with {}{}.", dims, more),
+        "activations",
+    )
 
 
 def unknown_operators(walk: WalkState) -> list[Text]:

@@ -19,7 +19,7 @@ from memest.from_torch.libraries.outside_kernels import extensions_for_building
 from memest.from_torch.libraries.transformers.absent_checkpoint import converts_weights
 from memest.from_torch.libraries.transformers.names import class_for, from_config
 from memest.from_torch.libraries.transformers.stored_quantization import take_quantization
-from memest.notes import Text
+from memest.notes import TENSORS, Text, deciding
 
 
 class Task(Enum):
@@ -101,7 +101,7 @@ def architecture_of(config: Any, file: ConfigFile, trust_remote_code: bool) -> A
     notes, quantization = [], take_quantization(config)
     if named != model_class.__name__:
         why = f"transformers has no {named} for this config" if named else 'The config names no "architectures"'
-        notes.append(f"{why}, so the model is taken to be a {model_class.__name__}.")
+        notes.append(deciding(f"{why}, so the model is taken to be a {model_class.__name__}.", *TENSORS))
     try:
         with torch.device("meta"), extensions_for_building(file.fields):
             skeleton = _build(model_class, config, _stated_dtype(config), use_cache=False)

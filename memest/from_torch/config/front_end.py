@@ -30,7 +30,7 @@ from memest.from_torch.module.example import Example
 from memest.from_torch.module.front_end import ModuleFrontEnd, Trace, as_traced
 from memest.from_torch.module.source import ModelSource
 from memest.hardware.gpu import Gpu
-from memest.notes import Note, Setting, Text
+from memest.notes import BATCH, TENSORS, Note, Setting, Text, deciding
 from memest.options import Inputs, Options, Settings
 from memest.timeline.front_end import Cost, Settled, Simulation, Workload
 from memest.timeline.step import STEPS
@@ -86,14 +86,18 @@ class ConfigFrontEnd(ModuleFrontEnd):
         if not options.precision:
             source = "the config's dtype" if architecture.config.dtype else "as the config states no dtype"
             precision, setting = self._own_precision(), Setting("precision")
-            assumptions.append(Note("The weights are in {}, {}. {} changes that.", precision, source, setting))
+            assumptions.append(
+                deciding(Note("The weights are in {}, {}. {} changes that.", precision, source, setting), *TENSORS)
+            )
         if self._stored and not options.quantize:
             options, setting = replace(options, quantize=self._stored.flag), Setting("quantize", self._stored.flag)
-            assumptions.append(Note("The config's weights are quantized, as with {}.", setting))
+            assumptions.append(deciding(Note("The config's weights are quantized, as with {}.", setting), "weights"))
         if architecture.task is Task.TARGET_SEQUENCE and not options.generate and "labels" not in options.inputs:
             target = f"{self.example.batch(options)}x{target_length(architecture, at_batch(options))}"
             setting = Setting("inputs", f"labels:{target}")
-            assumptions.append(Note("The decoder's target is taken to be {}. Set it with {}.", target, setting))
+            assumptions.append(
+                deciding(Note("The decoder's target is taken to be {}. Set it with {}.", target, setting), *BATCH)
+            )
         if (positions := stated_positions(architecture.config) or 0) and self._longest_given > positions:
             warnings.append(f"The model was made for {positions:,} positions; this job has {self._longest_given:,}.")
         settled = super().settle(options)

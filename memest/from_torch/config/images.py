@@ -26,7 +26,7 @@ from memest.from_torch.gpu.private import tree_leaves
 from memest.from_torch.libraries.transformers.image_processors import image_processor
 from memest.from_torch.session import tracing
 from memest.hardware.select import choose_gpu
-from memest.notes import Note, Setting, Text
+from memest.notes import BATCH, Note, Setting, Text, deciding
 from memest.options import Options
 from memest.options.parsing import Shape
 from memest.patching.patches import TracePatches
@@ -70,7 +70,11 @@ def with_images(architecture: Architecture, file: ConfigFile, options: Options) 
     inputs, length = _with_room(architecture, options, batch, prompt)
     notes = [*architecture.assumptions, _described(prompt, batch, size, bool(given)), length]
     if saved is None:
-        notes.append("No preprocessor_config.json is beside the config, so the image processor's defaults are used.")
+        notes.append(
+            deciding(
+                "No preprocessor_config.json is beside the config, so the image processor's defaults are used.", *BATCH
+            )
+        )
     return replace(architecture, images=prompt, assumptions=tuple(notes)), replace(options, inputs=inputs)
 
 
@@ -189,7 +193,10 @@ def _described(prompt: ImagePrompt, batch: int, size: Shape, is_given: bool) -> 
     if is_given:
         return f"Each prompt has {images}{tokens}."
     setting = Setting("inputs", f"images:{batch}x3x{text_of(size)}")
-    return Note("Each prompt is taken to have {}{}. Set that with {}, or add {}.", images, tokens, setting, _TEXT_ONLY)
+    return deciding(
+        Note("Each prompt is taken to have {}{}. Set that with {}, or add {}.", images, tokens, setting, _TEXT_ONLY),
+        *BATCH,
+    )
 
 
 def _with_room(

@@ -22,7 +22,7 @@ from memest.from_torch.libraries.transformers.quantizers import adapt_quantizers
 from memest.from_torch.libraries.transformers.stored_quantization import method_of
 from memest.from_torch.module.recipes import RecipeProgram
 from memest.from_torch.module.step import labelled
-from memest.notes import Note, Setting, Text
+from memest.notes import Note, Setting, Text, deciding
 from memest.options import Options
 from memest.patching.patches import TracePatches
 
@@ -30,7 +30,9 @@ _PACKED = ("gptq", "awq")
 _UNPACKED_TO_TRAIN = (
     "{} weights can't be trained, so they are unpacked, as with dequantize=True. For inference, add {}."
 )
-_LOADED = 'The model is loaded by from_pretrained with device_map="cuda", which converts some weights on the GPU.'
+_LOADED = deciding(
+    'The model is loaded by from_pretrained with device_map="cuda", which converts some weights on the GPU.', "weights"
+)
 
 
 def program_class(architecture: Architecture, options: Options) -> type[ConfigProgram]:

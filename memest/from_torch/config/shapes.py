@@ -7,7 +7,7 @@ from typing import Any
 
 from memest.errors import ShapeError
 from memest.from_torch.config.architecture import Architecture, Task, stated_positions
-from memest.notes import Note, Setting
+from memest.notes import BATCH, Note, Setting, deciding
 from memest.options import Options
 from memest.options.parsing import Shape, nearest
 
@@ -45,7 +45,11 @@ def named_inputs(architecture: Architecture, options: Options) -> tuple[dict[str
     for name in order:
         if name != "labels" and name not in shapes:
             shapes[name] = (batch, *_default(architecture, name, options.generate or 0))
-            notes.append(Note("The input {} is taken to be {}. Set it with {}.", name, text_of(shapes[name]), _INPUT))
+            notes.append(
+                deciding(
+                    Note("The input {} is taken to be {}. Set it with {}.", name, text_of(shapes[name]), _INPUT), *BATCH
+                )
+            )
     return {name: shapes[name] for name in dict.fromkeys((*order, *shapes)) if name in shapes}, notes
 
 

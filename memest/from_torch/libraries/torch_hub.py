@@ -24,6 +24,7 @@ from memest.from_torch.gpu.values.storages import Storages
 from memest.from_torch.libraries.aliases import share_patch
 from memest.from_torch.libraries.timm import skip_timms_downloads
 from memest.from_torch.libraries.torchvision.weights import is_builder, owner_of
+from memest.notes import deciding
 from memest.patching.frames import variables_of
 from memest.patching.patches import TracePatches
 
@@ -92,7 +93,7 @@ class _Checkpoints:
             return state
         self._has_guessed, line = True, shown_line(innermost_line())
         if device.type == "cpu" or owner:
-            self._assumptions.add(_NOT_READ if owner else _GUESSED.format(line, cached))
+            self._assumptions.add(_NOT_READ if owner else deciding(_GUESSED.format(line, cached), "weights"))
         else:
             self._doubts[url] = _ON_THE_GPU.format(line, cached)
         for each in _tensors_in(state):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from memest.errors import OptionError
 from memest.from_torch.libraries.diffusers import has_diffusers_checkpointing
-from memest.notes import Note, Setting
+from memest.notes import Note, Setting, deciding
 from memest.timeline.step import unmatched_pattern
 
 NEVER_CALLED = (nn.ModuleList, nn.ModuleDict)
@@ -49,11 +49,14 @@ def checkpoint_automatically(model: nn.Module, also: Sequence[str] = ()) -> Note
     modules = dict(model.named_modules())
     if _use_own_checkpointing(model):
         _checkpoint(modules, also)
-        return Note("{} turns on the model's own gradient checkpointing.", _AUTO)
+        return deciding(Note("{} turns on the model's own gradient checkpointing.", _AUTO), "activations")
     if not (blocks := repeated_blocks(modules)):
         return None
     _checkpoint(modules, [*also, *blocks])
-    return Note("{} recomputes {} repeated blocks, from {} to {}.", _AUTO, len(blocks), blocks[0], blocks[-1])
+    return deciding(
+        Note("{} recomputes {} repeated blocks, from {} to {}.", _AUTO, len(blocks), blocks[0], blocks[-1]),
+        "activations",
+    )
 
 
 def set_attention(model: nn.Module, attention: str) -> None:

@@ -28,7 +28,7 @@ from memest.from_torch.module.source import ModelSource
 from memest.from_torch.module.step import DTYPES, Program
 from memest.from_torch.session import tracing
 from memest.hardware.gpu import Gpu
-from memest.notes import Note, Setting, Text, as_string, joined
+from memest.notes import MODEL_STATE, TENSORS, Note, Setting, Text, as_string, deciding, joined
 from memest.options import FOR_FILES, Inputs, Options, Settings, honoured_by, refuse
 from memest.options.sharding import uses_zero
 from memest.result import TensorInfo
@@ -81,12 +81,19 @@ class ModuleFrontEnd:
             warned = (Note("A module is traced, so what only an export needs is ignored: {}.", names),)
         mode = options.mode or ("infer" if options.generate else "train")
         if mode == "train" and not options.lora and not any(p.requires_grad for p in self.source.module.parameters()):
-            mode, said = "infer", ("The estimate is for inference: the model has no parameters that are trained.",)
+            mode, said = (
+                "infer",
+                (deciding("The estimate is for inference: the model has no parameters that are trained.", *TENSORS),),
+            )
             assumed, warned = (assumed, warned + said) if options.mode else (said, warned)
         own = self._own_precision()
         if str(options.precision).startswith("amp") and own != "fp32" and not (options.quantize or uses_zero(options)):
             precision = Setting("precision", options.precision)
-            assumed += (Note("{} keeps the weights in fp32, so the {} ones double in size.", precision, own),)
+            assumed += (
+                deciding(
+                    Note("{} keeps the weights in fp32, so the {} ones double in size.", precision, own), *MODEL_STATE
+                ),
+            )
         settled = Settled(replace(options, mode=mode), assumed, warned)
         if not _uses_recipes(options):
             return settled

@@ -11,7 +11,7 @@ from torch import Tensor
 from memest.errors import OptionError
 from memest.from_torch.module.example import Arguments
 from memest.from_torch.module.outputs import described
-from memest.notes import Note, Setting
+from memest.notes import BATCH, Note, Setting, deciding
 from memest.result import TensorInfo
 
 _MAX_TRACED_TOKENS = 32  # of a loop that memest can't skip ahead in
@@ -23,7 +23,10 @@ def call_generate(model: Any, inputs: Arguments, tokens: int) -> tuple[tuple[Ten
         name = type(model).__name__
         raise OptionError(Note("{} calls the model's generate method, and {} has none.", Setting("generate"), name))
     if getattr(model, "generation_config", None) is not None:
-        output, notes = _of_transformers(model, inputs, tokens), ["Generation is greedy, with one beam."]
+        output, notes = (
+            _of_transformers(model, inputs, tokens),
+            [deciding("Generation is greedy, with one beam.", *BATCH)],
+        )
     else:
         output, notes = _its_own(model, inputs, tokens)
     return described(output, "sequences"), notes
@@ -47,8 +50,11 @@ def _its_own(model: Any, inputs: Arguments, tokens: int) -> tuple[Any, list[str]
         args = tuple(_lengthened(each, skipped) for each in args)
         kwargs = {name: _lengthened(each, skipped) for name, each in kwargs.items()}
         notes.append(
-            f"Only the last {_MAX_TRACED_TOKENS} new tokens were traced, with the other {skipped:,} as part of the "
-            "prompt. For a model with a cache, that is an upper bound."
+            deciding(
+                f"Only the last {_MAX_TRACED_TOKENS} new tokens were traced, with the other {skipped:,} as part of the "
+                "prompt. For a model with a cache, that is an upper bound.",
+                "activations",
+            )
         )
     count = min(tokens, _MAX_TRACED_TOKENS)
     if "max_new_tokens" in signature(model.generate).parameters:

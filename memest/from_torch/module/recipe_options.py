@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from memest.errors import OptionError
-from memest.notes import Note, Setting, Text, Together
+from memest.notes import MODEL_STATE, Note, Setting, Text, Together, deciding
 from memest.options import Options
 from memest.options.sharding import shards_weights, uses_zero
 from memest.timeline.front_end import Settled
@@ -26,7 +26,7 @@ def settle_recipes(options: Options) -> Settled:
     if options.devices > 1 and not options.parallel:
         options = replace(options, parallel="ddp")
         assumed = "{} is assumed, which keeps a whole model on each GPU. {} shards it."
-        assumptions.append(Note(assumed, _DDP, _FSDP))
+        assumptions.append(deciding(Note(assumed, _DDP, _FSDP), *MODEL_STATE))
     if options.parallel:
         options = replace(options, given=options.given | {"devices"})  # a job that offloads may be on one GPU
         assumptions.append(f"The figures and the batch are those of one GPU of {options.devices}.")
@@ -35,11 +35,14 @@ def settle_recipes(options: Options) -> Settled:
         options = replace(options, precision=options.precision and options.precision.removeprefix("amp-"))
     if options.quantize and str(options.precision).startswith("amp"):
         precision = Setting("precision", options.precision)
-        assumptions.append(Note("{} keeps the weights that are not quantized in fp32.", precision))
+        assumptions.append(deciding(Note("{} keeps the weights that are not quantized in fp32.", precision), "weights"))
     if options.quantize and shards_weights(options):
         assumptions.append(
-            "The 4-bit weights are packed into floats so that they can be sharded (bnb_4bit_quant_storage), and are "
-            "never all on one GPU. Each GPU holds all of their scales."
+            deciding(
+                "The 4-bit weights are packed into floats so that they can be sharded (bnb_4bit_quant_storage), and "
+                "are never all on one GPU. Each GPU holds all of their scales.",
+                "weights",
+            )
         )
     if options.quantize and options.mode == "train" and not options.lora:
         warning = (
@@ -51,13 +54,19 @@ def settle_recipes(options: Options) -> Settled:
 
 
 def _about_zero(options: Options) -> Iterator[Text]:
-    yield "DeepSpeed has its default settings, whose buckets hold 5e8 elements. For other settings, give your script."
+    yield deciding(
+        "DeepSpeed has its default settings, whose buckets hold 5e8 elements. For other settings, give your script.",
+        "gradients",
+    )
     if options.parallel == "zero3":
-        yield "The model is sharded as it loads, by deepspeed.zero.Init, as Trainer and Accelerate do under ZeRO-3."
+        yield deciding(
+            "The model is sharded as it loads, by deepspeed.zero.Init, as Trainer and Accelerate do under ZeRO-3.",
+            "weights",
+        )
     if str(options.precision).startswith("amp"):
         half = str(options.precision).removeprefix("amp-")
         mixed = "{} is DeepSpeed's own mixed precision here: weights in {}, and an fp32 copy beside the optimizer."
-        yield Note(mixed, Setting("precision", options.precision), half)
+        yield deciding(Note(mixed, Setting("precision", options.precision), half), *MODEL_STATE)
 
 
 def _of_offloading(options: Options) -> Iterator[Note]:

@@ -22,6 +22,7 @@ from memest.from_torch.module import adapting
 from memest.from_torch.module.generate_calls import call_generate
 from memest.from_torch.module.program import ModuleProgram
 from memest.from_torch.module.step import AUTOCAST_DTYPES, labelled
+from memest.notes import deciding
 from memest.options.sharding import shards_weights, uses_zero
 
 
@@ -69,7 +70,9 @@ class RecipeProgram(ModuleProgram):
                 for each in filter(None, (model, self._average)):
                     shard(each, [each.get_submodule(path) for path in blocks], options)
                 if not blocks:
-                    self.notes.append("The model has no repeated blocks, so FSDP gathers all of it at once.")
+                    self.notes.append(
+                        deciding("The model has no repeated blocks, so FSDP gathers all of it at once.", "weights")
+                    )
             if uses_zero(options):
                 return self._with_engine(model)
         return replicate(model, options) if options.parallel == "ddp" and self.is_training else model

@@ -31,7 +31,7 @@ from memest.from_torch.pipeline.weights import added_by_loader
 from memest.from_torch.session import tracing
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
-from memest.notes import Note, Setting, Text, as_string
+from memest.notes import Note, Setting, Text, as_string, deciding
 from memest.options import Options, honoured_by
 from memest.result import TensorInfo
 from memest.timeline.allocator import Allocator
@@ -200,13 +200,16 @@ class PipelineFrontEnd:
             return
         dtype = DTYPES[str(program.options.precision)]
         added = {each.name: size for each in self._blueprint.models if (size := added_by_loader(each, dtype)) >= MIB}
-        if added:
-            yield (
+        if more := sum(added.values()):
+            yield deciding(
                 f"The peak is for weights that are all in {program.options.precision}. from_pretrained keeps parts of "
-                f"{' and '.join(added)} in fp32, which adds {format_size(sum(added.values()))}. The need allows for it."
+                f"{' and '.join(added)} in fp32, which adds {format_size(more)}. The need allows for it.",
+                size=more,
             )
         if program.prompt_length_matters:
-            yield f"The peak is for a short prompt. The need allows for one of {LONG_PROMPT_WORDS} words."
+            yield deciding(
+                f"The peak is for a short prompt. The need allows for one of {LONG_PROMPT_WORDS} words.", "activations"
+            )
 
     def _check_limits(self, size: Size) -> None:
         limits = (

@@ -9,7 +9,7 @@ from memest.errors import OptionError
 from memest.from_torch.pipeline.arguments import DENOISING_STEPS
 from memest.from_torch.pipeline.blueprint import Blueprint
 from memest.from_torch.pipeline.weights import QUANTIZED_ROLES, scheme_for, stored_quantization
-from memest.notes import Note, Setting, Text, listed
+from memest.notes import BATCH, MODEL_STATE, TENSORS, Note, Setting, Text, deciding, listed
 from memest.options import SETTINGS, Options, honoured_by, refuse
 from memest.timeline.front_end import Settled
 
@@ -32,7 +32,9 @@ def settle_pipeline(blueprint: Blueprint, options: Options) -> Settled:
         options = replace(options, precision="amp-bf16" if options.mode == "train" else _own_precision(blueprint))
         setting = Setting("precision")
         loaded = "; from_pretrained loads fp32 unless it is given a dtype" * (options.mode != "train")
-        assumptions.append(Note("The precision is {}{}. {} changes that.", options.precision, loaded, setting))
+        assumptions.append(
+            deciding(Note("The precision is {}{}. {} changes that.", options.precision, loaded, setting), *TENSORS)
+        )
     _check(blueprint, options)
     return Settled(options, (*assumptions, *_about_the_job(blueprint, options)))
 
@@ -58,18 +60,22 @@ def _check(blueprint: Blueprint, options: Options) -> None:
 
 def _about_the_job(blueprint: Blueprint, options: Options) -> Iterator[Text]:
     if options.mode != "train":
-        yield (
+        yield deciding(
             "The pipeline is called with its own defaults, such as for guidance. memest traces up to "
-            f"{DENOISING_STEPS} denoising steps, since more take no more memory."
+            f"{DENOISING_STEPS} denoising steps, since more take no more memory.",
+            *BATCH,
         )
     else:
         where = "are on the GPU only while they run" if options.offload else "stay on the GPU"
-        yield (
+        yield deciding(
             "Only the denoiser is trained, as in the example scripts of diffusers. The VAE and the text encoders "
-            f"encode each batch, and {where}."
+            f"encode each batch, and {where}.",
+            *MODEL_STATE,
         )
     if quantized := [each.name for each in blueprint.models if scheme_for(each, options)]:
-        yield Note("bitsandbytes quantizes {}, on the GPU as the pipeline loads.", listed(quantized))
+        yield deciding(
+            Note("bitsandbytes quantizes {}, on the GPU as the pipeline loads.", listed(quantized)), "weights"
+        )
 
 
 def doubts_about_weights(blueprint: Blueprint, options: Options) -> Iterator[str]:

@@ -18,7 +18,7 @@ from memest.from_torch.module.outputs import named_tensors
 from memest.from_torch.module.step import AUTOCAST_DTYPES, DTYPES, labelled
 from memest.from_torch.pipeline.blueprint import USE_A_SCRIPT, Model, Role
 from memest.from_torch.pipeline.program import PipelineProgram
-from memest.notes import Note, Setting
+from memest.notes import Note, Setting, deciding
 
 # The names that diffusers gives to the projections of attention, for the image and for the text.
 _ATTENTION = ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
@@ -61,7 +61,9 @@ class Training(PipelineProgram):
         if self.options.lora:
             self._add_adapters(denoiser, self.options.lora)
         if (autoencoder := self._autoencoder) and autoencoder.fields.get("force_upcast"):
-            self.notes.append(f"{autoencoder.name} stays in fp32, as its config sets force_upcast.")
+            self.notes.append(
+                deciding(f"{autoencoder.name} stays in fp32, as its config sets force_upcast.", "activations")
+            )
         self.adapt(denoiser)
         self.optimizer = self.make_optimizer(denoiser)
         return self.train_step
@@ -77,7 +79,11 @@ class Training(PipelineProgram):
         self.name_modules(self.model)
         if not self.options.lora_targets:
             layers = ", ".join(usual) or "every Linear layer"
-            self.notes.append(Note("LoRA adapts {}. {} names others.", layers, Setting("lora_targets")))
+            self.notes.append(
+                deciding(
+                    Note("LoRA adapts {}. {} names others.", layers, Setting("lora_targets")), "optimizer", "gradients"
+                )
+            )
 
     def train_step(self) -> None:
         denoiser = self.modules[self.denoiser.name]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from memest.report.answer.phrases import Answer, script_error
+from memest.notes import Note, listed
+from memest.report.answer.phrases import Answer, assumed, script_error
 from memest.report.answer.verdicts import of_comparison, of_estimate, of_fit
 from memest.report.answer.verification import of_verification
 from memest.report.sections.planning import leaks
@@ -27,10 +28,19 @@ def answer(view: View) -> Answer:
         tone, verdict, details = of_estimate(view)
     if result.leak and leaks(result):
         tone, verdict = "bad", f"{verdict} LEAK: memory {result.leak.growth}"
+    if tone != "plain" and result.assumed:  # a plain answer says it in its own sentence
+        verdict += f" That assumes {_assumed_text(result)}."
     if result.incomplete and tone != "bad":
         tone = "doubtful"
-    before = [*_doubts(view), *result.remarks, *_growth(result), *_stage(result)]
+    before = [*_doubts(view), *map(view.worded, result.remarks), *_growth(result), *_stage(result)]
     return Answer(tone, verdict.strip(), [*before, *details, *_host(result)])
+
+
+def _assumed_text(result: Estimate) -> Note:
+    chosen = assumed(result)
+    if "mode" in chosen and "optimizer" in chosen:
+        chosen["mode"] += f" with {chosen.pop('optimizer')}"
+    return listed([*chosen.values()])
 
 
 def _doubts(view: View) -> Iterator[str]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from memest.notes import Note, Setting
+from memest.report.sections.heading import work_text
 from memest.report.sections.memory import phase_text, place_text
-from memest.report.sections.planning import leaks
+from memest.report.sections.planning import best_first, leaks
 from memest.report.sections.run import peak_step
 from memest.report.view import View
 from memest.result import Advice, Estimate, Fit
@@ -15,6 +17,8 @@ from memest.units import format_size
 Tone = Literal["good", "doubtful", "bad", "plain"]
 
 NOT_SURE = "Not sure: memest didn't see the whole job."
+_RUNTIME_NAMES = {"torch": "PyTorch", "onnxruntime": "ONNX Runtime", "keep-all": "the framework"}
+_OPTIMIZER_NAMES = {"adamw": "AdamW"}
 
 
 class Answer(NamedTuple):
@@ -57,14 +61,44 @@ def peak_text(view: View, opening: str = "The peak") -> str:
         opening += " with the leak"
     elif runs_out or script_error(result):
         opening += " so far"
-    sizes = f"{format_size(result.peak.allocated)} allocated"
-    if result.verdict is None or result.peak.process <= result.verdict.memory:  # else this card would never show it
-        is_padded = result.verdict is not None and result.peak.process > result.verdict.needed
-        sizes += f" ({format_size(result.peak.process)} in nvidia-smi{', with the spare cache' * is_padded})"
+    sizes, process, cache = f"{format_size(result.peak.allocated)} allocated", format_size(result.peak.process), ""
+    if result.verdict is None or result.peak.process <= min(result.verdict.memory, result.verdict.needed):
+        sizes += f" ({process} in nvidia-smi)"
+    elif result.peak.process <= result.verdict.memory:  # else this card would never show it
+        keeper = _RUNTIME_NAMES[result.step.runtime]
+        cache = f"With memory to spare, {keeper} keeps a cache, so nvidia-smi shows up to {process}."
     step = peak_step(result)
     during = "" if step in ("", phase_text(result.peak.phase)) else f"during {'the ' * step.endswith('step')}{step}, "
     during = f"in the {step} stage, " if during and result.has_stage_peaks else during
-    return f"{opening} is {sizes}, {during}{place_text(view, result.peak)}. {view.worded(result.bound)}".rstrip()
+    peak = f"{opening} is {sizes}, {during}{place_text(view, result.peak)}."
+    return " ".join(filter(None, (peak, view.worded(result.bound), cache)))
+
+
+def inference_text(view: View) -> Iterator[str]:
+    if peak := view.result.inference:
+        sizes = f"{format_size(peak.allocated)} allocated ({format_size(peak.process)} in nvidia-smi)"
+        text = "For inference ({}), the peak is {}{}."
+        yield view.worded(Note(text, Setting("mode", "infer"), "at least " * peak.incomplete, sizes))
+
+
+def assumed(result: Estimate) -> dict[str, str]:
+    """What memest chose for each option that was left to it."""
+    step = result.step
+    words = {
+        "mode": work_text(result),
+        "runtime": _RUNTIME_NAMES[step.runtime],
+        "batch": f"batch {result.batch}",
+        "precision": step.precision,
+        "optimizer": _OPTIMIZER_NAMES.get(step.optimizer, step.optimizer),
+        "parallel": str(result.settings.get("parallel")).upper(),
+        "gpu": f"{_article(step.gpu)} {step.gpu}",
+    }
+    return {name: words[name] for name in result.assumed}
+
+
+def _article(card: str) -> str:
+    """A card's name starts with letters that are read one by one, or with NVIDIA."""
+    return "an" if card[:1] in "AEFHILMNORSX" else "a"
 
 
 def search_text(result: Estimate) -> Iterator[str]:
@@ -85,7 +119,7 @@ def search_text(result: Estimate) -> Iterator[str]:
 
 def best_change(view: View) -> Iterator[str]:
     """Each cause with its cure. Then the best other change: one that makes the job fit beats one that only helps."""
-    tips = sorted(view.result.advice, key=lambda tip: (not tip.recommended, not tip.reaches_goal, not tip.estimated))
+    tips = best_first(view.result)
     for tip in tips:
         if not tip.estimated and (tip.cause or leaks(view.result)):
             yield f"{tip.cause} {tip.change}: {tip.note}.".lstrip()

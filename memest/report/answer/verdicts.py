@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from memest.notes import Note, Setting
+from memest.notes import Note, Setting, listed
 from memest.report.answer.phrases import (
     NOT_SURE,
     Answer,
+    assumed,
     best_change,
     each_gpu,
+    inference_text,
     peak_text,
     room,
     script_error,
@@ -29,7 +31,7 @@ _NAME_A_CARD = Note(
 
 def of_estimate(view: View) -> Answer:
     result, verdict = view.result, view.result.verdict
-    details = [peak_text(view), *search_text(result), *best_change(view)]
+    details = [peak_text(view), *search_text(result), *best_change(view), *inference_text(view)]
     if verdict is None and leaks(result):
         return Answer("bad", "", details)
     if verdict is None:
@@ -49,7 +51,10 @@ def of_estimate(view: View) -> Answer:
 def _takes_text(result: Estimate) -> str:
     subject = "The script" if result.runs_own_loop else f"{work_text(result).capitalize()} at batch {result.batch}"
     size = f"{'at least ' * result.incomplete}{format_size(result.peak.process)}"
-    takes = f"{subject} takes {size} {each_gpu(result) or 'of GPU memory'}."
+    chosen = assumed(result)
+    others = [words for name, words in chosen.items() if name not in ("mode", "batch", "gpu")]
+    how = f", with {listed(others)}" * bool(others) + (f", on {chosen['gpu']}" if "gpu" in chosen else "")
+    takes = f"{subject} takes {size} {each_gpu(result) or 'of GPU memory'}{how}."
     return f"{NOT_SURE} {takes}" if result.incomplete else takes
 
 

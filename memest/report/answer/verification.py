@@ -29,6 +29,10 @@ _MAY_HAVE_MISSED_THE_PEAK = Note(
     "or run more steps with {}.",
     Setting("steps", N),
 )
+_NO_NCCL = (
+    "The real run was one rank with no NCCL, so its process figure lacks NCCL's buffers. The estimate includes them, "
+    "as a job on several GPUs does, so the two figures for process can't be compared."
+)
 
 
 def of_verification(view: View, check: Verification) -> Answer:
@@ -44,7 +48,8 @@ def of_verification(view: View, check: Verification) -> Answer:
     if is_within and check.incomplete:
         verdict = f"{NOT_SURE} {verdict}"
     process = check.errors.get("process", 0)
-    if far_off := check.passed and abs(process) > check.tolerance:
+    lacks_nccl = check.step.devices > 1 or "parallel" in check.settings
+    if far_off := check.passed and abs(process) > check.tolerance and not (lacks_nccl and process > 0):
         off = f"{abs(process):.1%} too {'low' if process < 0 else 'high'}"
         verdict += f" But the estimate of process is {off}: only allocated decides whether the check passes."
     details = [
@@ -56,5 +61,7 @@ def of_verification(view: View, check: Verification) -> Answer:
         details.append(view.worded(_MAY_HAVE_MISSED_THE_PEAK))
     if not check.measured.process:
         details.append("The memory of the whole process could not be read, so it was not checked.")
+    elif lacks_nccl:
+        details.append(_NO_NCCL)
     tone: Tone = "bad" if not is_within else "doubtful" if far_off or check.source == "graph" else "good"
     return Answer(tone, f"{verdict} {view.worded(_WHAT_WAS_CHECKED[check.source])}", details)

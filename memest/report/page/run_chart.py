@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from math import ceil
 
 from memest.report.markup import panel
 from memest.report.page.axes import Axes, Strip
 from memest.report.sections.run import code_at
-from memest.result import Estimate, StepPeak
+from memest.result import Estimate, Leak, StepPeak
 from memest.units import format_size
 
 _TITLE = "The whole run, step by step"
 _MOST_BARS = 200
 _COLOURS = 7  # the classes kind0 to kind6 of page.css
-_NOTE = '<p class="note">Each bar is the most that is allocated in one of the steps that memest ran.</p>'
+_NOTE = "Each bar is the most that is allocated in one of the steps that memest ran."
+_WITH_A_LEAK = " Where it skipped steps, the next bar includes what they would have kept."
 
 
 def run_chart(result: Estimate, limit: int | None) -> str:
@@ -30,10 +32,26 @@ def run_chart(result: Estimate, limit: int | None) -> str:
     bars = [_bar(axes, group, run[index], kinds[run[index].kind]) for group, index in zip(groups, fullest)]
     strips = [Strip(group.start, group.stop, _describe(result, index)) for group, index in zip(groups, fullest)]
     middle = (groups[peak].start + groups[peak].stop) / 2
-    marks = [*axes.ticks(0.5), axes.label(middle, axes.y(highest) - 11, f"peak {format_size(highest)}")]
+    marks = [*_steps(result, axes), axes.label(middle, axes.y(highest) - 11, f"peak {format_size(highest)}")]
     marks.append(axes.dot(middle, highest, "peak"))
     legend = axes.legend([(colour, kind) for kind, colour in kinds.items()], "free after the CUDA context")
-    return panel("run", _TITLE, legend + axes.chart(_TITLE, axes.shapes(bars), marks, strips, peak) + _NOTE)
+    note = f'<p class="note">{_NOTE}{_WITH_A_LEAK * bool(_named_leak(result))}</p>'
+    return panel("run", _TITLE, legend + axes.chart(_TITLE, axes.shapes(bars), marks, strips, peak) + note)
+
+
+def _named_leak(result: Estimate) -> Leak | None:
+    """One for which the answer names the step that runs out of memory."""
+    return leak if (leak := result.leak) and (leak.is_serious or leak.full_at_step) else None
+
+
+def _steps(result: Estimate, axes: Axes) -> Iterable[str]:
+    """A leak's steps are counted as in the real run. The bars leave out the skipped ones, so they get no numbers."""
+    if not (leak := _named_leak(result)):
+        return axes.ticks(0.5)
+    if (step := leak.out_of_memory_step) is None:
+        return ()
+    over = (index + 0.5 for index, each in enumerate(result.run) if axes.limit and each.allocated > axes.limit)
+    return [axes.label(next(over, len(result.run)), axes.bottom + 18, f"out of memory near step {step:,}", "tick")]
 
 
 def _bar(axes: Axes, steps: range, step: StepPeak, colour: str) -> str:
@@ -45,4 +63,5 @@ def _bar(axes: Axes, steps: range, step: StepPeak, colour: str) -> str:
 def _describe(result: Estimate, index: int) -> list[str]:
     step = result.run[index]
     line = [f"at {step.source}", code_at(result, step.source)] if step.source else []
-    return [f"Step {index} ({step.kind}): {format_size(step.allocated)}", *filter(None, line)]
+    name = step.kind.capitalize() if _named_leak(result) else f"Step {index} ({step.kind})"
+    return [f"{name}: {format_size(step.allocated)}", *filter(None, line)]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from memest.report.document import Section, Table
+from memest.report.names import Name
 from memest.report.text import counted, elide_path, mib_writer, output_text, share_text
-from memest.report.view import COLUMNS, View
-from memest.result import BenchmarkSearch, Estimate, OutOfMemory, Peak
+from memest.report.view import COLUMNS, Branch, View
+from memest.result import BenchmarkSearch, Estimate, LayerMemory, OutOfMemory, Peak
 from memest.units import format_size
 
 COLUMN_MEANINGS = {
@@ -27,7 +30,7 @@ SUMS_NOTE = (
     "The columns don't add up to the peak, because their tensors are not all alive at once. "
     "The workspace total is the largest one, not the sum: only one is alive at a time."
 )
-_LONGEST_NAME = 70  # in a sentence
+LONGEST_NAME = 70  # in a sentence
 _FIGURE_MEANINGS = {
     "torch": ("tensors, as in PyTorch's max_memory_allocated", "with the allocator's cache, as in max_memory_reserved"),
     "onnxruntime": ("in use in ONNX Runtime's arena", "held by the arena"),
@@ -59,8 +62,8 @@ def place_text(view: View, peak: Peak | OutOfMemory | BenchmarkSearch) -> str:
 
 def _layer_text(view: View, index: int, name: str) -> str:
     if not 0 <= index < len(view.layer_names):
-        return elide_path(name, _LONGEST_NAME)
-    name, kind = elide_path(view.layer_names[index].short, _LONGEST_NAME), view.result.layers[index].type
+        return elide_path(name, LONGEST_NAME)
+    name, kind = elide_path(view.name_in_table(index), LONGEST_NAME), view.result.layers[index].type
     named = f"layer {name}" if name[:1].isdigit() else name  # a Sequential only numbers its modules
     return named if kind.lower() in name.lower() else f"{named} ({kind})"
 
@@ -68,17 +71,30 @@ def _layer_text(view: View, index: int, name: str) -> str:
 def layers(view: View) -> Section:
     if not view.rows:
         return Section()
+    table = _layer_table(view, view.rows, view.row_names, view.peak_row)
+    meanings = "A layer's activation is the new memory for its outputs, and saved is what it keeps for backward."
+    return Section(layers_title(view), table=table, notes=[f"{meanings} {SUMS_NOTE}{left_out_text(view)}"])
+
+
+def folded_layers(view: View, rows: Sequence[Branch]) -> Section:
+    peak = next((place for place, row in enumerate(rows) if row.members == [view.result.peak.layer_index]), -1)
+    table = _layer_table(view, [each.row for each in rows], [each.name for each in rows], peak)
+    if len(rows) == len(view.rows):
+        return Section(layers_title(view), table=table)
+    if sum(max(map(len, cells)) + 2 for cells in zip(table.headers, *table.rows, table.total)) > view.width:
+        table = table.with_columns([header != "output" for header in table.headers])  # the names need the room
+    return Section(f"{layers_title(view)}; a folded row gives its sum", table=table)
+
+
+def _layer_table(view: View, layers: Sequence[LayerMemory], names: Sequence[Name], peak_row: int) -> Table:
     totals = [getattr(view.result.totals, column) for column in COLUMNS]
     mib = mib_writer(max(totals))
     rows = [
         [name.full, row.type, output_text(row.outputs), *(mib(getattr(row, column)) for column in COLUMNS)]
-        for name, row in zip(view.row_names, view.rows)
+        for name, row in zip(names, layers)
     ]
     headers, total = ("layer", "type", "output", *COLUMNS), ["total", "", "", *map(mib, totals)]
-    names = [name.short for name in view.row_names]
-    table = Table(headers, rows, "lllrrrrr", total=total, marked=view.peak_row, short_names=names)
-    meanings = "A layer's activation is the new memory for its outputs, and saved is what it keeps for backward."
-    return Section(layers_title(view), table=table, notes=[f"{meanings} {SUMS_NOTE}{left_out_text(view)}"])
+    return Table(headers, rows, "lllrrrrr", total=total, marked=peak_row, short_names=[name.short for name in names])
 
 
 def layers_title(view: View) -> str:
@@ -138,3 +154,8 @@ def breakdown(view: View) -> Section:
     whole = view.result.peak.allocated
     rows = [(kind, format_size(size), share_text(size, whole)) for kind, size in alive(view.result)]
     return Section("Alive at the peak", table=Table((), rows, "lrr") if rows else None)
+
+
+def breakdown_in_words(view: View) -> Section:
+    sizes = ", ".join(f"{kind} {format_size(size)}" for kind, size in alive(view.result))
+    return Section(lead=[f"Alive at the peak: {sizes}."] if sizes else [])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from memest.report.document import Section, Table
 from memest.report.view import View
-from memest.result import CardFit, Comparison, Estimate, Fit, Verdict
+from memest.result import Advice, CardFit, Comparison, Estimate, Fit, Verdict
 from memest.units import format_size
 
 
@@ -19,7 +19,7 @@ def is_in_doubt(result: Estimate) -> bool:
 
 def _budget_text(verdict: Verdict) -> str:
     pool = max(verdict.needed - verdict.context, 0)
-    margin, share = int(pool * verdict.margin), f"{verdict.margin * 100:.3g}%"
+    margin, share = verdict.held_back, f"{verdict.margin * 100:.3g}%"
     subject = "What memest saw" if verdict.unsure else "The job"
     held_back = f"a safety margin of {share} ({format_size(margin)})" if margin else "no safety margin"
     return (
@@ -93,13 +93,17 @@ def cards_note(comparison: Comparison) -> str:
     )
 
 
-def advice(view: View) -> Section:
+def best_first(result: Estimate) -> list[Advice]:
+    return sorted(result.advice, key=lambda tip: (not tip.recommended, not tip.reaches_goal, not tip.estimated))
+
+
+def advice(view: View, most: int | None = None) -> Section:
     """A table of the changes that were estimated, then a list of those that can only be named."""
     result = view.result
-    tips = [tip for tip in result.advice if tip.estimated]
-    named = [
-        f"{tip.change} ({tip.note})." if tip.note else f"{tip.change}." for tip in result.advice if not tip.estimated
-    ]
+    best = best_first(result)[:most]
+    tips = [tip for tip in result.advice if tip.estimated and tip in best]
+    others = [tip for tip in result.advice if not tip.estimated and tip in best]
+    named = [f"{tip.change} ({tip.note})." if tip.note else f"{tip.change}." for tip in others]
     has_batch = not result.runs_own_loop or result.fitting_batch is not None or any(tip.batch for tip in tips)
     rows = [
         (

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from memest.report.document import Section, Table
 from memest.report.sections.memory import place_text
 from memest.report.text import elide, shape_text
 from memest.report.view import View
-from memest.result import BenchmarkSearch, Estimate, StepPeak
+from memest.result import BenchmarkSearch, Estimate, LiveTensor, StepPeak
 from memest.units import format_size
 
-_NEGLIGIBLE = 0.001  # a tensor below this share of the peak is left out
+_NEGLIGIBLE = 0.001  # tensors that together take less than this share of the peak are left out
 _LONGEST_CODE = 120
 _SEARCH = "cudnn.benchmark search"
 
@@ -23,14 +21,14 @@ def peak_step(result: Estimate) -> str:
     return max(result.step_peaks, key=lambda step: step.allocated).kind
 
 
-def step_peaks(view: View) -> Section:
+def step_peaks(view: View, with_code: bool = True) -> Section:
     result, search = view.result, view.result.benchmark_search
     if result.has_stage_peaks:
         return _stage_peaks(result)
     if not search and (len(result.step_peaks) < 2 or not result.runs_own_loop):
         return Section()
     steps = [*result.step_peaks, *([StepPeak(_SEARCH, search.allocated, search.source)] if search else [])]
-    rows = [(step.kind, format_size(step.allocated), *_line(result, step.source)) for step in steps]
+    rows = [(step.kind, format_size(step.allocated), *_line(result, step.source, with_code)) for step in steps]
     table = Table(("step", "allocated", "line", "code"), rows, "lrll").without_empty_columns()
     return Section("The peak of each kind of step", table=table, notes=[_search_text(view, search)] if search else [])
 
@@ -50,29 +48,39 @@ def _search_text(view: View, search: BenchmarkSearch) -> str:
     )
 
 
-def largest_tensors(result: Estimate) -> Section:
+def largest_tensors(result: Estimate, with_code: bool = True) -> Section:
     """Tensors that are alike and come from one line, as in the blocks of a network, share a row."""
-    counts = Counter(tensor for tensor in result.largest_tensors if tensor.size >= _NEGLIGIBLE * result.peak.allocated)
     rows = [
         (
-            format_size(tensor.size) if count == 1 else f"{count} x {format_size(tensor.size)}",
+            _sizes_text(tensor),
             tensor.kind,
-            f"{shape_text(tensor.shape)} {tensor.dtype}" if tensor.dtype else "",
+            f"{shape_text(tensor.shape) if _are_alike(tensor) else 'various'} {tensor.dtype}" if tensor.dtype else "",
             tensor.operator,
-            *_line(result, tensor.source),
+            *_line(result, tensor.source, with_code),
         )
-        for tensor, count in counts.items()
+        for tensor in result.largest_tensors
+        if tensor.total >= _NEGLIGIBLE * result.peak.allocated
     ]
     table = Table(("size", "kind", "shape", "made by", "line", "code"), rows, "rlllll")
     return Section("The largest tensors alive at the peak", table=table.without_empty_columns() if rows else None)
+
+
+def _are_alike(tensor: LiveTensor) -> bool:
+    return tensor.total == tensor.count * tensor.size
+
+
+def _sizes_text(tensor: LiveTensor) -> str:
+    if not _are_alike(tensor):
+        return f"{format_size(tensor.total)} in {tensor.count:,}"
+    return f"{tensor.count:,} x " * (tensor.count > 1) + format_size(tensor.size)
 
 
 def code_at(result: Estimate, source: str) -> str:
     return elide(result.source_lines.get(source, ""), _LONGEST_CODE)
 
 
-def _line(result: Estimate, source: str) -> tuple[str, str]:
-    return source, code_at(result, source)
+def _line(result: Estimate, source: str, with_code: bool) -> tuple[str, str]:
+    return source, code_at(result, source) if with_code else ""
 
 
 def coverage(view: View) -> Section:

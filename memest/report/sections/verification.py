@@ -35,7 +35,16 @@ def peaks(view: View, check: Verification) -> Section:
 
 
 def layer_checks(view: View, check: Verification) -> Section:
-    if not (shown := check.layer_checks[: view.top or _LAYER_CHECKS]):
+    most = view.top or (len(check.layer_checks) if view.full else _LAYER_CHECKS)
+    section = first_checks(view, check, most)
+    if (rest := len(check.layer_checks) - most) > 0:
+        hidden = Note("Not shown: {} with smaller differences. {} shows more.", counted(rest, "row"), Setting("top"))
+        section.notes.append(view.worded(hidden))
+    return section
+
+
+def first_checks(view: View, check: Verification, count: int) -> Section:
+    if not (shown := check.layer_checks[:count]):
         return Section()
     mib = mib_writer(max(max(row.estimated, row.measured) for row in shown))
     names = [view.name_of(row.name) for row in shown]
@@ -45,10 +54,7 @@ def layer_checks(view: View, check: Verification) -> Section:
     ]
     headers = ("layer", "phase", "estimated", "measured", "difference")
     table = Table(headers, rows, "llrrr", short_names=[name.short for name in names])
-    rest = len(check.layer_checks) - len(shown)
-    hidden = Note("Not shown: {} with smaller differences. {} shows more.", counted(rest, "row"), Setting("top"))
-    title = "Allocated while each layer runs, in MiB, largest differences first"
-    return Section(title, table=table, notes=[view.worded(hidden)] if rest else [])
+    return Section("Allocated while each layer runs, in MiB, largest differences first", table=table)
 
 
 def _signed(size: int) -> str:

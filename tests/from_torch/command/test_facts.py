@@ -108,3 +108,9 @@ model(torch.zeros(8, 64, device="cuda")).sum().backward()
 """)
     command = memest.Command("torchrun --nproc_per_node 2 train.py")
     assert memest.estimate(command, gpu="h100", torch_version="2.11").step.precision == "amp-bf16"
+
+
+@pytest.mark.parametrize("steps", [200, 20_000])
+def test_every_leaked_tensor_is_counted_among_the_largest(estimate, steps):
+    result = estimate(f"kept = []\nfor _ in range({steps}):\n    step()\n    kept.append(torch.ones(1 << 18).cuda())")
+    assert (result.largest_tensors[0].size, result.largest_tensors[0].count) == (1 << 20, pytest.approx(steps, abs=1))

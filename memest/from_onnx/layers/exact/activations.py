@@ -7,10 +7,12 @@ from math import isclose, pi, sqrt
 from memest.from_onnx.layers.draft import Draft, other_input
 from memest.from_onnx.layers.network import Layer
 from memest.from_onnx.layers.source.frames import recorded_stack
+from memest.notes import deciding
 
-_CUSTOM_GELU = (
+_CUSTOM_GELU = deciding(
     "A GELU is written out in the form that custom autograd functions use, so it is assumed to save only its input. "
-    "As plain arithmetic it would save four more tensors of that size."
+    "As plain arithmetic it would save four more tensors of that size.",
+    layer_types=("Gelu",),
 )
 
 

@@ -27,7 +27,7 @@ class _Scores:
 
 def fuse_attention(draft: Draft, choice: str) -> None:
     ancestry = cache(lambda name: _constant_ancestry(draft, name))
-    eager = dropped_masks = 0
+    eager, dropped_masks = [], 0
     for node in draft.each("Attention"):
         has_heads = all(len(draft.shape(name)) == 4 for name in node.inputs[:3])
         plain = (
@@ -49,13 +49,14 @@ def fuse_attention(draft: Draft, choice: str) -> None:
         if scores.fused or softmax.origin == _FUSED or choice == "fused":
             dropped_masks += _fuse(draft, scores, *weighted, ancestry, eager=choice == "eager")
         else:
-            eager += 1
+            eager.append(softmax)
     if eager:
         draft.assume(
             "{} attention layers are written as separate operators, so they store their score matrices. "
             "{} estimates them as scaled_dot_product_attention.",
-            eager,
+            len(eager),
             Setting("attention", "fused"),
+            size=sum(draft.output_sizes(eager)),
         )
     if dropped_masks:
         draft.assume(

@@ -38,14 +38,23 @@ def restore_dropout(draft: Draft, dropout: bool | None) -> None:
     if not (sites := dict.fromkeys(feature_map_sites(draft), False) | possible | recorded):
         return
     if dropout is None and _exported_for_training(draft):
-        draft.assume("The file was exported in training mode and has no Dropout, so none is counted. {} adds it.", _ON)
+        draft.assume(
+            "The file was exported in training mode and has no Dropout, so none is counted. {} adds it.",
+            _ON,
+            size=sum(draft.output_sizes(sites)),
+        )
         return
     dropped = list(sites)
     if dropout is None:
         dropped = [layer for layer in sites if sites[layer]] if _usually_has_dropout(draft) else []
         choice = Note("It is assumed after {} layers; {} removes it", len(dropped), Setting("dropout", False))
         choice = choice if dropped else Note("None is assumed; {} adds it", _ON)
-        draft.assume("An export in eval mode leaves Dropout out. {}.", choice, guess="dropout")
+        draft.assume(
+            "An export in eval mode leaves Dropout out. {}.",
+            choice,
+            size=sum(draft.output_sizes(dropped or sites)),
+            guess="dropout",
+        )
     for layer in draft.each("Attention") if dropped else ():
         layer.attributes = {**layer.attributes, "dropout": _USUAL_RATIO}
     for layer in dropped:

@@ -23,7 +23,9 @@ def unfold_batch_norm(draft: Draft, folded: bool | None) -> None:
     marked = [layer for layer in candidates if _shows_folding(draft, layer)]
     if marked:
         draft.assume(
-            "{} BatchNorm layers were folded into their neighbours by the export, and are counted again.", len(marked)
+            "{} BatchNorm layers were folded into their neighbours by the export, and are counted again.",
+            len(marked),
+            size=sum(draft.output_sizes(marked)),
         )
     elif unmarked := _unnormalised(draft, candidates):
         needs_norm, likely = (False, False) if _source_has_no_norm(unmarked) else _signs_of_a_norm(draft)
@@ -33,12 +35,14 @@ def unfold_batch_norm(draft: Draft, folded: bool | None) -> None:
                 "{} convolutions have no normalisation, so a folded BatchNorm is assumed after each. {} leaves it out.",
                 len(marked),
                 Setting("folded_batch_norm", False),
+                size=sum(draft.output_sizes(marked)),
             )
         elif needs_norm:
             draft.assume(
                 "The convolutions have no normalisation. If BatchNorm was fused into them before the export, "
                 "training needs much more: pass {}.",
                 Setting("folded_batch_norm", True),
+                size=sum(draft.output_sizes(unmarked)),
                 guess="batch norm",
             )
     for layer in marked:

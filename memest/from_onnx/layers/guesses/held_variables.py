@@ -38,6 +38,7 @@ def mark_variables(draft: Draft, hold_variables: bool | None, training: bool) ->
             "them sooner. PyTorch's default exporter records those lines.",
             Setting("hold_variables", True),
             Setting("hold_variables", False),
+            size=max(draft.output_sizes(draft.network.layers), default=0),
         )
 
 

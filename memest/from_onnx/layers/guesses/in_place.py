@@ -14,7 +14,7 @@ def mark_in_place(draft: Draft, inplace: bool | None) -> None:
     """Marks the activations, and the sums before a ReLU, whose input nothing else reads."""
     if inplace is False:
         return
-    marked = 0
+    marked = []
     for layer in draft.each("Add", *_USUALLY_IN_PLACE, "Elu", *(("Selu", "HardSigmoid") if inplace else ())):
         source = draft.maker(layer.inputs[0], "Conv", "ConvTranspose", "Linear", "Add", *NORMS)
         if layer.inplace is not None or not source or draft.next(source, layer.op) is not layer:
@@ -25,12 +25,13 @@ def mark_in_place(draft: Draft, inplace: bool | None) -> None:
         in_transformer = source.op in ("Linear", "LayerNorm", "RMSNorm") and len(shape) > 2
         is_plain_elu = layer.op == "Elu" and source.op not in ("Add", *NORMS)  # after those it stands in for a ReLU
         layer.inplace = bool(inplace) or not (in_transformer or is_plain_elu)
-        marked += layer.inplace
+        marked += [layer] if layer.inplace else []
     if marked and inplace is None:
         draft.assume(
             "{} activations and sums are assumed to work in place, as with inplace=True, which no export "
             "records. If they don't, pass {}.",
-            marked,
+            len(marked),
             Setting("inplace", False),
+            size=max(draft.output_sizes(marked)),  # each input would be freed before the next is made
             guess="inplace",
         )

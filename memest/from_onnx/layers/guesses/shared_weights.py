@@ -59,6 +59,7 @@ def tie_embeddings(draft: Draft, tied: bool | None) -> None:
             "If that is wrong, pass {}.",
             "share" if equal else "be separate from",
             Setting("tied_embeddings", not equal),
+            size=draft.tensors[table].bytes,
             guess="tied embeddings",
         )
     if equal:

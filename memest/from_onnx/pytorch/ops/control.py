@@ -12,6 +12,7 @@ from memest.from_onnx.pytorch.methods import promoted
 from memest.from_onnx.pytorch.ops.registry import Call, rule
 from memest.from_onnx.pytorch.ops.sequences import TensorList, items_of, list_of
 from memest.kernels.layout import Layout, dense, size_of
+from memest.notes import deciding
 from memest.timeline.allocator_settings import SMALLEST_BLOCK
 from memest.units import round_up
 
@@ -58,7 +59,11 @@ def earlier_trips(call: Call, *inputs: Tensor | None, carried: int, scanned: int
 def loop_results(call: Call, token: Tensor, *inputs: Tensor | None, trips: int, carried: int) -> list[Tensor | None]:
     """Adds what the earlier trips left behind, and stacks the results of all the trips."""
     device, names = call.device, call.layer.outputs
-    device.notes.add("The rows of a loop show its last iteration. Each earlier one is assumed to keep as much.")
+    device.notes.add(
+        deciding(
+            "The rows of a loop show its last iteration. Each earlier one is assumed to keep as much.", "activations"
+        )
+    )
     saved: set[Storage] = set()
     if token.edge and not device.discards_saved:
         start = token.edge[0]

@@ -35,10 +35,11 @@ from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.gpu.tensors import META
 from memest.from_torch.gpu.values import data_dependent
 from memest.from_torch.gpu.values.values import Grade, can_carry
+from memest.notes import TENSORS, deciding
 from memest.patching.patches import TracePatches
 
 CUDA = torch.device("cuda", 0)
-_OTHER_GPUS = "Only one GPU is modelled, so what goes to another is counted on it too, at"
+_OTHER_GPUS = deciding("Only one GPU is modelled, so what goes to another is counted on it too, at", *TENSORS)
 
 _active: list[Dispatch] = []
 

@@ -16,14 +16,16 @@ from memest.from_torch.gpu.device.streams import Stream
 from memest.from_torch.gpu.record.ledger import Block
 from memest.from_torch.gpu.record.private_pools import PrivatePool
 from memest.from_torch.gpu.record.recorder import Recorder
-from memest.notes import Note
+from memest.notes import Note, deciding
 from memest.patching.patches import TracePatches
 from memest.timeline.allocator_settings import SMALLEST_BLOCK
 
 Handle = tuple[int, int]
 
 _GENERATOR_STATE = 2 * SMALLEST_BLOCK  # the seed and the offset that captured kernels read, in a tensor each
-_KEPT = "CUDA graphs keep their memory in private pools. It stays reserved, though PyTorch counts it as free."
+_KEPT = deciding(
+    "CUDA graphs keep their memory in private pools. It stays reserved, though PyTorch counts it as free.", "gaps"
+)
 _SEARCH = (
     "cudnn.benchmark searches in the private pool of the CUDA graph at {}, where what it takes of the free memory "
     "stays reserved. Run the model once before that, without graphs, or turn cudnn.benchmark off."

@@ -22,7 +22,7 @@ from memest.from_torch.gpu.record.source_lines import Place, SourceLines
 from memest.from_torch.gpu.record.traffic import Traffic, Turn
 from memest.hardware.gpu import Gpu
 from memest.kernels.cublas import configured_workspaces
-from memest.notes import Note, Text, as_string
+from memest.notes import Note, Text, Worded, as_string
 from memest.options import Options
 from memest.timeline.events import Buffer, Event, Origin
 
@@ -186,7 +186,7 @@ class Recorder(Ledger):
         self.allocator_setup.report(self.live_bytes, self.warn, self.doubt)
         names = self.lines.shown_names()
         _shorten_origins(self.events, names)
-        guesses = [f"{text}: {_listed(list(places), names)}." for text, places in self._guesses.items()]
+        guesses = [_followed_by(text, _listed(list(places), names)) for text, places in self._guesses.items()]
         return Recording(
             list(self.events),
             sorted(self.steps, key=lambda step: step[0]),
@@ -221,8 +221,14 @@ def _shorten_origins(events: list[Event], names: Mapping[str, str]) -> None:
 
 def _with_places(text: Text, names: Mapping[str, str]) -> str:
     if isinstance(text, Note):
-        text = Note(text.template, *(each.shown(names) if isinstance(each, Place) else each for each in text.facts))
+        text = text.with_facts(each.shown(names) if isinstance(each, Place) else each for each in text.facts)
     return as_string(text)
+
+
+def _followed_by(guess: str, places: str) -> Text:
+    """It still decides what the guess does."""
+    text = f"{guess}: {places}."
+    return guess.note.with_facts([text]) if isinstance(guess, Worded) else text
 
 
 def _listed(places: list[Place], names: Mapping[str, str]) -> str:

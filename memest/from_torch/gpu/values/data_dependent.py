@@ -17,6 +17,7 @@ from memest.from_torch.gpu.values.list_indices import running_list_index
 from memest.from_torch.gpu.values.selections import Selection, most_true_places, places_of
 from memest.from_torch.gpu.values.skipped_kernels import doubt_if_never_written
 from memest.from_torch.gpu.values.values import Grade, View, can_carry, holding
+from memest.notes import deciding
 from memest.registry import Registry
 
 if TYPE_CHECKING:
@@ -25,8 +26,11 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 STAND_INS = "Values that depend on the weights are read as stand-ins, so a real run may branch otherwise at"
-UPPER_BOUNDS = "Sizes that depend on the weights are taken at their upper bound at"
-EQUAL_SHARES = "Sizes that follow from a choice by the weights assume that each expert or class gets an equal share at"
+UPPER_BOUNDS = deciding("Sizes that depend on the weights are taken at their upper bound at", "bounded")
+EQUAL_SHARES = deciding(
+    "Sizes that follow from a choice by the weights assume that each expert or class gets an equal share at",
+    "activations",
+)
 
 # By name. A kernel returns NotImplemented for a call that needs no values.
 KERNELS = Registry()

@@ -17,6 +17,7 @@ import torch
 
 from memest.from_torch.gpu.private import CUDA_RAW_STREAM
 from memest.from_torch.gpu.record.recorder import Recorder
+from memest.notes import deciding
 from memest.patching.library import Library, Names
 from memest.patching.patches import Patches, TracePatches
 from memest.units import MIB
@@ -41,13 +42,15 @@ _ENTRY_POINTS = (
 )
 _HANDLE = {"bitsandbytes": 64 * MIB}  # 8-bit layers make a cuBLAS handle of their own
 
-_NO_OUTLIERS = (
+_NO_OUTLIERS = deciding(
     "8-bit layers are taken to meet no outliers. Those columns are multiplied in 16 bits, and are usually under 1% "
-    "of a layer's input."
+    "of a layer's input.",
+    "workspace",
 )
-_PAGED = (
+_PAGED = deciding(
     "The paged optimizer's state is counted as on the GPU. When memory is short, CUDA moves it to the host, "
-    "so the job may run, more slowly, in that much less."
+    "so the job may run, more slowly, in that much less.",
+    "optimizer",
 )
 
 

@@ -32,7 +32,7 @@ from memest.from_torch.libraries.distributed.offloading import follow_fsdp_offlo
 from memest.from_torch.libraries.distributed.pipelining import follow_pipelining
 from memest.from_torch.libraries.distributed.refusals import refuse_other_parallelism
 from memest.from_torch.libraries.distributed.variables import of_first_rank
-from memest.notes import Note, Setting
+from memest.notes import Note, Setting, deciding
 from memest.options import Options
 from memest.patching.patches import TracePatches
 
@@ -165,4 +165,6 @@ class _Groups:
         if (recorder := self._recorder) and group not in self._connected:
             self._connected.add(group)
             recorder.outside_allocator.update(streams=STREAM_POOL, nccl=nccl_bytes(recorder.gpu, len(self._connected)))
-            recorder.assume(nccl_explained(recorder.gpu, len(self._connected)))
+            recorder.assume(
+                deciding(nccl_explained(recorder.gpu, len(self._connected)), size=recorder.outside_allocator["nccl"])
+            )

@@ -19,6 +19,7 @@ from memest.from_torch.gpu.operators.rules.registry import meta_results, rule
 from memest.kernels.attention import flash_forward_scratch
 from memest.kernels.fused_attention import run_attention_backward
 from memest.kernels.memory import briefly
+from memest.notes import deciding
 from memest.units import round_up
 
 KNOWN_NAMESPACES.add("extensions")
@@ -72,7 +73,7 @@ native_kernel = _define(
 def _forward(kernel: Kernel, package: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
     starts, queries, keys, dropout, is_biased, splits, _ = rest
     _check_flash(kernel, q, k, v)
-    kernel.assume(FROM_SOURCE[package])
+    kernel.assume(deciding(FROM_SOURCE[package], "workspace"))
     results = meta_results(kernel)
     problem = replace(describe_by_length(q, k, v, starts, queries, keys), keys=keys, dropout=dropout, mask=is_biased)
     briefly(kernel, *flash_forward_scratch(problem, kernel.gpu.multiprocessors or 132, splits))
@@ -99,7 +100,7 @@ def _backward(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, starts: Tensor | 
 
 @rule("extensions::native_kernel")
 def _native(kernel: Kernel, package: str, reads: Any, writes: Any, scratch: Sequence[int]) -> None:
-    kernel.assume(FROM_SOURCE[package])
+    kernel.assume(deciding(FROM_SOURCE[package], "workspace"))
     briefly(kernel, *scratch)
 
 

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from memest.from_torch.gpu.device.device import active_recorder
 from memest.from_torch.libraries.linear_layers import is_conv1d
 from memest.from_torch.libraries.transformers.stored_layouts import as_stored
+from memest.notes import deciding
 from memest.patching.patches import TracePatches
 from memest.units import format_size
 
@@ -112,7 +113,7 @@ class _Readers(Executor):
 def _allow_for_gaps(stacks: Iterable[Tensor]) -> None:
     if (recorder := active_recorder()) and (room := _STACKS_LOST_TO_GAPS * max((x.nbytes for x in stacks), default=0)):
         recorder.room_for_gaps = max(recorder.room_for_gaps, room)
-        recorder.assume(_GAPS.format(format_size(room)))
+        recorder.assume(deciding(_GAPS.format(format_size(room)), size=room))
 
 
 def _as_saved(model: nn.Module, name: str, tensor: Tensor) -> Tensor:

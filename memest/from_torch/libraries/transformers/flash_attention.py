@@ -11,6 +11,7 @@ from memest.from_torch.libraries.extensions import flash_attn, flash_attn_paddin
 from memest.from_torch.libraries.extensions.absent import is_provided, may_assume
 from memest.from_torch.libraries.extensions.packages import PACKAGES
 from memest.from_torch.libraries.transformers.names import TRANSFORMERS
+from memest.notes import deciding
 from memest.patching.patches import TracePatches
 
 _SECOND = "flash_attention_2"
@@ -68,7 +69,7 @@ def _accept_requests(patches: TracePatches, module: Any) -> None:
         is_from_the_hub = "/" in name
         if "flash" in name and (model._supports_flash_attn or is_from_the_hub) and may_assume("flash_attn"):
             if name != _SECOND and (recorder := active_recorder()):
-                recorder.assume(_AS_THE_SECOND.format(name))
+                recorder.assume(deciding(_AS_THE_SECOND.format(name), "workspace"))
             return f"{paged}|{_SECOND}" if paged else _SECOND
         return original(model, attn_implementation, *args, **kwargs)
 

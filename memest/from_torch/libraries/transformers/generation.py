@@ -25,12 +25,15 @@ from memest.from_torch.libraries.transformers.key_value_cache import (
 )
 from memest.from_torch.libraries.transformers.names import TRANSFORMERS
 from memest.from_torch.libraries.transformers.skipped_tokens import Gap, events_across
+from memest.notes import deciding
 from memest.patching.patches import TracePatches
 
 _TRACED_AFTER, _TRACED_BEFORE = 3, 2  # steps after the start or a window's edge, and before such an edge or the end
 _MIN_TOKENS_SKIPPED = 3
 _OUTPUTS_PER_TOKEN = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
-_FULL_LENGTH = "Every generated text is taken to run to its greatest length, with no early end."
+_FULL_LENGTH = deciding(
+    "Every generated text is taken to run to its greatest length, with no early end.", "activations"
+)
 
 _GENERATING = ContextVar("generating", default=False)
 

@@ -18,6 +18,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.libraries.linear_layers import is_conv1d, linear_layers
+from memest.notes import deciding
 from memest.units import format_size
 
 _WORD = 32  # bits
@@ -94,8 +95,11 @@ class PackedQuantizer(HfQuantizer):
             outputs, inputs = layer.weight.shape[:: -1 if is_conv1d(type(layer)) else 1]
             model.set_submodule(name, PackedLinear(inputs, outputs, layer.bias, self._method, self._bits, group))
         self._recorder.assume(
-            f"The {self._method.upper()} layers are sized from gptqmodel's source, and were not measured. Each product "
-            "is taken to unpack its weight, as the Triton kernel does; Marlin's takes less."
+            deciding(
+                f"The {self._method.upper()} layers are sized from gptqmodel's source, and were not measured. Each "
+                "product is taken to unpack its weight, as the Triton kernel does; Marlin's takes less.",
+                "weights",
+            )
         )
         if stacked := sum(x.nbytes for name, x in model.named_parameters() if x.dim() == 3 and "expert" in name):
             self._recorder.doubt(

@@ -10,10 +10,12 @@ from memest.from_torch.gpu.record.recorder import Recorder
 from memest.from_torch.libraries.bitsandbytes.quantization import Scheme, quantize
 from memest.from_torch.libraries.transformers.names import from_config
 from memest.from_torch.libraries.transformers.stored_quantization import as_bitsandbytes, stored_quantization
+from memest.notes import deciding
 
-_HOW_IT_IS_LOADED = (
+_HOW_IT_IS_LOADED = deciding(
     "from_pretrained built the model from its config and read no weights. With this release of transformers, the "
-    "memory that loading itself takes is not modelled."
+    "memory that loading itself takes is not modelled.",
+    "weights",
 )
 _ABOUT_FILES = ("use_safetensors", "low_cpu_mem_usage", "ignore_mismatched_sizes", "max_memory", "variant")
 

@@ -14,16 +14,19 @@ from memest.from_torch.libraries.transformers.absent_checkpoint import load_abse
 from memest.from_torch.libraries.transformers.names import LOADER, TRANSFORMERS
 from memest.from_torch.libraries.transformers.plain_loading import load_from_config
 from memest.from_torch.libraries.transformers.quantizers import adapt_quantizers
+from memest.notes import TENSORS, deciding
 from memest.patching.patches import TracePatches
 from memest.units import LARGEST
 
 NOT_READ = "from_pretrained read only the config. No weights were downloaded or read."
-_NO_DTYPE = "The config states no dtype, so the weights are taken to be saved in fp32."
+_NO_DTYPE = deciding("The config states no dtype, so the weights are taken to be saved in fp32.", *TENSORS)
 _ALL_ON_THE_GPU = (
     'device_map="{}" is taken to put the whole model on the GPU. '
     "Where that doesn't fit, transformers would keep some layers on the CPU, which is slow and can't train."
 )
-_NO_HUB_KERNELS = "transformers' PyTorch code stands in for its kernels from the Hub, which may take less memory."
+_NO_HUB_KERNELS = deciding(
+    "transformers' PyTorch code stands in for its kernels from the Hub, which may take less memory.", "activations"
+)
 _UNLOADED = "not-read.safetensors"
 
 
@@ -68,7 +71,7 @@ def _patch_transformers(patches: TracePatches, recorder: Recorder, library: Any)
 
 def _one_gpu(recorder: Recorder, original: Any, model: Any, device_map: Any, max_memory: Any, *args: Any) -> Any:
     if isinstance(device_map, str) and recorder.options.devices == 1 and max_memory is None:
-        recorder.assume(_ALL_ON_THE_GPU.format(device_map))
+        recorder.assume(deciding(_ALL_ON_THE_GPU.format(device_map), "weights"))
         return {"": 0}
     places = original(model, device_map, max_memory, *args)
     if len({str(place).removeprefix("cuda:") for place in places.values()} - {"cpu", "disk"}) > 1:

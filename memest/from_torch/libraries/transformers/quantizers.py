@@ -20,6 +20,7 @@ from memest.from_torch.libraries.transformers.stored_quantization import (
     stored_quantization,
     take_quantization,
 )
+from memest.notes import deciding
 from memest.patching.patches import TracePatches
 
 # The compute capability from which the stored form is kept, or gets a leaner kernel.
@@ -36,7 +37,9 @@ _NO_KERNELS = (
     "transformers unpacks MXFP4 weights to bf16, at nearly four times their size, unless Triton and the kernels "
     "package are installed, and here they are not. To keep them packed, here and on the GPU, run: pip install kernels"
 )
-_FP8_KERNELS = "The FP8 layers are counted with transformers' Triton kernels, which need the kernels package."
+_FP8_KERNELS = deciding(
+    "The FP8 layers are counted with transformers' Triton kernels, which need the kernels package.", "weights"
+)
 _DECOMPRESSED = "transformers unpacks compressed-tensors weights to 16 bits in the first forward pass."
 _NO_COMPRESSED_TENSORS = (
     "transformers unpacks compressed-tensors weights to 16 bits, and they are counted so. The memory for unpacking "

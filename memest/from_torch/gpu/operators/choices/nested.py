@@ -14,12 +14,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from memest.from_torch.gpu.operators.choices.registry import Original
+from memest.notes import deciding
 
 Assume = Callable[[str], None]
 
 # They mark the stand-ins, since what is computed from a jagged tensor shares its offsets.
 STRIDED_OFFSETS: WeakSet[torch.UntypedStorage] = WeakSet()
-_PADDED = "A nested tensor that is ragged along several axes is counted as if all but the first were padded."
+_PADDED = deciding(
+    "A nested tensor that is ragged along several axes is counted as if all but the first were padded.", "activations"
+)
 
 
 def nested_tensor(assume: Assume, original: Original, parts: Any, *args: Any, **options: Any) -> Any:
