@@ -36,6 +36,7 @@ class _Report:
         implied = suffix if suffix in (*FORMAT.choices, *FORMAT.aliases) else "table"
         self.format = options_of(command)["format"].parse(arguments.format or implied)
         self.depth, self.top = (TABLE[name].parse(given.get(name)) for name in ("depth", "top"))
+        self.full = bool(given.get("full"))
         self.columns = shutil.get_terminal_size((PAGE_WIDTH, 24)).columns
         self.width = PAGE_WIDTH if self.path else self.columns
 
@@ -43,7 +44,7 @@ class _Report:
         """Returns the exit status."""
         to_file = bool(self.path and not stream_behind(self.path))
         view: dict[str, Any] = {"depth": self.depth, "top": self.top, "width": self.width, "warnings": to_file}
-        deliver(render(result, self.format, **view), self.path)
+        deliver(render(result, self.format, full=self.full or to_file, **view), self.path)
         shows_answer = to_file or self.format in ("table", "simplenn")
         for warning in result.warnings:  # last, where a long table doesn't push them off the screen
             if not (shows_answer and warning in result.doubts):

@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 
 from memest.cli import main, status_line
 from memest.progress import report_progress
+from tests.report.test_shortening import DECODER
 
 
 @pytest.fixture(autouse=True)
@@ -85,3 +86,16 @@ def test_slow_work_shows_progress_on_a_terminal(monkeypatch):
                 shown += os.read(screen, 4096)
         assert os.read(screen, 4096).endswith(b" \r")
     os.close(screen)
+
+
+def test_the_terminal_gets_a_short_report_on_code_and_a_file_gets_all_of_it(monkeypatch, capsys):
+    monkeypatch.setattr("memest.cli.commands._call", lambda *_, **__: DECODER)
+    monkeypatch.setenv("COLUMNS", "100")
+
+    def printed(*options):
+        assert main(["train.py", *options]) == 0
+        return capsys.readouterr().out
+
+    assert len(printed().splitlines()) <= 80 < len(DECODER.layers) < len((whole := printed("--full")).splitlines())
+    printed("-o", "report.txt")
+    assert Path("report.txt").read_text(encoding="utf-8") == whole
