@@ -216,6 +216,7 @@ class Verdict:
     reason: str = ""  # why it doesn't fit, if more memory is no cure: a leak, or a limit of the runtime
     unsure: bool = False  # what memest saw would fit, but it didn't see everything; `fits` is then False
     memory_fraction: float | None = None  # PyTorch's cap, where that and not the free memory sets `memory`
+    replay_runs: bool = False  # the job's own replay runs in this memory, which alone is no promise
 
     @property
     def needed(self) -> int:

@@ -13,22 +13,28 @@ from memest.timeline.events import FOLLOW_THE_BATCH, Buffer
 from memest.timeline.replay import Usage
 
 # Whoever gives one of these has said whether the job trains.
-_IMPLY_THE_MODE = ("optimizer", "loss", "lora", "generate", "freeze", "checkpoint", "accumulate", "ema", "runtime")
+_IMPLY_THE_MODE = ("optimizer", "loss", "lora", "generate", "freeze", "checkpoint", "accumulate", "ema")
 
 
 def chosen_options(job: Job) -> tuple[str, ...]:
-    """Those that decide the figures most, where neither the user nor the model has settled them."""
+    """Of the options that decide the figures most, those that the user left to memest."""
     options = job.options
+    only_infers = options.runtime == "onnxruntime" and "runtime" in options.given
+    if job.capabilities.derives_inputs:
+        has_shapes = "inputs" in options.given
+    else:
+        has_shapes = bool(options.inputs) or job.capabilities.is_traced
     is_chosen = {
-        "mode": options.given.isdisjoint(_IMPLY_THE_MODE),
+        "mode": options.given.isdisjoint(_IMPLY_THE_MODE) and not only_infers,
         "runtime": options.runtime != "torch",
-        "batch": not options.inputs and job.capabilities.derives_inputs,
+        "batch": not has_shapes and job.batch not in options.dims.values(),
+        "inputs": not has_shapes and job.capabilities.derives_inputs and bool(job.workload.inputs),
         "precision": options.precision is not None,
         "optimizer": job.trains,
         "parallel": options.parallel is not None,
         "gpu": True,
     }
-    open_to_choice = job.capabilities.honours - options.given
+    open_to_choice = (job.capabilities.honours | {"inputs"}) - options.given
     return tuple(name for name, chosen in is_chosen.items() if chosen and name in open_to_choice)
 
 

@@ -43,7 +43,7 @@ def pick(job: Job, solve: str, max_batch: int | None, fraction: float | None, po
         preallocation = with_gpu_mem_limit(preallocation, limit)
     asked = {"max_batch": max_batch, "preallocate": fraction, "solve": solve if solve == "size" else None}
     settings = FrozenDict(settings_of(job.options) | {name: value for name, value in asked.items() if value})
-    assumed = tuple(name for name in estimate.assumed if name != solve)
+    assumed = tuple(name for name in estimate.assumed if name != ("inputs" if solve == "size" else "batch"))
     estimate = replace(estimate, settings=settings, assumed=assumed, smallest_batch=1 if batch else estimate.batch)
     result = Fit(
         **{**vars(estimate), "batch": batch},

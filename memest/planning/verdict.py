@@ -55,7 +55,8 @@ def verdict_of(job: Job) -> Verdict:
     verdict = Verdict(is_within and not unsure, *figures, reason=reason, unsure=unsure, memory_fraction=fraction)
     # One replay may run by luck in far less than the need, so that alone doesn't make a job merely tight.
     lacks_only_the_margin = not reason and 0 < -verdict.headroom <= verdict.held_back
-    return replace(verdict, tight=lacks_only_the_margin and job.working_cap is not None)
+    runs = is_within or job.working_cap is not None
+    return replace(verdict, tight=lacks_only_the_margin and runs, replay_runs=runs)
 
 
 def margin_explained(job: Job) -> Note:

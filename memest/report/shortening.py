@@ -27,7 +27,7 @@ _TURNS = (
     ("preallocation", 1), ("peak", 1), ("breakdown", 1), ("layers", _USUAL_LAYERS), ("checks", 5), ("assumptions", 2),
     ("warnings", _ALL), ("stages", 4), ("host", 1), ("tensors", 3), ("steps", 1), ("coverage", 1), ("budget", 1),
     ("assumptions", 4), ("layers", 14), ("error", _ALL), ("assumptions", _ALL), ("stages", _ALL), ("checks", 15),
-    ("tensors", 5), ("facts", 2), ("layers", 20), ("steps", 2), ("tensors", _ALL), ("ending", 2), ("layers", _ALL),
+    ("tensors", 5), ("facts", 2), ("layers", 20), ("tensors", _ALL), ("ending", 2), ("layers", _ALL),
 )  # fmt: skip
 
 
@@ -97,8 +97,11 @@ def _findings(view: View) -> Iterator[tuple[str, _Part]]:
         yield "breakdown", _whole(memory.breakdown_in_words(view), "what is alive at the peak")
         yield "stages", _first(memory.stages(result), "rank")
         yield "host", _whole(memory.host(result), "the host memory")
-        yield "steps", _step_peaks(view)
-        yield "tensors", _first(run.largest_tensors(result, with_code=False), "row", " of tensors", least=2)
+        steps, tensors = run.step_peaks(view, with_code=False), run.largest_tensors(result, with_code=False)
+        yield "steps", _whole(steps, "the peak of each step")
+        yield "tensors", _first(tensors, "row", " of tensors", least=2)
+        has_code = bool(result.source_lines and (steps or tensors))
+        yield "code", _Part(lambda _: Section(), int(has_code), lambda _: "the code of each line")  # it gets no turn
     yield "coverage", _whole(run.coverage(view), "how far it ran")
     if not isinstance(result, Verification | Comparison):
         yield "budget", _whole(planning.budget(result), "the parts of the need")
@@ -110,14 +113,6 @@ def _facts(view: View) -> _Part:
     cut = [elide(fact, _LONGEST_FACT) for fact in facts]
     lacking = ("the settings", "the end of the settings")
     return _Part(lambda units: Section(lead=(cut, facts)[units - 1]), 1 + (cut != facts), lacking.__getitem__)
-
-
-def _step_peaks(view: View) -> _Part:
-    """The second unit is the code of their lines."""
-    brief, whole = (run.step_peaks(view, with_code) for with_code in (False, True))
-    has_code = bool(whole.table and "code" in whole.table.headers)
-    lacking = ("the peak of each step", "the code of each line")
-    return _Part(lambda units: (brief, whole)[units - 1], bool(whole) + has_code, lacking.__getitem__)
 
 
 def _layers(view: View) -> _Part:

@@ -86,9 +86,16 @@ def test_the_first_line_names_only_what_memest_chose(no_gpu, settings, ending):
     assert first_line(memest.estimate(example("unet"), batch=2, **settings)).endswith(ending)
 
 
+def test_it_names_the_input_that_memest_gives_a_model_by_name(save_config):
+    folder = save_config(max_position_embeddings=64)
+    chosen, given = (memest.estimate(folder, inputs, gpu="t4", mode="infer") for inputs in (None, "1x64"))
+    assert first_line(chosen).endswith("That assumes batch 1 and an input size of 64.")
+    assert given.assumed == ()
+
+
 def test_fit_and_compare_name_it_too():
-    for result in (memest.fit(example("unet"), gpu="t4"), memest.compare(example("unet"), gpus="t4")):
-        assert first_line(result).endswith("That assumes training with AdamW.")
+    assert first_line(memest.fit(example("unet"), gpu="t4")).endswith("That assumes training with AdamW.")
+    assert first_line(memest.compare(example("unet"), gpus="t4")).endswith("training with AdamW and batch 1.")
 
 
 @pytest.mark.parametrize(

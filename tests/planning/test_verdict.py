@@ -153,5 +153,5 @@ def test_a_job_is_too_tight_only_if_it_lacks_no_more_than_the_margin():
     """Its own replay runs on this card, though the need is 3 GiB more."""
     job = opened(example("vgg16"), "24x3x512x512", {"gpu": "rtx3060"})
     verdict = verdict_of(job)
-    assert job.working_cap and -verdict.headroom > verdict.held_back and not verdict.tight
+    assert verdict.replay_runs and -verdict.headroom > verdict.held_back and not verdict.tight
     assert verdict_of(job.changed(memory=verdict.needed - verdict.held_back // 2)).tight

@@ -43,6 +43,8 @@ def open_config(model: str | os.PathLike[str], inputs: Inputs, settings: Setting
     if options.runtime != "torch":
         runtime = Setting("runtime", options.runtime)
         raise OptionError(Note("{} needs an ONNX file. Export the model first, or leave the option out.", runtime))
+    if options.inputs:  # memest fills in the others, and the answer says so if it chose them all
+        options = replace(options, given=options.given | {"inputs"})
     file = read_config_file(model)
     require("transformers", "Reading a model's config")
     with quiet_libraries():

@@ -31,7 +31,7 @@ from memest.from_torch.pipeline.weights import added_by_loader
 from memest.from_torch.session import tracing
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
-from memest.notes import Note, Setting, Text, as_string, deciding
+from memest.notes import BATCH, Note, Setting, Text, as_string, deciding
 from memest.options import Options, honoured_by
 from memest.result import TensorInfo
 from memest.timeline.allocator import Allocator
@@ -54,7 +54,8 @@ class Trace(NamedTuple):
 def open_pipeline(index: Index, options: Options) -> tuple[PipelineFrontEnd, Options]:
     refuse_what_does_not_apply(options)  # before the libraries are imported, which takes seconds
     front_end = PipelineFrontEnd(read_blueprint(index))
-    return front_end, replace(options, inputs=front_end.call.named_inputs(options.inputs))
+    given = options.given | {"inputs"} if options.inputs else options.given
+    return front_end, replace(options, inputs=front_end.call.named_inputs(options.inputs), given=given)
 
 
 class PipelineFrontEnd:
@@ -80,7 +81,7 @@ class PipelineFrontEnd:
             generating = settle_pipeline(self._blueprint, Options(inputs=options.inputs, gpu=options.gpu)).options
             options = self._at(options, self._made(replace(generating, batch=1))._replace(batch=size.batch))
         if size.height is None:
-            own = Note("The size is the pipeline's own. {} sets another.", Setting("inputs"))
+            own = deciding(Note("The size is the pipeline's own. {} sets another.", Setting("inputs")), *BATCH)
             return Settled(options, (own, *settled.assumptions), settled.warnings)
         return settled._replace(options=options)
 

@@ -10,6 +10,7 @@ from memest.report.sections.heading import work_text
 from memest.report.sections.memory import phase_text, place_text
 from memest.report.sections.planning import best_first, leaks
 from memest.report.sections.run import peak_step
+from memest.report.text import shape_text
 from memest.report.view import View
 from memest.result import Advice, Estimate, Fit
 from memest.units import format_size
@@ -88,6 +89,7 @@ def assumed(result: Estimate) -> dict[str, str]:
         "mode": work_text(result),
         "runtime": _RUNTIME_NAMES[step.runtime],
         "batch": f"batch {result.batch}",
+        "inputs": f"an input size of {shape_text(result.inputs[0].shape[1:])}" if result.inputs else "",
         "precision": step.precision,
         "optimizer": _OPTIMIZER_NAMES.get(step.optimizer, step.optimizer),
         "parallel": str(result.settings.get("parallel")).upper(),

@@ -69,7 +69,7 @@ def test_the_cublas_workspace_follows_the_card_and_the_version(gpu, version, kep
 
 def test_says_what_was_not_measured():
     def caveat(**settings):
-        return next(line for line in estimate("unet", **settings).assumptions if "measured" in line)
+        return next(line for line in estimate("unet", **settings).assumptions if "workspaces were measured" in line)
 
     assert "not measured" not in caveat(gpu="h100", torch_version="2.11")
     assert "RTX 4090" in caveat(gpu="rtx4090", torch_version="2.11")

@@ -17,7 +17,7 @@ def test_a_cut_run_has_the_peak_and_the_variables_of_the_whole_one(estimate, see
     assert cut.coverage.steps < 240 and "the count is 480" in cut.coverage.error
     assert cut.peak.allocated == pytest.approx(whole.peak.allocated, rel=0.01)
     assert cut.doubts == whole.doubts
-    assert whole.verdict.headroom >= 0 or whole.verdict.tight, "the whole run is out of memory within the need"
+    assert whole.verdict.headroom >= 0 or whole.verdict.replay_runs, "the whole run is out of memory within the need"
 
 
 @pytest.mark.parametrize("seed", [*range(8), 131, 140, 191, 6006, 16141])
@@ -26,4 +26,4 @@ def test_a_cut_run_is_not_too_low_where_the_kept_tensors_differ_in_size(estimate
     cut = estimate(script, memory="900GiB")
     whole = estimate(script, steps=10**6, memory=cut.verdict.needed)
     assert 0.99 < cut.peak.allocated / whole.peak.allocated < 2
-    assert whole.verdict.headroom >= 0 or whole.verdict.tight, "the whole run is out of memory within the need"
+    assert whole.verdict.headroom >= 0 or whole.verdict.replay_runs, "the whole run is out of memory within the need"
