@@ -2,44 +2,39 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from heapq import nlargest
 
 from memest.result import LiveTensor
-from memest.timeline.allocator_settings import SMALLEST_BLOCK
 from memest.timeline.events import Buffer, Origin
-from memest.units import round_up
 
 _MOST_GROUPS = 10
 
 
 def largest_tensors(alive: Sequence[Buffer]) -> tuple[LiveTensor, ...]:
-    real_sizes = {buffer.origin: buffer.size for buffer in alive if not buffer.is_stand_in}
-    families = defaultdict[tuple[str, Origin], Counter[tuple[int, tuple[int, ...]]]](Counter)
-    for buffer in alive:
-        origin = buffer.origin or Origin("")
-        size, count = _tensors_in(buffer, real_sizes.get(buffer.origin, 0))
-        families[buffer.kind, origin._replace(shape=())][size, origin.shape] += count
-    groups = (group for (kind, origin), forms in families.items() for group in _groups(kind, origin, forms))
+    """One operator at one line gets a group for each shape, unless it has more shapes than could ever be listed."""
+    families = defaultdict[tuple[str, ...], list[LiveTensor]](list)
+    for each in _by_shape(alive):
+        families[each.kind, each.source, each.operator, each.dtype].append(each)
+    groups = (x for family in families.values() for x in (family if len(family) <= _MOST_GROUPS else [_merged(family)]))
     return tuple(nlargest(_MOST_GROUPS, groups, key=lambda group: group.total))
 
 
-def _tensors_in(buffer: Buffer, real_size: int) -> tuple[int, int]:
-    """Their size and their number. One stand-in may hold what many skipped steps would have kept."""
-    if buffer.is_stand_in and real_size:
-        for each in (round_up(real_size, SMALLEST_BLOCK), real_size):
-            if buffer.size % each == 0:
-                return real_size, buffer.size // each
-    return buffer.size, 1
+def _by_shape(alive: Sequence[Buffer]) -> Iterator[LiveTensor]:
+    """One stand-in may hold what many skipped steps would have kept, so it counts as that many real tensors."""
+    real_sizes = {buffer.origin: buffer.size for buffer in alive if not buffer.is_stand_in}
+    alike = defaultdict[tuple[str, Origin, int], list[int]](list)
+    for buffer in alive:
+        real = real_sizes.get(buffer.origin, 0) if buffer.is_stand_in else 0
+        size = real if 0 < 2 * real <= buffer.size else buffer.size
+        alike[buffer.kind, buffer.origin or Origin(""), size].append(buffer.size)
+    for (kind, origin, size), sizes in alike.items():
+        if size:
+            yield LiveTensor(size, kind, *origin, count=round(sum(sizes) / size), total=sum(sizes))
 
 
-def _groups(kind: str, origin: Origin, forms: Counter[tuple[int, tuple[int, ...]]]) -> Iterator[LiveTensor]:
-    """One operator at one line gets a group for each shape, unless it has more shapes than could ever be listed."""
-    if len(forms) <= _MOST_GROUPS:
-        for (size, shape), count in forms.items():
-            yield LiveTensor(size, kind, *origin._replace(shape=shape), count=count, total=count * size)
-        return
-    size, shape = max(forms)
-    total = sum(size * count for (size, _), count in forms.items())
-    yield LiveTensor(size, kind, *origin._replace(shape=shape), count=forms.total(), total=total)
+def _merged(family: Sequence[LiveTensor]) -> LiveTensor:
+    largest = max(family, key=lambda each: each.size)
+    return replace(largest, count=sum(each.count for each in family), total=sum(each.total for each in family))

@@ -7,7 +7,7 @@ from tests.models import MIB
 
 def tensor(mebibytes, line, times=1, **facts):
     origin = Origin(f"train.py:{line}", "mm", (mebibytes, MIB // 4), "float32")
-    return Buffer(times * mebibytes * MIB, "activations", origin=origin, **facts)
+    return Buffer(int(times * mebibytes * MIB), "activations", origin=origin, **facts)
 
 
 LARGE = [tensor(50, line) for line in range(100, 112)]
@@ -25,5 +25,5 @@ def test_so_do_those_of_many_shapes():
 
 
 def test_a_stand_in_counts_as_the_tensors_that_it_stands_for():
-    (group,) = largest_tensors([tensor(4, 7), tensor(4, 7, times=999, is_stand_in=True)])
+    (group,) = largest_tensors([tensor(4, 7), *(tensor(4, 7, times=499.5, is_stand_in=True) for _ in range(2))])
     assert (group.count, group.size) == (1000, 4 * MIB)

@@ -66,7 +66,8 @@ def largest_tensors(result: Estimate, with_code: bool = True) -> Section:
 
 
 def _are_alike(tensor: LiveTensor) -> bool:
-    return tensor.total == tensor.count * tensor.size
+    """What skipped steps keep is an average, which needn't be a whole number of tensors."""
+    return abs(tensor.total - tensor.count * tensor.size) <= tensor.size / 2
 
 
 def _sizes_text(tensor: LiveTensor) -> str:
