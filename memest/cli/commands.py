@@ -37,6 +37,7 @@ class _Report:
         if self.format == SNAPSHOT:
             require_binary_output(self.path)
         self.depth, self.top = (TABLE[name].parse(given.get(name)) for name in ("depth", "top"))
+        self.full = bool(given.get("full"))
         self.columns = shutil.get_terminal_size((PAGE_WIDTH, 24)).columns
         self.width = PAGE_WIDTH if self.path else self.columns
 
@@ -45,7 +46,7 @@ class _Report:
         is_snapshot = self.format == SNAPSHOT
         to_file = is_snapshot or bool(self.path and not stream_behind(self.path))
         view: dict[str, Any] = {"depth": self.depth, "top": self.top, "width": self.width, "warnings": to_file}
-        deliver(result.snapshot or render(result, self.format, **view), self.path)
+        deliver(result.snapshot or render(result, self.format, full=self.full or to_file, **view), self.path)
         shows_answer = to_file or self.format in ("table", "simplenn")
         for warning in result.warnings:  # last, where a long table doesn't push them off the screen
             if not (shows_answer and warning in result.doubts):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from memest.errors import OptionError
-from memest.notes import Note, Setting, Text
+from memest.notes import Note, Setting, Text, deciding
 
 # The second step is the first with optimizer state; the third is the first to start from its cache.
 STEPS = 3
@@ -29,7 +29,9 @@ def choose_loss(shape: Sequence[int], input_shape: Sequence[int], is_projected: 
 
 
 def assumed_loss(loss: str) -> Note:
-    return Note("The loss is assumed to be {}, going by the output. {} sets another.", loss, Setting("loss"))
+    return deciding(
+        Note("The loss is assumed to be {}, going by the output. {} sets another.", loss, Setting("loss")), "loss"
+    )
 
 
 def nothing_to_train(cause: Text) -> OptionError:

@@ -31,7 +31,7 @@ from memest.from_torch.pipeline.weights import added_by_loader
 from memest.from_torch.session import tracing
 from memest.hardware.gpu import Gpu
 from memest.hardware.select import choose_gpu
-from memest.notes import Note, Setting, Text, as_string
+from memest.notes import BATCH, Note, Setting, Text, as_string, deciding
 from memest.options import Options, honoured_by
 from memest.result import TensorInfo
 from memest.timeline.allocator import Allocator
@@ -54,7 +54,8 @@ class Trace(NamedTuple):
 def open_pipeline(index: Index, options: Options) -> tuple[PipelineFrontEnd, Options]:
     refuse_what_does_not_apply(options)  # before the libraries are imported, which takes seconds
     front_end = PipelineFrontEnd(read_blueprint(index))
-    return front_end, replace(options, inputs=front_end.call.named_inputs(options.inputs))
+    given = options.given | {"inputs"} if options.inputs else options.given
+    return front_end, replace(options, inputs=front_end.call.named_inputs(options.inputs), given=given)
 
 
 class PipelineFrontEnd:
@@ -80,7 +81,7 @@ class PipelineFrontEnd:
             generating = settle_pipeline(self._blueprint, Options(inputs=options.inputs, gpu=options.gpu)).options
             options = self._at(options, self._made(replace(generating, batch=1))._replace(batch=size.batch))
         if size.height is None:
-            own = Note("The size is the pipeline's own. {} sets another.", Setting("inputs"))
+            own = deciding(Note("The size is the pipeline's own. {} sets another.", Setting("inputs")), *BATCH)
             return Settled(options, (own, *settled.assumptions), settled.warnings)
         return settled._replace(options=options)
 
@@ -200,13 +201,16 @@ class PipelineFrontEnd:
             return
         dtype = DTYPES[str(program.options.precision)]
         added = {each.name: size for each in self._blueprint.models if (size := added_by_loader(each, dtype)) >= MIB}
-        if added:
-            yield (
+        if more := sum(added.values()):
+            yield deciding(
                 f"The peak is for weights that are all in {program.options.precision}. from_pretrained keeps parts of "
-                f"{' and '.join(added)} in fp32, which adds {format_size(sum(added.values()))}. The need allows for it."
+                f"{' and '.join(added)} in fp32, which adds {format_size(more)}. The need allows for it.",
+                size=more,
             )
         if program.prompt_length_matters:
-            yield f"The peak is for a short prompt. The need allows for one of {LONG_PROMPT_WORDS} words."
+            yield deciding(
+                f"The peak is for a short prompt. The need allows for one of {LONG_PROMPT_WORDS} words.", "activations"
+            )
 
     def _check_limits(self, size: Size) -> None:
         limits = (
