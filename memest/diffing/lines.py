@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple
@@ -48,11 +48,18 @@ def _by_largest_tensors(before: Report, after: Report) -> Iterator[Change]:
 
 
 def _largest_of_each(report: Report) -> tuple[list[_Line], int]:
-    """The lines, with a size of 0 where none of their tensors is listed, and the most that any other line can have."""
-    listed = dict(sorted(report.largest_tensors, key=lambda tensor: tensor[1]))
+    """The lines, with a size of 0 where their largest tensor is unknown, and the most that any other line can have."""
+    groups = report.largest_tensors
+    listed = {group.source: group.size for group in sorted(groups, key=lambda group: group.size)}
+    least_listed = min((group.total for group in groups), default=0)
     if report.by_line is None:
-        return _lines(report, listed), min((size for _, size in report.largest_tensors), default=0)
-    return _lines(report, dict.fromkeys(report.by_line, 0) | listed), 0
+        return _lines(report, listed), least_listed
+    # Groups are listed by their total, so one large tensor may be missing where many small ones are not.
+    unlisted = Counter(report.by_line)
+    for group in groups:
+        unlisted[group.source] -= group.total
+    known = {line: size for line, size in listed.items() if size >= min(unlisted[line], least_listed)}
+    return _lines(report, dict.fromkeys(report.by_line, 0) | known), 0
 
 
 def _lines(report: Report, sizes: Mapping[str, int]) -> list[_Line]:

@@ -32,6 +32,12 @@ class Card(NamedTuple):
     largest_batch: int | None
 
 
+class TensorGroup(NamedTuple):
+    source: str
+    size: int  # of its largest tensor
+    total: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     facts: Mapping[str, Any]  # the model, the step and the settings, each by its name in Python
@@ -53,7 +59,7 @@ class Report:
     layers: tuple[LayerMemory, ...]
     lacks_layers: bool  # --top left some out
     by_line: Mapping[str, int] | None  # what each line has alive at the peak; None in an early report
-    largest_tensors: tuple[tuple[str, int], ...]  # the line and the size of each
+    largest_tensors: tuple[TensorGroup, ...]
     code: Mapping[str, str]
     cards: Mapping[str, Card]
 
@@ -120,7 +126,7 @@ def _report(found: Json) -> Report:
         layers=layers,
         lacks_layers=any(sum(getattr(row, name) for row in layers) < found["totals"][name] for name in _SIZES),
         by_line=None if by_line is None else {line: _typed(size, int) for line, size in by_line.items()},
-        largest_tensors=tuple((_typed(x["source"], str), _typed(x["size"], int)) for x in found["largest_tensors"]),
+        largest_tensors=tuple(map(_tensor_group, found["largest_tensors"])),
         code={line: _typed(code, str) for line, code in found["source_lines"].items()},
         cards={_typed(card["gpu"], str): _card(card, incomplete) for card in found.get("cards", ())},
     )
@@ -142,6 +148,12 @@ def _facts(found: Json) -> dict[str, Any]:
 
 def _tensor(found: Json) -> TensorInfo:
     return TensorInfo(found["name"], tuple(found["shape"]), found["dtype"])
+
+
+def _tensor_group(found: Json) -> TensorGroup:
+    """An early report lists each tensor apart."""
+    size = _typed(found["size"], int)
+    return TensorGroup(_typed(found["source"], str), size, _typed(found.get("total", size), int))
 
 
 def _layer(found: Json) -> LayerMemory:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 
-from memest.timeline.events import Timeline, alive_at
-from memest.timeline.replay import Usage
+from memest.timeline.events import Buffer
 
 
-def peak_by_line(timeline: Timeline, usage: Usage) -> dict[str, int]:
+def peak_by_line(alive: Iterable[Buffer]) -> dict[str, int]:
     """The largest comes first. A convolution's workspace is left out: it serves all calls of a shape, on any line."""
     sizes: Counter[str] = Counter()
-    if peak := usage.by_step.get(usage.peak_step):
-        for buffer in alive_at(timeline, usage.peak_step, peak.position):
-            if buffer.origin and buffer.origin.source and buffer.size and not buffer.optional:
-                sizes[buffer.origin.source] += buffer.size
+    for buffer in alive:
+        if buffer.origin and buffer.origin.source and buffer.size and not buffer.optional:
+            sizes[buffer.origin.source] += buffer.size
     return dict(sizes.most_common())

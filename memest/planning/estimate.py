@@ -68,10 +68,9 @@ def estimate_of(job: Job, judged: bool, with_range: bool = True) -> Estimate:
         search = _benchmark_search(job)
         assumptions.append(_TIMED_PLANS)
     run = _run(simulation.timeline, usage)
-    tensors = largest_tensors(alive_at_peak(simulation.timeline, usage)) if job.capabilities.is_traced else ()
-    sources = [each.source for each in (*run, *tensors, search, simulation.leak) if each]
-    by_line = peak_by_line(simulation.timeline, usage) if job.capabilities.is_traced else {}
-    sources += by_line
+    alive = alive_at_peak(simulation.timeline, usage) if job.capabilities.is_traced else []
+    tensors, by_line = largest_tensors(alive), peak_by_line(alive)
+    sources = [*(each.source for each in (*run, *tensors, search, simulation.leak) if each), *by_line]
     remarks = *simulation.remarks, *padding_remarks(job, verdict), *display_remarks(job, verdict)
     work = workload.mode, workload.precision, workload.optimizer
     return Estimate(

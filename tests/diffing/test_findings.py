@@ -133,15 +133,28 @@ def test_a_peak_that_moves_to_validation_is_not_blamed_on_layers():
     assert "(training) to the backward pass (validation)" in " ".join(found.answer) and "another kind" in found.notes[0]
 
 
-def test_a_line_that_an_early_report_leaves_out_is_not_taken_for_empty(tmp_path):
+def group(line, size, count=1):
+    sizes = {"size": size * MIB, "count": count, "total": count * size * MIB}
+    return replace(SCRIPT.largest_tensors[0], source=f"a.py:{line}", **sizes)
+
+
+@pytest.fixture
+def early(tmp_path):
     def early(name, *sizes):
-        tensors = tuple(
-            replace(SCRIPT.largest_tensors[0], size=size * MIB, source=f"a.py:{line}") for line, size in sizes
-        )
-        text = render(replace(SCRIPT, largest_tensors=tensors), "json").replace('"peak_by_line": {},', "")
-        (tmp_path / name).write_text(text)
+        result = replace(SCRIPT, largest_tensors=tuple(group(line, size) for line, size in sizes))
+        (tmp_path / name).write_text(render(result, "json").replace('"peak_by_line": {},', ""))
         return tmp_path / name
 
+    return early
+
+
+@pytest.mark.parametrize(("alive", "changes"), [(250, []), (200, [("a.py:1", -48)])])
+def test_a_large_tensor_may_hide_behind_many_small_ones(early, alive, changes):
+    later = replace(SCRIPT, largest_tensors=(group(1, 2, count=100),), peak_by_line={"a.py:1": alive * MIB})
+    assert in_mib(memest.diff(early("a.json", (1, 50)), later).lines) == changes
+
+
+def test_a_line_that_an_early_report_leaves_out_is_not_taken_for_empty(early):
     # Line 3 has only pushed line 2 off the list.
     (line,) = memest.diff(early("a.json", (1, 50), (2, 40)), early("b.json", (3, 90), (1, 50))).lines
     assert (line.name, line.before, line.after, line.growth) == ("a.py:3", None, 90 * MIB, None)
