@@ -17,6 +17,7 @@ import copy
 import gc
 import json
 import time
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -71,15 +72,16 @@ def highest_failing_cap(model: nn.Module, case: Case) -> Case:
     return {"fails_in": cap, "runs_in": runs_in}
 
 
-def within_the_cap(model: nn.Module, case: Case) -> Case:
+def try_batches(picks: Iterable[int], attempt_batch: Callable[[int], object]) -> Case:
+    """Runs each pick, and then larger batches until one fails."""
     found: Case = {"ran": [], "failed": []}
 
     def runs(batch: int) -> bool:
-        ran = attempt(model, {**case, "batch": batch}, case["cap"]) is not None
+        ran = attempt_batch(batch) is not None
         found["ran" if ran else "failed"].append(batch)
         return ran
 
-    for batch in sorted(set(case["picks"].values())):
+    for batch in sorted(set(picks)):
         runs(batch)
     # Each new batch costs cuDNN a search for plans, so the steps are coarse: the limit is found to about 3%.
     low, high = max(found["ran"], default=0), max(found["failed"], default=0)
@@ -90,6 +92,10 @@ def within_the_cap(model: nn.Module, case: Case) -> Case:
         middle = (low + high) // 2
         low, high = (middle, high) if runs(middle) else (low, middle)
     return found
+
+
+def within_the_cap(model: nn.Module, case: Case) -> Case:
+    return try_batches(case["picks"].values(), lambda batch: attempt(model, {**case, "batch": batch}, case["cap"]))
 
 
 def record(cases: list[Case], out: Path, deadline: float) -> None:

@@ -16,7 +16,7 @@ from statistics import median
 from tabulate import tabulate
 
 from benchmarks.accuracy.score_sweep import settings_of
-from benchmarks.accuracy.split import is_held_out
+from benchmarks.accuracy.split import CORRECTED_ON, is_held_out
 from calibration.margin import ORT_PREDICTIONS, Case, read_cases
 from calibration.records import RECORDED_ON_H200
 from memest.front_ends import open_model
@@ -56,7 +56,7 @@ def predict(case: Case, graphs: Path) -> Case:
 
 def score(lines: list[Case]) -> str:
     """A larger batch, or a lower limit, can run where one failed. A pick that rests on that is unconfirmed."""
-    rows, doubts = [], []
+    rows, doubts, lines = [], [], [line for line in lines if line["model"] not in CORRECTED_ON]
     for held_out in (False, True):
         own = [line for line in lines if is_held_out(line["model"]) == held_out]
         past = [line for line in own if line["pick"] >= line["failed"]]

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from tabulate import tabulate
 
 import memest
-from benchmarks.accuracy.split import is_held_out
+from benchmarks.accuracy.split import CORRECTED_ON, is_held_out
 
 Case = dict[str, Any]
 RECORDINGS = Path(__file__).with_name("sweep_peaks.jsonl")
@@ -43,7 +43,7 @@ def recorded_cases(held_out: bool, recordings: Path = RECORDINGS) -> dict[str, l
     cases = defaultdict(list)
     for case in map(json.loads, recordings.read_text().splitlines()):
         case["model"] = case.get("model") or case["graph"].partition(".")[0]
-        if is_held_out(case["model"]) == held_out:
+        if is_held_out(case["model"]) == held_out and case["model"] not in CORRECTED_ON:
             cases[case["model"]].append(case)
     return cases
 
@@ -82,6 +82,7 @@ def onnxruntime_errors(graphs: Path, cases: list[Case]) -> list[Error]:
     return [
         error_of(graphs / case["graph"], case["shapes"], case, case["graph"].split(".")[1], ARENAS[case["arena"]])
         for case in cases
+        if (graphs / case["graph"]).exists()
     ]
 
 

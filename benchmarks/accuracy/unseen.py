@@ -1,4 +1,4 @@
-"""Architectures that were chosen once the rules were settled. No rule or margin may be corrected on them."""
+"""Architectures that are held out, but for those in split.CORRECTED_ON. No rule or margin may be corrected on them."""
 
 from __future__ import annotations
 

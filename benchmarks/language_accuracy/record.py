@@ -1,6 +1,6 @@
 """Records the cases on a CUDA GPU, without memest, each in a fresh process.
 
-python benchmarks/language_accuracy/record.py OUT.jsonl [--traces FOLDER]
+python -m benchmarks.language_accuracy.record OUT.jsonl [--traces FOLDER]
 
 Several devices are rank 0 of PyTorch's fake process group, so NCCL's own memory is absent.
 """
@@ -20,11 +20,12 @@ import pynvml
 import torch
 import torch.distributed as dist
 import transformers
-from cases import COMMANDS, MODELS, PRETRAINED, config_of
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from benchmarks.language_accuracy.cases import COMMANDS, MODELS, PRETRAINED, config_of
 
 HERE = Path(__file__).resolve().parent
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -53,10 +54,10 @@ def join_a_fake_group(ranks):
     DistributedDataParallel.__init__ = wrap
 
 
-def load(case):
-    config, dtype = config_of(case.model), DTYPES.get(case.precision, torch.float32)
+def load(case, config):
+    dtype = DTYPES.get(case.precision, torch.float32)
     config.use_cache, config._attn_implementation = bool(case.generate), case.attention
-    kind = getattr(transformers, MODELS[case.model][0])
+    kind = getattr(transformers, config.architectures[0])
     with torch.device("meta" if case.parallel == "fsdp" else "cuda"):
         model = kind._from_config(config, dtype=dtype)
     if case.quantize:
@@ -83,8 +84,8 @@ def load(case):
     return DistributedDataParallel(model) if case.parallel == "ddp" else model
 
 
-def batch_for(case):
-    shape, kind = [int(size) for size in case.input.split("x")], MODELS[case.model][0]
+def batch_for(case, kind):
+    shape = [int(size) for size in case.input.split("x")]
     if len(shape) == 2:
         batch = {"input_ids": torch.randint(3, 25000, shape).cuda()}
     else:
@@ -110,11 +111,11 @@ def optimizer_for(name, parameters):
     return torch.optim.AdamW(parameters, 1e-5, fused=name == "adamw-fused" or None)
 
 
-def run_config(case):
-    model = load(case)
+def run_config(case, config):
+    model = load(case, config)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    batch = batch_for(case)
+    batch = batch_for(case, config.architectures[0])
     if case.generate:
         mask = {"attention_mask": torch.ones_like(batch["input_ids"])} if "input_ids" in batch else {}
         model.generate(**batch, **mask, min_new_tokens=case.generate, max_new_tokens=case.generate)
@@ -147,7 +148,7 @@ def measure(job):
                 sys.argv = [case.model, *arguments]
                 runpy.run_path(str(HERE / case.model), run_name="__main__")
             else:
-                run_config(case)
+                run_config(case, config_of(case.model))
     except Exception as error:
         return {"command": command, "error": repr(error)[:400]}
     if traces:

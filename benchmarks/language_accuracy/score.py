@@ -1,6 +1,6 @@
 """Compares memest with the recording in h100.jsonl. It needs no GPU.
 
-python benchmarks/language_accuracy/score.py [TEXT ...]
+python -m benchmarks.language_accuracy.score [TEXT ...]
 
 Given TEXT, it scores only the commands that contain one. NCCL is absent from the recording, so it is left out here.
 """
@@ -13,10 +13,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from cases import PRETRAINED, config_of
-from record import parse
-
 import memest
+from benchmarks.language_accuracy.cases import PRETRAINED, config_of
+from benchmarks.language_accuracy.record import parse
 from memest.from_torch.gpu.device.streams import STREAM_POOL
 from memest.from_torch.libraries.distributed.nccl import nccl_bytes
 from memest.hardware.select import choose_gpu

@@ -22,7 +22,7 @@ import transformers
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from benchmarks.recipes.cases import CASES, MODELS, config_of
+from benchmarks.recipes.cases import CASES, config_of
 
 PATIENCE = 100  # seconds
 
@@ -40,9 +40,9 @@ def zero_config(job, batch, dtype):
     }
 
 
-def load(name, job, dtype):
+def load(config, job, dtype):
     """A sharded model starts on the CPU, and its library moves it."""
-    config, kind = config_of(name), getattr(transformers, MODELS[name][0])
+    kind = getattr(transformers, config.architectures[0])
     config.use_cache = False
     if job.get("liger"):
         import liger_kernel.transformers as liger
@@ -70,12 +70,12 @@ def load(name, job, dtype):
     return model
 
 
-def train(name, shape, job):
+def train(config, shape, job):
     dtype = torch.float32 if job.get("precision") in ("fp32", "amp-bf16") else torch.bfloat16
     if parallel := job.get("parallel"):
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(job["devices"]))
         dist.init_process_group("fake", rank=0, world_size=job["devices"], store=FakeStore())
-    model = load(name, job, dtype)
+    model = load(config, job, dtype)
     torch._C._cuda_resetPeakMemoryStats = lambda *_: None  # DeepSpeed calls it
     if parallel == "fsdp":
         for part in (*model.model.layers, model):
@@ -104,7 +104,7 @@ def record(run):
         torch.cuda.set_per_process_memory_fraction(run["cap"] / torch.cuda.mem_get_info()[1])
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            train(name, [*map(int, shape.split("x"))], job)
+            train(config_of(name), [*map(int, shape.split("x"))], job)
     except Exception as error:
         return {**run, "error": repr(error)[:300]}
     pynvml.nvmlInit()

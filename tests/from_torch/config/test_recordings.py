@@ -1,7 +1,6 @@
 """A few of the H100's recordings in benchmarks/language_accuracy, one for each mechanism."""
 
 import json
-import sys
 
 import pytest
 
@@ -17,13 +16,10 @@ RECORDED = {row["command"]: row for row in map(json.loads, (FOLDER / "h100.jsonl
 
 @pytest.fixture
 def estimated(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(FOLDER)
-    monkeypatch.setenv("MODEL", str(tmp_path))
-    from score import estimated
+    from benchmarks.language_accuracy.score import estimated
 
-    yield lambda command: estimated(command, tmp_path)
-    for name in ("score", "record", "cases"):  # other benchmarks have modules with these names
-        del sys.modules[name]
+    monkeypatch.setenv("MODEL", str(tmp_path))
+    return lambda command: estimated(command, tmp_path)
 
 
 @pytest.mark.parametrize(
