@@ -3,7 +3,7 @@
     python -m benchmarks.speed [--python PLAIN_INSTALL] [--peers PYTHON] [--llama FILE] [--runs N] [--cpu-time]
 
 --python is the interpreter of a plain `pip install .`; --peers is one that has onnx-tool, torch and torchvision.
---llama is a TorchScript export of a 30-layer Llama with 7,000 nodes; docs/speed.md says how to make it.
+--llama is a TorchScript export of a 30-layer Llama with 7,000 nodes; benchmarks/README.md says how to make it.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Measures what NCCL holds with one rank, which is all that one GPU can show, for from_torch/distributed/nccl.py.
+"""Measures what NCCL holds with one rank, which is all that one GPU can show, for libraries/distributed/nccl.py.
 
 python -m calibration.nccl
 """

@@ -117,7 +117,7 @@ JOBS = [
     {"model": "qwen3-fp8", "inputs": ["2x1024"], "mode": "infer", "kernels": True},
     {"model": "qwen3-moe-fp8", "inputs": ["2x1024"], "mode": "infer", "kernels": True},
     {"model": "gpt-oss", "inputs": ["2x512"], "mode": "infer", "kernels": True},
-    # These were first recorded after the rules for loading had been corrected on those above.
+    # These are held out, like the first nine. The rules for loading were fitted on those between.
     {"model": "olmoe", "inputs": ["1x256"], "generate": 16},
     {"model": "mixtral-deep", "inputs": ["2x256"], "mode": "infer"},
     {"model": "qwen2-moe", "inputs": ["1x512"], "lora": 8, "checkpoint": "auto"},

@@ -1,6 +1,7 @@
 """Estimates the held-out jobs, and runs each on a GPU: with memory to spare, within each need, and at each pick.
 
-    OMP_NUM_THREADS=1 python -m benchmarks.held_out.record FOLDER [--only PATTERN ...] [--workers N] [--estimate-only]
+    export OMP_NUM_THREADS=1 PYTORCH_NVML_BASED_CUDA_CHECK=1
+    python -m benchmarks.held_out.record FOLDER [--only PATTERN ...] [--workers N] [--estimate-only]
 
 It adds to estimates.jsonl and runs.jsonl in FOLDER, skips what those already have, and leaves the exports there.
 With --estimate-only it needs no GPU.

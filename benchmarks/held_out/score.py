@@ -66,13 +66,13 @@ def errors_row(cases: list[Case]) -> tuple[int, int, int, str, str]:
 
 
 def limits_row(cases: list[Case]) -> tuple[str, str, str]:
-    """A pick's share is of the largest batch that ran. One that ran out of memory has none."""
+    """A pick's share is of the largest batch that ran. One that ran out of memory has no share."""
     picked = [case for case in cases if case.answer.get("pick")]
     needs = [case.ran_within_its_need() for case in cases if case.is_answered]
     picks = [case.ran_its_pick() for case in picked]
     shares = [case.answer["pick"] / max(case.run["batches"]["ran"]) for case in picked if case.ran_its_pick()]
-    ran = (f"{each.count(True)} of {len(each) - each.count(None)}" for each in (needs, picks))
-    return *ran, f"{statistics.median(shares):.0%} / {min(shares):.0%}" if shares else ""
+    failed = (f"{each.count(False)} of {len(each) - each.count(None)}" for each in (needs, picks))
+    return *failed, f"{statistics.median(shares):.0%} / {min(shares):.0%}" if shares else ""
 
 
 def faults(case: Case) -> Iterator[str]:
@@ -94,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("estimates", nargs="?", type=Path, default=HERE / "estimates.jsonl")
     by_way = cases_by_way(lines_of(parser.parse_args().estimates), lines_of(HERE / "runs.jsonl"))
-    headers = "Cases", "No answer", "Too low", "allocated", "process", "Ran in the need", "Picks ran", "Share"
+    headers = "Cases", "No answer", "Too low", "allocated", "process", "Failed at the need", "At the pick", "Share"
     print(tabulate([(way, *errors_row(cases), *limits_row(cases)) for way, cases in by_way.items()], headers))
     for way, cases in by_way.items():
         for case in cases:

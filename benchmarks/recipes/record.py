@@ -1,6 +1,6 @@
 """Runs the cases on one CUDA GPU without memest, each in a fresh process, and prints JSON lines.
 
-    python -m benchmarks.recipes.record benchmarks/recipes/held_out.jsonl > benchmarks/recipes/peaks.jsonl
+    python -m benchmarks.recipes.record ESTIMATES.jsonl > benchmarks/recipes/peaks.jsonl
 
 Each runs twice: with memory to spare, and with the allocator capped at the need in the given estimates, which
 `benchmarks.recipes.score --write` makes. Several GPUs are rank 0 of PyTorch's fake process group.

@@ -4,7 +4,7 @@
     python -m benchmarks.recipes.score --write ESTIMATES.jsonl    only estimate, for record.py
     python -m benchmarks.recipes.score --read ESTIMATES.jsonl     only compare
 
-held_out.jsonl has the estimates from before the cases were recorded. The recordings lack NCCL, so it is left out here.
+The recordings lack NCCL, so it is left out here.
 """
 
 import argparse

@@ -4,7 +4,7 @@
     python -m benchmarks.sharded.score --write ESTIMATES.jsonl    only estimate, for `record.py --caps`
     python -m benchmarks.sharded.score --read ESTIMATES.jsonl     only compare
 
-held_out.jsonl has the estimates from before the jobs were first recorded.
+Rules were corrected on deepspeed-pipeline and sequence-parallel. The other jobs are held out.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Estimates against native PyTorch models recorded on an H100 with torch 2.11; docs/accuracy.md has the method."""
+"""Estimates against native PyTorch models recorded on an H100 with torch 2.11; benchmarks/README.md has the method."""
 
 import json
 import lzma
