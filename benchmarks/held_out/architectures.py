@@ -5,20 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from benchmarks.accuracy.architectures import PADDED_TEXT, TEXT, Translator, timm_entries, transformers_entries
-from benchmarks.accuracy.other_fields import (
-    CUBE,
-    PATCH,
-    PICTURE,
-    SMALL_VIT,
-    First,
-    audio,
-    family,
-    hf,
-    monai,
-    restorer,
-    smp,
-    yolo,
-)
+from benchmarks.accuracy.other_fields import CUBE, PATCH, PICTURE, First, audio, family, hf, monai, restorer, smp, yolo
 from benchmarks.accuracy.zoo import IMAGE, FirstOutput, MaskedFirstOutput, floats
 
 TIMM = """
@@ -31,7 +18,8 @@ ENCODERS = "eurobert nomic_bert roc_bert xlm-roberta-xl"
 VISION_MODELS = "dinov2_with_registers hgnet_v2 textnet vit_msn"
 
 SLICES = {"channels": (32, 64), "attention_levels": (False, False), "num_res_blocks": 1}
-DEPTH = {"backbone_out_indices": [0, 1, 2, 3], "image_size": 320, **SMALL_VIT, "num_hidden_layers": 4}
+FOUR_LAYERS = {"hidden_size": 384, "num_hidden_layers": 4, "num_attention_heads": 6, "intermediate_size": 1536}
+DEPTH = {"backbone_out_indices": [0, 1, 2, 3], "image_size": 320, **FOUR_LAYERS}
 OTHER_FIELDS = {
     "monai_autoencoder_kl": (partial(First, monai("AutoencoderKL", 3, **SLICES)), (1, 32, 32, 32), 6),
     "monai_convnext": (monai("ConvNeXt", 3, 1, 4, depths=(1, 1, 2, 1)), CUBE, 24),
