@@ -88,3 +88,15 @@ engine_of(nn.Linear(8, 8), {"stage": 3, "offload_optimizer": {"device": "nvme", 
 """
     with pytest.raises(OptionError, match="for offloading to NVMe"):
         estimate(text)
+
+
+def test_the_free_memory_is_that_of_the_chosen_card_on_a_machine_with_a_driver(estimate):
+    text = """
+from unittest.mock import Mock
+from deepspeed.accelerator import cuda_accelerator, get_accelerator
+cuda_accelerator.pynvml = Mock(**{"nvmlDeviceGetMemoryInfo.return_value.free": 0})  # a real card that is full
+step(engine_of(nn.Linear(512, 512), {"stage": 2}), 512)
+assert get_accelerator().available_memory() > 70 << 30
+"""
+    result = estimate(text, devices=2)
+    assert (result.coverage.error, result.verdict.fits) == ("", True)

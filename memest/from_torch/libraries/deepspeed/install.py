@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -34,6 +35,8 @@ def _adapt(patches: TracePatches, recorder: Recorder, deepspeed: ModuleType) -> 
     patches.wrap(deepspeed.DeepSpeedEngine, "_get_mp_rank_zero_checkpoint_names", _saved_by_this_rank)
     patches.answer(sys.modules["deepspeed.ops.op_builder.builder"].OpBuilder, "load", load_operator)
     patches.answer(sys.modules["deepspeed.comm.comm"], "mpi_discovery", _as_the_only_rank)
+    accelerator = import_module("deepspeed.accelerator.cuda_accelerator").CUDA_Accelerator
+    patches.answer(accelerator, "available_memory", _available_memory)
     if "__compatible_ops__" not in vars(deepspeed.ops):  # to read it, as a patch would, makes it try its compilers
         deepspeed.ops.__compatible_ops__ = {}
         patches.callback(delattr, deepspeed.ops, "__compatible_ops__")
@@ -45,6 +48,11 @@ def _saved_by_this_rank(original: Callable[..., list[str]], *args: Any, **kwargs
     names = original(*args, **kwargs)
     saved = [*filter(os.path.exists, names)]
     return saved * len(names) if len(saved) == 1 else names
+
+
+def _available_memory(accelerator: Any, device_index: int | None = None) -> int:
+    """DeepSpeed's own answer where there is no driver. With one, it would ask NVML about this machine's card."""
+    return int(accelerator.total_memory(device_index) - accelerator.memory_allocated(device_index))
 
 
 def _cpu_info(original: Callable[[], dict[str, Any]]) -> dict[str, Any]:

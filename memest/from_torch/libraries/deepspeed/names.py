@@ -13,6 +13,7 @@ DEEPSPEED = Library(
     Names("deepspeed.runtime.zero.stage_1_and_2", "single_partition_of_fp32_groups", of_instances=True),
     Names("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3._has_inf_or_nan"),
     Names("deepspeed.accelerator.real_accelerator", "ds_accelerator"),
+    Names("deepspeed.accelerator.cuda_accelerator", "CUDA_Accelerator.available_memory"),
     Names("deepspeed.comm.comm", "mpi_discovery"),
     Names("deepspeed.ops.op_builder.builder", "OpBuilder.load"),
 )
