@@ -1,4 +1,4 @@
-"""The room that a long run loses when its batches differ in shape. See README.md."""
+"""The room that a long run loses when its batches differ in shape. See calibration/README.md."""
 
 from __future__ import annotations
 

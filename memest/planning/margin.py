@@ -1,6 +1,6 @@
 """The safety margin: memory that is held back for what the replays can't foresee.
 
-calibration/margin.py derives these figures from the limits that were recorded on a GPU. README.md has the formula.
+calibration/margin.py derives these figures from the limits that were recorded on a GPU. Its README has the method.
 """
 
 from __future__ import annotations
