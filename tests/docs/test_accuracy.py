@@ -1,5 +1,7 @@
 """The page's rows for benchmarks/held_out are those of its recordings."""
 
+import re
+
 import pytest
 
 from benchmarks.held_out.score import HERE, Case, cases_by_way, errors_row, limits_row, lines_of
@@ -48,3 +50,13 @@ def test_a_need_or_a_pick_that_was_never_run_counts_neither_way():
     run = {"caps": {"ran": [110], "failed": [100]}, "batches": {"ran": [8, 10], "failed": [11]}}
     cases = [Case({"need": need, "pick": pick, "doubts": []}, run) for need, pick in ((110, 8), (100, 11), (105, 9))]
     assert limits_row(cases) == ("1 of 2", "1 of 2", "80% / 80%")
+
+
+def test_the_readme_repeats_rows_of_the_page():
+    def rows(text):
+        lines = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", text).splitlines()
+        return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if re.match(r"\|.*\| \d+ \|", line)]
+
+    headline = rows((ROOT / "README.md").read_text(encoding="utf-8"))
+    without_too_low = [[*row[:3], *row[4:]] for row in rows(PEAKS)]
+    assert headline and [row for row in headline if row not in without_too_low] == []
