@@ -22,7 +22,7 @@ from memest.planning.changes import (
 from memest.planning.combination import least_costly, on_more_gpus
 from memest.planning.job import Job
 from memest.planning.script_advice import changes_to_the_code, stopping_the_leak
-from memest.planning.search import at_smallest_batch, largest_fitting
+from memest.planning.search import at_smallest_batch, largest_batch, largest_fitting
 from memest.planning.verdict import has_doubts_at, has_room, verdict_of
 from memest.progress import report_progress
 from memest.result import Advice
@@ -53,7 +53,7 @@ def advice_for(job: Job, goal: int | None, every_change: bool) -> tuple[Advice, 
     if cause := fragmentation(job, verdict):
         cured = next((row for row in rows if row.recommended and "expandable" in row.flags), None)
         rows = [replace(row, cause=cause.finding) if row is cured else row for row in rows]
-        rows += [] if cured else [_cure(cause, recommended=False)]
+        rows += [] if cured or not cause.cure else [_cure(cause, recommended=False)]
     return (*cures, *rows)
 
 
@@ -160,8 +160,8 @@ def _estimated(job: Job, plan: Sequence[Change], goal: int | None) -> Advice | N
             return None
         batch = largest_fitting(changed) if job.has_batch else 0
         enough = goal is not None and (batch >= goal if job.has_batch else has_room(changed))
-        if goal and enough and job.has_batch and changed.is_compiled:  # a smaller batch may need more
-            enough = has_room(changed.at_batch(goal))
+        if goal and enough and job.has_batch and (changed.is_compiled or goal == changed.batch):
+            enough = _smaller_batch_fits(changed.at_batch(goal))
     except MemestError:  # the model has nothing for this change to act on, or a library is missing
         return None
     typed = {name: value for change in plan for name, value in (change.typed or change.settings).items()}
@@ -172,6 +172,11 @@ def _estimated(job: Job, plan: Sequence[Change], goal: int | None) -> Advice | N
         words += f", with {format_size(host.per_machine)} of RAM"
     row = Advice(_capitalised(words), _flags(typed), changed.usage().allocated, batch, note, enough)
     return _with_doubts(row, job, changed)
+
+
+def _smaller_batch_fits(job: Job) -> bool:
+    """For a batch below one that fits. Compiled code may need more there, and any job's own replay may fail."""
+    return has_room(job) if job.is_compiled else job.working_cap is not None
 
 
 def _with_doubts(row: Advice, job: Job, changed: Job) -> Advice:
@@ -186,10 +191,10 @@ def _accumulation(job: Job, wanted: int, fitting: int) -> Iterator[Advice]:
     if not job.trains or not fitting or "accumulate" not in job.capabilities.honours:
         return
     accumulating = job.changed(accumulate=True)
-    if most := largest_fitting(accumulating, wanted):
+    if most := largest_batch(accumulating, wanted).pick:
         passes = -(-wanted // most)
         each = -(-wanted // passes)
-        each = most if job.is_compiled and not has_room(accumulating.at_batch(each)) else each
+        each = each if _smaller_batch_fits(accumulating.at_batch(each)) else most
         words = f"Accumulate {passes} passes of {each} for a batch of {passes * each}"
         allocated = accumulating.at_batch(each).usage().allocated
         has_batch_norm = any("BatchNorm" in row.type for row in job.simulation.layers)

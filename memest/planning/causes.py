@@ -108,6 +108,8 @@ def fragmentation(job: Job, verdict: Verdict | None) -> Cause | None:
         f"The cause is fragmentation: the tensors take {format_size(tensors)}, which would fit, and the gaps that the "
         f"allocator leaves between them {format_size(gaps)} more."
     )
+    if not job.capabilities.runs_own_loop:  # its steps have one shape already
+        return Cause(gaps, finding, "", "")
     return Cause(gaps, finding, "Give the steps the same shapes", "pad to a few fixed sizes, and run the largest first")
 
 
@@ -182,7 +184,7 @@ def _unused_graphs(buffers: Sequence[Buffer]) -> Iterator[Cause]:
 def _collected(buffers: Sequence[Buffer], collector: str) -> Iterator[Cause]:
     if buffers:
         finding = f"{_share(buffers)} is results collected from step to step."
-        general = "Collect them on the CPU", "keep loss.item() or result.detach().cpu(), not the tensor itself"
+        general = "Collect the results on the CPU", "keep loss.item() or result.detach().cpu(), not the tensor itself"
         yield Cause(_size(buffers), finding, *_CURES_FOR_COLLECTORS.get(collector, general), grows=True)
 
 

@@ -80,7 +80,9 @@ def largest_fitting(job: Job, most: int | None = None, confirmed: bool = False) 
     """The pick alone. A simulation at the pick rarely changes it, so traced code is spared that one."""
     if job.options.runtime == "onnxruntime" or (confirmed and not job.capabilities.is_traced):
         return largest_batch(job, most).pick
-    return _largest_by_need(job, most)[0]
+    pick = _largest_by_need(job, most)[0]
+    is_contradicted = pick >= job.batch and job.working_cap is None  # by the replay of the job's own batch
+    return largest_batch(job, most).pick if is_contradicted else pick
 
 
 def _largest_by_need(job: Job, most: int | None) -> tuple[int, str]:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import pickle
 import shlex
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -130,3 +131,15 @@ def test_a_small_language_model_gets_lora_when_its_training_state_is_too_large(t
     (best,) = memest.estimate(tmp_path, "1x64", **settings).advice
     assert (best.flags, best.reaches_goal) == ("--lora 16", True)
     assert memest.estimate(tmp_path, "1x64", lora=16, **settings).verdict.fits
+
+
+def test_a_batch_whose_own_replay_fails_is_neither_advised_nor_named_as_fitting():
+    """The line between batches 4 and 8 says that 7 fits, but its blocks land badly."""
+    torch, torchvision = pytest.importorskip("torch"), pytest.importorskip("torchvision")
+    with torch.device("meta"):
+        estimate = partial(memest.estimate, torchvision.models.vgg16(), "1x3x1024x1024", gpu="t4")
+    refused = estimate(batch=7, accumulate=True)
+    assert not refused.verdict.fits and refused.fitting_batch < 7
+    assert not any("same shapes" in row.change for row in refused.advice)
+    (row,) = (row for row in estimate(batch=64).advice if "--accumulate" in row.flags)
+    assert row.reaches_goal and estimate(batch=int(row.flags.split()[-1]), accumulate=True).verdict.fits

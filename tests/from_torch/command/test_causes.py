@@ -70,7 +70,7 @@ def test_what_is_loaded_and_then_used_is_no_cause(estimate):
 
 def test_results_that_are_collected_on_the_gpu(estimate):
     script = "with torch.no_grad():\n    kept = [model(torch.zeros(1 << 16, 256).cuda()) for _ in range(12)]"
-    assert "Collect them on the CPU" in causes(estimate(script, memory="512MiB", context=0))
+    assert "Collect the results on the CPU" in causes(estimate(script, memory="512MiB", context=0))
 
 
 def test_the_logits_that_trainer_collects(estimate):
