@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import stat
+from codecs import BOM_UTF16
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,10 +13,11 @@ from pathlib import Path
 from memest.errors import ModelError, OptionError
 from memest.file_kinds import FileKind, kind_of
 from memest.script import Command, Script
-from memest.snapshot_file import HEAD, is_own_snapshot
+from memest.snapshot_file import is_own_snapshot
 
 _CODE_AND_WEIGHTS = (".py", ".ipynb", ".sh", ".pt", ".pth", ".ckpt", ".safetensors", ".gguf")
 _PICKLES = (".pickle", ".pkl")
+_HEAD = 4096  # bytes
 _REPORTS = (".html", ".json", ".csv", ".md", ".tex", ".txt")
 _OF_A_MODEL_FOLDER = re.compile(r"config|token|vocab|merges|index|model|README")
 
@@ -31,7 +33,7 @@ def output_path(output: str | None, model: str | Script | Command | None = None)
         raise OptionError(f"--output: the folder {path.parent} does not exist. Make it, or name another.")
     if _could_hold_a_model(path, model):
         raise OptionError(f"--output: a report in {output} could overwrite a model. Name another, such as report.txt.")
-    if _holds_pickled_data(path):
+    if _holds_binary_data(path):
         raise OptionError(f"--output: {output} holds data that memest didn't write. Name another file, or delete it.")
     # The superuser may write any file, so the permission bits count too.
     if os.path.isfile(path) and not (os.access(path, os.W_OK) and path.stat().st_mode & stat.S_IWUSR):
@@ -65,15 +67,16 @@ def write_file(path: Path, report: str | bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _holds_pickled_data(path: Path) -> bool:
-    """A data set, or a snapshot of a real run. Only memest's own snapshots can be made again."""
+def _holds_binary_data(path: Path) -> bool:
+    """Such as weights, a data set or a snapshot of a real run. A report is text, or one of memest's own snapshots."""
     if not os.path.isfile(path) or not path.stat().st_size:
         return False
     head = b""
     with suppress(OSError), path.open("rb") as file:
-        head = file.read(HEAD)
+        head = file.read(_HEAD)
     is_named_so = any(each.suffix.lower() in _PICKLES for each in (path, path.resolve()))
-    return (is_named_so or kind_of(head) is FileKind.PICKLE) and not is_own_snapshot(head)
+    is_binary = kind_of(head) is FileKind.PICKLE or (b"\0" in head and not head.startswith(BOM_UTF16))
+    return (is_named_so or is_binary) and not is_own_snapshot(head)
 
 
 def _could_hold_a_model(path: Path, model: str | Script | Command | None) -> bool:
@@ -93,9 +96,10 @@ def _files_of(model: str | Script | Command) -> Iterator[Path]:
         return
     given = Path(os.path.expanduser(model))
     yield given
-    if os.path.isdir(given) or given.name == "config.json":
+    if os.path.isdir(given) or given.name in ("config.json", "model_index.json"):
         folder = given if os.path.isdir(given) else given.parent
-        yield from (each for each in folder.glob("*") if _OF_A_MODEL_FOLDER.search(each.name) or each.suffix == ".bin")
+        files = (*folder.glob("*"), *folder.glob("*/*")) if (folder / "model_index.json").exists() else folder.glob("*")
+        yield from (each for each in files if _OF_A_MODEL_FOLDER.search(each.name) or each.suffix == ".bin")
     elif os.path.isfile(given) and given.suffix.lower() not in (".py", ".json"):
         from memest.from_onnx.reading.external_files import files_of
 
