@@ -192,7 +192,8 @@ class Measuring:
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == NATIVE_READ or (event == "open" and not arguments[2] & (os.O_WRONLY | os.O_CREAT)):
-            self._first_opened.setdefault(arguments[0], self._found.iterations)
+            if not isinstance(arguments[0], int):  # a descriptor's file was opened by name, and its number is chance
+                self._first_opened.setdefault(arguments[0], self._found.iterations)
             self._work += 1  # a sample, however little of the file reaches the GPU
 
     def _has_come_round(self) -> bool:
