@@ -20,7 +20,7 @@ from memest.options.option import Group
 from memest.options.parsing import parse_gpus
 from memest.python_caller import Result
 from memest.report import PAGE_WIDTH, headline, render
-from memest.report.text import printable
+from memest.report.text import WARNING_PREFIX, printable
 from memest.result import Estimate
 from memest.version import VERSION
 
@@ -50,7 +50,7 @@ class _Report:
         shows_answer = to_file or self.format in ("table", "simplenn")
         for warning in result.warnings:  # last, where a long table doesn't push them off the screen
             if not (shows_answer and warning in result.doubts):
-                tell(f"memest: warning: {warning}")
+                tell(WARNING_PREFIX + warning)
         tell_lines(result.coverage.error if result.coverage else "")
         if to_file:
             write_to_stderr(headline(result, self.columns))

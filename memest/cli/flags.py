@@ -9,13 +9,13 @@ from typing import Any
 from memest.options import TABLE
 from memest.options.option import Group, Option
 from memest.options.parsing import OneOf
-from memest.options.table import FORMAT
+from memest.options.table import DIFF_FORMATS, FORMAT
 
 SNAPSHOT = "snapshot"  # for pytorch.org/memory_viz; the only format that is no text
 EVERY_FORMAT = OneOf((*FORMAT.choices, SNAPSHOT), {**FORMAT.aliases, "pickle": SNAPSHOT, "pkl": SNAPSHOT})
 _FORMATS = {
     **dict.fromkeys(("estimate", "fit"), EVERY_FORMAT.choices),
-    "diff": ("table", "markdown", "json"),
+    "diff": DIFF_FORMATS,
     "gpus": ("table", "json"),
 }
 

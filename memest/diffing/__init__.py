@@ -13,17 +13,23 @@ from memest.diffing.reports import Report, report_from
 from memest.diffing.settings import card_changes, setting_changes
 from memest.diffing.wording import answer, write
 from memest.options.growth import Growth
+from memest.options.table import DIFF_FORMATS, FORMAT, TABLE
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class Diff(findings.Findings):
     __doc__ = findings.Findings.__doc__
 
+    def render(self, format: str = "table", *, top: int | None = None) -> str:
+        """As "table", "markdown" or "json". `top` is the number of layers and of lines."""
+        parsed = replace(TABLE["format"], parser=replace(FORMAT, choices=DIFF_FORMATS)).parse(format)
+        return write(self, parsed, top=TABLE["top"].parse(top))
+
     def __str__(self) -> str:
-        return write(self, "table")
+        return self.render()
 
     def _repr_markdown_(self) -> str:
-        return write(self, "markdown")
+        return self.render("markdown")
 
 
 def diff_of(earlier: object, later: object, limit: Growth | None) -> Diff:

@@ -31,6 +31,7 @@ _INFERENCE = ("infer", "onnxruntime")
 # The runtimes that can train.
 _TRAINERS = ("torch", "keep-all")
 
+DIFF_FORMATS = ("table", "markdown", "json")
 FORMAT = OneOf(
     ("table", "simplenn", "markdown", "csv", "latex", "json", "html"),
     {"txt": "table", "text": "table", "md": "markdown", "tex": "latex", "htm": "html"},

@@ -13,7 +13,7 @@ from memest.report import outline
 from memest.report.answer import answer
 from memest.report.document import PROSE_COLUMNS, Section, Table
 from memest.report.sections.memory import LONGEST_NAME
-from memest.report.shortening import MOST_LINES, shortened
+from memest.report.shortening import MOST_LINES, lines_for, shortened
 from memest.report.text import elide, elide_path
 from memest.report.view import View
 
@@ -26,7 +26,7 @@ def write(view: View) -> str:
     if view.full or not view.result.is_traced:
         return _write_whole(view)
     has_few_rows = len(view.rows) < MOST_LINES or not outline.is_plain_estimate(view.result)
-    if has_few_rows and (whole := _write_whole(view)).count("\n") <= MOST_LINES:
+    if has_few_rows and (whole := _write_whole(view)).count("\n") <= lines_for(view):
         return whole
     view.has_short_names = True
     return shortened(view, partial(write_sections, width=view.width))
@@ -90,7 +90,7 @@ def _wrap(paragraphs: Iterable[str], width: int, bullet: str = "") -> list[str]:
 
 def _layout(table: Table, width: int) -> tuple[int, list[int]]:
     """The gap between the columns, and the width of each."""
-    gap = 1 if table.short_names and len(table.align) > 6 and width < 120 else 2
+    gap = 1 if table.short_names and len(table.align) > 5 and width < 120 else 2
     return gap, _share_width(table, max(width, _NARROWEST) - len(_INDENT) - gap * (len(table.align) - 1))
 
 

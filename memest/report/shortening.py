@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from math import ceil
 from typing import NamedTuple
 
 from memest.notes import Note, Setting, listed
@@ -12,7 +13,7 @@ from memest.report.answer import answer
 from memest.report.document import Section
 from memest.report.folding import Folding
 from memest.report.sections import heading, memory, planning, run, verification
-from memest.report.text import counted, elide
+from memest.report.text import WARNING_PREFIX, counted, elide
 from memest.report.view import View
 from memest.result import Comparison, Verification
 
@@ -39,13 +40,22 @@ class _Part(NamedTuple):
     is_asked_for: bool = False  # by `depth` or `top`, so it is whole, even if that makes the report longer
 
 
+def lines_for(view: View) -> int:
+    """The warnings and the traceback count too where the caller prints them, and the terminal wraps them."""
+    if view.warnings:
+        return MOST_LINES
+    warnings, error = outline.alerts(view.result)
+    lines = [*(WARNING_PREFIX + each for each in warnings.items), *error.code]
+    return MOST_LINES - sum(max(ceil(len(line) / view.width), 1) for line in lines)
+
+
 def shortened(view: View, write: Callable[[Sequence[Section]], str]) -> str:
     """The answer is always whole, with every doubt. So are the rows that `depth` and `top` ask for."""
     parts = {name: part for name, part in _parts(view).items() if part.units}
     opening = write([Section(view.result.model, lead=answer(view).sentences)])
     block = cache(lambda name, units: write([parts[name].section(units)]))
     shown = {name: part.units * part.is_asked_for for name, part in parts.items()}
-    most_lines = MOST_LINES + max(sum(shown.values()) - _USUAL_LAYERS, 0)
+    most_lines = lines_for(view) + max(sum(shown.values()) - _USUAL_LAYERS, 0)
 
     def text(shown: dict[str, int]) -> str:
         lacking = [parts[name].lacking(units) for name, units in shown.items() if units < parts[name].units]
@@ -93,7 +103,7 @@ def _findings(view: View) -> Iterator[tuple[str, _Part]]:
     elif isinstance(result, Comparison):
         yield "cards", _first(planning.cards(result), "card")
     else:
-        yield "peak", _whole(memory.peak(view), "the figures of the peak")
+        yield "peak", _whole(memory.explained_peak(view), "the figures of the peak")
         yield "breakdown", _whole(memory.breakdown_in_words(view), "what is alive at the peak")
         yield "stages", _first(memory.stages(result), "rank")
         yield "host", _whole(memory.host(result), "the host memory")

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from memest.result import TensorInfo
 from memest.units import MIB
 
+WARNING_PREFIX = "memest: warning: "
+
 _NUMBER = re.compile(r"\{[^{}]*\}|\d+")  # of a block, or of several that are folded, as in {0-31}
 
 

@@ -6,6 +6,8 @@ import shlex
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from math import ceil
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,9 @@ from onnx import helper, numpy_helper
 
 from memest.cli import main, status_line
 from memest.progress import report_progress
-from tests.report.test_shortening import DECODER
+from memest.result import Coverage
+from tests.report.samples import TRACEBACK
+from tests.report.test_shortening import DECODER, sentences
 
 
 @pytest.fixture(autouse=True)
@@ -99,3 +103,35 @@ def test_the_terminal_gets_a_short_report_on_code_and_a_file_gets_all_of_it(monk
     assert len(printed().splitlines()) <= 80 < len(DECODER.layers) < len((whole := printed("--full")).splitlines())
     printed("-o", "report.txt")
     assert Path("report.txt").read_text(encoding="utf-8") == whole
+
+
+@pytest.mark.parametrize("name", ["weights.npy", "weights.npz", "pytorch_model.bin", "checkpoint.pth.tar"])
+def test_binary_data_stays_whatever_its_name(name, capsys):
+    with open(name, "wb") as file:
+        (np.save if name.endswith(".npy") else np.savez)(file, np.ones(4))
+    before = Path(name).read_bytes()
+    assert main(["net.onnx", "-o", name]) == 2 and "holds data" in capsys.readouterr().err
+    assert Path(name).read_bytes() == before
+
+
+def test_a_report_that_powershell_saved_can_be_replaced():
+    Path("report.txt").write_text("net.onnx\n", encoding="utf-16")
+    assert main(["net.onnx", "-o", "report.txt"]) == 0 and Path("report.txt").read_bytes().startswith(b"net.onnx")
+
+
+def test_the_config_of_a_pipelines_part_stays(capsys):
+    Path("sd/unet").mkdir(parents=True)
+    for name in ("sd/model_index.json", "sd/unet/config.json"):
+        Path(name).write_text("{}")
+    assert main(["sd", "-o", "sd/unet/config.json"]) == 2 and "could overwrite a model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("columns", [80, 100, 160])
+def test_warnings_and_a_traceback_count_among_the_80_lines(monkeypatch, capsys, columns):
+    crashed = replace(DECODER, warnings=sentences("Warning", 3), coverage=Coverage(3, "", TRACEBACK))
+    monkeypatch.setattr("memest.cli.commands._call", lambda *_, **__: crashed)
+    monkeypatch.setenv("COLUMNS", str(columns))
+    main(["train.py"])
+    out, err = capsys.readouterr()
+    assert "Warning 2" in err and "Traceback" in err
+    assert sum(max(ceil(len(line) / columns), 1) for line in (out + err).splitlines()) <= 80

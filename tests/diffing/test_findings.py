@@ -1,5 +1,6 @@
 """What a diff blames, and what passes its check. The results are built by hand, so the right answer is known."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -255,3 +256,11 @@ def test_names_stay_text():
     assert "\x1b" not in str(found) + markdown and "\n# title" not in str(found) + markdown
     assert not [mark for mark in ("<img", " [a]", " @team", " #1", " `x", "&gt; |") if mark in markdown]
     assert markdown.count("&lt;img") >= 4
+
+
+def test_python_gets_each_format():
+    found = memest.diff(with_peak(GIB), with_peak(2 * GIB))
+    assert json.loads(found.render("json"))["peak"]["after"] == 2 * GIB
+    assert found.render("Markdown").startswith("#") and found.render() == str(found)
+    with pytest.raises(memest.OptionError, match="markdown"):
+        found.render("html")

@@ -288,3 +288,15 @@ def test_so_has_code_that_no_change_can_save(open_page, command):
     page = open_page(command(model, "1x3x4096x4096", gpu="rtx3070"))
     advice = page.locator("section", has_text="What to change").inner_text()
     assert "smaller images" in advice and "a GPU with at least" in advice
+
+
+@pytest.mark.parametrize("width", [375, 820])
+def test_a_leak_of_terabytes_leaves_the_limit_in_sight_and_its_figures_whole(open_page, width):
+    huge = 11_000 * GIB
+    peak = replace(SCRIPT.peak, allocated=huge, breakdown={**SCRIPT.peak.breakdown, "activations": huge})
+    run = (*SCRIPT.run, replace(SCRIPT.run[-1], allocated=huge))
+    page = open_page(replace(SCRIPT, leak=LEAK, verdict=SHORT, peak=peak, run=run), width=width)
+    zero, limit = (page.locator(f"#run line.{mark}").first.bounding_box()["y"] for mark in ("grid", "limit"))
+    assert zero - limit > 50
+    overflowing = "cells => cells.filter((cell) => cell.scrollWidth > cell.clientWidth + 1).length"
+    assert page.locator(".figure, .bars li > *").evaluate_all(overflowing) == 0

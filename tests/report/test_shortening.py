@@ -203,3 +203,14 @@ def test_the_answer_and_the_table_give_the_peaks_layer_one_name(format, width):
     text = re.sub("<[^>]*>", " ", render(result, format, width=width))
     name = re.search(r"backward pass of (\S+?)\.? ", words(text))[1]
     assert re.search(rf"(\* |\| |this row: | ){re.escape(name)}(\.\n| +Conv| \(peak\))", text)
+
+
+def test_a_need_below_the_process_figure_is_explained_on_a_card_that_is_too_small():
+    peak = replace(DECODER.peak, process=2 * SHORT.needed)
+    assert "The need is less." in render(replace(DECODER, verdict=SHORT, peak=peak), width=80)
+
+
+def test_optimizer_state_that_comes_after_the_peak_is_no_part_of_it():
+    peak = replace(DECODER.peak, breakdown={**DECODER.peak.breakdown, "optimizer": 0})
+    text = render(replace(DECODER, peak=peak, totals=replace(DECODER.totals, optimizer=MIB)))
+    assert re.search(r"optimizer state .* not all alive at the peak", text)

@@ -13,6 +13,7 @@ from memest.units import format_size
 
 _TITLE = "The whole run, step by step"
 _MOST_BARS = 200
+_MOST_OVER_THE_LIMIT = 2  # a leak's last step could be thousands of times the card, and would flatten the others
 _COLOURS = 7  # the classes kind0 to kind6 of page.css
 _NOTE = "Each bar is the most that is allocated in one of the steps that memest ran."
 _WITH_A_LEAK = " Where it skipped steps, the next bar includes what they would have kept."
@@ -27,13 +28,17 @@ def run_chart(result: Estimate, limit: Limit) -> str:
     fullest = [max(group, key=lambda index: run[index].allocated) for group in groups]
     peak = max(range(len(groups)), key=lambda place: run[fullest[place]].allocated)
     highest = run[fullest[peak]].allocated
-    axes = Axes(260, len(run), highest, limit)
+    top = highest
+    if _named_leak(result) and limit.free and highest > _MOST_OVER_THE_LIMIT * limit.free > 0:
+        top, limit = _MOST_OVER_THE_LIMIT * limit.free, Limit(limit.free)
+    axes = Axes(260, len(run), top, limit)
     kinds = {kind: f"kind{index % _COLOURS}" for index, kind in enumerate(dict.fromkeys(step.kind for step in run))}
     bars = [_bar(axes, group, run[index], kinds[run[index].kind]) for group, index in zip(groups, fullest)]
     strips = [Strip(group.start, group.stop, _describe(result, index)) for group, index in zip(groups, fullest)]
     middle = (groups[peak].start + groups[peak].stop) / 2
-    marks = [*_steps(result, axes), axes.label(middle, axes.y(highest) - 11, f"peak {format_size(highest)}")]
-    marks.append(axes.dot(middle, highest, "peak"))
+    shown = min(highest, int(axes.ceiling))
+    label = f"peak {format_size(highest)}{', above the chart' * (shown < highest)}"
+    marks = [*_steps(result, axes), axes.label(middle, axes.y(shown) - 11, label), axes.dot(middle, shown, "peak")]
     legend = axes.legend([(colour, kind) for kind, colour in kinds.items()], "free after the CUDA context")
     note = f'<p class="note">{_NOTE}{_WITH_A_LEAK * bool(_named_leak(result))}</p>'
     return panel("run", _TITLE, legend + axes.chart(_TITLE, axes.shapes(bars), marks, strips, peak) + note)
@@ -55,7 +60,7 @@ def _steps(result: Estimate, axes: Axes) -> Iterable[str]:
 
 
 def _bar(axes: Axes, steps: range, step: StepPeak, colour: str) -> str:
-    gap, y = 0.08 * len(steps), axes.y(step.allocated)
+    gap, y = 0.08 * len(steps), axes.y(min(step.allocated, axes.ceiling))
     across = f'x="{axes.x(steps.start + gap)}" width="{axes.x(len(steps) - 2 * gap)}"'
     return f'<rect class="band {colour}" {across} y="{y}" height="{axes.bottom - y:.1f}"/>'
 

@@ -30,6 +30,8 @@ SUMS_NOTE = (
     "The columns don't add up to the peak, because their tensors are not all alive at once. "
     "The workspace total is the largest one, not the sum: only one is alive at a time."
 )
+_ON_A_LARGER_CARD = "These are for a larger card, whose spare memory is cached. The need is less."
+_LEAST_FOR_A_NAME = 32  # characters; in fewer, one folded row can't be told from the next
 LONGEST_NAME = 70  # in a sentence
 _FIGURE_MEANINGS = {
     "torch": ("tensors, as in PyTorch's max_memory_allocated", "with the allocator's cache, as in max_memory_reserved"),
@@ -81,8 +83,11 @@ def folded_layers(view: View, rows: Sequence[Branch]) -> Section:
     table = _layer_table(view, [each.row for each in rows], [each.name for each in rows], peak)
     if len(rows) == len(view.rows):
         return Section(layers_title(view), table=table)
-    if sum(max(map(len, cells)) + 2 for cells in zip(table.headers, *table.rows, table.total)) > view.width:
-        table = table.with_columns([header != "output" for header in table.headers])  # the names need the room
+    longest = max(len(row[0]) for row in table.rows)
+    for spared, for_names in (("output", longest), ("type", min(longest, _LEAST_FOR_A_NAME))):
+        _, *others = zip(table.headers, *table.rows, table.total)
+        if 2 + for_names + sum(max(map(len, cells)) + 1 for cells in others) > view.width:
+            table = table.with_columns([header != spared for header in table.headers])
     return Section(f"{layers_title(view)}; a folded row gives its sum", table=table)
 
 
@@ -115,9 +120,10 @@ def figures(result: Estimate) -> list[tuple[str, int, str]]:
         ("reserved", result.peak.reserved, reserved),
         ("process", result.peak.process, "with the CUDA context too, as nvidia-smi shows it"),
     ]
+    has_state = result.peak.breakdown.get("optimizer", 0) >= result.totals.optimizer
     where_they_apply = [
         ("per batch element", result.per_sample, "what one more sample adds to allocated"),
-        ("optimizer state", result.totals.optimizer, "part of allocated"),
+        ("optimizer state", result.totals.optimizer, "part of allocated" if has_state else "not all alive at the peak"),
         ("key/value cache", result.totals.kv_cache, "the attention keys and values, part of allocated"),
     ]
     return always + [row for row in where_they_apply if row[1]]
@@ -127,6 +133,14 @@ def peak(view: View) -> Section:
     result = view.result
     table = Table((), [(name, format_size(size), meaning) for name, size, meaning in figures(result)], "lrl")
     return Section("Peak" if result.settings.get("devices", 1) == 1 else "Peak on each GPU", table=table)
+
+
+def explained_peak(view: View) -> Section:
+    """For a report that may leave out the parts of the need. The answer explains a figure that this card can show."""
+    section, verdict = peak(view), view.result.verdict
+    if verdict and not verdict.reason and view.result.peak.process > max(verdict.memory, verdict.needed):
+        section.notes.append(_ON_A_LARGER_CARD)
+    return section
 
 
 def stages(result: Estimate) -> Section:

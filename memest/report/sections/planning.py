@@ -35,7 +35,11 @@ def budget(result: Estimate) -> Section:
     if verdict is None or verdict.reason:
         return Section()
     less = " That is less than the process figure, because the allocator caches less when memory is short."
-    return Section("What it needs", lead=[_budget_text(verdict) + less * (verdict.needed < result.peak.process)])
+    leaner = " Its tensors are less than the peak, because cuDNN then takes smaller workspaces."
+    lacking = result.peak.allocated - (verdict.needed - verdict.context - verdict.held_back)
+    is_leaner = result.step.runtime == "torch" and 0 < lacking <= result.peak.breakdown.get("workspace", 0)
+    why = less + leaner * is_leaner if verdict.needed < result.peak.process else ""
+    return Section("What it needs", lead=[_budget_text(verdict) + why])
 
 
 def preallocation(view: View) -> Section:
