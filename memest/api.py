@@ -16,6 +16,7 @@ from memest.options import TABLE, Inputs, Settings, ignored_options
 from memest.options.parsing import parse_gpus
 from memest.planning.estimate import estimate_of
 from memest.planning.extras import Result, with_extras
+from memest.planning.inference import inference_peak
 from memest.planning.job import Job
 from memest.printable import Comparison, Estimate, Fit, Verification
 from memest.python_caller import public
@@ -50,7 +51,9 @@ def estimate(
     """
     target = TABLE["target_batch"].parse(target_batch)
     with _job(model, inputs, settings) as job:
+        inference = inference_peak(job)  # first, so that its timeline is freed before the other takes its memory
         result = estimate_of(job, judged=strict or job.options.gpu is not None or job.options.memory is not None)
+        result = replace(result, inference=inference)
         result = _with_snapshot(result, job) if snapshot else result
         return Estimate(**vars(with_extras(result, job, advise, target, curve)))
 

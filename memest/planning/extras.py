@@ -1,15 +1,14 @@
-"""Adds to a result what takes more simulations: the batch that fits, advice, inference and the chart's points."""
+"""Adds to a result what takes more simulations: the batch that fits, advice, and the chart's points."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import TypeVar
 
-from memest.errors import MemestError
 from memest.notes import Note, Setting, as_string
 from memest.planning.job import Job
 from memest.planning.verdict import has_doubts_at
-from memest.result import Estimate, Fit, InferencePeak
+from memest.result import Estimate, Fit
 
 Result = TypeVar("Result", bound=Estimate)
 
@@ -40,16 +39,4 @@ def with_extras(result: Result, job: Job, advise: bool, target_batch: int | None
         pick = result.batch if isinstance(result, Fit) and result.solved == "batch" else None
         points, peaks = batch_curve(job, result.verdict is not None, pick)
         result = replace(result, batch_curve=points, peak_by_batch=peaks)
-    return result if isinstance(result, Fit) else replace(result, inference=_inference_peak(job))
-
-
-def _inference_peak(job: Job) -> InferencePeak | None:
-    """Only where it takes a fraction of a second, so not for code or a large graph."""
-    if job.capabilities.is_traced or job.is_large_graph or not job.trains:
-        return None
-    inferring = job.changed(mode="infer")
-    try:
-        usage = inferring.usage()
-    except MemestError:
-        return None
-    return InferencePeak(usage.allocated, usage.reserved + inferring.context, inferring.simulation.incomplete)
+    return result
