@@ -8,7 +8,7 @@ from dataclasses import replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Unpack
 
-from memest.errors import MemestError, OptionError
+from memest.errors import OptionError
 from memest.front_ends import open_model
 from memest.hardware.select import DEFAULT_CARD
 from memest.notes import Note, Setting
@@ -19,7 +19,7 @@ from memest.planning.extras import Result, with_extras
 from memest.planning.inference import inference_peak
 from memest.planning.job import Job
 from memest.printable import Comparison, Estimate, Fit, Verification
-from memest.python_caller import public
+from memest.python_caller import errors_naming_keywords, public
 
 if TYPE_CHECKING:
     from memest.diffing import Diff
@@ -159,11 +159,8 @@ def diff(
     """
     from memest.diffing import diff_of
 
-    try:
+    with errors_naming_keywords():
         return diff_of(before, after, TABLE["max_growth"].parse(max_growth))
-    except MemestError as error:
-        error.keywords = True
-        raise
 
 
 def _with_snapshot(result: Result, job: Job) -> Result:

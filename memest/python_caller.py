@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import wraps
 from typing import ParamSpec, TypeVar
@@ -17,14 +18,20 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result", bound=Estimate)
 
 
+@contextmanager
+def errors_naming_keywords() -> Iterator[None]:
+    try:
+        yield
+    except MemestError as error:
+        error.keywords = True
+        raise
+
+
 def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        try:
+        with errors_naming_keywords():
             result = function(*args, **kwargs)
-        except MemestError as error:
-            error.keywords = True
-            raise
         assumptions = tuple(worded(line, keywords=True) for line in result.assumptions)
         warnings = tuple(worded(line, keywords=True) for line in result.warnings)
         doubts = tuple(worded(line, keywords=True) for line in result.doubts)

@@ -123,11 +123,11 @@ def _idle_in_private_pools(timeline: Timeline) -> int:
     return most
 
 
-def bound_explained(timeline: Timeline, usage: Usage) -> str:
+def bound_explained(alive: Sequence[Buffer], allocated: int) -> str:
     """A sentence, if a good part of the peak has sizes that were taken at their upper bound."""
     # A weight's gradient is made from bounded tensors, but has the weight's size.
-    bounded = [each for each in alive_at_peak(timeline, usage) if each.is_bounded and each.kind in FOLLOW_THE_BATCH]
-    if not bounded or _size(bounded) < _NOTICEABLE * usage.allocated:
+    bounded = [each for each in alive if each.is_bounded and each.kind in FOLLOW_THE_BATCH]
+    if not bounded or _size(bounded) < _NOTICEABLE * allocated:
         return ""
     return (
         f"An upper bound decides it: {format_size(_size(bounded))} of it{_made_at(bounded)} has sizes that depend on "
