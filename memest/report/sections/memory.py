@@ -30,7 +30,7 @@ SUMS_NOTE = (
     "The columns don't add up to the peak, because their tensors are not all alive at once. "
     "The workspace total is the largest one, not the sum: only one is alive at a time."
 )
-_ON_A_LARGER_CARD = "These are for a larger card, whose spare memory is cached. The need is less."
+_ON_A_LARGER_CARD = "These figures include a cache that only a larger card allows. The need is less."
 _LEAST_FOR_A_NAME = 32  # characters; in fewer, one folded row can't be told from the next
 LONGEST_NAME = 70  # in a sentence
 _FIGURE_MEANINGS = {

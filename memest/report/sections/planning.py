@@ -35,7 +35,7 @@ def budget(result: Estimate) -> Section:
     if verdict is None or verdict.reason:
         return Section()
     less = " That is less than the process figure, because the allocator caches less when memory is short."
-    leaner = " Its tensors are less than the peak, because cuDNN then takes smaller workspaces."
+    leaner = " cuDNN then takes smaller workspaces too, so the tensors take less than the allocated peak."
     lacking = result.peak.allocated - (verdict.needed - verdict.context - verdict.held_back)
     is_leaner = result.step.runtime == "torch" and 0 < lacking <= result.peak.breakdown.get("workspace", 0)
     why = less + leaner * is_leaner if verdict.needed < result.peak.process else ""
